@@ -1,0 +1,1 @@
+//! Lets unmodified actix actors talk across processes and hosts.
