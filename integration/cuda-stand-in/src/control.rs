@@ -1,0 +1,63 @@
+//! The tests' side: loads the shared library and steers it.
+
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+/// The stand-in, loaded into this process.
+#[derive(Clone, Copy)]
+pub struct StandIn {
+    library: usize,
+}
+
+impl StandIn {
+    /// Where cargo put the shared library: beside the test binary, or in `deps` beside any other.
+    pub fn path() -> PathBuf {
+        let binary = std::env::current_exe().expect("this binary has a path");
+        let places = ["libcuda_stand_in.so", "deps/libcuda_stand_in.so"].map(|name| binary.with_file_name(name));
+        places.into_iter().find(|path| path.exists()).expect("cargo builds the stand-in beside the tests")
+    }
+
+    /// Makes the stand-in this process's CUDA driver. Call it before anything else looks for one.
+    pub fn load() -> Self {
+        let path = CString::new(Self::path().as_os_str().as_bytes()).expect("paths hold no NUL");
+        // SAFETY: the library is this crate, which runs nothing as it loads.
+        let library = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) };
+        assert!(!library.is_null(), "{path:?} does not load");
+        Self { library: library as usize }
+    }
+
+    /// Lets `skip` more calls of the driver function `call` through, then fails the next `times`.
+    pub fn fail(self, call: &str, skip: u64, times: u64) {
+        let call = CString::new(call).expect("names hold no NUL");
+        // SAFETY: the signature is that of the export, and the name outlives the call.
+        unsafe {
+            self.export::<unsafe extern "C" fn(*const c_char, u64, u64)>(c"standInFail")(call.as_ptr(), skip, times)
+        }
+    }
+
+    /// How often the driver function `name` was called, or the current level of `allocations`, `imports`, `events` or
+    /// `pinned bytes`.
+    pub fn count(self, name: &str) -> u64 {
+        let name = CString::new(name).expect("names hold no NUL");
+        // SAFETY: the signature is that of the export, and the name outlives the call.
+        unsafe { self.export::<unsafe extern "C" fn(*const c_char) -> u64>(c"standInCount")(name.as_ptr()) }
+    }
+
+    /// Stalls a created stream, as a long kernel would, or lets it go on.
+    pub fn hold(self, stream: usize, held: bool) {
+        // SAFETY: the signature is that of the export.
+        unsafe { self.export::<extern "C" fn(usize, bool)>(c"standInHold")(stream, held) }
+    }
+
+    /// # Safety
+    /// `F` is the type of the function `name`.
+    unsafe fn export<F: Copy>(self, name: &CStr) -> F {
+        // SAFETY: the library is never unloaded, and the caller vouches for the type.
+        unsafe {
+            let address = libc::dlsym(self.library as *mut c_void, name.as_ptr());
+            assert!(!address.is_null(), "the stand-in lacks {name:?}");
+            std::mem::transmute_copy(&address)
+        }
+    }
+}
