@@ -1,1 +1,89 @@
 //! Lets unmodified actix actors talk across processes and hosts.
+//!
+//! A [`Proc`] is one member of a mesh. It exports actors, whose messages are listed with [`remote!`], and reaches
+//! others' actors through a [`RemoteAddr`]. It can spawn a [`ProcMesh`] of further procs, or join one that a cluster's
+//! launcher started, and start an [`ActorMesh`] on it.
+//!
+//! ```
+//! use actix::prelude::*;
+//! use actix_mesh::{BoxError, Place, Proc, Spawnable, remote};
+//!
+//! #[derive(Message, serde::Serialize, serde::Deserialize)]
+//! #[rtype(result = "usize")]
+//! struct Times(usize);
+//!
+//! struct Worker(usize);
+//!
+//! impl Actor for Worker {
+//!     type Context = Context<Self>;
+//! }
+//!
+//! impl Handler<Times> for Worker {
+//!     type Result = usize;
+//!     fn handle(&mut self, Times(factor): Times, _: &mut Context<Self>) -> usize {
+//!         self.0 * factor
+//!     }
+//! }
+//!
+//! impl Spawnable for Worker {
+//!     type Args = usize;
+//!     async fn build(base: usize, place: Place) -> Result<Self, BoxError> {
+//!         Ok(Worker(base + place.point().rank()))
+//!     }
+//! }
+//!
+//! remote!(Worker: Times);
+//!
+//! #[actix::main]
+//! async fn main() -> Result<(), BoxError> {
+//!     let proc = Proc::builder().actor::<Worker>().start().await?; // in a child, this serves and never returns
+//!     let procs = proc.spawn([("gpus", 3)]).await?;
+//!     let workers = procs.spawn::<Worker>("worker", &1).await?;
+//!     assert_eq!(workers.call(&Times(10)).await.transpose()?.values(), [10, 20, 30]);
+//!     assert_eq!(workers.slice("gpus", 2)?.one()?.send(Times(2)).await?, 6);
+//!     proc.stop().await;
+//!     Ok(())
+//! }
+//! ```
+
+mod actor;
+mod boot;
+mod builder;
+mod codec;
+mod error;
+mod fork;
+mod grid;
+mod id;
+mod launch;
+mod limits;
+mod link;
+mod mail;
+mod net;
+mod node;
+pub mod plugin;
+mod proc;
+mod recent;
+mod settings;
+mod spawn;
+mod trace;
+
+pub use self::{
+    actor::{Accepts, Ended, Port, PortReceiver, RemoteActor, RemoteAddr, RemoteMessage, Request},
+    builder::ProcBuilder,
+    error::{BoxError, Cause, Error, Fault, JoinError, Panic, Rejection, SendError, ShapeError, Undelivered},
+    grid::{ActorMesh, Cast, Place, Point, ProcMesh, Selection, Shape, SpawnActors, Spawnable, ValueMesh},
+    id::{ActorId, ParseProcIdError, ProcId},
+    limits::MAX_MESSAGE_SIZE,
+    plugin::Plugin,
+    proc::{Proc, ProcStats},
+    settings::SettingError,
+    spawn::SpawnProcs,
+};
+
+/// For [`remote!`] alone.
+#[doc(hidden)]
+pub mod __private {
+    pub use actix::Handler;
+
+    pub use crate::actor::{Attach, Routes};
+}

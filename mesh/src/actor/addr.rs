@@ -1,0 +1,242 @@
+//! Addresses of actors in any proc.
+
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+    marker::PhantomData,
+    sync::{Arc, OnceLock},
+};
+
+use actix::{Message, Recipient};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::{Accepts, RemoteMessage, Request, current_node};
+use crate::{
+    ActorId, Cause, Fault, SendError,
+    codec::{self, Payload},
+    error::Failure,
+    link::{Body, Letter, Link, Mode, Pending},
+    mail::{EXISTS, STOP, WATCH},
+    node::Node,
+    trace,
+};
+
+type Sent = Result<Option<Pending>, Failure>;
+
+/// A mailbox, as seen from one proc.
+pub(crate) struct Target {
+    pub node: Arc<Node>,
+    pub id: ActorId,
+    link: OnceLock<Result<Arc<Link>, Cause>>,
+}
+
+impl Target {
+    pub fn new(node: Arc<Node>, id: ActorId) -> Arc<Self> {
+        Arc::new(Self { node, id, link: OnceLock::new() })
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.id.proc() == self.node.id()
+    }
+
+    pub(super) fn send<T: Serialize + Send + 'static>(&self, message: &'static str, value: T, mode: Mode) -> Sent {
+        let body = match self.is_local() {
+            true => Body::Value(Box::new(value)),
+            false => Body::Wire(codec::encode(&value).map_err(Failure::undelivered)?),
+        };
+        self.send_body(message, body, mode)
+    }
+
+    fn send_body(&self, message: &'static str, body: Body, mode: Mode) -> Sent {
+        let ended = |cause| Failure::undelivered(Fault::Ended(cause));
+        if self.node.birthplace.is_forked() {
+            return Err(ended(Cause::Forked));
+        }
+        match body {
+            Body::Wire(payload) if !self.is_local() => {
+                let link = self.link.get_or_init(|| self.node.link_to(self.id.proc()));
+                let link = link.as_ref().map_err(|cause| ended(cause.clone()))?;
+                link.send(&self.id.name, Letter { message, trace: trace::context(), payload, mode })
+            }
+            body => {
+                self.node.mailboxes.find(self.id.name()).map_err(Failure::undelivered)?.push_local(message, body, mode)
+            }
+        }
+    }
+
+    /// Sends what is serialized already, as a cast does.
+    pub fn request<R>(
+        self: &Arc<Self>,
+        message: &'static str,
+        payload: Result<Payload, Fault>,
+        mode: Mode,
+    ) -> Request<R> {
+        let sent = payload
+            .map_err(Failure::undelivered)
+            .and_then(|payload| self.send_body(message, Body::Wire(payload), mode));
+        Request::new(self, message, sent)
+    }
+
+    /// True if the message will never be handled.
+    pub(super) fn withdraw(&self, ticket: u64) -> bool {
+        if self.node.birthplace.is_forked() {
+            return false;
+        }
+        match self.link.get() {
+            Some(link) => link.as_ref().is_ok_and(|link| link.withdraw(self.id.name(), ticket)),
+            None => self.node.mailboxes.find(self.id.name()).is_ok_and(|inbox| inbox.withdraw(None, ticket)),
+        }
+    }
+
+    pub fn exists(self: &Arc<Self>) -> Request<()> {
+        self.request(EXISTS, Ok(Payload::default()), Mode::Call)
+    }
+
+    /// Sends `message`, which is never answered, and waits for its failure to tell how the mailbox ended.
+    fn end_of(self: &Arc<Self>, message: &'static str) -> impl Future<Output = Cause> + Send + use<> {
+        let request = self.request::<()>(message, Ok(Payload::default()), Mode::Call);
+        async {
+            match request.await.as_ref().map_err(SendError::fault) {
+                Err(Fault::Ended(cause)) => cause.clone(),
+                _ => Cause::Stopped,
+            }
+        }
+    }
+
+    pub(super) fn ended(self: &Arc<Self>) -> impl Future<Output = Cause> + Send + use<> {
+        self.end_of(WATCH)
+    }
+}
+
+/// Tells a watcher that an actor or a proc is gone.
+#[derive(Debug, Clone, PartialEq, Message, Serialize, Deserialize)]
+#[rtype(result = "()")]
+#[non_exhaustive]
+pub struct Ended {
+    /// The proc.
+    pub proc: crate::ProcId,
+    /// The actor, if an actor was watched rather than a proc.
+    pub actor: Option<ActorId>,
+    /// How it ended.
+    pub cause: Cause,
+}
+
+impl Ended {
+    /// Sends the news to `watcher` once there is any.
+    pub(crate) fn tell(
+        node: &Node,
+        watcher: Recipient<Self>,
+        (proc, actor): (crate::ProcId, Option<ActorId>),
+        cause: impl Future<Output = Cause> + Send + 'static,
+    ) {
+        node.spawn(async move { watcher.do_send(Self { proc, actor, cause: cause.await }) });
+    }
+}
+
+/// The address of an actor in any proc. It can be cloned, and sent in messages.
+///
+/// Messages from one proc to one actor are handled at most once, in the order of the calls that sent them, through
+/// whichever address and method.
+pub struct RemoteAddr<A> {
+    pub(crate) target: Arc<Target>,
+    actor: PhantomData<fn() -> A>,
+}
+
+impl<A> RemoteAddr<A> {
+    pub(crate) fn new(node: Arc<Node>, id: ActorId) -> Self {
+        Self { target: Target::new(node, id), actor: PhantomData }
+    }
+
+    /// The actor's proc and name.
+    pub fn id(&self) -> &ActorId {
+        &self.target.id
+    }
+
+    /// Sends a message now, and gives a future of its reply. If the actor is behind, the message waits for room.
+    pub fn send<M: RemoteMessage>(&self, message: M) -> Request<M::Result>
+    where
+        A: Accepts<M>,
+    {
+        Request::new(&self.target, A::MESSAGE, self.target.send(A::MESSAGE, message, Mode::Call))
+    }
+
+    /// Sends a one-way message now, and gives a future that ends once there is room for it.
+    pub fn post<M: RemoteMessage>(&self, message: M) -> Request<()>
+    where
+        A: Accepts<M>,
+    {
+        Request::new(&self.target, A::MESSAGE, self.target.send(A::MESSAGE, message, Mode::Post))
+    }
+
+    /// Sends a one-way message without waiting. It fails if the actor is far behind, or known to be gone.
+    pub fn try_send<M: RemoteMessage>(&self, message: M) -> Result<(), SendError>
+    where
+        A: Accepts<M>,
+    {
+        let sent = self.target.send(A::MESSAGE, message, Mode::Now);
+        sent.map(drop).map_err(|failure| SendError::new(self.id().clone(), A::MESSAGE, failure))
+    }
+
+    /// Like [`try_send`](Self::try_send), but any failure goes to [`Proc::undelivered`](crate::Proc::undelivered).
+    pub fn do_send<M: RemoteMessage>(&self, message: M)
+    where
+        A: Accepts<M>,
+    {
+        if let Err(error) = self.try_send(message) {
+            self.target.node.mailboxes.reports.report(error, 1);
+        }
+    }
+
+    /// Waits until the actor or its proc is gone. An actor that never existed counts as stopped.
+    pub fn ended(&self) -> impl Future<Output = Cause> + Send + use<A> {
+        self.target.ended()
+    }
+
+    /// Sends [`Ended`] to `watcher` when the actor or its proc is gone.
+    pub fn watch(&self, watcher: Recipient<Ended>) {
+        Ended::tell(&self.target.node, watcher, (self.id().proc(), Some(self.id().clone())), self.target.ended());
+    }
+
+    /// Stops the actor after this proc's earlier messages to it, and waits until it is gone.
+    pub fn stop(&self) -> impl Future<Output = Cause> + Send + use<A> {
+        self.target.end_of(STOP)
+    }
+}
+
+impl<A> Clone for RemoteAddr<A> {
+    fn clone(&self) -> Self {
+        Self { target: self.target.clone(), actor: PhantomData }
+    }
+}
+
+impl<A> PartialEq for RemoteAddr<A> {
+    fn eq(&self, other: &Self) -> bool {
+        self.id() == other.id()
+    }
+}
+
+impl<A> Eq for RemoteAddr<A> {}
+
+impl<A> Hash for RemoteAddr<A> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id().hash(state);
+    }
+}
+
+impl<A> fmt::Debug for RemoteAddr<A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "RemoteAddr({})", self.id())
+    }
+}
+
+impl<A> Serialize for RemoteAddr<A> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.id().serialize(serializer)
+    }
+}
+
+impl<'de, A> Deserialize<'de> for RemoteAddr<A> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(Self::new(current_node()?, ActorId::deserialize(deserializer)?))
+    }
+}

@@ -1,0 +1,85 @@
+//! Runs an actor on a thread of its own, and builds it again after a panic if asked to.
+
+use std::{panic::AssertUnwindSafe, sync::Arc};
+
+use actix::System;
+use futures_util::FutureExt;
+use tokio::sync::oneshot;
+
+use super::{RemoteActor, binding::Binding, panic, pump::Pump};
+use crate::{BoxError, Cause, Error, node::Node};
+
+/// Starts a thread with an actix system, and runs what `main` returns on it.
+pub(super) fn spawn_system<F: Future<Output = ()>>(
+    name: &str,
+    main: impl FnOnce() -> F + Send + 'static,
+) -> Result<(), Error> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = parking_lot::Mutex::new(Background(Some(runtime.map_err(Error::io("start an actor's runtime"))?)));
+    let run = move || {
+        let system = System::with_tokio_rt(|| runtime.lock().0.take().expect("actix asks once"));
+        system.block_on(async { main().await });
+    };
+    let thread = std::thread::Builder::new().name(name.replace('\0', ""));
+    thread.spawn(run).map(drop).map_err(Error::io("start an actor's thread"))
+}
+
+/// A runtime that can be dropped inside another, as it is if its thread can't start.
+struct Background(Option<tokio::runtime::Runtime>);
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        if let Some(runtime) = self.0.take() {
+            runtime.shutdown_background();
+        }
+    }
+}
+
+/// Returns once `create` has built the actor. Mail sent before that waits for it.
+pub(crate) async fn start_on_thread<A: RemoteActor, F: Future<Output = Result<A, BoxError>>>(
+    node: &Arc<Node>,
+    name: &str,
+    mut restarts: u32,
+    mut create: impl FnMut() -> F + Send + 'static,
+) -> Result<(), Error> {
+    let (node, inbox) = (node.clone(), node.mailboxes.open(name, A::routes().names)?);
+    let (built, first_build) = oneshot::channel();
+    let ours = inbox.clone();
+    panic::install_hook();
+    let spawned = spawn_system(name, move || async move {
+        let (mut built, mut cause) = (Some(built), Cause::Stopped);
+        loop {
+            let creating = async {
+                let future = {
+                    let _binding = Binding::to(&node);
+                    create()
+                };
+                future.await.map_err(|error| error.to_string())
+            };
+            let created = AssertUnwindSafe(creating).catch_unwind().await;
+            let actor = match created.unwrap_or_else(|payload| Err(panic::caught(payload).to_string())) {
+                Ok(actor) => actor,
+                Err(reason) => {
+                    inbox.end(cause);
+                    match built {
+                        Some(built) => drop(built.send(Err(reason))),
+                        None => tracing::error!(actor = %inbox.id, reason, "an actor could not be restarted"),
+                    }
+                    return;
+                }
+            };
+            let (on_end, ended) = oneshot::channel();
+            Pump::attach(&node, &inbox, &actor.start(), true, Box::new(move |cause| drop(on_end.send(cause))));
+            built.take().map(|built| built.send(Ok(())));
+            cause = ended.await.unwrap_or(Cause::Stopped);
+            if restarts == 0 || !matches!(cause, Cause::Panicked(_)) {
+                return inbox.end(cause);
+            }
+            restarts -= 1;
+            tracing::warn!(actor = %inbox.id, %cause, restarts_left = restarts, "restarting an actor");
+        }
+    });
+    spawned.inspect_err(|_| ours.end(Cause::Stopped))?;
+    let built = first_build.await.unwrap_or_else(|_| Err("its thread ended".to_owned()));
+    built.map_err(|reason| Error::Actor { actor: ours.id.clone(), reason })
+}

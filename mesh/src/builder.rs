@@ -1,0 +1,260 @@
+//! Describes a program's procs, and settles their settings.
+
+use std::{
+    ffi::OsString,
+    net::{SocketAddr, ToSocketAddrs},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::FutureExt;
+
+use crate::{
+    Error, Plugin, Proc, ProcMesh, SettingError, Spawnable,
+    boot::{Config, Program, boot},
+    launch::{self, Launcher},
+    net::{self, Endpoint, Secret},
+    settings::{self, parse_duration, parse_switch, setting},
+    spawn,
+};
+
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// Describes a proc, and the procs that it spawns. Each setting here wins over its environment variable.
+///
+/// Spawning reruns the current program, so build this first in `main` and call [`start`](Self::start),
+/// [`lead`](Self::lead) or [`enter`](Self::enter) at once: in a child, that call serves and never returns. In a test,
+/// the child reruns that one test.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct ProcBuilder {
+    program: Program,
+    clashing_kind: Option<&'static str>,
+    secret: Option<Secret>,
+    bind: Option<String>,
+    announce: Option<String>,
+    rendezvous: Option<String>,
+    tls: Option<bool>,
+    liveness: Option<Duration>,
+    start_timeout: Option<Duration>,
+    stop_timeout: Option<Duration>,
+    command: Option<Vec<OsString>>,
+    stop_on_signals: bool,
+}
+
+impl Proc {
+    /// Starts describing a proc.
+    pub fn builder() -> ProcBuilder {
+        ProcBuilder::default()
+    }
+}
+
+impl ProcBuilder {
+    /// Gives this proc, and every proc that it spawns, a plugin. Plugins start in the order added.
+    pub fn plugin(mut self, plugin: impl Plugin) -> Self {
+        let plugin = Arc::new(plugin);
+        self.program.plugins.push(Arc::new(move |proc| {
+            let plugin = plugin.clone();
+            async move { plugin.start(proc).await }.boxed()
+        }));
+        self
+    }
+
+    /// Lets [`ProcMesh::spawn`] start actors of this type on the program's procs.
+    pub fn actor<A: Spawnable>(mut self) -> Self {
+        if !self.program.kinds.add::<A>() {
+            self.clashing_kind = Some(A::NAME);
+        }
+        self
+    }
+
+    /// The secret that peers must hold (`ACTIX_MESH_SECRET`). By default it is random, and only spawned procs get in.
+    pub fn secret(self, secret: &str) -> Self {
+        Self { secret: settings::tidy(secret).map(Secret::new), ..self }
+    }
+
+    /// The host, and perhaps port, to listen on (`ACTIX_MESH_BIND`). The default is any port on 127.0.0.1.
+    pub fn bind(self, address: impl ToString) -> Self {
+        Self { bind: Some(address.to_string()), ..self }
+    }
+
+    /// The host, and perhaps port, that peers should dial, if not the one bound (`ACTIX_MESH_ANNOUNCE`).
+    pub fn announce(self, address: impl ToString) -> Self {
+        Self { announce: Some(address.to_string()), ..self }
+    }
+
+    /// Where a launcher's ranks meet: rank 0's host, and perhaps a port (`ACTIX_MESH_RENDEZVOUS`).
+    pub fn rendezvous(self, address: impl ToString) -> Self {
+        Self { rendezvous: Some(address.to_string()), ..self }
+    }
+
+    /// Encrypts what goes over TCP (`ACTIX_MESH_TLS`). It needs this crate's `tls` feature, and must be alike on all procs.
+    pub fn tls(self, on: bool) -> Self {
+        Self { tls: Some(on), ..self }
+    }
+
+    /// How long a peer may be silent before it counts as dead (`ACTIX_MESH_LIVENESS`). The default is 30 s.
+    pub fn liveness(self, limit: Duration) -> Self {
+        Self { liveness: Some(limit), ..self }
+    }
+
+    /// How long children and a launcher's ranks may take to arrive (`ACTIX_MESH_START_TIMEOUT`). The default is 5 min.
+    pub fn start_timeout(self, limit: Duration) -> Self {
+        Self { start_timeout: Some(limit), ..self }
+    }
+
+    /// How long each step of a shutdown may take (`ACTIX_MESH_STOP_TIMEOUT`). The default is 5 s.
+    pub fn stop_timeout(self, limit: Duration) -> Self {
+        Self { stop_timeout: Some(limit), ..self }
+    }
+
+    /// Starts children with this program and arguments, in place of the current ones. It must reach [`enter`](Self::enter).
+    pub fn command<S: Into<OsString>>(self, program: impl Into<OsString>, args: impl IntoIterator<Item = S>) -> Self {
+        Self { command: Some([program.into()].into_iter().chain(args.into_iter().map(Into::into)).collect()), ..self }
+    }
+
+    /// On Ctrl-C or SIGTERM, stops the proc in good order and then ends the process; a second signal ends it at once.
+    /// Without this, the process handles signals as it always did, and its children end with it.
+    pub fn stop_on_signals(self) -> Self {
+        Self { stop_on_signals: true, ..self }
+    }
+
+    /// In a spawned child, serves as its proc and never returns. Elsewhere it does nothing. The methods that start a
+    /// proc call it, so it is needed only where a program has other work to do before them.
+    pub fn enter(self) -> Self {
+        spawn::serve_if_child(&self.program);
+        Self { command: self.command.or_else(|| Some(spawn::current_command())), ..self }
+    }
+
+    /// Starts the proc. Any executor can await this.
+    pub async fn start(self) -> Result<Proc, Error> {
+        Ok(self.enter().start_under(None).await?.0)
+    }
+
+    /// Joins the mesh of all ranks that torchrun, mpirun or srun started. Every rank returns, once all have arrived.
+    ///
+    /// The mesh has the dimensions `hosts` and `gpus` if every host runs as many ranks, and else only `ranks`.
+    pub async fn join(self) -> Result<(Proc, ProcMesh), Error> {
+        let this = self.enter();
+        let launcher = Launcher::detect(&settings::text)?.ok_or(crate::JoinError::NoLauncher)?;
+        let (proc, meeting) = this.start_under(Some(&launcher)).await?;
+        match launch::meet(&proc, &launcher, meeting).await {
+            Ok(world) => Ok((proc, world)),
+            Err(error) => {
+                // The other ranks must hear why before this process ends.
+                proc.stop().await;
+                Err(error)
+            }
+        }
+    }
+
+    /// Starts a proc that leads others, along one dimension, `workers`.
+    ///
+    /// Under a launcher, rank 0 leads and the other ranks are the workers: in them this serves until the leader
+    /// stops, and never returns. With no launcher, or one rank, `workers` procs are spawned here.
+    pub async fn lead(self, workers: usize) -> Result<(Proc, ProcMesh), Error> {
+        let this = self.enter();
+        if Launcher::detect(&settings::text)?.is_none_or(|launcher| launcher.world_size == 1) {
+            let proc = this.start().await?;
+            let workers = proc.spawn([("workers", workers)]).await?;
+            return Ok((proc, workers));
+        }
+        let (proc, world) = this.join().await?;
+        let workers = launch::lead_or_follow(&proc, &world).await?;
+        Ok((proc, workers))
+    }
+
+    async fn start_under(self, launcher: Option<&Launcher>) -> Result<(Proc, launch::Meeting), Error> {
+        if let Some(name) = self.clashing_kind {
+            return Err(Error::Name { name: name.to_owned(), reason: "two actor types have that name; rename one" });
+        }
+        let rendezvous = endpoint("ACTIX_MESH_RENDEZVOUS", &self.rendezvous)?;
+        let start_timeout = duration("ACTIX_MESH_START_TIMEOUT", self.start_timeout, 300)?;
+        let meeting = match launcher {
+            Some(launcher) => launch::Meeting::locate(launcher, rendezvous, start_timeout).await?,
+            None => launch::Meeting::NONE,
+        };
+        let config = self.config(launcher, &meeting, start_timeout)?;
+        let proc = boot(config, self.program).await?;
+        if self.stop_on_signals {
+            spawn::stop_on_signals(&proc)?;
+        }
+        Ok((proc, meeting))
+    }
+
+    fn config(
+        &self,
+        launcher: Option<&Launcher>,
+        meeting: &launch::Meeting,
+        start_timeout: Duration,
+    ) -> Result<Config, Error> {
+        let bind = address("ACTIX_MESH_BIND", &self.bind)?.unwrap_or(SocketAddr::new(meeting.host_to_bind(), 0));
+        let towards = Some(meeting.address.ip()).filter(|rank_zero| !rank_zero.is_loopback());
+        let announce = match address("ACTIX_MESH_ANNOUNCE", &self.announce)? {
+            Some(wildcard) if wildcard.ip().is_unspecified() => {
+                let expected = "an address that peers can dial, not a wildcard";
+                return Err(SettingError::new("ACTIX_MESH_ANNOUNCE", wildcard.ip().to_string(), expected).into());
+            }
+            Some(announce) => announce,
+            None => SocketAddr::new(net::announced(bind, towards).ip(), 0),
+        };
+        let secret =
+            match self.secret.clone().or_else(|| settings::text("ACTIX_MESH_SECRET").map(|text| Secret::new(&text))) {
+                Some(secret) => secret,
+                None if meeting.across_hosts || !bind.ip().is_loopback() => return Err(Error::NoSecret(bind)),
+                None if launcher.is_some() => Secret::of_user()?,
+                None => Secret::random().map_err(Error::io("get random numbers"))?,
+            };
+        let tls = self.tls.map_or_else(|| setting("ACTIX_MESH_TLS", "on or off", parse_switch), |on| Ok(Some(on)))?;
+        if tls == Some(true) && !cfg!(feature = "tls") {
+            return Err(SettingError::new(
+                "ACTIX_MESH_TLS",
+                "on",
+                "off unless actix-mesh is built with its tls feature",
+            )
+            .into());
+        }
+        Ok(Config {
+            secret,
+            bind,
+            announce,
+            tls: tls.unwrap_or(false),
+            liveness: duration("ACTIX_MESH_LIVENESS", self.liveness, 30)?,
+            start_timeout,
+            stop_timeout: duration("ACTIX_MESH_STOP_TIMEOUT", self.stop_timeout, 5)?,
+            device: launcher.and_then(|launcher| launcher.local_rank),
+            launcher_pid: if launcher.is_some() { std::os::unix::process::parent_id() } else { std::process::id() },
+            command: self.command.clone().unwrap_or_default(),
+        })
+    }
+}
+
+fn endpoint(name: &str, given: &Option<String>) -> Result<Option<Endpoint>, SettingError> {
+    let text = given.as_deref().and_then(settings::tidy).map(str::to_owned).or_else(|| settings::text(name));
+    text.map(|text| Endpoint::parse(name, &text)).transpose()
+}
+
+fn address(name: &str, given: &Option<String>) -> Result<Option<SocketAddr>, Error> {
+    let Some(endpoint) = endpoint(name, given)? else { return Ok(None) };
+    let found = (endpoint.host.as_str(), endpoint.port.unwrap_or(0)).to_socket_addrs();
+    Ok(found.map_err(Error::io(format!("resolve {endpoint} (see {name})")))?.min_by_key(SocketAddr::is_ipv6))
+}
+
+fn duration(name: &str, given: Option<Duration>, default_seconds: u64) -> Result<Duration, SettingError> {
+    let expected = "a time of at least 100ms, such as 30s or 2min";
+    let value = given.map_or_else(|| setting(name, expected, parse_duration), |given| Ok(Some(given)))?;
+    match value.unwrap_or(Duration::from_secs(default_seconds)) {
+        short if short < Duration::from_millis(100) => Err(SettingError::new(name, format!("{short:?}"), expected)),
+        // Long enough to mean "never", and short enough to add to a clock.
+        long => Ok(long.min(3650 * DAY)),
+    }
+}
+
+impl std::fmt::Debug for ProcBuilder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("ProcBuilder")
+            .field("bind", &self.bind)
+            .field("announce", &self.announce)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,148 @@
+//! Meshes of actors, and casts to them.
+
+use std::{
+    fmt,
+    hash::{BuildHasher, RandomState},
+    ops::Deref,
+    time::Duration,
+};
+
+use futures_util::{
+    FutureExt, Stream,
+    future::{BoxFuture, join_all},
+    stream::FuturesUnordered,
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::{Point, Selection, Shape, ValueMesh};
+use crate::{Accepts, Cause, RemoteAddr, RemoteMessage, Request, SendError, ShapeError, codec, link::Mode};
+
+/// Actors of one type, laid out in a shape. It derefs to their addresses, and can be sent in messages.
+///
+/// A cast is serialized once, and keeps its order with direct sends to the same actors.
+#[derive(Serialize, Deserialize)]
+#[serde(bound = "")]
+pub struct ActorMesh<A>(ValueMesh<RemoteAddr<A>>);
+
+impl<A> ActorMesh<A> {
+    /// Keeps part of one dimension: `slice("gpus", 0)`, `slice("hosts", 1..3)`.
+    pub fn slice(&self, dimension: &str, selection: impl Selection) -> Result<Self, ShapeError> {
+        self.0.slice(dimension, selection).map(Self)
+    }
+
+    /// The only actor of a mesh of one.
+    pub fn one(&self) -> Result<&RemoteAddr<A>, ShapeError> {
+        self.item(&[])
+    }
+
+    /// One actor, at random.
+    pub fn choose(&self) -> &RemoteAddr<A> {
+        &self.values()[RandomState::new().hash_one(()) as usize % self.values().len()]
+    }
+
+    /// Puts another actor at `rank`. Copies of the mesh that were made before keep the old one.
+    pub fn replace(&mut self, rank: usize, actor: RemoteAddr<A>) -> Result<(), ShapeError> {
+        self.0.replace(rank, actor)
+    }
+
+    fn cast<M: RemoteMessage, R>(&self, message: &M, mode: Mode) -> Cast<R>
+    where
+        A: Accepts<M>,
+    {
+        let payload = codec::encode(message);
+        let requests = self.values().iter().map(|actor| actor.target.request(A::MESSAGE, payload.clone(), mode));
+        Cast { shape: self.shape().clone(), requests: requests.collect() }
+    }
+
+    /// Sends the message to every actor now. Await the cast for each rank's reply or error.
+    pub fn call<M: RemoteMessage>(&self, message: &M) -> Cast<M::Result>
+    where
+        A: Accepts<M>,
+    {
+        self.cast(message, Mode::Call)
+    }
+
+    /// Sends a one-way message to every actor now. Await the cast for room at each.
+    pub fn post<M: RemoteMessage>(&self, message: &M) -> Cast<()>
+    where
+        A: Accepts<M>,
+    {
+        self.cast(message, Mode::Post)
+    }
+
+    /// Sends a one-way message to every actor. Failures go to [`Proc::undelivered`](crate::Proc::undelivered).
+    pub fn broadcast<M: RemoteMessage>(&self, message: &M)
+    where
+        A: Accepts<M>,
+    {
+        for (request, actor) in self.cast::<M, ()>(message, Mode::Now).requests.into_iter().zip(self.values()) {
+            if let Some(Err(error)) = request.now_or_never() {
+                actor.target.node.mailboxes.reports.report(error, 1);
+            }
+        }
+    }
+
+    /// Stops every actor after this proc's earlier messages to it, and tells how each ended.
+    pub async fn stop(&self) -> Vec<Cause> {
+        join_all(self.values().iter().map(RemoteAddr::stop)).await
+    }
+}
+
+impl<A> From<ValueMesh<RemoteAddr<A>>> for ActorMesh<A> {
+    fn from(actors: ValueMesh<RemoteAddr<A>>) -> Self {
+        Self(actors)
+    }
+}
+
+impl<A> Deref for ActorMesh<A> {
+    type Target = ValueMesh<RemoteAddr<A>>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl<A> Clone for ActorMesh<A> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<A> fmt::Debug for ActorMesh<A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ActorMesh").field(&self.0).finish()
+    }
+}
+
+/// A message on its way to every actor of a mesh. Await it for all outcomes, or stream them.
+///
+/// # Cancel safety
+///
+/// As for [`Request`], at each rank.
+#[must_use = "dropping a cast withdraws its messages; broadcast is for messages that nobody waits for"]
+pub struct Cast<R> {
+    shape: Shape,
+    requests: Vec<Request<R>>,
+}
+
+impl<R: DeserializeOwned + Send + 'static> Cast<R> {
+    /// Ranks that have not answered after `limit` get a timeout error.
+    pub fn timeout(self, limit: Duration) -> Self {
+        Self { shape: self.shape, requests: self.requests.into_iter().map(|request| request.timeout(limit)).collect() }
+    }
+
+    /// The outcomes as they come.
+    pub fn stream(self) -> impl Stream<Item = (Point, Result<R, SendError>)> + Send + Unpin {
+        let requests = self.shape.points().zip(self.requests);
+        requests.map(|(point, request)| request.map(|outcome| (point, outcome))).collect::<FuturesUnordered<_>>()
+    }
+}
+
+impl<R: DeserializeOwned + Send + 'static> IntoFuture for Cast<R> {
+    type Output = ValueMesh<Result<R, SendError>>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        join_all(self.requests).map(|outcomes| ValueMesh::new(self.shape, outcomes).expect("one for each rank")).boxed()
+    }
+}

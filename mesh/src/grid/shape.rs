@@ -1,0 +1,220 @@
+//! Named dimensions, and points in them.
+
+use std::{
+    fmt,
+    ops::{Range, RangeFrom, RangeFull, RangeInclusive, RangeTo},
+    sync::Arc,
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{ShapeError, limits::MAX_RANKS};
+
+/// Named dimensions with sizes, such as `hosts=2, gpus=4`. Ranks count through them with the last changing fastest.
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "Vec<(String, usize)>")]
+pub struct Shape(Arc<[(String, usize)]>);
+
+impl Shape {
+    /// Fails on a repeated name, a size of zero, or more than 2^20 ranks.
+    pub fn new<S: Into<String>>(dimensions: impl IntoIterator<Item = (S, usize)>) -> Result<Self, ShapeError> {
+        let dimensions: Arc<[(String, usize)]> =
+            dimensions.into_iter().map(|(name, size)| (name.into(), size)).collect();
+        let mut ranks = 1usize;
+        for (index, (name, size)) in dimensions.iter().enumerate() {
+            ranks = ranks.saturating_mul(*size);
+            if dimensions[..index].iter().any(|(earlier, _)| earlier == name) {
+                return Err(ShapeError(format!("the dimension {name:?} is named twice")));
+            }
+            if !(1..=MAX_RANKS).contains(&ranks) {
+                return Err(ShapeError(format!(
+                    "the dimension {name:?} has size {size}, but a mesh has 1 to {MAX_RANKS} ranks"
+                )));
+            }
+        }
+        Ok(Self(dimensions))
+    }
+
+    /// Each dimension's name and size.
+    pub fn dimensions(&self) -> impl ExactSizeIterator<Item = (&str, usize)> + DoubleEndedIterator {
+        self.0.iter().map(|(name, size)| (name.as_str(), *size))
+    }
+
+    /// The number of ranks.
+    pub fn ranks(&self) -> usize {
+        self.dimensions().map(|(_, size)| size).product()
+    }
+
+    /// Every point, in rank order.
+    pub fn points(&self) -> impl ExactSizeIterator<Item = Point> + use<> {
+        let shape = self.clone();
+        (0..self.ranks()).map(move |rank| Point { shape: shape.clone(), rank })
+    }
+
+    /// The point of a rank.
+    pub fn point(&self, rank: usize) -> Result<Point, ShapeError> {
+        match rank < self.ranks() {
+            true => Ok(Point { shape: self.clone(), rank }),
+            false => Err(ShapeError(format!("there is no rank {rank} in a mesh of {self}"))),
+        }
+    }
+
+    /// The rank at these coordinates. A dimension of size 1 may be left out.
+    pub fn rank(&self, coordinates: &[(&str, usize)]) -> Result<usize, ShapeError> {
+        for (name, index) in coordinates {
+            self.check(name, *index)?;
+        }
+        self.dimensions().try_fold(0, |rank, (name, size)| match coordinates.iter().find(|(given, _)| *given == name) {
+            Some((_, index)) => Ok(rank * size + index),
+            None if size == 1 => Ok(rank),
+            None => Err(ShapeError(format!("give an index for {name:?} too: the mesh is {self}"))),
+        })
+    }
+
+    /// A dimension's size, and the ranks between neighbours in it.
+    fn size_and_stride(&self, name: &str) -> Result<(usize, usize), ShapeError> {
+        let position = self.dimensions().position(|(known, _)| known == name);
+        let position =
+            position.ok_or_else(|| ShapeError(format!("there is no dimension {name:?} in a mesh of {self}")))?;
+        Ok((self.0[position].1, self.dimensions().skip(position + 1).map(|(_, size)| size).product()))
+    }
+
+    fn check(&self, name: &str, index: usize) -> Result<(), ShapeError> {
+        match index < self.size_and_stride(name)?.0 {
+            true => Ok(()),
+            false => Err(ShapeError(format!("{name}={index} is out of range in a mesh of {self}"))),
+        }
+    }
+
+    /// The shape of a slice, and the ranks here that it is made of.
+    pub(super) fn slice(&self, name: &str, selection: impl Selection) -> Result<(Self, Vec<usize>), ShapeError> {
+        let (size, stride) = self.size_and_stride(name)?;
+        let indices = selection.indices(size).take(MAX_RANKS + 1).map(|index| self.check(name, index).map(|()| index));
+        let indices = indices.collect::<Result<Vec<_>, _>>()?;
+        let shape = Self::new(
+            self.dimensions().map(|(known, size)| (known, if known == name { indices.len() } else { size })),
+        )?;
+        let outer = (0..self.ranks()).step_by(size * stride);
+        let starts = outer.flat_map(|base| indices.iter().map(move |index| base + index * stride));
+        Ok((shape, starts.flat_map(|start| start..start + stride).collect()))
+    }
+}
+
+impl TryFrom<Vec<(String, usize)>> for Shape {
+    type Error = ShapeError;
+
+    fn try_from(dimensions: Vec<(String, usize)>) -> Result<Self, ShapeError> {
+        Self::new(dimensions)
+    }
+}
+
+fn write_pairs<'a>(f: &mut fmt::Formatter<'_>, pairs: impl Iterator<Item = (&'a str, usize)>) -> fmt::Result {
+    let pairs: Vec<_> = pairs.map(|(name, number)| format!("{}={number}", name.escape_debug())).collect();
+    f.write_str(&pairs.join(", "))
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write_pairs(f, self.dimensions())
+    }
+}
+
+impl fmt::Debug for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Shape({self})")
+    }
+}
+
+/// A rank and its coordinates.
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Point {
+    shape: Shape,
+    rank: usize,
+}
+
+impl Point {
+    /// The position among all points of the shape.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The shape that it is a point of.
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    /// The coordinate in one dimension, if the shape has it.
+    pub fn get(&self, dimension: &str) -> Option<usize> {
+        self.shape.size_and_stride(dimension).ok().map(|(size, stride)| self.rank / stride % size)
+    }
+
+    /// Each dimension's name and coordinate.
+    pub fn coordinates(&self) -> impl Iterator<Item = (&str, usize)> {
+        self.shape.dimensions().filter_map(|(name, _)| Some((name, self.get(name)?)))
+    }
+}
+
+impl fmt::Display for Point {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write_pairs(f, self.coordinates())
+    }
+}
+
+impl fmt::Debug for Point {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Point({self})")
+    }
+}
+
+/// What to keep of a dimension: an index, a range, or a list of indices.
+pub trait Selection {
+    /// The indices to keep, in order, of a dimension of this size.
+    fn indices(self, size: usize) -> impl Iterator<Item = usize>;
+}
+
+macro_rules! selections {
+    ($($type:ty: |$this:pat_param, $size:pat_param| $indices:expr;)*) => {$(
+        impl Selection for $type {
+            fn indices(self, $size: usize) -> impl Iterator<Item = usize> {
+                let $this = self;
+                $indices
+            }
+        }
+    )*};
+}
+
+selections! {
+    usize: |index, _| index..=index;
+    Range<usize>: |range, _| range;
+    RangeInclusive<usize>: |range, _| range;
+    RangeFrom<usize>: |range, size| range.start..size;
+    RangeTo<usize>: |range, _| 0..range.end;
+    RangeFull: |_, size| 0..size;
+    Vec<usize>: |list, _| list.into_iter();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slices_pick_the_right_ranks() {
+        let shape = Shape::new([("hosts", 2), ("zones", 1), ("gpus", 4)]).unwrap();
+        assert_eq!(shape.slice("gpus", 1..3).unwrap().1, [1, 2, 5, 6]);
+        assert_eq!(shape.slice("hosts", 1).unwrap().1, [4, 5, 6, 7]);
+        assert_eq!(shape.slice("gpus", 3..).unwrap().0.to_string(), "hosts=2, zones=1, gpus=1");
+        assert_eq!(shape.rank(&[("gpus", 2), ("hosts", 1)]), Ok(6));
+        assert_eq!(shape.point(6).unwrap().to_string(), "hosts=1, zones=0, gpus=2");
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        let shape = Shape::new([("hosts", 2), ("gpus", 4)]).unwrap();
+        assert!(shape.slice("gpu", 0).unwrap_err().0.contains("hosts=2, gpus=4"));
+        assert!(shape.slice("gpus", 0..usize::MAX).unwrap_err().0.contains("gpus=4 is out of range"));
+        assert!(shape.slice("gpus", 2..2).is_err());
+        assert!(shape.rank(&[("gpus", 0)]).unwrap_err().0.contains("\"hosts\""));
+        assert!(Shape::new([("a", 1), ("a", 2)]).is_err());
+        assert!(Shape::new([("a", usize::MAX), ("b", 2)]).is_err());
+    }
+}

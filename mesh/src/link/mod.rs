@@ -1,0 +1,17 @@
+//! Links: reliable, flow-controlled sessions between two procs.
+//!
+//! A link belongs to the proc that dials it. It carries that proc's messages one way and their replies the other, so
+//! two procs that dial each other at once simply have two links, and only one end ever redials.
+
+mod driver;
+mod frame;
+mod lanes;
+mod session;
+mod state;
+
+pub(crate) use self::{
+    driver::{Connections, drive},
+    frame::Label,
+    lanes::cost,
+    state::{Body, Letter, Link, Mode, Outcome, Pending, Router},
+};

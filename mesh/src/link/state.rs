@@ -1,0 +1,428 @@
+//! A link as any thread sees it: what is queued, what is awaited, and what is owed.
+
+use std::{
+    any::Any,
+    collections::VecDeque,
+    io::{self, IoSlice},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::{Mutex, MutexGuard};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+use tokio::sync::{Notify, oneshot};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    frame::{Control, Frame, Label, Malformed, Numbered},
+    lanes::{Lanes, Room, cost},
+    session::Session,
+};
+use crate::{
+    ActorId, Cause, Fault, ProcId, SendError,
+    codec::Payload,
+    error::Failure,
+    limits::WINDOW,
+    net::{Credentials, Stream},
+};
+
+/// Senders write to the socket themselves, which spares a thread hop, until this many writes follow each other
+/// within [`BURST_GAP`] unanswered. Then the I/O thread takes over, and gathers them.
+const BURST: u8 = 2;
+const BURST_GAP: Duration = Duration::from_micros(20);
+const SENDER_WRITE_LIMIT: usize = 128 << 10;
+
+/// A message or a reply: serialized, or as it is when it stays in its proc.
+pub(crate) enum Body {
+    Wire(Payload),
+    Value(Box<dyn Any + Send>),
+}
+
+pub(crate) type Outcome = Result<Body, Failure>;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Mode {
+    /// Ends with the reply.
+    Call,
+    /// One-way; ends once there is room.
+    Post,
+    /// One-way; can't wait.
+    Now,
+}
+
+/// A send that has not ended yet.
+pub(crate) struct Pending {
+    pub ticket: u64,
+    pub outcome: oneshot::Receiver<Outcome>,
+}
+
+pub(crate) struct Letter {
+    pub message: &'static str,
+    pub trace: String,
+    pub payload: Payload,
+    pub mode: Mode,
+}
+
+/// The proc, as its links need it.
+pub(crate) trait Router: Send + Sync + 'static {
+    fn credentials(&self) -> &Credentials;
+    fn deliver(&self, link: &Arc<Link>, label: Label<'_>, payload: Payload);
+    fn cancel(&self, link: &Arc<Link>, actor: &str, call: u64);
+    fn report(&self, error: SendError, count: u64);
+    /// A link that the peer dialled has lost its connection.
+    fn suspect(self: &Arc<Self>, peer: ProcId);
+    fn condemn(&self, peer: ProcId, cause: Cause) -> impl Future<Output = ()> + Send;
+}
+
+struct Waiter {
+    outcome: oneshot::Sender<Outcome>,
+    /// Zero until its frame is queued.
+    seq: u64,
+}
+
+/// Like one-way messages in a row, which the peer has yet to ack.
+struct Run {
+    actor: Arc<str>,
+    message: &'static str,
+    seqs: std::ops::Range<u64>,
+}
+
+/// Whose turn it is to write to the socket.
+#[derive(Clone, Copy, PartialEq)]
+enum Writer {
+    Sender,
+    IoThread,
+}
+
+#[derive(Default)]
+struct State {
+    session: Session,
+    lanes: Lanes<(u64, Letter)>,
+    waiters: FxHashMap<u64, Waiter>,
+    last_ticket: u64,
+    one_way: VecDeque<Run>,
+    owed: FxHashMap<Box<str>, usize>,
+    stream: Option<Arc<Stream>>,
+    writer: Option<Writer>,
+    burst: u8,
+    last_write: Option<Instant>,
+    /// The I/O thread has been asked to send acks and credit soon.
+    settling: bool,
+    ended: Option<Cause>,
+}
+
+impl State {
+    fn transmit(&mut self, actor: &Arc<str>, ticket: u64, Letter { message, trace, payload, mode }: Letter) {
+        let call = if mode == Mode::Call { ticket } else { 0 };
+        let seq = self.session.send(Frame::Mail(Label { call, actor, message, trace: &trace }, payload));
+        if mode == Mode::Call {
+            self.waiters.entry(ticket).and_modify(|waiter| waiter.seq = seq);
+            return;
+        }
+        match self.one_way.back_mut() {
+            Some(run) if run.seqs.end == seq && run.actor == *actor && run.message == message => run.seqs.end += 1,
+            _ => self.one_way.push_back(Run { actor: actor.clone(), message, seqs: seq..seq + 1 }),
+        }
+    }
+
+    fn control(&mut self, control: Control) {
+        self.session.send(Frame::Control(control));
+    }
+}
+
+pub(crate) struct Link {
+    pub peer: ProcId,
+    state: Mutex<State>,
+    pub(super) wants_flush: Notify,
+    pub(super) wants_settling: Notify,
+    progress: Notify,
+    pub(super) ended: CancellationToken,
+}
+
+impl Link {
+    pub fn new(peer: ProcId) -> Arc<Self> {
+        Arc::new(Self {
+            peer,
+            state: Mutex::default(),
+            wants_flush: Notify::new(),
+            wants_settling: Notify::new(),
+            progress: Notify::new(),
+            ended: CancellationToken::new(),
+        })
+    }
+
+    /// Queues a message behind this proc's earlier ones to `actor`. `None` means that the send has ended well.
+    pub fn send(&self, actor: &Arc<str>, letter: Letter) -> Result<Option<Pending>, Failure> {
+        let mut state = self.state.lock();
+        if let Some(cause) = &state.ended {
+            return Err(Failure::undelivered(Fault::Ended(cause.clone())));
+        }
+        let cost = cost(&letter.payload);
+        let room = state.lanes.ask(actor, cost);
+        state.last_ticket += 1;
+        let ticket = state.last_ticket;
+        let pending = match (letter.mode, &room) {
+            (Mode::Now, Room::Full) => return Err(Failure::undelivered(Fault::Full)),
+            (Mode::Now, _) | (Mode::Post, Room::Now) => None,
+            _ => {
+                let (sender, outcome) = oneshot::channel();
+                state.waiters.insert(ticket, Waiter { outcome: sender, seq: 0 });
+                Some(Pending { ticket, outcome })
+            }
+        };
+        if matches!(room, Room::Now) {
+            state.transmit(actor, ticket, letter);
+            self.flush(state);
+        } else {
+            state.lanes.hold(actor, cost, (ticket, letter));
+        }
+        Ok(pending)
+    }
+
+    /// Takes a send back. True if it had not left, and so will never be handled.
+    pub fn withdraw(&self, actor: &str, ticket: u64) -> bool {
+        let mut state = self.state.lock();
+        match state.waiters.remove(&ticket) {
+            Some(Waiter { seq: 0, .. }) => state.lanes.withdraw(actor, |(held, _)| *held == ticket).is_some(),
+            Some(_) => {
+                state.control(Control::Cancel { actor: actor.to_owned(), call: ticket });
+                self.flush(state);
+                false
+            }
+            None => false,
+        }
+    }
+
+    pub fn reply(&self, call: u64, result: Result<Payload, Failure>) {
+        self.queue(match result {
+            Ok(payload) => Frame::Reply(call, payload),
+            Err(failure) => Frame::Control(Control::Failed { call, failure }),
+        });
+    }
+
+    /// Tells the peer that its one-way message failed.
+    pub fn bounce(&self, actor: &str, message: &str, failure: Failure) {
+        self.queue(Frame::Control(Control::Bounce { actor: actor.to_owned(), message: message.to_owned(), failure }));
+    }
+
+    fn queue(&self, frame: Frame<'_>) {
+        let mut state = self.state.lock();
+        if state.ended.is_none() {
+            state.session.send(frame);
+            self.flush(state);
+        }
+    }
+
+    /// Gives credit back: at once if it is much, or else with the next acks.
+    pub fn repay(&self, actor: &str, bytes: usize) {
+        let mut state = self.state.lock();
+        if state.ended.is_some() {
+            return;
+        }
+        if !state.owed.contains_key(actor) {
+            state.owed.insert(actor.into(), 0);
+        }
+        let owed = state.owed.get_mut(actor).expect("it was just inserted");
+        *owed += bytes;
+        if *owed >= WINDOW / 4 {
+            let bytes = std::mem::take(owed) as u64;
+            state.control(Control::Credit { actor: actor.to_owned(), bytes });
+            self.settle_soon(&mut state);
+            self.flush(state);
+        } else {
+            self.settle_soon(&mut state);
+        }
+    }
+
+    fn settle_soon(&self, state: &mut State) {
+        if !std::mem::replace(&mut state.settling, true) {
+            self.wants_settling.notify_one();
+        }
+    }
+
+    /// Sends the credit and the ack that are owed; as a heartbeat, an ack in any case.
+    pub(super) fn settle(&self, heartbeat: bool) {
+        let mut state = self.state.lock();
+        state.settling = false;
+        for (actor, bytes) in std::mem::take(&mut state.owed).into_iter().filter(|(_, bytes)| *bytes > 0) {
+            state.control(Control::Credit { actor: actor.into(), bytes: bytes as u64 });
+        }
+        if (heartbeat || state.session.owes_ack()) && !state.session.has_output() {
+            state.session.send(Frame::Ack);
+        } else if state.session.owes_ack() {
+            self.settle_soon(&mut state);
+        }
+        self.flush(state);
+    }
+
+    fn flush(&self, mut state: MutexGuard<'_, State>) {
+        if state.writer.is_some() || !state.session.has_output() {
+            return;
+        }
+        let Some(stream) = state.stream.clone() else { return };
+        let in_burst = state.last_write.is_some_and(|at| at.elapsed() < BURST_GAP);
+        state.burst = if in_burst { state.burst.saturating_add(1) } else { 0 };
+        if state.burst < BURST {
+            state.writer = Some(Writer::Sender);
+            // An error is left for the I/O thread to meet again.
+            if matches!(Self::write_once(&mut state, &stream, SENDER_WRITE_LIMIT), Ok(true)) {
+                return;
+            }
+        }
+        state.writer = Some(Writer::IoThread);
+        drop(state);
+        self.wants_flush.notify_one();
+    }
+
+    /// One write by the I/O thread, if it is its turn. True if it has no more to do.
+    pub(super) fn write(&self, stream: &Arc<Stream>, limit: usize) -> io::Result<bool> {
+        let mut state = self.state.lock();
+        if state.writer == Some(Writer::IoThread) { Self::write_once(&mut state, stream, limit) } else { Ok(true) }
+    }
+
+    /// True if the writer's turn is over.
+    fn write_once(state: &mut MutexGuard<'_, State>, stream: &Arc<Stream>, limit: usize) -> io::Result<bool> {
+        let output = state.session.output(limit);
+        let slices: SmallVec<[_; 8]> = output.iter().map(|bytes| IoSlice::new(bytes)).collect();
+        let written = MutexGuard::unlocked(state, || stream.try_write(&slices));
+        if !state.stream.as_ref().is_some_and(|current| Arc::ptr_eq(current, stream)) {
+            // The link has moved on to another connection, which has its own writer.
+            return Ok(true);
+        }
+        state.session.wrote(written?);
+        state.last_write = Some(Instant::now());
+        state.writer = state.writer.filter(|_| state.session.has_output());
+        Ok(state.writer.is_none())
+    }
+
+    /// Moves to a new connection, whose first write is the I/O thread's, or to none.
+    pub(super) fn attach(&self, stream: Option<Arc<Stream>>) {
+        let mut state = self.state.lock();
+        if stream.is_some() {
+            state.session.reconnect();
+        }
+        (state.stream, state.writer) = (stream, Some(Writer::IoThread));
+    }
+
+    /// Acts on a frame. True if it is the peer's goodbye.
+    pub(super) fn receive(self: &Arc<Self>, numbered: Numbered<'_>, router: &impl Router) -> Result<bool, Malformed> {
+        let mut state = self.state.lock();
+        if state.ended.is_some() {
+            return Ok(false);
+        }
+        let is_new = state.session.receive(numbered.seq, numbered.ack)?;
+        state.last_write = None;
+        while state.one_way.pop_front_if(|run| run.seqs.end <= numbered.ack + 1).is_some() {}
+        if !is_new {
+            return Ok(false);
+        }
+        self.settle_soon(&mut state);
+        let finish = |mut state: MutexGuard<'_, State>, call, outcome| {
+            let waiter = state.waiters.remove(&call);
+            drop(state);
+            waiter.map(|waiter| waiter.outcome.send(outcome));
+        };
+        match numbered.frame {
+            Frame::Ack => {}
+            Frame::Mail(label, payload) => {
+                drop(state);
+                router.deliver(self, label, payload);
+            }
+            Frame::Reply(call, payload) => finish(state, call, Ok(Body::Wire(payload))),
+            Frame::Control(Control::Failed { call, failure }) => finish(state, call, Err(failure)),
+            Frame::Control(Control::Bounce { actor, message, failure }) => {
+                drop(state);
+                router.report(SendError::new(ActorId::new(self.peer, &actor), message, failure), 1);
+            }
+            Frame::Control(Control::Cancel { actor, call }) => {
+                drop(state);
+                router.cancel(self, &actor, call);
+            }
+            Frame::Control(Control::Credit { actor, bytes }) => {
+                let (actor, admitted) = state.lanes.credit(&actor, bytes as usize).unwrap_or_default();
+                for (ticket, letter) in admitted {
+                    if letter.mode == Mode::Post {
+                        state.waiters.remove(&ticket).map(|post| post.outcome.send(Ok(Body::Wire(Payload::default()))));
+                    }
+                    state.transmit(&actor, ticket, letter);
+                }
+                self.flush(state);
+            }
+            Frame::Control(Control::Goodbye) => return Ok(true),
+        }
+        Ok(false)
+    }
+
+    pub(super) fn note_progress(&self) {
+        self.progress.notify_waiters();
+    }
+
+    /// Waits until the peer holds all that was sent, or the link ends.
+    pub async fn flushed(&self) {
+        loop {
+            let progress = self.progress.notified();
+            {
+                let state = self.state.lock();
+                if state.ended.is_some() || (state.session.is_settled() && !state.lanes.holds_any()) {
+                    return;
+                }
+            }
+            progress.await;
+        }
+    }
+
+    /// Says goodbye, and waits for the peer to hang up: closing first could make TCP discard what it hasn't read.
+    pub async fn leave(&self) {
+        self.queue(Frame::Control(Control::Goodbye));
+        loop {
+            let progress = self.progress.notified();
+            if self.state.lock().stream.is_none() {
+                return;
+            }
+            progress.await;
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended.is_cancelled()
+    }
+
+    pub async fn ended(&self) -> Cause {
+        self.ended.cancelled().await;
+        self.state.lock().ended.clone().unwrap_or(Cause::LocalStop)
+    }
+
+    /// Ends the link for good, and fails or reports all that it still held.
+    pub fn end(&self, cause: &Cause, router: &impl Router) {
+        let state = {
+            let mut state = self.state.lock();
+            if state.ended.is_some() {
+                return;
+            }
+            std::mem::replace(&mut *state, State { ended: Some(cause.clone()), ..State::default() })
+        };
+        let (acked, offered) = (state.session.acked(), state.session.offered());
+        let failure = |may_have_run| Failure { fault: Fault::Ended(cause.clone()), may_have_run };
+        let report = |actor: &str, message, may_have_run, count| {
+            if count > 0 {
+                router.report(SendError::new(ActorId::new(self.peer, actor), message, failure(may_have_run)), count);
+            }
+        };
+        for Run { actor, message, seqs } in state.one_way {
+            let first_unsent = (offered + 1).clamp(seqs.start, seqs.end);
+            report(&actor, message, true, first_unsent.saturating_sub(seqs.start.max(acked + 1)));
+            report(&actor, message, false, seqs.end - first_unsent);
+        }
+        let mut held = FxHashMap::<_, u64>::default();
+        for (actor, (_, letter)) in state.lanes.into_held().filter(|(_, (_, letter))| letter.mode == Mode::Now) {
+            *held.entry((actor, letter.message)).or_default() += 1;
+        }
+        held.into_iter().for_each(|((actor, message), count)| report(&actor, message, false, count));
+        for Waiter { outcome, seq } in state.waiters.into_values() {
+            let _ = outcome.send(Err(failure((1..=offered).contains(&seq))));
+        }
+        self.ended.cancel();
+        self.note_progress();
+    }
+}

@@ -1,0 +1,226 @@
+//! One actor's queue.
+
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    task::{Context, Poll, Waker},
+};
+
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+use tracing::Span;
+
+use super::{Origin, Reports};
+use crate::{
+    ActorId, Cause, Fault,
+    codec::Payload,
+    error::Failure,
+    limits::{LOCAL_BACKLOG, LOCAL_WINDOW, MAX_RUNNING, MAX_RUNNING_BYTES},
+    link::{Body, Link, Mode, Pending},
+};
+
+/// Every mailbox takes these. The first is answered at once. The others only ever fail, with the cause of its end.
+pub(crate) const EXISTS: &str = "$lookup";
+pub(crate) const WATCH: &str = "$watch";
+pub(crate) const STOP: &str = "$stop";
+
+const STOP_ROUTE: usize = usize::MAX;
+
+pub(crate) struct Mail {
+    /// An index into the mailbox's message names.
+    pub route: usize,
+    pub body: Body,
+    pub origin: Origin,
+    /// The credit that it holds on its link.
+    pub cost: usize,
+    pub span: Option<Box<Span>>,
+}
+
+pub(crate) enum Next {
+    Mail(Mail),
+    /// Somebody asked the actor to stop.
+    Stop,
+    /// The mailbox has ended, or its proc is stopping and all work is done.
+    Done,
+}
+
+#[derive(Default)]
+struct State {
+    queue: VecDeque<Mail>,
+    taker: Option<Waker>,
+    watchers: Vec<Origin>,
+    last_ticket: u64,
+    running: usize,
+    running_bytes: usize,
+    draining: bool,
+    ended: Option<Cause>,
+}
+
+type OnEnd = Box<dyn Fn(&Cause) + Send + Sync>;
+
+pub(crate) struct Inbox {
+    pub id: ActorId,
+    messages: Vec<&'static str>,
+    reports: Arc<Reports>,
+    on_end: OnEnd,
+    state: Mutex<State>,
+    pub closed: CancellationToken,
+}
+
+fn wake(mut state: MutexGuard<'_, State>) {
+    let taker = state.taker.take();
+    drop(state);
+    if let Some(taker) = taker {
+        taker.wake();
+    }
+}
+
+impl Inbox {
+    pub(super) fn new(id: ActorId, messages: Vec<&'static str>, reports: Arc<Reports>, on_end: OnEnd) -> Self {
+        Self { id, messages, reports, on_end, state: Mutex::default(), closed: CancellationToken::new() }
+    }
+
+    fn route(&self, message: &str) -> Option<usize> {
+        // Compilers differ in how they space the type names that `remote!` turns into text.
+        let squeezed = |name: &str| name.split_whitespace().collect::<String>();
+        let position = |is: &dyn Fn(&str) -> bool| self.messages.iter().position(|name| is(name));
+        position(&|name| name == message)
+            .or_else(|| (message == STOP).then_some(STOP_ROUTE))
+            .or_else(|| position(&|name| squeezed(name) == squeezed(message)))
+    }
+
+    /// Takes a message from a link.
+    pub fn push(&self, message: &str, mail: Mail) {
+        self.enqueue(self.state.lock(), message, mail);
+    }
+
+    /// Takes a message from this proc. `None` means that the send has ended well.
+    pub fn push_local(&self, message: &str, body: Body, mode: Mode) -> Result<Option<Pending>, Failure> {
+        let span = Some(Span::current()).filter(|span| !span.is_none()).map(Box::new);
+        let mut state = self.state.lock();
+        if let Some(cause) = &state.ended {
+            return Err(Failure::undelivered(Fault::Ended(cause.clone())));
+        }
+        state.last_ticket += 1;
+        let (origin, pending) = match (mode, state.queue.len()) {
+            (Mode::Now, LOCAL_BACKLOG..) => return Err(Failure::undelivered(Fault::Full)),
+            (Mode::Now, _) | (Mode::Post, ..LOCAL_WINDOW) => (Origin::LocalOneWay, None),
+            _ => {
+                let (ticket, (outcome, receiver)) = (state.last_ticket, oneshot::channel());
+                let origin = match mode {
+                    Mode::Call => Origin::LocalCall { ticket, outcome },
+                    _ => Origin::LocalPost { ticket, outcome },
+                };
+                (origin, Some(Pending { ticket, outcome: receiver }))
+            }
+        };
+        self.enqueue(state, message, Mail { route: 0, body, origin, cost: 0, span });
+        Ok(pending)
+    }
+
+    fn enqueue(&self, mut state: MutexGuard<'_, State>, message: &str, mail: Mail) {
+        let fault = match (&state.ended, self.route(message)) {
+            (None, Some(route)) => {
+                state.queue.push_back(Mail { route, ..mail });
+                return wake(state);
+            }
+            (None, None) if message == WATCH => {
+                mail.origin.repay(self.id.name(), mail.cost);
+                state.watchers.retain(|watcher| !matches!(watcher, Origin::Remote { link, .. } if link.has_ended()));
+                return state.watchers.push(mail.origin);
+            }
+            (None, None) => Fault::NoHandler,
+            (Some(cause), _) => Fault::Ended(cause.clone()),
+        };
+        drop(state);
+        mail.origin.repay(self.id.name(), mail.cost);
+        match fault {
+            Fault::NoHandler if message == EXISTS => mail.origin.succeed(Body::Wire(Payload::default())),
+            fault => mail.origin.fail(&self.id, message, Failure::undelivered(fault), &self.reports),
+        }
+    }
+
+    /// Takes back the send `id` of a link, or of this proc. True if it had not been started.
+    pub fn withdraw(&self, from: Option<&Arc<Link>>, id: u64) -> bool {
+        let mut state = self.state.lock();
+        state.watchers.retain(|watcher| !watcher.is(from, id));
+        let position = state.queue.iter().position(|mail| mail.origin.is(from, id));
+        let mail = position.and_then(|position| state.queue.remove(position));
+        drop(state);
+        mail.map(|mail| mail.origin.repay(self.id.name(), mail.cost)).is_some()
+    }
+
+    /// The taker must repay the mail's cost.
+    pub fn poll_next(&self, cx: &Context<'_>) -> Poll<Next> {
+        let mut state = self.state.lock();
+        let has_room = state.running < MAX_RUNNING && state.running_bytes < MAX_RUNNING_BYTES;
+        match state.queue.pop_front_if(|_| has_room) {
+            Some(Mail { route: STOP_ROUTE, origin, cost, .. }) => {
+                origin.repay(self.id.name(), cost);
+                state.watchers.push(origin);
+                Poll::Ready(Next::Stop)
+            }
+            Some(mut mail) => {
+                drop(state);
+                mail.origin.release();
+                Poll::Ready(Next::Mail(mail))
+            }
+            None if state.ended.is_some() || (state.draining && state.running == 0) => Poll::Ready(Next::Done),
+            None => {
+                state.taker = Some(cx.waker().clone());
+                Poll::Pending
+            }
+        }
+    }
+
+    pub fn handler_began(&self, cost: usize) {
+        let mut state = self.state.lock();
+        state.running += 1;
+        state.running_bytes += cost;
+    }
+
+    pub fn handler_ended(&self, cost: usize) {
+        let mut state = self.state.lock();
+        state.running -= 1;
+        state.running_bytes -= cost;
+        if state.draining || !state.queue.is_empty() {
+            wake(state);
+        }
+    }
+
+    pub fn fail(&self, origin: Origin, route: usize, failure: Failure) {
+        origin.fail(&self.id, self.messages.get(route).unwrap_or(&STOP), failure, &self.reports);
+    }
+
+    /// Asks the taker to finish what is queued and running, and then to end the mailbox.
+    pub fn drain(&self) {
+        let mut state = self.state.lock();
+        state.draining = true;
+        wake(state);
+    }
+
+    pub fn cause(&self) -> Option<Cause> {
+        self.state.lock().ended.clone()
+    }
+
+    /// Fails all that is queued, and all that comes later.
+    pub fn end(&self, cause: Cause) {
+        let mut state = self.state.lock();
+        if state.ended.is_some() {
+            return;
+        }
+        state.ended = Some(cause.clone());
+        let (queue, watchers) = (std::mem::take(&mut state.queue), std::mem::take(&mut state.watchers));
+        // The name is free before anyone can hear of the end.
+        (self.on_end)(&cause);
+        wake(state);
+        let failure = Failure::undelivered(Fault::Ended(cause));
+        for mail in queue {
+            mail.origin.repay(self.id.name(), mail.cost);
+            self.fail(mail.origin, mail.route, failure.clone());
+        }
+        watchers.into_iter().for_each(|watcher| watcher.fail(&self.id, WATCH, failure.clone(), &self.reports));
+        self.closed.cancel();
+    }
+}

@@ -1,0 +1,98 @@
+//! Addresses as users write them, and the choice of the one to announce.
+
+use std::{
+    fmt, io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+};
+
+use crate::settings::SettingError;
+
+/// A host name or IP address, with or without a port.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Endpoint {
+    pub host: String,
+    pub port: Option<u16>,
+}
+
+impl Endpoint {
+    pub fn parse(setting: &str, text: &str) -> Result<Self, SettingError> {
+        let expected = "a host with an optional port, such as 10.0.0.5, node1:4000 or [::1]:4000";
+        Self::split(text).ok_or_else(|| SettingError::new(setting, text, expected))
+    }
+
+    fn split(text: &str) -> Option<Self> {
+        let text = text.trim().to_lowercase();
+        let text = text.strip_prefix("tcp://").unwrap_or(&text).trim_end_matches('/');
+        let (host, port) = match text.rsplit_once(':') {
+            Some((host, port)) if !text.ends_with(']') && text.parse::<Ipv6Addr>().is_err() => {
+                (host.trim(), Some(port.trim().parse().ok()?))
+            }
+            _ => (text, None),
+        };
+        let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+        let is_name = !host.is_empty()
+            && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+            && host.chars().any(|c| c.is_ascii_alphabetic());
+        (is_name || host.parse::<IpAddr>().is_ok()).then(|| Self { host: host.to_owned(), port })
+    }
+
+    /// IPv4 comes first, so that all procs pick alike where a name has both kinds.
+    pub async fn resolve(&self) -> io::Result<SocketAddr> {
+        let found = tokio::net::lookup_host((self.host.as_str(), self.port.unwrap_or(0))).await?;
+        found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| io::Error::other("the name has no address"))
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.port {
+            Some(port) if self.host.contains(':') => write!(f, "[{}]:{port}", self.host),
+            Some(port) => write!(f, "{}:{port}", self.host),
+            None => f.write_str(&self.host),
+        }
+    }
+}
+
+/// This host's address on the way to `target`. Connecting a datagram socket asks the routing table and sends nothing.
+fn route_to(target: IpAddr) -> io::Result<IpAddr> {
+    let any: IpAddr = if target.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0))?;
+    socket.connect((target, 9))?;
+    Ok(socket.local_addr()?.ip())
+}
+
+/// The address to announce for a listener. A wildcard becomes this host's address on the way to `towards`, or else
+/// on its default route, or else loopback.
+pub(crate) fn announced(bound: SocketAddr, towards: Option<IpAddr>) -> SocketAddr {
+    if !bound.ip().is_unspecified() {
+        return bound;
+    }
+    // Addresses set aside for documentation match no route but the default.
+    let (elsewhere, loopback): (IpAddr, IpAddr) = match bound {
+        SocketAddr::V4(_) => (Ipv4Addr::new(203, 0, 113, 1).into(), Ipv4Addr::LOCALHOST.into()),
+        SocketAddr::V6(_) => (Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1).into(), Ipv6Addr::LOCALHOST.into()),
+    };
+    SocketAddr::new(route_to(towards.unwrap_or(elsewhere)).unwrap_or(loopback), bound.port())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn endpoints_read_as_typed() {
+        for (text, shown) in [
+            (" 10.0.0.5 ", "10.0.0.5"),
+            ("Node-1 : 4000", "node-1:4000"),
+            ("tcp://node1:4000/", "node1:4000"),
+            ("::1", "::1"),
+            ("[::1]", "::1"),
+            ("[::]:80", "[::]:80"),
+        ] {
+            assert_eq!(Endpoint::split(text).unwrap().to_string(), shown);
+        }
+        for bad in ["", "4000", "node:port", "node:70000", "two words", "10.0.0.256"] {
+            assert_eq!(Endpoint::split(bad), None, "{bad}");
+        }
+    }
+}

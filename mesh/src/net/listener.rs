@@ -1,0 +1,75 @@
+//! Accepts connections, and bounds those that have not proved themselves.
+
+use std::{collections::VecDeque, io, net::SocketAddr, sync::Arc, time::Duration};
+
+use socket2::{SockAddr, Type};
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    task::AbortHandle,
+};
+
+use super::{Caller, Credentials, Purpose, Socket, Stream};
+use crate::{
+    ProcId, Rejection,
+    fork::CloseOnFork,
+    limits::{HANDSHAKE_TIMEOUT, MAX_HANDSHAKES},
+};
+
+/// Decides who gets in, and takes over their connections.
+pub(crate) trait Door: Send + Sync + 'static {
+    fn credentials(&self) -> &Credentials;
+    fn admit(&self, caller: ProcId, purpose: &Purpose) -> Result<(), Rejection>;
+    fn enter(self: Arc<Self>, caller: Caller, purpose: Purpose);
+}
+
+pub(crate) struct Listener(AsyncFd<Socket>);
+
+impl Listener {
+    pub fn bind(address: &SockAddr) -> io::Result<Self> {
+        let socket = CloseOnFork::new(socket2::Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?);
+        if !address.is_unix() {
+            socket.set_reuse_address(true)?;
+        }
+        socket.bind(address)?;
+        socket.listen(i32::MAX)?;
+        socket.register().map(Self)
+    }
+
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.0.get_ref().local_addr()?.as_socket().ok_or_else(|| io::Error::other("not an IP socket"))
+    }
+
+    /// Serves until it is dropped.
+    pub async fn serve(self, door: Arc<impl Door>) {
+        let mut pending = VecDeque::<AbortHandle>::new();
+        loop {
+            let accepted = self.0.async_io(Interest::READABLE, |listener| listener.accept()).await;
+            pending.retain(|handshake| !handshake.is_finished());
+            // A member's handshake takes a moment, so the oldest is the likeliest stranger.
+            if (pending.len() >= MAX_HANDSHAKES || accepted.is_err())
+                && let Some(oldest) = pending.pop_front()
+            {
+                oldest.abort();
+            }
+            match accepted.and_then(|(socket, from)| Ok((Stream::new(socket)?, from))) {
+                Ok((stream, from)) => {
+                    pending.push_back(tokio::spawn(greet(door.clone(), stream, from)).abort_handle());
+                    tokio::task::yield_now().await;
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "can't accept a connection; if descriptors ran out, raise ulimit -n");
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                }
+            }
+        }
+    }
+}
+
+async fn greet(door: Arc<impl Door>, stream: Stream, from: SockAddr) {
+    let handshake = door.credentials().accept(stream, |caller, purpose| door.admit(caller, purpose));
+    match tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await {
+        Ok(Ok((caller, purpose))) => door.enter(caller, purpose),
+        Ok(Err(error)) => tracing::debug!(from = ?from.as_socket(), %error, "turned a connection away"),
+        Err(_) => tracing::debug!(from = ?from.as_socket(), "closed a silent connection"),
+    }
+}

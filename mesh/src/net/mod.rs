@@ -1,0 +1,18 @@
+//! Authenticated connections between procs. What flows over them is the business of links and plugins.
+
+mod address;
+mod handshake;
+mod listener;
+mod secret;
+mod stream;
+#[cfg(feature = "tls")]
+mod tls;
+
+pub(crate) use self::{
+    address::{Endpoint, announced},
+    handshake::{Caller, Credentials, DialError, Purpose},
+    listener::{Door, Listener},
+    secret::{Secret, random},
+    stream::{Stream, local_address},
+};
+pub use stream::Socket;

@@ -1,0 +1,114 @@
+//! A non-blocking stream socket that any thread may write to, and that forks don't inherit.
+
+use std::{
+    io::{self, IoSlice, Read},
+    net::Shutdown,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use socket2::{SockAddr, Type};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf, unix::AsyncFd};
+
+use crate::{ProcId, fork::CloseOnFork};
+
+/// A connected, authenticated, non-blocking stream socket, bound to no runtime.
+pub type Socket = CloseOnFork<socket2::Socket>;
+
+/// A proc's abstract Unix socket. Only its own network namespace can reach it.
+pub(crate) fn local_address(proc: ProcId) -> io::Result<SockAddr> {
+    SockAddr::unix(format!("\0actix-mesh/{:016x}", proc.incarnation()))
+}
+
+pub(crate) struct Stream(AsyncFd<Socket>);
+
+impl Stream {
+    pub fn new(socket: socket2::Socket) -> io::Result<Self> {
+        let socket = CloseOnFork::new(socket);
+        socket.set_nonblocking(true)?;
+        if !socket.local_addr()?.is_unix() {
+            socket.set_tcp_nodelay(true)?;
+        }
+        socket.register().map(Self)
+    }
+
+    pub async fn connect(address: &SockAddr) -> io::Result<Self> {
+        let socket = CloseOnFork::new(socket2::Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?);
+        if !address.is_unix() {
+            socket.set_tcp_nodelay(true)?;
+        }
+        match socket.connect(address) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
+            _ => {}
+        }
+        let stream = Self(socket.register()?);
+        stream.0.writable().await?.retain_ready();
+        if let Some(error) = stream.socket().take_error()? {
+            return Err(error);
+        }
+        // Dialling a free local port can make TCP connect the socket to itself.
+        if !address.is_unix() && stream.socket().local_addr()? == *address {
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        Ok(stream)
+    }
+
+    pub fn socket(&self) -> &socket2::Socket {
+        self.0.get_ref()
+    }
+
+    pub fn into_socket(self) -> Socket {
+        self.0.into_inner()
+    }
+
+    /// Writes what fits now, from any thread.
+    pub fn try_write(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        match slices {
+            [only] => self.socket().send_with_flags(only, libc::MSG_NOSIGNAL),
+            _ => self.socket().send_vectored_with_flags(slices, libc::MSG_NOSIGNAL),
+        }
+    }
+
+    /// Runs `write` until it no longer would block.
+    pub async fn write_with<T>(&self, mut write: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        self.0.async_io(Interest::WRITABLE, |_| write()).await
+    }
+
+    pub fn poll_recv(&self, cx: &mut Context<'_>, into: &mut [u8]) -> Poll<io::Result<usize>> {
+        loop {
+            let mut ready = ready!(self.0.poll_read_ready(cx))?;
+            if let Ok(result) = ready.try_io(|_| self.socket().read(into)) {
+                // A short read emptied the socket: spare the call that would only say so.
+                if result.as_ref().is_ok_and(|count| (1..into.len()).contains(count)) {
+                    ready.clear_ready();
+                }
+                return Poll::Ready(result);
+            }
+        }
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        self.poll_recv(cx, into.initialize_unfilled()).map_ok(|count| into.advance(count))
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        loop {
+            let mut ready = ready!(self.0.poll_write_ready(cx))?;
+            if let Ok(result) = ready.try_io(|_| self.try_write(&[IoSlice::new(bytes)])) {
+                return Poll::Ready(result);
+            }
+        }
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(self.socket().shutdown(Shutdown::Write))
+    }
+}

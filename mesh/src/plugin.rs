@@ -1,0 +1,103 @@
+//! What a plugin needs beyond the ordinary API: shared state on the proc, and connections of its own.
+
+use std::{any::TypeId, sync::Arc};
+
+use crate::{
+    BoxError, Error, Proc, ProcId,
+    net::{Listener, Purpose, local_address},
+};
+pub use crate::{
+    fork::{Birthplace, CloseOnFork},
+    net::Socket,
+    settings::{parse_size, setting},
+};
+
+/// Something that every proc of a program has, spawned ones too. Add it with
+/// [`ProcBuilder::plugin`](crate::ProcBuilder::plugin).
+pub trait Plugin: Send + Sync + 'static {
+    /// Sets the plugin up, before any peer can reach the proc. It runs on the I/O thread, so it must not block for long.
+    fn start(&self, proc: Proc) -> impl Future<Output = Result<(), BoxError>> + Send;
+}
+
+/// How a stream reaches its peer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reach {
+    /// TCP to its announced address, under TLS if the mesh uses it.
+    Network,
+    /// Its abstract Unix socket, which exists only on its host, in its network namespace.
+    SameHost,
+}
+
+/// The methods of [`Proc`] that are meant for plugins.
+pub trait ProcExt: sealed::Sealed {
+    /// Keeps one value of each type until the proc stops. If there is one already, it stays, and is returned.
+    fn insert_extension<T: Send + Sync + 'static>(&self, value: Arc<T>) -> Arc<T>;
+
+    /// The value of this type, if one was inserted.
+    fn extension<T: Send + Sync + 'static>(&self) -> Option<Arc<T>>;
+
+    /// Hands each authenticated stream that a peer opens for `service` to `accept`, which must not block.
+    fn serve_streams(&self, service: &str, accept: impl Fn(ProcId, Socket) + Send + Sync + 'static);
+
+    /// Opens an authenticated stream, apart from the link that carries messages.
+    fn open_stream(
+        &self,
+        peer: ProcId,
+        service: &str,
+        reach: Reach,
+    ) -> impl Future<Output = Result<Socket, Error>> + Send;
+
+    /// The process that this proc and its siblings on the host all descend from.
+    fn launcher_pid(&self) -> u32;
+
+    /// A copy that doesn't keep the proc running, for state that the proc itself holds.
+    fn downgrade(&self) -> Proc;
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for crate::Proc {}
+}
+
+impl ProcExt for Proc {
+    fn insert_extension<T: Send + Sync + 'static>(&self, value: Arc<T>) -> Arc<T> {
+        let kept = self.node.extensions.lock().entry(TypeId::of::<T>()).or_insert_with(|| value.clone()).clone();
+        kept.downcast().unwrap_or(value)
+    }
+
+    fn extension<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
+        self.node.extensions.lock().get(&TypeId::of::<T>())?.clone().downcast().ok()
+    }
+
+    fn serve_streams(&self, service: &str, accept: impl Fn(ProcId, Socket) + Send + Sync + 'static) {
+        let mut services = self.node.services.lock();
+        if services.is_empty() {
+            let _io = self.node.io.enter();
+            match local_address(self.id()).and_then(|address| Listener::bind(&address)) {
+                Ok(listener) => self.node.listen(listener),
+                Err(error) => tracing::warn!(%error, "no Unix socket: procs on this host will count as remote"),
+            }
+        }
+        services.insert(service.to_owned(), Arc::new(accept));
+    }
+
+    async fn open_stream(&self, peer: ProcId, service: &str, reach: Reach) -> Result<Socket, Error> {
+        let (socket, address) = match reach {
+            Reach::Network => (peer.address().into(), peer.address().to_string()),
+            Reach::SameHost => {
+                (local_address(peer).map_err(Error::io("name a Unix socket"))?, "its Unix socket".to_owned())
+            }
+        };
+        let purpose = Purpose::Service(service.to_owned());
+        self.dial(socket, address, Some(peer.incarnation()), purpose, |caller| caller.stream.into_socket()).await
+    }
+
+    fn launcher_pid(&self) -> u32 {
+        self.node.traits.launcher_pid
+    }
+
+    fn downgrade(&self) -> Proc {
+        self.borrowed()
+    }
+}

@@ -1,0 +1,21 @@
+//! Carries a sender's tracing span to the handler in another proc.
+
+use tracing::Span;
+
+use crate::{ProcId, link::Label};
+
+/// What to send along: the name and id of the current span. Empty, and free, outside any span.
+pub(crate) fn context() -> String {
+    let span = Span::current();
+    match (span.metadata(), span.id()) {
+        (Some(metadata), Some(id)) => format!("{}#{}", metadata.name(), id.into_u64()),
+        _ => String::new(),
+    }
+}
+
+/// The span to handle a message in, if its sender was in one.
+pub(crate) fn span(label: &Label<'_>, from: ProcId) -> Option<Box<Span>> {
+    let Label { actor, message, trace, .. } = *label;
+    (!trace.is_empty())
+        .then(|| Box::new(tracing::info_span!(parent: None, "handle", actor, msg = message, %from, caller = trace)))
+}
