@@ -1,0 +1,144 @@
+//! The manager's client, whose calls bypass its mailbox.
+
+use std::{
+    fmt,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use crate::{
+    Batch, BatchRun, Buffer, Error, ErrorKind, Exposure, Failed, Handle, Memory, Region, Stats, Transfer, Transport,
+    engine::{Engine, Running},
+    memory::Atomic,
+    transfer::plan,
+};
+
+/// A proc's way to allocate, expose, read and write. Get it with [`Rdma::of`](crate::Rdma::of); clones are cheap,
+/// and work on any thread and executor.
+#[derive(Clone)]
+pub struct RdmaClient(pub(crate) Arc<Engine>);
+
+impl RdmaClient {
+    /// Zeroed memory, aligned to 64 bytes, that peers on this host can map.
+    pub fn alloc(&self, len: usize) -> Result<Buffer, Error> {
+        self.0.check_not_forked()?;
+        Buffer::alloc(&self.0.context.table.heap, len)
+    }
+
+    /// Lets holders of the handle read the memory, one committed version at a time.
+    ///
+    /// A [`Region`] may be exposed many times, whole or in slices, and be an op's destination meanwhile.
+    pub async fn expose<M: Memory>(&self, memory: M) -> Result<Exposure<M>, Failed<M>> {
+        Exposure::new(&self.0, memory, false)
+    }
+
+    /// Lets holders of the handle read and write the memory at any time. It has no versions.
+    pub async fn expose_writable(&self, memory: impl Into<Region>) -> Result<Exposure<Region>, Failed<Region>> {
+        Exposure::new(&self.0, memory.into(), true)
+    }
+
+    /// Revokes one of this proc's exposures by its handle, and waits until nothing more can land.
+    pub async fn release(&self, handle: &Handle) -> Result<(), Error> {
+        self.0.check_not_forked()?;
+        if handle.owner != self.0.context.proc.id() {
+            return Err(Error::with(ErrorKind::NotOwner, handle.owner, None));
+        }
+        let Ok(entry) = self.0.context.table.find(handle.slot, handle.key) else { return Ok(()) };
+        self.0.revoke(&entry, None).await
+    }
+
+    fn transfer<'a, M>(&'a self, remote: &'a Handle, memory: M, write: bool) -> Transfer<'a, M> {
+        Transfer { engine: &self.0, remote, memory, write, part: None, demand: None, limit: None }
+    }
+
+    /// Reads all of `remote` into the start of `local`, which must be at least as long.
+    pub fn read<'a, M: Memory>(&'a self, remote: &'a Handle, local: M) -> Transfer<'a, M> {
+        self.transfer(remote, local, false)
+    }
+
+    /// Writes all of `local` to the start of `remote`, which must be at least as long. Once it has succeeded, the bytes
+    /// are in the owner's memory.
+    pub fn write<'a, M: Memory>(&'a self, remote: &'a Handle, local: M) -> Transfer<'a, M> {
+        self.transfer(remote, local, true)
+    }
+
+    /// Runs a batch.
+    pub fn run<'a>(&'a self, batch: &'a Batch) -> BatchRun<'a> {
+        BatchRun { engine: &self.0, batch, limit: None }
+    }
+
+    /// Adds to the 64-bit word at the start of `word`, wrapping, and gives what it held.
+    pub fn fetch_add(&self, word: &Handle, amount: u64) -> AtomicOp {
+        AtomicOp::new(&self.0, word, Atomic::Add(amount))
+    }
+
+    /// Stores `new` in the 64-bit word at the start of `word` if it holds `expected`, and gives what it held.
+    pub fn compare_and_swap(&self, word: &Handle, expected: u64, new: u64) -> AtomicOp {
+        AtomicOp::new(&self.0, word, Atomic::CompareAndSwap { expected, new })
+    }
+
+    /// The transport that reaches this memory from here. It is found by reading one byte.
+    pub async fn transport_to(&self, remote: &Handle) -> Result<Transport, Error> {
+        self.0.check_not_forked()?;
+        self.0.route(plan(&remote.slice(..remote.len.min(1))?, vec![0].into(), false)?).await
+    }
+
+    /// The transports that are allowed and present in this proc, in order of preference.
+    pub fn transports(&self) -> Vec<Transport> {
+        self.0.transports()
+    }
+
+    /// The counters.
+    pub fn stats(&self) -> Stats {
+        self.0.stats()
+    }
+}
+
+impl fmt::Debug for RdmaClient {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "RdmaClient({})", self.0.context.proc.id())
+    }
+}
+
+/// An atomic on a word of writable host memory whose address is a multiple of 8. It starts when first polled.
+///
+/// # Cancel safety
+///
+/// It is applied at most once. If it times out or is dropped, it may or may not have been.
+#[must_use = "nothing happens until this is awaited"]
+pub struct AtomicOp {
+    engine: Arc<Engine>,
+    word: Handle,
+    op: Atomic,
+    limit: Option<Duration>,
+    running: Option<Running<Result<u64, Error>>>,
+}
+
+impl AtomicOp {
+    fn new(engine: &Arc<Engine>, word: &Handle, op: Atomic) -> Self {
+        Self { engine: engine.clone(), word: word.clone(), op, limit: None, running: None }
+    }
+
+    /// Sets the deadline.
+    pub fn timeout(self, limit: Duration) -> Self {
+        Self { limit: Some(limit), ..self }
+    }
+}
+
+impl Future for AtomicOp {
+    type Output = Result<u64, Error>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { engine, word, op, limit, running } = self.get_mut();
+        if running.is_none() {
+            engine.check_not_forked()?;
+            *word = word.slice(..8)?;
+            if let Some(applied) = engine.apply_now(word, *op) {
+                return Poll::Ready(applied);
+            }
+        }
+        Pin::new(running.get_or_insert_with(|| engine.apply(word.clone(), *op, *limit))).poll(cx)
+    }
+}

@@ -1,0 +1,132 @@
+//! What can go wrong with memory and transfers.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use actix_mesh::{Cause, ProcId};
+use serde::{Deserialize, Serialize};
+
+use crate::Transport;
+
+/// The kinds of [`Error`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The proc has no manager.
+    #[error("this proc has no RdmaManagerActor: {0}")]
+    NotAttached(String),
+    /// The exposure has ended.
+    #[error("the handle was revoked; ask its owner for a new one")]
+    Revoked,
+    /// The memory was being updated, changed during the read, or is not at the version demanded.
+    #[error("the memory is being updated, or is at another version; read again")]
+    Stale,
+    /// The exposure, or the local memory, may not be written.
+    #[error("the memory is read-only; writes need a writable exposure, and reads a writable destination")]
+    ReadOnly,
+    /// A range or a length doesn't fit.
+    #[error("{0}")]
+    Range(String),
+    /// Only the proc that made an exposure can release it.
+    #[error("only the proc that exposed the memory can release it")]
+    NotOwner,
+    /// The owner's proc is gone.
+    #[error("the owner is gone: {0}")]
+    OwnerGone(Cause),
+    /// The local proc has stopped, or this process is a fork of its process.
+    #[error("{0}")]
+    NotRunning(Cause),
+    /// The deadline passed.
+    #[error("the deadline of {0:?} passed; the owner is stalled or the link is slow, so check it or allow more time")]
+    Timeout(Duration),
+    /// The op was cancelled.
+    #[error("it was cancelled")]
+    Cancelled,
+    /// No allowed transport could carry the op. The text has each one's reason.
+    #[error("no transport can carry it ({0}); fix one, or allow more in ACTIX_RDMA_TRANSPORTS")]
+    NoTransport(String),
+    /// A revocation could not be proven by its deadline.
+    #[error("a stalled peer may still be writing, so the memory is held until it ends or resumes; use other memory")]
+    Quarantined,
+    /// Memory, descriptors or exposures ran out.
+    #[error("{0}")]
+    Exhausted(String),
+}
+
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Details {
+    kind: ErrorKind,
+    peer: Option<ProcId>,
+    transport: Option<Transport>,
+}
+
+/// An error, with the peer and the transport that it concerns.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Error(Arc<Details>);
+
+impl Error {
+    pub(crate) fn with(kind: ErrorKind, peer: ProcId, transport: Option<Transport>) -> Self {
+        Self(Arc::new(Details { kind, peer: Some(peer), transport }))
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> &ErrorKind {
+        &self.0.kind
+    }
+
+    /// The owner of the remote memory, if there was any.
+    pub fn peer(&self) -> Option<ProcId> {
+        self.0.peer
+    }
+
+    /// The transport that was carrying the op, if one was.
+    pub fn transport(&self) -> Option<Transport> {
+        self.0.transport
+    }
+}
+
+impl From<ErrorKind> for Error {
+    fn from(kind: ErrorKind) -> Self {
+        Self(Arc::new(Details { kind, peer: None, transport: None }))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.peer(), self.transport()) {
+            (Some(peer), Some(transport)) => write!(f, "memory of {peer}, over {transport}: {}", self.kind()),
+            (Some(peer), None) => write!(f, "memory of {peer}: {}", self.kind()),
+            _ => self.kind().fmt(f),
+        }
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// An error, and the memory that the failed call had taken. Nothing touches that memory any more.
+#[non_exhaustive]
+pub struct Failed<M> {
+    /// What went wrong.
+    pub error: Error,
+    /// The memory. A failed read may have changed it.
+    pub memory: M,
+}
+
+impl<M> From<Failed<M>> for Error {
+    fn from(failed: Failed<M>) -> Self {
+        failed.error
+    }
+}
+
+impl<M> fmt::Debug for Failed<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Failed").field("error", &self.error).finish_non_exhaustive()
+    }
+}
+
+impl<M> fmt::Display for Failed<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<M> std::error::Error for Failed<M> {}

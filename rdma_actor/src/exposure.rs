@@ -1,0 +1,192 @@
+//! The owner's hold on exposed memory.
+
+use std::{
+    fmt,
+    ops::{Deref, DerefMut},
+    sync::Arc,
+    time::Duration,
+};
+
+use crate::{Buffer, Error, Handle, Memory, Region, engine::Engine, memory::region_of, table::Entry};
+
+/// Revokes when dropped.
+struct Claim {
+    engine: Arc<Engine>,
+    entry: Arc<Entry>,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.engine.retire(&self.entry);
+    }
+}
+
+impl Claim {
+    /// A fork shares the version word with its parent, and must leave it alone.
+    fn change_version_word(&self, change: impl FnOnce(u64) -> u64) -> u64 {
+        if self.engine.check_not_forked().is_ok() { self.entry.change_version_word(change) } else { 0 }
+    }
+
+    async fn begin_update(&self) {
+        /// Nothing has changed yet, so a cancelled wait takes the update back.
+        struct Undo<'a>(&'a Claim, u64);
+        impl Drop for Undo<'_> {
+            fn drop(&mut self) {
+                self.0.change_version_word(|_| self.1);
+            }
+        }
+        if self.entry.writable || self.engine.check_not_forked().is_err() {
+            return;
+        }
+        let undo = Undo(self, self.entry.version_word());
+        self.change_version_word(|word| word | 1);
+        self.entry.unpinned().await;
+        std::mem::forget(undo);
+    }
+
+    fn commit(&self) -> u64 {
+        if self.entry.writable { 0 } else { self.change_version_word(|word| (word | 1) + 1) / 2 }
+    }
+}
+
+/// Memory that peers can reach through its [`Handle`]. Dropping it revokes the handle.
+///
+/// An exposed [`Buffer`] can be read here at any time, but changed only through [`update`](Self::update):
+///
+/// ```compile_fail,E0594
+/// # async fn change(mut weights: actix_rdma::Exposure<actix_rdma::Buffer>) {
+/// weights[0] = 1;
+/// # }
+/// ```
+///
+/// Memory that peers may write is a [`Region`], which can't be borrowed at all:
+///
+/// ```compile_fail,E0608
+/// # async fn peek(rdma: actix_rdma::RdmaClient) {
+/// let gradients = rdma.expose_writable(rdma.alloc(8).unwrap()).await.unwrap();
+/// println!("{}", gradients[0]);
+/// # }
+/// ```
+#[must_use = "dropping an exposure revokes its handle"]
+pub struct Exposure<M = Buffer> {
+    claim: Claim,
+    memory: M,
+}
+
+impl<M: Memory> Exposure<M> {
+    pub(crate) fn new(engine: &Arc<Engine>, memory: M, writable: bool) -> Result<Self, crate::Failed<M>> {
+        let region = region_of(&memory);
+        let entry = engine.check_not_forked().and_then(|()| match writable && !region.is_writable() {
+            true => Err(crate::ErrorKind::ReadOnly.into()),
+            false => engine.context.table.insert(region.clone(), writable),
+        });
+        match entry {
+            Ok(entry) => Ok(Self { claim: Claim { engine: engine.clone(), entry }, memory }),
+            Err(error) => Err(crate::Failed { error, memory }),
+        }
+    }
+
+    /// A handle to all of it.
+    pub fn handle(&self) -> Handle {
+        let Entry { index, key, len, writable, .. } = *self.claim.entry;
+        Handle { owner: self.claim.engine.context.proc.id(), slot: index, key, offset: 0, len, writable }
+    }
+
+    /// The last committed version. It starts at 0, and stays there if peers may write.
+    pub fn version(&self) -> u64 {
+        self.claim.entry.version_word() / 2
+    }
+
+    /// Begins a new version. Reads fail as [`Stale`](crate::ErrorKind::Stale) until it is committed.
+    ///
+    /// It waits only for copies that this process is making, a chunk at most, and never for a peer.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, nothing has changed.
+    pub async fn update(&mut self) -> Update<'_, M> {
+        self.claim.begin_update().await;
+        Update(self)
+    }
+
+    /// Ends the exposure now, and gives the memory back once nothing more can land in it.
+    ///
+    /// If a stalled writer keeps that from being proven by the default deadline, the error is
+    /// [`Quarantined`](crate::ErrorKind::Quarantined), and the manager keeps the memory until it is.
+    pub fn revoke(self) -> impl Future<Output = Result<M, Error>> + Send {
+        self.revoke_by(None)
+    }
+
+    /// [`revoke`](Self::revoke) with a deadline of its own.
+    pub fn revoke_within(self, limit: Duration) -> impl Future<Output = Result<M, Error>> + Send {
+        self.revoke_by(Some(limit))
+    }
+
+    fn revoke_by(self, limit: Option<Duration>) -> impl Future<Output = Result<M, Error>> + Send {
+        let (revoked, memory) = (self.claim.engine.revoke(&self.claim.entry, limit), self.memory);
+        async { revoked.await.map(|()| memory) }
+    }
+}
+
+impl Exposure<Region> {
+    /// The memory.
+    pub fn region(&self) -> &Region {
+        &self.memory
+    }
+
+    /// [`update`](Self::update) with no guard, for a change that doesn't fit in one scope. One update runs at a time.
+    pub async fn begin_update(&self) {
+        self.claim.begin_update().await;
+    }
+
+    /// Publishes what the memory holds now as the next version, and returns its number.
+    pub fn commit_update(&self) -> u64 {
+        self.claim.commit()
+    }
+}
+
+impl Deref for Exposure<Buffer> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.memory
+    }
+}
+
+impl<M: Memory> fmt::Debug for Exposure<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Exposure").field(&self.handle()).finish()
+    }
+}
+
+/// An exposure that is being changed. For a [`Buffer`] it derefs to the bytes.
+#[must_use = "readers stay stale until an update is committed"]
+pub struct Update<'a, M = Buffer>(&'a mut Exposure<M>);
+
+impl<M> Update<'_, M> {
+    /// Publishes the new version, and returns its number.
+    pub fn commit(self) -> u64 {
+        self.0.claim.commit()
+    }
+}
+
+impl Update<'_, Region> {
+    /// The memory.
+    pub fn region(&self) -> &Region {
+        &self.0.memory
+    }
+}
+
+impl Deref for Update<'_, Buffer> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0.memory
+    }
+}
+
+impl DerefMut for Update<'_, Buffer> {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.0.memory
+    }
+}

@@ -1,0 +1,75 @@
+//! Anonymous files, mapped into several processes.
+#![allow(unsafe_code)]
+
+use std::{
+    io,
+    os::fd::{AsFd, OwnedFd},
+    ptr::null_mut,
+    sync::atomic::AtomicU64,
+};
+
+use rustix::{
+    fs::{self, MemfdFlags, SealFlags},
+    mm::{self, MapFlags, ProtFlags},
+};
+
+use super::Span;
+
+/// A sparse file of zeros whose size nobody can change, so that no mapping of it can fault.
+pub(crate) fn sealed_file(name: &str, len: usize) -> io::Result<OwnedFd> {
+    let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&file, len as u64)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// The whole of a sealed file, shared and writable.
+pub(crate) struct Mapping {
+    start: *mut u8,
+    len: usize,
+}
+
+// SAFETY: it only hands out atomics and spans, which any thread may use.
+unsafe impl Send for Mapping {}
+// SAFETY: as for Send.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    pub fn of(file: impl AsFd) -> io::Result<Self> {
+        if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
+            return Err(io::Error::other("a shared file is not sealed"));
+        }
+        let len = fs::fstat(&file)?.st_size as usize;
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs no other.
+        let start =
+            unsafe { mm::mmap(null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, file, 0)? };
+        // A core dump would fill in every hole of the file. Failing to prevent that harms nothing else.
+        // SAFETY: the advice changes no contents.
+        let _ = unsafe { mm::madvise(start, len, mm::Advice::LinuxDontDump) };
+        Ok(Self { start: start.cast(), len })
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.start
+    }
+
+    /// For a mapping of data. The caller picks a range that is exposed, or that it has allocated.
+    pub fn span(&self) -> Span<'_> {
+        // SAFETY: mapped for as long as `self` lives. The only references into a heap are those of buffers, and a
+        // buffer is written through spans only while it is moved into an op.
+        unsafe { Span::new(self.start, self.len, true) }
+    }
+
+    /// For a mapping of control words, which is never used through `span`.
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: page-aligned, mapped for as long as `self` lives, and accessed only atomically by every process.
+        unsafe { std::slice::from_raw_parts(self.start.cast(), self.len / 8) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping made in `of`, and all that borrowed it has ended.
+        let _ = unsafe { mm::munmap(self.start.cast(), self.len) };
+    }
+}

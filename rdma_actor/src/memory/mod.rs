@@ -1,0 +1,51 @@
+//! Local memory: who owns it, and the only code that touches it through raw pointers.
+
+mod buffer;
+mod extents;
+mod heap;
+mod mapping;
+mod region;
+mod span;
+
+use std::ops::{Bound, Range, RangeBounds};
+
+pub use self::{buffer::Buffer, region::Region};
+pub(crate) use self::{
+    heap::{Heap, MAX_ARENAS},
+    mapping::{Mapping, sealed_file},
+    span::{Atomic, Span},
+};
+use crate::{Error, ErrorKind};
+
+/// Memory that ops and exposures take: a [`Buffer`] or a [`Region`].
+pub trait Memory: sealed::Sealed + Send + Sync + Unpin + 'static {}
+
+pub(crate) mod sealed {
+    /// Only this crate can make one, so only it can get at a `Buffer`'s region.
+    pub struct Key(pub(crate) ());
+
+    pub trait Sealed {
+        fn region(&self, key: Key) -> &super::Region;
+    }
+}
+
+pub(crate) fn region_of(memory: &impl Memory) -> &Region {
+    memory.region(sealed::Key(()))
+}
+
+pub(crate) fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>, Error> {
+    let start = match range.start_bound() {
+        Bound::Included(start) => *start,
+        Bound::Excluded(start) => start.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(end) => end.saturating_add(1),
+        Bound::Excluded(end) => *end,
+        Bound::Unbounded => len,
+    };
+    if start <= end && end <= len {
+        return Ok(start..end);
+    }
+    Err(ErrorKind::Range(format!("the range {start}..{end} is not within {len} bytes")).into())
+}

@@ -1,0 +1,179 @@
+//! Memory with several owners.
+#![allow(unsafe_code)]
+
+use std::{any::Any, fmt, ops::RangeBounds, sync::Arc};
+
+use parking_lot::Mutex;
+
+use super::{Heap, Memory, Span, resolve, sealed};
+use crate::{Error, ErrorKind};
+
+/// One allocation, and what keeps it alive.
+struct Backing {
+    /// What transports have tied to the memory, such as registrations. Declared first, so dropped before the memory.
+    attachments: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
+    start: *mut u8,
+    len: usize,
+    writable: bool,
+    /// Nothing outside this crate can reach the memory, so the last region of it may become a `Buffer`.
+    exclusive: bool,
+    _keep_alive: Box<dyn Send + Sync>,
+}
+
+// SAFETY: the pointer is used only through spans, or by the one `Buffer` that owns the memory.
+unsafe impl Send for Backing {}
+// SAFETY: as for Send.
+unsafe impl Sync for Backing {}
+
+/// A cloneable view of memory that others may read and write at any time. It copies in and out, and never lends a slice.
+///
+/// ```
+/// let region = actix_rdma::Region::from(vec![0; 8]);
+/// region.slice(4..)?.write_at(0, b"mesh")?;
+/// assert_eq!(region.to_vec()?, b"\0\0\0\0mesh");
+/// # Ok::<(), actix_rdma::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Region {
+    backing: Arc<Backing>,
+    offset: usize,
+    len: usize,
+}
+
+impl Region {
+    fn new(start: *mut u8, len: usize, writable: bool, exclusive: bool, keep_alive: Box<dyn Send + Sync>) -> Self {
+        let start = if len == 0 { std::ptr::dangling_mut() } else { start };
+        let backing =
+            Backing { attachments: Mutex::default(), start, len, writable, exclusive, _keep_alive: keep_alive };
+        Self { backing: Arc::new(backing), offset: 0, len }
+    }
+
+    pub(super) fn alloc(heap: &Arc<Heap>, len: usize) -> Result<Self, Error> {
+        let failed = |error| ErrorKind::Exhausted(format!("can't allocate {len} bytes: {error}; see ulimit -v and -n"));
+        let block = heap.alloc(len).map_err(failed)?;
+        Ok(Self::new(block.start(), len, true, true, Box::new(block)))
+    }
+
+    /// Wraps memory that something else owns, with no copy.
+    ///
+    /// # Safety
+    ///
+    /// Until `keep_alive` is dropped, which may be on any thread and after every clone is gone, the `len` bytes at
+    /// `start` must stay mapped and initialised, and writable if `writable` says so. No Rust reference to them may
+    /// be used while an op, a peer or [`write_at`](Self::write_at) may write them, nor a mutable one while one may read.
+    pub unsafe fn from_raw(start: *mut u8, len: usize, writable: bool, keep_alive: impl Send + Sync + 'static) -> Self {
+        Self::new(start, len, writable, false, Box::new(keep_alive))
+    }
+
+    /// Its length in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether its length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Whether it may be written.
+    pub fn is_writable(&self) -> bool {
+        self.backing.writable
+    }
+
+    /// The address of its first byte, valid while any clone lives. Others may be writing there.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.backing.start.wrapping_add(self.offset)
+    }
+
+    /// A view of a range of it.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self, Error> {
+        let range = resolve(range, self.len)?;
+        Ok(Self { backing: self.backing.clone(), offset: self.offset + range.start, len: range.len() })
+    }
+
+    fn span_at(&self, offset: usize, len: usize) -> Result<Span<'_>, Error> {
+        resolve(offset..offset.saturating_add(len), self.len).map(|_| self.span().slice(offset, len))
+    }
+
+    fn check_writable(&self) -> Result<(), Error> {
+        if self.is_writable() { Ok(()) } else { Err(ErrorKind::ReadOnly.into()) }
+    }
+
+    /// Fills `into` from the bytes at `offset`.
+    pub fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
+        self.span_at(offset, into.len()).map(|source| Span::from(into).copy_from(source))
+    }
+
+    /// Copies `bytes` to `offset`.
+    pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.check_writable()?;
+        self.span_at(offset, bytes.len()).map(|target| target.copy_from(bytes.into()))
+    }
+
+    /// Copies all of `source` to the start of this region, on the calling thread. The two may overlap.
+    pub fn copy_from(&self, source: &Self) -> Result<(), Error> {
+        self.check_writable()?;
+        self.span_at(0, source.len).map(|target| target.copy_from(source.span()))
+    }
+
+    /// A copy of its bytes.
+    pub fn to_vec(&self) -> Result<Vec<u8>, Error> {
+        let mut bytes = vec![0; self.len];
+        self.read_at(0, &mut bytes).map(|()| bytes)
+    }
+
+    #[inline]
+    pub(crate) fn span(&self) -> Span<'_> {
+        // SAFETY: the backing keeps the bytes alive. References to them come only from a `Buffer`, whose region is
+        // written only while the buffer is moved into an op, and is read in this process only under a pin, which
+        // `Exposure::update` waits out. For foreign memory, `from_raw`'s caller has promised it.
+        unsafe { Span::new(self.as_ptr(), self.len, self.backing.writable) }
+    }
+
+    /// The whole allocation that this is a view of.
+    pub(crate) fn whole(&self) -> Self {
+        Self { backing: self.backing.clone(), offset: 0, len: self.backing.len }
+    }
+
+    /// The allocation's one value of type `T`. It is dropped just before the memory, so it must not hold a region.
+    pub(crate) fn attachment<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
+        let mut attachments = self.backing.attachments.lock();
+        attachments.iter().find_map(|attached| attached.clone().downcast().ok()).unwrap_or_else(|| {
+            let fresh = Arc::<T>::default();
+            attachments.push(fresh.clone());
+            fresh
+        })
+    }
+
+    /// Whether nothing else can reach its bytes.
+    pub(super) fn is_sole_owner(&mut self) -> bool {
+        Arc::get_mut(&mut self.backing).is_some_and(|backing| backing.exclusive)
+    }
+}
+
+impl From<Vec<u8>> for Region {
+    fn from(mut bytes: Vec<u8>) -> Self {
+        // Moving a `Vec` leaves pointers to its elements valid.
+        Self::new(bytes.as_mut_ptr(), bytes.len(), true, true, Box::new(bytes))
+    }
+}
+
+impl From<&Region> for Region {
+    fn from(region: &Region) -> Self {
+        region.clone()
+    }
+}
+
+impl Memory for Region {}
+
+impl sealed::Sealed for Region {
+    fn region(&self, _: sealed::Key) -> &Region {
+        self
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Region({} bytes)", self.len)
+    }
+}

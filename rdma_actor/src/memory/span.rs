@@ -1,0 +1,215 @@
+//! Bytes that others may change at any moment. They are copied through raw pointers, and never lent as a slice.
+#![allow(unsafe_code)]
+
+use std::{
+    io,
+    marker::PhantomData,
+    os::fd::{AsRawFd, BorrowedFd},
+    sync::atomic::{AtomicU64, Ordering::SeqCst},
+};
+
+use rustix::process::Pid;
+use serde::{Deserialize, Serialize};
+
+/// An operation on one 64-bit word.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) enum Atomic {
+    Add(u64),
+    CompareAndSwap { expected: u64, new: u64 },
+}
+
+/// Host memory that stays mapped for `'a`. Its methods check bounds and rights, and panic on a caller's mistake.
+#[derive(Clone, Copy)]
+pub(crate) struct Span<'a> {
+    start: *mut u8,
+    len: usize,
+    writable: bool,
+    memory: PhantomData<&'a [u8]>,
+}
+
+// SAFETY: a span assumes nothing about who else reads or writes its bytes, so the thread makes no difference.
+unsafe impl Send for Span<'_> {}
+// SAFETY: as for Send.
+unsafe impl Sync for Span<'_> {}
+
+impl<'a> From<&'a [u8]> for Span<'a> {
+    fn from(bytes: &'a [u8]) -> Self {
+        Self { start: bytes.as_ptr().cast_mut(), len: bytes.len(), writable: false, memory: PhantomData }
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for Span<'a> {
+    fn from(bytes: &'a mut [u8]) -> Self {
+        Self { start: bytes.as_mut_ptr(), len: bytes.len(), writable: true, memory: PhantomData }
+    }
+}
+
+fn counted(result: isize) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+impl Span<'_> {
+    /// # Safety
+    ///
+    /// For the span's lifetime the bytes must be readable and, if `writable`, writable. While the span is used to
+    /// write, no Rust reference to them may exist; while it is used to read, no mutable one.
+    pub unsafe fn new(start: *mut u8, len: usize, writable: bool) -> Self {
+        Self { start, len, writable, memory: PhantomData }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn address(&self) -> usize {
+        self.start.addr()
+    }
+
+    #[inline]
+    pub fn get(self, offset: usize, len: usize) -> Option<Self> {
+        (offset.checked_add(len)? <= self.len).then(|| Self { start: self.start.wrapping_add(offset), len, ..self })
+    }
+
+    #[inline]
+    pub fn slice(self, offset: usize, len: usize) -> Self {
+        self.get(offset, len).expect("ranges are checked before a transfer starts")
+    }
+
+    pub fn skip(self, count: usize) -> Self {
+        self.slice(count, self.len - count)
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.address() < other.address() + other.len && other.address() < self.address() + self.len
+    }
+
+    /// The two may overlap.
+    #[inline]
+    pub fn copy_from(self, source: Span<'_>) {
+        assert!(self.writable && self.len == source.len);
+        // SAFETY: both are valid for `len` bytes, and this one for writes. A racing writer can only make the copy a
+        // mix of old and new bytes, which are all valid, and which the version check then discards.
+        unsafe { std::ptr::copy(source.start, self.start, self.len) }
+    }
+
+    /// Copies past the cache, which is faster for a transfer that is too large to stay in it.
+    pub fn stream_from(self, source: Span<'_>) {
+        #[cfg(target_arch = "x86_64")]
+        if self.len >= 4096 && is_x86_feature_detected!("avx2") && !self.overlaps(&source) {
+            assert!(self.writable && self.len == source.len);
+            let head = self.start.align_offset(64);
+            let body = (self.len - head) / 128 * 128;
+            self.slice(0, head).copy_from(source.slice(0, head));
+            // SAFETY: AVX2 is there, and `body` bytes after `head` lie within both spans, this one's aligned.
+            unsafe { stream_avx2(source.start.add(head), self.start.add(head), body) };
+            return self.skip(head + body).copy_from(source.skip(head + body));
+        }
+        self.copy_from(source);
+    }
+
+    pub fn zero(self) {
+        assert!(self.writable);
+        // SAFETY: valid for writes of `len` bytes.
+        unsafe { self.start.write_bytes(0, self.len) }
+    }
+
+    /// Applies `op` to the first eight bytes and returns what they held. `None` if they are not an aligned word.
+    pub fn apply(self, op: Atomic) -> Option<u64> {
+        let word = self.get(0, 8).filter(|word| word.writable)?.start.cast::<u64>();
+        // SAFETY: the word is in bounds, writable and aligned, and the reference ends with this call.
+        let word = word.is_aligned().then(|| unsafe { AtomicU64::from_ptr(word) })?;
+        Some(match op {
+            Atomic::Add(amount) => word.fetch_add(amount, SeqCst),
+            Atomic::CompareAndSwap { expected, new } => {
+                word.compare_exchange(expected, new, SeqCst, SeqCst).unwrap_or_else(|old| old)
+            }
+        })
+    }
+
+    /// Sends what fits now.
+    pub fn send_to(self, socket: BorrowedFd<'_>) -> io::Result<usize> {
+        // SAFETY: the kernel reads at most `len` bytes, which are valid.
+        counted(unsafe { libc::send(socket.as_raw_fd(), self.start.cast(), self.len, libc::MSG_NOSIGNAL) })
+    }
+
+    /// Receives what has arrived.
+    pub fn receive_from(self, socket: BorrowedFd<'_>) -> io::Result<usize> {
+        assert!(self.writable);
+        // SAFETY: the kernel writes at most `len` bytes, which are valid for writes.
+        counted(unsafe { libc::recv(socket.as_raw_fd(), self.start.cast(), self.len, 0) })
+    }
+
+    /// Fills the span from an address in another process.
+    pub fn read_process(self, process: Pid, address: usize) -> io::Result<()> {
+        assert!(self.writable);
+        // SAFETY: the kernel writes only within this span, and checks the remote range itself.
+        unsafe { self.cross(libc::process_vm_readv, process, address) }
+    }
+
+    /// Copies the span to an address in another process.
+    ///
+    /// # Safety
+    ///
+    /// The process may be this one. The range must be memory that it has exposed for writing, and can't reuse meanwhile.
+    pub unsafe fn write_process(self, process: Pid, address: usize) -> io::Result<()> {
+        // SAFETY: the kernel only reads this span, and the caller answers for the remote range.
+        unsafe { self.cross(libc::process_vm_writev, process, address) }
+    }
+
+    unsafe fn cross(self, call: CrossCall, process: Pid, address: usize) -> io::Result<()> {
+        let mut done = 0;
+        while done < self.len {
+            let local = libc::iovec { iov_base: self.skip(done).start.cast(), iov_len: self.len - done };
+            let remote = libc::iovec { iov_base: std::ptr::without_provenance_mut(address + done), ..local };
+            // SAFETY: each list is one live iovec; the callers answer for what they point to.
+            match counted(unsafe { call(process.as_raw_pid(), &local, 1, &remote, 1, 0) })? {
+                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+                count => done += count,
+            }
+        }
+        Ok(())
+    }
+}
+
+type CrossCall = unsafe extern "C" fn(
+    libc::pid_t,
+    *const libc::iovec,
+    libc::c_ulong,
+    *const libc::iovec,
+    libc::c_ulong,
+    libc::c_ulong,
+) -> isize;
+
+/// # Safety
+///
+/// Both must be valid for `len` bytes, a multiple of 128, and `to` aligned to 32.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+unsafe fn stream_avx2(from: *const u8, to: *mut u8, len: usize) {
+    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
+    let (from, to) = (from.cast::<__m256i>(), to.cast::<__m256i>());
+    for block in 0..len / 128 {
+        for index in block * 4..block * 4 + 4 {
+            // SAFETY: `index` is below `len / 32`.
+            unsafe { _mm256_stream_si256(to.add(index), _mm256_loadu_si256(from.add(index))) };
+        }
+    }
+    // Streaming stores are not ordered with the store that will announce them.
+    _mm_sfence();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn streaming_copies_any_alignment_exactly() {
+        let source: Vec<u8> = std::iter::repeat_with(|| fastrand::u8(1..)).take(10_000).collect();
+        for (offset, len) in [(0, 8192), (1, 4096), (63, 4097), (17, 9001), (5, 100)] {
+            let mut target = vec![0; 10_000];
+            Span::from(&mut target[offset..offset + len]).stream_from(source[3..3 + len].into());
+            assert_eq!(target[offset..offset + len], source[3..3 + len]);
+            assert_eq!(target.iter().filter(|byte| **byte != 0).count(), len);
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! One exposure, and the pins under which this process's own threads touch its memory.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst, fence},
+};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+use super::{Control, Place, Refusal, Slot};
+use crate::{
+    Region,
+    memory::{Atomic, Span},
+};
+
+pub(crate) struct Entry {
+    control: Arc<Control>,
+    pub index: u32,
+    pub key: u64,
+    pub writable: bool,
+    pub len: usize,
+    /// Taken away once the exposure is released, so that a lingering `Arc` holds no memory.
+    region: Mutex<Option<Region>>,
+    /// The slot's version word. It is kept here too, because the slot passes to others after revocation.
+    version_word: Mutex<u64>,
+    pins: AtomicUsize,
+    unpinned: Notify,
+    /// Cancelled once it is revoked and nothing can reach its memory.
+    pub released: CancellationToken,
+}
+
+/// While this lives, the exposure is neither updated nor released. It is held for one copy or one system call.
+pub(crate) struct Pinned<'a> {
+    pub region: Region,
+    pub version: u64,
+    /// Declared last, so that the region is dropped while still pinned.
+    _pin: Pin<'a>,
+}
+
+struct Pin<'a>(&'a Entry);
+
+impl Drop for Pin<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.0.pins.fetch_sub(1, SeqCst) == 1 {
+            fence(SeqCst);
+            if self.0.version().is_err() {
+                self.0.unpinned.notify_waiters();
+            }
+        }
+    }
+}
+
+impl Pinned<'_> {
+    #[inline]
+    pub fn span(&self) -> Span<'_> {
+        self.region.span()
+    }
+}
+
+impl Entry {
+    pub(super) fn open(
+        control: Arc<Control>,
+        index: u32,
+        key: u64,
+        region: Region,
+        writable: bool,
+        place: Place,
+    ) -> Self {
+        let entry = Self {
+            control,
+            index,
+            key,
+            writable,
+            len: region.len(),
+            region: Mutex::new(Some(region)),
+            version_word: Mutex::new(0),
+            pins: AtomicUsize::new(0),
+            unpinned: Notify::new(),
+            released: CancellationToken::new(),
+        };
+        entry.slot().open(key, entry.len, writable, place);
+        entry
+    }
+
+    #[inline]
+    fn slot(&self) -> Slot<'_, AtomicU64> {
+        self.control.slot(self.index).expect("the table hands out only slots that it has")
+    }
+
+    /// The committed version, unless it is revoked or being updated.
+    #[inline]
+    pub fn version(&self) -> Result<u64, Refusal> {
+        self.slot().version(self.key)
+    }
+
+    /// Its memory, for registering it. The caller must then check that it is not revoked. `None` once it is released.
+    pub fn region(&self) -> Option<Region> {
+        self.region.lock().clone()
+    }
+
+    /// Checks an op's rights and range, and pins the memory.
+    #[inline]
+    pub fn pin(&self, write: bool, offset: usize, len: usize) -> Result<Pinned<'_>, Refusal> {
+        // Looking first keeps a stream of refused readers from holding up an update.
+        self.version()?;
+        if write && !self.writable {
+            return Err(Refusal::ReadOnly);
+        }
+        self.pins.fetch_add(1, SeqCst);
+        let pin = Pin(self);
+        fence(SeqCst);
+        let version = self.version()?;
+        let region = self.region.lock().as_ref().ok_or(Refusal::Revoked)?.slice(offset..offset.saturating_add(len));
+        Ok(Pinned { region: region.map_err(|_| Refusal::OutOfRange)?, version, _pin: pin })
+    }
+
+    pub fn apply(&self, offset: usize, op: Atomic) -> Result<u64, Refusal> {
+        self.pin(true, offset, 8)?.span().apply(op).ok_or(Refusal::Unaligned)
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.pins.load(SeqCst) > 0
+    }
+
+    /// To be awaited after an update has begun or the exposure was revoked, when no new pin can be had.
+    pub async fn unpinned(&self) {
+        while self.is_pinned() {
+            let unpinned = self.unpinned.notified();
+            if self.is_pinned() {
+                unpinned.await;
+            }
+        }
+    }
+
+    /// Changes the version word, and returns the new one.
+    pub fn change_version_word(&self, change: impl FnOnce(u64) -> u64) -> u64 {
+        let mut word = self.version_word.lock();
+        *word = change(*word);
+        if self.version() != Err(Refusal::Revoked) {
+            self.slot().set_version_word(*word);
+        }
+        *word
+    }
+
+    pub fn version_word(&self) -> u64 {
+        *self.version_word.lock()
+    }
+
+    /// True for the one call that revoked it.
+    pub fn revoke(&self) -> bool {
+        let _no_update_meanwhile = self.version_word.lock();
+        self.slot().revoke(self.key)
+    }
+
+    /// Lets go of the memory, once nothing can reach it.
+    pub fn release(&self) {
+        let region = self.region.lock().take();
+        drop(region);
+        self.released.cancel();
+    }
+}

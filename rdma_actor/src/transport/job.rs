@@ -1,0 +1,161 @@
+//! Cuts a run's ops into pieces for several workers, and puts their outcomes together again.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::{Op, Ops, Outcome, Trouble};
+use crate::{memory::Span, settings::Settings, table::Refusal};
+
+/// The most pieces in a bundle.
+pub(super) const MAX_PIECES: usize = 1024;
+/// Less than this is not worth a worker of its own.
+const SMALLEST_SHARE: usize = 256 << 10;
+/// What a piece costs beyond its bytes, in bytes.
+const PIECE_COST: usize = 256;
+/// A run this large would only push everything else out of the cache.
+const STREAM_FROM: usize = 24 << 20;
+
+/// A range of one op. An empty op has one empty piece, since its handle must still be checked.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Piece {
+    pub index: usize,
+    pub offset: usize,
+    pub len: usize,
+}
+
+impl Piece {
+    pub fn all_of(op: &Op) -> Self {
+        Self { index: 0, offset: 0, len: op.local.len() }
+    }
+
+    pub fn local<'a>(&self, op: &'a Op) -> Span<'a> {
+        op.local.span().slice(self.offset, self.len)
+    }
+
+    /// Its offset in the exposure.
+    pub fn remote_offset(&self, op: &Op) -> usize {
+        op.remote.offset + self.offset
+    }
+
+    /// Copies between the op's local memory and the piece's place in the exposure.
+    #[inline]
+    pub fn copy(&self, op: &Op, remote: Span<'_>, streaming: bool) {
+        let (to, from) = if op.write { (remote, self.local(op)) } else { (self.local(op), remote) };
+        if streaming { to.stream_from(from) } else { to.copy_from(from) }
+    }
+}
+
+struct Progress {
+    next: (usize, usize),
+    /// For each op: its outcome so far, and the bytes still to be heard of.
+    ops: Vec<(Option<Outcome>, usize)>,
+}
+
+pub(super) struct Job {
+    pub ops: Ops,
+    pub stop: CancellationToken,
+    weight: usize,
+    bundle_weight: usize,
+    workers: usize,
+    progress: Mutex<Progress>,
+}
+
+impl Job {
+    /// A job that weighs up to `solo_limit` gets one worker.
+    pub fn new(ops: Ops, stop: CancellationToken, settings: &Settings, workers: usize, solo_limit: usize) -> Arc<Self> {
+        let weight: usize = ops.iter().map(|op| op.local.len().max(PIECE_COST)).sum();
+        let workers = if weight <= solo_limit { 1 } else { workers.min(weight.div_ceil(SMALLEST_SHARE)) };
+        let bundle_weight = weight.div_ceil(workers).next_multiple_of(4096).min(settings.chunk_size);
+        let progress = Progress { next: (0, 0), ops: ops.iter().map(|op| (None, op.local.len())).collect() };
+        Arc::new(Self { ops, stop, weight, bundle_weight, workers, progress: Mutex::new(progress) })
+    }
+
+    /// Its bytes, with a little added for tiny ops.
+    pub fn weight(&self) -> usize {
+        self.weight
+    }
+
+    pub fn is_streaming(&self) -> bool {
+        self.weight >= STREAM_FROM
+    }
+
+    /// Puts the next pieces in `bundle`. False if there are none, or the job is stopped. Failed ops are skipped.
+    pub fn next_bundle(&self, bundle: &mut Vec<Piece>) -> bool {
+        bundle.clear();
+        let (mut progress, mut room) = (self.progress.lock(), self.bundle_weight);
+        while let (index, offset) = progress.next
+            && let Some(op) = self.ops.get(index).filter(|_| room > 0 && bundle.len() < MAX_PIECES)
+        {
+            let (has_failed, len) =
+                (matches!(progress.ops[index].0, Some(Err(_))), (op.local.len() - offset).min(room));
+            if !has_failed {
+                bundle.push(Piece { index, offset, len });
+                room = room.saturating_sub(len.max(PIECE_COST));
+            }
+            let is_last = has_failed || offset + len == op.local.len();
+            progress.next = if is_last { (index + 1, 0) } else { (index, offset + len) };
+        }
+        !bundle.is_empty() && !self.stop.is_cancelled()
+    }
+
+    /// Whether there is more to hand out.
+    pub fn has_more(&self) -> bool {
+        self.progress.lock().next.0 < self.ops.len()
+    }
+
+    /// An op succeeds if all its pieces do, at one version.
+    pub fn record(&self, piece: &Piece, outcome: Outcome) {
+        let (so_far, left) = &mut self.progress.lock().ops[piece.index];
+        *left -= piece.len;
+        *so_far = Some(match (so_far.take(), outcome) {
+            (Some(Err(earlier)), _) => Err(earlier),
+            (Some(Ok(earlier)), Ok(version)) if earlier != version => Err(Refusal::Stale.into()),
+            (_, outcome) => outcome,
+        });
+    }
+
+    /// Fails all that has not been handed out.
+    pub fn abandon(&self, trouble: &Trouble) {
+        let mut progress = self.progress.lock();
+        let (first, _) = std::mem::replace(&mut progress.next, (self.ops.len(), 0));
+        for (outcome, _) in progress.ops[first..].iter_mut().filter(|(outcome, _)| !matches!(outcome, Some(Err(_)))) {
+            *outcome = Some(Err(trouble.clone()));
+        }
+    }
+
+    /// Runs the workers, the first on this task, until all have ended.
+    pub async fn run<F: Future<Output = ()> + Send + 'static>(
+        self: Arc<Self>,
+        worker: impl Fn(Arc<Self>) -> F,
+    ) -> Vec<Outcome> {
+        let others: Vec<_> = (1..self.workers).map(|_| tokio::spawn(worker(self.clone()))).collect();
+        if !others.is_empty() {
+            // The newest task waits in a slot that idle threads can't steal from, until another takes its place.
+            tokio::spawn(async {});
+        }
+        worker(self.clone()).await;
+        for other in others {
+            let _ = other.await;
+        }
+        let finish = |(outcome, left): (Option<Outcome>, usize)| match outcome {
+            Some(Ok(_)) if left > 0 => Err(Trouble::Stopped),
+            outcome => outcome.unwrap_or(Err(Trouble::Stopped)),
+        };
+        std::mem::take(&mut self.progress.lock().ops).into_iter().map(finish).collect()
+    }
+
+    /// A worker for transports that copy with the processor.
+    pub async fn copy_each(&self, copy: impl Fn(&Op, &Piece, bool) -> Outcome) {
+        let mut bundle = Vec::new();
+        while self.next_bundle(&mut bundle) {
+            for piece in &bundle {
+                self.record(piece, copy(&self.ops[piece.index], piece, self.is_streaming()));
+            }
+            if self.has_more() {
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+}

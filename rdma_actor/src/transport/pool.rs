@@ -1,0 +1,38 @@
+//! A bounded set of connections, each used by one run at a time, so that no run's failure disturbs another.
+
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+pub(super) struct Pool<T> {
+    turns: Semaphore,
+    idle: Mutex<Vec<T>>,
+}
+
+/// The right to hold one connection. Whatever isn't given back is gone.
+pub(super) struct Turn<'a, T> {
+    pool: &'a Pool<T>,
+    _permit: SemaphorePermit<'a>,
+}
+
+impl<T> Pool<T> {
+    pub fn new(size: usize) -> Self {
+        Self { turns: Semaphore::new(size), idle: Mutex::default() }
+    }
+
+    /// Waits for a turn, first come first served. With no idle connection, the caller makes one.
+    pub async fn take(&self) -> (Turn<'_, T>, Option<T>) {
+        let permit = self.turns.acquire().await.expect("it is never closed");
+        (Turn { pool: self, _permit: permit }, self.idle.lock().pop())
+    }
+
+    /// Drops the idle connections: what broke one has likely broken all.
+    pub fn clear(&self) {
+        self.idle.lock().clear();
+    }
+}
+
+impl<T> Turn<'_, T> {
+    pub fn give_back(self, connection: T) {
+        self.pool.idle.lock().push(connection);
+    }
+}

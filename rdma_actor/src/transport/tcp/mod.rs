@@ -1,0 +1,38 @@
+//! Transfers over TCP connections of their own, served by the owner's engine.
+
+mod client;
+mod protocol;
+mod server;
+mod wire;
+
+use std::sync::Arc;
+
+use actix_mesh::{ProcId, plugin::ProcExt};
+use futures_util::future::BoxFuture;
+
+use self::{client::Client, server::Server};
+use super::{Backend, Channel, Context, Fences, Trouble};
+
+const SERVICE: &str = "rdma-tcp-1";
+
+struct Tcp {
+    context: Context,
+    server: Arc<Server>,
+}
+
+pub(super) fn start(context: &Context) -> Arc<dyn Backend> {
+    let server = Arc::new(Server::new(context));
+    let tcp = Tcp { context: context.clone(), server: server.clone() };
+    context.proc.serve_streams(SERVICE, move |peer, socket| server.accept(peer, socket));
+    Arc::new(tcp)
+}
+
+impl Backend for Tcp {
+    fn connect(&self, owner: ProcId, fences: Arc<Fences>) -> BoxFuture<'_, Result<Arc<dyn Channel>, Trouble>> {
+        Box::pin(async move { Ok(Arc::new(Client::connect(&self.context, owner, fences).await?) as _) })
+    }
+
+    fn fence(&self, writer: ProcId, connection: u64) -> BoxFuture<'_, ()> {
+        Box::pin(self.server.fence(writer, connection))
+    }
+}

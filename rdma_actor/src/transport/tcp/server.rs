@@ -1,0 +1,134 @@
+//! The owner's end of transfer connections.
+
+use std::{collections::HashMap, io, sync::Arc};
+
+use actix_mesh::{ProcId, plugin::Socket};
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    protocol::{Ask, Verdict, encode_verdict, malformed},
+    wire::{Lender, Wire},
+};
+use crate::{
+    memory::Span,
+    table::{Entry, Refusal, Table},
+    transport::{Context, job::MAX_PIECES},
+};
+
+#[derive(Clone)]
+struct Connection {
+    peer: ProcId,
+    close: CancellationToken,
+    closed: CancellationToken,
+}
+
+pub(super) struct Server {
+    context: Context,
+    /// The last id given out, and the open connections.
+    connections: Mutex<(u64, HashMap<u64, Connection>)>,
+}
+
+impl Server {
+    pub fn new(context: &Context) -> Self {
+        Self { context: context.clone(), connections: Mutex::default() }
+    }
+
+    pub fn accept(self: &Arc<Self>, peer: ProcId, socket: Socket) {
+        let connection = Connection { peer, close: CancellationToken::new(), closed: CancellationToken::new() };
+        let id = {
+            let (last_id, open) = &mut *self.connections.lock();
+            *last_id += 1;
+            open.insert(*last_id, connection.clone());
+            *last_id
+        };
+        let server = self.clone();
+        self.context.runtime.spawn(async move {
+            let _closed = connection.closed.drop_guard();
+            tokio::select! {
+                biased;
+                Err(error) = serve(socket, id, &server.context.table) => tracing::trace!(%peer, %error, "a transfer connection ended"),
+                () = connection.close.cancelled() => {}
+                _ = server.context.proc.ended(peer) => {}
+            }
+            server.connections.lock().1.remove(&id);
+        });
+    }
+
+    /// Bytes that TCP has queued stay readable even after a reset, so only the end of the reading task is proof.
+    pub async fn fence(&self, writer: ProcId, id: u64) {
+        let connection = self.connections.lock().1.get(&id).filter(|connection| connection.peer == writer).cloned();
+        if let Some(connection) = connection {
+            connection.close.cancel();
+            connection.closed.cancelled().await;
+        }
+    }
+}
+
+/// The range that an ask names, at the version that it had when the ask was accepted.
+struct Asked(Ask, Result<(Arc<Entry>, u64), Refusal>);
+
+impl Asked {
+    fn new(ask: Ask, table: &Table) -> Self {
+        let accept = || {
+            let entry = table.find(ask.slot, ask.key)?;
+            let version = entry.pin(ask.write, ask.offset, ask.len)?.version;
+            if ask.demand.is_some_and(|demanded| demanded != version) {
+                Err(Refusal::Stale)
+            } else {
+                Ok((entry, version))
+            }
+        };
+        Self(ask, accept())
+    }
+
+    fn verdict(&self) -> Verdict {
+        self.1.as_ref().map(|(_, version)| *version).map_err(|refusal| *refusal)
+    }
+}
+
+impl Lender for Asked {
+    type Refusal = Refusal;
+
+    fn lend<T>(&self, act: impl FnOnce(Span<'_>) -> T) -> Result<T, Refusal> {
+        let (entry, version) = self.1.as_ref().map_err(|refusal| *refusal)?;
+        let pinned = entry.pin(self.0.write, self.0.offset, self.0.len)?;
+        if pinned.version == *version { Ok(act(pinned.span())) } else { Err(Refusal::Stale) }
+    }
+}
+
+async fn serve(socket: Socket, id: u64, table: &Table) -> io::Result<std::convert::Infallible> {
+    let mut wire = Wire::new(socket)?;
+    wire.put(&id.to_le_bytes());
+    let (mut asks, mut written) = (Vec::new(), Vec::new());
+    loop {
+        wire.flush().await?;
+        // A peer that always has its next turn ready must not keep the thread.
+        tokio::task::yield_now().await;
+        let count = usize::from(u16::from_le_bytes(wire.take().await?));
+        if count > MAX_PIECES {
+            return Err(malformed());
+        }
+        for _ in 0..count {
+            asks.push(Ask::decode(&wire.take().await?)?);
+        }
+        // The peer doesn't read until it has sent all its writes, so no answer may leave before they are in.
+        for ask in asks.iter().filter(|ask| ask.write) {
+            let asked = Asked::new(*ask, table);
+            written.push(wire.receive(ask.len, &asked).await?.and(asked.verdict()));
+        }
+        let mut written = written.drain(..);
+        for ask in asks.drain(..) {
+            if let Some(verdict) = ask.write.then(|| written.next()).flatten() {
+                wire.put(&encode_verdict(verdict));
+                continue;
+            }
+            let asked = Asked::new(ask, table);
+            wire.put(&encode_verdict(asked.verdict()));
+            if asked.verdict().is_ok() {
+                let held_still = wire.send(ask.len, &asked).await?;
+                wire.put(&encode_verdict(held_still.and(asked.verdict())));
+            }
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! A connection that gathers small things in buffers, and moves large ones straight between socket and memory.
+
+use std::{
+    future::poll_fn,
+    io,
+    os::fd::AsFd,
+    task::{Poll, ready},
+};
+
+use actix_mesh::plugin::Socket;
+use tokio::io::unix::AsyncFd;
+
+use crate::memory::Span;
+
+/// From this size, a system call of its own costs less than a copy through the buffer.
+const DIRECT: usize = 64 << 10;
+const BUFFER: usize = 256 << 10;
+/// Read ahead only this much while large pieces are likely, since it must be copied again.
+const SHORT_READ: usize = 8 << 10;
+
+pub(super) struct Wire {
+    socket: AsyncFd<Socket>,
+    input: Box<[u8]>,
+    unread: std::ops::Range<usize>,
+    output: Vec<u8>,
+}
+
+fn would_block<T>(result: &io::Result<T>) -> bool {
+    result.as_ref().is_err_and(|error| matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted))
+}
+
+/// Tries `attempt` before asking the runtime, so that a caller that polls for a reply needn't wait for another thread.
+async fn retry<T>(socket: &AsyncFd<Socket>, write: bool, mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    poll_fn(|cx| {
+        loop {
+            let result = attempt();
+            if !would_block(&result) {
+                return Poll::Ready(result);
+            }
+            ready!(if write { socket.poll_write_ready(cx) } else { socket.poll_read_ready(cx) })?.clear_ready();
+        }
+    })
+    .await
+}
+
+fn receive(into: Span<'_>, socket: &AsyncFd<Socket>) -> io::Result<usize> {
+    match into.receive_from(socket.as_fd())? {
+        0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the other proc closed the connection")),
+        count => Ok(count),
+    }
+}
+
+/// Lends memory for one copy or system call at a time, so that a stalled connection never holds it.
+pub(super) trait Lender: Sync {
+    type Refusal: Send;
+
+    fn lend<T>(&self, act: impl FnOnce(Span<'_>) -> T) -> Result<T, Self::Refusal>;
+}
+
+impl Lender for Span<'_> {
+    type Refusal = std::convert::Infallible;
+
+    fn lend<T>(&self, act: impl FnOnce(Span<'_>) -> T) -> Result<T, Self::Refusal> {
+        Ok(act(*self))
+    }
+}
+
+fn transpose<R>(lent: Result<io::Result<usize>, R>) -> io::Result<Result<usize, R>> {
+    lent.map_or_else(|refusal| Ok(Err(refusal)), |count| count.map(Ok))
+}
+
+impl Wire {
+    pub fn new(socket: Socket) -> io::Result<Self> {
+        Ok(Self { socket: socket.register()?, input: vec![0; BUFFER].into(), unread: 0..0, output: Vec::new() })
+    }
+
+    pub fn put(&mut self, bytes: &[u8]) {
+        self.output.extend_from_slice(bytes);
+    }
+
+    pub async fn flush(&mut self) -> io::Result<()> {
+        let mut rest = Span::from(&self.output[..]);
+        while rest.len() > 0 {
+            rest = rest.skip(retry(&self.socket, true, || rest.send_to(self.socket.as_fd())).await?);
+        }
+        self.output.clear();
+        Ok(())
+    }
+
+    /// Sends exactly `len` bytes. From the moment that the lender refuses, they are zeros.
+    pub async fn send<L: Lender>(&mut self, len: usize, memory: &L) -> io::Result<Result<(), L::Refusal>> {
+        if len >= DIRECT || self.output.len() + len > BUFFER {
+            self.flush().await?;
+        }
+        if len < DIRECT {
+            let start = self.output.len();
+            self.output.resize(start + len, 0);
+            return Ok(memory.lend(|span| Span::from(&mut self.output[start..]).copy_from(span)));
+        }
+        let mut done = 0;
+        while done < len {
+            let attempt = || transpose(memory.lend(|span| span.skip(done).send_to(self.socket.as_fd())));
+            match retry(&self.socket, true, attempt).await? {
+                Ok(count) => done += count,
+                Err(refusal) => {
+                    for start in (done..len).step_by(BUFFER) {
+                        self.output.resize((len - start).min(BUFFER), 0);
+                        self.flush().await?;
+                    }
+                    return Ok(Err(refusal));
+                }
+            }
+        }
+        Ok(Ok(()))
+    }
+
+    async fn fill(&mut self, limit: usize) -> io::Result<()> {
+        let into = Span::from(&mut self.input[..limit]);
+        self.unread = 0..retry(&self.socket, false, || receive(into, &self.socket)).await?;
+        Ok(())
+    }
+
+    pub async fn take<const N: usize>(&mut self) -> io::Result<[u8; N]> {
+        let (mut bytes, mut done) = ([0; N], 0);
+        while done < N {
+            if self.unread.is_empty() {
+                self.fill(SHORT_READ).await?;
+            }
+            let count = self.unread.len().min(N - done);
+            bytes[done..done + count].copy_from_slice(&self.input[self.unread.start..][..count]);
+            (done, self.unread.start) = (done + count, self.unread.start + count);
+        }
+        Ok(bytes)
+    }
+
+    /// Receives exactly `len` bytes. From the moment that the lender refuses, they are thrown away.
+    pub async fn receive<L: Lender>(&mut self, len: usize, memory: &L) -> io::Result<Result<(), L::Refusal>> {
+        let (mut done, mut result) = (0, memory.lend(|_| ()));
+        while done < len {
+            if self.unread.is_empty() && len >= DIRECT && result.is_ok() {
+                let attempt = || transpose(memory.lend(|span| receive(span.skip(done), &self.socket)));
+                result = retry(&self.socket, false, attempt).await?.map(|count| done += count);
+                continue;
+            }
+            if self.unread.is_empty() {
+                self.fill(BUFFER).await?;
+            }
+            let count = self.unread.len().min(len - done);
+            let bytes = Span::from(&self.input[self.unread.start..][..count]);
+            result = result.and_then(|()| memory.lend(|span| span.slice(done, count).copy_from(bytes)));
+            (done, self.unread.start) = (done + count, self.unread.start + count);
+        }
+        Ok(result)
+    }
+}
