@@ -123,7 +123,9 @@ impl Engine {
                 self.counters[*transport as usize].bytes.fetch_add(op.local.len() as u64, Relaxed);
             }
             Err(error) => {
-                drop(error.transport().map(|transport| self.counters[transport as usize].errors.fetch_add(1, Relaxed)))
+                if let Some(transport) = error.transport() {
+                    self.counters[transport as usize].errors.fetch_add(1, Relaxed);
+                }
             }
         }
     }

@@ -1,0 +1,54 @@
+//! Random contents, and the kinds of memory that hold them.
+
+use actix_rdma::{RdmaClient, Region};
+use serde::{Deserialize, Serialize};
+
+const STEP: usize = 1 << 20;
+
+/// `len` bytes that depend only on `seed`.
+pub fn random(len: usize, seed: u64) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+/// Gives a region the bytes of [`random`].
+pub fn fill(region: &Region, seed: u64) {
+    let (mut generator, mut bytes) = (fastrand::Rng::with_seed(seed), vec![0; region.len().min(STEP)]);
+    for start in (0..region.len()).step_by(STEP) {
+        let bytes = &mut bytes[..STEP.min(region.len() - start)];
+        generator.fill(bytes);
+        region.write_at(start, bytes).expect("the region is writable");
+    }
+}
+
+pub fn checksum(region: &Region) -> u32 {
+    let (mut hasher, mut bytes) = (crc32fast::Hasher::new(), vec![0; region.len().min(STEP)]);
+    for start in (0..region.len()).step_by(STEP) {
+        let bytes = &mut bytes[..STEP.min(region.len() - start)];
+        region.read_at(start, bytes).expect("the range is within the region");
+        hasher.update(bytes);
+    }
+    hasher.finalize()
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    /// From `alloc`.
+    Allocated,
+    /// From the process's ordinary heap.
+    Foreign,
+}
+
+impl Kind {
+    /// Memory of this kind, holding the bytes of [`random`].
+    pub fn make(self, rdma: &RdmaClient, len: usize, seed: u64) -> Region {
+        let region = match self {
+            Self::Allocated => rdma.alloc(len).expect("there is memory").into(),
+            Self::Foreign => Region::from(vec![0; len]),
+        };
+        fill(&region, seed);
+        region
+    }
+}

@@ -1,0 +1,86 @@
+//! Looks at, suspends and kills the processes that a test has started.
+
+use std::{
+    fs,
+    time::{Duration, Instant},
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde::{Deserialize, Serialize};
+
+/// How long a test waits for what must happen, even on an emulated, overloaded machine.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Waits for a condition that no event announces, such as one in `/proc`.
+pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let start = Instant::now();
+    while !holds().await {
+        assert!(start.elapsed() < PATIENCE, "it never happened that {what}");
+        tokio::time::sleep(Duration::from_millis(2)).await;
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Process(pub u32);
+
+impl Process {
+    pub fn current() -> Self {
+        Self(std::process::id())
+    }
+
+    fn signal(self, signal: Signal) {
+        assert_ne!(self, Self::current());
+        kill_process(Pid::from_raw(self.0 as i32).expect("ids are positive"), signal).expect("it is a live child");
+    }
+
+    fn entries(self, folder: &str) -> impl Iterator<Item = std::path::PathBuf> + use<> {
+        fs::read_dir(format!("/proc/{}/{folder}", self.0)).into_iter().flatten().flatten().map(|entry| entry.path())
+    }
+
+    /// Returns once every thread has stopped.
+    pub async fn suspend(self) {
+        self.signal(Signal::STOP);
+        let runs =
+            |task: std::path::PathBuf| fs::read_to_string(task.join("stat")).is_ok_and(|stat| !stat.contains(") T "));
+        eventually("the process stopped", async || !self.entries("task").any(runs)).await;
+    }
+
+    pub fn resume(self) {
+        self.signal(Signal::CONT);
+    }
+
+    pub fn kill(self) {
+        self.signal(Signal::KILL);
+    }
+
+    pub fn exists(self) -> bool {
+        fs::exists(format!("/proc/{}", self.0)).unwrap_or(false)
+    }
+
+    pub fn descriptors(self) -> usize {
+        self.entries("fd").count()
+    }
+
+    pub fn threads(self) -> usize {
+        self.entries("task").count()
+    }
+
+    /// A figure of `/proc/PID/status`, such as `VmRSS`, in bytes.
+    pub fn memory(self, field: &str) -> usize {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.0)).unwrap_or_default();
+        let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+        line.and_then(|line| line.split_whitespace().next()?.parse().ok()).map_or(0, |kib: usize| kib << 10)
+    }
+
+    /// Makes `VmHWM` start again from what is resident now.
+    pub fn reset_peak_memory(self) {
+        fs::write(format!("/proc/{}/clear_refs", self.0), "5").expect("it is this user's process");
+    }
+
+    pub fn cpu_time(self) -> Duration {
+        let nanoseconds = |task: std::path::PathBuf| {
+            fs::read_to_string(task.join("schedstat")).ok()?.split(' ').next()?.parse::<u64>().ok()
+        };
+        Duration::from_nanos(self.entries("task").filter_map(nanoseconds).sum())
+    }
+}

@@ -1,0 +1,7 @@
+//! Tests across real processes. Those with `verbs` in their names need a device, and are ignored by default.
+
+#[macro_use]
+mod conformance;
+mod choice;
+mod manager;
+mod resources;

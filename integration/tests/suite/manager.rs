@@ -1,0 +1,112 @@
+//! The manager as an actor, owned buffers, and atomics.
+
+use actix_mesh::Proc;
+use actix_mesh_integration::{
+    data::{Kind, random},
+    owner::Increment,
+    rig::{Rig, Setup, builder, local_owner, spawn_owner},
+};
+use actix_rdma::{Buffer, ErrorKind, Expose, Rdma, RdmaManagerActor, Read, Region, Release, Transport, Write};
+use futures_util::future::join_all;
+
+#[actix::test]
+async fn the_manager_takes_messages() {
+    let rig = Rig::start(Setup::new(Transport::Tcp, Kind::Foreign)).await;
+    let manager = RdmaManagerActor::of(&rig.proc).unwrap();
+    let remote = rig.expose(1000, 1, true).await;
+    let (buffer, done) = manager.send(Read(remote.clone(), Buffer::from(random(1000, 2)))).await.unwrap().unwrap();
+    assert_eq!((&buffer[..], done.transport()), (&random(1000, 1)[..], Transport::Tcp));
+
+    let region = Region::from(random(1000, 3));
+    let mine = manager.send(Expose::Writable(region.clone())).await.unwrap().unwrap();
+    let (buffer, _) = manager.send(Write(mine.clone(), buffer)).await.unwrap().unwrap();
+    assert_eq!(region.to_vec().unwrap(), random(1000, 1));
+
+    manager.send(Release(mine.clone())).await.unwrap().unwrap();
+    let failed = manager.send(Write(mine, buffer)).await.unwrap().unwrap_err();
+    assert_eq!((failed.error.kind(), &failed.memory[..]), (&ErrorKind::Revoked, &random(1000, 1)[..]));
+    assert_eq!(manager.send(Release(remote)).await.unwrap().unwrap_err().kind(), &ErrorKind::NotOwner);
+}
+
+#[actix::test]
+async fn a_proc_without_the_plugin_says_so() {
+    let proc = Proc::builder().start().await.unwrap();
+    assert!(Rdma::of(&proc).unwrap_err().to_string().contains("Rdma::default()"));
+}
+
+#[actix::test]
+async fn a_buffer_goes_through_exposure_and_comes_back() {
+    let proc = builder(Rdma::default()).start().await.unwrap();
+    let rdma = Rdma::of(&proc).unwrap();
+    let mut weights = rdma.expose(Buffer::from(random(64, 1))).await.unwrap();
+    let handle = weights.handle();
+    drop(weights.update().await);
+    assert_eq!(rdma.read(&handle, rdma.alloc(64).unwrap()).await.unwrap_err().error.kind(), &ErrorKind::Stale);
+
+    let mut next = weights.update().await;
+    next.reverse();
+    assert_eq!(next.commit(), 1);
+    assert_eq!(rdma.read(&handle, rdma.alloc(64).unwrap()).await.unwrap()[..], weights[..]);
+
+    let region = Region::from(weights.revoke().await.unwrap());
+    let exposure = rdma.expose_writable(&region).await.unwrap();
+    let region = Buffer::try_from(region).unwrap_err();
+    drop(exposure);
+    assert!(Buffer::try_from(region).unwrap().iter().rev().eq(&random(64, 1)));
+}
+
+#[actix::test]
+async fn overlapping_copies_are_safe() {
+    let rig = Rig::start(Setup::new(Transport::Loopback, Kind::Allocated)).await;
+    const LEN: usize = 20 << 20;
+    for (from, to) in [(0, 1000), (1000, 0)] {
+        let (exposure, mut expected) =
+            (rig.rdma.expose_writable(rig.local(LEN + 1000, 1)).await.unwrap(), random(LEN + 1000, 1));
+        let source = exposure.handle().slice(from..from + LEN).unwrap();
+        rig.rdma.read(&source, exposure.region().slice(to..).unwrap()).await.unwrap();
+        expected.copy_within(from..from + LEN, to);
+        assert!(exposure.region().to_vec().unwrap() == expected);
+    }
+}
+
+#[actix::test]
+async fn allocations_are_zeroed_or_refused() {
+    let rig = Rig::start(Setup::new(Transport::Loopback, Kind::Allocated)).await;
+    for len in [1, 5000, 300 << 20] {
+        drop(rig.local(len, 1));
+        assert!(rig.rdma.alloc(len).unwrap().iter().all(|byte| *byte == 0));
+    }
+    for len in [1 << 50, usize::MAX] {
+        assert!(matches!(rig.rdma.alloc(len).unwrap_err().kind(), ErrorKind::Exhausted(_)));
+    }
+}
+
+#[actix::test]
+async fn atomics_are_atomic_among_all_paths() {
+    let proc = builder(Rdma::default()).start().await.unwrap();
+    let rdma = Rdma::of(&proc).unwrap();
+    let mut users = vec![local_owner(&proc, "here").await];
+    for transports in ["shm", "shm", "tcp"] {
+        users.push(spawn_owner(&proc, &[("ACTIX_RDMA_TRANSPORTS", transports)]).await);
+    }
+    for kind in [Kind::Allocated, Kind::Foreign] {
+        let exposure = rdma.expose_writable(kind.make(&rdma, 64, 1)).await.unwrap();
+        let word = exposure.handle().slice(8..).unwrap();
+        let start = rdma.fetch_add(&word, 0).await.unwrap();
+        let increments = users.iter().map(|user| user.send(Increment { word: word.clone(), times: 2000 }));
+        assert!(join_all(increments).await.into_iter().all(|outcome| outcome == Ok(Ok(()))));
+
+        let end = start.wrapping_add(8000);
+        assert_eq!(rdma.compare_and_swap(&word, start, 1).await, Ok(end));
+        assert_eq!(rdma.compare_and_swap(&word, end, 2).await, Ok(end));
+        assert_eq!(exposure.region().to_vec().unwrap()[8..16], 2u64.to_ne_bytes());
+        for misplaced in [word.slice(1..).unwrap(), word.slice(..7).unwrap()] {
+            for user in &users {
+                let refused = user.send(Increment { word: misplaced.clone(), times: 1 }).await.unwrap().unwrap_err();
+                assert!(matches!(refused.kind(), ErrorKind::Range(_)), "{refused}");
+            }
+        }
+    }
+    let read_only = rdma.expose(rdma.alloc(8).unwrap()).await.unwrap();
+    assert_eq!(rdma.fetch_add(&read_only.handle(), 1).await.unwrap_err().kind(), &ErrorKind::ReadOnly);
+}
