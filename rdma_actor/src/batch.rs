@@ -76,6 +76,7 @@ impl Batch {
                 twins: Arc::default(),
                 bytes: 0,
                 writes: false,
+                uses_cuda: false,
             });
         }
         let group = &mut self.groups[number];
@@ -88,6 +89,7 @@ impl Batch {
         }
         group.bytes += op.local.len();
         group.writes |= write;
+        group.uses_cuda |= op.uses_cuda();
         Arc::make_mut(&mut group.ops).push(op);
         Arc::make_mut(&mut self.places).push((number as u32, index as u32));
         Ok(self.len() - 1)

@@ -11,7 +11,7 @@ use std::{
 use crate::{
     Batch, BatchRun, Buffer, Error, ErrorKind, Exposure, Failed, Handle, Memory, Region, Stats, Transfer, Transport,
     engine::{Engine, Running},
-    memory::Atomic,
+    memory::{Atomic, cuda::CudaError, region_of},
     transfer::plan,
 };
 
@@ -31,12 +31,19 @@ impl RdmaClient {
     ///
     /// A [`Region`] may be exposed many times, whole or in slices, and be an op's destination meanwhile.
     pub async fn expose<M: Memory>(&self, memory: M) -> Result<Exposure<M>, Failed<M>> {
-        Exposure::new(&self.0, memory, false)
+        self.expose_when_ready(memory, false).await
     }
 
     /// Lets holders of the handle read and write the memory at any time. It has no versions.
     pub async fn expose_writable(&self, memory: impl Into<Region>) -> Result<Exposure<Region>, Failed<Region>> {
-        Exposure::new(&self.0, memory.into(), true)
+        self.expose_when_ready(memory.into(), true).await
+    }
+
+    async fn expose_when_ready<M: Memory>(&self, memory: M, writable: bool) -> Result<Exposure<M>, Failed<M>> {
+        match self.0.wait_for_stream(region_of(&memory)).await {
+            Ok(()) => Exposure::new(&self.0, memory, writable),
+            Err(error) => Err(Failed { error, memory }),
+        }
     }
 
     /// Revokes one of this proc's exposures by its handle, and waits until nothing more can land.
@@ -135,6 +142,10 @@ impl Future for AtomicOp {
         if running.is_none() {
             engine.check_not_forked()?;
             *word = word.slice(..8)?;
+            if word.on_device {
+                let refusal = CudaError::unsupported("atomics run on a processor, so the word must be in host memory");
+                return Poll::Ready(Err(Error::with(ErrorKind::Cuda(refusal), word.owner, None)));
+            }
             if let Some(applied) = engine.apply_now(word, *op) {
                 return Poll::Ready(applied);
             }

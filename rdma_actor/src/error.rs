@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use actix_mesh::{Cause, ProcId};
 use serde::{Deserialize, Serialize};
 
-use crate::Transport;
+use crate::{Transport, memory::cuda::CudaError};
 
 /// The kinds of [`Error`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -50,6 +50,9 @@ pub enum ErrorKind {
     /// Memory, descriptors or exposures ran out.
     #[error("{0}")]
     Exhausted(String),
+    /// There is no such GPU, or its driver failed, here or in the owner.
+    #[error("{0}")]
+    Cuda(CudaError),
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,6 +90,12 @@ impl Error {
 impl From<ErrorKind> for Error {
     fn from(kind: ErrorKind) -> Self {
         Self(Arc::new(Details { kind, peer: None, transport: None }))
+    }
+}
+
+impl From<CudaError> for Error {
+    fn from(error: CudaError) -> Self {
+        ErrorKind::Cuda(error).into()
     }
 }
 

@@ -7,7 +7,9 @@ use std::{
     time::Duration,
 };
 
-use crate::{Buffer, Error, Handle, Memory, Region, engine::Engine, memory::region_of, table::Entry};
+use crate::{
+    Buffer, Error, Handle, Memory, Region, cuda::DeviceBuffer, engine::Engine, memory::region_of, table::Entry,
+};
 
 /// Revokes when dropped.
 struct Claim {
@@ -44,7 +46,11 @@ impl Claim {
         std::mem::forget(undo);
     }
 
-    fn commit(&self) -> u64 {
+    fn commit(&self, region: &Region) -> u64 {
+        if let Err(error) = region.synchronize() {
+            tracing::error!(%error, "an update was not committed, since its stream's work can't be waited for");
+            return self.entry.version_word() / 2;
+        }
         if self.entry.writable { 0 } else { self.change_version_word(|word| (word | 1) + 1) / 2 }
     }
 }
@@ -78,7 +84,7 @@ impl<M: Memory> Exposure<M> {
         let region = region_of(&memory);
         let entry = engine.check_not_forked().and_then(|()| match writable && !region.is_writable() {
             true => Err(crate::ErrorKind::ReadOnly.into()),
-            false => engine.context.table.insert(region.clone(), writable),
+            false => region.synchronize().and_then(|()| engine.context.table.insert(region.clone(), writable)),
         });
         match entry {
             Ok(entry) => Ok(Self { claim: Claim { engine: engine.clone(), entry }, memory }),
@@ -88,8 +94,7 @@ impl<M: Memory> Exposure<M> {
 
     /// A handle to all of it.
     pub fn handle(&self) -> Handle {
-        let Entry { index, key, len, writable, .. } = *self.claim.entry;
-        Handle { owner: self.claim.engine.context.proc.id(), slot: index, key, offset: 0, len, writable }
+        self.claim.entry.handle(self.claim.engine.context.proc.id())
     }
 
     /// The last committed version. It starts at 0, and stays there if peers may write.
@@ -139,9 +144,17 @@ impl Exposure<Region> {
         self.claim.begin_update().await;
     }
 
-    /// Publishes what the memory holds now as the next version, and returns its number.
+    /// Publishes what the memory holds now as the next version, as [`Update::commit`] does.
     pub fn commit_update(&self) -> u64 {
-        self.claim.commit()
+        self.claim.commit(&self.memory)
+    }
+}
+
+impl Deref for Exposure<DeviceBuffer> {
+    type Target = DeviceBuffer;
+
+    fn deref(&self) -> &DeviceBuffer {
+        &self.memory
     }
 }
 
@@ -163,16 +176,34 @@ impl<M: Memory> fmt::Debug for Exposure<M> {
 #[must_use = "readers stay stale until an update is committed"]
 pub struct Update<'a, M = Buffer>(&'a mut Exposure<M>);
 
-impl<M> Update<'_, M> {
+impl<M: Memory> Update<'_, M> {
     /// Publishes the new version, and returns its number.
+    ///
+    /// For CUDA's memory it first blocks until the work on its stream has finished. If that fails, the error is
+    /// logged, readers stay stale, and the old number is returned: call [`Region::synchronize`] first to get it.
     pub fn commit(self) -> u64 {
-        self.0.claim.commit()
+        self.0.claim.commit(region_of(&self.0.memory))
     }
 }
 
 impl Update<'_, Region> {
     /// The memory.
     pub fn region(&self) -> &Region {
+        &self.0.memory
+    }
+}
+
+impl Update<'_, DeviceBuffer> {
+    /// Uploads `bytes` to `offset`.
+    pub fn write_at(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.0.memory.write_at(offset, bytes)
+    }
+}
+
+impl Deref for Update<'_, DeviceBuffer> {
+    type Target = DeviceBuffer;
+
+    fn deref(&self) -> &DeviceBuffer {
         &self.0.memory
     }
 }

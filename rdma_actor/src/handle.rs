@@ -21,6 +21,7 @@ pub struct Handle {
     pub(crate) offset: usize,
     pub(crate) len: usize,
     pub(crate) writable: bool,
+    pub(crate) on_device: bool,
 }
 
 impl Handle {
@@ -44,6 +45,11 @@ impl Handle {
         self.writable
     }
 
+    /// Whether the memory is on one of its owner's GPUs.
+    pub fn is_on_device(&self) -> bool {
+        self.on_device
+    }
+
     /// A handle to a range of this one's bytes.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self, Error> {
         let range = resolve(range, self.len)?;
@@ -61,20 +67,21 @@ impl fmt::Debug for Handle {
 
 impl Serialize for Handle {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        (FORMAT, self.owner, self.slot, self.key, self.offset, self.len, self.writable).serialize(serializer)
+        (FORMAT, self.owner, self.slot, self.key, self.offset, self.len, self.writable, self.on_device)
+            .serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for Handle {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (format, owner, slot, key, offset, len, writable): (u8, _, _, _, usize, _, _) =
+        let (format, owner, slot, key, offset, len, writable, on_device): (u8, _, _, _, usize, _, _, _) =
             Deserialize::deserialize(deserializer)?;
         match offset.checked_add(len) {
             _ if format != FORMAT => {
                 Err(de::Error::custom(format_args!("a handle is in format {format}, not {FORMAT}")))
             }
             Some(end) if key != 0 && isize::try_from(end).is_ok() => {
-                Ok(Self { owner, slot, key, offset, len, writable })
+                Ok(Self { owner, slot, key, offset, len, writable, on_device })
             }
             _ => Err(de::Error::custom("a handle is damaged")),
         }
@@ -88,7 +95,7 @@ mod tests {
     use super::*;
 
     const GOLDEN: &[u8] =
-        b"\x01\0\0\0\0\x7f\0\0\x01\x02\x01\x07\0\0\0\0\0\0\0\x03\0\0\0\x04\0\0\0\0\0\0\0\x05\0\0\0\0\0\0\0\x06\0\0\0\0\0\0\0\x01";
+        b"\x01\0\0\0\0\x7f\0\0\x01\x02\x01\x07\0\0\0\0\0\0\0\x03\0\0\0\x04\0\0\0\0\0\0\0\x05\0\0\0\0\0\0\0\x06\0\0\0\0\0\0\0\x01\0";
 
     fn decode(bytes: &[u8]) -> Option<Handle> {
         bincode::serde::decode_from_slice(bytes, bincode::config::legacy()).ok().map(|(handle, _)| handle)
@@ -97,7 +104,7 @@ mod tests {
     #[test]
     fn the_serialized_form_is_pinned() {
         let owner = "127.0.0.1:258#7".parse().unwrap();
-        let handle = Handle { owner, slot: 3, key: 4, offset: 5, len: 6, writable: true };
+        let handle = Handle { owner, slot: 3, key: 4, offset: 5, len: 6, writable: true, on_device: false };
         assert_eq!(bincode::serde::encode_to_vec(&handle, bincode::config::legacy()).unwrap(), GOLDEN);
         assert_eq!(decode(GOLDEN), Some(handle));
     }

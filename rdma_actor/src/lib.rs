@@ -27,6 +27,7 @@
 
 mod batch;
 mod client;
+pub mod cuda;
 mod engine;
 mod error;
 mod exposure;
@@ -41,12 +42,12 @@ mod transport;
 pub use self::{
     batch::{Batch, BatchFailed, BatchInFlight, BatchRun, Report},
     client::{AtomicOp, RdmaClient},
-    engine::{Completion, Stats, TransportStats},
+    engine::{Completion, Path, Stats, TransportStats},
     error::{Error, ErrorKind, Failed},
     exposure::{Exposure, Update},
     handle::Handle,
     manager::{Expose, RdmaManagerActor, Read, Release, Write},
-    memory::{Buffer, Memory, Region},
+    memory::{Buffer, Memory, Region, cuda::Location},
     settings::{Rdma, Transport},
     transfer::{InFlight, Transfer},
 };

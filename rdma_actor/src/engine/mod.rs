@@ -4,6 +4,7 @@ mod atomics;
 mod peer;
 mod run;
 mod service;
+mod staging;
 mod stats;
 mod task;
 
@@ -13,9 +14,13 @@ use actix_mesh::{BoxError, Cause, Proc, ProcId, plugin::Birthplace};
 use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 
-use self::{peer::Peer, stats::Counters};
+use self::{
+    peer::Peer,
+    staging::{Loans, Stages},
+    stats::Counters,
+};
 pub use self::{
-    run::Completion,
+    run::{Completion, Path},
     stats::{Stats, TransportStats},
 };
 pub(crate) use self::{
@@ -24,7 +29,8 @@ pub(crate) use self::{
     task::Running,
 };
 use crate::{
-    Error, ErrorKind, Transport,
+    Error, ErrorKind, Region, Transport,
+    memory::cuda::Pending,
     settings::Settings,
     table::{Entry, Table},
     transport::{self, Context, Started},
@@ -48,6 +54,8 @@ pub(crate) struct Engine {
     backends: Vec<(Transport, Started)>,
     peers: RwLock<FxHashMap<ProcId, Arc<Peer>>>,
     counters: Counters,
+    stages: Stages,
+    loans: Loans,
     threads: Threads,
 }
 
@@ -65,8 +73,15 @@ impl Engine {
         for &transport in &context.settings.transports {
             backends.push((transport, transport::start(transport, &context).await?));
         }
-        let engine =
-            Arc::new(Self { context, backends, peers: RwLock::default(), counters: Counters::default(), threads });
+        let engine = Arc::new(Self {
+            context,
+            backends,
+            peers: RwLock::default(),
+            counters: Counters::default(),
+            stages: Stages::default(),
+            loans: Loans::default(),
+            threads,
+        });
         engine.context.runtime.spawn(engine.clone().outlive_proc());
         Ok(engine)
     }
@@ -116,6 +131,17 @@ impl Engine {
             peer
         });
         peer.clone()
+    }
+
+    /// Waits for the work that is on a region's CUDA stream now, on any executor.
+    pub async fn wait_for_stream(&self, region: &Region) -> Result<(), Error> {
+        if region.cuda().is_none() {
+            return Ok(());
+        }
+        self.check_not_forked()?;
+        let (pending, limit) = (Pending::on([region])?, self.context.settings.default_timeout(0));
+        let waiting = self.context.runtime.spawn(async move { tokio::time::timeout(limit, pending.finished()).await });
+        Ok(waiting.await.map_err(|_| ErrorKind::Cancelled)?.map_err(|_| ErrorKind::Timeout(limit))??)
     }
 
     /// Revokes an exposure now. Its memory is released once nothing can reach it, which is usually at once.

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock, atomic::AtomicBool};
 use actix_mesh::{ActorId, Cause, Fault, Proc, ProcId, RemoteAddr, SendError};
 use tokio::sync::{OnceCell, SetOnce};
 
-use super::{SERVICE, Service, service::Confirm};
+use super::{SERVICE, Service, service::Confirm, staging::Lanes};
 use crate::{
     ErrorKind,
     transport::{Channel, Fences, Started, Trouble},
@@ -26,6 +26,7 @@ pub(super) struct Peer {
     /// One for each of the engine's transports.
     pub routes: Vec<Route>,
     pub fences: Arc<Fences>,
+    pub lanes: Lanes,
     gone: SetOnce<ErrorKind>,
     /// The preferred route that exists, once all before it are known not to.
     first: OnceLock<(usize, Arc<dyn Channel>)>,
@@ -54,6 +55,7 @@ impl Peer {
             service: proc.addr(ActorId::new(id, SERVICE)),
             routes: std::iter::repeat_with(Route::default).take(transports).collect(),
             fences: Arc::default(),
+            lanes: Lanes::default(),
             gone: SetOnce::new(),
             first: OnceLock::new(),
         }

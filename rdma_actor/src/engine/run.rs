@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Engine, Running, peer::Peer, task::Start};
 use crate::{
     Error, ErrorKind, Transport,
+    memory::cuda::{CudaError, Pending},
     table::Refusal,
     transport::{INLINE_LIMIT, Op, Ops, Trouble},
 };
@@ -22,10 +23,44 @@ use crate::{
 const ROUNDS: u32 = 10;
 const SPIN_LIMIT: usize = 64 << 10;
 
+/// How an op's bytes got to or from a GPU.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Path {
+    /// They didn't: both ends are host memory.
+    Host,
+    /// By a copy that the driver made within one proc.
+    DeviceCopy,
+    /// By a copy between GPUs, with the owner's memory mapped through CUDA IPC.
+    Ipc,
+    /// By the NIC itself, through a dmabuf or peer memory.
+    GpuDirect,
+    /// Through pinned host memory.
+    Staged,
+}
+
+impl Path {
+    /// That of a transport which reached the device itself.
+    pub(super) fn direct(transport: Transport) -> Self {
+        match transport {
+            Transport::Loopback => Self::DeviceCopy,
+            Transport::Shm => Self::Ipc,
+            Transport::Verbs => Self::GpuDirect,
+            Transport::Tcp => Self::Staged,
+        }
+    }
+
+    /// Its name in reports: `host`, `device-copy`, `ipc`, `gpu-direct` or `staged`.
+    pub fn name(self) -> &'static str {
+        ["host", "device-copy", "ipc", "gpu-direct", "staged"][self as usize]
+    }
+}
+
 /// How a read or write went.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Completion {
     transport: Transport,
+    path: Path,
     version: Option<u64>,
 }
 
@@ -33,6 +68,11 @@ impl Completion {
     /// The transport that carried it.
     pub fn transport(&self) -> Transport {
         self.transport
+    }
+
+    /// How it reached device memory.
+    pub fn path(&self) -> Path {
+        self.path
     }
 
     /// The version that was read, if the exposure is read-only.
@@ -53,6 +93,7 @@ pub(crate) struct Group {
     pub twins: Arc<Vec<(usize, usize)>>,
     pub bytes: usize,
     pub writes: bool,
+    pub uses_cuda: bool,
 }
 
 impl Group {
@@ -61,9 +102,14 @@ impl Group {
             owner: op.remote.owner,
             bytes: op.local.len(),
             writes: op.write,
+            uses_cuda: op.uses_cuda(),
             ops: Arc::new(vec![op]),
             twins: Arc::default(),
         }
+    }
+
+    fn pending(&self) -> Result<Pending, CudaError> {
+        Pending::on(self.ops.iter().take_while(|_| self.uses_cuda).map(|op| &op.local))
     }
 }
 
@@ -84,7 +130,9 @@ fn conclude(op: &Op, transport: Transport, outcome: Result<u64, Refusal>) -> Res
     match outcome.and_then(|version| {
         if op.demand.is_some_and(|demand| demand != version) { Err(Refusal::Stale) } else { Ok(version) }
     }) {
-        Ok(version) => Ok(Completion { transport, version: (!op.remote.writable).then_some(version) }),
+        Ok(version) => {
+            Ok(Completion { transport, path: Path::Host, version: (!op.remote.writable).then_some(version) })
+        }
         Err(refusal) => Err(Error::with(refusal.into(), op.remote.owner, Some(transport))),
     }
 }
@@ -103,7 +151,12 @@ impl Engine {
     /// Carries a small op on this thread, if its owner's preferred transport can do that.
     #[inline]
     pub fn run_now(&self, op: &Op) -> Option<Result<Completion, Error>> {
-        let peer = self.peers.read().get(&op.remote.owner).cloned().filter(|_| op.local.len() <= INLINE_LIMIT)?;
+        let peer = self
+            .peers
+            .read()
+            .get(&op.remote.owner)
+            .cloned()
+            .filter(|_| op.local.len() <= INLINE_LIMIT && !op.uses_cuda())?;
         let (index, channel) = peer.first_channel().filter(|_| !op.write || peer.fences.is_clear())?;
         let outcome = match channel.run_now(op)? {
             Ok(version) => Ok(version),
@@ -140,20 +193,31 @@ impl Engine {
         };
         let (limit, cancel) = (limit.unwrap_or(self.context.settings.default_timeout(bytes)), CancellationToken::new());
         let groups: Vec<_> = groups.into_iter().map(|group| (self.peer(group.owner), group)).collect();
+        // Streams are marked now, and by this thread, whose own default stream may be meant.
+        let pending: Vec<_> = groups.iter().map(|(_, group)| group.pending()).collect();
         let writes_to = groups.iter().filter(|(_, group)| group.writes).map(|(peer, _)| peer.fences.clone()).collect();
         let (engine, cancelled) = (self.clone(), cancel.clone());
         let all = async move {
-            join_all(groups.iter().map(|(peer, group)| engine.run_group(peer, group, limit, &cancelled))).await
+            let runs = groups.iter().zip(pending);
+            join_all(runs.map(|((peer, group), pending)| engine.run_group(peer, group, pending, limit, &cancelled)))
+                .await
         };
         Running::start(&self.context.runtime, start, cancel, writes_to, Box::pin(all))
     }
 
-    async fn run_group(&self, peer: &Peer, group: &Group, limit: Duration, cancel: &CancellationToken) -> Outcomes {
+    async fn run_group(
+        self: &Arc<Self>,
+        peer: &Arc<Peer>,
+        group: &Group,
+        pending: Result<Pending, CudaError>,
+        limit: Duration,
+        cancel: &CancellationToken,
+    ) -> Outcomes {
         let stop = CancellationToken::new();
         let mut run =
             Run { engine: self, peer, group, stop: &stop, results: vec![None; group.ops.len()], transport: None };
         let failure = {
-            let mut carrying = pin!(run.carry());
+            let mut carrying = pin!(run.carry(pending));
             tokio::select! {
                 biased;
                 ended = &mut carrying => ended.err(),
@@ -205,8 +269,8 @@ fn require_one_version(group: &Group, outcomes: &mut Outcomes) {
 }
 
 struct Run<'a> {
-    engine: &'a Engine,
-    peer: &'a Peer,
+    engine: &'a Arc<Engine>,
+    peer: &'a Arc<Peer>,
     group: &'a Group,
     stop: &'a CancellationToken,
     results: Vec<Option<Result<Completion, Error>>>,
@@ -220,7 +284,11 @@ impl Run<'_> {
     }
 
     /// The error is that of the ops that have no result.
-    async fn carry(&mut self) -> Result<(), ErrorKind> {
+    async fn carry(&mut self, pending: Result<Pending, CudaError>) -> Result<(), ErrorKind> {
+        if self.group.uses_cuda {
+            let finished = Box::pin(async { pending?.finished().await });
+            self.unless_stopped(finished).await?.map_err(ErrorKind::Cuda)?;
+        }
         let mut reasons = Vec::new();
         for round in 0..ROUNDS {
             reasons.clear();
@@ -274,13 +342,23 @@ impl Run<'_> {
                     .collect(),
             ),
         };
-        let outcomes = channel.run(ops, self.stop.clone()).await;
+        let (outcomes, paths) = match self.group.uses_cuda {
+            false => (channel.run(ops, self.stop.clone()).await, Vec::new()),
+            true => Box::pin(self.engine.run_on_devices(self.peer, (*transport, channel), ops, self.stop)).await,
+        };
+        let mut paths = paths.into_iter();
         let (mut worst, mut passed_on) = (None, 0);
         for ((op, result), outcome) in
             all.iter().zip(&mut self.results).filter(|(_, result)| result.is_none()).zip(outcomes)
         {
+            let path = paths.next().unwrap_or(Path::Host);
             match outcome {
-                Ok(version) => *result = Some(conclude(op, *transport, Ok(version))),
+                Ok(version) => {
+                    *result = Some(conclude(op, *transport, Ok(version)).map(|done| Completion { path, ..done }))
+                }
+                Err(Trouble::Failed(kind)) => {
+                    *result = Some(Err(Error::with((*kind).clone(), self.peer.id, Some(*transport))))
+                }
                 Err(Trouble::Refused(refusal)) => *result = Some(conclude(op, *transport, Err(refusal))),
                 Err(trouble) => {
                     passed_on += 1;

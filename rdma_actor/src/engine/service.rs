@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use actix::{Actor, Context, Handler, Message, ResponseFuture};
+use actix::{Actor, Context, Handler, Message, MessageResult, ResponseFuture};
 use actix_mesh::ProcId;
 use serde::{Deserialize, Serialize};
 
-use super::Engine;
+use super::{
+    Engine,
+    staging::{Borrow, Return},
+};
 use crate::{Handle, memory::Atomic, table::Refusal, transport::Fence};
 
 pub(crate) const SERVICE: &str = "$rdma";
@@ -54,4 +57,20 @@ impl Handler<Apply> for Service {
     }
 }
 
-actix_mesh::remote!(Service: Confirm, Apply);
+impl Handler<Borrow> for Service {
+    type Result = MessageResult<Borrow>;
+
+    fn handle(&mut self, borrow: Borrow, _: &mut Context<Self>) -> Self::Result {
+        MessageResult(self.0.lend(borrow))
+    }
+}
+
+impl Handler<Return> for Service {
+    type Result = MessageResult<Return>;
+
+    fn handle(&mut self, returned: Return, _: &mut Context<Self>) -> Self::Result {
+        MessageResult(self.0.take_back(returned))
+    }
+}
+
+actix_mesh::remote!(Service: Confirm, Apply, Borrow, Return);

@@ -1,6 +1,7 @@
 //! Local memory: who owns it, and the only code that touches it through raw pointers.
 
 mod buffer;
+pub(crate) mod cuda;
 mod extents;
 mod heap;
 mod mapping;
@@ -17,7 +18,7 @@ pub(crate) use self::{
 };
 use crate::{Error, ErrorKind};
 
-/// Memory that ops and exposures take: a [`Buffer`] or a [`Region`].
+/// Memory that ops and exposures take: a [`Buffer`], a [`DeviceBuffer`](crate::cuda::DeviceBuffer) or a [`Region`].
 pub trait Memory: sealed::Sealed + Send + Sync + Unpin + 'static {}
 
 pub(crate) mod sealed {

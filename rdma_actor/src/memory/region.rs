@@ -5,7 +5,11 @@ use std::{any::Any, fmt, ops::RangeBounds, sync::Arc};
 
 use parking_lot::Mutex;
 
-use super::{Heap, Memory, Span, resolve, sealed};
+use super::{
+    Heap, Memory, Span,
+    cuda::{self, Allocation},
+    resolve, sealed,
+};
 use crate::{Error, ErrorKind};
 
 /// One allocation, and what keeps it alive.
@@ -17,6 +21,8 @@ struct Backing {
     writable: bool,
     /// Nothing outside this crate can reach the memory, so the last region of it may become a `Buffer`.
     exclusive: bool,
+    /// Set for device, managed and pinned memory.
+    cuda: Option<Box<Allocation>>,
     _keep_alive: Box<dyn Send + Sync>,
 }
 
@@ -41,11 +47,35 @@ pub struct Region {
 }
 
 impl Region {
-    fn new(start: *mut u8, len: usize, writable: bool, exclusive: bool, keep_alive: Box<dyn Send + Sync>) -> Self {
+    pub(super) fn new(
+        start: *mut u8,
+        len: usize,
+        writable: bool,
+        exclusive: bool,
+        keep_alive: Box<dyn Send + Sync>,
+    ) -> Self {
         let start = if len == 0 { std::ptr::dangling_mut() } else { start };
-        let backing =
-            Backing { attachments: Mutex::default(), start, len, writable, exclusive, _keep_alive: keep_alive };
+        let backing = Backing {
+            attachments: Mutex::default(),
+            start,
+            len,
+            writable,
+            exclusive,
+            cuda: None,
+            _keep_alive: keep_alive,
+        };
         Self { backing: Arc::new(backing), offset: 0, len }
+    }
+
+    /// To be called on a region that was just made.
+    pub(super) fn known_to_cuda(mut self, cuda: Option<Allocation>) -> Self {
+        Arc::get_mut(&mut self.backing).expect("it has no clone yet").cuda = cuda.map(Box::new);
+        self
+    }
+
+    #[inline]
+    pub(crate) fn cuda(&self) -> Option<&Allocation> {
+        self.backing.cuda.as_deref()
     }
 
     pub(super) fn alloc(heap: &Arc<Heap>, len: usize) -> Result<Self, Error> {
@@ -56,13 +86,16 @@ impl Region {
 
     /// Wraps memory that something else owns, with no copy.
     ///
+    /// If this process has started CUDA, the driver is asked whether it is device or pinned memory. This never starts it.
+    ///
     /// # Safety
     ///
     /// Until `keep_alive` is dropped, which may be on any thread and after every clone is gone, the `len` bytes at
     /// `start` must stay mapped and initialised, and writable if `writable` says so. No Rust reference to them may
     /// be used while an op, a peer or [`write_at`](Self::write_at) may write them, nor a mutable one while one may read.
     pub unsafe fn from_raw(start: *mut u8, len: usize, writable: bool, keep_alive: impl Send + Sync + 'static) -> Self {
-        Self::new(start, len, writable, false, Box::new(keep_alive))
+        let cuda = Allocation::recognise(start.addr()).ok().flatten().filter(|_| len > 0);
+        Self::new(start, len, writable, false, Box::new(keep_alive)).known_to_cuda(cuda)
     }
 
     /// Its length in bytes.
@@ -99,21 +132,32 @@ impl Region {
         if self.is_writable() { Ok(()) } else { Err(ErrorKind::ReadOnly.into()) }
     }
 
+    /// Copies between spans of this region and, if there is one, another, after the work on their streams.
+    fn copy(&self, other: Option<&Self>, to: Span<'_>, from: Span<'_>) -> Result<(), Error> {
+        self.synchronize()?;
+        other.map_or(Ok(()), Self::synchronize)?;
+        match self.device().or(other.and_then(Self::device)) {
+            Some(device) => cuda::copy_one(device, to, from)?,
+            None => to.copy_from(from),
+        }
+        Ok(())
+    }
+
     /// Fills `into` from the bytes at `offset`.
     pub fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
-        self.span_at(offset, into.len()).map(|source| Span::from(into).copy_from(source))
+        self.span_at(offset, into.len()).and_then(|source| self.copy(None, into.into(), source))
     }
 
     /// Copies `bytes` to `offset`.
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         self.check_writable()?;
-        self.span_at(offset, bytes.len()).map(|target| target.copy_from(bytes.into()))
+        self.span_at(offset, bytes.len()).and_then(|target| self.copy(None, target, bytes.into()))
     }
 
     /// Copies all of `source` to the start of this region, on the calling thread. The two may overlap.
     pub fn copy_from(&self, source: &Self) -> Result<(), Error> {
         self.check_writable()?;
-        self.span_at(0, source.len).map(|target| target.copy_from(source.span()))
+        self.span_at(0, source.len).and_then(|target| self.copy(Some(source), target, source.span()))
     }
 
     /// A copy of its bytes.
@@ -146,7 +190,7 @@ impl Region {
     }
 
     /// Whether nothing else can reach its bytes.
-    pub(super) fn is_sole_owner(&mut self) -> bool {
+    pub(crate) fn is_sole_owner(&mut self) -> bool {
         Arc::get_mut(&mut self.backing).is_some_and(|backing| backing.exclusive)
     }
 }
@@ -174,6 +218,9 @@ impl sealed::Sealed for Region {
 
 impl fmt::Debug for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Region({} bytes)", self.len)
+        match self.is_on_device() {
+            true => write!(f, "Region({} bytes on {})", self.len, self.location()),
+            false => write!(f, "Region({} bytes)", self.len),
+        }
     }
 }

@@ -18,7 +18,8 @@ pub(crate) enum Atomic {
     CompareAndSwap { expected: u64, new: u64 },
 }
 
-/// Host memory that stays mapped for `'a`. Its methods check bounds and rights, and panic on a caller's mistake.
+/// Memory that stays mapped for `'a`. Its methods check bounds and rights, and panic on a caller's mistake.
+/// A span of device memory may go only to the driver or a NIC.
 #[derive(Clone, Copy)]
 pub(crate) struct Span<'a> {
     start: *mut u8,
@@ -59,6 +60,10 @@ impl Span<'_> {
 
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.writable
     }
 
     pub fn address(&self) -> usize {

@@ -5,13 +5,14 @@ use std::sync::{
     atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst, fence},
 };
 
+use actix_mesh::ProcId;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::{Control, Place, Refusal, Slot};
 use crate::{
-    Region,
+    Handle, Region,
     memory::{Atomic, Span},
 };
 
@@ -21,6 +22,7 @@ pub(crate) struct Entry {
     pub key: u64,
     pub writable: bool,
     pub len: usize,
+    pub on_device: bool,
     /// Taken away once the exposure is released, so that a lingering `Arc` holds no memory.
     region: Mutex<Option<Region>>,
     /// The slot's version word. It is kept here too, because the slot passes to others after revocation.
@@ -75,6 +77,7 @@ impl Entry {
             key,
             writable,
             len: region.len(),
+            on_device: region.is_on_device(),
             region: Mutex::new(Some(region)),
             version_word: Mutex::new(0),
             pins: AtomicUsize::new(0),
@@ -90,6 +93,11 @@ impl Entry {
         self.control.slot(self.index).expect("the table hands out only slots that it has")
     }
 
+    pub fn handle(&self, owner: ProcId) -> Handle {
+        let Self { index, key, len, writable, on_device, .. } = *self;
+        Handle { owner, slot: index, key, offset: 0, len, writable, on_device }
+    }
+
     /// The committed version, unless it is revoked or being updated.
     #[inline]
     pub fn version(&self) -> Result<u64, Refusal> {
@@ -101,9 +109,16 @@ impl Entry {
         self.region.lock().clone()
     }
 
-    /// Checks an op's rights and range, and pins the memory.
+    /// Checks an op's rights and range, and pins the memory, which the processor can reach.
     #[inline]
     pub fn pin(&self, write: bool, offset: usize, len: usize) -> Result<Pinned<'_>, Refusal> {
+        // Only a damaged handle leads here with device memory.
+        if self.on_device { Err(Refusal::OutOfRange) } else { self.pin_anywhere(write, offset, len) }
+    }
+
+    /// [`pin`](Self::pin) for a caller that copies through the CUDA driver.
+    #[inline]
+    pub fn pin_anywhere(&self, write: bool, offset: usize, len: usize) -> Result<Pinned<'_>, Refusal> {
         // Looking first keeps a stream of refused readers from holding up an update.
         self.version()?;
         if write && !self.writable {

@@ -19,7 +19,7 @@ const STREAM_FROM: usize = 24 << 20;
 
 /// A range of one op. An empty op has one empty piece, since its handle must still be checked.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Piece {
+pub(crate) struct Piece {
     pub index: usize,
     pub offset: usize,
     pub len: usize,
@@ -53,7 +53,7 @@ struct Progress {
     ops: Vec<(Option<Outcome>, usize)>,
 }
 
-pub(super) struct Job {
+pub(crate) struct Job {
     pub ops: Ops,
     pub stop: CancellationToken,
     weight: usize,

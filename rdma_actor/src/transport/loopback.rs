@@ -10,7 +10,11 @@ use super::{
     Backend, Channel, Context, Fences, INLINE_LIMIT, Op, Ops, Outcome, Trouble,
     job::{Job, Piece},
 };
-use crate::{Handle, memory::Atomic, table::Refusal};
+use crate::{
+    Handle,
+    memory::{Atomic, cuda},
+    table::Refusal,
+};
 
 #[derive(Clone)]
 struct Loopback(Context);
@@ -33,15 +37,21 @@ impl Backend for Loopback {
 impl Loopback {
     fn copy(&self, op: &Op, piece: &Piece, streaming: bool) -> Outcome {
         let entry = self.0.table.find(op.remote.slot, op.remote.key)?;
-        let pinned = entry.pin(op.write, op.remote.offset, op.remote.len)?;
+        let pinned = entry.pin_anywhere(op.write, op.remote.offset, op.remote.len)?;
         if op.demand.is_some_and(|version| version != pinned.version) {
             return Err(Refusal::Stale.into());
         }
-        if !pinned.span().overlaps(&op.local.span()) {
-            piece.copy(op, pinned.span().slice(piece.offset, piece.len), streaming);
-        } else if piece.offset == 0 {
+        let piece = match pinned.span().overlaps(&op.local.span()) {
+            false => piece,
             // Pieces of an overlapping copy would overwrite each other's source, so the first does it all.
-            Piece::all_of(op).copy(op, pinned.span(), false);
+            true if piece.offset == 0 => &Piece::all_of(op),
+            true => return Ok(pinned.version),
+        };
+        let remote = pinned.span().slice(piece.offset, piece.len);
+        match op.local.device().or(pinned.region.device()) {
+            None => piece.copy(op, remote, streaming),
+            Some(device) if op.write => cuda::copy_one(device, remote, piece.local(op))?,
+            Some(device) => cuda::copy_one(device, piece.local(op), remote)?,
         }
         Ok(pinned.version)
     }
@@ -54,6 +64,10 @@ impl Channel for Loopback {
             let this = self.clone();
             async move { job.copy_each(|op, piece, streaming| this.copy(op, piece, streaming)).await }
         }))
+    }
+
+    fn reaches_device(&self, _: &Op) -> bool {
+        true
     }
 
     fn run_now(&self, op: &Op) -> Option<Outcome> {

@@ -14,10 +14,14 @@ use actix_mesh::{Proc, ProcId, SettingError};
 use futures_util::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::fences::{Fence, Fences};
+pub(crate) use self::{
+    fences::{Fence, Fences},
+    job::{Job, Piece},
+    pool::Pool,
+};
 use crate::{
-    Handle, Region, Transport,
-    memory::Atomic,
+    ErrorKind, Handle, Region, Transport,
+    memory::{Atomic, cuda::CudaError},
     settings::Settings,
     table::{Entry, Refusal, Table},
 };
@@ -35,6 +39,20 @@ pub(crate) struct Op {
     pub demand: Option<u64>,
 }
 
+impl Op {
+    /// Whether either end is device memory.
+    #[inline]
+    pub fn is_on_device(&self) -> bool {
+        self.remote.on_device || self.local.is_on_device()
+    }
+
+    /// Whether it is on a device, or has a stream to wait for.
+    #[inline]
+    pub fn uses_cuda(&self) -> bool {
+        self.remote.on_device || self.local.cuda().is_some()
+    }
+}
+
 /// Ops on the memory of one owner.
 pub(crate) type Ops = Arc<Vec<Op>>;
 
@@ -47,6 +65,8 @@ pub(crate) enum Trouble {
     Unsupported(Arc<str>),
     /// It failed for this reason, but may work if tried again.
     Broken(Arc<str>),
+    /// It failed in a way that no transport can mend, such as in the CUDA driver.
+    Failed(Arc<ErrorKind>),
     /// The stop signal came first.
     Stopped,
 }
@@ -56,10 +76,14 @@ impl Trouble {
         Self::Broken(reason.to_string().into())
     }
 
+    pub fn failed(kind: ErrorKind) -> Self {
+        Self::Failed(Arc::new(kind))
+    }
+
     pub fn reason(&self) -> &str {
         match self {
             Self::Unsupported(reason) | Self::Broken(reason) => reason,
-            Self::Refused(_) | Self::Stopped => "it gave up",
+            Self::Refused(_) | Self::Failed(_) | Self::Stopped => "it gave up",
         }
     }
 
@@ -71,6 +95,12 @@ impl Trouble {
 impl From<Refusal> for Trouble {
     fn from(refusal: Refusal) -> Self {
         Self::Refused(refusal)
+    }
+}
+
+impl From<CudaError> for Trouble {
+    fn from(error: CudaError) -> Self {
+        Self::failed(ErrorKind::Cuda(error))
     }
 }
 
@@ -120,7 +150,13 @@ pub(crate) trait Channel: Send + Sync + 'static {
     /// that did not succeed may yet land, it leaves a [`Fence`] first.
     fn run(self: Arc<Self>, ops: Ops, stop: CancellationToken) -> BoxFuture<'static, Vec<Outcome>>;
 
-    /// Carries an op of at most [`INLINE_LIMIT`] bytes on this thread, if that needs no waiting.
+    /// Whether `run` may be given this op, which is on device memory. If not, or if it answers `Unsupported`, the engine
+    /// stages the op, and gives it ops on host memory instead.
+    fn reaches_device(&self, _op: &Op) -> bool {
+        false
+    }
+
+    /// Carries an op of at most [`INLINE_LIMIT`] bytes of host memory on this thread, if that needs no waiting.
     fn run_now(&self, _op: &Op) -> Option<Outcome> {
         None
     }

@@ -3,13 +3,13 @@
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-pub(super) struct Pool<T> {
+pub(crate) struct Pool<T> {
     turns: Semaphore,
     idle: Mutex<Vec<T>>,
 }
 
 /// The right to hold one connection. Whatever isn't given back is gone.
-pub(super) struct Turn<'a, T> {
+pub(crate) struct Turn<'a, T> {
     pool: &'a Pool<T>,
     _permit: SemaphorePermit<'a>,
 }

@@ -3,6 +3,7 @@
 //! A peer connects to the owner's Unix socket and is given the control file and a page for its write leases. It asks
 //! for each heap arena once. From then on it needs nothing from the owner; the open socket only shows that it lives.
 
+mod ipc;
 mod peer;
 mod socket;
 
@@ -53,6 +54,7 @@ pub(super) fn start(context: &Context) -> Arc<dyn Backend> {
             }
         });
     });
+    ipc::serve(context);
     shm
 }
 

@@ -18,7 +18,7 @@ use rustix::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{SERVICE, socket::FileSocket};
+use super::{SERVICE, ipc::Imports, socket::FileSocket};
 use crate::{
     Handle,
     memory::{Atomic, MAX_ARENAS, Mapping, Span},
@@ -54,7 +54,8 @@ pub(super) struct Peer {
     settings: Settings,
     /// It stays open while any copy runs: the owner takes its closing as the end of all leases.
     socket: tokio::sync::Mutex<FileSocket>,
-    control: Control,
+    control: Arc<Control>,
+    imports: Imports,
     leases: Mapping,
     arenas: [OnceLock<Mapping>; MAX_ARENAS],
     process: Result<Process, Trouble>,
@@ -92,10 +93,12 @@ impl Peer {
             });
         let (_, control) = receive_mapping(&socket).await.map_err(Trouble::broken)?;
         let (_, leases) = receive_mapping(&socket).await.map_err(Trouble::broken)?;
+        let control = Arc::new(Control(control));
         Ok(Self {
+            imports: Imports::new(context, owner, control.clone()),
             settings: context.settings.clone(),
             socket: socket.into(),
-            control: Control(control),
+            control,
             leases,
             arenas: [const { OnceLock::new() }; _],
             process,
@@ -169,6 +172,7 @@ impl Peer {
         let copied = self.reach(&op.remote, op.write, piece.offset, piece.len, |target| {
             match target {
                 _ if piece.len == 0 => {}
+                _ if op.is_on_device() => self.copy_between_devices(op, piece)?,
                 Target::Mapped(remote) => piece.copy(op, remote, streaming),
                 Target::Address(address) => self.copy_across(piece.local(op), address, op.write)?,
                 Target::UnmappedArena(_) => return Err(Trouble::broken("the owner's memory is not mapped yet")),
@@ -176,6 +180,12 @@ impl Peer {
             Ok(())
         });
         copied.map(|((), version)| version)
+    }
+
+    fn copy_between_devices(&self, op: &Op, piece: &Piece) -> Result<(), Trouble> {
+        let mapped = self.imports.get(op)?;
+        // SAFETY: `reach` found the range in the exposure, with these rights, and the import holds all of that.
+        Ok(unsafe { mapped.import.copy(mapped.offset + piece.remote_offset(op), piece.local(op), op.write) }?)
     }
 
     fn copy_across(&self, local: Span<'_>, address: usize, write: bool) -> Result<(), Trouble> {
@@ -207,6 +217,7 @@ impl Channel for Peer {
                 for op in job.ops.iter() {
                     self.map_arena_of(&op.remote).await?;
                 }
+                self.imports.open(&job.ops).await;
                 io::Result::Ok(())
             };
             if let Some(Err(error)) = job.stop.run_until_cancelled(map_all).await {
@@ -218,6 +229,10 @@ impl Channel for Peer {
             })
             .await
         })
+    }
+
+    fn reaches_device(&self, op: &Op) -> bool {
+        Imports::is_for(op)
     }
 
     fn run_now(&self, op: &Op) -> Option<Outcome> {

@@ -1,0 +1,9 @@
+//! GPU memory. No toolkit is needed to build, and no driver to run: it is loaded when a GPU is first asked for.
+//!
+//! Ops, batches and exposures take a [`DeviceBuffer`], or a [`Region`](crate::Region) around memory that cudarc or
+//! anything else has allocated, just as they take host memory. Each waits for the work on the memory's [`Stream`].
+
+/// The version of cudarc whose slices convert to regions.
+pub use cudarc;
+
+pub use crate::memory::cuda::{CudaError, DeviceBuffer, DriverInfo, GpuInfo, Stream, probe};
