@@ -122,8 +122,16 @@ impl ProcBuilder {
     /// In a spawned child, serves as its proc and never returns. Elsewhere it does nothing. The methods that start a
     /// proc call it, so it is needed only where a program has other work to do before them.
     pub fn enter(self) -> Self {
-        spawn::serve_if_child(&self.program);
+        if let Some(status) = self.serve_if_child() {
+            std::process::exit(status);
+        }
         Self { command: self.command.or_else(|| Some(spawn::current_command())), ..self }
+    }
+
+    /// Like [`enter`](Self::enter), for a program that must clean up before it exits, as an interpreter must: in a
+    /// spawned child, serves until the proc has stopped, and gives the status to exit with.
+    pub fn serve_if_child(&self) -> Option<i32> {
+        spawn::serve_if_child(&self.program)
     }
 
     /// Starts the proc. Any executor can await this.

@@ -40,18 +40,16 @@ pub(crate) fn current_command() -> Vec<OsString> {
     [program].into_iter().chain(args).collect()
 }
 
-pub(crate) fn serve_if_child(program: &Program) {
+/// In a child, the status to exit with.
+pub(crate) fn serve_if_child(program: &Program) -> Option<i32> {
     static SERVING: AtomicBool = AtomicBool::new(false);
     let owner = env::var(OWNER_VARIABLE).ok().and_then(|pid| pid.parse().ok());
     if owner != Some(std::os::unix::process::parent_id()) {
         // An orphan must not go on to run the owner's part of the program.
-        if owner.is_some() && !SERVING.load(SeqCst) && take_config().is_ok() {
-            process::exit(1);
-        }
-        return;
+        return (owner.is_some() && !SERVING.load(SeqCst) && take_config().is_ok()).then_some(1);
     }
     if SERVING.swap(true, SeqCst) {
-        return;
+        return None;
     }
     let program = program.clone();
     // The caller may be inside a runtime, where no other can block.
@@ -60,7 +58,7 @@ pub(crate) fn serve_if_child(program: &Program) {
         eprintln!("actix-mesh: a spawned proc can't serve: {error}");
     }
     let _ = io::stdout().flush();
-    process::exit(if matches!(served, Ok(Ok(()))) { 0 } else { 1 });
+    Some(if matches!(served, Ok(Ok(()))) { 0 } else { 1 })
 }
 
 /// Marks a lifeline's first bytes, to tell it from any other input.
