@@ -1,0 +1,21 @@
+"""Which actor the running code belongs to."""
+
+import itertools
+from contextvars import ContextVar
+
+from ._shape import Point
+
+_numbers = itertools.count()
+
+
+class Scope:
+    """An actor, or the part of a process that is outside any."""
+
+    def __init__(self, name: str | None, point: Point) -> None:
+        self.name, self.point = name, point
+        self.number = next(_numbers)
+        """Never reused, unlike a name."""
+
+
+outside = Scope(None, Point({"hosts": 1}, 0))
+current: ContextVar[Scope] = ContextVar("actix_mesh_scope", default=outside)

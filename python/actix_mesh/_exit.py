@@ -1,0 +1,29 @@
+"""Ends a process's proc in good order, and in bounded time."""
+
+import atexit
+import os
+import threading
+import time
+import weakref
+
+from . import _native
+
+ACTOR_CLEAN_UP = 2.0
+"""Seconds that actors' threads get to end after their proc has. One that is stuck in an endpoint is left behind."""
+
+actor_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+def stop_at_exit() -> None:
+    atexit.unregister(stop)
+    atexit.register(stop)
+
+
+def stop() -> None:
+    _native.stop_own_proc().get()
+    deadline = time.monotonic() + ACTOR_CLEAN_UP
+    for thread in list(actor_threads):
+        thread.join(max(0, deadline - time.monotonic()))
+
+
+os.register_at_fork(after_in_child=actor_threads.clear)

@@ -1,0 +1,124 @@
+"""Meshes of procs and of actors, as their users hold them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import AsyncIterator, Iterator
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
+
+from . import _native
+from ._native import Endpoint, Future
+from ._shape import Mesh, Sizes, ValueMesh, spell
+
+T = TypeVar("T")
+
+ENDPOINT_MARK = "_actix_mesh_endpoint"
+
+
+def endpoints_of(cls: type) -> list[str]:
+    """The marked methods. One that overrides an endpoint is an endpoint too."""
+    members = (member for base in cls.__mro__ for member in vars(base).items())
+    return sorted({name for name, member in members if getattr(member, ENDPOINT_MARK, False) is True})
+
+
+def search_path() -> list[str]:
+    """`sys.path` in a form that means the same in another process."""
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+class ProcMesh(Mesh):
+    """Procs laid out along named dimensions. It can be sent in messages. Dropping it stops nothing."""
+
+    def __init__(self, sizes: Sizes, ids: list[str]) -> None:
+        self._sizes, self._procs = sizes, _native.Procs(ids)
+
+    def _part(self, sizes: Sizes, ranks: list[int]) -> Self:
+        ids = self._procs.ids()
+        return type(self)(sizes, [ids[rank] for rank in ranks])
+
+    def spawn(self, name: str, cls: type, /, *args: Any, **kwargs: Any) -> Future[ActorMesh]:
+        """Builds `cls(*args, **kwargs)` on each proc, on a thread of its own. If one fails, none is left."""
+        from ._pickling import dumps
+
+        if not isinstance(name, str) or not isinstance(cls, type):
+            raise TypeError(f"spawn takes a name and an actor class, not {name!r} and {cls!r}")
+        if name.startswith("$"):
+            raise ValueError(f"can't name an actor {name!r}: names that start with $ are the mesh's own")
+        actors = ActorMesh(self, name, endpoints_of(cls))
+        recipe = (self._sizes, search_path(), dumps((cls, args, kwargs)))
+        return _native.spawn_actors(self._procs, name, recipe)._then(lambda _: actors)
+
+    def stop(self) -> Future[None]:
+        """Ends the procs, once their actors have handled what was sent to them."""
+        return self._procs.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop().get()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProcMesh, (self._sizes, self._procs.ids())
+
+    def __repr__(self) -> str:
+        return f"ProcMesh({spell(self._sizes)})"
+
+
+class ActorMesh(Mesh):
+    """One actor on each proc of a mesh, with its endpoints as attributes. It can be sent in messages.
+
+    An endpoint hides a method of the same name, which is then reached as in `ActorMesh.stop(actors)`.
+    """
+
+    def __init__(self, procs: ProcMesh, name: str, endpoints: list[str]) -> None:
+        self._sizes, self._proc_mesh, self._name, self._endpoints = procs._sizes, procs, name, endpoints
+        self._actors = _native.Actors(procs._procs, name)
+        lay_out = partial(ValueMesh, self._sizes)
+        vars(self).update((endpoint, Endpoint(self._actors, endpoint, lay_out)) for endpoint in endpoints)
+
+    def _part(self, sizes: Sizes, ranks: list[int]) -> Self:
+        return type(self)(self._proc_mesh._part(sizes, ranks), self._name, self._endpoints)
+
+    def stop(self) -> Future[None]:
+        """Stops the actors after this proc's earlier messages to them, and drops the buffers that they exposed."""
+        return self._actors.stop()
+
+    def __getattr__(self, name: str) -> Endpoint:
+        known = ", ".join(vars(self).get("_endpoints", ())) or "none"
+        raise AttributeError(f"{name!r} is not marked with @endpoint; the actor's endpoints are: {known}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActorMesh, (self._proc_mesh, self._name, self._endpoints)
+
+    def __repr__(self) -> str:
+        return f"ActorMesh({self._name!r}, {spell(self._sizes)})"
+
+
+class Stream(Generic[T]):
+    """A call's results in the order in which they come: `for` gives a future of each, and `async for` the value."""
+
+    def __init__(self, futures: list[Future[T]]) -> None:
+        self._futures = iter(futures)
+
+    def __iter__(self) -> Iterator[Future[T]]:
+        return self
+
+    def __next__(self) -> Future[T]:
+        return next(self._futures)
+
+    def __aiter__(self) -> AsyncIterator[T]:
+        return self
+
+    def __anext__(self) -> Future[T]:
+        for future in self._futures:
+            return future
+        raise StopAsyncIteration

@@ -1,0 +1,48 @@
+"""Pickles what is more than plain data. Classes and functions go by value unless the receiver can import them."""
+
+import io
+import sys
+import types
+from os.path import realpath
+from typing import Any
+
+import cloudpickle
+
+from . import _tensors
+
+_judged_modules = {"__main__"}
+
+
+def _is_importable(package: str) -> bool:
+    """False for a module that was loaded from a path of its own, as test modules can be."""
+    for finder in sys.meta_path:
+        spec = finder.find_spec(package, None) if hasattr(finder, "find_spec") else None
+        if spec is not None:
+            loaded = getattr(sys.modules.get(package), "__file__", None)
+            return not (spec.has_location and spec.origin and loaded) or realpath(spec.origin) == realpath(loaded)
+    return False
+
+
+def _judge(name: str) -> None:
+    module = sys.modules.get(name)
+    is_source = str(getattr(module, "__file__", "")).endswith(".py")
+    if is_source and not _is_importable(name.partition(".")[0]):
+        cloudpickle.register_pickle_by_value(module)
+    _judged_modules.add(name)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | types.FunctionType):
+            name = getattr(value, "__module__", None)
+            if isinstance(name, str) and name not in _judged_modules:
+                _judge(name)
+        elif _tensors.is_tensor(value):
+            return _tensors.reduce(value)
+        return super().reducer_override(value)
+
+
+def dumps(value: object) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, protocol=5).dump(value)
+    return file.getvalue()

@@ -1,0 +1,109 @@
+"""Actors in other processes.
+
+class Counter(Actor):
+    @endpoint
+    def rank(self):
+        return current_rank().rank
+
+procs = await proc_mesh(gpus=2)
+counters = await procs.spawn("counter", Counter)
+assert (await counters.rank.call()).values() == [0, 1]
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+from . import _context, _native
+from ._meshes import ENDPOINT_MARK, ActorMesh, ProcMesh, Stream, search_path
+from ._native import Endpoint, Future
+from ._shape import Point, ValueMesh, checked_sizes
+from .errors import ActorError
+
+__all__ = [
+    "Actor",
+    "ActorError",
+    "ActorMesh",
+    "Endpoint",
+    "Future",
+    "Point",
+    "ProcMesh",
+    "Stream",
+    "ValueMesh",
+    "current_actor_name",
+    "current_rank",
+    "current_size",
+    "endpoint",
+    "join",
+    "proc_mesh",
+    "serve",
+    "stats",
+    "this_proc",
+]
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class Actor:
+    """The base class of actors. Each instance lives on a thread of its own, and is reached through its endpoints."""
+
+
+def endpoint(method: Method) -> Method:
+    """Lets other procs call this method, which may be `def` or `async def`."""
+    if not callable(method):
+        raise TypeError(f"@endpoint goes on a method, and takes no arguments; it got {method!r}")
+    setattr(method, ENDPOINT_MARK, True)
+    return method
+
+
+def proc_mesh(*, env: Mapping[str, str] | None = None, **dimensions: int) -> Future[ProcMesh]:
+    """Starts a process on this host for each point of the dimensions, such as `gpus=2`. No real GPU is needed.
+
+    They have this process's environment, changed by `env`, and never outlive it.
+    """
+    sizes = checked_sizes(dimensions)
+    environment = {**(env or {}), "ACTIX_MESH_SYS_PATH": os.pathsep.join(search_path())}
+    return _native.spawn_procs(list(sizes.items()), environment)._then(partial(ProcMesh, sizes))
+
+
+def this_proc() -> ProcMesh:
+    """This process as a mesh of one, to spawn actors beside the caller."""
+    return ProcMesh(checked_sizes({}), [_native.own_proc_id()])
+
+
+def join() -> Future[ProcMesh]:
+    """Joins the ranks that torchrun, mpirun or srun started, for a mesh of them all. Call it first, on every rank."""
+
+    def world(joined: tuple[list[tuple[str, int]], list[str], int]) -> ProcMesh:
+        dimensions, ids, rank = joined
+        sizes = checked_sizes(dict(dimensions))
+        _context.outside.point = Point(sizes, rank)
+        return ProcMesh(sizes, ids)
+
+    return _native.join()._then(world)
+
+
+def serve(leader: ProcMesh | None = None) -> Future[None]:
+    """Ends when this proc is stopped, or any proc of `leader` ends. A rank that only hosts actors waits on it."""
+    return _native.any_ended([_native.own_proc_id(), *(leader._procs.ids() if leader else ())])
+
+
+def current_rank() -> Point:
+    """The running actor's place in its mesh. Outside actors it is this rank's place after `join`, or else rank 0."""
+    return _context.current.get().point
+
+
+def current_size() -> dict[str, int]:
+    """The size of each dimension of the mesh that `current_rank` is in."""
+    return dict(current_rank().sizes)
+
+
+def current_actor_name() -> str | None:
+    """The name that the running actor was spawned with, or None outside actors."""
+    return _context.current.get().name
+
+
+def stats() -> dict[str, int]:
+    """This proc's counters: `links`, `actors`, `children` and `undelivered`."""
+    return _native.proc_stats()

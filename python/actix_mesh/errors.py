@@ -1,0 +1,75 @@
+"""The package's exceptions. A bad argument is a plain `ValueError` or `TypeError`."""
+
+
+class MeshError(Exception):
+    """The base of them all."""
+
+
+class DeadlineError(MeshError, TimeoutError):
+    """A timeout passed."""
+
+
+class ForkError(MeshError, RuntimeError):
+    """A forked process used something that belongs to its parent's proc."""
+
+
+class SpawnError(MeshError):
+    """Procs or actors could not be started, or a launcher's ranks could not meet."""
+
+
+class DeliveryError(MeshError):
+    """A message got no reply, most often because its actor or its proc is gone."""
+
+    def __init__(self, message: str, undelivered: bool = False) -> None:
+        super().__init__(message)
+        self.undelivered = undelivered
+        """True if the endpoint has not run and never will. Otherwise that is unknown."""
+
+
+class ActorError(MeshError):
+    """An endpoint or a constructor raised. After an endpoint's exception, the actor lives on."""
+
+    def __init__(self, place: str, type_name: str, message: str, remote_traceback: str, pickled: bytes) -> None:
+        super().__init__(place, type_name, message, remote_traceback, pickled)
+        self.type_name = type_name
+        self.message = message
+        self.remote_traceback = remote_traceback
+        self._place = place
+        self._pickled = pickled
+
+    @property
+    def exception(self) -> BaseException | None:
+        """A copy of what was raised, or None if it doesn't survive pickling."""
+        import pickle
+
+        try:
+            original: BaseException = pickle.loads(self._pickled)
+        except Exception:
+            return None
+        return original
+
+    def __str__(self) -> str:
+        return f"{self._place} raised {self.type_name}: {self.message}\n\n{self.remote_traceback.rstrip()}"
+
+    def __repr__(self) -> str:
+        return f"ActorError({self.type_name}: {self.message})"
+
+
+class RdmaError(MeshError):
+    """A transfer or an exposure failed."""
+
+
+class RevokedError(RdmaError):
+    """The buffer was dropped, or the actor that exposed it has stopped."""
+
+
+class OwnerGoneError(RdmaError):
+    """The buffer's proc has ended."""
+
+
+class StaleError(RdmaError):
+    """The owner was updating the buffer during the read. Read again."""
+
+
+class AccessError(RdmaError, PermissionError):
+    """The buffer is read-only, or only its owner may do that."""

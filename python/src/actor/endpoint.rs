@@ -1,0 +1,190 @@
+//! The caller's side of Python actors.
+
+use std::sync::Arc;
+
+use actix_mesh::{ActorId, Fault, RemoteAddr, SendError};
+use bytes::Bytes;
+use futures_util::{FutureExt, StreamExt, future::join_all, stream::FuturesUnordered};
+use pyo3::{
+    exceptions::PyValueError,
+    prelude::*,
+    types::{PyDict, PyTuple},
+};
+use tokio::sync::oneshot;
+
+use super::{Call, CallError, mailbox::PythonActor};
+use crate::{
+    error::OrRaise,
+    future::Future,
+    pickle,
+    process::{background, proc},
+    procs::Procs,
+};
+
+type Addr = RemoteAddr<PythonActor>;
+
+/// The actors of one name on some procs.
+#[pyclass(frozen, module = "actix_mesh._native")]
+pub(super) struct Actors {
+    addrs: Vec<Addr>,
+    procs: Py<Procs>,
+}
+
+impl Actors {
+    fn addrs(&self, py: Python<'_>) -> PyResult<&[Addr]> {
+        self.procs.get().mesh(py).map(|_| &self.addrs[..])
+    }
+}
+
+#[pymethods]
+impl Actors {
+    #[new]
+    fn new(py: Python<'_>, procs: Py<Procs>, name: &str) -> PyResult<Self> {
+        let (mesh, proc) = (procs.get().mesh(py)?, proc(py)?);
+        Ok(Self { addrs: mesh.values().iter().map(|&id| proc.addr(ActorId::new(id, name))).collect(), procs })
+    }
+
+    fn stop(&self, py: Python<'_>) -> PyResult<Future> {
+        Ok(Future::after(join_all(self.addrs(py)?.iter().map(Addr::stop))))
+    }
+}
+
+/// One endpoint of every actor of a mesh.
+#[pyclass(frozen, module = "actix_mesh.actor")]
+pub(super) struct Endpoint {
+    actors: Py<Actors>,
+    name: Arc<str>,
+    /// Makes a value mesh of a list of results.
+    lay_out: Py<PyAny>,
+}
+
+impl Endpoint {
+    fn message(
+        &self,
+        args: &Bound<'_, PyTuple>,
+        kwargs: Option<&Bound<'_, PyDict>>,
+        wants_reply: bool,
+    ) -> PyResult<Call> {
+        let arguments = pickle::dumps((args, kwargs).into_pyobject(args.py())?.as_any())?;
+        Ok(Call { endpoint: self.name.clone(), arguments, wants_reply })
+    }
+
+    fn addrs(&self, py: Python<'_>) -> PyResult<&[Addr]> {
+        self.actors.get().addrs(py)
+    }
+
+    fn failed(&self) -> impl Fn(SendError) -> CallError + use<> {
+        let name = self.name.clone();
+        move |error| CallError::Send(error, name.clone())
+    }
+
+    fn request(&self, addr: &Addr, call: Call) -> impl std::future::Future<Output = Result<Bytes, CallError>> + use<> {
+        let failed = self.failed();
+        addr.send(call).map(move |reply| reply.map_err(failed)?.map_err(CallError::Raised))
+    }
+}
+
+fn unpickle(py: Python<'_>, result: Bytes) -> PyResult<Py<PyAny>> {
+    pickle::loads(py, &result).map(Bound::unbind)
+}
+
+#[pymethods]
+impl Endpoint {
+    #[new]
+    fn new(actors: Py<Actors>, name: &str, lay_out: Py<PyAny>) -> Self {
+        Self { actors, name: name.into(), lay_out }
+    }
+
+    /// Calls the only actor of a mesh of one.
+    #[pyo3(signature = (*args, **kwargs))]
+    fn call_one(&self, args: &Bound<'_, PyTuple>, kwargs: Option<&Bound<'_, PyDict>>) -> PyResult<Future> {
+        match self.addrs(args.py())? {
+            [addr] => Ok(Future::watch(self.request(addr, self.message(args, kwargs, true)?), unpickle)),
+            many => Err(PyValueError::new_err(format!(
+                "call_one needs a mesh of one actor, but this has {}; slice it, or use call or choose",
+                many.len()
+            ))),
+        }
+    }
+
+    /// Calls one actor, picked at random.
+    #[pyo3(signature = (*args, **kwargs))]
+    fn choose(&self, args: &Bound<'_, PyTuple>, kwargs: Option<&Bound<'_, PyDict>>) -> PyResult<Future> {
+        let addrs = self.addrs(args.py())?;
+        let request = self.request(&addrs[fastrand::usize(..addrs.len())], self.message(args, kwargs, true)?);
+        Ok(Future::watch(request, unpickle))
+    }
+
+    /// Calls every actor, for a value mesh. It fails as soon as one does, while the other calls go on.
+    #[pyo3(signature = (*args, **kwargs))]
+    fn call(&self, py: Python<'_>, args: &Bound<'_, PyTuple>, kwargs: Option<&Bound<'_, PyDict>>) -> PyResult<Future> {
+        let (addrs, call, lay_out) = (self.addrs(py)?, self.message(args, kwargs, true)?, self.lay_out.clone_ref(py));
+        let ranked = |(rank, addr)| self.request(addr, call.clone()).map(move |result| (rank, result));
+        let mut requests: FuturesUnordered<_> = addrs.iter().enumerate().map(ranked).collect();
+        let background = (addrs.len() > 1).then(|| background(py));
+        let gathered = async move {
+            let mut results = vec![Bytes::new(); requests.len()];
+            while let Some((rank, result)) = requests.next().await {
+                match result {
+                    Ok(result) => results[rank] = result,
+                    Err(error) => {
+                        // Dropping the others would withdraw them.
+                        background.map(|background| background.spawn(requests.count()));
+                        return Err(error);
+                    }
+                }
+            }
+            Ok(results)
+        };
+        Ok(Future::watch(gathered, move |py, results| {
+            lay_out.call1(py, (results.into_iter().map(|result| unpickle(py, result)).collect::<PyResult<Vec<_>>>()?,))
+        }))
+    }
+
+    /// Calls every actor, for their results in the order in which they come.
+    #[pyo3(signature = (*args, **kwargs))]
+    fn stream(
+        &self,
+        py: Python<'_>,
+        args: &Bound<'_, PyTuple>,
+        kwargs: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Py<PyAny>> {
+        let (addrs, call) = (self.addrs(py)?, self.message(args, kwargs, true)?);
+        let mut requests: FuturesUnordered<_> = addrs.iter().map(|addr| self.request(addr, call.clone())).collect();
+        let (senders, receivers): (Vec<_>, Vec<_>) = addrs.iter().map(|_| oneshot::channel()).unzip();
+        background(py).spawn(async move {
+            for sender in senders {
+                let _unwanted = requests.next().await.map(|result| sender.send(result));
+            }
+        });
+        let watch = |result: oneshot::Receiver<_>| {
+            Future::watch(
+                result.map(|sent| sent.unwrap_or_else(|lost| Err(CallError::Refused(format!("{lost}"))))),
+                unpickle,
+            )
+        };
+        let futures: Vec<_> = receivers.into_iter().map(watch).collect();
+        Ok(py.import("actix_mesh._meshes")?.call_method1("Stream", (futures,))?.unbind())
+    }
+
+    /// Sends to every actor, and wants no result. It raises for an actor that is known to be gone.
+    ///
+    /// If an actor is far behind, it waits for room. In an actor, where waiting could deadlock, it raises instead.
+    #[pyo3(signature = (*args, **kwargs))]
+    fn broadcast(&self, py: Python<'_>, args: &Bound<'_, PyTuple>, kwargs: Option<&Bound<'_, PyDict>>) -> PyResult<()> {
+        let (addrs, call) = (self.addrs(py)?, self.message(args, kwargs, false)?);
+        let send = |addr: &Addr| match addr.try_send(call.clone()) {
+            Err(error) if *error.fault() == Fault::Full && !super::mailbox::is_open() => {
+                let failed = self.failed();
+                let room = addr.post(call.clone()).map(|room| room.map_err(failed));
+                Future::watch(room, |py, ()| Ok(py.None())).get(py, None).map(drop)
+            }
+            sent => sent.map_err(self.failed()).or_raise(py),
+        };
+        addrs.iter().map(send).fold(Ok(()), Result::and)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<endpoint {} of {} actors>", self.name, self.actors.get().addrs.len())
+    }
+}

@@ -1,0 +1,137 @@
+//! The state of an operation that Python has yet to see the end of.
+
+use std::{
+    sync::{Arc, OnceLock},
+    task::{Context, Poll, Wake, Waker},
+};
+
+use actix_mesh::plugin::Birthplace;
+use futures_util::{FutureExt, future::BoxFuture};
+use parking_lot::Mutex;
+use pyo3::{exceptions::asyncio::CancelledError, prelude::*};
+
+use super::signal::Signal;
+use crate::{error::forked, process::background};
+
+pub(super) type Outcome = PyResult<Py<PyAny>>;
+
+/// What a Rust future ended with, on its way to a thread that has the GIL.
+pub(super) trait Ending: Send {
+    fn into_python(self: Box<Self>, py: Python<'_>) -> Outcome;
+
+    /// Nobody is left to see it.
+    fn abandon(self: Box<Self>);
+}
+
+struct Then(Box<dyn Ending>, Py<PyAny>);
+
+impl Ending for Then {
+    fn into_python(self: Box<Self>, py: Python<'_>) -> Outcome {
+        self.1.call1(py, (self.0.into_python(py)?,))
+    }
+
+    fn abandon(self: Box<Self>) {
+        self.0.abandon();
+    }
+}
+
+pub(super) struct Running {
+    pub future: BoxFuture<'static, Box<dyn Ending>>,
+    /// Asks the future to end early. Without it, dropping the future is what cancels.
+    pub stop: Option<Box<dyn FnOnce() + Send>>,
+    pub cancelled: bool,
+}
+
+pub(super) struct Work {
+    /// Empty from the future's end on, which is a moment before there is an outcome.
+    pub running: Mutex<Option<Running>>,
+    outcome: OnceLock<Outcome>,
+    pub signal: Arc<Signal>,
+    birthplace: Birthplace,
+}
+
+impl Work {
+    pub fn new(future: BoxFuture<'static, Box<dyn Ending>>) -> Self {
+        Self {
+            running: Mutex::new(Some(Running { future, stop: None, cancelled: false })),
+            outcome: OnceLock::new(),
+            signal: Arc::default(),
+            birthplace: Birthplace::here(),
+        }
+    }
+
+    pub fn then(&self, function: Py<PyAny>) {
+        let mut running = self.running.lock();
+        *running = running.take().map(|Running { future, stop, cancelled }| {
+            let future = future.map(|ending| Box::new(Then(ending, function)) as _).boxed();
+            Running { future, stop, cancelled }
+        });
+    }
+
+    pub fn poll(&self, py: Python<'_>) -> PyResult<Option<&Outcome>> {
+        if let Some(outcome) = self.outcome.get() {
+            return Ok(Some(outcome));
+        }
+        if self.birthplace.is_forked() {
+            return Err(forked(py));
+        }
+        let mut guard = self.running.lock();
+        let Some(running) = guard.as_mut() else { return Ok(None) };
+        let waker = Waker::from(self.signal.clone());
+        let Poll::Ready(ending) = running.future.as_mut().poll(&mut Context::from_waker(&waker)) else {
+            return Ok(None);
+        };
+        let (cancelled, ended) = (running.cancelled, guard.take());
+        // From here on Python code can run, and let another thread in.
+        drop(guard);
+        drop(ended);
+        let outcome = ending.into_python(py);
+        Ok(Some(self.settle(if cancelled { Err(CancelledError::new_err(())) } else { outcome })))
+    }
+
+    fn settle(&self, outcome: Outcome) -> &Outcome {
+        let outcome = self.outcome.get_or_init(|| outcome);
+        self.signal.wake_by_ref();
+        outcome
+    }
+
+    /// False if it has ended already.
+    pub fn cancel(&self, py: Python<'_>) -> PyResult<bool> {
+        if self.poll(py)?.is_some() {
+            return Ok(false);
+        }
+        let mut guard = self.running.lock();
+        let Some(running) = guard.as_mut() else { return Ok(false) };
+        if std::mem::replace(&mut running.cancelled, true) {
+            return Ok(true);
+        }
+        if let Some(stop) = running.stop.take() {
+            drop(guard);
+            stop();
+            self.poll(py)?;
+        } else {
+            let unwanted = guard.take();
+            drop(guard);
+            drop(unwanted);
+            self.settle(Err(CancelledError::new_err(())));
+        }
+        Ok(true)
+    }
+}
+
+impl Drop for Work {
+    /// An operation goes on when its future is dropped.
+    fn drop(&mut self) {
+        let Some(Running { future, cancelled, .. }) = self.running.get_mut().take() else { return };
+        if self.birthplace.is_forked() {
+            return std::mem::forget(future);
+        }
+        let finish = async move {
+            let ending = future.await;
+            if !cancelled {
+                ending.abandon();
+            }
+        };
+        Python::try_attach(|py| drop(background(py).spawn(finish)));
+    }
+}

@@ -1,0 +1,55 @@
+//! `alloc`: the engine's own memory, lent to Python and recognised again under any view.
+#![allow(unsafe_code)]
+
+use std::{collections::BTreeMap, ffi::c_int};
+
+use actix_rdma::Region;
+use parking_lot::Mutex;
+use pyo3::{exceptions::PyValueError, ffi, prelude::*, types::PyMemoryView};
+
+use crate::{error::OrRaise, rdma::client};
+
+/// By address. An op on a slice of one of these regions shares its registrations.
+static LIVE: Mutex<BTreeMap<usize, Region>> = Mutex::new(BTreeMap::new());
+
+pub(super) fn find(start: usize, len: usize) -> Option<Region> {
+    let live = LIVE.lock();
+    let (base, region) = live.range(..=start).next_back()?;
+    let offset = start - base;
+    (offset.checked_add(len)? <= region.len()).then(|| region.slice(offset..offset + len).ok())?
+}
+
+#[pyclass(frozen, module = "actix_mesh._native")]
+struct Allocation(Region);
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        LIVE.lock().remove(&self.0.as_ptr().addr());
+    }
+}
+
+#[pymethods]
+impl Allocation {
+    unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
+        let region = &this.get().0;
+        // SAFETY: Python gives a view to fill. The view holds this object, and so the region.
+        match unsafe {
+            ffi::PyBuffer_FillInfo(view, this.as_ptr(), region.as_ptr().cast(), region.len() as isize, 0, flags)
+        } {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(this.py())),
+        }
+    }
+}
+
+/// Zeroed, writable memory that procs on this host can map, which is the fastest path.
+///
+/// View it with `numpy.frombuffer` or `torch.frombuffer`. It is freed with its last view and exposure.
+#[pyfunction]
+pub(super) fn alloc(py: Python<'_>, nbytes: isize) -> PyResult<Bound<'_, PyMemoryView>> {
+    let len = usize::try_from(nbytes).map_err(|_| PyValueError::new_err(format!("can't allocate {nbytes} bytes")))?;
+    let rdma = client(py)?;
+    let region = Region::from(py.detach(|| rdma.alloc(len)).or_raise(py)?);
+    LIVE.lock().insert(region.as_ptr().addr(), region.clone());
+    PyMemoryView::from(Bound::new(py, Allocation(region))?.as_any())
+}

@@ -1,0 +1,190 @@
+//! Python objects as local memory, with no copy: the buffer protocol, torch tensors and DLPack.
+
+mod allocation;
+mod buffer;
+mod dlpack;
+mod strided;
+
+use std::borrow::Cow;
+
+use actix_rdma::Region;
+use pyo3::{
+    exceptions::{PyTypeError, PyValueError},
+    intern,
+    prelude::*,
+    sync::PyOnceLock,
+};
+use smallvec::SmallVec;
+
+pub(crate) use self::strided::Staged;
+use crate::error::OrRaise;
+
+/// How an array's elements lie in memory.
+#[derive(Clone)]
+pub(crate) struct Layout {
+    /// As torch and numpy name it, such as `bfloat16`. It is `void` for any that they don't share.
+    #[allow(dead_code, reason = "plain transfers move bytes; it is for the layers above them")]
+    pub dtype: Cow<'static, str>,
+    pub item_size: usize,
+    pub shape: SmallVec<[usize; 4]>,
+    /// In bytes.
+    pub strides: SmallVec<[isize; 4]>,
+}
+
+impl Layout {
+    /// `strides` of `None` means row-major, with no gaps.
+    fn new(
+        dtype: Cow<'static, str>,
+        item_size: usize,
+        shape: SmallVec<[usize; 4]>,
+        strides: Option<SmallVec<[isize; 4]>>,
+    ) -> Self {
+        let dense =
+            || (1..=shape.len()).map(|dim| (shape[dim..].iter().product::<usize>() * item_size) as isize).collect();
+        Self { dtype, item_size, strides: strides.unwrap_or_else(dense), shape }
+    }
+
+    /// The size of the elements together.
+    pub fn nbytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.item_size
+    }
+
+    /// The longest run of bytes that is in row-major order, and the number of dimensions that lie outside it.
+    fn run(&self) -> (usize, usize) {
+        let (mut run, mut outer) = (self.item_size, self.shape.len());
+        while outer > 0 && (self.shape[outer - 1] == 1 || self.strides[outer - 1] == run as isize) {
+            outer -= 1;
+            run *= self.shape[outer];
+        }
+        (run, outer)
+    }
+
+    pub fn is_contiguous(&self) -> bool {
+        self.run().1 == 0 || self.nbytes() == 0
+    }
+
+    /// The bytes before the first element, and all that the elements reach over.
+    fn reach(&self) -> (usize, usize) {
+        if self.nbytes() == 0 {
+            return (0, 0);
+        }
+        let steps = || self.shape.iter().zip(&self.strides).map(|(size, stride)| (*size as isize - 1) * stride);
+        let before = steps().filter(|step| *step < 0).map(isize::unsigned_abs).sum();
+        (before, steps().map(isize::unsigned_abs).sum::<usize>() + self.item_size)
+    }
+}
+
+/// What an object says of its memory.
+struct Found {
+    first_element: usize,
+    writable: bool,
+    layout: Layout,
+    /// The CUDA device, for memory that is on one.
+    device: Option<u32>,
+}
+
+/// An object's memory. It stays valid, and can't be resized, while any clone of its regions lives.
+///
+/// A region that is dropped without the GIL lets go of the object at Python's next call into this module.
+#[derive(Clone)]
+pub(crate) struct Local {
+    /// All that the elements reach over, with any gaps.
+    pub span: Region,
+    /// Where in it the first element is.
+    pub first: usize,
+    pub writable: bool,
+    pub layout: Layout,
+}
+
+impl Local {
+    pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let py = object.py();
+        if let Some((found, lease)) = buffer::lease(object)? {
+            return Self::new(py, found, || Ok(Py::new(py, lease)?.into_any()));
+        }
+        let (found, keep_alive) = match torch_tensor(object)? {
+            Some(tensor) => tensor,
+            None if object.hasattr(intern!(py, "__dlpack__"))? => dlpack::export(object)?,
+            None => {
+                let kind = object.get_type().name()?;
+                let good = "a tensor, an array, or anything else with the buffer protocol or DLPack";
+                return Err(PyTypeError::new_err(format!("a {kind} is not memory; give {good}")));
+            }
+        };
+        Self::new(py, found, || Ok(keep_alive))
+    }
+
+    fn new(py: Python<'_>, found: Found, keep_alive: impl FnOnce() -> PyResult<Py<PyAny>>) -> PyResult<Self> {
+        let Found { first_element, writable, layout, device } = found;
+        if let Some(device) = device {
+            let reason = format!("the memory is on cuda:{device}, which this build can't reach; use .cpu()");
+            return Err(crate::error::exception(py, "RdmaError", reason));
+        }
+        let (first, len) = layout.reach();
+        let start = first_element.wrapping_sub(first);
+        let span = match allocation::find(start, len) {
+            Some(region) => region,
+            // SAFETY: the object has said that these bytes are its elements', and lends them until the keep-alive is
+            // dropped. `Py` may be dropped on any thread. Python memory is never behind a Rust reference.
+            #[allow(unsafe_code)]
+            None => unsafe { Region::from_raw(start as *mut u8, len, writable, keep_alive()?) },
+        };
+        Ok(Self { span, first, writable, layout })
+    }
+
+    /// [`Self::of`] for a destination.
+    pub fn writable(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let read_only = "the destination is read-only; give writable memory, such as a bytearray or a copy";
+        Some(Self::of(object)?).filter(|local| local.writable).ok_or_else(|| PyValueError::new_err(read_only))
+    }
+
+    /// The elements in row-major order, as one region. Strided ones need a stand-in, for their first `len` bytes.
+    pub fn dense(self, py: Python<'_>, len: usize) -> PyResult<(Region, Option<Staged>)> {
+        if self.layout.is_contiguous() {
+            return Ok((self.span, None));
+        }
+        let staging = Region::from(crate::rdma::client(py)?.alloc(len.min(self.layout.nbytes())).or_raise(py)?);
+        Ok((staging.clone(), Some(Staged::new(self, staging))))
+    }
+
+    /// The elements in row-major order, as a source: strided ones are copied now.
+    pub fn gathered(self, py: Python<'_>) -> PyResult<Region> {
+        let (region, staged) = self.dense(py, usize::MAX)?;
+        if let Some(staged) = &staged {
+            py.detach(|| staged.gather());
+        }
+        Ok(region)
+    }
+}
+
+/// Torch's own DLPack export refuses Parameters, and doesn't keep a storage from being resized.
+fn torch_tensor(object: &Bound<'_, PyAny>) -> PyResult<Option<(Found, Py<PyAny>)>> {
+    static BORROW: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    type Borrowed = (usize, bool, String, usize, Vec<usize>, Vec<isize>, Option<u32>, Py<PyAny>);
+    let borrowed = BORROW.import(object.py(), "actix_mesh._tensors", "borrow")?.call1((object,))?;
+    let Some(borrowed) = borrowed.extract::<Option<Borrowed>>()? else { return Ok(None) };
+    let (first_element, writable, dtype, item_size, shape, strides, device, keep_alive) = borrowed;
+    let strides = strides.iter().map(|stride| stride * item_size as isize).collect();
+    let layout = Layout::new(dtype.into(), item_size, shape.into(), Some(strides));
+    Ok(Some((Found { first_element, writable, layout, device }, keep_alive)))
+}
+
+/// The name that torch and numpy share for a kind of number and its size in bytes.
+fn dtype_name(kind: u8, size: usize) -> &'static str {
+    let sized = |names: [&'static str; 5]| {
+        names.get(size.trailing_zeros() as usize).filter(|_| size.is_power_of_two()).copied()
+    };
+    let name = match kind {
+        b'i' => sized(["int8", "int16", "int32", "int64", "void"]),
+        b'u' => sized(["uint8", "uint16", "uint32", "uint64", "void"]),
+        b'f' => sized(["void", "float16", "float32", "float64", "void"]),
+        b'c' => sized(["void", "void", "complex32", "complex64", "complex128"]),
+        b'b' => Some("bool"),
+        _ => None,
+    };
+    name.unwrap_or("void")
+}
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(allocation::alloc, module)?)
+}

@@ -1,0 +1,100 @@
+"""Awaiting, blocking, timing out and cancelling."""
+
+import asyncio
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from helpers import PATIENCE, on, pid_of, suspended
+
+from actix_mesh.errors import MeshError
+
+
+@pytest.fixture
+def worker(procs, spawn):
+    return spawn(procs.slice(gpus=0))
+
+
+def square(_, number):
+    return number * number
+
+
+async def test_a_future_can_be_awaited_gathered_and_blocked_on_inside_a_loop(worker):
+    futures = [worker.run.call_one(square, number) for number in range(200)]
+    assert futures[3].get(PATIENCE) == await futures[3] == await asyncio.create_task(futures[3]) == 9
+    assert await asyncio.gather(*futures) == [number * number for number in range(200)]
+    assert await asyncio.wait_for(worker.run.call_one(lambda _: (1, 2)), PATIENCE) == (1, 2)
+
+
+def test_threads_and_loops_can_share_one_future(worker):
+    with ThreadPoolExecutor(8) as pool:
+        with suspended(pid_of(worker)):
+            future = worker.run.call_one(lambda _: [os.urandom(8)])
+
+            async def wait():
+                return await future
+
+            waits = [pool.submit(future.get) for _ in range(4)] + [pool.submit(asyncio.run, wait()) for _ in range(4)]
+        assert all(wait.result(PATIENCE) is future.get() for wait in waits)
+
+
+def test_a_get_that_times_out_cancels_nothing(worker):
+    with suspended(pid_of(worker)):
+        future = worker.run.call_one(square, 5)
+        with pytest.raises(TimeoutError) as caught:
+            future.get(timeout=0.01)
+        assert isinstance(caught.value, MeshError) and not future.done()
+    assert future.get(float("inf")) == 25 and future.done() and not future.cancel()
+    for bad in (-1, float("nan")):
+        with pytest.raises(ValueError, match="timeout"):
+            future.get(bad)
+
+
+def test_waiting_releases_the_gil_and_yields_to_ctrl_c(worker):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with suspended(pid_of(worker)):
+        future = worker.run.call_one(square, 6)
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+            future.get()
+    signal.signal(signal.SIGINT, before)
+    assert future.get(PATIENCE) == 36
+
+
+async def test_cancelling_withdraws_a_call_that_has_not_started(procs, spawn, worker, tmp_path):
+    os.mkfifo(gate := tmp_path / "gate")
+    busy = worker.run.call_one(lambda _: gate.read_text())
+    unwanted = worker.run.call_one(lambda self: setattr(self, "ran", True))
+    task = asyncio.ensure_future(unwanted)
+    task.cancel()  # before the task's first step
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    with pytest.raises(asyncio.CancelledError):
+        unwanted.get()
+    spawn(procs.slice(gpus=0))  # a round trip on the same link, behind the withdrawal
+    gate.write_text("go")
+    assert await busy == "go"
+    assert not on(worker, lambda self: hasattr(self, "ran"))
+
+
+async def test_awaits_that_end_at_once_do_not_starve_the_loop(worker):
+    ended, ticked = worker.run.call_one(square, 2), []
+    await ended
+    asyncio.get_running_loop().call_soon(ticked.append, True)
+    for _ in range(100):
+        await ended
+    assert ticked
+
+
+def test_loops_leave_no_descriptors_behind(worker):
+    async def wait():
+        with suspended(pid):
+            task = asyncio.ensure_future(worker.run.call_one(square, 3))
+            await asyncio.sleep(0.001)
+        return await task
+
+    pid, before = pid_of(worker), len(os.listdir("/proc/self/fd"))
+    assert [asyncio.run(wait()) for _ in range(40)] == [9] * 40
+    assert len(os.listdir("/proc/self/fd")) < before + 20

@@ -1,0 +1,172 @@
+"""Scripts as users run them: their start, their exit, forks and launchers."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+from helpers import PATIENCE, is_gone, run_python, until, write_script
+
+PRELUDE = """
+    import os, sys, threading, time
+    from actix_mesh.actor import *
+    from actix_mesh.errors import *
+    from actix_mesh.rdma import *
+
+    class Worker(Actor):
+        @endpoint
+        def run(self, function):
+            return function(self)
+"""
+
+
+def script(folder, source):
+    return write_script(folder, PRELUDE + source)
+
+
+def test_a_script_needs_no_guard_and_brings_in_nothing_heavy(tmp_path):
+    (tmp_path / "neighbour.py").write_text("def triple(x): return 3 * x\n")
+    source = """
+    from neighbour import triple
+    print("top level")
+    workers = proc_mesh(gpus=2).get().spawn("worker", Worker).get()
+    heavy = lambda _: sorted({"asyncio", "numpy", "torch"} & set(sys.modules))
+    buffer = workers.slice(gpus=0).run.call_one(lambda _: RDMABuffer(b"bytes")).get()
+    buffer.read_into(local := bytearray(5)).get()
+    print(workers.run.call(heavy).get().values(), heavy(None), local, workers.run.choose(lambda _: triple(2)).get())
+    workers.run.broadcast(lambda _: print("from", current_rank().rank))
+    workers.slice(gpus=0).run.broadcast(lambda _: 1 / 0)
+    """
+    ended = run_python(script(tmp_path, source), cwd="/")
+    assert sorted(ended.stdout.splitlines()) == [
+        "[[], []] [] bytearray(b'bytes') 6",
+        "[hosts=0, gpus=0] from 0",
+        "[hosts=0, gpus=1] from 1",
+        "top level",
+    ]
+    assert "in a broadcast" in ended.stderr and "ZeroDivisionError" in ended.stderr
+
+
+def test_importing_starts_nothing():
+    check = "assert len(os.listdir('/proc/self/task')) == 1 and not {'asyncio', 'cloudpickle'} & set(sys.modules)"
+    run_python("-c", f"import os, sys, actix_mesh.actor, actix_mesh.rdma; {check}")
+
+
+def test_exit_is_clean_whatever_is_still_running(tmp_path):
+    source = """
+    procs = proc_mesh(gpus=1).get()
+    stuck, tidy = (procs.spawn(name, Worker).get() for name in ("stuck", "tidy"))
+    local = this_proc().spawn("local", Worker).get()
+    def leave_a_thread(self):
+        threading.Thread(target=threading.Event().wait, daemon=False).start()
+        return os.getpid(), RDMABuffer(bytearray(1 << 20))
+    pid, buffer = tidy.run.call_one(leave_a_thread).get()
+    print(pid)
+    never = stuck.run.call_one(lambda _: threading.Event().wait())
+    local.run.broadcast(lambda _: [time.sleep(0) for _ in iter(int, 1)])
+    def keep_busy(work):
+        while True:
+            try:
+                work().get()
+            except MeshError:
+                pass
+    for work in (lambda: never, lambda: buffer.read_into(bytearray(1 << 20))):
+        threading.Thread(target=keep_busy, args=(work,), daemon=True).start()
+    sys.exit(3)
+    """
+    ended = run_python(script(tmp_path, source), status=3, env={"ACTIX_MESH_STOP_TIMEOUT": "1s"})
+    assert is_gone(int(ended.stdout)) and "Traceback" not in ended.stderr and "panicked" not in ended.stderr
+
+
+def test_a_stopped_proc_cleans_up_as_a_script_would(tmp_path):
+    source = """
+    def keep_a_file(self):
+        import atexit
+        atexit.register(print, "at exit")
+        self.file = open("unflushed.txt", "w")
+        self.file.write("kept")
+    with proc_mesh(gpus=1).get() as procs:
+        procs.spawn("worker", Worker).get().run.call(keep_a_file).get()
+    """
+    ended = run_python(script(tmp_path, source), cwd=tmp_path, env={"ACTIX_MESH_STOP_TIMEOUT": "1min"})
+    assert "at exit" in ended.stdout and (tmp_path / "unflushed.txt").read_text() == "kept"
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_procs_never_outlive_their_script(tmp_path, ending):
+    source = """
+    import signal
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    workers = proc_mesh(gpus=2).get().spawn("worker", Worker).get()
+    print(workers.run.call(lambda _: os.getpid()).get().values(), flush=True)
+    serve().get()
+    """
+    with subprocess.Popen([sys.executable, script(tmp_path, source)], stdout=subprocess.PIPE) as process:
+        pids = json.loads(process.stdout.readline())
+        process.send_signal(ending)
+        assert process.wait(PATIENCE) == -ending
+    until(lambda: all(map(is_gone, pids)))
+
+
+def test_a_fork_cannot_use_the_mesh_and_does_not_harm_it(tmp_path):
+    source = """
+    procs = proc_mesh(gpus=1).get()
+    worker = procs.spawn("worker", Worker).get()
+    theirs, ours = worker.run.call_one(lambda _: RDMABuffer(b"theirs")).get(), RDMABuffer(bytearray(b"ours"))
+    pending, action = worker.run.call_one(lambda _: 7), RDMAAction().read_remote(bytearray(6), theirs)
+    if (child := os.fork()) == 0:
+        uses = [lambda: worker.run.call_one(print), lambda: worker.run.broadcast(print), procs.stop, worker.stop]
+        uses += [lambda: procs.spawn("late", Worker), lambda: theirs.read_into(bytearray(6)), ours.drop]
+        for use in [*uses, pending.get, action.submit, lambda: worker.slice(gpus=0)]:
+            try:
+                use()
+                sys.exit(f"{use} didn't raise")
+            except ForkError:
+                pass
+        del ours, pending
+        assert proc_mesh().get().spawn("own", Worker).get().run.call_one(lambda _: 8).get() == 8
+        sys.exit(0)
+    assert os.waitpid(child, 0)[1] == 0 and pending.get() == 7
+    action.submit().get()
+    def read(_):
+        ours.read_into(local := bytearray(4)).get()
+        return local
+    assert worker.run.call_one(read).get() == b"ours"
+    """
+    run_python(script(tmp_path, source))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cure"), [("ACTIX_RDMA_TRANSPORTS", "pigeon", "shm"), ("ACTIX_MESH_LOG", "loud", "debug")]
+)
+def test_a_bad_setting_is_a_value_error_that_lists_the_good_ones(name, value, cure):
+    ended = run_python("-c", "from actix_mesh.actor import *; proc_mesh(gpus=1)", env={name: value}, status=1)
+    assert f"ValueError: {name}" in ended.stderr and cure in ended.stderr
+
+
+JOINING = """
+    assert is_available()
+    world = join().get()
+    if current_rank().rank == 0:
+        workers = world.spawn("worker", Worker).get()
+        buffers = workers.run.call(lambda _: RDMABuffer(os.environ["RANK"].encode())).get()
+        for point, buffer in buffers:
+            buffer.read_into(local := bytearray(1)).get()
+            print(dict(point), local.decode())
+    else:
+        serve(world.slice(hosts=0, gpus=0)).get()
+"""
+JOINED = ["{'hosts': 0, 'gpus': 0} 0", "{'hosts': 0, 'gpus': 1} 1"]
+
+
+def test_ranks_that_torchrun_started_join(tmp_path):
+    pytest.importorskip("torch")
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    assert run_python(*launcher, script(tmp_path, JOINING)).stdout.splitlines() == JOINED
+
+
+def test_joining_comes_first_and_needs_a_launcher(tmp_path):
+    assert "no launcher found" in run_python(script(tmp_path, "    join().get()"), status=1).stderr
+    assert "before any other use" in run_python(script(tmp_path, "    this_proc(); join()"), status=1).stderr
