@@ -1,6 +1,9 @@
 //! Random contents, and the kinds of memory that hold them.
 
-use actix_rdma::{RdmaClient, Region};
+use actix_rdma::{
+    RdmaClient, Region,
+    cuda::{DeviceBuffer, cudarc::driver::CudaContext},
+};
 use serde::{Deserialize, Serialize};
 
 const STEP: usize = 1 << 20;
@@ -39,6 +42,10 @@ pub enum Kind {
     Allocated,
     /// From the process's ordinary heap.
     Foreign,
+    /// A `DeviceBuffer` on this GPU.
+    Cuda(u32),
+    /// A cudarc slice on this GPU, which is stream-ordered memory.
+    Cudarc(usize),
 }
 
 impl Kind {
@@ -47,6 +54,14 @@ impl Kind {
         let region = match self {
             Self::Allocated => rdma.alloc(len).expect("there is memory").into(),
             Self::Foreign => Region::from(vec![0; len]),
+            Self::Cuda(gpu) => DeviceBuffer::zeroed(gpu, len).expect("there is such a GPU").into(),
+            Self::Cudarc(gpu) => {
+                let stream =
+                    CudaContext::new(gpu).and_then(|context| context.new_stream()).expect("there is such a GPU");
+                let slice = stream.alloc_zeros::<u8>(len.max(1)).expect("there is memory");
+                stream.synchronize().expect("the GPU works");
+                Region::try_from(slice).and_then(|whole| whole.slice(..len)).expect("the driver knows it")
+            }
         };
         fill(&region, seed);
         region

@@ -4,7 +4,7 @@ use std::{collections::HashMap, rc::Rc, time::Duration};
 
 use actix::prelude::*;
 use actix_mesh::{BoxError, Place, Spawnable, remote};
-use actix_rdma::{Error, Exposure, Handle, Rdma, RdmaClient, Region, Stats, Transport};
+use actix_rdma::{Error, Exposure, Handle, Path, Rdma, RdmaClient, Region, Stats, Transport};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -95,6 +95,11 @@ messages! {
     Fetch { handle: Handle, kind: Kind } -> Result<(u32, Transport), Error> = |this| {
         let reading = this.rdma.read(&handle, kind.make(&this.rdma, handle.len(), 0)).start();
         Response::fut(async { Ok(reading.await.map(|(local, done)| (checksum(&local), done.transport()))?) })
+    };
+    /// As [`Fetch`], but tells how device memory was reached.
+    FetchByPath { handle: Handle, kind: Kind } -> Result<(u32, Path), Error> = |this| {
+        let reading = this.rdma.read(&handle, kind.make(&this.rdma, handle.len(), 0)).start();
+        Response::fut(async { Ok(reading.await.map(|(local, done)| (checksum(&local), done.path()))?) })
     };
     /// Reads any handle into memory that it keeps for it, and gives the checksum if asked.
     Pull { handle: Handle, kind: Kind, check: bool } -> Option<u32> = |this| {

@@ -3,5 +3,6 @@
 #[macro_use]
 mod conformance;
 mod choice;
+mod cuda;
 mod manager;
 mod resources;

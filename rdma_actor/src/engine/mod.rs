@@ -140,6 +140,9 @@ impl Engine {
         }
         self.check_not_forked()?;
         let (pending, limit) = (Pending::on([region])?, self.context.settings.default_timeout(0));
+        if pending.is_empty() {
+            return Ok(());
+        }
         let waiting = self.context.runtime.spawn(async move { tokio::time::timeout(limit, pending.finished()).await });
         Ok(waiting.await.map_err(|_| ErrorKind::Cancelled)?.map_err(|_| ErrorKind::Timeout(limit))??)
     }

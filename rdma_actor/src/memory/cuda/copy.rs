@@ -90,6 +90,10 @@ impl Pending {
         Ok(Self(marks))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Polls, since a blocking wait could not be cancelled. It needs tokio's timers.
     pub async fn finished(self) -> Result {
         const EAGER: Duration = Duration::from_micros(200);

@@ -1,0 +1,53 @@
+//! GPU memory. All of it runs on the stand-in driver, but for `on_real_gpu`.
+#![allow(unsafe_code)]
+
+mod instances;
+mod memory;
+mod paths;
+mod streams;
+
+use std::{env, process::Command};
+
+use actix_mesh_integration::{
+    data::Kind,
+    rig::{Rig, Setup},
+};
+use actix_rdma::{ErrorKind, Transport, cuda::CudaError};
+use cuda_stand_in::StandIn;
+
+const ISOLATED: &str = "ACTIX_TEST_ISOLATED";
+
+/// True in a process that runs only this test. Elsewhere it runs the test in such a process, and is false.
+///
+/// A driver, its faults and its counters belong to the whole process, and no other test must meet them.
+fn is_isolated(failing_calls: &str) -> bool {
+    if env::var_os(ISOLATED).is_some() {
+        return true;
+    }
+    let thread = std::thread::current();
+    let arguments =
+        [thread.name().expect("a test's thread has its name"), "--exact", "--include-ignored", "--nocapture"];
+    let mut command = Command::new(env::current_exe().unwrap());
+    let ran = command.args(arguments).env(ISOLATED, "1").env("CUDA_STAND_IN_FAIL", failing_calls).output().unwrap();
+    let output = String::from_utf8_lossy(&ran.stdout) + String::from_utf8_lossy(&ran.stderr);
+    // The stand-in aborts a spawned proc that breaks a rule, perhaps after the test has stopped looking at it.
+    let is_clean = output.contains(" 1 passed") && !output.contains("CUDA stand-in:");
+    assert!(ran.status.success() && is_clean, "{}\n{output}", ran.status);
+    false
+}
+
+/// The driver of this process and of those that it spawns, in all of which `failing_calls` fail.
+fn stand_in(failing_calls: &str) -> Option<StandIn> {
+    is_isolated(failing_calls).then(StandIn::load)
+}
+
+async fn rig(transport: Transport, local: Kind, remote: Kind) -> Rig {
+    Rig::start(Setup { transport, local, remote }).await
+}
+
+fn cuda_error(error: &actix_rdma::Error) -> &CudaError {
+    match error.kind() {
+        ErrorKind::Cuda(error) => error,
+        _ => panic!("not a CUDA error: {error}"),
+    }
+}
