@@ -160,6 +160,15 @@ impl Region {
         self.span_at(0, source.len).and_then(|target| self.copy(Some(source), target, source.span()))
     }
 
+    /// Like [`copy_from`](Self::copy_from), but past the cache, which is faster when far more is copied than fits there.
+    pub fn stream_from(&self, source: &Self) -> Result<(), Error> {
+        if self.cuda().or(source.cuda()).is_some() {
+            return self.copy_from(source);
+        }
+        self.check_writable()?;
+        self.span_at(0, source.len).map(|target| target.stream_from(source.span()))
+    }
+
     /// A copy of its bytes.
     pub fn to_vec(&self) -> Result<Vec<u8>, Error> {
         let mut bytes = vec![0; self.len];
