@@ -1,0 +1,119 @@
+//! What can go wrong.
+
+use std::{path::PathBuf, time::Duration};
+
+use actix_mesh::{ActorId, Cause, SendError};
+use serde::{Deserialize, Serialize};
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// An error from the store, from weight sync, or from a checkpoint. It can travel in a reply.
+#[derive(Debug, Clone, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Nothing is stored or published under this key.
+    #[error("there is no {0:?}; check the name, and that it was put or published first")]
+    MissingKey(String),
+    /// What is under a key doesn't fit what was asked of it.
+    #[error("{key:?}: {reason}")]
+    Mismatch {
+        /// The key, or the tensor's name.
+        key: String,
+        /// What differs.
+        reason: String,
+    },
+    /// An argument or a setting makes no sense.
+    #[error("{0}")]
+    Invalid(String),
+    /// No volume has room. Nothing was changed.
+    #[error(
+        "no room for {key:?}: it takes {needed} bytes and no volume has more than {free} free; \
+         delete keys, add a volume or raise the memory limit"
+    )]
+    Full {
+        /// The first key that didn't fit.
+        key: String,
+        /// Its size in bytes.
+        needed: usize,
+        /// The most that any volume had free.
+        free: usize,
+    },
+    /// The volume that held a key is gone.
+    #[error("{key:?} was lost with the volume {volume}: {cause}; put it again")]
+    VolumeLost {
+        /// The key.
+        key: String,
+        /// The volume.
+        volume: ActorId,
+        /// How it ended.
+        cause: Cause,
+    },
+    /// A volume could not take a value in. Nothing was changed.
+    #[error("the volume {volume} can't take {key:?}: {reason}")]
+    PutFailed {
+        /// The first key that was meant for it.
+        key: String,
+        /// The volume.
+        volume: ActorId,
+        /// Why not.
+        reason: String,
+    },
+    /// A rank of the trainer is gone.
+    #[error("the publisher of rank {rank} is gone: {cause}; pull again once another has taken its place")]
+    PublisherLost {
+        /// Its rank.
+        rank: usize,
+        /// How it ended.
+        cause: Cause,
+    },
+    /// The publisher no longer has this version.
+    #[error("version {0} is no longer kept; pull the latest, or give the publisher more snapshots or memory")]
+    VersionGone(u64),
+    /// The deadline passed.
+    #[error("the deadline of {limit:?} passed while waiting for {waiting_for}")]
+    Timeout {
+        /// The time allowed.
+        limit: Duration,
+        /// What didn't happen in that time.
+        waiting_for: String,
+    },
+    /// A pull failed, and its destination holds no single version. The next pull that succeeds mends it.
+    #[error("the destination is mixed, so don't use it until a pull succeeds: {0}")]
+    Mixed(Box<Error>),
+    /// A checkpoint can't be read or written.
+    #[error("{path:?}: {reason}")]
+    File {
+        /// The file or folder.
+        path: PathBuf,
+        /// The cause, and the cure.
+        reason: String,
+    },
+    /// Memory could not be had, exposed or read.
+    #[error(transparent)]
+    Rdma(#[from] actix_rdma::Error),
+    /// The controller, the feed or a publisher didn't answer.
+    #[error(transparent)]
+    Send(#[from] SendError),
+    /// The local proc has stopped, or this process is a fork of its process.
+    #[error("{0}")]
+    NotRunning(Cause),
+    /// An actor or a thread could not be started.
+    #[error("{0}")]
+    Start(String),
+}
+
+impl From<actix_mesh::Error> for Error {
+    fn from(error: actix_mesh::Error) -> Self {
+        match error {
+            actix_mesh::Error::NotRunning(cause) => Self::NotRunning(cause),
+            actix_mesh::Error::Send(error) => Self::Send(error),
+            other => Self::Start(other.to_string()),
+        }
+    }
+}
+
+impl Error {
+    pub(crate) fn mismatch(key: &str, reason: impl Into<String>) -> Self {
+        Self::Mismatch { key: key.to_owned(), reason: reason.into() }
+    }
+}

@@ -1,0 +1,110 @@
+//! Reads the values that the controller has found.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use actix_mesh::Fault;
+use actix_rdma::Handle;
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Get, Value, Volume,
+    protocol::{Found, Scope},
+    volume::Limit,
+};
+use crate::{
+    Error, Tensor,
+    error::Result,
+    geometry::Layout,
+    transfer::{Move, Reader, share_out},
+    worker::{Deadline, Worker},
+};
+
+pub(super) fn not_a_tensor(key: &str) -> Error {
+    Error::mismatch(key, "it is not a tensor; get it whole")
+}
+
+#[derive(Default)]
+struct Plan {
+    moves: Vec<Move>,
+    sources: Vec<Handle>,
+    dests: Vec<Tensor>,
+    /// By the blobs read and the memory filled, if the caller gave any. Tied tensors meet here, and move once.
+    planned: HashMap<(Vec<u64>, Layout, Option<usize>), usize>,
+}
+
+impl Plan {
+    /// Gives the tensor that will hold the value.
+    fn add(&mut self, worker: &Worker, key: &str, found: &Found, get: Get) -> Result<Tensor> {
+        let stored = &found.shards[0].layout;
+        let whole = Layout::whole(stored.dtype, &stored.global).map_err(|reason| Error::mismatch(key, reason))?;
+        let (layout, given) = match get {
+            Get::Whole => (whole, None),
+            _ if found.opaque => return Err(not_a_tensor(key)),
+            Get::Slice(ranges) => (whole.slice(&ranges).map_err(|reason| Error::mismatch(key, reason))?, None),
+            Get::Into(tensor) => (tensor.layout.clone(), Some(tensor.check_destination(key).map(|()| tensor)?)),
+        };
+        let blobs = found.shards.iter().map(|shard| shard.blob).collect();
+        let identity = (blobs, layout.clone(), given.as_ref().map(|tensor| tensor.region().as_ptr().addr()));
+        if let Some(dest) = self.planned.get(&identity) {
+            return Ok(self.dests[*dest].clone());
+        }
+        let offers: Vec<_> = found.shards.iter().map(|shard| &shard.layout).enumerate().collect();
+        for mut share in share_out(key, (self.dests.len(), &layout), &offers, false)? {
+            let shard = &found.shards[share.source];
+            share.source = self.sources.len();
+            share.plan(&shard.layout, &layout, &mut self.moves);
+            self.sources.push(shard.handle.clone());
+        }
+        let tensor = given.map_or_else(|| Tensor::alloc_as(&worker.rdma, layout), Ok)?;
+        self.planned.insert(identity, self.dests.len());
+        self.dests.push(tensor.clone());
+        Ok(tensor)
+    }
+}
+
+/// Values beyond those that `gets` speaks of are read whole. Nothing lands unless every get fits its value.
+pub(super) async fn read(
+    worker: Arc<Worker>,
+    scope: Scope,
+    found: Vec<Found>,
+    gets: Vec<Get>,
+    deadline: Deadline,
+) -> Result<Vec<(String, Value)>> {
+    let (mut plan, mut gets, mut tensors) = (Plan::default(), gets.into_iter(), Vec::new());
+    for found in &found {
+        tensors.push(plan.add(&worker, &scope.label(&found.name), found, gets.next().unwrap_or(Get::Whole))?);
+    }
+    let mut reader = Reader::new(&worker, deadline, CancellationToken::new());
+    if let Err(error) = reader.read(&plan.moves, &plan.sources, &plan.dests.into()).await {
+        return Err(lost_volume(&worker, &scope, &found, deadline).await.unwrap_or(error));
+    }
+    let value = |(found, tensor): (Found, Tensor)| match found.opaque {
+        true => Ok((found.name, Value::Bytes(tensor.to_vec()?))),
+        false => Ok((found.name, Value::Tensor(tensor))),
+    };
+    found.into_iter().zip(tensors).map(value).collect()
+}
+
+/// A read can fail for a volume's end before the controller knows of it.
+async fn lost_volume(worker: &Worker, scope: &Scope, found: &[Found], deadline: Deadline) -> Option<Error> {
+    let (mut asked, mut answers) = (HashSet::new(), FuturesUnordered::new());
+    for found in found {
+        for shard in found.shards.iter().filter(|shard| asked.insert(&shard.volume)) {
+            let answer = worker.proc.addr::<Volume>(shard.volume.clone()).send(Limit).timeout(deadline.left());
+            answers.push(async move { (found, answer.await) });
+        }
+    }
+    while let Some((found, answer)) = answers.next().await {
+        if let Err(error) = answer
+            && let Fault::Ended(cause) = error.fault()
+        {
+            let (key, volume) = (scope.label(&found.name), error.actor().clone());
+            return Some(Error::VolumeLost { key, volume, cause: cause.clone() });
+        }
+    }
+    None
+}

@@ -1,0 +1,120 @@
+//! The actor that holds stored bytes.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use actix::{Actor, ActorFutureExt, Context, Handler, Message, ResponseActFuture, WrapFuture};
+use actix_mesh::{BoxError, Place, Proc, Spawnable, remote};
+use actix_rdma::{Exposure, Handle, Region};
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    Tensor,
+    error::Result,
+    geometry::Layout,
+    transfer::{Reader, Share},
+    worker::{Deadline, Worker},
+};
+
+/// Holds a store's bytes in its proc's memory. List it with `ProcBuilder::actor`, and
+/// [`Store::add_volumes`](crate::Store::add_volumes) can start it on other procs.
+pub struct Volume {
+    worker: Arc<Worker>,
+    limit: usize,
+    /// `None` while it is being filled.
+    blobs: HashMap<u64, Option<Exposure<Region>>>,
+}
+
+impl Volume {
+    pub(super) fn new(proc: &Proc, limit: Option<usize>) -> Result<Self> {
+        Ok(Self { worker: Worker::of(proc)?, limit: limit.unwrap_or_else(|| host_memory() / 2), blobs: HashMap::new() })
+    }
+}
+
+/// The host's memory, or the container's if that is less.
+fn host_memory() -> usize {
+    let system = rustix::system::sysinfo();
+    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    let limits = limits.into_iter().filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok());
+    limits.fold((system.totalram as usize).saturating_mul(system.mem_unit as usize), usize::min)
+}
+
+impl Actor for Volume {
+    type Context = Context<Self>;
+}
+
+impl Spawnable for Volume {
+    /// Its memory limit in bytes.
+    type Args = Option<usize>;
+
+    async fn build(limit: Option<usize>, place: Place) -> Result<Self, BoxError> {
+        Ok(Self::new(place.proc(), limit)?)
+    }
+}
+
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(result = "usize")]
+pub(super) struct Limit;
+
+impl Handler<Limit> for Volume {
+    type Result = usize;
+
+    fn handle(&mut self, _: Limit, _: &mut Context<Self>) -> usize {
+        self.limit
+    }
+}
+
+/// Copies each source, packed, to a new blob of that number.
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(result = "Result<Vec<Handle>>")]
+pub(super) struct Fill {
+    pub blobs: Vec<(u64, Layout, Handle)>,
+    pub limit: Duration,
+}
+
+impl Handler<Fill> for Volume {
+    type Result = ResponseActFuture<Self, Result<Vec<Handle>>>;
+
+    fn handle(&mut self, order: Fill, _: &mut Context<Self>) -> Self::Result {
+        let ids: Vec<_> = order.blobs.iter().map(|(id, ..)| *id).collect();
+        self.blobs.extend(ids.iter().map(|id| (*id, None)));
+        Box::pin(fill(self.worker.clone(), order).into_actor(self).map(|filled, volume, _| {
+            let keep = |(id, exposure): (u64, Exposure<Region>)| {
+                let handle = exposure.handle();
+                // A blob that was freed meanwhile is dropped here.
+                volume.blobs.entry(id).and_modify(|blob| *blob = Some(exposure));
+                handle
+            };
+            Ok(ids.into_iter().zip(filled?).map(keep).collect())
+        }))
+    }
+}
+
+async fn fill(worker: Arc<Worker>, Fill { blobs, limit }: Fill) -> Result<Vec<Exposure<Region>>> {
+    let (mut moves, mut sources, mut copies) = (Vec::new(), Vec::new(), Vec::new());
+    for (index, (_, layout, handle)) in blobs.into_iter().enumerate() {
+        let copy = Tensor::alloc_as(&worker.rdma, layout.repacked(layout.dtype))?;
+        if copy.byte_len() > 0 {
+            Share { source: index, dest: index, block: layout.grid.block.clone() }.plan(&layout, &copy.layout, &mut moves);
+        }
+        sources.push(handle);
+        copies.push(copy);
+    }
+    let copies = copies.into();
+    Reader::new(&worker, Deadline::after(limit), CancellationToken::new()).read(&moves, &sources, &copies).await?;
+    worker.expose(&copies).await
+}
+
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(result = "()")]
+pub(super) struct Free(pub Vec<u64>);
+
+impl Handler<Free> for Volume {
+    type Result = ();
+
+    fn handle(&mut self, Free(ids): Free, _: &mut Context<Self>) {
+        ids.iter().for_each(|id| drop(self.blobs.remove(id)));
+    }
+}
+
+remote!(Volume: Limit, Fill, Free);

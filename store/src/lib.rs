@@ -1,0 +1,53 @@
+//! Tensors by key, and weight sync from trainers to generators, on [`actix_rdma`].
+//!
+//! A [`Store`] keeps copies of tensors in the mesh's memory. A [`Publisher`] offers a trainer's weights on a [`Feed`],
+//! and each [`Subscriber`] pulls whole versions of them into tensors that it already has, however either side is
+//! sharded. A [`Checkpoint`] is a safetensors file.
+//!
+//! ```
+//! use actix_mesh::Proc;
+//! use actix_rdma::Rdma;
+//! use actix_tensor_store::{Dtype, Feed, Publisher, StateDict, Subscriber, Tensor};
+//!
+//! # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
+//! let builder = Proc::builder().secret("shared").plugin(Rdma::default());
+//! let (trainer, generator) = (builder.clone().start().await?, builder.start().await?);
+//!
+//! let weight = Tensor::from_bytes(&Rdma::of(&trainer)?, Dtype::U8, &[2, 2], &[1, 2, 3, 4])?;
+//! let feed = Feed::start(&trainer, "policy").await?; // a small serde value, for any message
+//! let publisher = Publisher::builder(&feed).start(&trainer, &StateDict::from([("w".into(), weight.clone())])).await?;
+//!
+//! // This generator holds only the second column.
+//! let column = Tensor::alloc(&Rdma::of(&generator)?, Dtype::U8, &[2, 1])?.shard_of(&[2, 2], &[0, 1])?;
+//! let tensors = StateDict::from([("w".into(), column.clone())]);
+//! let subscriber = Subscriber::builder(&feed).start(&generator, &tensors).await?;
+//!
+//! let update = publisher.update()?;
+//! weight.modify(|bytes| bytes.iter_mut().for_each(|byte| *byte *= 10))?;
+//! update.commit().await?;
+//!
+//! assert_eq!(subscriber.pull().await?.version(), 1);
+//! assert_eq!(column.to_vec()?, [20, 40]);
+//! # Ok(()) }
+//! ```
+
+mod cast;
+mod error;
+mod files;
+mod geometry;
+mod group;
+mod keyed;
+mod sync;
+mod tensor;
+mod transfer;
+mod worker;
+
+pub use safetensors::Dtype;
+
+pub use self::{
+    error::Error,
+    files::Checkpoint,
+    keyed::{Get, Store, StoreId, Value, Volume, VolumeUsage},
+    sync::{Feed, Publisher, PublisherBuilder, Pull, Pulled, Subscriber, SubscriberBuilder, Update},
+    tensor::{StateDict, Tensor},
+};

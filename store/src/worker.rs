@@ -1,0 +1,183 @@
+//! The threads on which a proc's gets and pulls run, so that any executor can await them and none is blocked.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use actix_mesh::{
+    Cause, Fault, Proc, RemoteAddr, SendError,
+    plugin::{Birthplace, ProcExt},
+};
+use actix_rdma::{Exposure, Rdma, RdmaClient, Region};
+use tokio::{
+    runtime::Runtime,
+    task::{AbortHandle, JoinHandle},
+};
+
+use crate::{Error, Tensor, error::Result};
+
+pub(crate) struct Worker {
+    pub proc: Proc,
+    pub rdma: RdmaClient,
+    runtime: Option<Runtime>,
+    birthplace: Birthplace,
+}
+
+impl Worker {
+    pub fn of(proc: &Proc) -> Result<Arc<Self>> {
+        if let Some(worker) = proc.extension() {
+            return Ok(worker);
+        }
+        let rdma = Rdma::of(proc)?;
+        let mut runtime = tokio::runtime::Builder::new_multi_thread();
+        let runtime = runtime.worker_threads(1).thread_name("tensor-store").enable_all().build();
+        let runtime = runtime.map_err(|error| Error::Start(format!("can't start the store's thread: {error}")))?;
+        let worker = Self { proc: proc.downgrade(), rdma, runtime: Some(runtime), birthplace: Birthplace::here() };
+        Ok(proc.insert_extension(Arc::new(worker)))
+    }
+
+    fn runtime(&self) -> Result<&Runtime> {
+        let usable = self.runtime.as_ref().filter(|_| !self.birthplace.is_forked());
+        usable.ok_or(Error::NotRunning(Cause::Forked))
+    }
+
+    /// Runs `work` to its end, whatever becomes of the caller.
+    pub fn detach<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> Result<JoinHandle<T>> {
+        Ok(self.runtime()?.spawn(work))
+    }
+
+    /// Runs `work` for as long as the caller waits for it.
+    pub async fn run<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+        let task = self.detach(work)?;
+        let _abort = AbortOnDrop(task.abort_handle());
+        outcome(task).await
+    }
+
+    /// Exposes each tensor's memory for reading.
+    pub async fn expose(&self, tensors: &[Tensor]) -> Result<Vec<Exposure<Region>>> {
+        let mut exposures = Vec::with_capacity(tensors.len());
+        for tensor in tensors {
+            exposures.push(self.rdma.expose(tensor.region().clone()).await.map_err(|failed| failed.error)?);
+        }
+        Ok(exposures)
+    }
+
+    pub async fn compute<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+        outcome(self.runtime()?.spawn_blocking(work)).await
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        match self.runtime.take() {
+            Some(runtime) if !self.birthplace.is_forked() => runtime.shutdown_background(),
+            // Its threads and locks are the parent's.
+            inherited => std::mem::forget(inherited),
+        }
+    }
+}
+
+/// A number that no other process will come up with.
+pub(crate) fn fresh_id() -> u64 {
+    RandomState::new().hash_one(std::process::id())
+}
+
+/// Stops an actor when dropped.
+pub(crate) struct Owned<A: 'static> {
+    pub addr: RemoteAddr<A>,
+    pub worker: Arc<Worker>,
+}
+
+impl<A> Drop for Owned<A> {
+    fn drop(&mut self) {
+        let _ = self.worker.detach(self.addr.stop());
+    }
+}
+
+struct AbortOnDrop(AbortHandle);
+
+impl Drop for AbortOnDrop {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+pub(crate) async fn outcome<T>(task: JoinHandle<Result<T>>) -> Result<T> {
+    match task.await.map_err(tokio::task::JoinError::try_into_panic) {
+        Ok(result) => result,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        Err(Err(_)) => Err(Error::NotRunning(Cause::LocalStop)),
+    }
+}
+
+/// Maps `items`, which are `bytes` of work in all, on as many threads as that is worth.
+pub(crate) fn in_parallel<I: Sync, T: Send>(
+    items: &[I],
+    bytes: usize,
+    work: impl Fn(&I) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    const BYTES_A_THREAD: usize = 2 << 20;
+    const MAX_THREADS: usize = 8;
+    let wanted = (bytes / BYTES_A_THREAD).min(MAX_THREADS).min(items.len());
+    if wanted < 2 {
+        return items.iter().map(work).collect();
+    }
+    let next = AtomicUsize::new(0);
+    let drain = || {
+        let claimed = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
+        claimed.map_while(|index| Some((index, work(items.get(index)?)))).collect::<Vec<_>>()
+    };
+    let threads = wanted.min(std::thread::available_parallelism().map_or(1, usize::from));
+    let mut done = std::thread::scope(|scope| {
+        // A thread that can't start leaves its share to the others.
+        let helpers: Vec<_> = (1..threads).flat_map(|_| std::thread::Builder::new().spawn_scoped(scope, drain)).collect();
+        let mut done = drain();
+        for helper in helpers {
+            done.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        }
+        done
+    });
+    done.sort_unstable_by_key(|(index, _)| *index);
+    done.into_iter().map(|(_, result)| result).collect()
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Deadline {
+    at: Instant,
+    limit: Duration,
+}
+
+impl Deadline {
+    pub const DEFAULT: Duration = Duration::from_secs(300);
+    /// Long enough to mean "never", and short enough to add to a clock.
+    const LONGEST: Duration = Duration::from_secs(365 * 24 * 60 * 60);
+
+    pub fn after(limit: Duration) -> Self {
+        Self { at: Instant::now() + limit.min(Self::LONGEST), limit }
+    }
+
+    pub fn left(&self) -> Duration {
+        self.at.saturating_duration_since(Instant::now())
+    }
+
+    pub fn has_passed(&self) -> bool {
+        self.left().is_zero()
+    }
+
+    pub fn missed(&self, waiting_for: impl Into<String>) -> Error {
+        Error::Timeout { limit: self.limit, waiting_for: waiting_for.into() }
+    }
+
+    /// The error for a failed message to an actor whose role is `whom`.
+    pub fn unanswered(&self, whom: &str, error: SendError) -> Error {
+        match error.fault() {
+            Fault::Timeout(_) => self.missed(format!("{whom}, {}", error.actor())),
+            _ => error.into(),
+        }
+    }
+}
