@@ -76,7 +76,9 @@ impl Tensor {
         let end = layout.grid.span().and_then(|span| span.checked_add(start)).filter(|end| *end <= memory.len());
         let Some(end) = end else {
             let (dtype, shape, len) = (layout.dtype, &layout.block.shape, memory.len());
-            return Err(Error::Invalid(format!("{len} bytes can't hold a {dtype} tensor of shape {shape:?} as laid out")));
+            return Err(Error::Invalid(format!(
+                "{len} bytes can't hold a {dtype} tensor of shape {shape:?} as laid out"
+            )));
         };
         Ok(Self { region: memory.slice(start..end)?, layout })
     }
@@ -167,7 +169,9 @@ impl Tensor {
             Step::plan(walk, width, false, &mut |step| steps.push(step));
         }
         let read = |walk: &Walk, into: &mut [u8]| {
-            walk.runs().try_for_each(|(from, to)| self.region.read_at(from * width, &mut into[to * width..][..walk.run * width]))
+            walk.runs().try_for_each(|(from, to)| {
+                self.region.read_at(from * width, &mut into[to * width..][..walk.run * width])
+            })
         };
         for step in steps {
             match step {

@@ -135,7 +135,8 @@ pub(crate) fn in_parallel<I: Sync, T: Send>(
     let threads = wanted.min(std::thread::available_parallelism().map_or(1, usize::from));
     let mut done = std::thread::scope(|scope| {
         // A thread that can't start leaves its share to the others.
-        let helpers: Vec<_> = (1..threads).flat_map(|_| std::thread::Builder::new().spawn_scoped(scope, drain)).collect();
+        let helpers: Vec<_> =
+            (1..threads).flat_map(|_| std::thread::Builder::new().spawn_scoped(scope, drain)).collect();
         let mut done = drain();
         for helper in helpers {
             done.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));

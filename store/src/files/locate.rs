@@ -36,10 +36,15 @@ fn choose_in(folder: &Path) -> Result<PathBuf> {
         match found.collect::<Vec<_>>()[..] {
             [] => {}
             [one, ..] if ending == ".safetensors" && is_one_of_several(&one.to_string_lossy()) => {
-                return Err(problem(folder, format!("it has the shard {one:?} but no *.safetensors.index.json; download that")));
+                return Err(problem(
+                    folder,
+                    format!("it has the shard {one:?} but no *.safetensors.index.json; download that"),
+                ));
             }
             [one] => return Ok(folder.join(one)),
-            [one, other, ..] => return Err(problem(folder, format!("it has both {one:?} and {other:?}; name the one to use"))),
+            [one, other, ..] => {
+                return Err(problem(folder, format!("it has both {one:?} and {other:?}; name the one to use")));
+            }
         }
     }
     Err(problem(folder, "it has no *.safetensors file and no *.safetensors.index.json"))
@@ -61,16 +66,20 @@ fn read_index(path: &Path) -> Result<Shards> {
         return Err(problem(path, reason));
     }
     let text = decode(&bytes).ok_or_else(|| problem(path, "it is not UTF-8 or UTF-16 text; save it as UTF-8"))?;
-    let index: Index = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| match error.is_eof() {
-        true => problem(path, format!("it is truncated ({error}); download it again")),
-        false => problem(path, format!("it is not a safetensors index: {error}")),
-    })?;
+    let index: Index =
+        serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| match error.is_eof() {
+            true => problem(path, format!("it is truncated ({error}); download it again")),
+            false => problem(path, format!("it is not a safetensors index: {error}")),
+        })?;
     let mut shards = Shards::new();
     for (tensor, file) in index.weight_map {
         let relative = PathBuf::from(file.trim().replace('\\', "/"));
         let stays_inside = relative.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
         if !stays_inside || relative.file_name().is_none() {
-            return Err(problem(path, format!("it puts {tensor:?} in {file:?}, which is not a file inside its folder")));
+            return Err(problem(
+                path,
+                format!("it puts {tensor:?} in {file:?}, which is not a file inside its folder"),
+            ));
         }
         shards.entry(path.with_file_name("").join(relative)).or_default().push(tensor);
     }

@@ -41,7 +41,8 @@ impl Checkpoint {
         for (file, listed) in locate::shards(path.as_ref())? {
             let mut shard = read::load(rdma, &file)?;
             for name in listed {
-                let lacking = || problem(&file, format!("it lacks {name:?}, which the index says it has; download both again"));
+                let lacking =
+                    || problem(&file, format!("it lacks {name:?}, which the index says it has; download both again"));
                 let tensor = shard.tensors.remove(&name).ok_or_else(lacking)?;
                 whole.tensors.insert(name, tensor);
             }
@@ -73,7 +74,9 @@ fn problem(path: &Path, reason: impl Display) -> Error {
 
 fn unreadable(path: &Path) -> impl Fn(std::io::Error) -> Error {
     move |error| match error.kind() {
-        std::io::ErrorKind::NotFound if path.is_symlink() => problem(path, "it is a link to nothing; download it again"),
+        std::io::ErrorKind::NotFound if path.is_symlink() => {
+            problem(path, "it is a link to nothing; download it again")
+        }
         std::io::ErrorKind::NotFound => problem(path, "there is no such file or folder"),
         _ => problem(path, format!("it can't be read: {error}")),
     }

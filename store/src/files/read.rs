@@ -32,11 +32,13 @@ pub(super) fn load(rdma: &RdmaClient, path: &Path) -> Result<Checkpoint> {
 
 fn read_header(file: &File, path: &Path) -> Result<(Metadata, u64)> {
     let len = file.metadata().map_err(unreadable(path))?.len();
-    let truncated = |needed: u64| problem(path, format!("it is truncated: {len} bytes of at least {needed}; download it again"));
+    let truncated =
+        |needed: u64| problem(path, format!("it is truncated: {len} bytes of at least {needed}; download it again"));
     let mut start = Vec::new();
     file.take(64).read_to_end(&mut start).map_err(unreadable(path))?;
     let plausible = start.split_first_chunk().map(|(size, json)| (u64::from_le_bytes(*size), json.trim_ascii_start()));
-    let plausible = plausible.filter(|(size, json)| *size <= MAX_HEADER && json.first().is_none_or(|first| *first == b'{'));
+    let plausible =
+        plausible.filter(|(size, json)| *size <= MAX_HEADER && json.first().is_none_or(|first| *first == b'{'));
     let Some((header_len, _)) = plausible else {
         return Err(match impostor(&start) {
             None if len < 8 => truncated(8),
@@ -49,8 +51,8 @@ fn read_header(file: &File, path: &Path) -> Result<(Metadata, u64)> {
     }
     let mut json = vec![0; header_len as usize];
     file.read_exact_at(&mut json, 8).map_err(unreadable(path))?;
-    let header: Metadata =
-        serde_json::from_slice(&json).map_err(|error| problem(path, format!("its safetensors header is invalid: {error}")))?;
+    let header: Metadata = serde_json::from_slice(&json)
+        .map_err(|error| problem(path, format!("its safetensors header is invalid: {error}")))?;
     match data_start.saturating_add(header.data_len() as u64) {
         needed if len < needed => Err(truncated(needed)),
         needed if len > needed => {

@@ -13,7 +13,10 @@ const STAGED_BYTES: usize = 512 << 10;
 pub(crate) enum Step {
     Direct(Walk),
     /// `fetch` fills a staging buffer from its start.
-    Staged { fetch: Walk, unpack: Box<Unpack> },
+    Staged {
+        fetch: Walk,
+        unpack: Box<Unpack>,
+    },
 }
 
 impl Step {

@@ -99,11 +99,15 @@ impl Item {
             let Layout { dtype, global, .. } = &self.blobs[0].layout;
             let mut layouts = self.blobs.iter().map(|blob| &blob.layout);
             if let Some(other) = layouts.find(|other| other.dtype != *dtype || other.global != *global) {
-                return Err(format!("it is {dtype} {global:?} on one rank and {} {:?} on another", other.dtype, other.global));
+                return Err(format!(
+                    "it is {dtype} {global:?} on one rank and {} {:?} on another",
+                    other.dtype, other.global
+                ));
             }
             let offers = self.blobs.iter().map(|blob| &blob.layout.grid.block).enumerate();
             let shares = Layout::whole(*dtype, global)?.grid.block.cover(offers);
-            let shares = shares.map_err(|gap| format!("no rank put its part {gap}; a shard must be put with all its ranks"))?;
+            let shares =
+                shares.map_err(|gap| format!("no rank put its part {gap}; a shard must be put with all its ranks"))?;
             // An empty tensor keeps one blob, for its dtype and shape.
             if !shares.is_empty() {
                 needed = shares.into_iter().map(|(index, _)| index).collect();

@@ -138,7 +138,10 @@ impl Store {
     }
 
     /// Stores all the values, or none.
-    pub async fn put_batch(&self, values: impl IntoIterator<Item = (impl Into<String>, impl Into<Value>)>) -> Result<()> {
+    pub async fn put_batch(
+        &self,
+        values: impl IntoIterator<Item = (impl Into<String>, impl Into<Value>)>,
+    ) -> Result<()> {
         self.put_values(Scope::Keys, by_name(values)).await
     }
 
@@ -261,7 +264,12 @@ impl Store {
         }
     }
 
-    async fn get_values(&self, scope: Scope, names: Option<Vec<String>>, gets: Vec<Get>) -> Result<Vec<(String, Value)>> {
+    async fn get_values(
+        &self,
+        scope: Scope,
+        names: Option<Vec<String>>,
+        gets: Vec<Get>,
+    ) -> Result<Vec<(String, Value)>> {
         let deadline = Deadline::after(self.timeout);
         let ticket = self.ticket(deadline);
         let lookup = Lookup { ticket: ticket.1, scope: scope.clone(), names };

@@ -90,13 +90,16 @@ impl State {
         }
         let arrivals = std::mem::take(gathering).into_values();
         let (items, outcomes): (Vec<_>, Vec<_>) = arrivals.map(|arrival| (arrival.items, arrival.outcome)).unzip();
-        let committed = items.into_iter().collect::<Result<Vec<_>>>().and_then(|items| self.catalog.commit(&topic.0, items));
+        let committed =
+            items.into_iter().collect::<Result<Vec<_>>>().and_then(|items| self.catalog.commit(&topic.0, items));
         outcomes.into_iter().for_each(|outcome| drop(outcome.send(committed.clone())));
     }
 
     fn awaited(&self, topic: &Topic, seat: Seat) -> String {
         match self.gatherings.get(topic).filter(|gathering| gathering.contains_key(&seat.rank)) {
-            Some(gathering) => format!("the same put from {}", absent(seat.ranks, |rank| gathering.contains_key(&rank))),
+            Some(gathering) => {
+                format!("the same put from {}", absent(seat.ranks, |rank| gathering.contains_key(&rank)))
+            }
             None => "a volume to take the put".to_owned(),
         }
     }
@@ -225,7 +228,9 @@ impl Handler<Usage> for Controller {
     type Result = MessageResult<Usage>;
 
     fn handle(&mut self, _: Usage, _: &mut Context<Self>) -> Self::Result {
-        MessageResult(self.state.borrow().spaces.iter().filter(|space| space.is_alive()).map(|space| space.usage()).collect())
+        MessageResult(
+            self.state.borrow().spaces.iter().filter(|space| space.is_alive()).map(|space| space.usage()).collect(),
+        )
     }
 }
 

@@ -118,7 +118,8 @@ fn reserve(put: &Put, alive: &[&Rc<Space>]) -> Result<Vec<Room>> {
     let rooms = put.uploads.iter().map(|upload| {
         let len = upload.layout.grid.byte_len();
         let roomy = alive.iter().filter(|space| space.free() >= len);
-        let Some(space) = roomy.min_by_key(|space| (Reverse(space.is_beside(put.ticket.client)), space.used.get())) else {
+        let Some(space) = roomy.min_by_key(|space| (Reverse(space.is_beside(put.ticket.client)), space.used.get()))
+        else {
             let free = alive.iter().map(|space| space.free()).max().unwrap_or(0);
             return Err(Error::Full { key: put.scope.label(&upload.names[0]), needed: len, free });
         };
@@ -132,7 +133,8 @@ fn reserve(put: &Put, alive: &[&Rc<Space>]) -> Result<Vec<Room>> {
 async fn fill(put: &Put, space: &Rc<Space>, rooms: &[Room], limit: Duration) -> Result<Vec<(usize, Handle)>> {
     let here: Vec<_> = (0..rooms.len()).filter(|index| Rc::ptr_eq(&rooms[*index].space, space)).collect();
     let Some(first) = here.first().map(|index| &put.uploads[*index]) else { return Ok(Vec::new()) };
-    let order = |index: &usize| (rooms[*index].id, put.uploads[*index].layout.clone(), put.uploads[*index].handle.clone());
+    let order =
+        |index: &usize| (rooms[*index].id, put.uploads[*index].layout.clone(), put.uploads[*index].handle.clone());
     let reason = match space.addr.send(Fill { blobs: here.iter().map(order).collect(), limit }).await {
         Ok(Ok(handles)) => return Ok(here.into_iter().zip(handles).collect()),
         Ok(Err(error)) => error.to_string(),

@@ -95,7 +95,11 @@ async fn fill(worker: Arc<Worker>, Fill { blobs, limit }: Fill) -> Result<Vec<Ex
     for (index, (_, layout, handle)) in blobs.into_iter().enumerate() {
         let copy = Tensor::alloc_as(&worker.rdma, layout.repacked(layout.dtype))?;
         if copy.byte_len() > 0 {
-            Share { source: index, dest: index, block: layout.grid.block.clone() }.plan(&layout, &copy.layout, &mut moves);
+            Share { source: index, dest: index, block: layout.grid.block.clone() }.plan(
+                &layout,
+                &copy.layout,
+                &mut moves,
+            );
         }
         sources.push(handle);
         copies.push(copy);

@@ -146,7 +146,9 @@ impl Handler<Roster> for Hub {
             match &*seats.borrow() {
                 seats if seats.are_full() => Ok(seats.taken.values().cloned().collect()),
                 Seats { ranks: 0, .. } => Err("a publisher to start".to_owned()),
-                Seats { ranks, taken } => Err(format!("{} to publish", absent(*ranks, |rank| taken.contains_key(&rank)))),
+                Seats { ranks, taken } => {
+                    Err(format!("{} to publish", absent(*ranks, |rank| taken.contains_key(&rank))))
+                }
             }
         })
     }
@@ -194,7 +196,8 @@ impl Handler<Enlist> for Hub {
         let mut alike = self.members.iter().rev().filter(|member| member.layout == asker.layout).peekable();
         let has_peers = alike.peek().is_some();
         // Only earlier pulls are offered, so no two can wait for each other.
-        let ahead = alike.filter_map(|member| Some((member.relay.clone(), member.pull.filter(|pull| pull.0 == edition)?.1)));
+        let ahead =
+            alike.filter_map(|member| Some((member.relay.clone(), member.pull.filter(|pull| pull.0 == edition)?.1)));
         let mut ahead: Vec<_> = ahead.collect();
         ahead.sort_by_key(|(other, _)| other.proc().address().ip() != relay.proc().address().ip());
         ahead.truncate(UPSTREAMS);

@@ -79,7 +79,9 @@ impl PublisherBuilder {
         Err(Error::Invalid(match (keep, self.cast) {
             (Some(0), _) => "a publisher keeps at least one snapshot; leave the setting out for direct mode".into(),
             (Some(1), _) if self.deltas => "deltas need at least two snapshots".into(),
-            (None, _) if self.memory_limit.is_some() => "a memory limit is for snapshots; turn them on, or leave it out".into(),
+            (None, _) if self.memory_limit.is_some() => {
+                "a memory limit is for snapshots; turn them on, or leave it out".into()
+            }
             (_, Some(dtype)) if !is_castable(dtype) => format!("F32 can be cast to BF16 or F16, but not to {dtype}"),
             _ if self.first_version > u64::MAX / 2 => "the first version must be below 2^63".into(),
             _ => return Ok(keep),
@@ -231,7 +233,8 @@ impl Update {
             }
         };
         let base = source.shelf()?.base().and_then(Option::as_ref).map(|base| base.region().clone());
-        let (camera, target, base) = (camera.clone(), snapshot.region().clone(), base.filter(|_| camera.manifest.deltas));
+        let (camera, target, base) =
+            (camera.clone(), snapshot.region().clone(), base.filter(|_| camera.manifest.deltas));
         let deltas = worker.compute(move || camera.shoot(&target, base.as_ref())).await?;
         source.shelf()?.publish(Grant { version, snapshot: Some(snapshot.handle()), deltas }, Some(snapshot));
         Ok(version)

@@ -175,7 +175,9 @@ impl Puller {
             true => self.relay.worker.compute(move || finish(&route)).await?,
             false => Vec::new(),
         };
-        self.session.iter_mut().for_each(|session| (session.last_version, session.sums) = (Some(version), sums.clone()));
+        self.session
+            .iter_mut()
+            .for_each(|session| (session.last_version, session.sums) = (Some(version), sums.clone()));
         self.contents.send_replace(Contents::Version(version));
         Ok(Some(pulled))
     }
@@ -204,8 +206,10 @@ impl Puller {
     /// Plans for the feed's present publishers. If they are still those that failed with `lost`, that is the error.
     async fn connect(&mut self, deadline: Deadline, lost: Option<Error>) -> Result<&Session> {
         let worker = &self.relay.worker;
-        let roster = self.feed.ask(&worker.proc, Roster(deadline.left()), Deadline::after(deadline.left() + GRACE)).await;
-        let roster = roster.map_err(|error| lost.clone().unwrap_or(error))?.map_err(|missing| deadline.missed(missing))?;
+        let roster =
+            self.feed.ask(&worker.proc, Roster(deadline.left()), Deadline::after(deadline.left() + GRACE)).await;
+        let roster =
+            roster.map_err(|error| lost.clone().unwrap_or(error))?.map_err(|missing| deadline.missed(missing))?;
         let ranks: Vec<RemoteAddr<Source>> = roster.into_iter().map(|id| worker.proc.addr(id)).collect();
         if let Some(error) = lost.filter(|_| self.session.as_ref().is_some_and(|old| old.route.ranks == ranks)) {
             return Err(error);
@@ -228,8 +232,10 @@ impl Puller {
         let handles = route.handles(grants)?;
         let mut reader = Reader::new(worker, order.deadline, order.cancel.clone());
 
-        let holds_base = session.last_version.is_some_and(|last| last + 1 == version && before == Contents::Version(last));
-        let is_sparse = grants.iter().flat_map(|grant| &grant.deltas).any(|deltas| is_mostly_sparse(deltas, route.relays));
+        let holds_base =
+            session.last_version.is_some_and(|last| last + 1 == version && before == Contents::Version(last));
+        let is_sparse =
+            grants.iter().flat_map(|grant| &grant.deltas).any(|deltas| is_mostly_sparse(deltas, route.relays));
         if holds_base && is_sparse {
             // The owner may have changed its tensors since.
             let checked = route.clone();
@@ -238,7 +244,9 @@ impl Puller {
                 return Ok(Pulled { is_delta, ..Pulled::of(reader.traffic) });
             }
         }
-        if route.relays && let Some(pulled) = self.read_relayed(order, route, &handles, (version, ticket)).await? {
+        if route.relays
+            && let Some(pulled) = self.read_relayed(order, route, &handles, (version, ticket)).await?
+        {
             return Ok(pulled);
         }
         reader.read(&route.moves, &handles, &route.tensors).await?;

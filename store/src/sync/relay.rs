@@ -110,12 +110,16 @@ pub(super) struct Chain<'a> {
 impl Chain<'_> {
     /// Reads every chunk, and posts each on `board`. Gives what was read in all, and how many bytes of it from relays.
     pub async fn read(&self, ahead: Vec<(ActorId, u64)>, board: &watch::Sender<Board>) -> Result<(Traffic, usize)> {
-        let upstream = |(id, ticket)| Upstream { addr: self.worker.proc.addr(id), ticket, sums: Vec::new(), handles: None };
+        let upstream =
+            |(id, ticket)| Upstream { addr: self.worker.proc.addr(id), ticket, sums: Vec::new(), handles: None };
         let upstreams = Mutex::new(ahead.into_iter().map(upstream).collect());
         let (mut traffic, mut relayed, mut failure) = (Traffic::default(), 0, None);
         let (mut chunks, mut running) = (0..self.route.chunks.len(), FuturesOrdered::new());
         loop {
-            while failure.is_none() && running.len() < WINDOW && let Some(chunk) = chunks.next() {
+            while failure.is_none()
+                && running.len() < WINDOW
+                && let Some(chunk) = chunks.next()
+            {
                 running.push_back(self.read_chunk(chunk, &upstreams));
             }
             // After a failure the others are still awaited: only their end shows that nothing more will land.

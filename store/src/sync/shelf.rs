@@ -98,9 +98,11 @@ impl<M> Shelf<M> {
     /// Takes off the versions that must go for one more to fit: all but the last `keep`, the new one counted, unless
     /// they are pinned; and then the oldest, until there are fewer than `capacity`.
     pub fn make_room(&mut self, keep: usize, capacity: usize) -> Vec<M> {
-        let is_pinned = |version| self.claims.values().any(|claim| matches!(claim.state, ClaimState::Pinned(v) if v == version));
+        let is_pinned =
+            |version| self.claims.values().any(|claim| matches!(claim.state, ClaimState::Pinned(v) if v == version));
         let is_kept = |version: u64| self.next_version - version < keep as u64 || is_pinned(version);
-        let (mut kept, mut freed): (VecDeque<_>, _) = self.versions.drain(..).partition(|(grant, _)| is_kept(grant.version));
+        let (mut kept, mut freed): (VecDeque<_>, _) =
+            self.versions.drain(..).partition(|(grant, _)| is_kept(grant.version));
         freed.extend(kept.drain(..(kept.len() + 1).saturating_sub(capacity)));
         self.versions = kept;
         freed.into_iter().map(|(_, memory)| memory).collect()

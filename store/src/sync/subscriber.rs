@@ -52,7 +52,8 @@ impl SubscriberBuilder {
     pub async fn start(self, proc: &Proc, tensors: &StateDict) -> Result<Subscriber> {
         let Self { feed, cast, relays, patience } = self;
         let (worker, dest) = (Worker::of(proc)?, Arc::new(Destination::new(tensors, cast)?));
-        let ((board, posted), (contents, held)) = (watch::channel(Default::default()), watch::channel(Contents::Untouched));
+        let ((board, posted), (contents, held)) =
+            (watch::channel(Default::default()), watch::channel(Contents::Untouched));
         let addr = proc.start_actor(&format!("subscriber-{:016x}", fresh_id()), || async { Ok(Relay(posted)) }).await?;
         let relay = Owned { addr, worker: worker.clone() };
         let subscribe = Subscribe { relay: relay.addr.id().clone(), layout: dest.layout() };

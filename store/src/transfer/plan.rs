@@ -57,6 +57,11 @@ impl Share {
     /// Adds the moves that carry it out, given the layouts of its source and its destination.
     pub fn plan(&self, from: &Layout, to: &Layout, moves: &mut Vec<Move>) {
         let mut emit = |step| moves.push(Move { source: self.source, dest: self.dest, dtype: from.dtype, step });
-        Step::plan(Walk::between(&from.grid, &to.grid, &self.block), from.grid.width, from.dtype != to.dtype, &mut emit);
+        Step::plan(
+            Walk::between(&from.grid, &to.grid, &self.block),
+            from.grid.width,
+            from.dtype != to.dtype,
+            &mut emit,
+        );
     }
 }

@@ -1,0 +1,12 @@
+//! Runs the examples as a user does.
+
+mod trainer_generator;
+
+use std::process::Command;
+
+/// `cargo test` builds the examples next to the tests, unless it is told to build only certain targets.
+fn example(name: &str) -> Command {
+    let path = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples").join(name);
+    assert!(path.exists(), "build it first: cargo build --example {name}");
+    Command::new(path)
+}
