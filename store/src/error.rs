@@ -44,7 +44,7 @@ pub enum Error {
         /// The key.
         key: String,
         /// The volume.
-        volume: ActorId,
+        volume: Box<ActorId>,
         /// How it ended.
         cause: Cause,
     },
@@ -54,7 +54,7 @@ pub enum Error {
         /// The first key that was meant for it.
         key: String,
         /// The volume.
-        volume: ActorId,
+        volume: Box<ActorId>,
         /// Why not.
         reason: String,
     },

@@ -102,7 +102,7 @@ async fn lost_volume(worker: &Worker, scope: &Scope, found: &[Found], deadline: 
         if let Err(error) = answer
             && let Fault::Ended(cause) = error.fault()
         {
-            let (key, volume) = (scope.label(&found.name), error.actor().clone());
+            let (key, volume) = (scope.label(&found.name), error.actor().clone().into());
             return Some(Error::VolumeLost { key, volume, cause: cause.clone() });
         }
     }

@@ -87,7 +87,7 @@ impl Blob {
     pub fn locate(&self, label: impl FnOnce() -> String) -> Result<Shard> {
         let volume = self.room.space.addr.id().clone();
         match self.room.space.lost.get() {
-            Some(cause) => Err(Error::VolumeLost { key: label(), volume, cause: cause.clone() }),
+            Some(cause) => Err(Error::VolumeLost { key: label(), volume: volume.into(), cause: cause.clone() }),
             None => Ok(Shard { blob: self.room.id, volume, layout: self.layout.clone(), handle: self.handle.clone() }),
         }
     }
@@ -145,5 +145,5 @@ async fn fill(put: &Put, space: &Rc<Space>, rooms: &[Room], limit: Duration) -> 
             error.fault().to_string()
         }
     };
-    Err(Error::PutFailed { key: put.scope.label(&first.names[0]), volume: space.addr.id().clone(), reason })
+    Err(Error::PutFailed { key: put.scope.label(&first.names[0]), volume: space.addr.id().clone().into(), reason })
 }
