@@ -75,13 +75,13 @@ mod tests {
 
         #[test]
         fn a_delta_rebuilds_the_new_bytes(
-            width in widths(), cells in 1..40_000usize, seed: u64, flips in vec((any::<usize>(), 0..8), 0..200),
+            width in widths(), cells in 1..40_000usize, seed: u64, flips in vec((any::<usize>(), 0..8u8), 0..200),
         ) {
-            let mut old = vec![0; cells * width];
+            let mut old = vec![0u8; cells * width];
             fastrand::Rng::with_seed(seed).fill(&mut old);
             let mut new = old.clone();
             for (at, bit) in flips {
-                new[at % old.len()] ^= 1 << bit;
+                new[at % old.len()] ^= 1u8 << bit;
             }
             let mut delta = Vec::new();
             prop_assert!(encode(&old, &new, width, usize::MAX, &mut delta));
