@@ -28,7 +28,9 @@ pub(super) type Started = Result<ProcId, String>;
 /// The command that reruns this program or, on a test's thread, this one test.
 pub(crate) fn current_command() -> Vec<OsString> {
     let path = env::current_exe().unwrap_or_default();
-    let is_cargo_test = path.parent().is_some_and(|folder| folder.ends_with("deps"));
+    // Cargo ends a test binary's name with a hash.
+    let suffix = path.to_str().and_then(|path| Some(path.rsplit_once('-')?.1));
+    let is_cargo_test = suffix.is_some_and(|hash| hash.len() == 16 && u64::from_str_radix(hash, 16).is_ok());
     let args = match std::thread::current().name() {
         Some(test) if is_cargo_test && test != "main" => {
             [test, "--exact", "--nocapture", "--include-ignored", "--quiet"].map(OsString::from).to_vec()

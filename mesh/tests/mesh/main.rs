@@ -1,0 +1,10 @@
+//! The mesh's promises, over real sockets and processes.
+
+mod delivery;
+mod embedding;
+mod flow;
+mod launch;
+mod links;
+mod meshes;
+mod probe;
+mod supervision;
