@@ -101,8 +101,8 @@ pub enum Fault {
     /// The handler of this very message panicked.
     #[error("its handler {0}")]
     Panicked(Panic),
-    /// An async handler was dropped before it gave its result.
-    #[error("its handler was dropped before it replied")]
+    /// An async handler was dropped before it gave its result, or a port before it was closed.
+    #[error("its handler, or its port, was dropped before it finished")]
     NoReply,
     /// The deadline passed.
     #[error("the deadline of {0:?} passed; the actor is busy or its proc is stalled")]

@@ -63,7 +63,10 @@ pub struct CloseOnFork<T: AsFd>(T);
 
 impl<T: AsFd> CloseOnFork<T> {
     /// Guards `descriptor` until it is dropped.
-    pub fn new(descriptor: T) -> Self {
+    pub fn new(descriptor: T) -> Self
+    where
+        T: Into<OwnedFd>,
+    {
         watch_forks();
         let guarded = Self(descriptor);
         if let Some((word, bit)) = guarded.flag() {

@@ -240,15 +240,16 @@ impl Router for Node {
         self.mailboxes.reports.report(error, count);
     }
 
-    fn suspect(self: &Arc<Self>, peer: ProcId) {
-        // Dialling it tells a reset from a death.
-        let _ = self.link_to(peer);
-    }
-
     async fn condemn(&self, peer: ProcId, mut cause: Cause) {
         let child = self.children.lock().get(&peer).cloned();
         if let (Some(child), Cause::Unreachable(_)) = (child, &cause) {
-            cause = timeout(EXIT_STATUS_WAIT, child.exited()).await.unwrap_or(cause);
+            cause = timeout(EXIT_STATUS_WAIT, child.clone().exited()).await.unwrap_or(cause);
+            // The verdict is final, so a child that still runs only holds memory and a device.
+            child.dismiss.cancel();
+        }
+        // After this proc's goodbye, peers turn it away; that says nothing about them.
+        if self.peers.lock().closed {
+            cause = Cause::LocalStop;
         }
         self.bury(peer, cause);
     }

@@ -12,7 +12,7 @@ use tokio::sync::broadcast::error::RecvError;
 use crate::{
     ActorId, BoxError, Cause, Ended, Error, ProcId, RemoteActor, RemoteAddr, SendError, Undelivered, actor,
     limits::HANDSHAKE_TIMEOUT,
-    net::{Caller, DialError, Endpoint, Purpose},
+    net::{Caller, DialError, Endpoint, Purpose, is_own},
     node::Node,
 };
 
@@ -147,6 +147,12 @@ impl Proc {
         let resolved = self.node.run(async move { endpoint.resolve().await });
         self.check_running()?;
         let address = resolved.await.map_err(Error::io(format!("resolve {text:?}")))?;
+        if self.id().address().ip().is_loopback() && !address.ip().is_loopback() && !is_own(address.ip()) {
+            let expected = format!("an address that {text} can reach, since procs dial each other");
+            return Err(
+                crate::SettingError::new("ACTIX_MESH_BIND", self.id().address().ip().to_string(), expected).into()
+            );
+        }
         self.dial(address.into(), text, None, Purpose::Identify, |caller| caller.id).await
     }
 

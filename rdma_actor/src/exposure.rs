@@ -3,7 +3,10 @@
 use std::{
     fmt,
     ops::{Deref, DerefMut},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
     time::Duration,
 };
 
@@ -15,11 +18,16 @@ use crate::{
 struct Claim {
     engine: Arc<Engine>,
     entry: Arc<Entry>,
+    /// Counts the updates begun and committed.
+    steps: AtomicU64,
+    revokes: bool,
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.engine.retire(&self.entry);
+        if self.revokes {
+            self.engine.retire(&self.entry);
+        }
     }
 }
 
@@ -30,18 +38,27 @@ impl Claim {
     }
 
     async fn begin_update(&self) {
-        /// Nothing has changed yet, so a cancelled wait takes the update back.
-        struct Undo<'a>(&'a Claim, u64);
+        /// Nothing has changed yet, so a cancelled wait takes the update back, unless another has come since.
+        struct Undo<'a> {
+            claim: &'a Claim,
+            word: u64,
+            step: u64,
+        }
         impl Drop for Undo<'_> {
             fn drop(&mut self) {
-                self.0.change_version_word(|_| self.1);
+                self.claim.change_version_word(|word| {
+                    if self.claim.steps.load(SeqCst) == self.step { self.word } else { word }
+                });
             }
         }
         if self.entry.writable || self.engine.check_not_forked().is_err() {
             return;
         }
-        let undo = Undo(self, self.entry.version_word());
-        self.change_version_word(|word| word | 1);
+        let mut undo = Undo { claim: self, word: 0, step: 0 };
+        self.change_version_word(|word| {
+            (undo.word, undo.step) = (word, self.steps.fetch_add(1, SeqCst) + 1);
+            word | 1
+        });
         self.entry.unpinned().await;
         std::mem::forget(undo);
     }
@@ -51,6 +68,7 @@ impl Claim {
             tracing::error!(%error, "an update was not committed, since its stream's work can't be waited for");
             return self.entry.version_word() / 2;
         }
+        self.steps.fetch_add(1, SeqCst);
         if self.entry.writable { 0 } else { self.change_version_word(|word| (word | 1) + 1) / 2 }
     }
 }
@@ -87,7 +105,10 @@ impl<M: Memory> Exposure<M> {
             false => region.synchronize().and_then(|()| engine.context.table.insert(region.clone(), writable)),
         });
         match entry {
-            Ok(entry) => Ok(Self { claim: Claim { engine: engine.clone(), entry }, memory }),
+            Ok(entry) => Ok(Self {
+                claim: Claim { engine: engine.clone(), entry, steps: AtomicU64::new(0), revokes: true },
+                memory,
+            }),
             Err(error) => Err(crate::Failed { error, memory }),
         }
     }
@@ -95,6 +116,12 @@ impl<M: Memory> Exposure<M> {
     /// A handle to all of it.
     pub fn handle(&self) -> Handle {
         self.claim.entry.handle(self.claim.engine.context.proc.id())
+    }
+
+    /// The engine keeps the memory, until its handle is released or the proc stops.
+    pub(crate) fn leave_to_engine(mut self) -> Handle {
+        self.claim.revokes = false;
+        self.handle()
     }
 
     /// The last committed version. It starts at 0, and stays there if peers may write.

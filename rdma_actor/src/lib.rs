@@ -38,6 +38,7 @@ mod settings;
 mod table;
 mod transfer;
 mod transport;
+mod turn;
 
 pub use self::{
     batch::{Batch, BatchFailed, BatchInFlight, BatchRun, Report},
@@ -49,5 +50,5 @@ pub use self::{
     manager::{Expose, RdmaManagerActor, Read, Release, Write},
     memory::{Buffer, Memory, Region, cuda::Location},
     settings::{Rdma, Transport},
-    transfer::{InFlight, Transfer},
+    transfer::{InFlight, MemoryInFlight, Transfer},
 };

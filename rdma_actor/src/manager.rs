@@ -1,12 +1,15 @@
 //! The manager actor, and the plugin that starts it.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{sync::Arc, time::Duration};
 
-use actix::{Actor, Addr, Context, Handler, Message, ResponseFuture};
+use actix::{
+    Actor, Addr, AsyncContext, Context, Handler, Message, ResponseFuture,
+    dev::{MessageResponse, OneshotSender},
+};
 use actix_mesh::{BoxError, Plugin, Proc, plugin::ProcExt};
 
 use crate::{
-    Completion, Error, ErrorKind, Exposure, Failed, Handle, Memory, Rdma, RdmaClient, Region,
+    Completion, Error, ErrorKind, Exposure, Failed, Handle, InFlight, Memory, Rdma, RdmaClient, Region,
     engine::{Engine, SERVICE, Service},
 };
 
@@ -16,7 +19,7 @@ use crate::{
 /// without the trip through its mailbox.
 pub struct RdmaManagerActor {
     client: RdmaClient,
-    kept: HashMap<u64, Exposure<Region>>,
+    started: Option<OneshotSender<Addr<Self>>>,
 }
 
 /// What the plugin leaves on its proc.
@@ -34,12 +37,10 @@ impl Plugin for Rdma {
             return Ok(());
         }
         let (client, (started, manager)) = (RdmaClient(engine.clone()), tokio::sync::oneshot::channel());
-        let actor = RdmaManagerActor { client: client.clone(), kept: HashMap::new() };
-        let start_both = || async {
-            let _ = started.send(actor.start());
-            Ok(Service(engine))
-        };
-        proc.start_actor(SERVICE, start_both).await?;
+        let actor = RdmaManagerActor { client: client.clone(), started: Some(started) };
+        // On separate threads, so that peers are answered while the manager waits for a device.
+        proc.start_actor("$rdma-manager", || async { Ok(actor) }).await?;
+        proc.start_actor(SERVICE, || async { Ok(Service(engine)) }).await?;
         proc.insert_extension(Arc::new(Attachment(Ok((client, manager.await?)))));
         Ok(())
     }
@@ -69,7 +70,14 @@ impl RdmaManagerActor {
 
 impl Actor for RdmaManagerActor {
     type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        self.started.take().map(|started| started.send(ctx.address()));
+    }
 }
+
+// Its messages hold local memory, so none can come from another proc. Being exported ties its life to its proc's.
+actix_mesh::remote!(RdmaManagerActor:);
 
 /// Exposes memory until it is sent [`Release`], or the proc stops.
 #[derive(Debug, Message)]
@@ -88,10 +96,7 @@ impl Handler<Expose> for RdmaManagerActor {
     fn handle(&mut self, expose: Expose, _: &mut Context<Self>) -> Self::Result {
         let writable = matches!(expose, Expose::Writable(_));
         let (Expose::ReadOnly(region) | Expose::Writable(region)) = expose;
-        let exposure = Exposure::new(&self.client.0, region, writable)?;
-        let handle = exposure.handle();
-        self.kept.insert(handle.key, exposure);
-        Ok(handle)
+        Ok(Exposure::new(&self.client.0, region, writable)?.leave_to_engine())
     }
 }
 
@@ -104,30 +109,74 @@ impl Handler<Release> for RdmaManagerActor {
     type Result = ResponseFuture<Result<(), Error>>;
 
     fn handle(&mut self, Release(handle): Release, _: &mut Context<Self>) -> Self::Result {
-        self.kept.remove(&handle.key);
         let client = self.client.clone();
         Box::pin(async move { client.release(&handle).await })
+    }
+}
+
+/// A transfer that is cancelled if the sender of its message stops waiting.
+#[doc(hidden)]
+pub struct Started<M>(InFlight<M>);
+
+impl<M: Memory, T> MessageResponse<RdmaManagerActor, T> for Started<M>
+where
+    T: Message<Result = Result<(M, Completion), Failed<M>>>,
+{
+    fn handle(self, _: &mut Context<RdmaManagerActor>, reply: Option<OneshotSender<T::Result>>) {
+        actix::spawn(async move {
+            let Some(mut reply) = reply else { return drop(self.0.await) };
+            tokio::select! {
+                result = self.0 => drop(reply.send(result)),
+                () = reply.closed() => {}
+            }
+        });
     }
 }
 
 macro_rules! transfer_message {
     ($(#[$doc:meta])* $message:ident, $method:ident) => {
         $(#[$doc])*
+        ///
+        /// Dropping the request cancels it a moment later. To know when it has ended, give it a timeout and await it.
         #[derive(Debug)]
-        pub struct $message<M>(pub Handle, pub M);
+        pub struct $message<M> {
+            remote: Handle,
+            local: M,
+            limit: Option<Duration>,
+            demand: Option<u64>,
+        }
+
+        impl<M> $message<M> {
+            /// With the default deadline.
+            pub fn new(remote: Handle, local: M) -> Self {
+                Self { remote, local, limit: None, demand: None }
+            }
+
+            /// Sets the deadline, counted from when the manager takes the message.
+            pub fn timeout(self, limit: Duration) -> Self {
+                Self { limit: Some(limit), ..self }
+            }
+        }
 
         impl<M: Memory> Message for $message<M> {
             type Result = Result<(M, Completion), Failed<M>>;
         }
 
         impl<M: Memory> Handler<$message<M>> for RdmaManagerActor {
-            type Result = ResponseFuture<Result<(M, Completion), Failed<M>>>;
+            type Result = Started<M>;
 
-            fn handle(&mut self, $message(remote, local): $message<M>, _: &mut Context<Self>) -> Self::Result {
-                Box::pin(self.client.$method(&remote, local).start())
+            fn handle(&mut self, $message { remote, local, limit, demand }: $message<M>, _: &mut Context<Self>) -> Started<M> {
+                Started(crate::Transfer { limit, demand, ..self.client.$method(&remote, local) }.start())
             }
         }
     };
+}
+
+impl<M> Read<M> {
+    /// Fails as [`Stale`](ErrorKind::Stale) unless the memory is at this version.
+    pub fn version(self, version: u64) -> Self {
+        Self { demand: Some(version), ..self }
+    }
 }
 
 transfer_message! {

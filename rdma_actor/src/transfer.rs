@@ -8,8 +8,6 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{TryFutureExt, future::MapOk};
-
 use crate::{
     Completion, Error, ErrorKind, Failed, Handle, Memory, Region,
     engine::{Engine, Group, Outcomes, Running},
@@ -93,11 +91,24 @@ impl<M: Memory> Transfer<'_, M> {
 
 impl<M: Memory> IntoFuture for Transfer<'_, M> {
     type Output = Result<M, Failed<M>>;
-    type IntoFuture = MapOk<InFlight<M>, fn((M, Completion)) -> M>;
+    type IntoFuture = MemoryInFlight<M>;
 
     #[inline]
     fn into_future(self) -> Self::IntoFuture {
-        self.start().map_ok(|(memory, _)| memory)
+        MemoryInFlight(self.start())
+    }
+}
+
+/// An awaited [`Transfer`]: an [`InFlight`] that gives back only the memory.
+#[must_use = "dropping it cancels the op"]
+pub struct MemoryInFlight<M>(InFlight<M>);
+
+impl<M: Memory> Future for MemoryInFlight<M> {
+    type Output = Result<M, Failed<M>>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.0).poll(cx).map_ok(|(memory, _)| memory)
     }
 }
 

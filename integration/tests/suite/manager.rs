@@ -7,25 +7,38 @@ use actix_mesh_integration::{
     rig::{Rig, Setup, builder, local_owner, spawn_owner},
 };
 use actix_rdma::{Buffer, ErrorKind, Expose, Rdma, RdmaManagerActor, Read, Region, Release, Transport, Write};
-use futures_util::future::join_all;
+use futures_util::{FutureExt, future::join_all};
 
 #[actix::test]
 async fn the_manager_takes_messages() {
     let rig = Rig::start(Setup::new(Transport::Tcp, Kind::Foreign)).await;
     let manager = RdmaManagerActor::of(&rig.proc).unwrap();
     let remote = rig.expose(1000, 1, true).await;
-    let (buffer, done) = manager.send(Read(remote.clone(), Buffer::from(random(1000, 2)))).await.unwrap().unwrap();
+    let (buffer, done) = manager.send(Read::new(remote.clone(), Buffer::from(random(1000, 2)))).await.unwrap().unwrap();
     assert_eq!((&buffer[..], done.transport()), (&random(1000, 1)[..], Transport::Tcp));
 
     let region = Region::from(random(1000, 3));
     let mine = manager.send(Expose::Writable(region.clone())).await.unwrap().unwrap();
-    let (buffer, _) = manager.send(Write(mine.clone(), buffer)).await.unwrap().unwrap();
+    let (buffer, _) = manager.send(Write::new(mine.clone(), buffer)).await.unwrap().unwrap();
     assert_eq!(region.to_vec().unwrap(), random(1000, 1));
 
     manager.send(Release(mine.clone())).await.unwrap().unwrap();
-    let failed = manager.send(Write(mine, buffer)).await.unwrap().unwrap_err();
+    let failed = manager.send(Write::new(mine, buffer)).await.unwrap().unwrap_err();
     assert_eq!((failed.error.kind(), &failed.memory[..]), (&ErrorKind::Revoked, &random(1000, 1)[..]));
     assert_eq!(manager.send(Release(remote)).await.unwrap().unwrap_err().kind(), &ErrorKind::NotOwner);
+}
+
+#[actix::test]
+async fn ops_end_while_their_caller_blocks() {
+    let rig = Rig::start(Setup::new(Transport::Tcp, Kind::Foreign)).await;
+    let (remote, local) = (rig.expose(8, 1, true).await, rig.local(8, 2));
+    for _ in 0..500 {
+        let mut reading = rig.rdma.read(&remote, local.clone()).start();
+        while (&mut reading).now_or_never().map(Result::unwrap).is_none() {
+            std::thread::yield_now();
+        }
+    }
+    assert_eq!(local.to_vec().unwrap(), random(8, 1));
 }
 
 #[actix::test]

@@ -197,7 +197,8 @@ impl<A> RemoteAddr<A> {
         Ended::tell(&self.target.node, watcher, (self.id().proc(), Some(self.id().clone())), self.target.ended());
     }
 
-    /// Stops the actor after this proc's earlier messages to it, and waits until it is gone.
+    /// Stops the actor after this proc's earlier messages to it, and waits until it is gone. Async handlers that are
+    /// running get the stop timeout to finish.
     pub fn stop(&self) -> impl Future<Output = Cause> + Send + use<A> {
         self.target.end_of(STOP)
     }

@@ -32,18 +32,30 @@ use crate::{
 const ITEM: &str = "$item";
 const END: &str = "$end";
 
-/// The sending end of [`RemoteAddr::stream`]. It moves in a message, and dropping it ends the stream.
+/// The sending end of [`RemoteAddr::stream`]. It travels in one message, and can't be passed on to a third proc.
 pub struct Port<T> {
     target: Arc<Target>,
-    /// Once it has been serialized, the copy is the one that ends the stream.
-    moved: AtomicBool,
+    /// False once it has been closed, or serialized: then the copy is the one that ends the stream.
+    is_open: AtomicBool,
     closed: OnceLock<Shared<BoxFuture<'static, Cause>>>,
     item: PhantomData<fn(T)>,
 }
 
 impl<T> Port<T> {
     fn new(node: Arc<Node>, id: ActorId) -> Self {
-        Self { target: Target::new(node, id), moved: false.into(), closed: OnceLock::new(), item: PhantomData }
+        Self { target: Target::new(node, id), is_open: true.into(), closed: OnceLock::new(), item: PhantomData }
+    }
+
+    /// Ends the stream well. A port that is only dropped ends it with an error, so that a cut stream can't pass for whole.
+    pub fn close(self) {
+        self.end(None);
+    }
+
+    fn end(&self, fault: Option<Fault>) {
+        if self.is_open.swap(false, Relaxed) && !self.target.node.birthplace.is_forked() {
+            let end = self.target.request::<()>(END, codec::encode(&fault), Mode::Call);
+            self.target.node.spawn(end.map(drop));
+        }
     }
 }
 
@@ -61,10 +73,7 @@ impl<T: Serialize + Send + 'static> Port<T> {
 
 impl<T> Drop for Port<T> {
     fn drop(&mut self) {
-        if !self.moved.load(Relaxed) && !self.target.node.birthplace.is_forked() {
-            let end = self.target.request::<()>(END, codec::encode(&panic::in_progress()), Mode::Call);
-            self.target.node.spawn(end.map(drop));
-        }
+        self.end(Some(panic::in_progress().map_or(Fault::NoReply, Fault::Panicked)));
     }
 }
 
@@ -76,7 +85,11 @@ impl<T> fmt::Debug for Port<T> {
 
 impl<T> Serialize for Port<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.moved.store(true, Relaxed);
+        if !self.target.is_local() {
+            // Its receiver watches only the first holder, and would wait for ever if a later one died.
+            return Err(serde::ser::Error::custom("a Port can't be passed on; relay its items"));
+        }
+        self.is_open.store(false, Relaxed);
         self.target.id.serialize(serializer)
     }
 }
@@ -91,14 +104,20 @@ impl<'de, T> Deserialize<'de> for Port<T> {
 #[must_use = "dropping it closes the port"]
 pub struct PortReceiver<T> {
     node: Arc<Node>,
+    actor: ActorId,
     inbox: Option<Arc<Inbox>>,
-    /// Ends only if the stream can't end well.
-    broken: BoxFuture<'static, SendError>,
+    /// The message that carries the port, until it has been answered.
+    call: Option<BoxFuture<'static, Result<(), SendError>>>,
+    /// Watches the actor's proc, until the port has ended.
+    lost: Option<BoxFuture<'static, Cause>>,
+    /// Why the port ended badly. The call's error, which says more, comes before it.
+    fault: Option<Fault>,
     item: PhantomData<fn() -> T>,
 }
 
 impl<T> PortReceiver<T> {
-    fn close(&mut self) {
+    fn close(&mut self, fault: Option<Fault>) {
+        (self.fault, self.lost) = (fault, None);
         if let Some(inbox) = self.inbox.take() {
             inbox.end(Cause::Stopped);
         }
@@ -110,39 +129,53 @@ impl<T: DeserializeOwned + 'static> Stream for PortReceiver<T> {
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let this = self.get_mut();
-        let Some(inbox) = &this.inbox else { return Poll::Ready(None) };
-        let fail = |fault| Some(Err(SendError::new(inbox.id.clone(), ITEM, Failure::unknown(fault))));
-        let item = match inbox.poll_next(cx) {
-            Poll::Ready(Next::Mail(mail)) => {
-                mail.origin.repay(inbox.id.name(), mail.cost);
-                let _binding = Binding::to(&this.node);
-                if mail.route == 0 {
-                    open(mail.body).map_or_else(fail, |item| Some(Ok(item)))
-                } else {
+        let _binding = Binding::to(&this.node);
+        match this.inbox.as_ref().map(|inbox| (inbox.id.name(), inbox.poll_next(cx))) {
+            Some((name, Poll::Ready(Next::Mail(mail)))) => {
+                mail.origin.repay(name, mail.cost);
+                if mail.route != 0 {
                     mail.origin.succeed(Body::Wire(Payload::default()));
-                    open(mail.body).ok().flatten().map(Fault::Panicked).and_then(fail)
+                    this.close(open(mail.body).unwrap_or_else(Some));
+                } else {
+                    match open(mail.body) {
+                        Ok(item) => return Poll::Ready(Some(Ok(item))),
+                        Err(fault) => this.close(Some(fault)),
+                    }
                 }
             }
-            Poll::Ready(_) => fail(Fault::Ended(Cause::LocalStop)),
-            Poll::Pending => Some(Err(std::task::ready!(this.broken.poll_unpin(cx)))),
-        };
-        if !matches!(item, Some(Ok(_))) {
-            this.close();
+            Some((_, Poll::Ready(_))) => this.close(Some(Fault::Ended(Cause::LocalStop))),
+            _ => {}
         }
-        Poll::Ready(item)
+        if let Some(call) = &mut this.call {
+            let answer = std::task::ready!(call.poll_unpin(cx));
+            this.call = None;
+            if let Err(error) = answer {
+                this.close(None);
+                return Poll::Ready(Some(Err(error)));
+            }
+        }
+        if let Some(lost) = &mut this.lost {
+            let cause = std::task::ready!(lost.poll_unpin(cx));
+            this.close(Some(Fault::Ended(cause)));
+        }
+        Poll::Ready(
+            this.fault
+                .take()
+                .map(|fault| Err(SendError::new(this.actor.clone(), "the stream", Failure::unknown(fault)))),
+        )
     }
 }
 
 impl<T> Drop for PortReceiver<T> {
     fn drop(&mut self) {
-        self.close();
+        self.close(None);
     }
 }
 
 impl<A> RemoteAddr<A> {
     /// Sends the message that `message` builds around a new [`Port`], and streams what is sent to that port.
     ///
-    /// The stream ends when the port is dropped, or with an error if the message fails or the actor's proc is lost.
+    /// The stream ends well once the port is closed and the message answered, and else with an error.
     pub fn stream<T: 'static, M: RemoteMessage>(&self, message: impl FnOnce(Port<T>) -> M) -> PortReceiver<T>
     where
         A: Accepts<M>,
@@ -151,17 +184,9 @@ impl<A> RemoteAddr<A> {
         let id = ActorId::new(node.id(), &format!("$port-{}", node.mailboxes.fresh_number()));
         // Only a stopped proc refuses the name, and then the call below fails too.
         let inbox = node.mailboxes.open(id.name(), vec![ITEM, END]).ok();
-        let call = self.send(message(Port::new(node.clone(), id)));
-        let watcher = node.clone();
-        let broken = async move {
-            match call.await {
-                Err(error) => error,
-                Ok(_) => {
-                    let cause = watcher.gone(actor.proc()).await;
-                    SendError::new(actor, A::MESSAGE, Failure::unknown(Fault::Ended(cause)))
-                }
-            }
-        };
-        PortReceiver { node, inbox, broken: broken.boxed(), item: PhantomData }
+        let call = self.send(message(Port::new(node.clone(), id))).map(|answer| answer.map(drop)).boxed();
+        let (watcher, proc) = (node.clone(), actor.proc());
+        let lost = async move { watcher.gone(proc).await }.boxed();
+        PortReceiver { node, actor, inbox, call: Some(call), lost: Some(lost), fault: None, item: PhantomData }
     }
 }

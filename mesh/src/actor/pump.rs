@@ -12,7 +12,11 @@ use std::{
 
 use actix::{ActorContext, ActorFuture, Addr, AsyncContext, Context, Handler, Message, dev::MessageResponse};
 use serde::Serialize;
-use tokio::sync::oneshot::{self, error::TryRecvError};
+use tokio::{
+    sync::oneshot::{self, error::TryRecvError},
+    task::JoinHandle,
+    time::{Sleep, sleep},
+};
 
 use super::{
     Accepts, RemoteActor, RemoteMessage,
@@ -24,7 +28,7 @@ use crate::{
     Cause, Error, Fault, Panic, codec,
     error::Failure,
     limits::WINDOW,
-    link::{Body, Link},
+    link::{Body, Credit, Link},
     mail::{Inbox, Mail, Next, Origin},
     node::Node,
 };
@@ -130,25 +134,25 @@ impl Drop for Running {
 /// Credit for messages that have started, gathered so that each doesn't take the link's lock.
 struct Debt<'a> {
     actor: &'a str,
-    owed: Option<(Arc<Link>, usize)>,
+    owed: Option<(Arc<Link>, Credit)>,
 }
 
 impl Debt<'_> {
     fn add(&mut self, mail: &Mail) {
-        let Origin::Remote { link, .. } = &mail.origin else { return };
+        let Origin::Remote { link, call } = &mail.origin else { return };
         if self.owed.as_ref().is_some_and(|(creditor, _)| !Arc::ptr_eq(creditor, link)) {
             self.pay();
         }
-        let (_, bytes) = self.owed.get_or_insert_with(|| (link.clone(), 0));
-        *bytes += mail.cost;
-        if *bytes >= WINDOW / 16 {
+        let (_, credit) = self.owed.get_or_insert_with(|| (link.clone(), Credit::default()));
+        *credit += Credit { bytes: mail.cost, one_way: u64::from(*call == 0) };
+        if credit.bytes >= WINDOW / 16 {
             self.pay();
         }
     }
 
     fn pay(&mut self) {
-        if let Some((link, bytes)) = self.owed.take() {
-            link.repay(self.actor, bytes);
+        if let Some((link, credit)) = self.owed.take() {
+            link.repay(self.actor, credit);
         }
     }
 }
@@ -169,6 +173,12 @@ pub(super) struct Pump<A: RemoteActor> {
     /// The proc started the actor, and so stops it too. An exported actor is only let go.
     owned: bool,
     attached: bool,
+    /// When it last began to work without a pause.
+    busy_since: Option<Instant>,
+    /// actix may poll the pump again without leaving its task, so a pause lasts until this other task has run.
+    pause: Option<JoinHandle<()>>,
+    /// The actor was asked to stop, and its async handlers have until this.
+    leaving: Option<Pin<Box<Sleep>>>,
     /// Set once the actor is meant to end, or has panicked.
     cause: Option<Cause>,
     on_end: Option<OnEnd>,
@@ -184,6 +194,9 @@ impl<A: RemoteActor> Pump<A> {
             handlers: A::routes().handlers,
             owned,
             attached: false,
+            busy_since: None,
+            pause: None,
+            leaving: None,
             cause: None,
             on_end: Some(on_end),
         }));
@@ -197,10 +210,28 @@ impl<A: RemoteActor> ActorFuture<A> for Pump<A> {
         let this = self.get_mut();
         let _binding = Binding::to(&this.node);
         let mut debt = Debt { actor: this.inbox.id.name(), owed: None };
-        let start = Instant::now();
         // While the actor is stopping, or in `ctx.wait`, it takes no messages.
         while !ctx.waiting() {
-            match task::ready!(this.inbox.poll_next(cx)) {
+            if this.cause.is_some() {
+                // It was told to stop, and has refused. Its address ends all the same.
+                return Poll::Ready(());
+            }
+            if let Some(pause) = &mut this.pause {
+                let _ = task::ready!(Pin::new(pause).poll(cx));
+                (this.pause, this.busy_since) = (None, None);
+            }
+            if let Some(limit) = &mut this.leaving {
+                if this.inbox.poll_idle(cx).is_pending() {
+                    task::ready!(limit.as_mut().poll(cx));
+                }
+                this.cause = Some(Cause::Stopped);
+                ctx.stop();
+                break;
+            }
+            let busy_since = this.busy_since.take();
+            let next = task::ready!(this.inbox.poll_next(cx));
+            let busy_since = *this.busy_since.insert(busy_since.unwrap_or_else(Instant::now));
+            match next {
                 Next::Mail(mail) => {
                     debt.add(&mail);
                     if let Err(panic) = this.handlers[mail.route](actor, ctx, mail, &this.inbox) {
@@ -208,22 +239,16 @@ impl<A: RemoteActor> ActorFuture<A> for Pump<A> {
                         ctx.terminate();
                     }
                 }
-                Next::Stop => {
-                    this.cause = Some(Cause::Stopped);
-                    ctx.stop();
-                }
-                // An actor that has refused to stop once is let go.
-                Next::Done if this.owned && this.cause.is_none() => {
-                    this.cause = Some(Cause::ShutDown);
-                    ctx.stop();
-                }
+                Next::Stop => this.leaving = Some(Box::pin(sleep(this.node.traits.stop_timeout))),
                 Next::Done => {
                     this.cause = Some(Cause::ShutDown);
-                    return Poll::Ready(());
+                    if this.owned {
+                        ctx.stop();
+                    }
                 }
             }
-            if start.elapsed() > TIME_SLICE {
-                break;
+            if busy_since.elapsed() > TIME_SLICE {
+                this.pause = Some(actix::spawn(async {}));
             }
         }
         cx.waker().wake_by_ref();

@@ -98,18 +98,44 @@ impl<R: Router> Driver<R> {
                     }
                     self.detach();
                 }
-                Ok(Err(DialError::Rejected(reason))) => return Cause::Rejected(reason),
-                Ok(Err(DialError::Io(error))) if error.kind() == io::ErrorKind::ConnectionRefused => {
-                    let address = peer.address();
-                    return Cause::Unreachable(format!(
-                        "nothing listens at {address}; it ended, or announces a wrong address"
-                    ));
+                Ok(Err(error)) => {
+                    if let Some(cause) = self.judge(error) {
+                        return cause;
+                    }
                 }
-                Ok(Err(DialError::Io(error))) => *self.last_error.lock() = format!(" (last try: {error})"),
                 Err(_) => {}
             }
             sleep(pause).await;
             pause = (pause * 2 + Duration::from_millis(1)).min(LONGEST_REDIAL_PAUSE);
+        }
+    }
+
+    /// The verdict, if a failed dial proves that the peer is gone.
+    fn judge(&self, error: DialError) -> Option<Cause> {
+        match error {
+            DialError::Rejected(reason) => Some(Cause::Rejected(reason)),
+            DialError::Io(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                let address = self.link.peer.address();
+                Some(Cause::Unreachable(format!(
+                    "nothing listens at {address}; it ended, or announces a wrong address"
+                )))
+            }
+            DialError::Io(error) => {
+                *self.last_error.lock() = format!(" (last try: {error})");
+                None
+            }
+        }
+    }
+
+    /// Tells a death from a reset, by dialling a peer that has not dialled again. It ends only with a verdict.
+    async fn probe(&self) -> Cause {
+        let (credentials, peer) = (self.router.credentials(), self.link.peer);
+        loop {
+            sleep(LONGEST_REDIAL_PAUSE).await;
+            let dialled = credentials.dial(&peer.address().into(), Some(peer.incarnation()), Purpose::Identify).await;
+            if let Some(cause) = dialled.err().and_then(|error| self.judge(error)) {
+                return cause;
+            }
         }
     }
 
@@ -123,8 +149,11 @@ impl<R: Router> Driver<R> {
                         return cause;
                     }
                     self.detach();
-                    self.router.suspect(self.link.peer);
-                    incoming.recv().await
+                    tokio::select! {
+                        biased;
+                        next = incoming.recv() => next,
+                        cause = self.probe() => return cause,
+                    }
                 }
                 newer = incoming.recv() => newer,
             };

@@ -40,9 +40,11 @@ pub(crate) enum Control {
         message: String,
         failure: Failure,
     },
+    /// So many bytes have left an actor's mailbox, with so many one-way messages among them.
     Credit {
         actor: String,
         bytes: u64,
+        one_way: u64,
     },
     /// The caller no longer waits.
     Cancel {
@@ -238,12 +240,16 @@ mod tests {
     #[test]
     fn frames_are_pinned() {
         let label = Label { call: 3, actor: "a", message: "Hi", trace: "" };
-        let credit = Control::Credit { actor: "a".into(), bytes: 9 };
+        let credit = Control::Credit { actor: "a".into(), bytes: 9, one_way: 1 };
         for (frame, start, body) in [
             (Frame::Ack, b"\0\0\0\0\0", &b""[..]),
             (Frame::Mail(label, b"!"[..].into()), b"\x12\0\0\0\x01", b"\x03\0\0\0\0\0\0\0\x01\0a\x02\0Hi\0\0!"),
             (Frame::Reply(3, b"!"[..].into()), b"\x09\0\0\0\x02", b"\x03\0\0\0\0\0\0\0!"),
-            (Frame::Control(credit), b"\x15\0\0\0\x03", b"\x02\0\0\0\x01\0\0\0\0\0\0\0a\x09\0\0\0\0\0\0\0"),
+            (
+                Frame::Control(credit),
+                b"\x1d\0\0\0\x03",
+                b"\x02\0\0\0\x01\0\0\0\0\0\0\0a\x09\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0",
+            ),
         ] {
             let golden = [start, &b"\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0"[..], body].concat();
             let mut out = BytesMut::new();

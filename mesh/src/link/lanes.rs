@@ -11,6 +11,19 @@ pub(crate) fn cost(payload: &[u8]) -> usize {
     payload.len() + MESSAGE_OVERHEAD
 }
 
+/// What a receiver gives back as messages leave a mailbox.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Credit {
+    pub bytes: usize,
+    pub one_way: u64,
+}
+
+impl std::ops::AddAssign for Credit {
+    fn add_assign(&mut self, more: Self) {
+        *self = Self { bytes: self.bytes + more.bytes, one_way: self.one_way + more.one_way };
+    }
+}
+
 struct Lane<T> {
     in_flight: usize,
     waiting: VecDeque<(usize, T)>,

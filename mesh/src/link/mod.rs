@@ -8,10 +8,11 @@ mod frame;
 mod lanes;
 mod session;
 mod state;
+mod unstarted;
 
 pub(crate) use self::{
     driver::{Connections, drive},
     frame::Label,
-    lanes::cost,
+    lanes::{Credit, cost},
     state::{Body, Letter, Link, Mode, Outcome, Pending, Router},
 };

@@ -125,11 +125,6 @@ impl Session {
         self.announced < self.received
     }
 
-    /// The peer holds every frame up to this one.
-    pub fn acked(&self) -> u64 {
-        self.acked
-    }
-
     /// No frame after this one can have reached the peer.
     pub fn offered(&self) -> u64 {
         self.offered
@@ -228,7 +223,7 @@ mod tests {
 
         fn arrived_in_order(&self, side: usize) -> bool {
             let (sender, got) = (&self.ends[1 - side], &self.ends[side].got);
-            (sender.session.acked()..=sender.session.offered()).contains(&(got.len() as u64))
+            (sender.session.acked..=sender.session.offered()).contains(&(got.len() as u64))
                 && got.iter().zip(&sender.sent).all(|(got, sent)| **got == **sent)
         }
     }

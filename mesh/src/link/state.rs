@@ -2,7 +2,6 @@
 
 use std::{
     any::Any,
-    collections::VecDeque,
     io::{self, IoSlice},
     sync::Arc,
     time::{Duration, Instant},
@@ -16,8 +15,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     frame::{Control, Frame, Label, Malformed, Numbered},
-    lanes::{Lanes, Room, cost},
+    lanes::{Credit, Lanes, Room, cost},
     session::Session,
+    unstarted::Unstarted,
 };
 use crate::{
     ActorId, Cause, Fault, ProcId, SendError,
@@ -70,8 +70,6 @@ pub(crate) trait Router: Send + Sync + 'static {
     fn deliver(&self, link: &Arc<Link>, label: Label<'_>, payload: Payload);
     fn cancel(&self, link: &Arc<Link>, actor: &str, call: u64);
     fn report(&self, error: SendError, count: u64);
-    /// A link that the peer dialled has lost its connection.
-    fn suspect(self: &Arc<Self>, peer: ProcId);
     fn condemn(&self, peer: ProcId, cause: Cause) -> impl Future<Output = ()> + Send;
 }
 
@@ -79,13 +77,6 @@ struct Waiter {
     outcome: oneshot::Sender<Outcome>,
     /// Zero until its frame is queued.
     seq: u64,
-}
-
-/// Like one-way messages in a row, which the peer has yet to ack.
-struct Run {
-    actor: Arc<str>,
-    message: &'static str,
-    seqs: std::ops::Range<u64>,
 }
 
 /// Whose turn it is to write to the socket.
@@ -101,14 +92,16 @@ struct State {
     lanes: Lanes<(u64, Letter)>,
     waiters: FxHashMap<u64, Waiter>,
     last_ticket: u64,
-    one_way: VecDeque<Run>,
-    owed: FxHashMap<Box<str>, usize>,
+    one_way: Unstarted,
+    owed: FxHashMap<Box<str>, Credit>,
     stream: Option<Arc<Stream>>,
     writer: Option<Writer>,
     burst: u8,
     last_write: Option<Instant>,
     /// The I/O thread has been asked to send acks and credit soon.
     settling: bool,
+    /// The peer held all that was sent when this proc said goodbye.
+    was_flushed: bool,
     ended: Option<Cause>,
 }
 
@@ -118,12 +111,17 @@ impl State {
         let seq = self.session.send(Frame::Mail(Label { call, actor, message, trace: &trace }, payload));
         if mode == Mode::Call {
             self.waiters.entry(ticket).and_modify(|waiter| waiter.seq = seq);
-            return;
+        } else {
+            self.one_way.add(actor, message, seq);
         }
-        match self.one_way.back_mut() {
-            Some(run) if run.seqs.end == seq && run.actor == *actor && run.message == message => run.seqs.end += 1,
-            _ => self.one_way.push_back(Run { actor: actor.clone(), message, seqs: seq..seq + 1 }),
-        }
+    }
+
+    fn credit(&mut self, actor: &str, Credit { bytes, one_way }: Credit) {
+        self.control(Control::Credit { actor: actor.to_owned(), bytes: bytes as u64, one_way });
+    }
+
+    fn note_flush(&mut self) {
+        self.was_flushed = self.session.is_settled();
     }
 
     fn control(&mut self, control: Control) {
@@ -215,23 +213,21 @@ impl Link {
     }
 
     /// Gives credit back: at once if it is much, or else with the next acks.
-    pub fn repay(&self, actor: &str, bytes: usize) {
+    pub fn repay(&self, actor: &str, credit: Credit) {
         let mut state = self.state.lock();
         if state.ended.is_some() {
             return;
         }
-        if !state.owed.contains_key(actor) {
-            state.owed.insert(actor.into(), 0);
-        }
-        let owed = state.owed.get_mut(actor).expect("it was just inserted");
-        *owed += bytes;
-        if *owed >= WINDOW / 4 {
-            let bytes = std::mem::take(owed) as u64;
-            state.control(Control::Credit { actor: actor.to_owned(), bytes });
-            self.settle_soon(&mut state);
+        self.settle_soon(&mut state);
+        let owed = match state.owed.get_mut(actor) {
+            Some(owed) => owed,
+            None => state.owed.entry(actor.into()).or_default(),
+        };
+        *owed += credit;
+        if owed.bytes >= WINDOW / 4 {
+            let owed = std::mem::take(owed);
+            state.credit(actor, owed);
             self.flush(state);
-        } else {
-            self.settle_soon(&mut state);
         }
     }
 
@@ -245,8 +241,8 @@ impl Link {
     pub(super) fn settle(&self, heartbeat: bool) {
         let mut state = self.state.lock();
         state.settling = false;
-        for (actor, bytes) in std::mem::take(&mut state.owed).into_iter().filter(|(_, bytes)| *bytes > 0) {
-            state.control(Control::Credit { actor: actor.into(), bytes: bytes as u64 });
+        for (actor, owed) in std::mem::take(&mut state.owed).into_iter().filter(|(_, owed)| owed.bytes > 0) {
+            state.credit(&actor, owed);
         }
         if (heartbeat || state.session.owes_ack()) && !state.session.has_output() {
             state.session.send(Frame::Ack);
@@ -313,7 +309,6 @@ impl Link {
         }
         let is_new = state.session.receive(numbered.seq, numbered.ack)?;
         state.last_write = None;
-        while state.one_way.pop_front_if(|run| run.seqs.end <= numbered.ack + 1).is_some() {}
         if !is_new {
             return Ok(false);
         }
@@ -339,7 +334,8 @@ impl Link {
                 drop(state);
                 router.cancel(self, &actor, call);
             }
-            Frame::Control(Control::Credit { actor, bytes }) => {
+            Frame::Control(Control::Credit { actor, bytes, one_way }) => {
+                state.one_way.retire(&actor, one_way);
                 let (actor, admitted) = state.lanes.credit(&actor, bytes as usize).unwrap_or_default();
                 for (ticket, letter) in admitted {
                     if letter.mode == Mode::Post {
@@ -374,6 +370,8 @@ impl Link {
 
     /// Says goodbye, and waits for the peer to hang up: closing first could make TCP discard what it hasn't read.
     pub async fn leave(&self) {
+        self.state.lock().note_flush();
+        self.settle(false);
         self.queue(Frame::Control(Control::Goodbye));
         loop {
             let progress = self.progress.notified();
@@ -402,23 +400,19 @@ impl Link {
             }
             std::mem::replace(&mut *state, State { ended: Some(cause.clone()), ..State::default() })
         };
-        let (acked, offered) = (state.session.acked(), state.session.offered());
+        let (offered, is_settled) = (state.session.offered(), state.was_flushed);
         let failure = |may_have_run| Failure { fault: Fault::Ended(cause.clone()), may_have_run };
-        let report = |actor: &str, message, may_have_run, count| {
-            if count > 0 {
-                router.report(SendError::new(ActorId::new(self.peer, actor), message, failure(may_have_run)), count);
-            }
-        };
-        for Run { actor, message, seqs } in state.one_way {
-            let first_unsent = (offered + 1).clamp(seqs.start, seqs.end);
-            report(&actor, message, true, first_unsent.saturating_sub(seqs.start.max(acked + 1)));
-            report(&actor, message, false, seqs.end - first_unsent);
-        }
-        let mut held = FxHashMap::<_, u64>::default();
+        let mut lost = state.one_way.tally(offered);
         for (actor, (_, letter)) in state.lanes.into_held().filter(|(_, (_, letter))| letter.mode == Mode::Now) {
-            *held.entry((actor, letter.message)).or_default() += 1;
+            *lost.entry((actor, letter.message, false)).or_default() += 1;
         }
-        held.into_iter().for_each(|((actor, message), count)| report(&actor, message, false, count));
+        // A proc that leaves has flushed its mail, and simply won't be there to hear of it being handled.
+        lost.retain(|(.., may_have_run), count| {
+            *count > 0 && !(*may_have_run && *cause == Cause::LocalStop && is_settled)
+        });
+        for ((actor, message, may_have_run), count) in lost {
+            router.report(SendError::new(ActorId::new(self.peer, &actor), message, failure(may_have_run)), count);
+        }
         for Waiter { outcome, seq } in state.waiters.into_values() {
             let _ = outcome.send(Err(failure((1..=offered).contains(&seq))));
         }

@@ -2,7 +2,10 @@
 
 use std::{
     collections::VecDeque,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     task::{Context, Poll, Waker},
 };
 
@@ -16,7 +19,7 @@ use crate::{
     ActorId, Cause, Fault,
     codec::Payload,
     error::Failure,
-    limits::{LOCAL_BACKLOG, LOCAL_WINDOW, MAX_RUNNING, MAX_RUNNING_BYTES},
+    limits::{BACKLOG, LOCAL_BACKLOG, LOCAL_WINDOW, MAX_RUNNING, MAX_RUNNING_BYTES, WINDOW},
     link::{Body, Link, Mode, Pending},
 };
 
@@ -78,7 +81,10 @@ fn wake(mut state: MutexGuard<'_, State>) {
 
 impl Inbox {
     pub(super) fn new(id: ActorId, messages: Vec<&'static str>, reports: Arc<Reports>, on_end: OnEnd) -> Self {
-        Self { id, messages, reports, on_end, state: Mutex::default(), closed: CancellationToken::new() }
+        // A request that outlives its actor must not match a ticket of the next one with that name.
+        static INBOXES: AtomicU64 = AtomicU64::new(0);
+        let state = State { last_ticket: INBOXES.fetch_add(1, Relaxed) << 40, ..State::default() };
+        Self { id, messages, reports, on_end, state: Mutex::new(state), closed: CancellationToken::new() }
     }
 
     fn route(&self, message: &str) -> Option<usize> {
@@ -103,9 +109,13 @@ impl Inbox {
             return Err(Failure::undelivered(Fault::Ended(cause.clone())));
         }
         state.last_ticket += 1;
-        let (origin, pending) = match (mode, state.queue.len()) {
-            (Mode::Now, LOCAL_BACKLOG..) => return Err(Failure::undelivered(Fault::Full)),
-            (Mode::Now, _) | (Mode::Post, ..LOCAL_WINDOW) => (Origin::LocalOneWay, None),
+        // Only a serialized message has a known size. Those before it are taken to be like it.
+        let cost = if let Body::Wire(payload) = &body { payload.len() } else { 0 };
+        let is_beyond = |count, bytes| state.queue.len() >= count || state.queue.len() * cost >= bytes;
+        let (origin, pending) = match mode {
+            Mode::Now if is_beyond(LOCAL_BACKLOG, BACKLOG) => return Err(Failure::undelivered(Fault::Full)),
+            Mode::Now => (Origin::LocalOneWay, None),
+            Mode::Post if !is_beyond(LOCAL_WINDOW, WINDOW) => (Origin::LocalOneWay, None),
             _ => {
                 let (ticket, (outcome, receiver)) = (state.last_ticket, oneshot::channel());
                 let origin = match mode {
@@ -115,7 +125,7 @@ impl Inbox {
                 (origin, Some(Pending { ticket, outcome: receiver }))
             }
         };
-        self.enqueue(state, message, Mail { route: 0, body, origin, cost: 0, span });
+        self.enqueue(state, message, Mail { route: 0, body, origin, cost, span });
         Ok(pending)
     }
 
@@ -174,6 +184,13 @@ impl Inbox {
         }
     }
 
+    /// Ready once no async handler runs.
+    pub fn poll_idle(&self, cx: &Context<'_>) -> Poll<()> {
+        let mut state = self.state.lock();
+        state.taker = Some(cx.waker().clone());
+        if state.running == 0 { Poll::Ready(()) } else { Poll::Pending }
+    }
+
     pub fn handler_began(&self, cost: usize) {
         let mut state = self.state.lock();
         state.running += 1;
@@ -184,7 +201,7 @@ impl Inbox {
         let mut state = self.state.lock();
         state.running -= 1;
         state.running_bytes -= cost;
-        if state.draining || !state.queue.is_empty() {
+        if state.running == 0 || !state.queue.is_empty() {
             wake(state);
         }
     }

@@ -11,7 +11,7 @@ use crate::{
     ActorId, SendError, Undelivered,
     codec::Payload,
     error::Failure,
-    link::{Body, Link, Outcome},
+    link::{Body, Credit, Link, Outcome},
 };
 
 /// Where failed one-way messages are reported.
@@ -72,8 +72,8 @@ impl Origin {
     }
 
     pub fn repay(&self, actor: &str, cost: usize) {
-        if let Self::Remote { link, .. } = self {
-            link.repay(actor, cost);
+        if let Self::Remote { link, call } = self {
+            link.repay(actor, Credit { bytes: cost, one_way: u64::from(*call == 0) });
         }
     }
 

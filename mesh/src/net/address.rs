@@ -61,6 +61,11 @@ fn route_to(target: IpAddr) -> io::Result<IpAddr> {
     Ok(socket.local_addr()?.ip())
 }
 
+/// Whether an interface of this host has the address.
+pub(crate) fn is_own(address: IpAddr) -> bool {
+    UdpSocket::bind((address, 0)).is_ok()
+}
+
 /// The address to announce for a listener. A wildcard becomes this host's address on the way to `towards`, or else
 /// on its default route, or else loopback.
 pub(crate) fn announced(bound: SocketAddr, towards: Option<IpAddr>) -> SocketAddr {

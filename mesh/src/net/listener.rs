@@ -53,6 +53,10 @@ impl Listener {
             }
             match accepted.and_then(|(socket, from)| Ok((Stream::new(socket)?, from))) {
                 Ok((stream, from)) => {
+                    // Links have heartbeats; this ends a plugin's stream whose peer has vanished. Unix sockets refuse it.
+                    let _ = stream
+                        .socket()
+                        .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(Duration::from_secs(60)));
                     pending.push_back(tokio::spawn(greet(door.clone(), stream, from)).abort_handle());
                     tokio::task::yield_now().await;
                 }

@@ -9,7 +9,7 @@ mod stream;
 mod tls;
 
 pub(crate) use self::{
-    address::{Endpoint, announced},
+    address::{Endpoint, announced, is_own},
     handshake::{Caller, Credentials, DialError, Purpose},
     listener::{Door, Listener},
     secret::{Secret, random},

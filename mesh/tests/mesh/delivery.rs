@@ -160,7 +160,12 @@ async fn a_port_streams_until_either_end_lets_go() {
         assert_eq!(endless.take(3).try_collect::<Vec<_>>().await, Ok(vec![0, 1, 2]));
         assert_eq!(client.stats().actors, mailboxes);
 
+        assert_eq!(probe.stream(Abandon).next().await.unwrap().unwrap_err().fault(), &Fault::NoReply);
+
+        // A stop lets running handlers finish.
+        let mut finishing = probe.stream(Finish);
         probe.stop().await;
+        assert_eq!(finishing.next().await, None);
         let mut refused = probe.stream(|port| Count(1, port));
         assert_eq!(refused.next().await.unwrap().unwrap_err().fault(), &Fault::Ended(Cause::Stopped));
         assert_eq!(refused.next().await, None);

@@ -53,6 +53,21 @@ async fn a_dead_rank_fails_alone_and_is_replaced() {
 }
 
 #[actix::test]
+async fn mail_that_a_dead_peer_held_is_reported() {
+    let proc = builder().start().await.unwrap();
+    let probe = proc.spawn([("procs", 1)]).await.unwrap().spawn::<Probe>("probe", &None).at_rank(0).await.unwrap();
+    let (process, mut reports) = (probe.send(Locate()).await.unwrap().2, proc.undelivered());
+    let _stuck = probe.send(Freeze());
+    (0..100).for_each(|number| probe.do_send(Record(number)));
+    // Its answer shows that the proc has taken in all that came before.
+    proc.lookup::<Probe>(probe.id().proc(), "probe").await.unwrap();
+
+    signal(process, Signal::KILL);
+    let report = reports.next().await.unwrap();
+    assert_eq!((report.count, report.error.is_undelivered(), report.error.actor()), (100, false, probe.id()));
+}
+
+#[actix::test]
 async fn a_failed_spawn_says_why_and_leaves_nothing() {
     let proc = builder().start().await.unwrap();
     let procs = proc.spawn([("procs", 2)]).await.unwrap();

@@ -74,6 +74,9 @@ messages! {
         let _ = opened.recv();
         Response::reply(())
     };
+    Freeze() -> () = |_, _| loop {
+        std::thread::park();
+    };
     Park() -> () = |_, _| Response::fut(std::future::pending());
     Explode() -> () = |_, _| panic!("the flux ran out");
     ExplodeLater() -> () = |_, _| Response::fut(async { panic!("the flux ran out later") });
@@ -102,12 +105,18 @@ messages! {
         actix::spawn(async move {
             for number in 0..up_to {
                 if port.send(number).await.is_err() {
-                    break;
+                    return;
                 }
             }
+            port.close();
         });
         Response::reply(())
     };
+    Abandon(_port: Port<u64>) -> () = |_, _| Response::reply(());
+    Finish(done: Port<u64>) -> () = |_, _| Response::fut(async {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+        done.close();
+    });
     SpanName() -> Option<String> = |_, _| Response::reply(tracing::Span::current().metadata().map(|span| span.name().to_owned()));
 }
 
@@ -118,7 +127,7 @@ pub fn random(len: usize) -> Bytes {
 }
 
 pub fn builder() -> ProcBuilder {
-    Proc::builder().secret("the tests' secret").actor::<Probe>()
+    Proc::builder().secret("the tests' secret").stop_timeout(Duration::from_secs(60)).actor::<Probe>()
 }
 
 /// Keeps a probe's thread in its `Hold` handler, until this is dropped.

@@ -4,6 +4,7 @@
 //! polls a little while for the end; the engine's threads take any step that is woken.
 
 use std::{
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     pin::Pin,
     sync::{
         Arc,
@@ -13,7 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime;
 use tokio_util::sync::CancellationToken;
@@ -24,10 +25,10 @@ use crate::transport::Fences;
 const SPIN: Duration = Duration::from_micros(120);
 
 struct End<T> {
-    output: Option<T>,
+    output: Option<std::thread::Result<T>>,
     is_done: bool,
     waiter: Option<Waker>,
-    /// Owners whose later writes are waiting for this dropped task to end.
+    /// Owners whose later writes are waiting for this cancelled task to end.
     winding_up: Vec<Arc<Fences>>,
 }
 
@@ -41,13 +42,12 @@ struct Task<T> {
 impl<T: Send + 'static> Task<T> {
     fn step(self: &Arc<Self>, mut future: MutexGuard<'_, Option<BoxFuture<'static, T>>>) {
         let waker = Waker::from(self.clone());
-        let Some(Poll::Ready(output)) =
-            future.as_mut().map(|future| future.as_mut().poll(&mut Context::from_waker(&waker)))
-        else {
-            return;
-        };
-        // It lets go of the op's memory before anyone hears of the end.
-        *future = None;
+        let Some(running) = future.as_mut() else { return };
+        // A caller's budget must not hold the op up, since that caller may never poll again.
+        let mut running = tokio::task::unconstrained(AssertUnwindSafe(running).catch_unwind());
+        let Poll::Ready(output) = running.poll_unpin(&mut Context::from_waker(&waker)) else { return };
+        // It lets go of the op's memory before anyone hears of the end. That can run the memory's owner's code.
+        let output = catch_unwind(AssertUnwindSafe(|| *future = None)).and(output);
         let mut end = self.end.lock();
         (end.output, end.is_done) = (Some(output), true);
         end.winding_up.drain(..).for_each(|fences| fences.end_winding_up());
@@ -114,9 +114,18 @@ impl<T: Send + 'static> Running<T> {
         }
         Self { task, cancel, writes_to, spin_until: (start == Start::HereAndSpin).then(|| Instant::now() + SPIN) }
     }
+}
 
+impl<T> Running<T> {
+    /// From now until it has ended, later writes to its owners wait.
     pub fn cancel(&self) {
-        self.cancel.cancel();
+        let mut end = self.task.end.lock();
+        if !end.is_done && end.winding_up.is_empty() {
+            self.writes_to.iter().for_each(|fences| fences.begin_winding_up());
+            end.winding_up.clone_from(&self.writes_to);
+            drop(end);
+            self.cancel.cancel();
+        }
     }
 }
 
@@ -130,7 +139,7 @@ impl<T: Send + 'static> Future for Running<T> {
         }
         let mut end = self.task.end.lock();
         if let Some(output) = end.output.take() {
-            return Poll::Ready(output);
+            return Poll::Ready(output.unwrap_or_else(|panic| resume_unwind(panic)));
         }
         if is_spinning {
             drop(end);
@@ -146,12 +155,6 @@ impl<T: Send + 'static> Future for Running<T> {
 
 impl<T> Drop for Running<T> {
     fn drop(&mut self) {
-        let mut end = self.task.end.lock();
-        if !end.is_done {
-            self.writes_to.iter().for_each(|fences| fences.begin_winding_up());
-            end.winding_up = std::mem::take(&mut self.writes_to);
-            drop(end);
-            self.cancel.cancel();
-        }
+        self.cancel();
     }
 }

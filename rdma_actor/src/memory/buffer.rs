@@ -21,7 +21,7 @@ use crate::Error;
 /// ```
 ///
 /// One from [`RdmaClient::alloc`](crate::RdmaClient::alloc) is the fastest to share on a host. One from a `Vec` keeps
-/// that `Vec`'s memory.
+/// that `Vec`'s memory. A forked child shares the first kind with its parent, and must not use it.
 pub struct Buffer(Region);
 
 impl Buffer {

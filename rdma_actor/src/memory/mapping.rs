@@ -11,12 +11,17 @@ use std::{
 use rustix::{
     fs::{self, MemfdFlags, SealFlags},
     mm::{self, MapFlags, ProtFlags},
+    process::{Resource, getrlimit},
 };
 
 use super::Span;
 
 /// A sparse file of zeros whose size nobody can change, so that no mapping of it can fault.
 pub(crate) fn sealed_file(name: &str, len: usize) -> io::Result<OwnedFd> {
+    // The kernel would answer with a signal that ends the process.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {
+        return Err(io::Error::other(format!("shared memory needs a file of {len} bytes, which ulimit -f forbids")));
+    }
     let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     fs::ftruncate(&file, len as u64)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;

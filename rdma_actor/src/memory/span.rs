@@ -92,9 +92,12 @@ impl Span<'_> {
     #[inline]
     pub fn copy_from(self, source: Span<'_>) {
         assert!(self.writable && self.len == source.len);
+        // Called through a pointer that the compiler can't see through, the copy is foreign code on shared memory,
+        // like the kernel's or a NIC's: nothing about it is assumed, merged or hoisted.
+        let memmove = std::hint::black_box(libc::memmove as unsafe extern "C" fn(_, _, _) -> _);
         // SAFETY: both are valid for `len` bytes, and this one for writes. A racing writer can only make the copy a
         // mix of old and new bytes, which are all valid, and which the version check then discards.
-        unsafe { std::ptr::copy(source.start, self.start, self.len) }
+        unsafe { memmove(self.start.cast(), source.start.cast_const().cast(), self.len) };
     }
 
     /// Copies past the cache, which is faster for a transfer that is too large to stay in it.

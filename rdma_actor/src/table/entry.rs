@@ -2,7 +2,7 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst, fence},
+    atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst, fence},
 };
 
 use actix_mesh::ProcId;
@@ -28,6 +28,7 @@ pub(crate) struct Entry {
     /// The slot's version word. It is kept here too, because the slot passes to others after revocation.
     version_word: Mutex<u64>,
     pins: AtomicUsize,
+    is_awaited: AtomicBool,
     unpinned: Notify,
     /// Cancelled once it is revoked and nothing can reach its memory.
     pub released: CancellationToken,
@@ -46,11 +47,8 @@ struct Pin<'a>(&'a Entry);
 impl Drop for Pin<'_> {
     #[inline]
     fn drop(&mut self) {
-        if self.0.pins.fetch_sub(1, SeqCst) == 1 {
-            fence(SeqCst);
-            if self.0.version().is_err() {
-                self.0.unpinned.notify_waiters();
-            }
+        if self.0.pins.fetch_sub(1, SeqCst) == 1 && self.0.is_awaited.swap(false, SeqCst) {
+            self.0.unpinned.notify_waiters();
         }
     }
 }
@@ -81,6 +79,7 @@ impl Entry {
             region: Mutex::new(Some(region)),
             version_word: Mutex::new(0),
             pins: AtomicUsize::new(0),
+            is_awaited: false.into(),
             unpinned: Notify::new(),
             released: CancellationToken::new(),
         };
@@ -144,6 +143,7 @@ impl Entry {
     pub async fn unpinned(&self) {
         while self.is_pinned() {
             let unpinned = self.unpinned.notified();
+            self.is_awaited.store(true, SeqCst);
             if self.is_pinned() {
                 unpinned.await;
             }

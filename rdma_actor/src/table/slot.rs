@@ -131,6 +131,11 @@ impl<W: Word> Slot<'_, W> {
         Ok(Sighting { version: self.version(key)?, len, writable: writable != 0, place })
     }
 
+    /// The arena that its memory is in, whether or not it is being updated. It is only a hint.
+    pub fn arena(&self, key: u64) -> Option<usize> {
+        (self.0[KEY].get(Acquire) == key).then(|| self.0[ARENA].get(Relaxed) as usize)?.checked_sub(1)
+    }
+
     /// Whether what was copied since `sighting` is all of that version.
     #[inline]
     pub fn confirm(&self, key: u64, sighting: &Sighting) -> Result<u64, Refusal> {

@@ -154,7 +154,7 @@ impl Job {
                 self.record(piece, copy(&self.ops[piece.index], piece, self.is_streaming()));
             }
             if self.has_more() {
-                tokio::task::yield_now().await;
+                crate::turn::give_way().await;
             }
         }
     }

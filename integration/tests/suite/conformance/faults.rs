@@ -71,10 +71,10 @@ pub async fn a_failed_write_never_overtakes_a_later_one(rig: &Rig) {
         rig.rdma.write(&remote, rig.local(30_000, round)).await.unwrap();
         owner.suspend().await;
         let early = rig.rdma.write(&remote, rig.local(30_000, 100 + round)).timeout(BRIEFLY / 4).start();
-        if round % 2 == 0 {
-            drop(early.await)
-        } else {
-            drop(early)
+        match round % 3 {
+            0 => drop(early.await),
+            1 => drop(early),
+            _ => early.cancel(),
         }
         let later = rig.rdma.write(&remote, rig.local(30_000, 200 + round)).start();
         owner.resume();

@@ -95,7 +95,7 @@ impl Carrier {
             bundle.iter().zip(legs).for_each(|(piece, leg)| job.record(piece, leg.outcome));
             turn.give_back(lane);
             if job.has_more() {
-                tokio::task::yield_now().await;
+                crate::turn::give_way().await;
             }
         }
     }

@@ -102,7 +102,7 @@ impl Pending {
         for (mark, _) in &self.0 {
             while !mark.is_reached()? {
                 match started.get_or_insert_with(Instant::now).elapsed() {
-                    waited if waited < EAGER => tokio::task::yield_now().await,
+                    waited if waited < EAGER => crate::turn::give_way().await,
                     _ => tokio::time::sleep(PAUSE).await,
                 }
             }

@@ -47,7 +47,7 @@ impl Process {
 enum Target<'a> {
     Mapped(Span<'a>),
     Address(usize),
-    UnmappedArena(usize),
+    UnmappedArena,
 }
 
 pub(super) struct Peer {
@@ -108,7 +108,11 @@ impl Peer {
 
     /// Maps the arena that a handle points into, if it does. An answer to a cancelled request is simply used.
     async fn map_arena_of(&self, handle: &Handle) -> io::Result<()> {
-        let Ok((Target::UnmappedArena(wanted), _)) = self.reach(handle, false, 0, 0, Ok) else { return Ok(()) };
+        let arena = self.control.slot(handle.slot).and_then(|slot| slot.arena(handle.key));
+        let Some(wanted) = arena.filter(|arena| self.arenas.get(*arena).is_some_and(|mapping| mapping.get().is_none()))
+        else {
+            return Ok(());
+        };
         let socket = self.socket.lock().await;
         if self.arenas[wanted].get().is_none() {
             socket.send(wanted as u8, None).await?;
@@ -144,7 +148,7 @@ impl Peer {
             Place::Address(address) => Target::Address(address + start),
             Place::Arena { arena, offset } => match self.arenas.get(arena).ok_or(Refusal::OutOfRange)?.get() {
                 Some(mapping) => Target::Mapped(mapping.span().get(offset + start, len).ok_or(Refusal::OutOfRange)?),
-                None => Target::UnmappedArena(arena),
+                None => Target::UnmappedArena,
             },
         });
         // This comes first: memory that was revoked and freed meanwhile makes a copy fail in other ways.
@@ -175,7 +179,7 @@ impl Peer {
                 _ if op.is_on_device() => self.copy_between_devices(op, piece)?,
                 Target::Mapped(remote) => piece.copy(op, remote, streaming),
                 Target::Address(address) => self.copy_across(piece.local(op), address, op.write)?,
-                Target::UnmappedArena(_) => return Err(Trouble::broken("the owner's memory is not mapped yet")),
+                Target::UnmappedArena => return Err(Trouble::broken("the owner's memory is not mapped yet")),
             }
             Ok(())
         });

@@ -70,7 +70,7 @@ impl Client {
                 job.abandon(&trouble);
             }
             if job.has_more() {
-                tokio::task::yield_now().await;
+                crate::turn::give_way().await;
             }
         }
     }

@@ -49,7 +49,7 @@ impl Server {
                 biased;
                 Err(error) = serve(socket, id, &server.context.table) => tracing::trace!(%peer, %error, "a transfer connection ended"),
                 () = connection.close.cancelled() => {}
-                _ = server.context.proc.ended(peer) => {}
+                () = server.context.proc.stopped() => {}
             }
             server.connections.lock().1.remove(&id);
         });
