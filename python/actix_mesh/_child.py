@@ -5,10 +5,11 @@ import contextlib
 import os
 import sys
 
-from . import _exit, _native
+from . import _context, _exit, _native
 
 
 def main() -> None:
+    _context.is_spawned = True
     status = _native.serve_as_child()
     if status is None:
         sys.exit("actix_mesh: only proc_mesh() can start a proc")

@@ -19,3 +19,5 @@ class Scope:
 
 outside = Scope(None, Point({"hosts": 1}, 0))
 current: ContextVar[Scope] = ContextVar("actix_mesh_scope", default=outside)
+is_spawned = False
+"""In a spawned proc, only actors have a rank."""

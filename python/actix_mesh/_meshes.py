@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import os
 import sys
 from collections.abc import AsyncIterator, Iterator
@@ -82,11 +83,21 @@ class ActorMesh(Mesh):
     def __init__(self, procs: ProcMesh, name: str, endpoints: list[str]) -> None:
         self._sizes, self._proc_mesh, self._name, self._endpoints = procs._sizes, procs, name, endpoints
         self._actors = _native.Actors(procs._procs, name)
+        self._slices: dict[object, Self] = {}
         lay_out = partial(ValueMesh, self._sizes)
         vars(self).update((endpoint, Endpoint(self._actors, endpoint, lay_out)) for endpoint in endpoints)
 
     def _part(self, sizes: Sizes, ranks: list[int]) -> Self:
         return type(self)(self._proc_mesh._part(sizes, ranks), self._name, self._endpoints)
+
+    def slice(self, /, **selections: int | builtins.slice | range) -> Self:
+        """Part of the mesh. One that is picked by indices is kept, since callers slice again for every call."""
+        if not all(type(selection) is int for selection in selections.values()):
+            return super().slice(**selections)
+        key = tuple(selections.items())
+        if key not in self._slices:
+            self._slices[key] = super().slice(**selections)
+        return self._slices[key]
 
     def stop(self) -> Future[None]:
         """Stops the actors after this proc's earlier messages to them, and drops the buffers that they exposed."""

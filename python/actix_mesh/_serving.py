@@ -2,10 +2,12 @@
 
 import _pickle
 import contextlib
+import gc
 import sys
 import threading
+import weakref
+from collections.abc import Callable
 from types import CoroutineType
-from typing import Any
 
 from . import _context, _exit, _native
 from ._meshes import endpoints_of
@@ -28,32 +30,56 @@ def _run(order: _native.Order) -> None:
         return
     scope = _context.Scope(order.name, Point({"ranks": order.rank + 1}, order.rank))
     _context.current.set(scope)
-    failure = None
+    failure = recipe = None
     try:
-        scope.point.sizes, path, pickled = order.recipe()
-        sys.path.extend(entry for entry in path if entry not in sys.path)
-        _serve(order, *_pickle.loads(pickled))
+        recipe = _Recipe(order, scope)
+        if recipe.is_async():
+            _AsyncActor().serve(recipe)
+        else:
+            _serve_plainly(recipe.build())
     except BaseException as error:
-        failure = describe("__init__", error)
+        failure = describe("the event loop" if recipe and recipe.built else "__init__()", error)
     finally:
         try:
             _native.drop_exposures(scope.number).get()
+            # An actor in a reference cycle would keep its memory and its files past its end.
+            if recipe and recipe.built and recipe.built():
+                gc.collect()
         finally:
             _native.close_mailbox()
-    # Only now, so that the spawner can use the name again at once.
-    if failure:
+    if failure and recipe and recipe.built:
+        _print(failure)
+    elif failure:
+        # Only now, so that the spawner can use the name again at once.
         order.fail(failure)
 
 
-def _serve(order: _native.Order, cls: type, args: Any, kwargs: Any) -> None:
-    from inspect import iscoroutinefunction, unwrap
+class _Recipe:
+    """What an actor is built from. It lets go of the arguments, which may be large, once they are used."""
 
-    methods = [getattr(cls, name) for name in endpoints_of(cls)]
-    if any(iscoroutinefunction(method) or iscoroutinefunction(unwrap(method)) for method in methods):
-        return _AsyncActor().serve(order, cls, args, kwargs)
-    actor = cls(*args, **kwargs)
-    order.succeed()
-    del args, kwargs
+    def __init__(self, order: _native.Order, scope: _context.Scope) -> None:
+        self._order = order
+        self.built: Callable[[], object] | None = None
+        """Once the actor is built, a weak reference to it."""
+        scope.point.sizes, path, pickled = order.take_recipe()
+        sys.path.extend(entry for entry in path if entry not in sys.path)
+        self._class, self._args, self._kwargs = _pickle.loads(pickled)
+
+    def is_async(self) -> bool:
+        from inspect import iscoroutinefunction, unwrap
+
+        methods = [getattr(self._class, name) for name in endpoints_of(self._class)]
+        return any(iscoroutinefunction(method) or iscoroutinefunction(unwrap(method)) for method in methods)
+
+    def build(self) -> object:
+        actor = self._class(*self._args, **self._kwargs)
+        self._args = self._kwargs = None
+        self.built = weakref.ref(actor) if hasattr(actor, "__weakref__") else object
+        self._order.succeed()
+        return actor
+
+
+def _serve_plainly(actor: object) -> None:
     while True:
         delivery, _, stopping = _native.next_mail()
         if delivery is not None:
@@ -74,7 +100,7 @@ def _call(actor: object, delivery: _native.Delivery) -> None:
 class _AsyncActor:
     """Runs each call as a task of the actor's own event loop."""
 
-    def serve(self, order: _native.Order, cls: type, args: Any, kwargs: Any) -> None:
+    def serve(self, recipe: _Recipe) -> None:
         import asyncio
 
         from ._asyncio import MailSelector
@@ -86,8 +112,7 @@ class _AsyncActor:
         self._current_task = asyncio.current_task
 
         async def main() -> None:
-            self._actor = cls(*args, **kwargs)
-            order.succeed()
+            self._actor = recipe.build()
             selector.taking_mail = True
             await stop.wait()
             if self._running:
@@ -115,13 +140,18 @@ class _AsyncActor:
 
 
 def _fail(delivery: _native.Delivery, error: BaseException) -> None:
-    description = place, _, _, trace, _ = describe(delivery.endpoint, error)
+    description = describe(f"{delivery.endpoint}()", error)
     if not delivery.wants_reply:
-        print(f"actix_mesh: in a broadcast, {place} raised\n{trace}", end="", file=sys.stderr)
+        _print(description)
     delivery.fail(description)
 
 
-def describe(method: str, error: BaseException) -> Description:
+def _print(description: Description) -> None:
+    place, _, _, trace, _ = description
+    print(f"actix_mesh: with no caller to tell, {place} raised\n{trace}", end="", file=sys.stderr)
+
+
+def describe(part: str, error: BaseException) -> Description:
     """What the caller is told of an exception. Nothing that the exception does can make this fail."""
     import traceback
 
@@ -137,7 +167,7 @@ def describe(method: str, error: BaseException) -> Description:
         message = str(error)
     with contextlib.suppress(Exception):
         pickled = dumps(error)
-    place = f"{method}() of actor {scope.name!r} at {spell(scope.point)}"
+    place = f"{part} of actor {scope.name!r} at {spell(scope.point)}"
     return _text(place), _text(type(error).__name__), _text(message), _text(trace), pickled
 
 

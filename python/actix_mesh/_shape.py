@@ -7,6 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Generic, Self, TypeVar
 
 T = TypeVar("T")
@@ -101,7 +102,7 @@ class Mesh:
         """The size of one dimension, or of the whole mesh."""
         return len(self) if dimension is None else self._size_of(dimension)
 
-    @property
+    @cached_property
     def sizes(self) -> Sizes:
         """The size of each dimension."""
         return dict(self._sizes)

@@ -1,6 +1,7 @@
 """Torch tensors as memory, and in messages. Nothing here imports torch, except to build a tensor that has arrived."""
 
 import contextlib
+import os
 import sys
 import threading
 from typing import Any
@@ -57,8 +58,11 @@ class _Pin:
                     self._storage._swap_data_ptr_(owner)
 
 
+os.register_at_fork(after_in_child=lambda: setattr(_Pin, "_lock", threading.RLock()))
+
+
 def borrow(tensor: Any) -> tuple[Any, ...] | None:
-    """A tensor's address, rights, dtype, item size, shape, strides, CUDA device and keep-alive. None for all else."""
+    """Where a tensor's memory is, how it is laid out, and what keeps it there. None for all else."""
     if not is_tensor(tensor):
         return None
     torch = sys.modules["torch"]
@@ -71,8 +75,11 @@ def borrow(tensor: Any) -> tuple[Any, ...] | None:
     if not writable:
         tensor = tensor.resolve_conj().resolve_neg()
     pin = _Pin(torch, tensor.untyped_storage())
-    dtype, device = str(tensor.dtype).removeprefix("torch."), tensor.get_device() if tensor.is_cuda else None
-    return tensor.data_ptr(), writable, dtype, tensor.element_size(), tensor.shape, tensor.stride(), device, pin
+    dtype, on_gpu = str(tensor.dtype).removeprefix("torch."), tensor.is_cuda
+    # A stream may be copying to or from pinned host memory, too.
+    has_stream = on_gpu or (torch.cuda.is_initialized() and tensor.is_pinned())
+    stream = torch.cuda.current_stream(tensor.device if on_gpu else None).cuda_stream if has_stream else 0
+    return tensor.data_ptr(), writable, dtype, tensor.element_size(), tensor.shape, tensor.stride(), on_gpu, stream, pin
 
 
 def _is_dense(torch: Any, tensor: Any) -> bool:

@@ -91,7 +91,10 @@ def serve(leader: ProcMesh | None = None) -> Future[None]:
 
 def current_rank() -> Point:
     """The running actor's place in its mesh. Outside actors it is this rank's place after `join`, or else rank 0."""
-    return _context.current.get().point
+    scope = _context.current.get()
+    if scope is _context.outside and _context.is_spawned:
+        raise RuntimeError("this thread is no actor's; pass it the rank, or run it in contextvars.copy_context()")
+    return scope.point
 
 
 def current_size() -> dict[str, int]:

@@ -17,6 +17,9 @@ from actix_mesh.actor import Actor, endpoint
 PATIENCE = 120
 """Seconds to wait for something that must happen."""
 
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
 
 def noise(nbytes):
     """Random bytes, none of them zero."""

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -331,3 +332,23 @@ def test_a_flood_of_broadcasts_waits_for_room_and_loses_nothing(procs, spawn):
         assert flood.is_alive(), "128 MiB is more than a sender may hold back"
     flood.join()
     assert on(worker, lambda self: self.total) == 16 * len(data)
+
+
+def test_a_stopped_actor_is_freed_even_from_a_cycle(procs, spawn, tmp_path):
+    class Witness:
+        def __del__(self):
+            (tmp_path / "freed").touch()
+
+    worker = spawn(procs.slice(gpus=0))
+    on(worker, lambda self: vars(self).update(cycle=self, witness=Witness()))
+    worker.stop().get(PATIENCE)
+    assert (tmp_path / "freed").exists()
+
+
+def test_a_thread_that_an_actor_starts_gets_no_wrong_rank(procs, spawn):
+    def ask_in_a_thread(_):
+        with ThreadPoolExecutor() as pool:
+            assert pool.submit(contextvars.copy_context().run, current_rank).result().rank == 1
+            return pool.submit(current_rank).exception()
+
+    assert "copy_context" in str(spawn(procs).slice(gpus=1).run.call_one(ask_in_a_thread).get(PATIENCE))

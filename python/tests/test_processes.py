@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import PATIENCE, is_gone, run_python, until, write_script
+from helpers import PATIENCE, TORCHRUN, is_gone, run_python, until, write_script
 
 PRELUDE = """
     import os, sys, threading, time
@@ -45,7 +45,7 @@ def test_a_script_needs_no_guard_and_brings_in_nothing_heavy(tmp_path):
         "[hosts=0, gpus=1] from 1",
         "top level",
     ]
-    assert "in a broadcast" in ended.stderr and "ZeroDivisionError" in ended.stderr
+    assert "with no caller to tell" in ended.stderr and "ZeroDivisionError" in ended.stderr
 
 
 def test_importing_starts_nothing():
@@ -115,6 +115,7 @@ def test_a_fork_cannot_use_the_mesh_and_does_not_harm_it(tmp_path):
     worker = procs.spawn("worker", Worker).get()
     theirs, ours = worker.run.call_one(lambda _: RDMABuffer(b"theirs")).get(), RDMABuffer(bytearray(b"ours"))
     pending, action = worker.run.call_one(lambda _: 7), RDMAAction().read_remote(bytearray(6), theirs)
+    (allocated := alloc(4 << 20))[-4:] = b"kept"
     if (child := os.fork()) == 0:
         uses = [lambda: worker.run.call_one(print), lambda: worker.run.broadcast(print), procs.stop, worker.stop]
         uses += [lambda: procs.spawn("late", Worker), lambda: theirs.read_into(bytearray(6)), ours.drop]
@@ -124,10 +125,10 @@ def test_a_fork_cannot_use_the_mesh_and_does_not_harm_it(tmp_path):
                 sys.exit(f"{use} didn't raise")
             except ForkError:
                 pass
-        del ours, pending
+        del ours, pending, allocated
         assert proc_mesh().get().spawn("own", Worker).get().run.call_one(lambda _: 8).get() == 8
         sys.exit(0)
-    assert os.waitpid(child, 0)[1] == 0 and pending.get() == 7
+    assert os.waitpid(child, 0)[1] == 0 and pending.get() == 7 and allocated[-4:] == b"kept"
     action.submit().get()
     def read(_):
         ours.read_into(local := bytearray(4)).get()
@@ -162,9 +163,7 @@ JOINED = ["{'hosts': 0, 'gpus': 0} 0", "{'hosts': 0, 'gpus': 1} 1"]
 
 def test_ranks_that_torchrun_started_join(tmp_path):
     pytest.importorskip("torch")
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    assert run_python(*launcher, script(tmp_path, JOINING)).stdout.splitlines() == JOINED
+    assert run_python(*TORCHRUN, script(tmp_path, JOINING)).stdout.splitlines() == JOINED
 
 
 def test_joining_comes_first_and_needs_a_launcher(tmp_path):

@@ -50,7 +50,8 @@ impl Handler<StartActor> for Host {
 
     fn handle(&mut self, start: StartActor, _: &mut Context<Self>) -> Self::Result {
         let (report, built) = oneshot::channel();
-        let order = Order { proc: self.0.clone(), start, report: Mutex::new(Some(report)) };
+        let StartActor { name, rank, recipe } = start;
+        let order = Order { proc: self.0.clone(), name, rank, recipe: recipe.into(), report: Mutex::new(Some(report)) };
         // This is the I/O thread, which must not wait for the GIL.
         let handed_over = tokio::task::spawn_blocking(move || {
             let start = |py: Python<'_>| py.import("actix_mesh._serving")?.call_method1("start", (order,)).map(drop);
@@ -71,7 +72,11 @@ remote!(Host: StartActor);
 #[pyclass(frozen, module = "actix_mesh._native")]
 pub(super) struct Order {
     proc: Proc,
-    start: StartActor,
+    #[pyo3(get)]
+    name: String,
+    #[pyo3(get)]
+    rank: usize,
+    recipe: Mutex<Bytes>,
     report: Mutex<Option<oneshot::Sender<Result<(), Unbuilt>>>>,
 }
 
@@ -83,23 +88,14 @@ impl Order {
 
 #[pymethods]
 impl Order {
-    #[getter]
-    fn name(&self) -> &str {
-        &self.start.name
-    }
-
-    #[getter]
-    fn rank(&self) -> usize {
-        self.start.rank
-    }
-
-    fn recipe<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        pickle::loads(py, &self.start.recipe)
+    fn take_recipe<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let recipe = std::mem::take(&mut *self.recipe.lock());
+        pickle::loads(py, &recipe)
     }
 
     /// Gives this thread the actor's mailbox. If that fails, the spawner is told why.
     fn open_mailbox(&self) -> bool {
-        let opened = mailbox::open(&self.proc, &self.start.name);
+        let opened = mailbox::open(&self.proc, &self.name);
         opened.map_err(|error| self.report(Err(Unbuilt::Refused(error.to_string())))).is_ok()
     }
 

@@ -70,7 +70,10 @@ pub(super) fn lease(object: &Bound<'_, PyAny>) -> PyResult<Option<(Found, Lease)
     };
     let strides = strides.filter(|strides| strides.len() == shape.len()).map(Into::into);
     let layout = Layout::new(dtype_name(kind(format), item_size).into(), item_size, shape, strides);
-    Ok(Some((Found { first_element: view.buf as usize, writable: view.readonly == 0, layout, device: None }, lease)))
+    Ok(Some((
+        Found { first_element: view.buf as usize, writable: view.readonly == 0, layout, on_gpu: false, stream: 0 },
+        lease,
+    )))
 }
 
 fn kind(format: &[u8]) -> u8 {

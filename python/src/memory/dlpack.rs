@@ -14,6 +14,7 @@ use super::{Found, Layout, dtype_name};
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
 const CUDA_HOST: i32 = 3;
+const CUDA_MANAGED: i32 = 13;
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
 
@@ -60,9 +61,9 @@ pub(super) fn export(object: &Bound<'_, PyAny>) -> PyResult<(Found, Py<PyAny>)> 
         // SAFETY: a capsule of this name holds a struct that starts with the tensor.
         Err(_) => (unsafe { capsule.pointer_checked(Some(c"dltensor"))?.cast::<Tensor>().as_ref() }, 0),
     };
-    let device = match tensor.device_type {
-        CPU | CUDA_HOST => None,
-        CUDA => Some(tensor.device_id as u32),
+    let on_gpu = match tensor.device_type {
+        CPU | CUDA_HOST => false,
+        CUDA | CUDA_MANAGED => true,
         other => {
             return Err(PyValueError::new_err(format!(
                 "DLPack device type {other} is not supported; copy it to the CPU"
@@ -90,7 +91,9 @@ pub(super) fn export(object: &Bound<'_, PyAny>) -> PyResult<(Found, Py<PyAny>)> 
         // What is written to a copy would be lost.
         writable: flags & (READ_ONLY | IS_COPIED) == 0,
         layout: Layout::new(dtype.into(), item_size, shape, strides),
-        device,
+        on_gpu,
+        // Asked for no stream, the exporter has ordered its work before the default one's.
+        stream: 0,
     };
     Ok((found, capsule.into_any().unbind()))
 }

@@ -7,7 +7,7 @@ mod strided;
 
 use std::borrow::Cow;
 
-use actix_rdma::Region;
+use actix_rdma::{Region, cuda::Stream};
 use pyo3::{
     exceptions::{PyTypeError, PyValueError},
     intern,
@@ -63,6 +63,17 @@ impl Layout {
         self.run().1 == 0 || self.nbytes() == 0
     }
 
+    /// Whether it is contiguous in some order of its dimensions.
+    fn is_gapless(&self) -> bool {
+        let mut dimensions: Vec<_> = self.strides.iter().map(|stride| stride.unsigned_abs()).zip(&self.shape).collect();
+        dimensions.retain(|(_, size)| **size > 1);
+        dimensions.sort();
+        dimensions
+            .into_iter()
+            .try_fold(self.item_size, |run, (stride, size)| (stride == run).then(|| run * size))
+            .is_some()
+    }
+
     /// The bytes before the first element, and all that the elements reach over.
     fn reach(&self) -> (usize, usize) {
         if self.nbytes() == 0 {
@@ -79,8 +90,9 @@ struct Found {
     first_element: usize,
     writable: bool,
     layout: Layout,
-    /// The CUDA device, for memory that is on one.
-    device: Option<u32>,
+    on_gpu: bool,
+    /// The CUDA stream that its owner works on it with, if not the default one.
+    stream: usize,
 }
 
 /// An object's memory. It stays valid, and can't be resized, while any clone of its regions lives.
@@ -115,19 +127,23 @@ impl Local {
     }
 
     fn new(py: Python<'_>, found: Found, keep_alive: impl FnOnce() -> PyResult<Py<PyAny>>) -> PyResult<Self> {
-        let Found { first_element, writable, layout, device } = found;
-        if let Some(device) = device {
-            let reason = format!("the memory is on cuda:{device}, which this build can't reach; use .cpu()");
-            return Err(crate::error::exception(py, "RdmaError", reason));
-        }
+        let Found { first_element, writable, layout, on_gpu, stream } = found;
         let (first, len) = layout.reach();
         let start = first_element.wrapping_sub(first);
         let span = match allocation::find(start, len) {
             Some(region) => region,
             // SAFETY: the object has said that these bytes are its elements', and lends them until the keep-alive is
-            // dropped. `Py` may be dropped on any thread. Python memory is never behind a Rust reference.
+            // dropped. `Py` may be dropped on any thread. Python memory is never behind a Rust reference. The stream
+            // is the default one or torch's, which lasts as long as the process.
             #[allow(unsafe_code)]
-            None => unsafe { Region::from_raw(start as *mut u8, len, writable, keep_alive()?) },
+            None => unsafe {
+                let span = match on_gpu {
+                    true => Region::from_cuda(start as *mut u8, len, writable, keep_alive()?).or_raise(py)?,
+                    false => Region::from_raw(start as *mut u8, len, writable, keep_alive()?),
+                };
+                span.set_stream(Stream::from_raw(stream));
+                span
+            },
         };
         Ok(Self { span, first, writable, layout })
     }
@@ -151,7 +167,7 @@ impl Local {
     pub fn gathered(self, py: Python<'_>) -> PyResult<Region> {
         let (region, staged) = self.dense(py, usize::MAX)?;
         if let Some(staged) = &staged {
-            py.detach(|| staged.gather());
+            py.detach(|| staged.gather()).or_raise(py)?;
         }
         Ok(region)
     }
@@ -160,13 +176,13 @@ impl Local {
 /// Torch's own DLPack export refuses Parameters, and doesn't keep a storage from being resized.
 fn torch_tensor(object: &Bound<'_, PyAny>) -> PyResult<Option<(Found, Py<PyAny>)>> {
     static BORROW: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    type Borrowed = (usize, bool, String, usize, Vec<usize>, Vec<isize>, Option<u32>, Py<PyAny>);
+    type Borrowed = (usize, bool, String, usize, Vec<usize>, Vec<isize>, bool, usize, Py<PyAny>);
     let borrowed = BORROW.import(object.py(), "actix_mesh._tensors", "borrow")?.call1((object,))?;
     let Some(borrowed) = borrowed.extract::<Option<Borrowed>>()? else { return Ok(None) };
-    let (first_element, writable, dtype, item_size, shape, strides, device, keep_alive) = borrowed;
+    let (first_element, writable, dtype, item_size, shape, strides, on_gpu, stream, keep_alive) = borrowed;
     let strides = strides.iter().map(|stride| stride * item_size as isize).collect();
     let layout = Layout::new(dtype.into(), item_size, shape.into(), Some(strides));
-    Ok(Some((Found { first_element, writable, layout, device }, keep_alive)))
+    Ok(Some((Found { first_element, writable, layout, on_gpu, stream }, keep_alive)))
 }
 
 /// The name that torch and numpy share for a kind of number and its size in bytes.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use actix_rdma::{Batch, BatchFailed, BatchInFlight, BatchRun, Report};
+use actix_rdma::{Batch, BatchFailed, BatchInFlight, BatchRun, Error, Report};
 use futures_util::FutureExt;
 use pyo3::prelude::*;
 
@@ -25,10 +25,12 @@ struct Plan {
 }
 
 impl Plan {
-    fn scatter(&self, ended: &Result<Report, BatchFailed>) {
+    fn scatter(&self, ended: Result<Report, BatchFailed>) -> Result<Result<(), Error>, BatchFailed> {
         let report = ended.as_ref().unwrap_or_else(|failed| &failed.report);
         let succeeded: Vec<_> = report.outcomes().map(|outcome| outcome.is_ok()).collect();
-        self.scatters.iter().filter(|(index, _)| succeeded[*index]).for_each(|(_, staged)| staged.scatter());
+        let arrived = self.scatters.iter().filter(|(index, _)| succeeded[*index]);
+        let scattered = arrived.map(|(_, staged)| staged.scatter()).fold(Ok(()), Result::and);
+        ended.map(|_| scattered)
     }
 }
 
@@ -94,15 +96,16 @@ impl Action {
         }
         let (plan, limit) = (self.plan.lock().clone(), seconds(timeout)?);
         if !plan.gathers.is_empty() {
-            py.detach(|| plan.gathers.iter().for_each(|staged| staged.gather()));
+            py.detach(|| plan.gathers.iter().try_for_each(|staged| staged.gather())).or_raise(py)?;
         }
         let run = limit.into_iter().fold(client(py)?.run(&plan.batch), BatchRun::timeout).start();
         let (run, cancel) = cancellable(run, BatchInFlight::cancel);
         let scattering = (!plan.scatters.is_empty()).then(|| plan.clone());
-        let finish = move |py: Python<'_>, _| Ok((py.None(), plan).0);
+        let finish =
+            move |py: Python<'_>, scattered: Result<(), Error>| scattered.or_raise(py).map(|()| (py.None(), plan).0);
         let future = match scattering {
-            Some(plan) => Future::spawn(py, run.inspect(move |ended| plan.scatter(ended)), finish),
-            None => Future::watch(run, finish),
+            Some(plan) => Future::spawn(py, run.map(move |ended| plan.scatter(ended)), finish),
+            None => Future::watch(run.map(|ended| ended.map(|_| Ok(()))), finish),
         };
         Ok(future.on_cancel(cancel))
     }

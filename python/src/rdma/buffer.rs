@@ -6,8 +6,8 @@ use std::{
 };
 
 use actix_mesh::plugin::Birthplace;
-use actix_rdma::{AtomicOp, ErrorKind, Handle, InFlight, RdmaClient, Region, Transfer};
-use futures_util::{FutureExt, TryFutureExt};
+use actix_rdma::{AtomicOp, Error, ErrorKind, Handle, InFlight, RdmaClient, Region, Transfer};
+use futures_util::FutureExt;
 use pyo3::{
     exceptions::{PyOverflowError, PyTypeError, PyValueError},
     prelude::*,
@@ -57,7 +57,7 @@ impl RdmaBuffer {
         let is_ours = self.rdma(py).and(crate::process::proc(py))?.id() == self.handle.owner();
         let not_ours =
             || crate::error::exception(py, "AccessError", "only the proc that exposed the buffer has its versions");
-        let missing = || if is_ours { actix_rdma::Error::from(ErrorKind::Revoked).raise(py) } else { not_ours() };
+        let missing = || if is_ours { Error::from(ErrorKind::Revoked).raise(py) } else { not_ours() };
         self.exposed.as_ref().ok_or_else(missing)
     }
 
@@ -100,13 +100,16 @@ impl RdmaBuffer {
         }
         // An exposure that was never sent must outlast the op.
         let exposed = self.exposed.clone();
-        let finish = move |py: Python<'_>, _| Ok((py.None(), exposed).0);
         let (op, cancel) = cancellable(op, InFlight::cancel);
         let future = match staged {
             Some(staged) => {
-                Future::spawn(py, op.map_ok(|(region, _)| (staged.scatter(), region, Some(staged))), finish)
+                // The waiting thread gets a share too, since it can let go of the destination at once.
+                let staged = Arc::new(staged);
+                let held = (exposed, staged.clone());
+                let op = op.map(move |ended| ended.map_err(Error::from).and_then(|_| staged.scatter()));
+                Future::spawn(py, op, move |py, ()| Ok((py.None(), held).0))
             }
-            None => Future::watch(op.map_ok(|(region, _)| ((), region, None)), finish),
+            None => Future::watch(op, move |py, _| Ok((py.None(), exposed).0)),
         };
         Ok(future.on_cancel(cancel))
     }

@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use actix_rdma::{Error, Exposure, Handle, Region};
+use actix_rdma::{Error, Exposure, Handle, Location, Region};
 use futures_util::future::{OptionFuture, join_all};
 use parking_lot::Mutex;
 use pyo3::{exceptions::PyRuntimeError, intern, prelude::*, sync::PyOnceLock};
@@ -52,6 +52,10 @@ impl Exposed {
         let scope = SCOPE.import(py, "actix_mesh._context", "current")?.call_method0(intern!(py, "get"))?;
         let actor = scope.getattr(intern!(py, "number"))?.extract()?;
         let key = Key { actor, address: region.as_ptr().addr(), len: region.len(), writable };
+        if region.location() != Location::Host {
+            // From here on the GIL is kept, so that two threads don't both expose it.
+            py.detach(|| region.synchronize()).or_raise(py)?;
+        }
         let (rdma, registry) = (client(py)?, REGISTRY.get_or_init(py, Mutex::default));
         let known = registry.lock().live.get(&key).and_then(Weak::upgrade);
         if let Some(known) = known {
@@ -137,10 +141,19 @@ impl Update {
         begun.inspect_err(|_| self.0.is_updating.store(false, SeqCst)).or_raise(py)
     }
 
-    fn __exit__(&self, kind: &Bound<'_, PyAny>, _value: &Bound<'_, PyAny>, _traceback: &Bound<'_, PyAny>) {
-        if kind.is_none() {
-            let _dropped_meanwhile = self.0.with(Exposure::commit_update);
+    fn __exit__(
+        &self,
+        kind: &Bound<'_, PyAny>,
+        _value: &Bound<'_, PyAny>,
+        _traceback: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let mut committed = Ok(());
+        // If it was dropped meanwhile, there is nothing to commit.
+        if let (true, Ok(region)) = (kind.is_none(), self.0.with(|exposure| exposure.region().clone())) {
+            committed = kind.py().detach(|| region.synchronize());
+            let _dropped_meanwhile = committed.is_ok().then(|| self.0.with(Exposure::commit_update));
         }
         self.0.is_updating.store(false, SeqCst);
+        committed.or_raise(kind.py())
     }
 }

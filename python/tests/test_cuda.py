@@ -1,0 +1,78 @@
+"""GPU memory by DLPack, on the driver library that CUDA_STAND_IN names. test_training.py has the cases for real GPUs."""
+
+import ctypes.util
+import os
+
+import numpy as np
+import pytest
+from gpu_memory import Gpu, GpuBytes
+from helpers import PATIENCE, Worker, noise, on
+
+from actix_mesh.actor import proc_mesh
+from actix_mesh.rdma import RDMAAction, RDMABuffer, RdmaError
+
+STAND_IN = os.environ.get("CUDA_STAND_IN")
+
+
+@pytest.mark.skipif(ctypes.util.find_library("cuda") is not None, reason="this machine has a CUDA driver")
+def test_gpu_memory_with_no_driver_is_a_clear_error():
+    with pytest.raises(RdmaError, match="no CUDA driver.*use host memory"):
+        RDMABuffer(GpuBytes(1 << 40, [8], [1]))
+
+
+@pytest.fixture(scope="module")
+def workers(transport):
+    if not STAND_IN:
+        pytest.skip("CUDA_STAND_IN is not set; python/test builds the stand-in and sets it")
+    with proc_mesh(gpus=2, env={"ACTIX_RDMA_TRANSPORTS": transport}).get(PATIENCE) as mesh:
+        workers = mesh.spawn("worker", Worker).get(PATIENCE)
+        workers.run.call(lambda self: setattr(self, "gpu", Gpu(STAND_IN))).get(PATIENCE)
+        yield workers.slice(gpus=0), workers.slice(gpus=1)
+
+
+def expose(self, values, readonly=False):
+    self.values, self.memory = values, self.gpu.upload(values)
+    return RDMABuffer(self.memory, readonly=readonly)
+
+
+def test_gpu_memory_works_at_either_end(workers):
+    (owner, peer), first, second = workers, noise(1 << 20), noise(1 << 20)
+
+    def read_then_write(self, buffer):
+        local = self.gpu.upload(second)
+        buffer.read_into(local).get()
+        buffer.write_from(self.gpu.upload(second)).get()
+        return self.gpu.download(local, first.nbytes)
+
+    buffer = on(owner, expose, first)
+    buffer.read_into(host := noise(first.nbytes)).get(PATIENCE)
+    assert np.array_equal(host, first) and np.array_equal(on(peer, read_then_write, buffer), first)
+    assert np.array_equal(on(owner, lambda self: self.gpu.download(self.memory, second.nbytes)), second)
+
+
+@pytest.mark.parametrize(("shape", "strides"), [((6, 8), (1, 6)), ((4, 3), (12, 2))], ids=["transposed", "with gaps"])
+def test_strided_gpu_memory_gives_the_right_values(workers, shape, strides):
+    (owner, peer), values, before = workers, noise(shape[0] * shape[1]), noise(48)
+
+    def read_and_write_back(self, buffer, copy):
+        view = GpuBytes(self.gpu.upload(before).address, shape, strides)
+        RDMAAction().read_remote(view, buffer).submit().get()
+        copy.write_from(view).get()
+        return self.gpu.download(view, before.nbytes)
+
+    copy, expected = noise(values.nbytes), before.copy()
+    np.lib.stride_tricks.as_strided(expected, shape, strides)[...] = values.reshape(shape)
+    assert np.array_equal(on(peer, read_and_write_back, on(owner, expose, values), RDMABuffer(copy)), expected)
+    assert np.array_equal(copy, values)
+
+
+def test_an_update_waits_for_the_work_on_the_stream(workers):
+    def fill(self):
+        with (buffer := RDMABuffer(self.memory, readonly=True)).update():
+            self.gpu.call("cuMemsetD8Async", ctypes.c_uint64(self.memory.address), 7, ctypes.c_size_t(100), None)
+        return buffer.version
+
+    buffer = on(workers[0], expose, noise(100), True)
+    assert on(workers[0], fill) == 1
+    buffer.read_into(host := noise(100)).get(PATIENCE)
+    assert set(host) == {7}
