@@ -73,6 +73,7 @@ impl Allocation {
 
     /// The allocation that holds a range of at least one byte.
     pub(super) fn around(address: usize, len: usize) -> Result<Self> {
+        Driver::load()?;
         let last = address.saturating_add(len - 1);
         match Self::recognise(address)? {
             Some(found) if found.extent.contains(&last) => Ok(found),

@@ -91,7 +91,7 @@ static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
 
 impl Driver {
     /// Loads the library. That alone does not start CUDA.
-    fn load() -> Result<&'static Self> {
+    pub fn load() -> Result<&'static Self> {
         // SAFETY: loading NVIDIA's library runs only its own initialisers.
         if DRIVER.get().is_none() && !unsafe { sys::is_culib_present() } {
             return Err(CudaError::NoDriver);
