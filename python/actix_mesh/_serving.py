@@ -7,7 +7,8 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from types import CoroutineType
+from contextvars import copy_context
+from types import CoroutineType, FunctionType
 
 from . import _context, _exit, _native
 from ._meshes import endpoints_of
@@ -33,7 +34,7 @@ def _run(order: _native.Order) -> None:
     failure = recipe = None
     try:
         recipe = _Recipe(order, scope)
-        if recipe.is_async():
+        if any(map(_is_async, recipe.endpoints.values())):
             _AsyncActor().serve(recipe)
         else:
             _serve_plainly(recipe.build())
@@ -64,12 +65,7 @@ class _Recipe:
         scope.point.sizes, path, pickled = order.take_recipe()
         sys.path.extend(entry for entry in path if entry not in sys.path)
         self._class, self._args, self._kwargs = _pickle.loads(pickled)
-
-    def is_async(self) -> bool:
-        from inspect import iscoroutinefunction, unwrap
-
-        methods = [getattr(self._class, name) for name in endpoints_of(self._class)]
-        return any(iscoroutinefunction(method) or iscoroutinefunction(unwrap(method)) for method in methods)
+        self.endpoints = {name: getattr(self._class, name) for name in endpoints_of(self._class)}
 
     def build(self) -> object:
         actor = self._class(*self._args, **self._kwargs)
@@ -77,6 +73,23 @@ class _Recipe:
         self.built = weakref.ref(actor) if hasattr(actor, "__weakref__") else object
         self._order.succeed()
         return actor
+
+
+def _is_async(method: Callable[..., object]) -> bool:
+    from inspect import iscoroutinefunction, unwrap
+
+    return iscoroutinefunction(method) or iscoroutinefunction(unwrap(method))
+
+
+def _needs_no_task(method: Callable[..., object]) -> bool:
+    """True if the method can't suspend. A task for it would be a third of the cost of a call."""
+    from opcode import opmap
+
+    if type(method) is not FunctionType or hasattr(method, "__wrapped__"):
+        return False
+    # Every await, async with and async for compiles to a SEND.
+    code = method.__code__
+    return _is_async(method) and opmap["SEND"] not in code.co_code[::2] and "current_task" not in code.co_names
 
 
 def _serve_plainly(actor: object) -> None:
@@ -98,7 +111,7 @@ def _call(actor: object, delivery: _native.Delivery) -> None:
 
 
 class _AsyncActor:
-    """Runs each call as a task of the actor's own event loop."""
+    """Runs calls on the actor's own event loop, each in a context of its own."""
 
     def serve(self, recipe: _Recipe) -> None:
         import asyncio
@@ -113,6 +126,8 @@ class _AsyncActor:
 
         async def main() -> None:
             self._actor = recipe.build()
+            unreplaced = recipe.endpoints.keys() - getattr(self._actor, "__dict__", {}).keys()
+            self._immediate = {name for name in unreplaced if _needs_no_task(recipe.endpoints[name])}
             selector.taking_mail = True
             await stop.wait()
             if self._running:
@@ -126,7 +141,22 @@ class _AsyncActor:
             vars(self).clear()
 
     def _start(self, delivery: _native.Delivery) -> None:
-        self._running.add(self._loop.create_task(self._call(delivery)))
+        if delivery.endpoint in self._immediate:
+            copy_context().run(self._call_at_once, delivery)
+        else:
+            self._running.add(self._loop.create_task(self._call(delivery)))
+
+    def _call_at_once(self, delivery: _native.Delivery) -> None:
+        try:
+            args, kwargs = delivery.arguments()
+            coroutine = getattr(self._actor, delivery.endpoint)(*args, **(kwargs or {}))
+            try:
+                coroutine.send(None)
+            except StopIteration as end:
+                result = end.value
+            delivery.succeed(result)
+        except BaseException as error:
+            _fail(delivery, error)
 
     async def _call(self, delivery: _native.Delivery) -> None:
         try:

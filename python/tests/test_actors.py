@@ -63,6 +63,11 @@ class AsyncJournal(Journal):
         await asyncio.sleep(0)
 
     @endpoint
+    async def add_at_once(self, entry):
+        asyncio.get_running_loop()
+        self.entries.append(entry + 0)
+
+    @endpoint
     async def wait(self, ranks):
         if current_rank().rank in ranks:
             await self.gate.wait()
@@ -111,9 +116,11 @@ def test_constructors_take_any_arguments(procs, spawn, cls):
 def test_endpoints_start_in_the_order_sent_however_they_are_sent(procs, spawn):
     journal = spawn(procs.slice(gpus=0), AsyncJournal)
     ways = [journal.add.broadcast, journal.add_slowly.call_one, journal.add.call, journal.add_slowly.broadcast]
-    ways += [journal.add.choose, journal.add_slowly.stream]
+    ways += [journal.add.choose, journal.add_slowly.stream, journal.add_at_once.broadcast]
     for number in range(3000):
         ways[number % len(ways)](number)  # the future is dropped, which must cancel nothing
+    with pytest.raises(ActorError, match="TypeError"):
+        journal.add_at_once.call_one(None).get(PATIENCE)
     assert journal.read.call_one().get(PATIENCE) == list(range(3000))
 
 
