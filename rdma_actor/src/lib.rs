@@ -51,4 +51,5 @@ pub use self::{
     memory::{Buffer, Memory, Region, cuda::Location},
     settings::{Rdma, Transport},
     transfer::{InFlight, MemoryInFlight, Transfer},
+    transport::{DevicePort, Gid, GidKind, devices, ibverbs_supported},
 };

@@ -188,6 +188,11 @@ impl Region {
         Self { backing: self.backing.clone(), offset: 0, len: self.backing.len }
     }
 
+    /// Where it starts in [`whole`](Self::whole).
+    pub(crate) fn offset_in_whole(&self) -> usize {
+        self.offset
+    }
+
     /// The allocation's one value of type `T`. It is dropped just before the memory, so it must not hold a region.
     pub(crate) fn attachment<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
         let mut attachments = self.backing.attachments.lock();

@@ -14,6 +14,7 @@ use actix_mesh::{Proc, ProcId, SettingError};
 use futures_util::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 
+pub use self::verbs::{DevicePort, Gid, GidKind, devices, ibverbs_supported};
 pub(crate) use self::{
     fences::{Fence, Fences},
     job::{Job, Piece},

@@ -15,7 +15,6 @@ use super::probe::{has, pci_address};
 
 /// The arguments of `ibv_reg_dmabuf_mr`. The descriptor covers whole pages, and the range is `len` bytes at `offset`.
 #[derive(Debug)]
-#[allow(dead_code, reason = "for the verbs transport")]
 pub(crate) struct Dmabuf {
     pub fd: OwnedFd,
     pub offset: u64,
@@ -25,7 +24,6 @@ pub(crate) struct Dmabuf {
 /// Names a whole allocation to other processes of this host.
 pub(crate) type IpcHandle = [u8; 64];
 
-#[allow(dead_code, reason = "for the verbs transport")]
 impl Allocation {
     /// The GPU's PCI address as sysfs spells it.
     pub fn pci_address(&self) -> Result<String> {

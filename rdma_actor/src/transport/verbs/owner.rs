@@ -1,0 +1,237 @@
+//! The owner's side: queue pairs that answer peers, and the registrations of exposures.
+#![allow(unsafe_code)]
+
+use std::{
+    io,
+    sync::{Arc, atomic::AtomicUsize},
+};
+
+use actix::{Actor, Handler, MessageResult, ResponseFuture};
+use actix_mesh::ProcId;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use tokio::sync::Semaphore;
+
+use super::{
+    pair::{Endpoint, Unconnected},
+    protocol::{Close, Connection, Describe, Fetch, Grant, Open, PAGE_SLOTS, SLOT_BYTES, Target},
+    rails::Rails,
+    registration::{Keys, Registration, Rights, explain},
+    sys::{CompletionQueue, QueuePair},
+};
+use crate::{
+    Region,
+    table::{Entry, Refusal},
+    transport::Context,
+};
+
+/// Threads that deregister at once. Drivers do little of it in parallel.
+const RELEASERS: usize = 2;
+
+#[derive(Default)]
+struct Granted {
+    by_rail: Vec<(u8, Registration)>,
+    /// A device failed to deregister it, so the memory can never be proven quiet.
+    is_stuck: bool,
+}
+
+pub struct Owner {
+    context: Context,
+    rails: Arc<Rails>,
+    counter: Arc<AtomicUsize>,
+    /// Pairs are destroyed under this lock, so whoever finds one missing knows that it is quiet.
+    responders: Mutex<FxHashMap<ProcId, FxHashMap<u64, QueuePair>>>,
+    per_rail: Vec<PerRail>,
+    granted: Mutex<FxHashMap<Target, Granted>>,
+    releasers: Semaphore,
+}
+
+#[derive(Default)]
+struct PerRail {
+    /// Responders complete nothing, but each must name a queue.
+    queue: Mutex<Option<Arc<CompletionQueue>>>,
+    /// Keeps peers that ask together from each registering the same memory.
+    registering: Mutex<()>,
+}
+
+impl Owner {
+    pub fn new(context: Context, rails: Arc<Rails>, counter: Arc<AtomicUsize>) -> Self {
+        let per_rail = rails.all.iter().map(|_| PerRail::default()).collect();
+        let (responders, granted, releasers) = (Mutex::default(), Mutex::default(), Semaphore::new(RELEASERS));
+        Self { context, rails, counter, responders, per_rail, granted, releasers }
+    }
+
+    fn open(self: &Arc<Self>, Open { connection, rail: index, from }: Open) -> Result<Endpoint, String> {
+        let rail = self.rails.all.get(index as usize).ok_or("the owner has no such port")?;
+        let address = rail.address().ok_or_else(|| format!("the owner's {} is down", rail.name))?;
+        let connect = || -> io::Result<_> {
+            let mut queue = self.per_rail[index as usize].queue.lock();
+            let shared = queue.clone().map_or_else(|| CompletionQueue::new(&rail.device, 1), Ok)?;
+            let responder = Unconnected::responder(queue.insert(shared), address)?;
+            Ok((responder.endpoint, responder.connect(&from)?))
+        };
+        let refused = |error| format!("the owner's {}", explain(&rail.name, "connect a queue pair", &error));
+        let (endpoint, pair) = connect().map_err(refused)?;
+        let mut responders = self.responders.lock();
+        let pairs = responders.entry(connection.requester).or_insert_with(|| {
+            let (owner, ended) = (self.clone(), self.context.proc.ended(connection.requester));
+            self.context.runtime.spawn(async move {
+                ended.await;
+                tokio::task::spawn_blocking(move || _ = owner.responders.lock().remove(&connection.requester));
+            });
+            FxHashMap::default()
+        });
+        pairs.insert(connection.number, pair);
+        Ok(endpoint)
+    }
+
+    pub fn close(&self, connection: Connection) {
+        if let Some(pairs) = self.responders.lock().get_mut(&connection.requester) {
+            pairs.remove(&connection.number);
+        }
+    }
+
+    fn grant(&self, target: Target, rail: Option<u8>) -> Option<Grant> {
+        let (entry, region) = match target {
+            Target::Exposure { slot, key } => {
+                let entry = self.context.table.find(slot, key).ok().filter(|entry| !is_revoked(entry))?;
+                (Some(entry.clone()), entry.region()?)
+            }
+            Target::ControlPage(page) => (None, self.control_page(page)?),
+        };
+        let keys = match rail {
+            Some(rail) => Some(self.keys(target, entry.as_deref(), &region, rail)?),
+            None => None,
+        };
+        let writable = entry.is_some_and(|entry| entry.writable);
+        Some(Grant {
+            len: region.len(),
+            writable,
+            location: region.location(),
+            near: self.rails.nearest(&region),
+            keys,
+        })
+    }
+
+    fn control_page(&self, page: u32) -> Option<Region> {
+        let (control, len) = (&self.context.table.control, PAGE_SLOTS as usize * SLOT_BYTES);
+        control.slot(page.checked_mul(PAGE_SLOTS)?)?;
+        let start = control.0.start().wrapping_add(page as usize * len);
+        // SAFETY: the table is a whole number of pages, and this one has a slot. The region keeps the mapping, is
+        // read-only, and is read only by NICs; the only references to the words are to atomics.
+        Some(unsafe { Region::from_raw(start, len, false, control.clone()) })
+    }
+
+    /// Registers on first use. `None` if the exposure is revoked meanwhile.
+    fn keys(&self, target: Target, entry: Option<&Entry>, region: &Region, index: u8) -> Option<Result<Keys, String>> {
+        let rail = self.rails.all.get(index as usize)?;
+        let _turn = self.per_rail[index as usize].registering.lock();
+        if let Some(granted) = self.granted.lock().get(&target)
+            && let Some((_, known)) = granted.by_rail.iter().find(|(rail, _)| *rail == index)
+        {
+            return Some(Ok(known.keys.clone()));
+        }
+        let rights = if entry.is_some_and(|entry| entry.writable) { Rights::ReadWrite } else { Rights::Read };
+        let registration = match rail.register(region, rights) {
+            Ok(made) if entry.is_some() => made.counted(&self.counter),
+            Ok(made) => made,
+            Err(error) => {
+                return Some(Err(format!("the owner's {}", explain(&rail.name, "register the memory", &error))));
+            }
+        };
+        // Revocation looks in `granted` after it has marked the entry, so one of the two sees the other.
+        let mut granted = self.granted.lock();
+        if entry.is_some_and(is_revoked) {
+            return None;
+        }
+        let keys = registration.keys.clone();
+        granted.entry(target).or_default().by_rail.push((index, registration));
+        Some(Ok(keys))
+    }
+
+    /// Whether peers may still reach a revoked exposure. Readers of a read-only one see the revocation in its slot.
+    /// Nobody looks at a writable one's slot, so for its revocation to be immediate it is deregistered here.
+    pub fn holds(&self, entry: &Entry) -> bool {
+        let target = target_of(entry);
+        if entry.writable { !self.deregister(target) } else { self.granted.lock().contains_key(&target) }
+    }
+
+    pub async fn release(self: Arc<Self>, entry: &Entry) {
+        let target = target_of(entry);
+        if self.granted.lock().contains_key(&target) {
+            let (_turn, owner) = (self.releasers.acquire().await, self.clone());
+            if let Ok(true) = tokio::task::spawn_blocking(move || owner.deregister(target)).await {
+                return;
+            }
+            drop(_turn);
+            std::future::pending().await
+        }
+    }
+
+    /// True once no NIC reaches the target.
+    fn deregister(&self, target: Target) -> bool {
+        let Some(mut granted) = self.granted.lock().remove(&target) else { return true };
+        for (_, mut registration) in granted.by_rail.drain(..) {
+            if let Err(error) = registration.close() {
+                tracing::error!(%error, "a device failed to deregister memory, which is now quarantined for good");
+                granted.is_stuck = true;
+            }
+        }
+        let is_quiet = !granted.is_stuck;
+        self.granted.lock().extend(granted.is_stuck.then_some((target, granted)));
+        is_quiet
+    }
+}
+
+fn target_of(entry: &Entry) -> Target {
+    Target::Exposure { slot: entry.index, key: entry.key }
+}
+
+fn is_revoked(entry: &Entry) -> bool {
+    entry.version() == Err(Refusal::Revoked)
+}
+
+/// Answers requesters, on a thread of its own.
+pub struct Service(pub Arc<Owner>);
+
+impl Actor for Service {
+    type Context = actix::Context<Self>;
+}
+
+impl Handler<Describe> for Service {
+    type Result = MessageResult<Describe>;
+
+    fn handle(&mut self, _: Describe, _: &mut Self::Context) -> Self::Result {
+        MessageResult(self.0.rails.addresses())
+    }
+}
+
+impl Handler<Open> for Service {
+    type Result = Result<Endpoint, String>;
+
+    fn handle(&mut self, open: Open, _: &mut Self::Context) -> Self::Result {
+        self.0.open(open)
+    }
+}
+
+impl Handler<Close> for Service {
+    type Result = ();
+
+    fn handle(&mut self, Close(connection): Close, _: &mut Self::Context) {
+        self.0.close(connection);
+    }
+}
+
+impl Handler<Fetch> for Service {
+    type Result = ResponseFuture<Vec<Option<Grant>>>;
+
+    /// Pinning takes a good part of a second for each gigabyte, so it is done elsewhere.
+    fn handle(&mut self, Fetch(wants): Fetch, _: &mut Self::Context) -> Self::Result {
+        let owner = self.0.clone();
+        let grant_all = move || wants.into_iter().map(|(target, rail)| owner.grant(target, rail)).collect();
+        let granting = self.0.context.runtime.spawn_blocking(grant_all);
+        Box::pin(async { granting.await.unwrap_or_default() })
+    }
+}
+
+actix_mesh::remote!(Service: Describe, Open, Close, Fetch);
