@@ -6,3 +6,4 @@ mod choice;
 mod cuda;
 mod manager;
 mod resources;
+mod verbs;

@@ -1,0 +1,148 @@
+//! Striping, and links that fail.
+
+use std::time::Duration;
+
+use actix_mesh_integration::{
+    data::{checksum, fill},
+    process::eventually,
+    rig::Rig,
+};
+use actix_rdma::{ErrorKind, Handle, Region, Transport};
+
+use super::guest::{FIRST, Link, SECOND, links_settled, rig};
+
+const VERBS: &[Transport] = &[Transport::Verbs];
+const OR_TCP: &[Transport] = &[Transport::Verbs, Transport::Tcp];
+
+/// An owner's writable memory, and local memory of its size.
+struct Ends<'a> {
+    rig: &'a Rig,
+    remote: Handle,
+    local: Region,
+}
+
+impl<'a> Ends<'a> {
+    async fn new(rig: &'a Rig, len: usize) -> Self {
+        Self { rig, remote: rig.expose(len, 1, true).await, local: rig.local(len, 2) }
+    }
+
+    /// Moves bytes that the other end doesn't have yet, with `meanwhile` running beside it, and checks them.
+    async fn transfer<T>(&self, write: bool, meanwhile: impl Future<Output = T>) -> (Transport, T) {
+        let Self { rig, remote, local } = self;
+        fill(local, fastrand::u64(..));
+        let op = if write { rig.rdma.write(remote, local.clone()) } else { rig.rdma.read(remote, local.clone()) };
+        let expected = if write { checksum(local) } else { rig.remote_checksum(remote).await };
+        let (done, output) = tokio::join!(op.timeout(Duration::from_secs(600)).start(), meanwhile);
+        let transport = done.unwrap().1.transport();
+        assert_eq!([checksum(local), rig.remote_checksum(remote).await], [expected; 2]);
+        (transport, output)
+    }
+
+    /// Reads until verbs takes a fair share over each of `links`.
+    async fn until_carried_by(&self, links: &[Link]) {
+        eventually("verbs used every link", async || {
+            let before: Vec<_> = links.iter().map(|link| link.bytes()).collect();
+            let is_fair = |(link, before): (&Link, usize)| link.bytes() - before >= self.local.len() / links.len();
+            self.transfer(false, async {}).await.0 == Transport::Verbs && links.iter().zip(before).all(is_fair)
+        })
+        .await;
+    }
+
+    /// Cuts the last of `links` during a transfer. A transfer that outruns the cut is tried again.
+    async fn cut_midway(&self, links: &[Link], write: bool) -> Transport {
+        let (victim, share, mut carrier) = (links[links.len() - 1], self.local.len() / links.len(), None);
+        eventually("a link was cut midway", async || {
+            self.until_carried_by(links).await;
+            let before = victim.bytes();
+            let cut = async {
+                eventually("the link was in use", async || victim.bytes() > before + share / 16).await;
+                victim.cut()
+            };
+            let (transport, cut) = self.transfer(write, cut).await;
+            carrier = (victim.bytes() < before + share).then_some(transport);
+            drop(cut);
+            links_settled().await;
+            carrier.is_some()
+        })
+        .await;
+        carrier.unwrap()
+    }
+}
+
+#[actix::test]
+#[ignore = "needs the Soft-RoCE guest"]
+async fn a_transfer_uses_both_links_and_survives_losing_one() {
+    let rig = rig(&[FIRST, SECOND], VERBS).await;
+    let ends = Ends::new(&rig, 24 << 20).await;
+    for write in [false, true] {
+        assert_eq!(ends.cut_midway(&[FIRST, SECOND], write).await, Transport::Verbs);
+    }
+    Ends::new(&rig, 1 << 20).await.until_carried_by(&[FIRST, SECOND]).await;
+}
+
+#[actix::test]
+#[ignore = "needs the Soft-RoCE guest"]
+async fn tcp_finishes_what_a_lost_link_began_and_verbs_comes_back() {
+    let rig = rig(&[SECOND], OR_TCP).await;
+    assert_eq!(Ends::new(&rig, 12 << 20).await.cut_midway(&[SECOND], true).await, Transport::Tcp);
+    Ends::new(&rig, 1 << 20).await.until_carried_by(&[SECOND]).await;
+}
+
+#[actix::test]
+#[ignore = "needs the Soft-RoCE guest"]
+async fn a_link_that_goes_silent_is_left_and_tried_again() {
+    let rig = rig(&[FIRST, SECOND], VERBS).await;
+    let ends = Ends::new(&rig, 1 << 20).await;
+    ends.until_carried_by(&[FIRST, SECOND]).await;
+    let loss = SECOND.lose(100);
+    assert_eq!(ends.transfer(true, async {}).await.0, Transport::Verbs);
+    assert!(loss.dropped() > 0);
+    drop(loss);
+    ends.until_carried_by(&[FIRST, SECOND]).await;
+}
+
+#[actix::test]
+#[ignore = "needs the Soft-RoCE guest"]
+async fn with_no_link_a_forced_op_ends_and_says_why() {
+    let rig = rig(&[SECOND], VERBS).await;
+    let ends = Ends::new(&rig, 4096).await;
+    ends.until_carried_by(&[SECOND]).await;
+    let cut = SECOND.cut();
+    let error =
+        rig.rdma.read(&ends.remote, ends.local.clone()).timeout(Duration::from_secs(600)).await.unwrap_err().error;
+    assert!(matches!(error.kind(), ErrorKind::NoTransport(reason) if reason.contains("rxe2:1")), "{error}");
+    drop(cut);
+    links_settled().await;
+    ends.until_carried_by(&[SECOND]).await;
+}
+
+#[actix::test]
+#[ignore = "needs the Soft-RoCE guest"]
+async fn packet_loss_changes_no_result() {
+    let rig = rig(&[FIRST], VERBS).await;
+    let (ends, loss) = (Ends::new(&rig, 2 << 20).await, FIRST.lose(1));
+    for write in [false, true] {
+        let before = loss.dropped();
+        eventually("packets were dropped", async || {
+            assert_eq!(ends.transfer(write, async {}).await.0, Transport::Verbs);
+            loss.dropped() > before
+        })
+        .await;
+    }
+    println!("{} packets were dropped", loss.dropped());
+}
+
+/// The link holds the first write's packets back until after the second is under way.
+#[actix::test]
+#[ignore = "needs the Soft-RoCE guest"]
+async fn a_write_that_timed_out_never_lands_on_a_later_one() {
+    let rig = rig(&[FIRST], VERBS).await;
+    let ends = Ends::new(&rig, 20_000).await;
+    ends.transfer(true, async {}).await;
+    let delay = FIRST.delay(2000);
+    let early = rig.rdma.write(&ends.remote, rig.local(20_000, 3)).timeout(Duration::from_millis(200)).await;
+    delay.spare_new_packets();
+    ends.transfer(true, async {}).await;
+    eventually("the held packets were delivered", async || delay.is_empty()).await;
+    assert_eq!(rig.remote_checksum(&ends.remote).await, checksum(&ends.local), "after {early:?}");
+}
