@@ -5,3 +5,14 @@ pub mod data;
 pub mod owner;
 pub mod process;
 pub mod rig;
+
+/// Makes `cargo test` run the Rust code in the manual.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../../README.md")]
+    mod readme {}
+    #[doc = include_str!("../../docs/mesh.md")]
+    mod mesh {}
+    #[doc = include_str!("../../docs/buffers.md")]
+    mod buffers {}
+}
