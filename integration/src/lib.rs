@@ -2,9 +2,11 @@
 #![allow(missing_docs)]
 
 pub mod data;
+mod messages;
 pub mod owner;
 pub mod process;
 pub mod rig;
+pub mod weights;
 
 /// Makes `cargo test` run the Rust code in the manual.
 #[cfg(doctest)]

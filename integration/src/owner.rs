@@ -32,32 +32,7 @@ impl Spawnable for Owner {
     }
 }
 
-/// Declares each message, with its fields, its reply and its handler.
-macro_rules! messages {
-    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* } -> $reply:ty = |$this:pat_param| $body:expr;)*) => {
-        $(
-            $(#[$doc])*
-            #[derive(Serialize, Deserialize)]
-            pub struct $name { $(pub $field: $type),* }
-
-            impl Message for $name {
-                type Result = $reply;
-            }
-
-            impl Handler<$name> for Owner {
-                type Result = Response<$reply>;
-
-                fn handle(&mut self, $name { $($field),* }: $name, _: &mut Context<Self>) -> Self::Result {
-                    let $this = self;
-                    $body
-                }
-            }
-        )*
-        remote!(Owner: $($name),*);
-    };
-}
-
-messages! {
+crate::messages::messages! { Owner:
     /// The one of `sizes[i]` bytes holds `random(sizes[i], seed + i)`.
     Expose { kind: Kind, sizes: Vec<usize>, seed: u64, writable: bool } -> Vec<Handle> = |this| {
         let regions = (seed..).zip(sizes).map(|(seed, len)| kind.make(&this.rdma, len, seed));

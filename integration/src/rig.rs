@@ -32,11 +32,15 @@ pub fn builder(rdma: Rdma) -> ProcBuilder {
 
 /// Starts an owner in a new process.
 pub async fn spawn_owner(proc: &Proc, environment: &[(&str, &str)]) -> RemoteAddr<Owner> {
+    spawn_proc(proc, environment).await.spawn("owner", &()).at_rank(0).await.expect("the owner starts")
+}
+
+pub async fn spawn_proc(proc: &Proc, environment: &[(&str, &str)]) -> ProcMesh {
     let devices = std::env::var(OWNER_DEVICES).ok();
     let variables =
         devices.as_deref().map(|names| ("ACTIX_RDMA_DEVICES", names)).into_iter().chain(environment.iter().copied());
     let spawning = variables.fold(proc.spawn([("procs", 1)]), |spawning, (name, value)| spawning.env(name, value));
-    spawning.await.expect("the proc starts").spawn("owner", &()).at_rank(0).await.expect("the owner starts")
+    spawning.await.expect("the proc starts")
 }
 
 /// Starts an owner in `proc` itself.

@@ -5,9 +5,9 @@ mod messages;
 mod procs;
 mod report;
 mod transfers;
+mod weights;
 
 use actix_mesh::{BoxError, ProcBuilder};
-use actix_mesh_integration::rig;
 use actix_rdma::Rdma;
 use clap::{CommandFactory, Parser, error::ErrorKind};
 
@@ -15,8 +15,19 @@ use self::report::Report;
 
 /// Cases that run by default, and those that run only when named.
 const CASES: &[&str] = &["call", "messages_per_s", "read", "write", "sync", "spawn_8", "idle_rss"];
-const EXTRA_CASES: &[&str] =
-    &["call_under_load", "sync_many", "sweep", "in_flight", "readers", "spawn_64", "owner_gone"];
+const EXTRA_CASES: &[&str] = &[
+    "call_under_load",
+    "sync_many",
+    "sweep",
+    "in_flight",
+    "readers",
+    "spawn_64",
+    "owner_gone",
+    "pull",
+    "delta",
+    "store",
+    "relay",
+];
 
 /// Measures actix-mesh against this machine's limits.
 #[derive(Parser)]
@@ -30,7 +41,7 @@ struct Arguments {
 
 /// What every proc of the benchmark can do.
 fn program(rdma: Rdma) -> ProcBuilder {
-    rig::builder(rdma).actor::<limits::Bare>()
+    actix_mesh_integration::weights::builder(rdma).actor::<limits::Bare>()
 }
 
 #[actix::main]
@@ -60,6 +71,10 @@ async fn main() -> Result<(), BoxError> {
             "spawn_64" => procs::spawn(&report, &[8, 16, 32, 64]).await?,
             "idle_rss" => procs::idle(&report).await?,
             "owner_gone" => procs::owner_gone(&report).await?,
+            "pull" => weights::pull(&report).await?,
+            "delta" => weights::delta(&report).await?,
+            "store" => weights::store(&report).await?,
+            "relay" => weights::relay(&report).await?,
             _ => unreachable!("the names were checked"),
         }
     }

@@ -33,7 +33,7 @@ pub const SWEEP: [usize; 14] = [
     1 << 30,
     4 << 30,
 ];
-const PATHS: [Setup; 3] = [
+pub const PATHS: [Setup; 3] = [
     Setup::new(Transport::Shm, Kind::Allocated),
     Setup::new(Transport::Shm, Kind::Foreign),
     Setup::new(Transport::Tcp, Kind::Foreign),

@@ -1,0 +1,124 @@
+//! An actor that holds a model, and publishes, pulls, puts or gets it as it is told.
+
+use std::{cell::RefCell, rc::Rc, time::Duration};
+
+use actix::prelude::*;
+use actix_mesh::{BoxError, Place, Proc, Spawnable, remote};
+use actix_rdma::{Rdma, Stats};
+use actix_tensor_store::{Error, Feed, Publisher, Pulled, StateDict, Store, StoreId, Subscriber};
+use serde::{Deserialize, Serialize};
+
+use super::{Model, checksums, perturb, set_step};
+use crate::process::{PATIENCE, Process};
+
+pub struct Member(Rc<State>);
+
+struct State {
+    proc: Proc,
+    tensors: StateDict,
+    publisher: RefCell<Option<Rc<Publisher>>>,
+    subscriber: RefCell<Option<Subscriber>>,
+}
+
+impl State {
+    fn publisher(&self) -> Rc<Publisher> {
+        self.publisher.borrow().clone().expect("it was told to publish")
+    }
+}
+
+impl Actor for Member {
+    type Context = Context<Self>;
+}
+
+impl Spawnable for Member {
+    /// The model, and the step that it starts at.
+    type Args = (Model, u64);
+
+    async fn build((model, step): Self::Args, place: Place) -> Result<Self, BoxError> {
+        let (tensors, proc) = (model.at(&Rdma::of(place.proc())?, step), place.proc().clone());
+        Ok(Self(Rc::new(State { proc, tensors, publisher: RefCell::default(), subscriber: RefCell::default() })))
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Mode {
+    Direct,
+    Snapshots,
+    Deltas,
+}
+
+/// What an update does to the tensors.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum Change {
+    Nothing,
+    /// They get the contents of the step that has the new version's number.
+    Step,
+    Percent(u32),
+}
+
+crate::messages::messages! { Member:
+    /// The first version is numbered `step`.
+    Publish { feed: Feed, mode: Mode, seat: (usize, usize), step: u64 } -> Result<(), Error> = |Member(this)| {
+        let builder = Publisher::builder(&feed).rank(seat.0, seat.1).first_version(step).deltas(mode == Mode::Deltas);
+        let (this, builder) = (this.clone(), if mode == Mode::Direct { builder } else { builder.snapshots(2) });
+        Response::fut(async move {
+            this.publisher.replace(Some(Rc::new(builder.start(&this.proc, &this.tensors).await?)));
+            Ok(())
+        })
+    };
+    /// Commits `times` updates with no pause, and gives the last version.
+    Train { change: Change, times: u64 } -> Result<u64, Error> = |Member(this)| {
+        let (this, publisher) = (this.clone(), this.publisher());
+        Response::fut(async move {
+            for _ in 0..times {
+                let (update, step) = (publisher.update()?, publisher.version() + 1);
+                match change {
+                    Change::Nothing => {}
+                    Change::Step => set_step(&this.tensors, step),
+                    Change::Percent(percent) => perturb(&this.tensors, percent, step),
+                }
+                update.commit().await?;
+            }
+            Ok(publisher.version())
+        })
+    };
+    /// With a `relay_patience` it relays; with none it doesn't.
+    Subscribe { feed: Feed, relay_patience: Option<Duration> } -> Result<(), Error> = |Member(this)| {
+        let builder = Subscriber::builder(&feed).relay(relay_patience.is_some());
+        let (this, builder) = (this.clone(), builder.relay_patience(relay_patience.unwrap_or(PATIENCE)));
+        Response::fut(async move {
+            this.subscriber.replace(Some(builder.start(&this.proc, &this.tensors).await?));
+            Ok(())
+        })
+    };
+    Pull { next: bool } -> Result<Pulled, Error> = |Member(this)| {
+        let pull = this.subscriber.borrow().as_ref().expect("it was told to subscribe").pull().timeout(PATIENCE);
+        Response::fut(if next { pull.next() } else { pull }.into_future())
+    };
+    /// Changes the tensors behind the back of any publisher or subscriber.
+    Overwrite { step: u64 } -> () = |Member(this)| {
+        set_step(&this.tensors, step);
+        Response::reply(())
+    };
+    /// Puts the state dict as it is at each of `steps`.
+    Put { store: StoreId, key: String, steps: Vec<u64>, seat: (usize, usize) } -> Result<(), Error> = |Member(this)| {
+        let this = this.clone();
+        Response::fut(async move {
+            let store = Store::connect(&this.proc, &store)?.with_rank(seat.0, seat.1)?;
+            for step in steps {
+                set_step(&this.tensors, step);
+                store.put_state_dict(&key, &this.tensors).await?;
+            }
+            Ok(())
+        })
+    };
+    /// Starts a volume in this member's proc.
+    HostVolume { store: StoreId, limit: Option<usize> } -> Result<(), Error> = |Member(this)| {
+        let store = Store::connect(&this.proc, &store);
+        Response::fut(async move { store?.add_volume(limit).await })
+    };
+    Checksums {} -> Vec<u32> = |Member(this)| Response::reply(checksums(&this.tensors));
+    Inspect {} -> (Process, Stats) = |Member(this)| {
+        Response::reply((Process::current(), Rdma::of(&this.proc).expect("it has the plugin").stats()))
+    };
+}

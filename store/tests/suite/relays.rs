@@ -1,0 +1,99 @@
+use std::time::Duration;
+
+use actix_mesh::RemoteAddr;
+use actix_mesh_integration::{
+    process::PATIENCE,
+    weights::{
+        Model, builder,
+        member::{Change, Member, Mode, Overwrite, Pull, Train},
+        shaped,
+    },
+};
+use actix_rdma::{Rdma, Transport};
+use actix_tensor_store::Pulled;
+use futures_util::future::join_all;
+
+use crate::{BRIEF, Home, UNTRAINED, process_of};
+
+fn model() -> Model {
+    Model::new([1_500_000, 0, 2, 40_000, 40_000, 900_000])
+}
+
+async fn pull(home: &Home, generator: &RemoteAddr<Member>) -> Pulled {
+    let pulled = generator.send(Pull { next: false }).await.unwrap().unwrap();
+    home.assert_holds(generator, &model(), pulled.version()).await;
+    pulled
+}
+
+async fn generators(home: &Home, count: usize, patience: Duration) -> Vec<RemoteAddr<Member>> {
+    join_all((0..count).map(async |_| home.generator(&model(), Some(patience)).await)).await
+}
+
+pub async fn the_trainer_sends_each_version_once(home: &Home, count: usize) {
+    let (trainer, generators) = (home.trainer(&model(), Mode::Direct).await, generators(home, count, PATIENCE).await);
+    for _ in 0..2 {
+        trainer.send(Train { change: Change::Step, times: 1 }).await.unwrap().unwrap();
+        let pulls = join_all(generators.iter().map(|generator| pull(home, generator))).await;
+        assert_eq!(pulls.iter().map(|pulled| pulled.bytes() - pulled.relayed_bytes()).sum::<usize>(), model().bytes());
+    }
+}
+
+#[actix::test]
+async fn the_trainer_sends_each_version_once_to_five_generators() {
+    the_trainer_sends_each_version_once(&Home::on(Transport::Tcp).await, 5).await;
+}
+
+#[actix::test]
+async fn a_relay_that_is_dead_or_has_changed_its_tensors_is_routed_around() {
+    let home = Home::on(Transport::Tcp).await;
+    let (_trainer, generators) = (home.trainer(&model(), Mode::Snapshots).await, generators(&home, 4, PATIENCE).await);
+    for generator in &generators[..3] {
+        pull(&home, generator).await;
+    }
+    process_of(&generators[2]).await.kill();
+    generators[1].send(Overwrite { step: UNTRAINED }).await.unwrap();
+    assert_eq!(pull(&home, &generators[3]).await.relayed_bytes(), model().bytes(), "the first still serves");
+}
+
+#[actix::test]
+async fn a_stopped_relay_is_routed_around() {
+    let home = Home::on(Transport::Tcp).await;
+    let (_trainer, generators) = (home.trainer(&model(), Mode::Snapshots).await, generators(&home, 2, BRIEF).await);
+    pull(&home, &generators[0]).await;
+    let stopped = process_of(&generators[0]).await;
+    stopped.suspend().await;
+    assert_eq!(pull(&home, &generators[1]).await.relayed_bytes(), 0);
+    stopped.resume();
+}
+
+#[actix::test]
+async fn the_others_finish_when_one_of_a_chain_stops_at_any_point() {
+    let home = Home::on(Transport::Tcp).await;
+    let (trainer, generators) = (home.trainer(&model(), Mode::Snapshots).await, generators(&home, 4, BRIEF).await);
+    let victim = process_of(&generators[0]).await;
+    for millis in [0, 2, 5] {
+        trainer.send(Train { change: Change::Step, times: 1 }).await.unwrap().unwrap();
+        let stalled = generators[0].send(Pull { next: false });
+        let stop = async {
+            // This only varies the point; the test holds wherever it falls.
+            tokio::time::sleep(Duration::from_millis(millis)).await;
+            victim.suspend().await;
+        };
+        tokio::join!(stop, join_all(generators[1..].iter().map(|generator| pull(&home, generator))));
+        victim.resume();
+        home.assert_holds(&generators[0], &model(), stalled.await.unwrap().unwrap().version()).await;
+    }
+}
+
+#[actix::test]
+#[ignore = "needs root and iproute2, to make network namespaces"]
+async fn behind_slow_links_eight_generators_cost_the_trainer_one_copy() {
+    let (model, name) = (Model::new([4 << 20; 8]), std::thread::current().name().unwrap().to_owned());
+    let arguments = [&name, "--exact", "--ignored", "--nocapture", "--quiet"];
+    let rounds = shaped::measure(builder(Rdma::default()), &arguments, &model, 1).await.unwrap();
+    for [to_one, to_all, sparse] in rounds.into_iter().flatten() {
+        println!("{} bytes: to one {to_one:?}, to all {to_all:?}, 2% changed {sparse:?}", model.bytes());
+        assert!(to_one.sent >= model.bytes() && to_all.sent <= model.bytes() * 3 / 2);
+        assert!(sparse.sent <= model.bytes() / 20);
+    }
+}
