@@ -96,6 +96,18 @@ impl Tensor {
         Self::over(&self.region, start * layout.grid.width, layout)
     }
 
+    /// Marks it with a number that the store gives back with it, such as which library's tensor it was.
+    #[must_use]
+    pub fn with_tag(mut self, tag: u8) -> Self {
+        self.layout.tag = tag;
+        self
+    }
+
+    /// Its mark, which is 0 unless one was given.
+    pub fn tag(&self) -> u8 {
+        self.layout.tag
+    }
+
     /// The type of its elements.
     pub fn dtype(&self) -> Dtype {
         self.layout.dtype

@@ -14,10 +14,9 @@ use actix_mesh::{
     plugin::{Birthplace, ProcExt},
 };
 use actix_rdma::{Exposure, Rdma, RdmaClient, Region};
-use tokio::{
-    runtime::Runtime,
-    task::{AbortHandle, JoinHandle},
-};
+use futures_util::FutureExt;
+use tokio::{runtime::Runtime, sync::watch, task::JoinHandle};
+use tokio_util::sync::CancellationToken;
 
 use crate::{Error, Tensor, error::Result};
 
@@ -51,11 +50,16 @@ impl Worker {
         Ok(self.runtime()?.spawn(work))
     }
 
-    /// Runs `work` for as long as the caller waits for it.
-    pub async fn run<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
-        let task = self.detach(work)?;
-        let _abort = AbortOnDrop(task.abort_handle());
-        outcome(task).await
+    /// Runs work that writes to the caller's memory. If the caller goes, the work is told, and ends in its own time;
+    /// only then does `running` count it out.
+    pub async fn run<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+        &self,
+        running: &Running,
+        work: impl FnOnce(CancellationToken) -> F,
+    ) -> Result<T> {
+        let (cancel, counted) = (CancellationToken::new(), running.0.subscribe());
+        let _cancel_on_drop = cancel.clone().drop_guard();
+        outcome(self.detach(work(cancel).inspect(|_| drop(counted)))?).await
     }
 
     /// Exposes each tensor's memory for reading.
@@ -99,11 +103,13 @@ impl<A> Drop for Owned<A> {
     }
 }
 
-struct AbortOnDrop(AbortHandle);
+/// Counts the work under way for one client and its clones.
+#[derive(Clone, Default)]
+pub(crate) struct Running(watch::Sender<()>);
 
-impl Drop for AbortOnDrop {
-    fn drop(&mut self) {
-        self.0.abort();
+impl Running {
+    pub async fn ended(&self) {
+        self.0.closed().await;
     }
 }
 

@@ -68,6 +68,7 @@ pub(crate) struct Layout {
     /// The elements that are here.
     pub block: Block,
     pub grid: Grid,
+    pub tag: u8,
 }
 
 impl Layout {
@@ -90,7 +91,7 @@ impl Layout {
             bits if bits % 8 == 0 => Grid::packed(bits / 8, block.clone()),
             bits => Grid::packed(1, in_bytes(bits, global, &block).ok_or_else(|| splits_bytes(dtype, &block))?),
         };
-        Ok(Self { dtype, global: global.to_vec(), block, grid })
+        Ok(Self { dtype, global: global.to_vec(), block, grid, tag: 0 })
     }
 
     /// The same elements, `strides` elements apart.
@@ -114,12 +115,15 @@ impl Layout {
         if placed.grid.strides.len() == self.grid.strides.len() {
             placed.grid.strides.clone_from(&self.grid.strides);
         }
-        Ok(placed)
+        Ok(Self { tag: self.tag, ..placed })
     }
 
     /// A packed part of this part. `ranges` count from this part's corner, and those left out keep everything.
+    /// An end of `usize::MAX` is the dimension's end.
     pub fn slice(&self, ranges: &[Range<usize>]) -> Result<Self, String> {
-        let mut block = self.block.clone();
+        let (mut block, mut ranges) = (self.block.clone(), ranges.to_vec());
+        let open_ended = ranges.iter_mut().zip(&block.shape).filter(|(range, _)| range.end == usize::MAX);
+        open_ended.for_each(|(range, size)| range.end = *size);
         let inside = |(range, size): (&Range<usize>, &usize)| range.start <= range.end && range.end <= *size;
         if ranges.len() > block.shape.len() || !ranges.iter().zip(&block.shape).all(inside) {
             return Err(format!("the slice {ranges:?} is not inside the shape {:?}", block.shape));
@@ -128,7 +132,7 @@ impl Layout {
             block.offset[dim] += range.start;
             block.shape[dim] = range.len();
         }
-        Self::packed(self.dtype, &self.global, block)
+        Ok(Self { tag: self.tag, ..Self::packed(self.dtype, &self.global, block)? })
     }
 
     /// The same elements in row-major order, as `dtype`, which is this dtype or one that it can be cast to.

@@ -18,7 +18,7 @@ use crate::{
     error::Result,
     group::Seat,
     tensor::untie,
-    worker::{Deadline, Worker, fresh_id},
+    worker::{Deadline, Running, Worker, fresh_id, outcome},
 };
 
 /// The controller ends a put at its deadline and says why. This is how long its answer may take.
@@ -50,13 +50,14 @@ pub struct StoreId(ActorId);
 /// # Cancel safety
 ///
 /// A put that is dropped happens whole or not at all, and never after a later call from the same proc. A get that is
-/// dropped or fails may leave its destination changed in part.
+/// dropped or fails may leave its destination changed in part, and a dropped one may write until [`idle`](Self::idle).
 #[derive(Clone)]
 pub struct Store {
     worker: Arc<Worker>,
     controller: RemoteAddr<Controller>,
     seat: Seat,
     timeout: Duration,
+    running: Running,
 }
 
 /// Closes a ticket when its put or get ends, however that is.
@@ -84,7 +85,13 @@ impl Store {
     /// The store that `id` names. Nothing is checked until it is used.
     pub fn connect(proc: &Proc, id: &StoreId) -> Result<Self> {
         let controller = proc.addr(id.0.clone());
-        Ok(Self { worker: Worker::of(proc)?, controller, seat: Seat::ALONE, timeout: Deadline::DEFAULT })
+        Ok(Self {
+            worker: Worker::of(proc)?,
+            controller,
+            seat: Seat::ALONE,
+            timeout: Deadline::DEFAULT,
+            running: Running::default(),
+        })
     }
 
     /// What other procs connect to.
@@ -208,6 +215,11 @@ impl Store {
         self.ask(Keys(prefix.to_owned())).await
     }
 
+    /// Waits until no get of this client or its clones is writing, not even one that was dropped.
+    pub async fn idle(&self) {
+        self.running.ended().await;
+    }
+
     /// Stops the controller, the volumes and the feeds. Everything stored is gone, for every client.
     pub async fn shutdown(&self) -> Result<()> {
         let dismantled = self.ask(Dismantle).await;
@@ -215,7 +227,7 @@ impl Store {
         let stopped = async move {
             tokio::time::timeout(deadline.left(), stopped).await.map_err(|_| deadline.missed("the store to stop"))
         };
-        dismantled.and(self.worker.run(stopped).await.map(drop))
+        dismantled.and(outcome(self.worker.detach(stopped)?).await.map(drop))
     }
 
     async fn ask<M: RemoteMessage>(&self, message: M) -> Result<M::Result>
@@ -274,7 +286,9 @@ impl Store {
         let ticket = self.ticket(deadline);
         let lookup = Lookup { ticket: ticket.1, scope: scope.clone(), names };
         let found = self.ask_by(lookup, deadline, Duration::ZERO).await??;
-        self.worker.run(get::read(self.worker.clone(), scope, found, gets, deadline)).await
+        self.worker
+            .run(&self.running, |cancel| get::read(self.worker.clone(), scope, found, gets, deadline, cancel))
+            .await
     }
 }
 

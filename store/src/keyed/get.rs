@@ -41,6 +41,7 @@ impl Plan {
     fn add(&mut self, worker: &Worker, key: &str, found: &Found, get: Get) -> Result<Tensor> {
         let stored = &found.shards[0].layout;
         let whole = Layout::whole(stored.dtype, &stored.global).map_err(|reason| Error::mismatch(key, reason))?;
+        let whole = Layout { tag: stored.tag, ..whole };
         let (layout, given) = match get {
             Get::Whole => (whole, None),
             _ if found.opaque => return Err(not_a_tensor(key)),
@@ -73,14 +74,16 @@ pub(super) async fn read(
     found: Vec<Found>,
     gets: Vec<Get>,
     deadline: Deadline,
+    cancel: CancellationToken,
 ) -> Result<Vec<(String, Value)>> {
     let (mut plan, mut gets, mut tensors) = (Plan::default(), gets.into_iter(), Vec::new());
     for found in &found {
         tensors.push(plan.add(&worker, &scope.label(&found.name), found, gets.next().unwrap_or(Get::Whole))?);
     }
-    let mut reader = Reader::new(&worker, deadline, CancellationToken::new());
+    let mut reader = Reader::new(&worker, deadline, cancel.clone());
     if let Err(error) = reader.read(&plan.moves, &plan.sources, &plan.dests.into()).await {
-        return Err(lost_volume(&worker, &scope, &found, deadline).await.unwrap_or(error));
+        let lost = cancel.run_until_cancelled(lost_volume(&worker, &scope, &found, deadline)).await;
+        return Err(lost.flatten().unwrap_or(error));
     }
     let value = |(found, tensor): (Found, Tensor)| match found.opaque {
         true => Ok((found.name, Value::Bytes(tensor.to_vec()?))),

@@ -56,7 +56,8 @@ impl From<Vec<u8>> for Value {
 pub enum Get {
     /// Returns all of it, in new memory.
     Whole,
-    /// Returns part of a tensor, in new memory. Dimensions that are left out are taken whole.
+    /// Returns part of a tensor, in new memory. Dimensions that are left out are taken whole, and an end of
+    /// `usize::MAX` is the dimension's end.
     Slice(Vec<Range<usize>>),
     /// Fills this tensor, or this shard, and returns it.
     Into(Tensor),

@@ -101,7 +101,7 @@ impl PublisherBuilder {
         let live = keep.is_none().then(|| exposures.iter().map(Exposure::handle).collect());
         let manifest = Arc::new(Manifest::new(names.into_iter().zip(layouts), live, self.deltas));
         let mode = match keep {
-            None => Mode::Direct { _exposures: exposures },
+            None => Mode::Direct { exposures: exposures.into() },
             Some(keep) => {
                 let capacity = self.capacity(keep, manifest.snapshot_len())?;
                 Mode::Snapshots { camera: Arc::new(Camera::new(manifest.clone(), tensors)), keep, capacity }
@@ -130,7 +130,7 @@ impl PublisherBuilder {
 }
 
 enum Mode {
-    Direct { _exposures: Vec<Exposure<Region>> },
+    Direct { exposures: Arc<[Exposure<Region>]> },
     Snapshots { camera: Arc<Camera>, keep: usize, capacity: usize },
 }
 
@@ -212,7 +212,7 @@ pub struct Update {
 }
 
 impl Update {
-    /// Publishes the version, and returns its number. Writes on a device must have finished.
+    /// Publishes the version, and returns its number. It waits for the work on device tensors' streams.
     ///
     /// # Cancel safety
     ///
@@ -220,9 +220,20 @@ impl Update {
     pub async fn commit(self) -> Result<u64> {
         let Inner { source, mode, actor: Owned { worker, .. }, .. } = &*self.publisher;
         let version = source.shelf()?.next_version();
-        let Mode::Snapshots { camera, keep, capacity } = mode else {
-            source.shelf()?.publish(Grant { version, snapshot: None, deltas: None }, None);
-            return Ok(version);
+        let (camera, keep, capacity) = match mode {
+            Mode::Snapshots { camera, keep, capacity } => (camera, keep, capacity),
+            Mode::Direct { exposures } => {
+                if exposures.iter().any(|exposure| exposure.region().is_on_device()) {
+                    let exposures = exposures.clone();
+                    worker
+                        .compute(move || {
+                            Ok(exposures.iter().try_for_each(|exposure| exposure.region().synchronize())?)
+                        })
+                        .await?;
+                }
+                source.shelf()?.publish(Grant { version, snapshot: None, deltas: None }, None);
+                return Ok(version);
+            }
         };
         let freed = source.shelf()?.make_room(*keep, *capacity);
         let snapshot = match freed.into_iter().flatten().next_back() {

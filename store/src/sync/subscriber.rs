@@ -5,7 +5,6 @@ use std::{fmt, sync::Arc, time::Duration};
 use actix_mesh::Proc;
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
-use tokio_util::sync::CancellationToken;
 
 use super::{
     Feed, Pulled,
@@ -17,7 +16,7 @@ use super::{
 use crate::{
     StateDict,
     error::Result,
-    worker::{Deadline, Owned, Worker, fresh_id, outcome},
+    worker::{Deadline, Owned, Running, Worker, fresh_id},
 };
 
 /// Describes a [`Subscriber`].
@@ -59,7 +58,7 @@ impl SubscriberBuilder {
         let subscribe = Subscribe { relay: relay.addr.id().clone(), layout: dest.layout() };
         feed.ask(proc, subscribe, Deadline::after(Deadline::DEFAULT)).await?;
         let puller = Puller { feed, dest, relay, relays, patience, board, contents, session: None };
-        Ok(Subscriber { worker, puller: Arc::new(Mutex::new(puller)), held })
+        Ok(Subscriber { worker, puller: Arc::new(Mutex::new(puller)), held, running: Running::default() })
     }
 }
 
@@ -85,6 +84,7 @@ pub struct Subscriber {
     worker: Arc<Worker>,
     puller: Arc<Mutex<Puller>>,
     held: watch::Receiver<Contents>,
+    running: Running,
 }
 
 impl Subscriber {
@@ -96,6 +96,11 @@ impl Subscriber {
     /// Pulls the latest version that all the trainer's ranks have, once it is awaited.
     pub fn pull(&self) -> Pull {
         Pull { subscriber: self.clone(), wish: Wish::Latest, limit: Deadline::DEFAULT }
+    }
+
+    /// Waits until no pull is under way, not even one that was dropped.
+    pub async fn idle(&self) {
+        self.running.ended().await;
     }
 
     /// The version that the tensors hold. It is `None` before the first pull, during one, and while they are mixed.
@@ -118,7 +123,8 @@ impl fmt::Debug for Subscriber {
 ///
 /// # Cancel safety
 ///
-/// A pull that is dropped ends soon, and before the next begins. It may leave the tensors mixed.
+/// A pull that is dropped ends soon: before the next begins, and before [`Subscriber::idle`] returns.
+/// It may leave the tensors mixed.
 #[derive(Debug)]
 #[must_use = "nothing happens until this is awaited"]
 pub struct Pull {
@@ -153,16 +159,16 @@ impl Pull {
         self,
         work: impl FnOnce(OwnedMutexGuard<Puller>, Order) -> F + Send + 'static,
     ) -> Result<T> {
-        let order = Order { wish: self.wish, deadline: Deadline::after(self.limit), cancel: CancellationToken::new() };
-        let (_cancel_on_drop, Subscriber { worker, puller, .. }) = (order.cancel.clone().drop_guard(), self.subscriber);
-        let task = worker.detach(async move {
+        let (Subscriber { worker, puller, running, .. }, deadline) = (self.subscriber, Deadline::after(self.limit));
+        let in_turn = move |cancel| async move {
+            let order = Order { wish: self.wish, deadline, cancel };
             let turn = async {
-                let turn = tokio::time::timeout(order.deadline.left(), puller.lock_owned()).await;
-                turn.map_err(|_| order.deadline.missed("this subscriber's earlier pull to end"))
+                let turn = tokio::time::timeout(deadline.left(), puller.lock_owned()).await;
+                turn.map_err(|_| deadline.missed("this subscriber's earlier pull to end"))
             };
             work(order.unless_cancelled(turn).await?, order).await
-        });
-        outcome(task?).await
+        };
+        worker.run(&running, in_turn).await
     }
 }
 
