@@ -1,4 +1,6 @@
-"""actix_mesh from Python, in the peers' cases. Usage: ours.py [default|TRANSPORTS] [quick] [CASE...]
+"""actix_mesh from Python, in the peers' cases.
+
+Usage: ours.py [default|TRANSPORTS] [allocated|foreign] [quick] [CASE...]
 
 The cases are call, messages_per_s, read, write, sync, spawn_8 and idle_rss; `quick` keeps only 8 B and 64 MiB.
 """
@@ -12,6 +14,7 @@ from actix_mesh.actor import Actor, endpoint, proc_mesh
 from actix_mesh.rdma import RDMAAction, RDMABuffer, alloc
 
 CASES = ["call", "messages_per_s", "read", "write", "sync", "spawn_8", "idle_rss"]
+MEMORIES = ["allocated", "foreign"]
 PAYLOAD = b"12345678"
 
 
@@ -129,14 +132,14 @@ async def spawn():
         report("tcp", "idle_rss", **common.memory(pids))
 
 
-async def main(cases, sizes):
+async def main(cases, sizes, memories):
     async with await proc_mesh(procs=1) as procs:
         owner = await procs.spawn("owner", Owner)
         if "call" in cases:
             await calls(procs, owner)
         if "messages_per_s" in cases:
             await messages(owner)
-        for memory in ("allocated", "foreign"):
+        for memory in memories:
             for case, size in ((case, size) for size in sizes for case in ("read", "write") if case in cases):
                 await transfer(owner, case, size, memory)
             if "read" in cases:
@@ -152,7 +155,8 @@ if __name__ == "__main__":
 
     common.isolate(limit_s=300)
     words = sys.argv[1:]
-    for transports in set(words) - {*CASES, "quick", "default"}:
+    for transports in set(words) - {*CASES, *MEMORIES, "quick", "default"}:
         os.environ["ACTIX_RDMA_TRANSPORTS"] = transports
     chosen = [word for word in words if word in CASES] or (["read", "write"] if "quick" in words else CASES)
-    asyncio.run(main(chosen, [8, 64 << 20] if "quick" in words else common.SIZES))
+    memories = [word for word in words if word in MEMORIES] or MEMORIES
+    asyncio.run(main(chosen, [8, 64 << 20] if "quick" in words else common.SIZES, memories))
