@@ -4,7 +4,9 @@
 mod instances;
 mod memory;
 mod paths;
+mod store;
 mod streams;
+mod strictness;
 
 use std::{env, process::Command};
 
