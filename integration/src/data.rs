@@ -59,8 +59,8 @@ impl Kind {
                 let stream =
                     CudaContext::new(gpu).and_then(|context| context.new_stream()).expect("there is such a GPU");
                 let slice = stream.alloc_zeros::<u8>(len.max(1)).expect("there is memory");
-                stream.synchronize().expect("the GPU works");
-                Region::try_from(slice).and_then(|whole| whole.slice(..len)).expect("the driver knows it")
+                let whole = Region::try_from(slice).expect("the driver knows it");
+                whole.synchronize().and_then(|()| whole.slice(..len)).expect("the GPU works")
             }
         };
         fill(&region, seed);
