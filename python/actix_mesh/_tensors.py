@@ -121,10 +121,12 @@ def rebuild(data: bytearray, dtype: Any, shape: Any, requires_grad: bool, is_par
 
 def check_has_memory(tensor: Any) -> None:
     """A tensor keeps its shape when its storage is resized, and then points at memory that it doesn't have."""
-    if not tensor.numel():
+    count = tensor.numel()
+    if not count:
         return
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    needed, has = (tensor.storage_offset() + last + 1) * tensor.element_size(), tensor.untyped_storage().nbytes()
+    if not tensor.is_contiguous():
+        count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    needed, has = (tensor.storage_offset() + count) * tensor.element_size(), tensor.untyped_storage().nbytes()
     if has < needed:
         raise ValueError(
             f"the tensor needs {needed} bytes, but its storage was resized to {has}; "

@@ -3,7 +3,9 @@
 use std::{convert::Infallible, fmt::Display};
 
 use actix_mesh::{Cause, Error, Fault, SendError};
-use pyo3::{call::PyCallArgs, exceptions::PyValueError, prelude::*};
+use pyo3::{exceptions::PyValueError, prelude::*, types::PyTuple};
+
+use crate::callback::call;
 
 /// An error that has a Python exception.
 pub(crate) trait Raise: Display + Send + 'static {
@@ -22,8 +24,12 @@ impl<T, E: Raise> OrRaise<T> for Result<T, E> {
 }
 
 /// Builds the exception that `actix_mesh.errors` calls `class`.
-pub(crate) fn exception_with<'py>(py: Python<'py>, class: &str, args: impl PyCallArgs<'py>) -> PyErr {
-    let built = py.import("actix_mesh.errors").and_then(|errors| errors.call_method1(class, args));
+pub(crate) fn exception_with<'py>(
+    py: Python<'py>,
+    class: &str,
+    args: impl IntoPyObject<'py, Output = Bound<'py, PyTuple>, Error = PyErr>,
+) -> PyErr {
+    let built = py.import("actix_mesh.errors").and_then(|errors| call(&errors.getattr(class)?, args));
     built.map_or_else(|failure| failure, PyErr::from_value)
 }
 

@@ -4,6 +4,7 @@
 //! call in, and convert results themselves once a [`future::Future`] has them.
 
 mod actor;
+mod callback;
 mod error;
 mod future;
 mod memory;
@@ -14,10 +15,17 @@ mod rdma;
 
 use pyo3::prelude::*;
 
+/// Runs `rdma-doctor`, and gives its exit status.
+#[pyfunction]
+fn doctor(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> u8 {
+    py.detach(|| rdma_doctor::run(arguments))
+}
+
 #[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<future::Future>()?;
+    module.add_function(wrap_pyfunction!(doctor, module)?)?;
     actor::register(module)?;
     memory::register(module)?;
     rdma::register(module)?;

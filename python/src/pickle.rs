@@ -7,6 +7,8 @@ use pyo3::{
     types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple},
 };
 
+use crate::callback::call;
+
 /// Looking through more objects than this costs more than it saves. It also ends the search in a cycle.
 const PLAIN_OBJECTS: usize = 64;
 
@@ -36,10 +38,10 @@ pub(crate) fn dumps(value: &Bound<'_, PyAny>) -> PyResult<Bytes> {
         true => PLAIN.import(value.py(), "_pickle", "dumps")?,
         false => GENERAL.import(value.py(), "actix_mesh._pickling", "dumps")?,
     };
-    Ok(Bytes::copy_from_slice(dumps.call1((value,))?.cast::<PyBytes>()?.as_bytes()))
+    Ok(Bytes::copy_from_slice(call(dumps, (value,))?.cast::<PyBytes>()?.as_bytes()))
 }
 
 pub(crate) fn loads<'py>(py: Python<'py>, pickled: &[u8]) -> PyResult<Bound<'py, PyAny>> {
     static LOADS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    LOADS.import(py, "_pickle", "loads")?.call1((PyBytes::new(py, pickled),))
+    call(LOADS.import(py, "_pickle", "loads")?, (PyBytes::new(py, pickled),))
 }

@@ -10,9 +10,10 @@ import weakref
 
 import numpy as np
 import pytest
-from helpers import PATIENCE, crc, noise, on
+from helpers import PATIENCE, Worker, crc, noise, on
 
 from actix_mesh import rdma
+from actix_mesh.actor import proc_mesh
 from actix_mesh.errors import ActorError
 from actix_mesh.rdma import AccessError, RDMAAction, RDMABuffer, RevokedError, StaleError, alloc
 
@@ -202,15 +203,18 @@ def test_a_buffer_that_was_never_sent_is_freed_when_collected():
 
 
 def test_allocated_memory_is_known_under_any_view_and_freed_with_the_last():
-    before = rdma.stats()["allocated"]
-    view = np.frombuffer(alloc(1 << 20), np.float32)[100:].reshape(-1, 2)
-    buffer = RDMABuffer(view)
-    assert not view.any() and rdma.stats()["allocated"] >= before + (1 << 20)
-    alive = weakref.ref(view)
-    del view
-    assert alive() is None, "the exposure holds the allocation itself, and not the view"
-    del buffer
-    assert rdma.stats()["allocated"] <= before
+    def allocated_at_each_step(_):
+        view = np.frombuffer(alloc(1 << 20), np.float32)[100:].reshape(-1, 2)
+        buffer, alive = RDMABuffer(view), weakref.ref(view)
+        assert not view.any()
+        del view
+        assert alive() is None, "the exposure holds the allocation itself, and not the view"
+        while_exposed = rdma.stats()["allocated"]
+        del buffer
+        return while_exposed, rdma.stats()["allocated"]
+
+    with proc_mesh().get(PATIENCE) as fresh:
+        assert on(fresh.spawn("worker", Worker).get(PATIENCE), allocated_at_each_step) == (1 << 20, 0)
     with pytest.raises(ValueError, match="-1 bytes"):
         alloc(-1)
 

@@ -1,13 +1,16 @@
 """Awaiting, blocking, timing out and cancelling."""
 
 import asyncio
+import contextlib
+import gc
 import os
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import PATIENCE, on, pid_of, suspended
+from helpers import PATIENCE, noise, on, pid_of, suspended
 
 from actix_mesh.errors import MeshError
 
@@ -98,3 +101,15 @@ def test_loops_leave_no_descriptors_behind(worker):
     pid, before = pid_of(worker), len(os.listdir("/proc/self/fd"))
     assert [asyncio.run(wait()) for _ in range(40)] == [9] * 40
     assert len(os.listdir("/proc/self/fd")) < before + 20
+
+
+def test_a_failed_future_does_not_keep_its_callers_variables_for_ever(worker):
+    def fail():
+        large, future = noise(8), worker.run.call_one(lambda _: 1 / 0)
+        with contextlib.suppress(MeshError):
+            future.get(PATIENCE)
+        return weakref.ref(large)
+
+    alive = fail()
+    gc.collect()
+    assert alive() is None

@@ -71,7 +71,8 @@ def test_exit_is_clean_whatever_is_still_running(tmp_path):
                 work().get()
             except MeshError:
                 pass
-    for work in (lambda: never, lambda: buffer.read_into(bytearray(1 << 20))):
+    calling = lambda: tidy.run.call_one(lambda _: None)
+    for work in (lambda: never, calling, lambda: buffer.read_into(bytearray(1 << 20))):
         threading.Thread(target=keep_busy, args=(work,), daemon=True).start()
     sys.exit(3)
     """
@@ -169,3 +170,9 @@ def test_ranks_that_torchrun_started_join(tmp_path):
 def test_joining_comes_first_and_needs_a_launcher(tmp_path):
     assert "no launcher found" in run_python(script(tmp_path, "    join().get()"), status=1).stderr
     assert "before any other use" in run_python(script(tmp_path, "    this_proc(); join()"), status=1).stderr
+
+
+def test_the_doctor_tries_the_transports():
+    report = json.loads(run_python("-m", "actix_mesh", "doctor", "--json").stdout)
+    assert report["healthy"] and "tcp" in str(report["transfers"])
+    assert "usage" in run_python("-m", "actix_mesh", status=2).stderr

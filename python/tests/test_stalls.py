@@ -38,7 +38,7 @@ STARTS = {
 async def test_after_a_timeout_or_a_cancellation_the_destination_is_quiet(stalling, start):
     (pid, buffer, checksum), local = stalling, np.zeros(2 * SIZE, np.uint8)
     with suspended(pid):
-        with pytest.raises(TimeoutError, match="tcp"):
+        with pytest.raises(TimeoutError, match="deadline"):
             await start(buffer, local, timeout=0.05)
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(cancelled := start(buffer, local), 0.05)

@@ -14,6 +14,7 @@ use tokio::sync::oneshot;
 
 use super::{Call, CallError, mailbox::PythonActor};
 use crate::{
+    callback,
     error::OrRaise,
     future::Future,
     pickle,
@@ -137,7 +138,8 @@ impl Endpoint {
             Ok(results)
         };
         Ok(Future::watch(gathered, move |py, results| {
-            lay_out.call1(py, (results.into_iter().map(|result| unpickle(py, result)).collect::<PyResult<Vec<_>>>()?,))
+            let results = results.into_iter().map(|result| unpickle(py, result)).collect::<PyResult<Vec<_>>>()?;
+            callback::call(lay_out.bind(py), (results,)).map(Bound::unbind)
         }))
     }
 
@@ -164,7 +166,7 @@ impl Endpoint {
             )
         };
         let futures: Vec<_> = receivers.into_iter().map(watch).collect();
-        Ok(py.import("actix_mesh._meshes")?.call_method1("Stream", (futures,))?.unbind())
+        Ok(callback::call(&py.import("actix_mesh._meshes")?.getattr("Stream")?, (futures,))?.unbind())
     }
 
     /// Sends to every actor, and wants no result. It raises for an actor that is known to be gone.

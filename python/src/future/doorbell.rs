@@ -9,6 +9,8 @@ use parking_lot::Mutex;
 use pyo3::{intern, prelude::*, sync::PyOnceLock};
 use rustix::event::{EventfdFlags, eventfd};
 
+use crate::callback::call;
+
 /// A descriptor that any thread can make readable.
 pub(crate) struct Event(OwnedFd);
 
@@ -43,7 +45,7 @@ impl Doorbell {
     /// The running loop's doorbell, and a new asyncio future for a task to wait on.
     pub fn waiter(py: Python<'_>) -> PyResult<(Py<Self>, Py<PyAny>)> {
         static WAITER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        WAITER.import(py, "actix_mesh._asyncio", "waiter")?.call1((py.get_type::<Self>(),))?.extract()
+        call(WAITER.import(py, "actix_mesh._asyncio", "waiter")?, (py.get_type::<Self>(),))?.extract()
     }
 
     pub fn ring(&self, waiter: Py<PyAny>) {
@@ -72,7 +74,7 @@ impl Doorbell {
         let due = std::mem::take(&mut *self.due.lock());
         for waiter in due {
             if !waiter.call_method0(py, intern!(py, "done"))?.is_truthy(py)? {
-                waiter.call_method1(py, intern!(py, "set_result"), (py.None(),))?;
+                call(&waiter.bind(py).getattr(intern!(py, "set_result"))?, (py.None(),))?;
             }
         }
         Ok(())

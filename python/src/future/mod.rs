@@ -16,7 +16,7 @@ use std::{
 
 use futures_util::FutureExt;
 use pyo3::{
-    IntoPyObjectExt,
+    IntoPyObjectExt, PyTraverseError, PyVisit,
     exceptions::{PyStopIteration, PyValueError, asyncio::CancelledError},
     prelude::*,
     types::{PyGenericAlias, PyTuple, PyType},
@@ -25,10 +25,11 @@ use pyo3::{
 use self::{
     doorbell::Doorbell,
     signal::Listener,
-    work::{Ending, Outcome, Work},
+    work::{Ending, Outcome, Settled, Work},
 };
 pub(crate) use self::{doorbell::Event, signal::block_on, spin::spin};
 use crate::{
+    callback::call,
     error::{Raise, exception},
     process::background,
 };
@@ -59,7 +60,7 @@ pub(crate) trait Value: for<'py> IntoPyObject<'py> {}
 impl<T: for<'py> IntoPyObject<'py>> Value for T {}
 
 enum State {
-    Ready(Outcome),
+    Ready(Settled),
     Started(Work),
 }
 
@@ -68,8 +69,8 @@ enum State {
 pub(crate) struct Future(State);
 
 impl Future {
-    pub fn ready(outcome: PyResult<Py<PyAny>>) -> Self {
-        Self(State::Ready(outcome))
+    pub fn ready(py: Python<'_>, outcome: PyResult<Py<PyAny>>) -> Self {
+        Self(State::Ready(Settled::new(py, outcome)))
     }
 
     /// For a future whose work goes on unpolled, and whose polls are short: they hold the GIL.
@@ -116,7 +117,7 @@ impl Future {
     }
 
     /// Blocks without the GIL. `None` means that the deadline passed.
-    pub fn wait(&self, py: Python<'_>, limit: Option<Duration>) -> PyResult<Option<&Outcome>> {
+    fn wait(&self, py: Python<'_>, limit: Option<Duration>) -> PyResult<Option<&Settled>> {
         let work = match &self.0 {
             State::Ready(outcome) => return Ok(Some(outcome)),
             State::Started(work) => work,
@@ -163,7 +164,7 @@ impl Future {
                 }
             },
         };
-        Err(PyStopIteration::new_err((copy(py, outcome)?,)))
+        Err(PyStopIteration::new_err((outcome.outcome(py)?,)))
     }
 }
 
@@ -181,10 +182,6 @@ pub(crate) fn cancellable<F: RustFuture + Unpin>(
         op.poll_unpin(cx)
     });
     (run, move || ask.send(()).unwrap_or_default())
-}
-
-fn copy(py: Python<'_>, outcome: &Outcome) -> Outcome {
-    outcome.as_ref().map(|value| value.clone_ref(py)).map_err(|error| error.clone_ref(py))
 }
 
 /// A `timeout` argument. Infinity is as good as for ever.
@@ -206,7 +203,7 @@ impl Future {
     pub fn get(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
         let limit = seconds(timeout)?;
         let late = || format!("no result within {:?}; the operation goes on", limit.unwrap_or_default());
-        copy(py, self.wait(py, limit)?.ok_or_else(|| exception(py, "DeadlineError", late()))?)
+        self.wait(py, limit)?.ok_or_else(|| exception(py, "DeadlineError", late()))?.outcome(py)
     }
 
     /// Whether the operation has ended.
@@ -253,6 +250,14 @@ impl Future {
 
     fn close(&self) {}
 
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        let settled = match &self.0 {
+            State::Ready(settled) => Some(settled),
+            State::Started(work) => work.outcome.get(),
+        };
+        visit.call(settled.map(|settled| &settled.object))
+    }
+
     #[classmethod]
     fn __class_getitem__<'py>(class: &Bound<'py, PyType>, item: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         Ok(PyGenericAlias::new(class.py(), class, item)?.into_any())
@@ -262,8 +267,9 @@ impl Future {
     fn _then<'py>(this: Bound<'py, Self>, function: Py<PyAny>) -> PyResult<Bound<'py, Self>> {
         match &this.get().0 {
             State::Ready(outcome) => {
-                let outcome = copy(this.py(), outcome).and_then(|value| function.call1(this.py(), (value,)));
-                Bound::new(this.py(), Self::ready(outcome))
+                let py = this.py();
+                let outcome = outcome.outcome(py).and_then(|value| call(function.bind(py), (value,)));
+                Bound::new(py, Self::ready(py, outcome.map(Bound::unbind)))
             }
             State::Started(work) => {
                 work.then(function);

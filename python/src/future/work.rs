@@ -11,9 +11,26 @@ use parking_lot::Mutex;
 use pyo3::{exceptions::asyncio::CancelledError, prelude::*};
 
 use super::signal::Signal;
-use crate::{error::forked, process::background};
+use crate::{callback::call, error::forked, process::background};
 
 pub(super) type Outcome = PyResult<Py<PyAny>>;
+
+/// An outcome that the collector can see into. An exception holds the frames that it passed, and they hold its future.
+pub(super) struct Settled {
+    pub object: Py<PyAny>,
+    is_raised: bool,
+}
+
+impl Settled {
+    pub fn new(py: Python<'_>, outcome: Outcome) -> Self {
+        Self { is_raised: outcome.is_err(), object: outcome.unwrap_or_else(|error| error.into_value(py).into_any()) }
+    }
+
+    pub fn outcome(&self, py: Python<'_>) -> Outcome {
+        let object = self.object.bind(py).clone();
+        if self.is_raised { Err(PyErr::from_value(object)) } else { Ok(object.unbind()) }
+    }
+}
 
 /// What a Rust future ended with, on its way to a thread that has the GIL.
 pub(super) trait Ending: Send {
@@ -27,7 +44,7 @@ struct Then(Box<dyn Ending>, Py<PyAny>);
 
 impl Ending for Then {
     fn into_python(self: Box<Self>, py: Python<'_>) -> Outcome {
-        self.1.call1(py, (self.0.into_python(py)?,))
+        call(self.1.bind(py), (self.0.into_python(py)?,)).map(Bound::unbind)
     }
 
     fn abandon(self: Box<Self>) {
@@ -45,7 +62,7 @@ pub(super) struct Running {
 pub(super) struct Work {
     /// Empty from the future's end on, which is a moment before there is an outcome.
     pub running: Mutex<Option<Running>>,
-    outcome: OnceLock<Outcome>,
+    pub outcome: OnceLock<Settled>,
     pub signal: Arc<Signal>,
     birthplace: Birthplace,
 }
@@ -68,7 +85,7 @@ impl Work {
         });
     }
 
-    pub fn poll(&self, py: Python<'_>) -> PyResult<Option<&Outcome>> {
+    pub fn poll(&self, py: Python<'_>) -> PyResult<Option<&Settled>> {
         if let Some(outcome) = self.outcome.get() {
             return Ok(Some(outcome));
         }
@@ -86,10 +103,11 @@ impl Work {
         drop(guard);
         drop(ended);
         let outcome = ending.into_python(py);
-        Ok(Some(self.settle(if cancelled { Err(CancelledError::new_err(())) } else { outcome })))
+        Ok(Some(self.settle(py, if cancelled { Err(CancelledError::new_err(())) } else { outcome })))
     }
 
-    fn settle(&self, outcome: Outcome) -> &Outcome {
+    fn settle(&self, py: Python<'_>, outcome: Outcome) -> &Settled {
+        let outcome = Settled::new(py, outcome);
         let outcome = self.outcome.get_or_init(|| outcome);
         self.signal.wake_by_ref();
         outcome
@@ -113,7 +131,7 @@ impl Work {
             let unwanted = guard.take();
             drop(guard);
             drop(unwanted);
-            self.settle(Err(CancelledError::new_err(())));
+            self.settle(py, Err(CancelledError::new_err(())));
         }
         Ok(true)
     }

@@ -17,7 +17,7 @@ use pyo3::{
 use smallvec::SmallVec;
 
 pub(crate) use self::strided::Staged;
-use crate::error::OrRaise;
+use crate::{callback::call, error::OrRaise};
 
 /// How an array's elements lie in memory.
 #[derive(Clone)]
@@ -177,7 +177,7 @@ impl Local {
 fn torch_tensor(object: &Bound<'_, PyAny>) -> PyResult<Option<(Found, Py<PyAny>)>> {
     static BORROW: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     type Borrowed = (usize, bool, String, usize, Vec<usize>, Vec<isize>, bool, usize, Py<PyAny>);
-    let borrowed = BORROW.import(object.py(), "actix_mesh._tensors", "borrow")?.call1((object,))?;
+    let borrowed = call(BORROW.import(object.py(), "actix_mesh._tensors", "borrow")?, (object,))?;
     let Some(borrowed) = borrowed.extract::<Option<Borrowed>>()? else { return Ok(None) };
     let (first_element, writable, dtype, item_size, shape, strides, on_gpu, stream, keep_alive) = borrowed;
     let strides = strides.iter().map(|stride| stride * item_size as isize).collect();

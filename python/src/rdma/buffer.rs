@@ -96,7 +96,7 @@ impl RdmaBuffer {
         if staged.is_none()
             && let Some(ended) = (&mut op).now_or_never()
         {
-            return Ok(Future::ready(ended.map(|_| py.None()).or_raise(py)));
+            return Ok(Future::ready(py, ended.map(|_| py.None()).or_raise(py)));
         }
         // An exposure that was never sent must outlast the op.
         let exposed = self.exposed.clone();
@@ -126,7 +126,7 @@ impl RdmaBuffer {
         // Its first poll starts it.
         Ok(match (&mut op).now_or_never() {
             Some(before) => {
-                Future::ready(before.or_raise(py).and_then(|before| pyo3::IntoPyObjectExt::into_py_any(before, py)))
+                Future::ready(py, before.or_raise(py).and_then(|before| pyo3::IntoPyObjectExt::into_py_any(before, py)))
             }
             None => Future::watch(op, move |_, before| Ok((before, exposed).0)),
         })

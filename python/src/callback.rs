@@ -1,0 +1,37 @@
+//! Calls Python code from Rust in a way that is safe while the interpreter exits.
+//!
+//! Before 3.14, CPython ends a daemon thread that wants the GIL at exit with `pthread_exit`. If that unwinds through
+//! Rust's frames, the process aborts. So the thread is held here instead, as 3.14 itself does.
+#![allow(unsafe_code)]
+
+use pyo3::{ffi, prelude::*, types::PyTuple};
+
+type Call = unsafe extern "C-unwind" fn(*mut ffi::PyObject, *mut ffi::PyObject) -> *mut ffi::PyObject;
+
+struct HoldThread;
+
+impl Drop for HoldThread {
+    fn drop(&mut self) {
+        loop {
+            std::thread::park();
+        }
+    }
+}
+
+/// `function(*args)`. Use it for any function that is written in Python, or may call one that is.
+pub(crate) fn call<'py>(
+    function: &Bound<'py, PyAny>,
+    args: impl IntoPyObject<'py, Output = Bound<'py, PyTuple>, Error = PyErr>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let args = args.into_pyobject(function.py())?;
+    // The compiler must not see which function it is, since that is declared never to unwind.
+    let address = std::hint::black_box(ffi::PyObject_CallObject as *const ());
+    let if_unwound = HoldThread;
+    // SAFETY: the type differs from the function's only in allowing an unwind. Both objects are live, the GIL is held,
+    // and the result is a new reference, or null with an exception set.
+    unsafe {
+        let result = std::mem::transmute::<*const (), Call>(address)(function.as_ptr(), args.as_ptr());
+        std::mem::forget(if_unwound);
+        Bound::from_owned_ptr_or_err(function.py(), result)
+    }
+}
