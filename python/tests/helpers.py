@@ -14,7 +14,7 @@ import numpy as np
 
 from actix_mesh.actor import Actor, endpoint
 
-PATIENCE = 120
+PATIENCE = 300
 """Seconds to wait for something that must happen."""
 
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]

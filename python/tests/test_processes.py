@@ -35,17 +35,25 @@ def test_a_script_needs_no_guard_and_brings_in_nothing_heavy(tmp_path):
     buffer = workers.slice(gpus=0).run.call_one(lambda _: RDMABuffer(b"bytes")).get()
     buffer.read_into(local := bytearray(5)).get()
     print(workers.run.call(heavy).get().values(), heavy(None), local, workers.run.choose(lambda _: triple(2)).get())
-    workers.run.broadcast(lambda _: print("from", current_rank().rank))
-    workers.slice(gpus=0).run.broadcast(lambda _: 1 / 0)
     """
     ended = run_python(script(tmp_path, source), cwd="/")
-    assert sorted(ended.stdout.splitlines()) == [
-        "[[], []] [] bytearray(b'bytes') 6",
-        "[hosts=0, gpus=0] from 0",
-        "[hosts=0, gpus=1] from 1",
-        "top level",
-    ]
-    assert "with no caller to tell" in ended.stderr and "ZeroDivisionError" in ended.stderr
+    assert ended.stdout.splitlines() == ["top level", "[[], []] [] bytearray(b'bytes') 6"]
+
+
+def test_output_and_exceptions_from_broadcasts_are_passed_on(tmp_path):
+    source = """
+    workers = proc_mesh(gpus=2).get().spawn("worker", Worker).get()
+    workers.run.broadcast(lambda _: print("from", current_rank().rank))
+    workers.slice(gpus=0).run.broadcast(lambda _: 1 / 0)
+    sys.stdin.read()
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, script(tmp_path, source)], **pipes) as process:
+        printed = {process.stdout.readline() for _ in range(2)}
+        assert printed == {"[hosts=0, gpus=0] from 0\n", "[hosts=0, gpus=1] from 1\n"}
+        assert any("with no caller to tell" in line for line in process.stderr)
+        assert any("ZeroDivisionError" in line for line in process.stderr)
+        process.communicate(timeout=PATIENCE)
 
 
 def test_importing_starts_nothing():
@@ -84,14 +92,14 @@ def test_a_stopped_proc_cleans_up_as_a_script_would(tmp_path):
     source = """
     def keep_a_file(self):
         import atexit
-        atexit.register(print, "at exit")
+        atexit.register(os.mkdir, "at exit")
         self.file = open("unflushed.txt", "w")
         self.file.write("kept")
     with proc_mesh(gpus=1).get() as procs:
         procs.spawn("worker", Worker).get().run.call(keep_a_file).get()
     """
-    ended = run_python(script(tmp_path, source), cwd=tmp_path, env={"ACTIX_MESH_STOP_TIMEOUT": "1min"})
-    assert "at exit" in ended.stdout and (tmp_path / "unflushed.txt").read_text() == "kept"
+    run_python(script(tmp_path, source), cwd=tmp_path, env={"ACTIX_MESH_STOP_TIMEOUT": "1min"})
+    assert (tmp_path / "at exit").exists() and (tmp_path / "unflushed.txt").read_text() == "kept"
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
