@@ -1,0 +1,89 @@
+//! Memory with an element type.
+
+use std::ops::Range;
+
+use actix_rdma::Region;
+
+use crate::{DType, Element, Error};
+
+/// A [`Region`] and the type of its elements: what collectives work on. Clones and slices share the memory.
+///
+/// ```
+/// let array = actix_collectives::Array::from_slice(&[1.0f32, 2.0, 3.0]);
+/// assert_eq!(array.slice(1..3)?.to_vec::<f32>()?, [2.0, 3.0]);
+/// # Ok::<(), actix_collectives::Error>(())
+/// ```
+#[derive(Debug, Clone)]
+pub struct Array {
+    region: Region,
+    dtype: DType,
+}
+
+impl Array {
+    /// Views memory, at any alignment, as elements. It must hold a whole number of them.
+    pub fn new(memory: impl Into<Region>, dtype: DType) -> Result<Self, Error> {
+        let region = memory.into();
+        match region.len() % dtype.size() {
+            0 => Ok(Self { region, dtype }),
+            _ => Err(Error::Array(format!("{} bytes are not a whole number of {dtype} elements", region.len()))),
+        }
+    }
+
+    /// A copy of `values`.
+    pub fn from_slice<T: Element>(values: &[T]) -> Self {
+        let mut bytes = vec![0; size_of_val(values)];
+        values.iter().zip(bytes.chunks_exact_mut(size_of::<T>())).for_each(|(value, bytes)| value.store(bytes));
+        Self { region: bytes.into(), dtype: T::DTYPE }
+    }
+
+    /// A copy of the elements, which must be of type `T`.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>, Error> {
+        if T::DTYPE != self.dtype {
+            return Err(Error::Array(format!("the array holds {}, not {}", self.dtype, T::DTYPE)));
+        }
+        let bytes = self.region.to_vec().map_err(|error| Error::Array(error.to_string()))?;
+        Ok(bytes.chunks_exact(size_of::<T>()).map(T::load).collect())
+    }
+
+    /// A view of a range of the elements.
+    pub fn slice(&self, range: Range<usize>) -> Result<Self, Error> {
+        let in_bytes = |index: usize| index.saturating_mul(self.dtype.size());
+        match self.region.slice(in_bytes(range.start)..in_bytes(range.end)) {
+            Ok(region) => Ok(Self { region, dtype: self.dtype }),
+            Err(_) => Err(Error::Array(format!("the range {range:?} is not within {} elements", self.len()))),
+        }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.region.len() / self.dtype.size()
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.region.is_empty()
+    }
+
+    /// The elements' type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Its memory.
+    pub fn region(&self) -> &Region {
+        &self.region
+    }
+}
+
+impl From<Region> for Array {
+    /// An array of bytes.
+    fn from(region: Region) -> Self {
+        Self { region, dtype: DType::U8 }
+    }
+}
+
+impl From<&Array> for Region {
+    fn from(array: &Array) -> Self {
+        array.region.clone()
+    }
+}

@@ -1,0 +1,9 @@
+//! Groups over real procs, sockets and processes.
+
+mod failures;
+mod membership;
+mod processes;
+mod properties;
+mod reference;
+mod tagged;
+mod world;
