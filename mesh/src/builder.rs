@@ -40,6 +40,7 @@ pub struct ProcBuilder {
     stop_timeout: Option<Duration>,
     command: Option<Vec<OsString>>,
     stop_on_signals: bool,
+    launched: bool,
 }
 
 impl Proc {
@@ -117,6 +118,12 @@ impl ProcBuilder {
     /// Without this, the process handles signals as it always did, and its children end with it.
     pub fn stop_on_signals(self) -> Self {
         Self { stop_on_signals: true, ..self }
+    }
+
+    /// Says that the parent process started this proc's peers too, as a launcher does. Where the kernel restricts
+    /// cross-process copies, the parent's descendants are then allowed to make them. [`join`](Self::join) implies it.
+    pub fn launched(self, launched: bool) -> Self {
+        Self { launched, ..self }
     }
 
     /// In a spawned child, serves as its proc and never returns. Elsewhere it does nothing. The methods that start a
@@ -231,7 +238,11 @@ impl ProcBuilder {
             start_timeout,
             stop_timeout: duration("ACTIX_MESH_STOP_TIMEOUT", self.stop_timeout, 5)?,
             device: launcher.and_then(|launcher| launcher.local_rank),
-            launcher_pid: if launcher.is_some() { std::os::unix::process::parent_id() } else { std::process::id() },
+            launcher_pid: if launcher.is_some() || self.launched {
+                std::os::unix::process::parent_id()
+            } else {
+                std::process::id()
+            },
             command: self.command.clone().unwrap_or_default(),
         })
     }
