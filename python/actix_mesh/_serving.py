@@ -14,9 +14,6 @@ from . import _context, _exit, _native
 from ._meshes import endpoints_of
 from ._shape import Point, spell
 
-STOP_GRACE = 5.0
-"""Seconds that running async endpoints get to finish when their actor is stopped."""
-
 Description = tuple[str, str, str, str, bytes]
 
 
@@ -129,9 +126,8 @@ class _AsyncActor:
             unreplaced = recipe.endpoints.keys() - getattr(self._actor, "__dict__", {}).keys()
             self._immediate = {name for name in unreplaced if _needs_no_task(recipe.endpoints[name])}
             selector.taking_mail = True
+            # This comes once running endpoints have ended, or have had the stop timeout to do so.
             await stop.wait()
-            if self._running:
-                await asyncio.wait(self._running, timeout=STOP_GRACE)
 
         asyncio.set_event_loop(self._loop)
         try:

@@ -359,3 +359,15 @@ def test_a_thread_that_an_actor_starts_gets_no_wrong_rank(procs, spawn):
             return pool.submit(current_rank).exception()
 
     assert "copy_context" in str(spawn(procs).slice(gpus=1).run.call_one(ask_in_a_thread).get(PATIENCE))
+
+
+def test_a_stop_waits_for_a_running_endpoint(procs, spawn):
+    async def finish_later(_):
+        for _ in range(100):
+            await asyncio.sleep(0)
+        return "finished"
+
+    worker = spawn(procs.slice(gpus=0), AsyncWorker)
+    running = worker.run.call_one(finish_later)
+    worker.stop().get(PATIENCE)
+    assert running.get(PATIENCE) == "finished"

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use serde::{Deserialize, Serialize};
-use tokio::sync::oneshot;
+use tokio::{runtime, sync::oneshot};
 
 use super::{CallError, Description, Raised, mailbox};
 use crate::{future::Future, pickle, process::proc, procs::Procs};
@@ -51,7 +51,14 @@ impl Handler<StartActor> for Host {
     fn handle(&mut self, start: StartActor, _: &mut Context<Self>) -> Self::Result {
         let (report, built) = oneshot::channel();
         let StartActor { name, rank, recipe } = start;
-        let order = Order { proc: self.0.clone(), name, rank, recipe: recipe.into(), report: Mutex::new(Some(report)) };
+        let order = Order {
+            proc: self.0.clone(),
+            io: runtime::Handle::current(),
+            name,
+            rank,
+            recipe: recipe.into(),
+            report: Mutex::new(Some(report)),
+        };
         // This is the I/O thread, which must not wait for the GIL.
         let handed_over = tokio::task::spawn_blocking(move || {
             let start = |py: Python<'_>| py.import("actix_mesh._serving")?.call_method1("start", (order,)).map(drop);
@@ -72,6 +79,7 @@ remote!(Host: StartActor);
 #[pyclass(frozen, module = "actix_mesh._native")]
 pub(super) struct Order {
     proc: Proc,
+    io: runtime::Handle,
     #[pyo3(get)]
     name: String,
     #[pyo3(get)]
@@ -95,7 +103,7 @@ impl Order {
 
     /// Gives this thread the actor's mailbox. If that fails, the spawner is told why.
     fn open_mailbox(&self) -> bool {
-        let opened = mailbox::open(&self.proc, &self.name);
+        let opened = mailbox::open(&self.proc, &self.name, self.io.clone());
         opened.map_err(|error| self.report(Err(Unbuilt::Refused(error.to_string())))).is_ok()
     }
 

@@ -27,7 +27,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use pyo3::{exceptions::PyRuntimeError, prelude::*};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tokio::task::LocalSet;
+use tokio::{runtime, task::LocalSet};
 
 use super::{Call, Description, Raised};
 use crate::{
@@ -139,6 +139,8 @@ impl Alarm {
 
 struct Mailbox {
     tasks: RefCell<LocalSet>,
+    /// This thread has no runtime, so the context uses the I/O thread's timers.
+    timers: runtime::Handle,
     tray: Rc<Tray>,
     alarm: Arc<Alarm>,
     waker: Waker,
@@ -151,6 +153,7 @@ impl Mailbox {
     /// Sends the replies that are ready, and fills the tray if there is mail.
     fn turn(&self) {
         while self.alarm.due.swap(false, SeqCst) {
+            let _timers = self.timers.enter();
             let _ = Pin::new(&mut *self.tasks.borrow_mut()).poll(&mut task::Context::from_waker(&self.waker));
         }
     }
@@ -163,7 +166,7 @@ impl Mailbox {
     }
 }
 
-pub(super) fn open(proc: &Proc, name: &str) -> Result<(), BoxError> {
+pub(super) fn open(proc: &Proc, name: &str, timers: runtime::Handle) -> Result<(), BoxError> {
     let (tasks, tray) = (LocalSet::new(), Rc::<Tray>::default());
     let alarm = Arc::new(Alarm { due: true.into(), asleep: false.into(), event: Event::new()? });
     let addr = {
@@ -172,7 +175,7 @@ pub(super) fn open(proc: &Proc, name: &str) -> Result<(), BoxError> {
     };
     proc.export(name, addr)?;
     let (tasks, waker, last_io_turn) = (RefCell::new(tasks), alarm.clone().into(), Cell::new(Instant::now()));
-    MAILBOX.set(Some(Rc::new(Mailbox { tasks, tray, alarm, waker, last_io_turn })));
+    MAILBOX.set(Some(Rc::new(Mailbox { tasks, timers, tray, alarm, waker, last_io_turn })));
     Ok(())
 }
 
