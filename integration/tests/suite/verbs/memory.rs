@@ -155,6 +155,12 @@ async fn slow_a_warm_batch_of_37_000_tensors_registers_nothing() {
 #[actix::test]
 #[ignore = "needs the Soft-RoCE guest"]
 async fn atomics_from_every_transport_add_up() {
+    four_procs_increment(200).await;
+}
+
+#[actix::test]
+#[ignore = "needs the Soft-RoCE guest"]
+async fn slow_atomics_from_every_transport_add_up_to_40_000() {
     four_procs_increment(10_000).await;
 }
 
