@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Names the verbs devices of spawned owners, where they should differ from the test's own.
-const OWNER_DEVICES: &str = "ACTIX_TEST_OWNER_DEVICES";
+pub const OWNER_DEVICES: &str = "ACTIX_TEST_OWNER_DEVICES";
 
 #[derive(Debug, Clone, Copy)]
 pub struct Setup {

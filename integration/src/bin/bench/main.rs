@@ -1,10 +1,12 @@
 //! The benchmark. Each figure is a median, beside the machine's limit measured in the same run.
 
+mod allocations;
 mod limits;
 mod messages;
 mod procs;
 mod report;
 mod transfers;
+mod verbs;
 mod weights;
 
 use actix_mesh::{BoxError, ProcBuilder};
@@ -27,6 +29,9 @@ const EXTRA_CASES: &[&str] = &[
     "delta",
     "store",
     "relay",
+    "verbs",
+    "verbs_allocations",
+    "verbs_instructions",
 ];
 
 /// Measures actix-mesh against this machine's limits.
@@ -75,6 +80,9 @@ async fn main() -> Result<(), BoxError> {
             "delta" => weights::delta(&report).await?,
             "store" => weights::store(&report).await?,
             "relay" => weights::relay(&report).await?,
+            "verbs" => verbs::beside_perftest(&report).await?,
+            "verbs_allocations" => verbs::count_allocations(&report).await?,
+            "verbs_instructions" => verbs::count_instructions(&report)?,
             _ => unreachable!("the names were checked"),
         }
     }

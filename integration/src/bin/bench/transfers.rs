@@ -47,11 +47,11 @@ pub fn qwen() -> Vec<usize> {
     elements.map(|count| 2 * count).collect()
 }
 
-async fn rig(setup: Setup) -> Rig {
+pub async fn rig(setup: Setup) -> Rig {
     Rig::start_with(setup, program(Rdma::default().transports([setup.transport]))).await
 }
 
-fn row(case: &str, rig: &Rig, bytes: usize, samples: &Samples) -> Row {
+pub fn row(case: &str, rig: &Rig, bytes: usize, samples: &Samples) -> Row {
     Row::new(case, rig.setup.transport, bytes).with("memory", rig.setup.remote).timed(samples)
 }
 
@@ -91,7 +91,7 @@ async fn beside_limits(
     row(case, rig, bytes, &ours).against(name, best)
 }
 
-async fn check(rig: &Rig, remotes: &[Handle], locals: &[Region]) -> Result<(), BoxError> {
+pub async fn check(rig: &Rig, remotes: &[Handle], locals: &[Region]) -> Result<(), BoxError> {
     let theirs = rig.owner.send(Checksums { handles: remotes.to_vec() }).await?;
     assert_eq!(theirs, locals.iter().map(checksum).collect::<Vec<_>>());
     Ok(rig.owner.send(Clear {}).await?)
