@@ -6,8 +6,9 @@ use super::sys::abi::{DeviceAttr, PortAttr};
 
 /// Enough small requests in flight to hide a round trip. More would only take pinned memory.
 const DEPTH: u32 = 512;
-/// Soft-RoCE takes no larger region, whatever it reports, and other NICs lose nothing by the split.
-const REGION: u64 = 1 << 30;
+/// Soft-RoCE takes 1 GiB of pages in a region, whatever it reports, and an unaligned 1 GiB touches a page more.
+/// Other NICs lose nothing by the split.
+const REGION: u64 = 1 << 29;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
@@ -72,6 +73,6 @@ mod tests {
     #[test]
     fn regions_are_a_power_of_two_within_the_limit() {
         let largest = |max_mr_size| largest_region(&DeviceAttr { max_mr_size, ..Default::default() });
-        assert_eq!([largest(u64::MAX), largest(100 << 20)], [1 << 30, 64 << 20]);
+        assert_eq!([largest(u64::MAX), largest(100 << 20)], [REGION, 64 << 20]);
     }
 }
