@@ -84,9 +84,9 @@ fn perftest(case: &str, bytes: usize) -> Result<Duration, BoxError> {
     };
     server.kill().and_then(|()| server.wait())?;
     let text = String::from_utf8_lossy(&output.stdout);
-    let figures =
+    let mut figures =
         text.lines().map(|line| line.split_whitespace().map_while(|word| word.parse().ok()).collect::<Vec<f64>>());
-    match figures.filter(|figures| figures.len() > 4).last().as_deref() {
+    match figures.rfind(|figures| figures.len() > 4).as_deref() {
         Some([_, _, _, _, typical_us, ..]) if is_latency => Ok(Duration::from_secs_f64(typical_us / 1e6)),
         Some([_, _, _, mib_per_s, ..]) => Ok(Duration::from_secs_f64(bytes as f64 / (mib_per_s * 1024.0 * 1024.0))),
         _ => Err(format!("{program} failed: {}", String::from_utf8_lossy(&output.stderr)).into()),
