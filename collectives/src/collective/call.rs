@@ -10,7 +10,7 @@ use crate::{
     wire::{Kind, Signature},
 };
 
-/// The bytes for each rank from which a ring is faster.
+/// The bytes for each rank from which the ring is used. The `crossover` example measures where it overtakes.
 const RING_FROM: usize = 256 << 10;
 
 enum Plan {

@@ -15,7 +15,7 @@ use crate::{Error, Work, limit::Limit, member::Member, task};
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Algorithm {
-    /// The faster of the two for the size and the number of ranks.
+    /// The ring for large inputs, and halving and doubling for small ones.
     #[default]
     Auto,
     /// 2(n-1) steps between neighbours. It moves the fewest bytes for any number of ranks.
