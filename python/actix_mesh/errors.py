@@ -55,6 +55,18 @@ class ActorError(MeshError):
         return f"ActorError({self.type_name}: {self.message})"
 
 
+class GroupError(MeshError, RuntimeError):
+    """An op of the `torch.distributed` backend failed. The message names the rank at fault."""
+
+
+class RankGoneError(GroupError):
+    """A rank has died or left, so its group can run no more collectives."""
+
+
+class GroupDeadlineError(GroupError, DeadlineError):
+    """A rank did not make its call in time."""
+
+
 class RdmaError(MeshError):
     """A transfer or an exposure failed."""
 

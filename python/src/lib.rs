@@ -7,6 +7,7 @@ mod actor;
 mod callback;
 mod error;
 mod future;
+mod groups;
 mod memory;
 mod pickle;
 mod process;
@@ -27,6 +28,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<future::Future>()?;
     module.add_function(wrap_pyfunction!(doctor, module)?)?;
     actor::register(module)?;
+    groups::register(module)?;
     memory::register(module)?;
     rdma::register(module)?;
     process::register(module)?;

@@ -68,7 +68,7 @@ fn builder(py: Python<'_>) -> PyResult<ProcBuilder> {
 }
 
 /// Logs go straight to stderr, since Python's `logging` would need the GIL.
-fn start_logging() -> PyResult<()> {
+pub(crate) fn start_logging() -> PyResult<()> {
     let level = setting("ACTIX_MESH_LOG", "off, error, warn, info, debug or trace", |text| text.parse().ok());
     let level = level.map_err(|error| PyValueError::new_err(error.to_string()))?.unwrap_or(LevelFilter::WARN);
     let _already_set = tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).try_init();

@@ -1,0 +1,14 @@
+"""A `torch.distributed` backend for CPU tensors. Importing this module registers it:
+
+import actix_mesh.torch
+
+torch.distributed.init_process_group("actix_mesh")
+"""
+
+import torch.distributed as dist
+
+from ._group import NAME, ProcessGroup
+
+__all__ = ["ProcessGroup"]
+
+dist.Backend.register_backend(NAME, ProcessGroup, devices=["cpu"])

@@ -1,0 +1,205 @@
+"""The process group that torch calls."""
+
+import atexit
+import functools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from typing import Any, ParamSpec
+
+import torch.distributed as dist
+from torch import Tensor
+
+from . import _rendezvous
+from ._tensors import NOTHING, Parts, even_parts, only, reduction, row_parts, source, target
+from ._work import CopyBack, Watcher, Work
+
+NAME = "actix_mesh"
+_TAG_MASK = (1 << 64) - 1
+_P = ParamSpec("_P")
+
+
+def _collective(method: Callable[_P, Work]) -> Callable[_P, Work]:
+    """If a call raises before its op has begun, the other ranks' calls fail too, rather than wait for it."""
+
+    @functools.wraps(method)
+    def guarded(*args: _P.args, **kwargs: _P.kwargs) -> Work:
+        try:
+            work = method(*args, **kwargs)
+        except Exception as error:
+            group: Any = args[0]
+            group._native.refuse(f"{type(error).__name__}: {error}")
+            raise
+        # Stand-ins are copied back even if nobody waits.
+        if work.copy_back and getattr(args[-1], "asyncOp", True):
+            work.get_future()
+        return work
+
+    return guarded
+
+
+class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc, unused-ignore]
+    """Made by `init_process_group("actix_mesh")` and `new_group`. Use it through `torch.distributed`."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)
+        self._rank, self._size, self._pid = rank, size, os.getpid()
+        self._name = self._description = ""
+        self._native = _rendezvous.join(store, rank, size, timeout)
+        self._watcher = Watcher()
+        atexit.register(self.abort)
+
+    def bytes_read(self) -> dict[str, int]:
+        """What this rank has read one-sidedly from the others, by transport. Inline payloads don't count."""
+        return dict(self._native.bytes_read())
+
+    def abort(self) -> None:
+        """Leaves the group at once. Pending ops fail, here and on the ranks that need this one."""
+        atexit.unregister(self.abort)
+        if os.getpid() == self._pid:
+            self._native.close().get()
+            self._watcher.stop()
+
+    def shutdown(self) -> None:
+        self.abort()
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def _start(self, kind: str, inputs: Parts, outputs: Parts, op: str = "", root: int = 0) -> Work:
+        copy_back: CopyBack = []
+        sources = [source(tensor) for tensor in inputs[0]], inputs[1]
+        targets = [target(tensor, copy_back) for tensor in outputs[0]], outputs[1]
+        started = self._native.collective(kind, sources, targets, op, root)
+        return Work([started], outputs[0] or inputs[0], copy_back, self._watcher.in_order)
+
+    def _coalesced(self, method: Callable[..., Work], calls: Iterable[tuple[Any, ...]], opts: Any) -> Work:
+        """Makes every call, even after a bad one, so that the ranks stay in step."""
+        works, errors = [], []
+        for arguments in calls:
+            try:
+                works.append(method(*arguments, opts))
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        ops, outputs = [op for work in works for op in work.ops], [out for work in works for out in work.outputs]
+        return Work(ops, outputs, [], self._watcher.in_order, works)
+
+    @_collective
+    def barrier(self, opts: Any = None) -> Work:
+        return self._start("barrier", NOTHING, NOTHING)
+
+    @_collective
+    def allreduce(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
+        tensor = only(tensors)
+        return self._start("all_reduce", NOTHING, ([tensor], None), reduction(opts, tensor.dtype))
+
+    @_collective
+    def broadcast(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
+        data, root = ([only(tensors)], None), _root(opts)
+        inputs, outputs = (data, NOTHING) if self._rank == root else (NOTHING, data)
+        return self._start("broadcast", inputs, outputs, root=root)
+
+    @_collective
+    def reduce(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
+        data, root = ([only(tensors)], None), _root(opts)
+        inputs, outputs = (NOTHING, data) if self._rank == root else (data, NOTHING)
+        return self._start("reduce", inputs, outputs, reduction(opts, data[0][0].dtype), root)
+
+    @_collective
+    def allgather(self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None) -> Work:
+        return self._start("all_gather", ([only(inputs)], None), (list(only(outputs)), None))
+
+    @_collective
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self._start("all_gather", ([input], None), even_parts(output, self._size))
+
+    @_collective
+    def reduce_scatter(self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Any = None) -> Work:
+        output = only(outputs)
+        return self._start(
+            "reduce_scatter", (list(only(inputs)), None), ([output], None), reduction(opts, output.dtype)
+        )
+
+    @_collective
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        parts = even_parts(input, self._size)
+        return self._start("reduce_scatter", parts, ([output], None), reduction(opts, output.dtype))
+
+    @_collective
+    def gather(self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None) -> Work:
+        parts = (list(only(outputs)), None) if self._rank == _root(opts) else NOTHING
+        return self._start("gather", ([only(inputs)], None), parts, root=_root(opts))
+
+    @_collective
+    def scatter(self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Any = None) -> Work:
+        parts = (list(only(inputs)), None) if self._rank == _root(opts) else NOTHING
+        return self._start("scatter", parts, ([only(outputs)], None), root=_root(opts))
+
+    @_collective
+    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None) -> Work:
+        return self._start("all_to_all", (list(inputs), None), (list(outputs), None))
+
+    @_collective
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, output_rows: Sequence[int], input_rows: Sequence[int], opts: Any = None
+    ) -> Work:
+        inputs, outputs = row_parts(input, input_rows, self._size), row_parts(output, output_rows, self._size)
+        return self._start("all_to_all", inputs, outputs)
+
+    def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
+        return self._coalesced(self.allreduce, (([tensor],) for tensor in tensors), opts)
+
+    def allgather_coalesced(
+        self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
+    ) -> Work:
+        calls = (([[of_rank[at] for of_rank in outputs]], [input]) for at, input in enumerate(inputs))
+        return self._coalesced(self.allgather, calls, opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
+    ) -> Work:
+        return self._coalesced(self.all_gather_single, zip(outputs, inputs, strict=True), opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
+    ) -> Work:
+        return self._coalesced(self.reduce_scatter_single, zip(outputs, inputs, strict=True), opts)
+
+    # The names that earlier versions of torch call.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    alltoall_base = all_to_all_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+
+    def send(self, tensors: Sequence[Tensor], dst: int, tag: int = 0) -> Work:
+        tensor = only(tensors)
+        return Work([self._native.send(dst, tag & _TAG_MASK, source(tensor))], [tensor], [], self._watcher.alone)
+
+    def recv(self, tensors: Sequence[Tensor], src: int | None, tag: int = 0) -> Work:
+        tensor = only(tensors)
+        copy_back: CopyBack = []
+        started = self._native.recv(src, tag & _TAG_MASK, target(tensor, copy_back))
+        return Work([started], [tensor], copy_back, self._watcher.alone)
+
+    def recv_anysource(self, tensors: Sequence[Tensor], tag: int = 0) -> Work:
+        return self.recv(tensors, None, tag)
+
+
+def _root(opts: Any) -> int:
+    """Direct callers may pass the rank in place of the options."""
+    return int(getattr(opts, "rootRank", opts or 0))

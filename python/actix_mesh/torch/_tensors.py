@@ -1,0 +1,75 @@
+"""Turns torch's arguments into what a native group takes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ._work import CopyBack
+
+Parts = tuple[list[torch.Tensor], list[int] | None]
+"""A tensor for each part, or one tensor and the number of elements in each part."""
+
+NOTHING: Parts = ([], None)
+
+_NUMBERS = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.uint8} | {
+    getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)
+}
+_LOGICAL = {"SUM": "BOR", "MAX": "BOR", "PRODUCT": "BAND", "MIN": "BAND"}
+
+
+def only(tensors: Any) -> Any:
+    """Torch passes a list with an item for each device of the process."""
+    if isinstance(tensors, torch.Tensor):
+        return tensors
+    if len(tensors) != 1:
+        raise ValueError(f"expected one tensor from this process, not {len(tensors)}")
+    return tensors[0]
+
+
+def source(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor itself, or a contiguous copy."""
+    if not tensor.is_cpu or tensor.layout is not torch.strided:
+        kind = f"{tensor.layout} on {tensor.device}"
+        raise ValueError(f"the actix_mesh backend takes dense CPU tensors, not {kind}; use cpu() or to_dense()")
+    if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        return tensor
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def target(tensor: torch.Tensor, copy_back: CopyBack) -> torch.Tensor:
+    """The same for an output, whose copy is noted in `copy_back`."""
+    stand_in = source(tensor)
+    if stand_in is not tensor:
+        if any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+            raise ValueError("an expanded tensor can't be an output, since its elements share memory; clone() it")
+        copy_back.append((tensor, stand_in))
+    return stand_in
+
+
+def even_parts(tensor: torch.Tensor, ranks: int) -> Parts:
+    if tensor.numel() % ranks:
+        raise ValueError(f"{tensor.numel()} elements can't be split evenly among {ranks} ranks")
+    return [tensor], [tensor.numel() // ranks] * ranks
+
+
+def row_parts(tensor: torch.Tensor, rows: Sequence[int] | None, ranks: int) -> Parts:
+    """Splits along the first dimension, evenly unless `rows` is given."""
+    if tensor.dim() == 0:
+        raise ValueError("a scalar can't be split among ranks")
+    rows = rows or [len(tensor) // ranks] * ranks
+    if sum(rows) != len(tensor) or min(rows) < 0:
+        raise ValueError(f"the split sizes {list(rows)} don't make up the tensor's {len(tensor)} rows")
+    return [tensor], [count * math.prod(tensor.shape[1:]) for count in rows]
+
+
+def reduction(options: Any, dtype: torch.dtype) -> str:
+    """The name of the native reduction that does to `dtype` what `options`, or a bare ReduceOp, asks for."""
+    op = getattr(options, "reduceOp", options)
+    name: str = "SUM" if op is None else getattr(op, "op", op).name
+    if dtype in _NUMBERS or (dtype.is_complex and name in ("SUM", "AVG")):
+        return name
+    if dtype is torch.bool and name != "AVG":
+        return _LOGICAL.get(name, name)
+    raise ValueError(f"ReduceOp.{name} is not defined for {dtype}; convert the tensor first")
