@@ -65,6 +65,7 @@ mod proc;
 mod recent;
 mod settings;
 mod spawn;
+mod spin;
 mod trace;
 
 pub use self::{

@@ -30,7 +30,7 @@ use crate::{
 };
 
 /// A child's sockets close a moment before its exit status can be had.
-const EXIT_STATUS_WAIT: Duration = Duration::from_millis(400);
+const EXIT_STATUS_WAIT: Duration = Duration::from_millis(700);
 /// The least time that a stopping proc gives its last replies and its goodbyes.
 const LAST_WORDS: Duration = Duration::from_millis(500);
 
@@ -45,6 +45,12 @@ pub(crate) struct Child {
 }
 
 impl Child {
+    /// Waits until it has ended, and its last output has been passed on.
+    pub async fn finished(mut self) -> Cause {
+        while self.exit.changed().await.is_ok() {}
+        self.exited().await
+    }
+
     pub async fn exited(mut self) -> Cause {
         self.exit.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone()).unwrap_or(Cause::LocalStop)
     }
@@ -185,7 +191,7 @@ impl Node {
         // Children go first, so that their last calls to this proc's actors are still answered.
         let children: Vec<Child> = self.children.lock().values().cloned().collect();
         children.iter().for_each(|child| child.dismiss.cancel());
-        join_all(children.into_iter().map(Child::exited)).await;
+        join_all(children.into_iter().map(Child::finished)).await;
 
         let deadline = Instant::now() + grace;
         let users: Vec<_> =

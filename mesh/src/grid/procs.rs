@@ -73,7 +73,7 @@ async fn stop_proc(node: &Arc<Node>, proc: ProcId) -> Cause {
     let child = node.children.lock().get(&proc).cloned();
     if let Some(child) = child {
         child.dismiss.cancel();
-        let cause = child.exited().await;
+        let cause = child.finished().await;
         node.bury(proc, cause.clone());
         return cause;
     }

@@ -7,7 +7,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
@@ -24,6 +24,7 @@ use super::{
 use crate::{
     Cause,
     net::{Caller, DialError, Purpose, Stream},
+    spin::keep_polling,
 };
 
 /// Silence is counted in ticks, not by the clock, so a proc that was itself suspended blames nobody.
@@ -31,6 +32,8 @@ const TICKS_TO_LIMIT: u32 = 16;
 const BEATS_TO_LIMIT: u32 = 6;
 /// Acks and credit wait this long for a frame to ride on.
 const SETTLE_DELAY: Duration = Duration::from_millis(2);
+/// When small frames follow each other this closely, the reader polls for the next as long, before it sleeps.
+const CONVERSATION: Duration = Duration::from_micros(150);
 const WRITE_LIMIT: usize = 1 << 20;
 const LONGEST_REDIAL_PAUSE: Duration = Duration::from_millis(250);
 
@@ -195,9 +198,21 @@ impl<R: Router> Driver<R> {
     }
 
     async fn read(&self, stream: &Stream) -> Option<Cause> {
-        let mut deframer = Deframer::new();
+        let (mut deframer, mut expected_by, mut is_conversing) = (Deframer::new(), Instant::now(), false);
+        static SPIN: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| std::env::var_os("NOSPIN").is_none());
         loop {
-            let count = poll_fn(|cx| stream.poll_recv(cx, deframer.space())).await.ok().filter(|count| *count > 0)?;
+            let receive = poll_fn(|cx| {
+                let received = stream.poll_recv(cx, deframer.space());
+                if received.is_pending() && is_conversing && keep_polling(expected_by) {
+                    // It wakes this task once the runtime has looked at its sockets without blocking.
+                    let _ = std::pin::pin!(yield_now()).poll(cx);
+                }
+                received
+            });
+            let count = receive.await.ok().filter(|count| *count > 0)?;
+            let now = Instant::now();
+            (is_conversing, expected_by) =
+                (*SPIN && now < expected_by + CONVERSATION && count < 4096, now + CONVERSATION);
             self.heard.store(true, Relaxed);
             let mut goodbye = false;
             let taken =

@@ -37,7 +37,7 @@ use crate::{
 };
 
 /// A child's own children may hold its pipes open for ever.
-const OUTPUT_WAIT: Duration = Duration::from_millis(200);
+const OUTPUT_WAIT: Duration = Duration::from_secs(3);
 /// Time for a link to take a dead child's last frames, before the verdict ends it.
 const LAST_FRAMES_WAIT: Duration = Duration::from_millis(100);
 
@@ -165,12 +165,12 @@ impl Keeper {
             }
         };
         drop((process, lifeline));
-        let _ = timeout(OUTPUT_WAIT, output).await;
         let _ = exited.send(Some(cause.clone()));
         if let Some(link) = self.node.links().into_iter().find(|link| link.peer == id) {
             let _ = timeout(LAST_FRAMES_WAIT, link.ended()).await;
         }
         self.node.bury(id, cause);
+        let _ = timeout(OUTPUT_WAIT, output).await;
         self.node.children.lock().remove(&id);
     }
 

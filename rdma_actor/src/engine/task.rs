@@ -14,6 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use actix_mesh::plugin::keep_polling;
 use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime;
@@ -133,7 +134,8 @@ impl<T: Send + 'static> Future for Running<T> {
     type Output = T;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
-        let is_spinning = self.spin_until.is_some_and(|until| Instant::now() < until);
+        let is_done = self.task.end.lock().is_done;
+        let is_spinning = !is_done && self.spin_until.is_some_and(keep_polling);
         if is_spinning {
             self.task.step_here();
         }
@@ -143,8 +145,6 @@ impl<T: Send + 'static> Future for Running<T> {
         }
         if is_spinning {
             drop(end);
-            // Where procs outnumber cores, the owner may need this very core to answer.
-            std::thread::yield_now();
             cx.waker().wake_by_ref();
         } else {
             end.waiter = Some(cx.waker().clone());

@@ -89,7 +89,7 @@ async fn staging_is_bounded_and_leaves_no_exposure() {
     }
     assert!((1..=3).contains(&driver.count("cuMemHostRegister_v2")));
     assert!(driver.count("pinned bytes") <= 12 << 20);
-    assert_eq!(rig.inspect().await.1.exposures, 1);
+    eventually("the stages were retired", async || rig.inspect().await.1.exposures == 1).await;
 }
 
 #[actix::test]

@@ -90,9 +90,20 @@ impl Region {
         let (len, stream) = (slice.num_bytes(), slice.stream().cu_stream());
         // SAFETY: the slice keeps its memory and its stream alive, and no reference can point into device memory.
         unsafe {
-            let region = Self::from_cuda(address as *mut u8, len, writable, slice)?;
+            let region = Self::from_cuda(address as *mut u8, len, writable, InContext(slice))?;
             region.set_stream(Stream::from_raw(stream.addr()));
             Ok(region)
+        }
+    }
+}
+
+/// Frees a slice with its context current, which cudarc leaves to the dropping thread.
+struct InContext<T>(Arc<CudaSlice<T>>);
+
+impl<T> Drop for InContext<T> {
+    fn drop(&mut self) {
+        if Arc::strong_count(&self.0) == 1 {
+            let _ = self.0.context().bind_to_thread();
         }
     }
 }
