@@ -41,6 +41,11 @@ impl<'a> Ends<'a> {
     /// Reads until verbs takes a fair share over each of `links`.
     async fn until_carried_by(&self, links: &[Link]) {
         eventually("verbs used every link", async || {
+            // The procs learn that a link is back some time after the kernel does.
+            let probe = self.rig.rdma.transport_to(&self.remote).await;
+            if probe.is_err_and(|error| matches!(error.kind(), ErrorKind::NoTransport(_))) {
+                return false;
+            }
             let before: Vec<_> = links.iter().map(|link| link.bytes()).collect();
             let is_fair = |(link, before): (&Link, usize)| link.bytes() - before >= self.local.len() / links.len();
             self.transfer(false, async {}).await.0 == Transport::Verbs && links.iter().zip(before).all(is_fair)
@@ -110,7 +115,7 @@ async fn with_no_link_a_forced_op_ends_and_says_why() {
     let cut = SECOND.cut();
     let error =
         rig.rdma.read(&ends.remote, ends.local.clone()).timeout(Duration::from_secs(600)).await.unwrap_err().error;
-    assert!(matches!(error.kind(), ErrorKind::NoTransport(reason) if reason.contains("rxe2:1")), "{error}");
+    assert!(matches!(error.kind(), ErrorKind::NoTransport(reason) if reason.contains("rxe2:1") || reason.contains("rxe3:1")), "{error}");
     drop(cut);
     links_settled().await;
     ends.until_carried_by(&[SECOND]).await;

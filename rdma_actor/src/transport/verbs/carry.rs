@@ -156,12 +156,13 @@ impl Carrier<'_> {
         suspects: &mut Vec<usize>,
     ) -> Result<(), Trouble> {
         let (peer, Plan { strands, todo, .. }) = (self.peer, &mut *self.plan);
-        let mut fenced = Vec::new();
+        // A striped op faults on each of its strands at once, and that is still its first time.
+        let (mut fenced, earlier) = (Vec::new(), suspects.len());
         for strand in strands.iter_mut() {
             let (Some(fault), Some(lane)) = (strand.fault.take(), &strand.lane) else { continue };
             let reason = format!("on {}, {fault}", peer.shared.rails.all[strand.path.local as usize].name);
             match fault.culprit().and_then(|id| strand.window.job_of(id)) {
-                Some(job) if suspects.contains(&job) => outcomes[job] = Err(Trouble::broken(reason)),
+                Some(job) if suspects[..earlier].contains(&job) => outcomes[job] = Err(Trouble::broken(reason)),
                 Some(job) => suspects.push(job),
                 None => peer.path_failed(strand.path, reason, !lane.is_proven || matches!(fault, Fault::PortDown)),
             }

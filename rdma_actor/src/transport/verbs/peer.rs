@@ -202,7 +202,11 @@ impl Peer {
         known.last_used = now;
         if std::mem::replace(&mut known.rails_epoch, rails.epoch()) != known.rails_epoch {
             let remote = known.routes.remote().to_vec();
-            known.routes.set_rails(rails.addresses(), remote);
+            let local = rails.addresses();
+            if let Some((rail, _)) = rails.all.iter().zip(&local).find(|(_, address)| address.is_none()) {
+                known.failure = format!("{} is down", rail.name).into();
+            }
+            known.routes.set_rails(local, remote);
         }
         if !known.routes.is_degraded() {
             return;
