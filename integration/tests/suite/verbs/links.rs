@@ -115,7 +115,10 @@ async fn with_no_link_a_forced_op_ends_and_says_why() {
     let cut = SECOND.cut();
     let error =
         rig.rdma.read(&ends.remote, ends.local.clone()).timeout(Duration::from_secs(600)).await.unwrap_err().error;
-    assert!(matches!(error.kind(), ErrorKind::NoTransport(reason) if reason.contains("rxe2:1") || reason.contains("rxe3:1")), "{error}");
+    assert!(
+        matches!(error.kind(), ErrorKind::NoTransport(reason) if reason.contains("rxe2:1") || reason.contains("rxe3:1")),
+        "{error}"
+    );
     drop(cut);
     links_settled().await;
     ends.until_carried_by(&[SECOND]).await;

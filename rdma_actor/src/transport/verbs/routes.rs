@@ -64,9 +64,11 @@ impl Routes {
         ports.map(|port| port.limits.message as usize).min().unwrap_or(usize::MAX).max(1)
     }
 
-    /// Whether a rail is down or a path rests, so that it is worth looking again later.
+    /// Whether a rail is down or still lacks its address, or a path rests, so that it is worth looking again later.
     pub fn is_degraded(&self) -> bool {
-        self.local.iter().chain(&self.remote).any(Option::is_none)
+        let is_unready =
+            |rail: &Option<Address>| rail.is_none_or(|port| port.gid.is_link_local() && port.lid.is_none());
+        self.local.iter().chain(&self.remote).any(is_unready)
             || self.failures.values().any(|failure| failure.until.is_some())
     }
 
