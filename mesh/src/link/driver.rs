@@ -199,7 +199,6 @@ impl<R: Router> Driver<R> {
 
     async fn read(&self, stream: &Stream) -> Option<Cause> {
         let (mut deframer, mut expected_by, mut is_conversing) = (Deframer::new(), Instant::now(), false);
-        static SPIN: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| std::env::var_os("NOSPIN").is_none());
         loop {
             let receive = poll_fn(|cx| {
                 let received = stream.poll_recv(cx, deframer.space());
@@ -212,7 +211,7 @@ impl<R: Router> Driver<R> {
             let count = receive.await.ok().filter(|count| *count > 0)?;
             let now = Instant::now();
             (is_conversing, expected_by) =
-                (*SPIN && now < expected_by + CONVERSATION && count < 4096, now + CONVERSATION);
+                (now < expected_by + CONVERSATION && count < 4096, now + CONVERSATION);
             self.heard.store(true, Relaxed);
             let mut goodbye = false;
             let taken =
