@@ -5,12 +5,12 @@
 #[allow(dead_code, reason = "the models use only the protocols")]
 mod slot;
 
-use std::sync::atomic::Ordering::{self, Relaxed, SeqCst};
-
-use loom::{
-    sync::{Arc, atomic::AtomicU64},
-    thread,
+use std::sync::{
+    Arc,
+    atomic::Ordering::{self, Relaxed, SeqCst},
 };
+
+use loom::{sync::atomic::AtomicU64, thread};
 
 use self::slot::{Lease, Place, SLOT_WORDS, Slot, Word};
 

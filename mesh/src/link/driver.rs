@@ -210,8 +210,7 @@ impl<R: Router> Driver<R> {
             });
             let count = receive.await.ok().filter(|count| *count > 0)?;
             let now = Instant::now();
-            (is_conversing, expected_by) =
-                (now < expected_by + CONVERSATION && count < 4096, now + CONVERSATION);
+            (is_conversing, expected_by) = (now < expected_by + CONVERSATION && count < 4096, now + CONVERSATION);
             self.heard.store(true, Relaxed);
             let mut goodbye = false;
             let taken =
