@@ -1,11 +1,16 @@
 """Which actor the running code belongs to."""
 
 import itertools
+import os
 from contextvars import ContextVar
 
 from ._shape import Point
 
 _numbers = itertools.count()
+
+HOME_VARIABLE = "ACTIX_MESH_HOME"
+home: str | None = os.environ.pop(HOME_VARIABLE, None)
+"""The proc whose store this one uses, if not its own: its spawner's home, or a launcher's rank 0."""
 
 
 class Scope:

@@ -64,6 +64,7 @@ def proc_mesh(*, env: Mapping[str, str] | None = None, **dimensions: int) -> Fut
     """
     sizes = checked_sizes(dimensions)
     environment = {**(env or {}), "ACTIX_MESH_SYS_PATH": os.pathsep.join(search_path())}
+    environment[_context.HOME_VARIABLE] = _context.home or _native.own_proc_id()
     return _native.spawn_procs(list(sizes.items()), environment)._then(partial(ProcMesh, sizes))
 
 
@@ -77,6 +78,7 @@ def join() -> Future[ProcMesh]:
 
     def world(joined: tuple[list[tuple[str, int]], list[str], int]) -> ProcMesh:
         dimensions, ids, rank = joined
+        _context.home = ids[0]
         sizes = checked_sizes(dict(dimensions))
         _context.outside.point = Point(sizes, rank)
         return ProcMesh(sizes, ids)

@@ -85,3 +85,19 @@ class StaleError(RdmaError):
 
 class AccessError(RdmaError, PermissionError):
     """The buffer is read-only, or only its owner may do that."""
+
+
+class StoreError(MeshError):
+    """The store, weight sync or a checkpoint failed."""
+
+
+class StoreFullError(StoreError, MemoryError):
+    """No volume has room for a put. Nothing was changed."""
+
+
+class VersionGoneError(StoreError):
+    """The publisher no longer keeps that version."""
+
+
+class MixedError(StoreError):
+    """A pull failed midway, so the weights hold no single version until another succeeds. `__cause__` says why."""

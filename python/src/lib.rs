@@ -13,6 +13,7 @@ mod pickle;
 mod process;
 mod procs;
 mod rdma;
+mod store;
 
 use pyo3::prelude::*;
 
@@ -33,5 +34,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     rdma::register(module)?;
     process::register(module)?;
     procs::register(module)?;
+    store::register(module)?;
     Ok(())
 }

@@ -63,7 +63,7 @@ impl Plugin for Adopt {
 fn builder(py: Python<'_>) -> PyResult<ProcBuilder> {
     start_logging()?;
     let interpreter: std::ffi::OsString = py.import("sys")?.getattr("executable")?.extract()?;
-    let builder = Proc::builder().command(interpreter, ["-u", "-c", BOOTSTRAP]);
+    let builder = Proc::builder().command(interpreter, ["-u", "-c", BOOTSTRAP]).actor::<actix_tensor_store::Volume>();
     Ok(builder.plugin(actix_rdma::Rdma::default()).plugin(actor::Hosting).plugin(Adopt))
 }
 

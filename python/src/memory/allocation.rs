@@ -49,7 +49,12 @@ impl Allocation {
 pub(super) fn alloc(py: Python<'_>, nbytes: isize) -> PyResult<Bound<'_, PyMemoryView>> {
     let len = usize::try_from(nbytes).map_err(|_| PyValueError::new_err(format!("can't allocate {nbytes} bytes")))?;
     let rdma = client(py)?;
-    let region = Region::from(py.detach(|| rdma.alloc(len)).or_raise(py)?);
+    lend(py, py.detach(|| rdma.alloc(len)).or_raise(py)?.into())
+}
+
+/// Gives Python a view of writable host memory.
+pub(crate) fn lend(py: Python<'_>, region: Region) -> PyResult<Bound<'_, PyMemoryView>> {
+    assert!(region.is_writable() && !region.is_on_device());
     LIVE.lock().insert(region.as_ptr().addr(), region.clone());
     PyMemoryView::from(Bound::new(py, Allocation(region))?.as_any())
 }

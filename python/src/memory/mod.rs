@@ -16,14 +16,13 @@ use pyo3::{
 };
 use smallvec::SmallVec;
 
-pub(crate) use self::strided::Staged;
+pub(crate) use self::{allocation::lend, strided::Staged};
 use crate::{callback::call, error::OrRaise};
 
 /// How an array's elements lie in memory.
 #[derive(Clone)]
 pub(crate) struct Layout {
     /// As torch and numpy name it, such as `bfloat16`. It is `void` for any that they don't share.
-    #[allow(dead_code, reason = "plain transfers move bytes; it is for the layers above them")]
     pub dtype: Cow<'static, str>,
     pub item_size: usize,
     pub shape: SmallVec<[usize; 4]>,

@@ -1,0 +1,58 @@
+"""Tensors by key, and weight sync from trainers to generators. All of it lives in memory.
+
+await store.initialize()                  # once, in the main process
+await store.put("grid", torch.ones(4))    # then from any actor
+grid = await store.get("grid")
+"""
+
+from ..errors import MixedError, StoreError, StoreFullError, VersionGoneError
+from ._files import load, save
+from ._keyed import (
+    VolumeUsage,
+    add_volumes,
+    delete,
+    delete_batch,
+    exists,
+    get,
+    get_batch,
+    get_state_dict,
+    initialize,
+    keys,
+    put,
+    put_batch,
+    put_state_dict,
+    shutdown,
+    volumes,
+)
+from ._sync import Publisher, Pulled, Subscriber, publisher, subscriber
+from ._values import Shard
+
+__all__ = [
+    "MixedError",
+    "Publisher",
+    "Pulled",
+    "Shard",
+    "StoreError",
+    "StoreFullError",
+    "Subscriber",
+    "VersionGoneError",
+    "VolumeUsage",
+    "add_volumes",
+    "delete",
+    "delete_batch",
+    "exists",
+    "get",
+    "get_batch",
+    "get_state_dict",
+    "initialize",
+    "keys",
+    "load",
+    "publisher",
+    "put",
+    "put_batch",
+    "put_state_dict",
+    "save",
+    "shutdown",
+    "subscriber",
+    "volumes",
+]

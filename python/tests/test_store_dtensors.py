@@ -1,0 +1,129 @@
+"""Real DTensors, from a trainer of two ranks to a generator of three. Each side has its own gloo group."""
+
+import pytest
+from helpers import PATIENCE
+
+from actix_mesh import store
+from actix_mesh.actor import Actor, current_rank, endpoint, proc_mesh
+
+torch = pytest.importorskip("torch")
+
+# Each tensor's shape, and the dimension that the trainer and the generator shard it on. None replicates it.
+MODEL = {
+    "rows_to_columns": ((37, 1030), 0, 1),
+    "columns_to_rows": ((64, 2048), 1, 0),
+    "replicated_to_rows": ((10, 3), None, 0),
+    "rows_to_replicated": ((5, 4, 3), 0, None),
+    "too_short_for_every_rank": ((1, 2), 0, 1),
+    "scalar": ((), None, None),
+}
+
+
+def whole(name, step):
+    return torch.randn(MODEL[name][0], generator=torch.Generator().manual_seed(100 * step + list(MODEL).index(name)))
+
+
+class Rank(Actor):
+    def __init__(self, side, ranks, rendezvous):
+        from torch.distributed.device_mesh import init_device_mesh
+
+        torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=current_rank().rank, world_size=ranks)
+        self.side, self.ranks, self.mesh = side, ranks, init_device_mesh("cpu", (ranks,))
+        self.weights = self.shards(step=99)
+
+    def shards(self, step):
+        from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+        dims = {name: spec[self.side] for name, spec in MODEL.items()}
+        placements = {name: [Replicate() if dim is None else Shard(dim)] for name, dim in dims.items()}
+        return {name: distribute_tensor(whole(name, step), self.mesh, placements[name]) for name in MODEL}
+
+    def set_step(self, step):
+        for name, tensor in self.shards(step).items():
+            self.weights[name].to_local().copy_(tensor.to_local())
+
+    def holds(self, step):
+        return all(torch.equal(self.weights[name].to_local(), t.to_local()) for name, t in self.shards(step).items())
+
+    @endpoint
+    def run(self, function):
+        return function(self)
+
+
+@pytest.fixture(scope="module")
+def sides(tmp_path_factory):
+    """Functions that run a function on every rank of the trainer, and of the generator."""
+    folder, env = tmp_path_factory.mktemp("gloo"), {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    with proc_mesh(gpus=2, env=env).get(PATIENCE) as two, proc_mesh(gpus=3, env=env).get(PATIENCE) as three:
+        store.initialize().get(PATIENCE)
+        starting = [
+            two.spawn("trainer", Rank, 1, 2, folder / "two"),
+            three.spawn("generator", Rank, 2, 3, folder / "three"),
+        ]
+        meshes = [future.get(PATIENCE) for future in starting]
+        yield [lambda function, mesh=mesh: mesh.run.call(function).get(PATIENCE).values() for mesh in meshes]
+        store.shutdown().get(PATIENCE)
+
+
+def test_a_state_dict_is_resharded_by_the_store(sides):
+    trainers, generators = sides
+    trainers(lambda self: (self.set_step(1), store.put_state_dict({"model": self.weights, "step": 1}, "policy").get()))
+    get = lambda self: store.get_state_dict("policy", {"model": self.weights, "step": 0}).get()["step"]  # noqa: E731
+    assert generators(lambda self: (get(self), self.holds(1))) == [(1, True)] * 3
+    fresh = store.get_state_dict("policy").get(PATIENCE)["model"]
+    assert all(torch.equal(fresh[name], whole(name, 1)) for name in MODEL)
+
+
+@pytest.mark.parametrize("options", [{}, {"snapshots": 2}], ids=["direct", "snapshots"])
+def test_weight_sync_reshards_them(sides, options):
+    def subscribe(self):
+        self.subscriber = store.subscriber(str(options), self.weights).get()
+
+    def publish(self):
+        self.publisher = store.publisher(str(options), self.weights, **options).get()
+
+    def train(self):
+        with self.publisher.update():
+            self.set_step(10 + self.publisher.version + 1)
+
+    def pull(self):
+        version = self.subscriber.pull().get()
+        needed = sum(tensor.to_local().nbytes for tensor in self.weights.values())
+        return version, self.holds(10 + version), self.subscriber.last_pull.bytes <= 1.05 * needed
+
+    trainers, generators = sides
+    generators(subscribe)
+    trainers(publish)
+    for version in 1, 2:
+        trainers(train)
+        assert generators(pull) == [(version, True, True)] * 3
+
+
+def test_a_model_under_fsdp_syncs_after_an_optimizer_step(sides):
+    def train(self):
+        from torch.distributed.fsdp import fully_shard
+
+        torch.manual_seed(0)
+        model = fully_shard(torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Linear(7, 3)), mesh=self.mesh)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        self.publisher = store.publisher("fsdp", model).get()
+        for _ in range(2):
+            model(torch.randn(4, 5)).square().sum().backward()
+            with self.publisher.update():
+                optimizer.step()
+        return {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
+
+    trained = sides[0](train)[0]
+    plain = {name: torch.randn_like(tensor) for name, tensor in trained.items()}
+    assert store.subscriber("fsdp", plain).get(PATIENCE).pull().get(PATIENCE) == 2
+    assert all(torch.equal(plain[name], trained[name]) for name in trained)
+
+
+def test_a_partial_sum_is_refused(sides):
+    def put(self):
+        from torch.distributed.tensor import DTensor, Partial
+
+        with pytest.raises(ValueError, match="'sum': .* redistribute it"):
+            store.put("sum", DTensor.from_local(torch.ones(2), self.mesh, [Partial()]))
+
+    sides[0](put)
