@@ -16,6 +16,7 @@ pub enum Error {
     MissingKey(String),
     /// What is under a key doesn't fit what was asked of it.
     #[error("{key:?}: {reason}")]
+    #[non_exhaustive]
     Mismatch {
         /// The key, or the tensor's name.
         key: String,
@@ -30,6 +31,7 @@ pub enum Error {
         "no room for {key:?}: it takes {needed} bytes and no volume has more than {free} free; \
          delete keys, add a volume or raise the memory limit"
     )]
+    #[non_exhaustive]
     Full {
         /// The first key that didn't fit.
         key: String,
@@ -40,6 +42,7 @@ pub enum Error {
     },
     /// The volume that held a key is gone.
     #[error("{key:?} was lost with the volume {volume}: {cause}; put it again")]
+    #[non_exhaustive]
     VolumeLost {
         /// The key.
         key: String,
@@ -50,6 +53,7 @@ pub enum Error {
     },
     /// A volume could not take a value in. Nothing was changed.
     #[error("the volume {volume} can't take {key:?}: {reason}")]
+    #[non_exhaustive]
     PutFailed {
         /// The first key that was meant for it.
         key: String,
@@ -60,6 +64,7 @@ pub enum Error {
     },
     /// A rank of the trainer is gone.
     #[error("the publisher of rank {rank} is gone: {cause}; pull again once another has taken its place")]
+    #[non_exhaustive]
     PublisherLost {
         /// Its rank.
         rank: usize,
@@ -71,6 +76,7 @@ pub enum Error {
     VersionGone(u64),
     /// The deadline passed.
     #[error("the deadline of {limit:?} passed while waiting for {waiting_for}")]
+    #[non_exhaustive]
     Timeout {
         /// The time allowed.
         limit: Duration,
@@ -82,6 +88,7 @@ pub enum Error {
     Mixed(Box<Error>),
     /// A checkpoint can't be read or written.
     #[error("{path:?}: {reason}")]
+    #[non_exhaustive]
     File {
         /// The file or folder.
         path: PathBuf,
@@ -113,6 +120,12 @@ impl From<actix_mesh::Error> for Error {
 }
 
 impl Error {
+    pub(crate) fn tied_only_here(key: &str, other: &str) -> Self {
+        let reason =
+            format!("it shares memory with {other:?} here, but not at the source; untie them, or leave one out");
+        Self::mismatch(key, reason)
+    }
+
     pub(crate) fn mismatch(key: &str, reason: impl Into<String>) -> Self {
         Self::Mismatch { key: key.to_owned(), reason: reason.into() }
     }

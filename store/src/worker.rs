@@ -15,7 +15,8 @@ use actix_mesh::{
 };
 use actix_rdma::{Exposure, Rdma, RdmaClient, Region};
 use futures_util::FutureExt;
-use tokio::{runtime::Runtime, sync::watch, task::JoinHandle};
+use parking_lot::Mutex;
+use tokio::{runtime::Runtime, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 
 use crate::{Error, Tensor, error::Result};
@@ -25,6 +26,8 @@ pub(crate) struct Worker {
     pub rdma: RdmaClient,
     runtime: Option<Runtime>,
     birthplace: Birthplace,
+    /// Each is set when a piece of abandoned work has ended.
+    abandoned: Mutex<Vec<CancellationToken>>,
 }
 
 impl Worker {
@@ -36,7 +39,13 @@ impl Worker {
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime = runtime.worker_threads(1).thread_name("tensor-store").enable_all().build();
         let runtime = runtime.map_err(|error| Error::Start(format!("can't start the store's thread: {error}")))?;
-        let worker = Self { proc: proc.downgrade(), rdma, runtime: Some(runtime), birthplace: Birthplace::here() };
+        let worker = Self {
+            proc: proc.downgrade(),
+            rdma,
+            runtime: Some(runtime),
+            birthplace: Birthplace::here(),
+            abandoned: Mutex::default(),
+        };
         Ok(proc.insert_extension(Arc::new(worker)))
     }
 
@@ -50,16 +59,25 @@ impl Worker {
         Ok(self.runtime()?.spawn(work))
     }
 
-    /// Runs work that writes to the caller's memory. If the caller goes, the work is told, and ends in its own time;
-    /// only then does `running` count it out.
+    /// Runs work that writes to the caller's memory. If the caller goes, the work is told, and ends in its own time.
+    /// Work that starts later waits for that, so stale bytes never land on new ones.
     pub async fn run<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
         &self,
-        running: &Running,
         work: impl FnOnce(CancellationToken) -> F,
     ) -> Result<T> {
-        let (cancel, counted) = (CancellationToken::new(), running.0.subscribe());
-        let _cancel_on_drop = cancel.clone().drop_guard();
-        outcome(self.detach(work(cancel).inspect(|_| drop(counted)))?).await
+        self.runtime()?;
+        self.idle().await;
+        let watch = Watch { worker: self, cancel: CancellationToken::new(), ended: CancellationToken::new() };
+        let ending = watch.ended.clone().drop_guard();
+        outcome(self.detach(work(watch.cancel.clone()).inspect(|_| drop(ending)))?).await
+    }
+
+    /// Waits for the work whose callers have gone so far.
+    pub async fn idle(&self) {
+        let abandoned = self.abandoned.lock().clone();
+        for ended in abandoned {
+            ended.cancelled().await;
+        }
     }
 
     /// Exposes each tensor's memory for reading.
@@ -103,14 +121,26 @@ impl<A> Drop for Owned<A> {
     }
 }
 
-/// Counts the work under way for one client and its clones.
-#[derive(Clone, Default)]
-pub(crate) struct Running(watch::Sender<()>);
+/// Dropped with the caller of [`Worker::run`].
+struct Watch<'a> {
+    worker: &'a Worker,
+    cancel: CancellationToken,
+    ended: CancellationToken,
+}
 
-impl Running {
-    pub async fn ended(&self) {
-        self.0.closed().await;
+impl Drop for Watch<'_> {
+    fn drop(&mut self) {
+        if !self.worker.birthplace.is_forked() && !self.ended.is_cancelled() {
+            self.cancel.cancel();
+            let mut abandoned = self.worker.abandoned.lock();
+            abandoned.retain(|ended| !ended.is_cancelled());
+            abandoned.push(self.ended.clone());
+        }
     }
+}
+
+pub(crate) fn cancelled() -> Error {
+    actix_rdma::Error::from(actix_rdma::ErrorKind::Cancelled).into()
 }
 
 pub(crate) async fn outcome<T>(task: JoinHandle<Result<T>>) -> Result<T> {

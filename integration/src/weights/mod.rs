@@ -70,7 +70,8 @@ pub fn checksums(tensors: &StateDict) -> Vec<u32> {
 }
 
 pub fn builder(rdma: Rdma) -> ProcBuilder {
-    rig::builder(rdma).actor::<Member>().actor::<Volume>()
+    // A process that a test has suspended must not count as dead meanwhile.
+    rig::builder(rdma).liveness(10 * crate::process::PATIENCE).actor::<Member>().actor::<Volume>()
 }
 
 /// Starts a member in a new process, with its tensors at `step`. An empty `transports` allows all.

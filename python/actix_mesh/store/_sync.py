@@ -73,8 +73,8 @@ class Update:
 class Publisher:
     """Offers one rank's weights, a version at a time, until it is closed. It never waits for a subscriber."""
 
-    def __init__(self, native: _native.Publisher, weights: _Weights) -> None:
-        self._native, self._weights = native, weights
+    def __init__(self, native: _native.Publisher, weights: _Weights, is_direct: bool) -> None:
+        self._native, self._weights, self._is_direct = native, weights, is_direct
 
     def update(self) -> Update:
         """Makes the next version. In direct mode, every change to the weights must be inside one."""
@@ -82,6 +82,8 @@ class Publisher:
 
     def publish(self) -> Future[int]:
         """For snapshot mode: publishes the weights, which must not change until the future gives the version."""
+        if self._is_direct:
+            raise ValueError("in direct mode, wrap each change in update(); publish() is for snapshots")
         self._native.begin()
         return self.update()._commit()
 
@@ -125,7 +127,7 @@ def publisher(
         if value is not None and (type(value) is not int or value < 0):
             raise ValueError(f"{setting} is a whole number, not {value!r}")
     starting = _native.Publisher.start(client(), name, _values.views(held.leaves), settings)
-    return starting._then(lambda native: Publisher(native, held))
+    return starting._then(lambda native: Publisher(native, held, snapshots is None and cast is None and not deltas))
 
 
 class Pulled(NamedTuple):

@@ -19,7 +19,7 @@ use crate::{
     rdma::client,
 };
 
-/// A client for one call, so that cancelling that call waits for no other.
+/// A client with one call's timeout.
 #[pyclass(frozen, module = "actix_mesh._native")]
 pub(super) struct Store(pub store::Store);
 

@@ -18,7 +18,7 @@ use crate::{
     error::Result,
     group::Seat,
     tensor::untie,
-    worker::{Deadline, Running, Worker, fresh_id, outcome},
+    worker::{Deadline, Worker, fresh_id, outcome},
 };
 
 /// The controller ends a put at its deadline and says why. This is how long its answer may take.
@@ -57,7 +57,6 @@ pub struct Store {
     controller: RemoteAddr<Controller>,
     seat: Seat,
     timeout: Duration,
-    running: Running,
 }
 
 /// Closes a ticket when its put or get ends, however that is.
@@ -85,13 +84,7 @@ impl Store {
     /// The store that `id` names. Nothing is checked until it is used.
     pub fn connect(proc: &Proc, id: &StoreId) -> Result<Self> {
         let controller = proc.addr(id.0.clone());
-        Ok(Self {
-            worker: Worker::of(proc)?,
-            controller,
-            seat: Seat::ALONE,
-            timeout: Deadline::DEFAULT,
-            running: Running::default(),
-        })
+        Ok(Self { worker: Worker::of(proc)?, controller, seat: Seat::ALONE, timeout: Deadline::DEFAULT })
     }
 
     /// What other procs connect to.
@@ -106,6 +99,9 @@ impl Store {
     }
 
     /// A client that puts shards. Each of its puts waits for the same put from the other ranks, and all land as one.
+    ///
+    /// As in a collective, every rank must make the same puts of a key, failed ones too. Replicas each take room until
+    /// the put lands.
     pub fn with_rank(&self, rank: usize, ranks: usize) -> Result<Self> {
         Ok(Self { seat: Seat { rank, ranks }.check()?, ..self.clone() })
     }
@@ -215,9 +211,9 @@ impl Store {
         self.ask(Keys(prefix.to_owned())).await
     }
 
-    /// Waits until no get of this client or its clones is writing, not even one that was dropped.
+    /// Waits until the gets that this proc has dropped have stopped writing. Later gets wait for that by themselves.
     pub async fn idle(&self) {
-        self.running.ended().await;
+        self.worker.idle().await;
     }
 
     /// Stops the controller, the volumes and the feeds. Everything stored is gone, for every client.
@@ -286,9 +282,7 @@ impl Store {
         let ticket = self.ticket(deadline);
         let lookup = Lookup { ticket: ticket.1, scope: scope.clone(), names };
         let found = self.ask_by(lookup, deadline, Duration::ZERO).await??;
-        self.worker
-            .run(&self.running, |cancel| get::read(self.worker.clone(), scope, found, gets, deadline, cancel))
-            .await
+        self.worker.run(|cancel| get::read(self.worker.clone(), scope, found, gets, deadline, cancel)).await
     }
 }
 

@@ -38,6 +38,8 @@ struct State {
     tickets: HashMap<u64, Open>,
     /// Puts that wait for their other ranks, by what they put and then by rank.
     gatherings: HashMap<Topic, BTreeMap<usize, Arrival>>,
+    /// How many puts each rank has begun since one landed. Only puts with the same number belong together.
+    rounds: HashMap<Topic, HashMap<usize, u64>>,
 }
 
 /// The ranks of one put agree on this: the scope, the keys if it isn't a state dict, and how many they are.
@@ -51,6 +53,7 @@ struct Open {
 
 struct Arrival {
     ticket: u64,
+    round: u64,
     items: Result<Items>,
     outcome: oneshot::Sender<Result<()>>,
 }
@@ -76,18 +79,37 @@ impl Controller {
 }
 
 impl State {
+    fn begin(&mut self, topic: &Topic, seat: Seat) -> u64 {
+        if seat.ranks == 1 {
+            return 0;
+        }
+        let round = self.rounds.entry(topic.clone()).or_default().entry(seat.rank).or_default();
+        *round += 1;
+        *round
+    }
+
     /// The last rank to arrive commits for all.
     fn arrive(&mut self, topic: &Topic, seat: Seat, arrival: Arrival) {
         let gathering = self.gatherings.entry(topic.clone()).or_default();
-        if gathering.get(&seat.rank).is_some_and(|earlier| self.tickets.contains_key(&earlier.ticket)) {
-            let twice = format!("rank {} is in the same put twice; give each rank its own number", seat.rank);
-            return drop(arrival.outcome.send(Err(Error::Invalid(twice))));
+        let rounds = self.rounds.get(topic).into_iter().flatten();
+        let (ahead, newest) = rounds.max_by_key(|(_, round)| **round).map_or((0, 0), |(rank, round)| (*rank, *round));
+        let mut behind: Vec<_> =
+            gathering.extract_if(.., |_, early| early.round != newest).map(|(_, early)| early).collect();
+        match arrival.round == newest {
+            true => drop(gathering.insert(seat.rank, arrival)),
+            false => behind.push(arrival),
         }
-        gathering.insert(seat.rank, arrival);
+        for arrival in behind {
+            let reason = format!(
+                "rank {ahead} has left this put for a later one; go on to that, and give each rank its own number"
+            );
+            let _ = arrival.outcome.send(Err(Error::Invalid(reason)));
+        }
         gathering.retain(|_, arrival| self.tickets.contains_key(&arrival.ticket));
         if gathering.len() < seat.ranks {
             return;
         }
+        self.rounds.remove(topic);
         let arrivals = std::mem::take(gathering).into_values();
         let (items, outcomes): (Vec<_>, Vec<_>) = arrivals.map(|arrival| (arrival.items, arrival.outcome)).unzip();
         let committed =
@@ -141,12 +163,14 @@ impl Handler<Put> for Controller {
 
     fn handle(&mut self, put: Put, _: &mut Context<Self>) -> Self::Result {
         let (state, closed) = (self.state.clone(), self.open(put.ticket, Vec::new()));
+        let topic = put.topic();
+        let round = state.borrow_mut().begin(&topic, put.seat);
         Box::pin(async move {
-            let (topic, spaces) = (put.topic(), state.borrow().spaces.clone());
+            let spaces = state.borrow().spaces.clone();
             let committed = async {
                 let items = space::store(&put, &spaces).await.map(|blobs| put.items(blobs));
                 let (outcome, decided) = oneshot::channel();
-                state.borrow_mut().arrive(&topic, put.seat, Arrival { ticket: put.ticket.id, items, outcome });
+                state.borrow_mut().arrive(&topic, put.seat, Arrival { ticket: put.ticket.id, round, items, outcome });
                 decided.await.ok()
             };
             let outcome = tokio::select! {

@@ -34,6 +34,8 @@ struct Plan {
     dests: Vec<Tensor>,
     /// By the blobs read and the memory filled, if the caller gave any. Tied tensors meet here, and move once.
     planned: HashMap<(Vec<u64>, Layout, Option<usize>), usize>,
+    /// The key that fills each piece of the caller's memory.
+    claimed: HashMap<(usize, Layout), String>,
 }
 
 impl Plan {
@@ -52,6 +54,11 @@ impl Plan {
         let identity = (blobs, layout.clone(), given.as_ref().map(|tensor| tensor.region().as_ptr().addr()));
         if let Some(dest) = self.planned.get(&identity) {
             return Ok(self.dests[*dest].clone());
+        }
+        if let Some(address) = identity.2.filter(|_| layout.block.len() > 0)
+            && let Some(other) = self.claimed.insert((address, layout.clone()), key.to_owned())
+        {
+            return Err(Error::tied_only_here(key, &other));
         }
         let offers: Vec<_> = found.shards.iter().map(|shard| &shard.layout).enumerate().collect();
         for mut share in share_out(key, (self.dests.len(), &layout), &offers, false)? {

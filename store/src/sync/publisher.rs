@@ -41,7 +41,7 @@ pub struct PublisherBuilder {
 }
 
 impl PublisherBuilder {
-    /// Makes it one of `ranks` publishers that hold the model between them. Each must commit every version.
+    /// Makes it one of `ranks` publishers that hold the model between them. Each must make the same updates.
     pub fn rank(self, rank: usize, ranks: usize) -> Self {
         Self { seat: Seat { rank, ranks }, ..self }
     }
@@ -112,8 +112,14 @@ impl PublisherBuilder {
         let (name, actor) = (format!("publisher-{:016x}", fresh_id()), source.clone());
         let actor = Owned { addr: proc.start_actor(&name, || async { Ok(actor) }).await?, worker };
         let join = Join { seat: self.seat, source: actor.addr.id().clone() };
-        let publisher = Publisher(Arc::new(Inner { source, mode, turn: Arc::new(Semaphore::new(1)), actor }));
-        publisher.publish().await?;
+        let publisher = Publisher(Arc::new(Inner {
+            source,
+            mode,
+            has_peers: self.seat.ranks > 1,
+            turn: Arc::new(Semaphore::new(1)),
+            actor,
+        }));
+        publisher.update()?.commit().await?;
         self.feed.ask(proc, join, Deadline::after(Deadline::DEFAULT)).await??;
         Ok(publisher)
     }
@@ -137,6 +143,7 @@ enum Mode {
 struct Inner {
     source: Source,
     mode: Mode,
+    has_peers: bool,
     /// Held by the open update.
     turn: Arc<Semaphore>,
     actor: Owned<Source>,
@@ -178,23 +185,31 @@ impl Publisher {
 
     /// Begins the next version. In direct mode, pulls wait or start again until it is committed; if it is dropped
     /// instead, they wait for a later one.
+    ///
+    /// With several ranks, an update that is dropped or fails uses up its number, so that the ranks stay in step.
     pub fn update(&self) -> Result<Update> {
         let open = |_| Error::Invalid("this publisher's last update is still open; commit it first".into());
         let turn = self.0.turn.clone().try_acquire_owned().map_err(open)?;
         if let Mode::Direct { .. } = self.0.mode {
             self.0.source.shelf()?.withdraw();
         }
-        Ok(Update { publisher: self.0.clone(), _turn: turn })
+        let version = self.0.source.shelf()?.next_version();
+        Ok(Update { publisher: self.0.clone(), version, _turn: turn })
     }
 
     /// Publishes the tensors as they are now, and returns the version's number. It is for snapshot mode.
     pub async fn publish(&self) -> Result<u64> {
+        if let Mode::Direct { .. } = self.0.mode {
+            return Err(Error::Invalid(
+                "in direct mode, wrap each change in update(); publish() is for snapshots".into(),
+            ));
+        }
         self.update()?.commit().await
     }
 
     /// The last version that was committed.
     pub fn version(&self) -> u64 {
-        self.0.source.shelf().map_or(0, |shelf| shelf.next_version() - 1)
+        self.0.source.shelf().map_or(0, |shelf| shelf.last_published)
     }
 }
 
@@ -208,7 +223,19 @@ impl fmt::Debug for Publisher {
 #[must_use = "subscribers see nothing new until an update is committed"]
 pub struct Update {
     publisher: Arc<Inner>,
+    version: u64,
     _turn: OwnedSemaphorePermit,
+}
+
+impl Drop for Update {
+    fn drop(&mut self) {
+        if let Ok(mut shelf) = self.publisher.source.shelf()
+            && self.publisher.has_peers
+            && shelf.next_version() == self.version
+        {
+            shelf.advance();
+        }
+    }
 }
 
 impl Update {
@@ -219,7 +246,7 @@ impl Update {
     /// If the future is dropped, nothing is published.
     pub async fn commit(self) -> Result<u64> {
         let Inner { source, mode, actor: Owned { worker, .. }, .. } = &*self.publisher;
-        let version = source.shelf()?.next_version();
+        let version = self.version;
         let (camera, keep, capacity) = match mode {
             Mode::Snapshots { camera, keep, capacity } => (camera, keep, capacity),
             Mode::Direct { exposures } => {

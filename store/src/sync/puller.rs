@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use actix_mesh::RemoteAddr;
-use actix_rdma::{ErrorKind, Handle, Transport};
+use actix_rdma::{Handle, Transport};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -23,11 +23,13 @@ use crate::{
     Error,
     error::Result,
     transfer::{Reader, Traffic},
-    worker::{Deadline, Owned},
+    worker::{Deadline, Owned, cancelled},
 };
 
 /// How long the feed has, beyond a deadline, to say which ranks are missing.
 const GRACE: Duration = Duration::from_secs(1);
+/// The longest that one question waits at the feed, where it outlasts a pull that is dropped.
+const ROSTER_WAIT: Duration = Duration::from_secs(1);
 
 /// How a pull went. Its counts are of the attempt that succeeded.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -93,8 +95,7 @@ pub(super) struct Order {
 impl Order {
     /// For steps that write nothing, and so can be dropped.
     pub async fn unless_cancelled<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
-        let cancelled = || Err(actix_rdma::Error::from(ErrorKind::Cancelled).into());
-        self.cancel.run_until_cancelled(step).await.unwrap_or_else(cancelled)
+        self.cancel.run_until_cancelled(step).await.unwrap_or_else(|| Err(cancelled()))
     }
 }
 
@@ -175,6 +176,10 @@ impl Puller {
             true => self.relay.worker.compute(move || finish(&route)).await?,
             false => Vec::new(),
         };
+        // The owner of a dropped pull may have been writing to its tensors under those checksums.
+        if order.cancel.is_cancelled() {
+            return Err(cancelled());
+        }
         self.session
             .iter_mut()
             .for_each(|session| (session.last_version, session.sums) = (Some(version), sums.clone()));
@@ -206,10 +211,15 @@ impl Puller {
     /// Plans for the feed's present publishers. If they are still those that failed with `lost`, that is the error.
     async fn connect(&mut self, deadline: Deadline, lost: Option<Error>) -> Result<&Session> {
         let worker = &self.relay.worker;
-        let roster =
-            self.feed.ask(&worker.proc, Roster(deadline.left()), Deadline::after(deadline.left() + GRACE)).await;
-        let roster =
-            roster.map_err(|error| lost.clone().unwrap_or(error))?.map_err(|missing| deadline.missed(missing))?;
+        let roster = loop {
+            let (ask, limit) = (Roster(deadline.left().min(ROSTER_WAIT)), Deadline::after(deadline.left() + GRACE));
+            match self.feed.ask(&worker.proc, ask, limit).await {
+                Ok(Ok(roster)) => break roster,
+                Ok(Err(missing)) if deadline.has_passed() => return Err(deadline.missed(missing)),
+                Ok(Err(_)) => {}
+                Err(error) => return Err(lost.unwrap_or(error)),
+            }
+        };
         let ranks: Vec<RemoteAddr<Source>> = roster.into_iter().map(|id| worker.proc.addr(id)).collect();
         if let Some(error) = lost.filter(|_| self.session.as_ref().is_some_and(|old| old.route.ranks == ranks)) {
             return Err(error);

@@ -21,7 +21,7 @@ use super::route::Route;
 use crate::{
     error::Result,
     transfer::{Reader, Traffic},
-    worker::{Deadline, Worker},
+    worker::{Deadline, Worker, cancelled},
 };
 
 /// Chunks under way at once. More would keep a fast link fuller, but each delays the next subscriber.
@@ -163,7 +163,9 @@ impl Chain<'_> {
 
     async fn checksum(&self, index: usize) -> Result<u32> {
         let route = self.route.clone();
-        self.worker.compute(move || route.checksum(&route.chunks[index])).await
+        let sum = self.worker.compute(move || route.checksum(&route.chunks[index])).await;
+        // The owner of a dropped pull may be writing to its tensors already.
+        if self.cancel.is_cancelled() { Err(cancelled()) } else { sum }
     }
 
     /// Waits until the first relay that is still of use has the chunk.

@@ -130,8 +130,11 @@ impl Route {
         }
         let (mut shares, mut echoes, mut read, spread) = (Vec::new(), Vec::new(), HashMap::new(), fresh_id() as usize);
         for (index, (names, tensor)) in dest.names.iter().zip(&*dest.tensors).enumerate() {
-            let found = names.iter().find_map(|name| published.get_key_value(name));
-            let (name, sources) = found.ok_or_else(|| Error::MissingKey(names[0].clone()))?;
+            let mut found = names.iter().filter_map(|name| published.get_key_value(name));
+            let (name, sources) = found.next().ok_or_else(|| Error::MissingKey(names[0].clone()))?;
+            if let Some((other, _)) = found.find(|(_, others)| *others != sources) {
+                return Err(Error::tied_only_here(name, other));
+            }
             let mut offers: Vec<_> = sources.iter().map(|source| (*source, &self.part(*source).layout)).collect();
             // Replicas on this host come first, and among equals each takes its turn.
             offers.rotate_left(spread.wrapping_add(index) % sources.len());

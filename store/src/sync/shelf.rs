@@ -40,12 +40,18 @@ pub(super) struct Shelf<M> {
     /// The oldest comes first.
     versions: VecDeque<(Grant, M)>,
     next_version: u64,
+    pub last_published: u64,
     claims: HashMap<u64, Claim>,
 }
 
 impl<M> Shelf<M> {
     pub fn new(first_version: u64) -> Self {
-        Self { versions: VecDeque::new(), next_version: first_version, claims: HashMap::new() }
+        Self {
+            versions: VecDeque::new(),
+            next_version: first_version,
+            last_published: first_version,
+            claims: HashMap::new(),
+        }
     }
 
     pub fn next_version(&self) -> u64 {
@@ -115,8 +121,14 @@ impl<M> Shelf<M> {
 
     /// `grant` is for the next version. Those who wait for it have it pinned before another can displace it.
     pub fn publish(&mut self, grant: Grant, memory: M) {
-        self.next_version = grant.version + 1;
+        self.last_published = grant.version;
         self.versions.push_back((grant, memory));
+        self.advance();
+    }
+
+    /// Uses up the next version's number.
+    pub fn advance(&mut self) {
+        self.next_version += 1;
         self.claims.keys().copied().collect::<Vec<_>>().into_iter().for_each(|ticket| self.settle(ticket));
     }
 }

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     StateDict,
     error::Result,
-    worker::{Deadline, Owned, Running, Worker, fresh_id},
+    worker::{Deadline, Owned, Worker, fresh_id},
 };
 
 /// Describes a [`Subscriber`].
@@ -58,7 +58,7 @@ impl SubscriberBuilder {
         let subscribe = Subscribe { relay: relay.addr.id().clone(), layout: dest.layout() };
         feed.ask(proc, subscribe, Deadline::after(Deadline::DEFAULT)).await?;
         let puller = Puller { feed, dest, relay, relays, patience, board, contents, session: None };
-        Ok(Subscriber { worker, puller: Arc::new(Mutex::new(puller)), held, running: Running::default() })
+        Ok(Subscriber { worker, puller: Arc::new(Mutex::new(puller)), held })
     }
 }
 
@@ -84,7 +84,6 @@ pub struct Subscriber {
     worker: Arc<Worker>,
     puller: Arc<Mutex<Puller>>,
     held: watch::Receiver<Contents>,
-    running: Running,
 }
 
 impl Subscriber {
@@ -98,9 +97,9 @@ impl Subscriber {
         Pull { subscriber: self.clone(), wish: Wish::Latest, limit: Deadline::DEFAULT }
     }
 
-    /// Waits until no pull is under way, not even one that was dropped.
+    /// Waits until the pulls that this proc has dropped have stopped writing.
     pub async fn idle(&self) {
-        self.running.ended().await;
+        self.worker.idle().await;
     }
 
     /// The version that the tensors hold. It is `None` before the first pull, during one, and while they are mixed.
@@ -159,7 +158,7 @@ impl Pull {
         self,
         work: impl FnOnce(OwnedMutexGuard<Puller>, Order) -> F + Send + 'static,
     ) -> Result<T> {
-        let (Subscriber { worker, puller, running, .. }, deadline) = (self.subscriber, Deadline::after(self.limit));
+        let (Subscriber { worker, puller, .. }, deadline) = (self.subscriber, Deadline::after(self.limit));
         let in_turn = move |cancel| async move {
             let order = Order { wish: self.wish, deadline, cancel };
             let turn = async {
@@ -168,7 +167,7 @@ impl Pull {
             };
             work(order.unless_cancelled(turn).await?, order).await
         };
-        worker.run(&running, in_turn).await
+        worker.run(in_turn).await
     }
 }
 

@@ -10,7 +10,7 @@ use crate::{
     Tensor,
     error::Result,
     geometry::{Step, Walk},
-    worker::{Deadline, Worker, in_parallel},
+    worker::{Deadline, Worker, cancelled, in_parallel},
 };
 
 const OPS_A_BATCH: usize = 1 << 16;
@@ -121,6 +121,9 @@ impl Reader {
         let batch = std::mem::take(&mut self.batch);
         if batch.is_empty() {
             return Ok(());
+        }
+        if self.cancel.is_cancelled() {
+            return Err(cancelled());
         }
         let mut running = self.worker.rdma.run(&batch).timeout(self.deadline.left()).start();
         let ended = match self.cancel.run_until_cancelled(&mut running).await {

@@ -1,5 +1,6 @@
 use actix_mesh_integration::{
     data::random,
+    process::eventually,
     weights::{Model, checksums, member::Put},
 };
 use actix_rdma::Transport;
@@ -81,6 +82,10 @@ async fn keys_are_listed_and_deleted_and_mistakes_name_them() {
     let (fits, misfit) = (home.random(Dtype::F32, &[2, 3], 2), home.random(Dtype::F32, &[3, 2], 2));
     let both = [("a/1", Get::Into(fits.clone())), ("a/1", Get::Into(misfit))];
     assert_says(store.get_batch(both).await, "\"a/1\": its shape is [2, 3], but the destination's is [3, 2]");
+    store.put("twin", &tensor).await.unwrap();
+    let tied = ["a/1", "twin"].map(|key| (key, Get::Into(fits.clone())));
+    assert_says(store.get_batch(tied).await, "shares memory with \"a/1\" here");
+    store.delete("twin").await.unwrap();
     assert_eq!(bytes(&fits), random(24, 2), "nothing lands unless all fit");
 
     assert_eq!([store.delete("a").await.unwrap(), store.delete("a").await.unwrap()], [true, false]);
@@ -126,13 +131,24 @@ async fn shards_land_together_or_not_at_all() {
     assert_says(store.put("w", new.slice(&[0..2, 0..4]).unwrap()).await, "\"w\": no rank put its part [2..4, 0..4]");
     let (first, second) = join(put(0, 0..1), put(1, 2..4)).await;
     [first, second].into_iter().for_each(|outcome| assert_says(outcome, "no rank put its part [1..2, 0..4]"));
-    let alone = store.with_rank(0, 2).unwrap().with_timeout(BRIEF).put("w", old.slice(&[0..2, 0..4]).unwrap()).await;
-    assert!(matches!(alone, Err(Error::Timeout { limit: BRIEF, .. })), "{alone:?}");
-    assert_eq!(bytes(&get_tensor(&store, "w").await), bytes(&old));
 
-    // The shard that timed out must not count towards this put.
-    assert!(matches!(join(put(1, 2..4), put(0, 0..2)).await, (Ok(()), Ok(()))));
+    // Rank 0 gives up on one step while rank 1 is late for it. Neither shard may count towards the next step.
+    let skipped = async |rank, rows| store.with_rank(rank, 2)?.put("w", old.slice(&[rows, 0..4])?).await;
+    let has_begun = eventually("the put began", async || store.volumes().await.unwrap()[0].used == 16 + 8);
+    tokio::select! {
+        outcome = skipped(0, 0..2) => panic!("it didn't wait: {outcome:?}"),
+        () = has_begun => {}
+    }
+    assert_eq!(bytes(&get_tensor(&store, "w").await), bytes(&old));
+    let late = async {
+        assert_says(skipped(1, 2..4).await, "rank 0 has left this put");
+        put(1, 2..4).await
+    };
+    assert!(matches!(join(late, put(0, 0..2)).await, (Ok(()), Ok(()))));
     assert_eq!(bytes(&get_tensor(&store, "w").await), bytes(&new));
+
+    let alone = store.with_rank(0, 2).unwrap().with_timeout(BRIEF).put("w", &old).await;
+    assert!(matches!(alone, Err(Error::Timeout { limit: BRIEF, .. })), "{alone:?}");
 }
 
 #[actix::test]
@@ -157,12 +173,14 @@ async fn a_reader_gets_one_whole_put_while_a_writer_replaces_it() {
     let sums: Vec<_> = steps.iter().map(|step| home.sums_at(&model, *step)).collect();
     store.put_state_dict("model", model.at(&home.rdma, 0)).await.unwrap();
     let (writing, mut last) = (writer.send(Put { store: store.id(), key: "model".into(), steps, seat: (0, 1) }), 0);
-    while last + 1 < sums.len() {
-        store.get_state_dict_into("model", &dest).await.unwrap();
-        let held = checksums(&dest);
-        last += sums[last..].iter().position(|sums| *sums == held).expect("it is one step, and no earlier one");
-    }
-    writing.await.unwrap().unwrap();
+    let reading = async {
+        while last + 1 < sums.len() {
+            store.get_state_dict_into("model", &dest).await.unwrap();
+            let held = checksums(&dest);
+            last += sums[last..].iter().position(|sums| *sums == held).expect("it is one step, and no earlier one");
+        }
+    };
+    join(reading, async { writing.await.unwrap().unwrap() }).await;
 }
 
 #[actix::test]

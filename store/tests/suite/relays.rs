@@ -2,15 +2,15 @@ use std::time::Duration;
 
 use actix_mesh::RemoteAddr;
 use actix_mesh_integration::{
-    process::PATIENCE,
+    process::{PATIENCE, eventually},
     weights::{
-        Model, builder,
+        Model, builder, checksums,
         member::{Change, Member, Mode, Overwrite, Pull, Train},
-        shaped,
+        set_step, shaped,
     },
 };
 use actix_rdma::{Rdma, Transport};
-use actix_tensor_store::Pulled;
+use actix_tensor_store::{Error, Publisher, PublisherBuilder, Pulled, Subscriber};
 use futures_util::future::join_all;
 
 use crate::{BRIEF, Home, UNTRAINED, process_of};
@@ -53,6 +53,47 @@ async fn a_relay_that_is_dead_or_has_changed_its_tensors_is_routed_around() {
     process_of(&generators[2]).await.kill();
     generators[1].send(Overwrite { step: UNTRAINED }).await.unwrap();
     assert_eq!(pull(&home, &generators[3]).await.relayed_bytes(), model().bytes(), "the first still serves");
+}
+
+/// Holds a pull of version 1 on a stopped relay, and publishes version 2 meanwhile.
+async fn overtaken(home: &Home, publisher: PublisherBuilder) -> Result<Pulled, Error> {
+    let (source, dest) = (model().at(&home.rdma, 0), model().at(&home.rdma, UNTRAINED));
+    let (publisher, relay) =
+        (publisher.start(&home.proc, &source).await?, home.generator(&model(), Some(PATIENCE)).await);
+    let subscriber =
+        Subscriber::builder(&home.feed).relay(true).relay_patience(PATIENCE).start(&home.proc, &dest).await?;
+    let train = async |step| {
+        let update = publisher.update().unwrap();
+        set_step(&source, step);
+        update.commit().await.unwrap();
+    };
+    subscriber.pull().await?;
+    train(1).await;
+    pull(home, &relay).await;
+    let stopped = process_of(&relay).await;
+    stopped.suspend().await;
+    let (pulled, ()) = tokio::join!(subscriber.pull().into_future(), async {
+        eventually("the pull began", async || subscriber.version().is_none()).await;
+        train(2).await;
+        stopped.resume();
+    });
+    pulled.inspect(|pulled| assert_eq!(checksums(&dest), home.sums_at(&model(), pulled.version())))
+}
+
+#[actix::test]
+async fn a_direct_pull_that_overlaps_an_update_starts_again() {
+    let home = Home::start().await;
+    let pulled = overtaken(&home, Publisher::builder(&home.feed)).await.unwrap();
+    assert_eq!((pulled.version(), pulled.retries()), (2, 1));
+}
+
+#[actix::test]
+async fn a_pull_keeps_its_snapshot_unless_the_memory_limit_takes_it() {
+    let home = Home::start().await;
+    let publisher = Publisher::builder(&home.feed).snapshots(1);
+    assert_eq!(overtaken(&home, publisher.clone()).await.unwrap().version(), 1);
+    let failed = overtaken(&home, publisher.memory_limit(model().bytes() * 3 / 2)).await;
+    assert!(matches!(&failed, Err(Error::Mixed(cause)) if matches!(**cause, Error::VersionGone(1))), "{failed:?}");
 }
 
 #[actix::test]

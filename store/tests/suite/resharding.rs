@@ -133,7 +133,8 @@ async fn with_runs_of_a_kibibyte_only_the_bytes_needed_move() {
 async fn tied_weights_move_once() {
     let home = Home::start().await;
     let [embedding, tied, first, second] = [1, 2, 3, 4].map(|seed| home.random(Dtype::BF16, &[700, 500], seed));
-    let published = dict([("embed", &embedding), ("head", &embedding)]);
+    let published =
+        dict([("embed", &embedding), ("head", &embedding), ("other", &home.random(Dtype::BF16, &[700, 500], 5))]);
     let _publisher = Publisher::builder(&home.feed).start(&home.proc, &published).await.unwrap();
     let also_tied = dict([("alias", &tied), ("embed", &tied), ("head", &tied)]);
     for tensors in [also_tied, dict([("embed", &first), ("head", &second)])] {
@@ -141,6 +142,9 @@ async fn tied_weights_move_once() {
         assert_eq!(subscriber.pull().await.unwrap().bytes(), embedding.byte_len());
         assert!(tensors.values().all(|tensor| bytes(tensor) == bytes(&embedding)));
     }
+    let wrongly_tied =
+        Subscriber::builder(&home.feed).start(&home.proc, &dict([("embed", &tied), ("other", &tied)])).await;
+    assert_says(wrongly_tied.unwrap().pull().await, "but not at the source");
 }
 
 #[actix::test]

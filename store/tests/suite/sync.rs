@@ -63,6 +63,7 @@ async fn a_direct_pull_waits_out_an_open_update_and_an_abandoned_one() {
     assert!(matches!(subscriber.pull().timeout(BRIEF).await, Err(Error::Timeout { .. })));
     let publisher = Publisher::builder(&home.feed).start(&home.proc, &source).await.unwrap();
 
+    assert_says(publisher.publish().await, "wrap each change in update()");
     let update = publisher.update().unwrap();
     assert_says(publisher.update(), "still open");
     set_step(&source, 1);
@@ -130,6 +131,12 @@ async fn a_pull_takes_the_version_that_every_rank_has() {
     };
     let version = join(subscriber.pull().into_future(), catch_up).await.0.unwrap().version();
     assert_eq!(bytes(&dest), bytes(&steps[version as usize]));
+
+    // A step that only one rank commits is no version, and the next has one number at both.
+    publishers[0].publish().await.unwrap();
+    drop(publishers[1].update().unwrap());
+    assert!(matches!(subscriber.pull().version(4).await, Err(Error::VersionGone(4))));
+    assert_eq!([publishers[0].publish().await.unwrap(), publishers[1].publish().await.unwrap()], [5, 5]);
 }
 
 #[actix::test]
