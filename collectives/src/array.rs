@@ -25,7 +25,7 @@ impl Array {
         let region = memory.into();
         match region.len() % dtype.size() {
             0 => Ok(Self { region, dtype }),
-            _ => Err(Error::Array(format!("{} bytes are not a whole number of {dtype} elements", region.len()))),
+            _ => Err(Error::array(format!("{} bytes are not a whole number of {dtype} elements", region.len()))),
         }
     }
 
@@ -39,9 +39,9 @@ impl Array {
     /// A copy of the elements, which must be of type `T`.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>, Error> {
         if T::DTYPE != self.dtype {
-            return Err(Error::Array(format!("the array holds {}, not {}", self.dtype, T::DTYPE)));
+            return Err(Error::array(format!("the array holds {}, not {}", self.dtype, T::DTYPE)));
         }
-        let bytes = self.region.to_vec().map_err(|error| Error::Array(error.to_string()))?;
+        let bytes = self.region.to_vec().map_err(|error| Error::array(error.to_string()))?;
         Ok(bytes.chunks_exact(size_of::<T>()).map(T::load).collect())
     }
 
@@ -50,7 +50,7 @@ impl Array {
         let in_bytes = |index: usize| index.saturating_mul(self.dtype.size());
         match self.region.slice(in_bytes(range.start)..in_bytes(range.end)) {
             Ok(region) => Ok(Self { region, dtype: self.dtype }),
-            Err(_) => Err(Error::Array(format!("the range {range:?} is not within {} elements", self.len()))),
+            Err(_) => Err(Error::array(format!("the range {range:?} is not within {} elements", self.len()))),
         }
     }
 

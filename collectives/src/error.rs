@@ -39,8 +39,14 @@ pub enum Error {
         rank: usize,
     },
     /// Ranks called different collectives, or disagree on a length, dtype, root or reduction.
-    #[error("the ranks disagree: {0}; every rank must make the same calls in the same order")]
-    Mismatch(String),
+    #[error("the ranks disagree: {reason}; every rank must make the same calls in the same order")]
+    #[non_exhaustive]
+    Mismatch {
+        /// Two ranks that disagree.
+        ranks: [usize; 2],
+        /// What each of them called.
+        reason: String,
+    },
     /// A message is larger than the receive that it matched. The message is spent and the buffer unchanged.
     #[error("rank {from} sent {sent} bytes, but rank {to} posted room for {room}; post a larger buffer")]
     #[non_exhaustive]
@@ -73,14 +79,30 @@ pub enum Error {
         error: actix_rdma::Error,
     },
     /// This proc can't take part in the group.
-    #[error("can't join the group: {0}")]
-    Join(String),
+    #[error("can't join the group: {reason}")]
+    #[non_exhaustive]
+    Join {
+        /// Why not.
+        reason: String,
+    },
     /// An [`Array`](crate::Array) can't be made or read as asked.
-    #[error("{0}")]
-    Array(String),
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Array {
+        /// Why not.
+        reason: String,
+    },
 }
 
 impl Error {
+    pub(crate) fn join(reason: String) -> Self {
+        Self::Join { reason }
+    }
+
+    pub(crate) fn array(reason: String) -> Self {
+        Self::Array { reason }
+    }
+
     pub(crate) fn transfer(rank: usize) -> impl Fn(actix_rdma::Error) -> Self {
         move |error| Self::Transfer { rank, error }
     }

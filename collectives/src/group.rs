@@ -9,12 +9,10 @@ use futures_util::future::BoxFuture;
 use crate::{
     Algorithm, Array, Error, Received, Reduction, Source, Work,
     collective::{self, Call},
-    limit::Limit,
+    limit::{DEFAULT_TIMEOUT, Limit},
     member::Member,
     tagged, task,
 };
-
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 /// One rank's handle to a group of procs. Clones are cheap and work on any thread; dropping the last leaves the group.
 ///
@@ -38,6 +36,7 @@ pub struct Group {
     member: Arc<Member>,
     timeout: Duration,
     algorithm: Algorithm,
+    label: Option<Arc<str>>,
 }
 
 /// A group about to be joined. Await it, on any executor, for the [`Group`].
@@ -63,8 +62,8 @@ impl IntoFuture for Join {
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
-            let member = Member::new(&self.proc, &self.procs, &self.name).await?;
-            let group = Group { member, timeout: self.timeout, algorithm: Algorithm::Auto };
+            let (member, _claim) = Member::new(&self.proc, &self.procs, &self.name).await?;
+            let group = Group { member, timeout: self.timeout, algorithm: Algorithm::Auto, label: None };
             group.start(|member, limit| async move { member.meet_all(&limit).await }).await.map(|()| group)
         })
     }
@@ -74,7 +73,8 @@ impl Group {
     /// Forms a group with the other `procs`, which must all join with the same name and list. A proc's rank is its
     /// place in the list. For a [`ProcMesh`](actix_mesh::ProcMesh), or a slice of one, pass its `values()`.
     ///
-    /// The procs need the [`Rdma`](actix_rdma::Rdma) plugin. Each join makes a new group, even under a name in use.
+    /// The procs need the [`Rdma`](actix_rdma::Rdma) plugin. Each join makes a new group, even under a name in use,
+    /// but it fails while another join of this proc with the same name and list is in progress.
     pub fn join(proc: &Proc, procs: &[ProcId], name: &str) -> Join {
         Join { proc: proc.clone(), procs: procs.to_vec(), name: name.to_owned(), timeout: DEFAULT_TIMEOUT }
     }
@@ -97,6 +97,12 @@ impl Group {
     /// A handle to the same group whose all-reduce uses this algorithm.
     pub fn with_algorithm(&self, algorithm: Algorithm) -> Self {
         Self { algorithm, ..self.clone() }
+    }
+
+    /// A handle to the same group whose collectives fail as [`Error::Mismatch`] unless all ranks give this label. It
+    /// can name what a [`DType`](crate::DType) can't, such as the format of elements that move as bytes.
+    pub fn with_label(&self, label: &str) -> Self {
+        Self { label: Some(label.into()), ..self.clone() }
     }
 
     /// A fork has none of the group's threads, and may hold its locks.
@@ -122,6 +128,11 @@ impl Group {
     }
 
     fn collective(&self, call: Result<Call, Error>) -> Work<()> {
+        let call = call.and_then(|mut call| {
+            call.check_memory(&self.member)?;
+            call.signature.label = self.label.as_deref().map(str::to_owned);
+            Ok(call)
+        });
         self.refuse_if_forked().unwrap_or_else(|| collective::start(&self.member, self.timeout, call))
     }
 
@@ -136,6 +147,8 @@ impl Group {
 
     /// Receives the oldest message with this tag from a rank, a set of ranks or [`Source::Any`], into the start of
     /// `into`. It fails once all the ranks that it could come from are gone.
+    ///
+    /// The deadline and an abort end only the wait for a message. One that has matched is read to its end.
     pub fn recv(&self, from: impl Into<Source>, tag: u64, into: impl Into<Region>) -> Work<Received> {
         let (from, into) = (from.into(), into.into());
         self.start(|member, limit| async move { tagged::receive(&member, from, tag, &into, &limit).await })

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use actix::{Actor, Context, Handler, System};
 use actix_mesh::{ActorId, Proc, ProcId, RemoteAddr, plugin::ProcExt, remote};
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::{
     runtime,
     sync::{OnceCell, oneshot},
@@ -29,6 +29,19 @@ pub(crate) trait Resident: Send + Sync {
 struct Residents {
     by_number: FxHashMap<u64, Weak<dyn Resident>>,
     last_number: u64,
+    forming: FxHashSet<Key>,
+}
+
+/// The sole right to form a group of one key on this proc. Peers could not tell two such joins apart.
+pub(crate) struct Claim {
+    hub: Arc<Hub>,
+    key: Key,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.hub.residents.lock().forming.remove(&self.key);
+    }
 }
 
 pub(crate) struct Mailbox(Arc<Mutex<Residents>>);
@@ -103,14 +116,22 @@ impl Hub {
             Err(error) => drop(ready.send(Err(error.to_string()))),
         };
         let thread = std::thread::Builder::new().name("mesh-groups".into()).spawn(serve);
-        thread.map_err(|error| Error::Join(format!("can't start a thread: {error}")))?;
-        started.await.unwrap_or_else(|_| Err("its thread ended".into())).map_err(Error::Join)
+        thread.map_err(|error| Error::join(format!("can't start a thread: {error}")))?;
+        started.await.unwrap_or_else(|_| Err("its thread ended".into())).map_err(Error::join)
     }
 
     fn export(proc: &Proc, keep: oneshot::Sender<()>) -> Result<Arc<Self>, String> {
         let residents = Arc::<Mutex<Residents>>::default();
         proc.export(NAME, Mailbox(residents.clone()).start()).map_err(|error| error.to_string())?;
         Ok(Arc::new(Self { runtime: runtime::Handle::current(), residents, _thread: keep }))
+    }
+
+    pub fn claim(self: &Arc<Self>, key: &Key) -> Result<Claim, Error> {
+        if self.residents.lock().forming.insert(key.clone()) {
+            return Ok(Claim { hub: self.clone(), key: key.clone() });
+        }
+        let name = &key.name;
+        Err(Error::join(format!("this proc is already joining {name:?} with these procs; wait, or use another name")))
     }
 
     /// Builds a resident around a number that this proc has never used.

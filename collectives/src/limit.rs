@@ -10,6 +10,8 @@ use tokio_util::sync::CancellationToken;
 
 use crate::Error;
 
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+
 /// Tells an op to give up. The first reason stands.
 #[derive(Default)]
 pub(crate) struct Stop {
@@ -42,6 +44,11 @@ impl Limit {
         // Long enough to mean "never", and short enough to add to a clock.
         let deadline = Instant::now() + timeout.min(Duration::from_secs(1 << 28));
         Self { stop, rank, timeout, deadline }
+    }
+
+    /// For the rest of an op that is too far along to give up: no abort reaches it, and no short timeout.
+    pub fn committed(&self) -> Self {
+        Self::new(self.rank, self.timeout.max(DEFAULT_TIMEOUT), Arc::default())
     }
 
     pub fn left(&self) -> Duration {

@@ -25,7 +25,7 @@ pub(crate) struct Offer {
 }
 
 impl Offer {
-    /// It is ready at the first poll, which keeps sends in the order of their calls.
+    /// For ordinary host memory it is ready at the first poll, which keeps sends in the order of their calls.
     pub async fn new(member: &Member, region: &Region, inline: bool) -> Result<Self, Error> {
         let failed = Error::transfer(member.rank);
         if inline {

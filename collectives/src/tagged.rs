@@ -1,6 +1,6 @@
 //! Send and receive between two ranks.
 
-use actix_rdma::Region;
+use actix_rdma::{Location, Region};
 
 use crate::{
     Error, Source,
@@ -22,6 +22,11 @@ pub struct Received {
 
 pub(crate) async fn send(member: &Member, to: usize, tag: u64, data: &Region, limit: &Limit) -> Result<(), Error> {
     member.check_rank(to)?;
+    member.check_memory(data)?;
+    // Exposing pinned memory waits for its stream, and a later send could overtake this one meanwhile.
+    let copy = (data.location() == Location::Pinned).then(|| data.to_vec().map(Region::from));
+    let copy = copy.transpose().map_err(Error::transfer(member.rank))?;
+    let data = copy.as_ref().unwrap_or(data);
     let inline = data.len() <= INLINE_LIMIT && member.reserve(to, data.len());
     let offer = Offer::new(member, data, inline).await?;
     let (ticket, receipt) = member.expect_receipt(to)?;
@@ -44,6 +49,7 @@ pub(crate) async fn receive(
         Some([]) => return Err(member.invalid("a receive needs at least one rank to receive from")),
         ranks => ranks.unwrap_or_default().iter().try_for_each(|rank| member.check_rank(*rank))?,
     }
+    member.check_memory(into)?;
     if !into.is_writable() {
         return Err(member.invalid("the buffer to receive into is read-only"));
     }
@@ -51,7 +57,8 @@ pub(crate) async fn receive(
     member.repay(from, &payload);
     let result = match (payload.len(), into.len()) {
         (sent, room) if sent > room => Err(Error::TooSmall { from, to: member.rank, sent, room }),
-        _ => Intake { member, from, limit }.copy(&payload, into).await,
+        // The message is spent, so giving up now would lose it.
+        _ => Intake { member, from, limit: &limit.committed() }.copy(&payload, into).await,
     };
     if let Payload::Exposed(_) = payload {
         member.post(from, Body::Done { ticket, result: result.clone() });

@@ -49,13 +49,14 @@ pub(crate) enum Kind {
 }
 
 /// All that the ranks must agree on in one collective, apart from the lengths of uneven parts.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Signature {
     pub kind: Kind,
     pub reduction: Option<Reduction>,
     pub count: Option<usize>,
     pub dtype: Option<DType>,
     pub root: Option<usize>,
+    pub label: Option<String>,
 }
 
 impl fmt::Display for Signature {
@@ -78,6 +79,7 @@ impl fmt::Display for Signature {
             (None, Some(dtype)) => write!(f, " of {dtype}")?,
             (_, None) => {}
         }
+        self.label.as_ref().map_or(Ok(()), |label| write!(f, " labelled {label:?}"))?;
         self.root.map_or(Ok(()), |root| write!(f, " with root {root}"))
     }
 }
@@ -119,7 +121,7 @@ pub(crate) struct Seat {
 }
 
 /// Tells groups that are being formed apart.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Key {
     pub name: String,
     pub procs_digest: u64,

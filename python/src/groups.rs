@@ -17,6 +17,8 @@ use crate::{
 
 /// How often a wait looks for Ctrl-C.
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
+/// How long closing waits for the peers to hear of the leave, before it stops the proc anyway.
+const FAREWELL: Duration = Duration::from_secs(2);
 
 impl Raise for Error {
     fn raise(self, py: Python<'_>) -> PyErr {
@@ -127,7 +129,14 @@ struct Group {
 impl Group {
     /// If it raises, nothing has begun. `op` and `root` count only for the kinds that have one.
     fn collective(&self, kind: &str, inputs: Parts<'_>, outputs: Parts<'_>, op: &str, root: usize) -> PyResult<Work> {
-        let (group, inputs, outputs) = (&self.group, inputs.arrays()?, outputs.arrays()?);
+        let first = inputs.0.first().or(outputs.0.first());
+        let (inputs, outputs) = (inputs.arrays()?, outputs.arrays()?);
+        // Bool, float8 and others all move as bytes, so only torch's name for them tells them apart.
+        let labelled = match (first, inputs.first().or(outputs.first()).map(Array::dtype)) {
+            (Some(tensor), Some(DType::U8)) => Some(self.group.with_label(&tensor.getattr("dtype")?.to_string())),
+            _ => None,
+        };
+        let group = labelled.as_ref().unwrap_or(&self.group);
         let work = match (kind, &inputs[..], &outputs[..]) {
             ("all_reduce", [], [data]) => group.all_reduce(data, reduction(op)?),
             ("barrier", [], []) => group.barrier(),
@@ -165,8 +174,12 @@ impl Group {
 
     /// Leaves the group. The future ends once what was sent is delivered, and the proc has stopped.
     fn close(&self) -> Future {
-        self.group.leave().detach();
-        Future::after(self.proc.stop())
+        let (left, proc) = (self.group.with_timeout(FAREWELL).leave(), self.proc.clone());
+        Future::after(async move {
+            // A peer that has heard of it sends nothing more, so none of its packets finds the proc stopped.
+            let _ = left.await;
+            proc.stop().await
+        })
     }
 }
 

@@ -231,6 +231,15 @@ def test_one_ranks_mistake_fails_all_and_the_group_goes_on(on_ranks):
         same(data, torch.full((4,), 3.0))
 
 
+def test_dtypes_that_move_as_bytes_must_agree(on_ranks):
+    @on_ranks
+    def _(rank):
+        with pytest.raises(GroupError, match=r"disagree.*torch\.bool"):
+            dist.broadcast(values(rank, 4, dtype=torch.bool if rank == 1 else torch.uint8), 0)
+        dist.broadcast(data := values(rank, 4, dtype=torch.bool), 0)
+        same(data, values(0, 4, dtype=torch.bool))
+
+
 def test_ddp_reports_a_rank_that_has_gone(on_ranks):
     @on_ranks
     def _(rank):

@@ -57,7 +57,7 @@ impl Check<'_> {
 }
 
 fn signature(kind: Kind, like: &Array) -> Signature {
-    Signature { kind, reduction: None, count: None, dtype: Some(like.dtype()), root: None }
+    Signature { kind, reduction: None, count: None, dtype: Some(like.dtype()), root: None, label: None }
 }
 
 fn sends(member: &Member, inputs: &[Array]) -> Vec<(Vec<usize>, Region)> {
@@ -70,7 +70,8 @@ fn receives(member: &Member, outputs: &[Array]) -> Vec<(usize, Region)> {
 
 impl Call {
     pub fn barrier() -> Self {
-        let signature = Signature { kind: Kind::Barrier, reduction: None, count: None, dtype: None, root: None };
+        let signature =
+            Signature { kind: Kind::Barrier, reduction: None, count: None, dtype: None, root: None, label: None };
         Self { signature, plan: Plan::Barrier }
     }
 
@@ -176,6 +177,20 @@ impl Call {
         let own = &inputs[member.rank];
         let moves = Moves { sends: sends(member, inputs), ..Self::collecting(member, own, outputs)? };
         Ok(Self { signature: signature(Kind::AllToAll, own), plan: Plan::Exchange(moves) })
+    }
+
+    pub fn check_memory(&self, member: &Member) -> Result<(), Error> {
+        let check = |region: &Region| member.check_memory(region);
+        match &self.plan {
+            Plan::Barrier => Ok(()),
+            Plan::Broadcast(data, _) | Plan::Reduce(data, ..) | Plan::AllReduce(data, _) => check(data),
+            Plan::ReduceScatter(inputs, output, _) => inputs.iter().chain([output]).try_for_each(check),
+            Plan::Exchange(Moves { sends, receives, own }) => {
+                sends.iter().try_for_each(|(_, data)| check(data))?;
+                receives.iter().try_for_each(|(_, into)| check(into))?;
+                own.iter().try_for_each(|(input, output)| check(input).and_then(|()| check(output)))
+            }
+        }
     }
 
     pub(super) async fn run(self, run: &Run<'_>) -> Result<(), Error> {

@@ -25,7 +25,7 @@ pub enum Algorithm {
 }
 
 pub(crate) fn start(member: &Arc<Member>, timeout: Duration, call: Result<Call, Error>) -> Work<()> {
-    let begun = member.begin_round(&call.as_ref().map(|call| call.signature).map_err(Clone::clone));
+    let begun = member.begin_round(call.as_ref().map(|call| &call.signature));
     let (work, outcome) = Work::new(member.rank, begun.stop.clone());
     let (round, limit, shared) = (begun.round, Limit::new(member.rank, timeout, begun.stop), member.clone());
     task::start(&member.hub.runtime, async move {
@@ -37,7 +37,7 @@ pub(crate) fn start(member: &Arc<Member>, timeout: Duration, call: Result<Call, 
             }
             limit.stop.check()?;
             // The first failure is the cause, and any later one its effect.
-            let run = Run { member, round, signature: call.signature, limit: &limit };
+            let run = Run { member, round, signature: call.signature.clone(), limit: &limit };
             call.run(&run).await.or_else(|error| limit.stop.check().and(Err(error)))
         };
         let result = run.await.inspect_err(|error| member.fail_round(round, error));

@@ -35,7 +35,7 @@ impl Run<'_> {
     }
 
     fn post(&self, to: usize, step: u32, parcel: Parcel) {
-        self.member.post(to, Body::Part { round: self.round, signature: self.signature, step, parcel });
+        self.member.post(to, Body::Part { round: self.round, signature: self.signature.clone(), step, parcel });
     }
 
     /// Data that goes inline is copied at the first poll.
@@ -43,7 +43,7 @@ impl Run<'_> {
         if to.is_empty() {
             return Ok(());
         }
-        // No rank gets more than one collective ahead, so inline parts need no window, and no receipt.
+        // Inline parts need no window or receipt: a rank gets ahead only by rounds that fail, whose parts are dropped.
         let offer = self.spread(Offer::new(self.member, data, data.len() <= INLINE_LIMIT).await)?;
         if let Payload::Inline(_) = offer.payload {
             to.iter().for_each(|&rank| self.post(rank, step, Parcel { ticket: 0, payload: offer.payload.clone() }));
@@ -91,9 +91,8 @@ impl Run<'_> {
     fn wrong_length(&self, from: usize, sent: usize, expected: usize, kernel: Option<Kernel>) -> Error {
         let width = kernel.map(|kernel| kernel.width).or(self.signature.dtype.map(|dtype| dtype.size())).unwrap_or(1);
         let (sent, expected, to) = (sent / width, expected / width, self.member.rank);
-        Error::Mismatch(format!(
-            "in {}, rank {from} sends {sent} elements where rank {to} expects {expected}",
-            self.signature
-        ))
+        let reason =
+            format!("in {}, rank {from} sends {sent} elements where rank {to} expects {expected}", self.signature);
+        Error::Mismatch { ranks: [from, to], reason }
     }
 }

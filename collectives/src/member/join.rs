@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use super::{Member, Peer, Standing, State};
 use crate::{
     Error,
-    hub::{Hub, Mailbox},
+    hub::{Claim, Hub, Mailbox},
     limit::Limit,
     wire::{Flush, Key, Meet},
 };
@@ -23,20 +23,22 @@ use crate::{
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 impl Member {
-    /// A member that has met nobody yet.
-    pub async fn new(proc: &Proc, procs: &[ProcId], name: &str) -> Result<Arc<Self>, Error> {
+    /// A member that has met nobody yet, and the claim to hold until its join ends.
+    pub async fn new(proc: &Proc, procs: &[ProcId], name: &str) -> Result<(Arc<Self>, Claim), Error> {
         let Some(rank) = procs.iter().position(|id| *id == proc.id()) else {
-            return Err(Error::Join(format!("this proc, {}, is not among its ranks", proc.id())));
+            return Err(Error::join(format!("this proc, {}, is not among its ranks", proc.id())));
         };
         let mut sorted = procs.to_vec();
         sorted.sort_unstable();
         if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
-            return Err(Error::Join(format!("{} is listed twice; a proc has one rank in a group", pair[0])));
+            return Err(Error::join(format!("{} is listed twice; a proc has one rank in a group", pair[0])));
         }
-        let rdma = Rdma::of(proc).map_err(|error| Error::Join(error.to_string()))?;
+        let rdma = Rdma::of(proc).map_err(|error| Error::join(error.to_string()))?;
         let hub = Hub::of(proc).await?;
         // Incarnations are random, so any mix that minds their order will do.
         let procs_digest = procs.iter().fold(0u64, |sum, id| sum.wrapping_mul(0x100_0000_01b3) ^ id.incarnation());
+        let key = Key { name: name.to_owned(), procs_digest };
+        let claim = hub.claim(&key)?;
         let member = hub.admit(|number| {
             let peer = |id: &ProcId| Peer {
                 mailbox: Mailbox::on(*id, proc),
@@ -49,7 +51,7 @@ impl Member {
                 birthplace: Birthplace::here(),
                 scratch: Mutex::default(),
                 number,
-                key: Key { name: name.to_owned(), procs_digest },
+                key,
                 peers: procs.iter().map(peer).collect(),
                 state: Mutex::new(State { peers: vec![Standing::default(); procs.len()], ..State::default() }),
                 roll_changed: Default::default(),
@@ -57,7 +59,7 @@ impl Member {
             }
         });
         procs.iter().enumerate().for_each(|(rank, id)| member.watch(rank, proc.ended(*id)));
-        Ok(member)
+        Ok((member, claim))
     }
 
     fn watch(self: &Arc<Self>, rank: usize, ended: impl Future<Output = Cause> + Send + 'static) {

@@ -7,7 +7,7 @@ mod rounds;
 use std::sync::{Arc, OnceLock};
 
 use actix_mesh::{RemoteAddr, plugin::Birthplace};
-use actix_rdma::{Buffer, RdmaClient};
+use actix_rdma::{Buffer, Location, RdmaClient, Region};
 use futures_util::{FutureExt, future::join_all};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -95,6 +95,13 @@ impl Member {
         match self.size() {
             size if rank < size => Ok(()),
             size => Err(self.invalid(format_args!("there is no rank {rank} in a group of {size}"))),
+        }
+    }
+
+    pub fn check_memory(&self, region: &Region) -> Result<(), Error> {
+        match region.location() {
+            Location::Host | Location::Pinned => Ok(()),
+            _ => Err(self.invalid("a group takes only host memory, not a GPU's; copy it to the host")),
         }
     }
 
@@ -206,7 +213,9 @@ impl Member {
         if !self.left.is_cancelled() {
             self.left.cancel();
             let round = state.rounds.first_unfinished();
-            self.tell_others(|| Body::Leave { round });
+            // A rank that has left may be stopping its proc, where a packet would fail.
+            let present = (0..self.size()).filter(|rank| *rank != self.rank && state.peers[*rank].gone.is_none());
+            present.for_each(|rank| self.post(rank, Body::Leave { round }));
             self.lose(&mut state, self.rank, round, &Self::left_the_group(self.rank));
         }
     }
@@ -236,7 +245,7 @@ impl Resident for Member {
             }
             Body::Withdraw { tag, ticket } => state.tagged.withdraw(tag, from, ticket),
             Body::Part { round, signature, step, parcel } => {
-                state.rounds.arrive(round, signature, step, Arrival { from, parcel });
+                state.rounds.arrive(round, &signature, step, Arrival { from, parcel });
             }
             Body::Done { ticket, result } => {
                 state.receipts.remove(&ticket).map(|(_, receipt)| receipt.send(result));

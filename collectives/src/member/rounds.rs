@@ -22,10 +22,11 @@ struct Round {
 }
 
 impl Round {
-    fn compare(&mut self, rank: usize, signature: Signature) {
-        let (first_rank, first) = *self.signature.get_or_insert((rank, signature));
+    fn compare(&mut self, rank: usize, signature: &Signature) {
+        let (first_rank, first) = &*self.signature.get_or_insert_with(|| (rank, signature.clone()));
         if first != signature {
-            self.stop.pull(Error::Mismatch(format!("rank {first_rank} called {first}, but rank {rank} {signature}")));
+            let reason = format!("rank {first_rank} called {first}, but rank {rank} {signature}");
+            self.stop.pull(Error::Mismatch { ranks: [*first_rank, rank], reason });
         }
     }
 }
@@ -59,22 +60,33 @@ impl Rounds {
         self.open.values_mut().map(|round| &mut round.inbox)
     }
 
-    pub fn arrive(&mut self, number: u64, signature: Signature, step: u32, arrival: Arrival) {
+    pub fn arrive(&mut self, number: u64, signature: &Signature, step: u32, arrival: Arrival) {
         let Some(round) = self.unfinished(number) else { return };
         round.compare(arrival.from, signature);
         if round.stop.check().is_ok() {
             round.inbox.arrive(step.into(), arrival);
+        } else {
+            self.drop_parts(number);
         }
     }
 
     pub fn fail(&mut self, number: u64, error: Error) {
         if let Some(round) = self.unfinished(number) {
             round.stop.pull(error);
+            self.drop_parts(number);
+        }
+    }
+
+    /// A round that fails before this rank begins it never reads its parts, and no window bounds them.
+    fn drop_parts(&mut self, number: u64) {
+        if let Some(round) = self.open.get_mut(&number).filter(|_| number >= self.next) {
+            round.inbox = Inbox::default();
         }
     }
 
     pub fn doom(&mut self, number: u64, error: &Error) {
         self.open.range(number..).for_each(|(_, round)| round.stop.pull(error.clone()));
+        self.open.range_mut(number.max(self.next)..).for_each(|(_, round)| round.inbox = Inbox::default());
         if self.doomed.as_ref().is_none_or(|(first, _)| number < *first) {
             self.doomed = Some((number, error.clone()));
         }
@@ -91,13 +103,13 @@ pub(crate) struct Begun {
 
 impl Member {
     /// A bad call takes its round too, so that the ranks stay in step and its failure reaches them.
-    pub fn begin_round(&self, signature: &Result<Signature, Error>) -> Begun {
+    pub fn begin_round(&self, signature: Result<&Signature, &Error>) -> Begun {
         let rounds = &mut self.state.lock().rounds;
         let (number, is_first) = (rounds.next, rounds.first_unfinished() == rounds.next);
         rounds.next += 1;
         let round = rounds.open.entry(number).or_default();
         match signature {
-            Ok(signature) => round.compare(self.rank, *signature),
+            Ok(signature) => round.compare(self.rank, signature),
             Err(error) => round.stop.pull(error.clone()),
         }
         if let Some((_, error)) = rounds.doomed.as_ref().filter(|(first, _)| *first <= number) {

@@ -22,7 +22,7 @@ async fn assert_usable(world: &World) {
 type Call = fn(&Group) -> Work<()>;
 
 /// No two of these agree.
-const CALLS: [Call; 15] = [
+const CALLS: [Call; 16] = [
     |on| on.barrier(),
     |on| on.all_reduce(&array(DType::I32, 8), Reduction::Sum),
     |on| on.all_reduce(&array(DType::I32, 8), Reduction::Max),
@@ -31,6 +31,7 @@ const CALLS: [Call; 15] = [
     |on| on.with_algorithm(Algorithm::HalvingDoubling).all_reduce(&array(DType::U8, LARGE), Reduction::Sum),
     |on| on.with_algorithm(Algorithm::Ring).all_reduce(&array(DType::U8, LARGE), Reduction::Sum),
     |on| on.broadcast(&array(DType::I32, 8), 0),
+    |on| on.with_label("pixels").broadcast(&array(DType::I32, 8), 0),
     |on| on.broadcast(&array(DType::I32, 8), 1),
     |on| on.reduce(&array(DType::U8, LARGE), Reduction::Sum, 1),
     |on| on.all_gather(&array(DType::I32, 8), &parts(on, 8)),
@@ -48,7 +49,10 @@ async fn any_two_calls_that_disagree_fail_on_every_rank() {
         for (a, b) in (0..CALLS.len()).flat_map(|a| (0..a).map(move |b| (a, b))) {
             let camp = rng.usize(1..(1 << size) - 1);
             let errors = world.errors(|on| CALLS[if camp >> on.rank() & 1 == 1 { a } else { b }](on)).await;
-            assert!(errors.iter().all(|error| matches!(error, Error::Mismatch(_))), "{a}, {b}, {camp:b}: {errors:?}");
+            assert!(
+                errors.iter().all(|error| matches!(error, Error::Mismatch { .. })),
+                "{a}, {b}, {camp:b}: {errors:?}"
+            );
         }
         assert_usable(&world).await;
     }

@@ -2,9 +2,9 @@
 
 use actix_collectives::{Array, Error, Group, Reduction, Source};
 use actix_mesh::Proc;
-use futures_util::future::try_join_all;
+use futures_util::{FutureExt, future::try_join_all};
 
-use crate::world::{BRIEFLY, World, assert_holds, join, random};
+use crate::world::{BRIEFLY, PATIENCE, World, assert_holds, join, random};
 
 #[actix::test]
 async fn no_rank_leaves_a_barrier_before_the_late_one_enters() {
@@ -85,6 +85,19 @@ async fn a_join_that_makes_no_sense_is_refused() {
     ];
     for (proc, ids, reason) in cases {
         let error = Group::join(proc, &ids, "bad").await.unwrap_err();
-        assert!(matches!(&error, Error::Join(text) if text.contains(reason)), "{error}");
+        assert!(matches!(&error, Error::Join { reason: text, .. } if text.contains(reason)), "{error}");
     }
+}
+
+#[actix::test]
+async fn a_join_is_refused_while_its_twin_is_in_progress() {
+    let world = World::new(2).await;
+    let ids = Vec::from_iter(world.procs.iter().map(Proc::id));
+    let begin = |rank: usize| Group::join(&world.procs[rank], &ids, "twin").timeout(PATIENCE).into_future();
+    let mut first = begin(0);
+    assert!((&mut first).now_or_never().is_none());
+    let error = begin(0).await.unwrap_err();
+    assert!(matches!(&error, Error::Join { reason, .. } if reason.contains("already joining")), "{error}");
+    let ranks = try_join_all([first, begin(1)]).await.unwrap();
+    try_join_all(ranks.iter().map(Group::barrier)).await.unwrap();
 }

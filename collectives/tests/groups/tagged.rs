@@ -167,3 +167,16 @@ async fn a_receive_from_any_fails_only_when_all_are_gone() {
     world.ranks[2].leave().await.unwrap();
     assert!(matches!(second.await, Err(Error::Gone { rank: 2, .. })));
 }
+
+#[actix::test]
+async fn a_receive_that_has_matched_outlasts_its_deadline_and_an_abort() {
+    let (world, room) = (World::new(2).await, random(LARGE, 0));
+    let send = world.ranks[0].send(1, 0, random(LARGE, 1));
+    // The message is ahead of the barrier's, so it waits at rank 1 by now.
+    world.all(|on| on.barrier()).await;
+    let receive = world.ranks[1].with_timeout(std::time::Duration::ZERO).recv(0, 0, &room);
+    receive.abort();
+    assert_eq!(receive.await.unwrap().len, LARGE);
+    send.await.unwrap();
+    assert_holds(&room, LARGE, 1);
+}

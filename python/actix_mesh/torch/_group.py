@@ -98,6 +98,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc, unused-ignore]
         ops, outputs = [op for work in works for op in work.ops], [out for work in works for out in work.outputs]
         return Work(ops, outputs, [], self._watcher.in_order, works)
 
+    def _check_paired(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        """A coalesced call is one collective for each input, so each of them is refused."""
+        if len(outputs) != len(inputs):
+            reason = f"a coalesced call needs an output for each of its {len(inputs)} inputs, not {len(outputs)}"
+            for _ in inputs:
+                self._native.refuse(reason)
+            raise ValueError(reason)
+
     @_collective
     def barrier(self, opts: Any = None) -> Work:
         return self._start("barrier", NOTHING, NOTHING)
@@ -166,17 +174,21 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc, unused-ignore]
     def allgather_coalesced(
         self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
+        for of_rank in outputs:
+            self._check_paired(of_rank, inputs)
         calls = (([[of_rank[at] for of_rank in outputs]], [input]) for at, input in enumerate(inputs))
         return self._coalesced(self.allgather, calls, opts)
 
     def all_gather_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
+        self._check_paired(outputs, inputs)
         return self._coalesced(self.all_gather_single, zip(outputs, inputs, strict=True), opts)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
+        self._check_paired(outputs, inputs)
         return self._coalesced(self.reduce_scatter_single, zip(outputs, inputs, strict=True), opts)
 
     # The names that earlier versions of torch call.

@@ -17,8 +17,9 @@ _FAILED = "!"
 
 def join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> _native.Group:
     # A store outlives its groups, and torch uses a group's name again after destroy_process_group or a restart.
-    attempt = f"actix_mesh/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-    name = f"{attempt}/{(store.add(attempt, 1) - 1) // size}"
+    attempt = f"actix_mesh/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{size}"
+    number = (store.add(attempt, 1) - 1) // size
+    name = f"{attempt}/{number}"
 
     def from_all(topic: str, ours: str) -> list[str]:
         keys = [f"{name}/{topic}/{other}" for other in range(size)]
@@ -27,6 +28,7 @@ def join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> _native
             store.wait(keys, timeout)
         except RuntimeError as error:
             missing = [other for other, key in enumerate(keys) if not store.check([key])]
+            _use_up(store, attempt, (number + 1) * size, size)
             reason = f"ranks {missing} did not join within {timeout}; see their output, or raise the timeout"
             raise GroupDeadlineError(reason) from error
         return [store.get(key).decode() for key in keys]
@@ -47,6 +49,14 @@ def join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> _native
     for failure in (text for text in ids if text.startswith(_FAILED)):
         raise GroupError(failure.removeprefix(_FAILED))
     return candidate.join(ids, name, timeout.total_seconds()).get()
+
+
+def _use_up(store: dist.Store, counter: str, end: int, size: int) -> None:
+    """Takes the seats that are left in a failed attempt, so that all ranks of the next try draw the same name."""
+    for _ in range(size):  # Each race that is lost here takes a seat too.
+        if (drawn := store.add(counter, 0)) >= end:
+            return
+        store.compare_set(counter, str(drawn), str(end))
 
 
 def _setting(name: str) -> str:

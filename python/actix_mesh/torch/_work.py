@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -36,8 +37,7 @@ class Work(dist.Work):  # type: ignore[misc, unused-ignore]
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """A timeout, unless it is zero, aborts the op when it passes."""
-        for op in self.ops:
-            self._sender = op.wait(timeout.total_seconds() if timeout else None)
+        self._await_ops(self.ops, timeout.total_seconds() if timeout else None)
         for part in self._parts:
             part.wait()
         if self.copy_back:
@@ -46,6 +46,18 @@ class Work(dist.Work):  # type: ignore[misc, unused-ignore]
                     output.copy_(stand_in)
                 self.copy_back = []
         return True
+
+    def _await_ops(self, ops: Sequence[_native.Work], seconds: float | None) -> None:
+        """All share one deadline, and all have ended before the first error is raised."""
+        began = time.monotonic()
+        for at, op in enumerate(ops):
+            try:
+                self._sender = op.wait(_left(seconds, began) if at else seconds)
+            except Exception:
+                for later in ops[at + 1 :]:
+                    with contextlib.suppress(Exception):
+                        later.wait(_left(seconds, began))
+                raise
 
     def is_completed(self) -> bool:
         if not all(op.done() for op in self.ops):
@@ -88,6 +100,10 @@ class Work(dist.Work):  # type: ignore[misc, unused-ignore]
         return future
 
 
+def _left(seconds: float | None, began: float) -> float | None:
+    return None if seconds is None else max(began + seconds - time.monotonic(), 1e-6)
+
+
 def _announce(work: Work, ended: "torch.futures.Future[Any]") -> None:
     with contextlib.suppress(Exception):
         work.wait()
@@ -102,6 +118,7 @@ class Watcher:
         self._thread = threading.Thread(target=self._serve, name="actix-mesh-works", daemon=True)
         self._thread.start()
         self._threads = [self._thread]
+        self._is_stopped = False
         self._lock = threading.Lock()
 
     def alone(self, work: Work, ended: "torch.futures.Future[Any]") -> None:
@@ -114,10 +131,12 @@ class Watcher:
     def in_order(self, work: Work, ended: "torch.futures.Future[Any]") -> None:
         """For collectives, which share one thread."""
         # A future's callback may wait for a further collective, as DDP's hooks do: it can't queue behind itself.
-        if threading.current_thread() is self._thread or not self._thread.is_alive():
-            _announce(work, ended)
-        else:
-            self._queue.put((work, ended))
+        if threading.current_thread() is not self._thread and self._thread.is_alive():
+            with self._lock:
+                if not self._is_stopped:
+                    self._queue.put((work, ended))
+                    return
+        _announce(work, ended)
 
     def _serve(self) -> None:
         while watched := self._queue.get():
@@ -125,7 +144,9 @@ class Watcher:
             del watched
 
     def stop(self) -> None:
-        self._queue.put(None)
+        with self._lock:
+            self._is_stopped = True
+            self._queue.put(None)
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join()
