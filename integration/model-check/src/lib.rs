@@ -1,4 +1,4 @@
-//! Runs the real slot protocols through every interleaving and reordering that loom can make.
+//! Runs the real slot protocols through loom's interleavings and reorderings.
 #![cfg(test)]
 
 #[path = "../../../rdma_actor/src/table/slot.rs"]
@@ -73,7 +73,10 @@ impl World {
 }
 
 fn race(writable: bool, peer: fn(&World), owner: fn(&World)) {
-    loom::model(move || {
+    let mut model = loom::model::Builder::new();
+    // With no bound, the reuse of a slot has too many schedules to finish.
+    model.preemption_bound = Some(2);
+    model.check(move || {
         let world = World::exposed(writable);
         let theirs = world.clone();
         let peer = thread::spawn(move || peer(&theirs));
