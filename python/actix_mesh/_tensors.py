@@ -34,7 +34,8 @@ class _Pin:
 
     @staticmethod
     def _borrow(torch: Any, storage: Any) -> Any:
-        if not storage.resizable():
+        # share_memory_() frees the memory even of a storage that can't be resized.
+        if not storage.resizable() and storage.is_shared():
             return None
         if hasattr(storage, "_swap_data_ptr_"):
             owner = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
@@ -80,6 +81,14 @@ def borrow(tensor: Any) -> tuple[Any, ...] | None:
     has_stream = on_gpu or (torch.cuda.is_initialized() and tensor.is_pinned())
     stream = torch.cuda.current_stream(tensor.device if on_gpu else None).cuda_stream if has_stream else 0
     return tensor.data_ptr(), writable, dtype, tensor.element_size(), tensor.shape, tensor.stride(), on_gpu, stream, pin
+
+
+def pin_under(lender: Any) -> _Pin | None:
+    """A pin of the tensor, if any, that an array or a memoryview has its memory from."""
+    array = getattr(sys.modules.get("numpy"), "ndarray", ())
+    while isinstance(lender, (memoryview, array)):
+        lender = lender.obj if isinstance(lender, memoryview) else lender.base
+    return _Pin(sys.modules["torch"], lender.untyped_storage()) if is_tensor(lender) else None
 
 
 def _is_dense(torch: Any, tensor: Any) -> bool:

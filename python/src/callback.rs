@@ -7,6 +7,7 @@
 use pyo3::{ffi, prelude::*, types::PyTuple};
 
 type Call = unsafe extern "C-unwind" fn(*mut ffi::PyObject, *mut ffi::PyObject) -> *mut ffi::PyObject;
+type Release = unsafe extern "C-unwind" fn(*mut ffi::PyObject);
 
 struct HoldThread;
 
@@ -33,5 +34,27 @@ pub(crate) fn call<'py>(
         let result = std::mem::transmute::<*const (), Call>(address)(function.as_ptr(), args.as_ptr());
         std::mem::forget(if_unwound);
         Bound::from_owned_ptr_or_err(function.py(), result)
+    }
+}
+
+/// Keeps an object whose release may run Python code, and releases it as safely as [`call`] calls.
+#[pyclass(frozen, module = "actix_mesh._native")]
+pub(crate) struct Kept(Option<Py<PyAny>>);
+
+impl Kept {
+    pub fn wrap(py: Python<'_>, object: Py<PyAny>) -> PyResult<Py<PyAny>> {
+        Ok(Py::new(py, Self(Some(object)))?.into_any())
+    }
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        let Some(object) = self.0.take() else { return };
+        let address = std::hint::black_box(ffi::Py_DecRef as *const ());
+        let if_unwound = HoldThread;
+        // SAFETY: the type differs from the function's only in allowing an unwind. The reference is owned, and this is
+        // dropped only by `wrap` or by Python, both with the GIL.
+        unsafe { std::mem::transmute::<*const (), Release>(address)(object.into_ptr()) };
+        std::mem::forget(if_unwound);
     }
 }

@@ -39,6 +39,10 @@ impl<T> PerProcess<T> {
         value
     }
 
+    fn take(&self) -> Option<&'static T> {
+        self.0.lock().take().filter(|(birthplace, _)| !birthplace.is_forked()).map(|(_, value)| value)
+    }
+
     /// The GIL is what keeps two threads from both running `create`.
     pub fn get_or_init(&self, _: Python<'_>, create: impl FnOnce() -> T) -> &'static T {
         self.get().unwrap_or_else(|| self.set(create()))
@@ -111,6 +115,18 @@ pub(crate) fn background(py: Python<'_>) -> &'static Runtime {
     })
 }
 
+/// Leaves the process without a proc if a join ends, by failure or cancellation, while its flag is still set.
+struct JoinAttempt(&'static AtomicBool);
+
+impl Drop for JoinAttempt {
+    fn drop(&mut self) {
+        if self.0.load(SeqCst) {
+            let _stopping = PROC.take().map(Proc::stop);
+            self.0.store(false, SeqCst);
+        }
+    }
+}
+
 /// Joins a launcher's ranks. The result is the mesh's dimensions, its procs, and this one's rank.
 #[pyfunction]
 fn join(py: Python<'_>) -> PyResult<Future> {
@@ -120,10 +136,11 @@ fn join(py: Python<'_>) -> PyResult<Future> {
     }
     let builder = builder(py)?;
     py.import("actix_mesh._exit")?.call_method0("stop_at_exit")?;
-    let joining = JOINING.set(AtomicBool::new(true));
+    let attempt = JoinAttempt(JOINING.set(AtomicBool::new(true)));
     let joined = async move {
         let joined = builder.join().await.map(|(proc, world)| (PROC.set(proc), world).1);
-        joining.store(false, SeqCst);
+        attempt.0.store(joined.is_err(), SeqCst);
+        drop(attempt);
         joined
     };
     Ok(Future::spawn(py, joined, |_, world| {

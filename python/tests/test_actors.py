@@ -134,6 +134,17 @@ async def test_a_stream_gives_results_as_they_come(procs, spawn):
     assert sorted(future.get(PATIENCE) for future in journals.wait.stream([])) == [0, 1]
 
 
+def test_cancelling_one_result_cancels_the_rest_of_a_stream(procs, spawn):
+    journals = spawn(procs, AsyncJournal)
+    first, second = journals.wait.stream([0, 1])
+    assert first.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        first.get(PATIENCE)
+    with pytest.raises(MeshError, match="stream was cancelled"):
+        second.get(PATIENCE)
+    journals.open.call().get(PATIENCE)
+
+
 def test_choose_reaches_every_actor_and_call_one_wants_one(procs, spawn):
     journals = spawn(procs, Journal)
     assert {journals.where.choose().get(PATIENCE)[1] for _ in range(100)} == {0, 1}

@@ -92,6 +92,7 @@ def test_a_stopped_proc_cleans_up_as_a_script_would(tmp_path):
     source = """
     def keep_a_file(self):
         import atexit
+        sys.modules["actix_mesh._exit"].ACTOR_CLEAN_UP = 60  # for a starved machine
         atexit.register(os.mkdir, "at exit")
         self.file = open("unflushed.txt", "w")
         self.file.write("kept")

@@ -70,8 +70,22 @@ def test_an_exposed_storage_cannot_be_resized_until_its_last_buffer_ends():
     assert tensor.untyped_storage().resize_(0).nbytes() == 0
 
 
-def test_memory_that_a_tensor_leaves_stays_valid_for_its_buffer():
+def test_an_exposed_array_keeps_its_tensor_from_being_resized():
+    tensor = torch.randn(1000)
+    whole = RDMABuffer(tensor)
+    part = RDMABuffer(tensor.numpy()[10:20])
+    whole.drop().get(PATIENCE)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)
+    part.read_into(local := torch.empty(10)).get(PATIENCE)
+    assert torch.equal(local, tensor[10:20])
+
+
+@pytest.mark.parametrize("resizable", [True, False])
+def test_memory_that_a_tensor_leaves_stays_valid_for_its_buffer(resizable):
     tensor = torch.randn(1 << 20)
+    if not resizable:
+        tensor.numpy()
     buffer, expected = RDMABuffer(tensor), tensor.clone()
     tensor.share_memory_().zero_()
     buffer.read_into(local := torch.ones(1 << 20)).get(PATIENCE)

@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 use super::{Call, CallError, mailbox::PythonActor};
 use crate::{
     callback,
-    error::OrRaise,
+    error::{OrRaise, exception},
     future::Future,
     pickle,
     process::{background, proc},
@@ -143,7 +143,7 @@ impl Endpoint {
         }))
     }
 
-    /// Calls every actor, for their results in the order in which they come.
+    /// Calls every actor, for their results in the order in which they come. Cancelling one cancels all the rest.
     #[pyo3(signature = (*args, **kwargs))]
     fn stream(
         &self,
@@ -154,16 +154,20 @@ impl Endpoint {
         let (addrs, call) = (self.addrs(py)?, self.message(args, kwargs, true)?);
         let mut requests: FuturesUnordered<_> = addrs.iter().map(|addr| self.request(addr, call.clone())).collect();
         let (senders, receivers): (Vec<_>, Vec<_>) = addrs.iter().map(|_| oneshot::channel()).unzip();
-        background(py).spawn(async move {
+        let gathering = background(py).spawn(async move {
             for sender in senders {
                 let _unwanted = requests.next().await.map(|result| sender.send(result));
             }
         });
         let watch = |result: oneshot::Receiver<_>| {
-            Future::watch(
-                result.map(|sent| sent.unwrap_or_else(|lost| Err(CallError::Refused(format!("{lost}"))))),
-                unpickle,
-            )
+            let gathering = gathering.abort_handle();
+            let convert = |py: Python<'_>, sent: Option<Bytes>| {
+                unpickle(
+                    py,
+                    sent.ok_or_else(|| exception(py, "MeshError", "the stream was cancelled before this result"))?,
+                )
+            };
+            Future::watch(result.map(|sent| sent.ok().transpose()), convert).on_cancel(move || gathering.abort())
         };
         let futures: Vec<_> = receivers.into_iter().map(watch).collect();
         Ok(callback::call(&py.import("actix_mesh._meshes")?.getattr("Stream")?, (futures,))?.unbind())
@@ -175,15 +179,22 @@ impl Endpoint {
     #[pyo3(signature = (*args, **kwargs))]
     fn broadcast(&self, py: Python<'_>, args: &Bound<'_, PyTuple>, kwargs: Option<&Bound<'_, PyDict>>) -> PyResult<()> {
         let (addrs, call) = (self.addrs(py)?, self.message(args, kwargs, false)?);
+        let mut posts = Vec::new();
         let send = |addr: &Addr| match addr.try_send(call.clone()) {
             Err(error) if *error.fault() == Fault::Full && !super::mailbox::is_open() => {
-                let failed = self.failed();
-                let room = addr.post(call.clone()).map(|room| room.map_err(failed));
-                Future::watch(room, |py, ()| Ok(py.None())).get(py, None).map(drop)
+                posts.push(addr.post(call.clone()));
+                Ok(())
             }
-            sent => sent.map_err(self.failed()).or_raise(py),
+            sent => sent,
         };
-        addrs.iter().map(send).fold(Ok(()), Result::and)
+        let sent = addrs.iter().map(send).fold(Ok(()), Result::and);
+        if posts.is_empty() {
+            return sent.map_err(self.failed()).or_raise(py);
+        }
+        // One wait for all, so that one Ctrl-C ends it.
+        let failed = self.failed();
+        let posted = join_all(posts).map(|posts| posts.into_iter().fold(sent, Result::and).map_err(failed));
+        Future::watch(posted, |py, ()| Ok(py.None())).get(py, None).map(drop)
     }
 
     fn __repr__(&self) -> String {

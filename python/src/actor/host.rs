@@ -1,18 +1,28 @@
 //! Starts Python actors: the actor on every proc that takes the orders, and the side that gives them.
 
+use std::time::Duration;
+
 use actix::{Actor, Context, Handler, Message, ResponseFuture};
 use actix_mesh::{ActorId, BoxError, Plugin, Proc, RemoteAddr, remote};
 use bytes::Bytes;
-use futures_util::future::join_all;
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{OptionFuture, join, join_all},
+    stream::FuturesUnordered,
+};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use serde::{Deserialize, Serialize};
-use tokio::{runtime, sync::oneshot};
+use tokio::{runtime, sync::oneshot, time::timeout};
 
 use super::{CallError, Description, Raised, mailbox};
-use crate::{future::Future, pickle, process::proc, procs::Procs};
+use crate::{callback::call, future::Future, pickle, process::proc, procs::Procs};
 
 const HOST: &str = "$python";
+/// How long a failed spawn waits for the other constructors before it logs the failure.
+const QUIET_WAIT: Duration = Duration::from_secs(2);
+/// How much longer it waits, so that the name is free when it raises. They may be waiting for the one that failed.
+const LAST_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "Result<(), Unbuilt>")]
@@ -61,7 +71,7 @@ impl Handler<StartActor> for Host {
         };
         // This is the I/O thread, which must not wait for the GIL.
         let handed_over = tokio::task::spawn_blocking(move || {
-            let start = |py: Python<'_>| py.import("actix_mesh._serving")?.call_method1("start", (order,)).map(drop);
+            let start = |py: Python<'_>| call(&py.import("actix_mesh._serving")?.getattr("start")?, (order,)).map(drop);
             Python::try_attach(|py| start(py).map_err(|error| error.to_string()))
         });
         Box::pin(async {
@@ -132,18 +142,32 @@ pub(super) fn spawn_actors(py: Python<'_>, procs: &Procs, name: &str, recipe: &B
             }
         }
     });
-    let starts = join_all(starts);
+    let flatten = |start: Result<_, _>| start.unwrap_or_else(|error| Err(CallError::Send(error, "__init__".into())));
+    let mut starts: FuturesUnordered<_> = starts.map(|start| start.map(flatten)).collect();
     let (report, spawned) = oneshot::channel();
     crate::process::background(py).spawn(async move {
-        let flatten =
-            |start: Result<_, _>| start.unwrap_or_else(|error| Err(CallError::Send(error, "__init__".into())));
-        let (built, failed): (Vec<_>, Vec<_>) = starts.await.into_iter().map(flatten).partition(Result::is_ok);
-        let failure = failed.into_iter().find_map(Result::err);
+        let mut built = Vec::new();
+        let outcome = loop {
+            match starts.next().await {
+                Some(Ok(actor)) => built.push(actor),
+                Some(Err(failure)) => break Err(failure),
+                None => break Ok(()),
+            }
+        };
         // A spawn that was cancelled leaves no actors either.
-        if failure.is_some() || report.is_closed() {
-            join_all(built.iter().flatten().map(RemoteAddr::stop)).await;
+        if outcome.is_err() || report.is_closed() {
+            let stop_late =
+                |start: Result<RemoteAddr<_>, _>| OptionFuture::from(start.ok().map(|actor| actor.stop())).map(drop);
+            let stops = join(join_all(built.iter().map(RemoteAddr::stop)), starts.for_each_concurrent(None, stop_late));
+            let mut stopped = tokio::spawn(stops);
+            if timeout(QUIET_WAIT, &mut stopped).await.is_err()
+                && let Err(failure) = &outcome
+            {
+                tracing::warn!("a spawn has failed, and is waiting for its other actors to stop: {failure}");
+                let _goes_on = timeout(LAST_WAIT, stopped).await;
+            }
         }
-        let _cancelled = report.send(failure.map_or(Ok(()), Err));
+        let _cancelled = report.send(outcome);
     });
     let spawned = async { spawned.await.unwrap_or_else(|lost| Err(CallError::Refused(lost.to_string()))) };
     Ok(Future::watch(spawned, |py, ()| Ok(py.None())))

@@ -7,13 +7,13 @@ use actix_rdma::Region;
 use parking_lot::Mutex;
 use pyo3::{exceptions::PyValueError, ffi, prelude::*, types::PyMemoryView};
 
-use crate::{error::OrRaise, rdma::client};
+use crate::{error::OrRaise, process::PerProcess, rdma::client};
 
 /// By address. An op on a slice of one of these regions shares its registrations.
-static LIVE: Mutex<BTreeMap<usize, Region>> = Mutex::new(BTreeMap::new());
+static LIVE: PerProcess<Mutex<BTreeMap<usize, Region>>> = PerProcess::new();
 
 pub(super) fn find(start: usize, len: usize) -> Option<Region> {
-    let live = LIVE.lock();
+    let live = LIVE.get()?.lock();
     let (base, region) = live.range(..=start).next_back()?;
     let offset = start - base;
     (offset.checked_add(len)? <= region.len()).then(|| region.slice(offset..offset + len).ok())?
@@ -24,7 +24,9 @@ struct Allocation(Region);
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        LIVE.lock().remove(&self.0.as_ptr().addr());
+        if let Some(live) = LIVE.get() {
+            live.lock().remove(&self.0.as_ptr().addr());
+        }
     }
 }
 
@@ -45,6 +47,7 @@ impl Allocation {
 /// Zeroed, writable memory that procs on this host can map, which is the fastest path.
 ///
 /// View it with `numpy.frombuffer` or `torch.frombuffer`. It is freed with its last view and exposure.
+/// A forked process shares it with its parent, and gets no copy.
 #[pyfunction]
 pub(super) fn alloc(py: Python<'_>, nbytes: isize) -> PyResult<Bound<'_, PyMemoryView>> {
     let len = usize::try_from(nbytes).map_err(|_| PyValueError::new_err(format!("can't allocate {nbytes} bytes")))?;
@@ -55,6 +58,6 @@ pub(super) fn alloc(py: Python<'_>, nbytes: isize) -> PyResult<Bound<'_, PyMemor
 /// Gives Python a view of writable host memory.
 pub(crate) fn lend(py: Python<'_>, region: Region) -> PyResult<Bound<'_, PyMemoryView>> {
     assert!(region.is_writable() && !region.is_on_device());
-    LIVE.lock().insert(region.as_ptr().addr(), region.clone());
+    LIVE.get_or_init(py, Mutex::default).lock().insert(region.as_ptr().addr(), region.clone());
     PyMemoryView::from(Bound::new(py, Allocation(region))?.as_any())
 }

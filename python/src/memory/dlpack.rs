@@ -10,6 +10,7 @@ use pyo3::{
 };
 
 use super::{Found, Layout, dtype_name};
+use crate::callback::call;
 
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
@@ -44,8 +45,11 @@ struct Versioned {
 
 pub(super) fn export(object: &Bound<'_, PyAny>) -> PyResult<(Found, Py<PyAny>)> {
     let py = object.py();
-    let capsule = match object.call_method("__dlpack__", (), Some(&[("max_version", (1, 0))].into_py_dict(py)?)) {
-        Err(old) if old.is_instance_of::<PyTypeError>(py) => object.call_method0("__dlpack__")?,
+    let (method, versioned) = (object.getattr("__dlpack__")?, [("max_version", (1, 0))].into_py_dict(py)?);
+    let versioned = py.import("functools")?.call_method("partial", (&method,), Some(&versioned))?;
+    let invoke = py.import("operator")?.getattr("call")?;
+    let capsule = match call(&invoke, (versioned,)) {
+        Err(old) if old.is_instance_of::<PyTypeError>(py) => call(&invoke, (method,))?,
         capsule => capsule?,
     };
     let capsule = capsule.cast_into::<PyCapsule>()?;

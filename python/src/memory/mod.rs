@@ -13,11 +13,15 @@ use pyo3::{
     intern,
     prelude::*,
     sync::PyOnceLock,
+    types::{PyByteArray, PyBytes, PyMemoryView},
 };
 use smallvec::SmallVec;
 
 pub(crate) use self::{allocation::lend, strided::Staged};
-use crate::{callback::call, error::OrRaise};
+use crate::{
+    callback::{Kept, call},
+    error::OrRaise,
+};
 
 /// How an array's elements lie in memory.
 #[derive(Clone)]
@@ -111,7 +115,13 @@ impl Local {
     pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         let py = object.py();
         if let Some((found, lease)) = buffer::lease(object)? {
-            return Self::new(py, found, || Ok(Py::new(py, lease)?.into_any()));
+            return Self::new(py, found, || {
+                let lease = Py::new(py, lease)?.into_any();
+                match pin_under(object)? {
+                    Some(pin) => Kept::wrap(py, (pin, lease).into_pyobject(py)?.into_any().unbind()),
+                    None => Ok(lease),
+                }
+            });
         }
         let (found, keep_alive) = match torch_tensor(object)? {
             Some(tensor) => tensor,
@@ -122,7 +132,7 @@ impl Local {
                 return Err(PyTypeError::new_err(format!("a {kind} is not memory; give {good}")));
             }
         };
-        Self::new(py, found, || Ok(keep_alive))
+        Self::new(py, found, || Kept::wrap(py, keep_alive))
     }
 
     fn new(py: Python<'_>, found: Found, keep_alive: impl FnOnce() -> PyResult<Py<PyAny>>) -> PyResult<Self> {
@@ -170,6 +180,19 @@ impl Local {
         }
         Ok(region)
     }
+}
+
+/// An array from `tensor.numpy()` holds the tensor, which is not enough to keep its memory in place.
+fn pin_under<'py>(view: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    static PIN_UNDER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    if view.is_instance_of::<PyByteArray>() || view.is_instance_of::<PyBytes>() {
+        return Ok(None);
+    }
+    let py = view.py();
+    let link = if view.is_instance_of::<PyMemoryView>() { intern!(py, "obj") } else { intern!(py, "base") };
+    let Some(lender) = view.getattr(link).ok().filter(|lender| !lender.is_none()) else { return Ok(None) };
+    let pin = call(PIN_UNDER.import(py, "actix_mesh._tensors", "pin_under")?, (lender,))?;
+    Ok(Some(pin).filter(|pin| !pin.is_none()))
 }
 
 /// Torch's own DLPack export refuses Parameters, and doesn't keep a storage from being resized.
