@@ -32,7 +32,7 @@ async fn a_span_follows_a_call_across_procs() {
         );
         return;
     }
-    tracing_subscriber::fmt().with_span_events(FmtSpan::NEW).init();
+    tracing_subscriber::fmt().with_ansi(false).with_span_events(FmtSpan::NEW).init();
     let proc = builder().stop_timeout(std::time::Duration::from_secs(60)).start().await.unwrap();
     let probe = proc.spawn([("procs", 1)]).await.unwrap().spawn::<Probe>("probe", &None).at_rank(0).await.unwrap();
     assert_eq!(probe.send(SpanName()).await, Ok(None));
