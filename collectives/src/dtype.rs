@@ -41,7 +41,7 @@ macro_rules! dtypes {
         #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
         #[non_exhaustive]
         pub enum DType {
-            $(#[doc = concat!("[`", stringify!($type), "`](type@", stringify!($type), ")")] $name,)*
+            $(#[doc = concat!("`", stringify!($type), "`")] $name,)*
         }
 
         impl DType {

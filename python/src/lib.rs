@@ -1,7 +1,7 @@
 //! `actix_mesh._native`: the Rust half of the Python package.
 //!
 //! No thread of the mesh ever takes the GIL, so busy Python code delays no heartbeat and no transfer. Python threads
-//! call in, and convert results themselves once a [`future::Future`] has them.
+//! call in, and convert results themselves once a `Future` has them.
 
 mod actor;
 mod callback;
