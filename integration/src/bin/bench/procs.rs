@@ -59,14 +59,15 @@ pub async fn idle(report: &Report) -> Result<(), BoxError> {
     const WATCH: Duration = Duration::from_secs(10);
     let proc = program(Rdma::default()).start().await?;
     let (.., processes) = start(&proc, 8).await?;
-    tokio::time::sleep(Duration::from_millis(200)).await;
+    // Threads that only helped with the start end after ten seconds, and take their share of the count with them.
+    tokio::time::sleep(Duration::from_secs(11)).await;
     let busy = || processes.iter().map(|process| process.cpu_time()).sum::<Duration>() / processes.len() as u32;
     let before = busy();
     tokio::time::sleep(WATCH).await;
     let row = Row::new("idle_rss", "tcp", processes.iter().map(|process| process.memory("VmRSS")).max().unwrap_or(0));
     report.print(
         row.with("threads", processes[0].threads())
-            .with("cpu_us_per_s", (busy() - before).as_micros() as u64 / WATCH.as_secs()),
+            .with("cpu_us_per_s", busy().saturating_sub(before).as_micros() as u64 / WATCH.as_secs()),
     );
     proc.stop().await;
     Ok(())
