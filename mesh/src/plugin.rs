@@ -10,7 +10,7 @@ pub use crate::{
     fork::{Birthplace, CloseOnFork},
     net::Socket,
     settings::{parse_size, setting},
-    spin::keep_polling,
+    spin::{Conversation, keep_polling, offer_core},
 };
 
 /// Something that every proc of a program has, spawned ones too. Add it with

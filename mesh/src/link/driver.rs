@@ -7,7 +7,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -24,7 +24,7 @@ use super::{
 use crate::{
     Cause,
     net::{Caller, DialError, Purpose, Stream},
-    spin::keep_polling,
+    spin::Conversation,
 };
 
 /// Silence is counted in ticks, not by the clock, so a proc that was itself suspended blames nobody.
@@ -32,8 +32,6 @@ const TICKS_TO_LIMIT: u32 = 16;
 const BEATS_TO_LIMIT: u32 = 6;
 /// Acks and credit wait this long for a frame to ride on.
 const SETTLE_DELAY: Duration = Duration::from_millis(2);
-/// When small frames follow each other this closely, the reader polls for the next as long, before it sleeps.
-const CONVERSATION: Duration = Duration::from_micros(150);
 const WRITE_LIMIT: usize = 1 << 20;
 const LONGEST_REDIAL_PAUSE: Duration = Duration::from_millis(250);
 
@@ -198,19 +196,11 @@ impl<R: Router> Driver<R> {
     }
 
     async fn read(&self, stream: &Stream) -> Option<Cause> {
-        let (mut deframer, mut expected_by, mut is_conversing) = (Deframer::new(), Instant::now(), false);
+        let (mut deframer, mut conversation) = (Deframer::new(), Conversation::default());
         loop {
-            let receive = poll_fn(|cx| {
-                let received = stream.poll_recv(cx, deframer.space());
-                if received.is_pending() && is_conversing && keep_polling(expected_by) {
-                    // It wakes this task once the runtime has looked at its sockets without blocking.
-                    let _ = std::pin::pin!(yield_now()).poll(cx);
-                }
-                received
-            });
+            let receive = poll_fn(|cx| conversation.poll(stream.poll_recv(cx, deframer.space()), cx));
             let count = receive.await.ok().filter(|count| *count > 0)?;
-            let now = Instant::now();
-            (is_conversing, expected_by) = (now < expected_by + CONVERSATION && count < 4096, now + CONVERSATION);
+            conversation.heard(count);
             self.heard.store(true, Relaxed);
             let mut goodbye = false;
             let taken =

@@ -140,6 +140,14 @@ impl Span<'_> {
         counted(unsafe { libc::send(socket.as_raw_fd(), self.start.cast(), self.len, libc::MSG_NOSIGNAL) })
     }
 
+    /// Puts references to as many of its pages as fit in a pipe. Whoever drains it reads them as they are by then.
+    pub fn lend_pages_to(self, pipe: &io::PipeWriter) -> io::Result<usize> {
+        let bytes = libc::iovec { iov_base: self.start.cast(), iov_len: self.len };
+        // SAFETY: the range is valid now, and the kernel keeps its pages alive for as long as it needs them. It never
+        // writes to them, since this is the pipe's writing end.
+        counted(unsafe { libc::vmsplice(pipe.as_raw_fd(), &bytes, 1, libc::SPLICE_F_NONBLOCK) })
+    }
+
     /// Receives what has arrived.
     pub fn receive_from(self, socket: BorrowedFd<'_>) -> io::Result<usize> {
         assert!(self.writable);

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use actix_mesh::plugin::offer_core;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
@@ -16,6 +17,8 @@ const SMALLEST_SHARE: usize = 256 << 10;
 const PIECE_COST: usize = 256;
 /// A run this large would only push everything else out of the cache.
 const STREAM_FROM: usize = 24 << 20;
+/// Workers that take every core offer theirs after this much, so that a call needn't wait out their time slices.
+const COPY_STEP: usize = 512 << 10;
 
 /// A range of one op. An empty op has one empty piece, since its handle must still be checked.
 #[derive(Debug, Clone, Copy)]
@@ -148,10 +151,20 @@ impl Job {
 
     /// A worker for transports that copy with the processor.
     pub async fn copy_each(&self, copy: impl Fn(&Op, &Piece, bool) -> Outcome) {
-        let mut bundle = Vec::new();
+        let (mut bundle, mut since_offer) = (Vec::new(), 0);
         while self.next_bundle(&mut bundle) {
             for piece in &bundle {
-                self.record(piece, copy(&self.ops[piece.index], piece, self.is_streaming()));
+                let op = &self.ops[piece.index];
+                let step = if self.workers == 1 || op.is_on_device() { usize::MAX } else { COPY_STEP };
+                for done in (0..piece.len.max(1)).step_by(step) {
+                    let part = Piece { offset: piece.offset + done, len: (piece.len - done).min(step), ..*piece };
+                    self.record(&part, copy(op, &part, self.is_streaming()));
+                    since_offer += part.len.max(PIECE_COST);
+                    if since_offer >= step {
+                        since_offer = 0;
+                        offer_core();
+                    }
+                }
             }
             if self.has_more() {
                 crate::turn::give_way().await;

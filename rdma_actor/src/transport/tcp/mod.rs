@@ -3,6 +3,7 @@
 mod client;
 mod protocol;
 mod server;
+mod splice;
 mod wire;
 
 use std::sync::Arc;

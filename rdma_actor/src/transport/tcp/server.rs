@@ -2,18 +2,18 @@
 
 use std::{collections::HashMap, io, sync::Arc};
 
-use actix_mesh::{ProcId, plugin::Socket};
+use actix_mesh::{ProcId, plugin::{Conversation, Socket}};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    protocol::{Ask, Verdict, encode_verdict, malformed},
+    protocol::{Ask, MAX_ASKS, Verdict, encode_verdict, malformed},
     wire::{Lender, Wire},
 };
 use crate::{
     memory::Span,
     table::{Entry, Refusal, Table},
-    transport::{Context, job::MAX_PIECES},
+    transport::Context,
 };
 
 #[derive(Clone)]
@@ -82,6 +82,12 @@ impl Asked {
         Self(ask, accept())
     }
 
+    fn note(&mut self, moved: Result<(), Refusal>) {
+        if let Err(refusal) = moved {
+            self.1 = Err(refusal);
+        }
+    }
+
     fn verdict(&self) -> Verdict {
         self.1.as_ref().map(|(_, version)| *version).map_err(|refusal| *refusal)
     }
@@ -100,35 +106,40 @@ impl Lender for Asked {
 async fn serve(socket: Socket, id: u64, table: &Table) -> io::Result<std::convert::Infallible> {
     let mut wire = Wire::new(socket)?;
     wire.put(&id.to_le_bytes());
-    let (mut asks, mut written) = (Vec::new(), Vec::new());
+    let (mut asks, mut turn, mut conversation) = (Vec::new(), Vec::new(), Conversation::default());
     loop {
-        wire.flush().await?;
+        wire.finish().await?;
         // A peer that always has its next turn ready must not keep the thread.
         tokio::task::yield_now().await;
+        wire.listen(&mut conversation).await?;
         let count = usize::from(u16::from_le_bytes(wire.take().await?));
-        if count > MAX_PIECES {
+        if count > MAX_ASKS {
             return Err(malformed());
         }
         for _ in 0..count {
             asks.push(Ask::decode(&wire.take().await?)?);
         }
-        // The peer doesn't read until it has sent all its writes, so no answer may leave before they are in.
-        for ask in asks.iter().filter(|ask| ask.write) {
-            let asked = Asked::new(*ask, table);
-            written.push(wire.receive(ask.len, &asked).await?.and(asked.verdict()));
-        }
-        let mut written = written.drain(..);
-        for ask in asks.drain(..) {
-            if let Some(verdict) = ask.write.then(|| written.next()).flatten() {
-                wire.put(&encode_verdict(verdict));
-                continue;
-            }
-            let asked = Asked::new(ask, table);
-            wire.put(&encode_verdict(asked.verdict()));
-            if asked.verdict().is_ok() {
-                let held_still = wire.send(ask.len, &asked).await?;
-                wire.put(&encode_verdict(held_still.and(asked.verdict())));
-            }
-        }
+        turn.extend(asks.drain(..).map(|ask| Asked::new(ask, table)));
+        answer(&mut wire, &mut turn).await?;
+        turn.clear();
     }
+}
+
+async fn answer(wire: &mut Wire, turn: &mut Vec<Asked>) -> io::Result<()> {
+    // The peer doesn't read until it has sent all its writes, so no answer may leave before they are in.
+    for asked in turn.iter_mut().filter(|asked| asked.0.write) {
+        let landed = wire.receive(asked.0.len, asked).await?;
+        asked.note(landed);
+    }
+    turn.iter().for_each(|asked| wire.put(&encode_verdict(asked.verdict())));
+    turn.retain(|asked| !asked.0.write && asked.verdict().is_ok());
+    for asked in turn.iter_mut() {
+        let held_still = match asked.0.will_confirm {
+            true => wire.send_pages(asked.0.len, asked).await?,
+            false => wire.send(asked.0.len, asked).await?,
+        };
+        asked.note(held_still);
+    }
+    turn.iter().for_each(|asked| wire.put(&encode_verdict(asked.verdict())));
+    Ok(())
 }

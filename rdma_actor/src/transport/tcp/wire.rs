@@ -4,16 +4,20 @@ use std::{
     future::poll_fn,
     io,
     os::fd::AsFd,
+    pin::pin,
     task::{Poll, ready},
 };
 
-use actix_mesh::plugin::Socket;
+use actix_mesh::plugin::{Conversation, Socket};
 use tokio::io::unix::AsyncFd;
 
+use super::splice::Pages;
 use crate::memory::Span;
 
 /// From this size, a system call of its own costs less than a copy through the buffer.
-const DIRECT: usize = 64 << 10;
+pub(super) const DIRECT: usize = 16 << 10;
+/// The same for a call that also makes a packet of its own.
+const DIRECT_SEND: usize = 64 << 10;
 const BUFFER: usize = 256 << 10;
 /// Read ahead only this much while large pieces are likely, since it must be copied again.
 const SHORT_READ: usize = 8 << 10;
@@ -22,6 +26,8 @@ pub(super) struct Wire {
     socket: AsyncFd<Socket>,
     input: Box<[u8]>,
     unread: std::ops::Range<usize>,
+    /// What is in here comes before `output`.
+    pages: Option<Pages>,
     output: Vec<u8>,
 }
 
@@ -71,14 +77,34 @@ fn transpose<R>(lent: Result<io::Result<usize>, R>) -> io::Result<Result<usize, 
 
 impl Wire {
     pub fn new(socket: Socket) -> io::Result<Self> {
-        Ok(Self { socket: socket.register()?, input: vec![0; BUFFER].into(), unread: 0..0, output: Vec::new() })
+        Ok(Self { socket: socket.register()?, input: vec![0; BUFFER].into(), unread: 0..0, pages: None, output: Vec::new() })
     }
 
     pub fn put(&mut self, bytes: &[u8]) {
         self.output.extend_from_slice(bytes);
     }
 
-    pub async fn flush(&mut self) -> io::Result<()> {
+    async fn drain_pages(&mut self) -> io::Result<()> {
+        while let Some(pages) = self.pages.as_mut().filter(|pages| !pages.is_empty()) {
+            // If the connection is what failed, sending the copy says so.
+            if retry(&self.socket, true, || pages.send_to(self.socket.as_fd())).await.is_err()
+                && let Some(pages) = self.pages.take()
+            {
+                self.output.splice(..0, pages.into_bytes()?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends all that is queued, and keeps no pipe.
+    pub async fn finish(&mut self) -> io::Result<()> {
+        self.flush().await?;
+        self.pages = None;
+        Ok(())
+    }
+
+    async fn flush(&mut self) -> io::Result<()> {
+        self.drain_pages().await?;
         let mut rest = Span::from(&self.output[..]);
         while rest.len() > 0 {
             rest = rest.skip(retry(&self.socket, true, || rest.send_to(self.socket.as_fd())).await?);
@@ -89,15 +115,48 @@ impl Wire {
 
     /// Sends exactly `len` bytes. From the moment that the lender refuses, they are zeros.
     pub async fn send<L: Lender>(&mut self, len: usize, memory: &L) -> io::Result<Result<(), L::Refusal>> {
-        if len >= DIRECT || self.output.len() + len > BUFFER {
-            self.flush().await?;
-        }
-        if len < DIRECT {
-            let start = self.output.len();
-            self.output.resize(start + len, 0);
-            return Ok(memory.lend(|span| Span::from(&mut self.output[start..]).copy_from(span)));
+        self.send_from(0, len, memory).await
+    }
+
+    /// Like [`send`](Self::send), but the memory may be read at any later time.
+    pub async fn send_pages<L: Lender>(&mut self, len: usize, memory: &L) -> io::Result<Result<(), L::Refusal>> {
+        if self.pages.is_none() {
+            self.pages = Pages::new().ok();
         }
         let mut done = 0;
+        while done < len {
+            if !self.output.is_empty() {
+                self.flush().await?;
+            }
+            let Some(pages) = &mut self.pages else { break };
+            match memory.lend(|span| pages.push(span.skip(done))) {
+                Ok(Ok(count @ 1..)) => done += count,
+                Ok(full) if would_block(&full) => {}
+                // Refused, or memory or a sandbox that allows only copies.
+                _ => break,
+            }
+            if done < len {
+                self.drain_pages().await?;
+            }
+        }
+        if done == len { Ok(Ok(())) } else { self.send_from(done, len, memory).await }
+    }
+
+    async fn send_from<L: Lender>(
+        &mut self,
+        mut done: usize,
+        len: usize,
+        memory: &L,
+    ) -> io::Result<Result<(), L::Refusal>> {
+        let rest = len - done;
+        if rest >= DIRECT_SEND || self.output.len() + rest > BUFFER {
+            self.flush().await?;
+        }
+        if rest < DIRECT_SEND {
+            let start = self.output.len();
+            self.output.resize(start + rest, 0);
+            return Ok(memory.lend(|span| Span::from(&mut self.output[start..]).copy_from(span.skip(done))));
+        }
         while done < len {
             let attempt = || transpose(memory.lend(|span| span.skip(done).send_to(self.socket.as_fd())));
             match retry(&self.socket, true, attempt).await? {
@@ -117,6 +176,16 @@ impl Wire {
     async fn fill(&mut self, limit: usize) -> io::Result<()> {
         let into = Span::from(&mut self.input[..limit]);
         self.unread = 0..retry(&self.socket, false, || receive(into, &self.socket)).await?;
+        Ok(())
+    }
+
+    /// Waits until something can be taken. In a close conversation it polls for that, rather than sleep.
+    pub async fn listen(&mut self, conversation: &mut Conversation) -> io::Result<()> {
+        if self.unread.is_empty() {
+            let mut filled = pin!(self.fill(SHORT_READ));
+            poll_fn(|cx| conversation.poll(filled.as_mut().poll(cx), cx)).await?;
+        }
+        conversation.heard(self.unread.len());
         Ok(())
     }
 
