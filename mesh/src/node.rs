@@ -23,7 +23,7 @@ use crate::{
     error::Failure,
     fork::Birthplace,
     link::{self, Body, Connections, Label, Link, Router},
-    mail::{Inbox, Mail, Mailboxes, Origin},
+    mail::{Arrivals, Mail, Mailboxes, Origin},
     net::{Caller, Credentials, Door, Listener, Purpose, Socket},
     recent::Recent,
     trace,
@@ -217,18 +217,23 @@ impl Node {
 }
 
 impl Router for Node {
+    type Arrivals = Arrivals;
+
     fn credentials(&self) -> &Credentials {
         &self.traits.credentials
     }
 
-    fn deliver(&self, link: &Arc<Link>, label: Label<'_>, payload: Payload) {
+    fn deliver(&self, arrivals: &mut Arrivals, link: &Arc<Link>, label: Label<'_>, payload: Payload) {
         let (origin, cost) = (Origin::Remote { link: link.clone(), call: label.call }, link::cost(&payload));
+        let mail = Mail { route: 0, body: Body::Wire(payload), origin, cost, span: trace::span(&label, link.peer) };
+        if arrivals.are_like(label.actor, label.message) {
+            return arrivals.add(mail);
+        }
+        arrivals.deliver();
         match self.mailboxes.find(label.actor) {
-            Ok(inbox) => {
-                let span = trace::span(&label, link.peer);
-                Inbox::push(&inbox, label.message, Mail { route: 0, body: Body::Wire(payload), origin, cost, span });
-            }
+            Ok(inbox) => arrivals.begin(inbox, label.message, mail),
             Err(fault) => {
+                let origin = mail.origin;
                 origin.repay(label.actor, cost);
                 let actor = ActorId::new(self.id(), label.actor);
                 origin.fail(&actor, label.message, Failure::undelivered(fault), &self.mailboxes.reports);

@@ -203,8 +203,10 @@ impl<R: Router> Driver<R> {
             conversation.heard(count);
             self.heard.store(true, Relaxed);
             let mut goodbye = false;
-            let taken =
-                deframer.advance(count, |frame| self.link.receive(frame, &*self.router).map(|is| goodbye |= is));
+            let taken = {
+                let (router, mut arrivals) = (&*self.router, R::Arrivals::default());
+                deframer.advance(count, |frame| self.link.receive(frame, router, &mut arrivals).map(|is| goodbye |= is))
+            };
             self.link.note_progress();
             match taken {
                 Err(malformed) => return Some(Cause::Unreachable(malformed.to_string())),

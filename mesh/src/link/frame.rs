@@ -136,7 +136,7 @@ impl<'a> Cursor<'a> {
         let length = u16::from_le_bytes(self.array()?).into();
         let (text, rest) = self.0.split_at_checked(length).ok_or(Malformed("a name ends early"))?;
         self.0 = rest;
-        str::from_utf8(text).map_err(|_| Malformed("a name is not UTF-8"))
+        if text.is_empty() { Ok("") } else { str::from_utf8(text).map_err(|_| Malformed("a name is not UTF-8")) }
     }
 }
 

@@ -66,8 +66,11 @@ pub(crate) struct Letter {
 
 /// The proc, as its links need it.
 pub(crate) trait Router: Send + Sync + 'static {
+    /// What one read has brought. It is in its mailboxes once this is dropped.
+    type Arrivals: Default;
+
     fn credentials(&self) -> &Credentials;
-    fn deliver(&self, link: &Arc<Link>, label: Label<'_>, payload: Payload);
+    fn deliver(&self, arrivals: &mut Self::Arrivals, link: &Arc<Link>, label: Label<'_>, payload: Payload);
     fn cancel(&self, link: &Arc<Link>, actor: &str, call: u64);
     fn report(&self, error: SendError, count: u64);
     fn condemn(&self, peer: ProcId, cause: Cause) -> impl Future<Output = ()> + Send;
@@ -302,7 +305,12 @@ impl Link {
     }
 
     /// Acts on a frame. True if it is the peer's goodbye.
-    pub(super) fn receive(self: &Arc<Self>, numbered: Numbered<'_>, router: &impl Router) -> Result<bool, Malformed> {
+    pub(super) fn receive<R: Router>(
+        self: &Arc<Self>,
+        numbered: Numbered<'_>,
+        router: &R,
+        arrivals: &mut R::Arrivals,
+    ) -> Result<bool, Malformed> {
         let mut state = self.state.lock();
         if state.ended.is_some() {
             return Ok(false);
@@ -322,7 +330,7 @@ impl Link {
             Frame::Ack => {}
             Frame::Mail(label, payload) => {
                 drop(state);
-                router.deliver(self, label, payload);
+                router.deliver(arrivals, self, label, payload);
             }
             Frame::Reply(call, payload) => finish(state, call, Ok(Body::Wire(payload))),
             Frame::Control(Control::Failed { call, failure }) => finish(state, call, Err(failure)),
@@ -332,6 +340,8 @@ impl Link {
             }
             Frame::Control(Control::Cancel { actor, call }) => {
                 drop(state);
+                // The call may be among them.
+                drop(std::mem::take(arrivals));
                 router.cancel(self, &actor, call);
             }
             Frame::Control(Control::Credit { actor, bytes, one_way }) => {

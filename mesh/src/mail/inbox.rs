@@ -96,9 +96,19 @@ impl Inbox {
             .or_else(|| position(&|name| squeezed(name) == squeezed(message)))
     }
 
-    /// Takes a message from a link.
-    pub fn push(&self, message: &str, mail: Mail) {
-        self.enqueue(self.state.lock(), message, mail);
+    pub(super) fn own_name_for(&self, message: &str) -> Option<&'static str> {
+        self.messages.iter().copied().find(|name| *name == message)
+    }
+
+    /// Takes messages of one kind from a link.
+    pub(super) fn push(&self, message: &str, all: impl IntoIterator<Item = Mail>) {
+        let mut state = self.state.lock();
+        if let (None, Some(route)) = (&state.ended, self.route(message)) {
+            state.queue.extend(all.into_iter().map(|mail| Mail { route, ..mail }));
+            return wake(state);
+        }
+        drop(state);
+        all.into_iter().for_each(|mail| self.enqueue(self.state.lock(), message, mail));
     }
 
     /// Takes a message from this proc. `None` means that the send has ended well.
