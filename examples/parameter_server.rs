@@ -65,8 +65,7 @@ impl Handler<Apply> for Server {
             parameters
                 .region()
                 .write_at(0, &bytes(old.iter().zip(gradient).map(|(old, slope)| old - LEARNING_RATE * slope)))?;
-            parameters.commit_update();
-            Ok(())
+            parameters.commit_update().map(drop)
         };
         AtomicResponse::new(Box::pin(step.into_actor(self)))
     }

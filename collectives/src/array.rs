@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use actix_rdma::Region;
 
-use crate::{DType, Element, Error};
+use crate::{Dtype, Element, Error};
 
 /// A [`Region`] and the type of its elements: what collectives work on. Clones and slices share the memory.
 ///
@@ -16,12 +16,12 @@ use crate::{DType, Element, Error};
 #[derive(Debug, Clone)]
 pub struct Array {
     region: Region,
-    dtype: DType,
+    dtype: Dtype,
 }
 
 impl Array {
     /// Views memory, at any alignment, as elements. It must hold a whole number of them.
-    pub fn new(memory: impl Into<Region>, dtype: DType) -> Result<Self, Error> {
+    pub fn new(memory: impl Into<Region>, dtype: Dtype) -> Result<Self, Error> {
         let region = memory.into();
         match region.len() % dtype.size() {
             0 => Ok(Self { region, dtype }),
@@ -65,7 +65,7 @@ impl Array {
     }
 
     /// The elements' type.
-    pub fn dtype(&self) -> DType {
+    pub fn dtype(&self) -> Dtype {
         self.dtype
     }
 
@@ -78,7 +78,13 @@ impl Array {
 impl From<Region> for Array {
     /// An array of bytes.
     fn from(region: Region) -> Self {
-        Self { region, dtype: DType::U8 }
+        Self { region, dtype: Dtype::U8 }
+    }
+}
+
+impl AsRef<Region> for Array {
+    fn as_ref(&self) -> &Region {
+        &self.region
     }
 }
 

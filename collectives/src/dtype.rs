@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 /// A Rust type that an [`Array`](crate::Array) can hold.
 pub trait Element: sealed::Plain {
     /// Its name at run time.
-    const DTYPE: DType;
+    const DTYPE: Dtype;
 }
 
 pub(crate) mod sealed {
@@ -40,11 +40,11 @@ macro_rules! dtypes {
         /// The type of an array's elements. They are stored in the host's byte order.
         #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
         #[non_exhaustive]
-        pub enum DType {
+        pub enum Dtype {
             $(#[doc = concat!("`", stringify!($type), "`")] $name,)*
         }
 
-        impl DType {
+        impl Dtype {
             /// The bytes in one element.
             pub const fn size(self) -> usize {
                 match self {
@@ -53,7 +53,7 @@ macro_rules! dtypes {
             }
         }
 
-        impl fmt::Display for DType {
+        impl fmt::Display for Dtype {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.write_str(match self {
                     $(Self::$name => stringify!($type),)*
@@ -63,7 +63,7 @@ macro_rules! dtypes {
 
         plain!($($type),*);
         $(impl Element for $type {
-            const DTYPE: DType = DType::$name;
+            const DTYPE: Dtype = Dtype::$name;
         })*
     };
 }

@@ -31,10 +31,10 @@ pub enum Error {
         /// Its timeout.
         limit: Duration,
     },
-    /// A rank aborted the op, or dropped its [`Work`](crate::Work).
-    #[error("rank {rank} aborted the op, or dropped it before it ended")]
+    /// A rank cancelled the op, or dropped its [`Work`](crate::Work).
+    #[error("rank {rank} cancelled the op, or dropped it before it ended")]
     #[non_exhaustive]
-    Aborted {
+    Cancelled {
         /// The rank.
         rank: usize,
     },

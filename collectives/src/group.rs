@@ -100,7 +100,7 @@ impl Group {
     }
 
     /// A handle to the same group whose collectives fail as [`Error::Mismatch`] unless all ranks give this label. It
-    /// can name what a [`DType`](crate::DType) can't, such as the format of elements that move as bytes.
+    /// can name what a [`Dtype`](crate::Dtype) can't, such as the format of elements that move as bytes.
     pub fn with_label(&self, label: &str) -> Self {
         Self { label: Some(label.into()), ..self.clone() }
     }
@@ -138,7 +138,7 @@ impl Group {
 
     /// Sends `data` to a rank. Sends to one rank with one tag are received in the order of the calls.
     ///
-    /// Up to [`INLINE_LIMIT`](crate::INLINE_LIMIT) bytes go inline, and the send ends once the peer's proc holds them.
+    /// Up to 64 KiB go inline, and the send ends once the peer's proc holds them.
     /// A larger send, or one to a rank that holds 4 MiB of this one's already, ends once it has been received.
     pub fn send(&self, to: usize, tag: u64, data: impl Into<Region>) -> Work<()> {
         let data = data.into();
@@ -148,9 +148,9 @@ impl Group {
     /// Receives the oldest message with this tag from a rank, a set of ranks or [`Source::Any`], into the start of
     /// `into`. It fails once all the ranks that it could come from are gone.
     ///
-    /// The deadline and an abort end only the wait for a message. One that has matched is read to its end.
-    pub fn recv(&self, from: impl Into<Source>, tag: u64, into: impl Into<Region>) -> Work<Received> {
-        let (from, into) = (from.into(), into.into());
+    /// The deadline and a cancel end only the wait for a message. One that has matched is read to its end.
+    pub fn recv(&self, from: impl Into<Source>, tag: u64, into: impl AsRef<Region>) -> Work<Received> {
+        let (from, into) = (from.into(), into.as_ref().clone());
         self.start(|member, limit| async move { tagged::receive(&member, from, tag, &into, &limit).await })
     }
 
@@ -200,6 +200,7 @@ impl Group {
     }
 
     /// Stands in for a collective that this rank can't call, and fails it on every rank with `reason`.
+    #[doc(hidden)]
     pub fn refuse(&self, reason: &str) -> Work<()> {
         self.collective(Err(self.member.invalid(reason)))
     }

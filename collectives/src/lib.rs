@@ -41,15 +41,16 @@ mod work;
 
 pub use half::{bf16, f16};
 
+#[doc(hidden)]
+pub use self::wire::INLINE_LIMIT;
 pub use self::{
     array::Array,
     collective::Algorithm,
-    dtype::{DType, Element},
+    dtype::{Dtype, Element},
     error::Error,
     group::{Group, Join},
     matching::Source,
     reduce::Reduction,
     tagged::Received,
-    wire::INLINE_LIMIT,
     work::Work,
 };

@@ -1,4 +1,4 @@
-//! What ends an op early: its deadline, an abort, or a failure elsewhere.
+//! What ends an op early: its deadline, a cancel, or a failure elsewhere.
 
 use std::{
     sync::{Arc, OnceLock},

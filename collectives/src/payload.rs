@@ -112,7 +112,7 @@ impl Intake<'_> {
             }
         };
         result.map_err(|failed| match failed.error.kind() {
-            ErrorKind::Revoked => Error::Aborted { rank },
+            ErrorKind::Revoked => Error::Cancelled { rank },
             ErrorKind::OwnerGone(cause) => Error::Gone { rank, reason: cause.to_string() },
             ErrorKind::Timeout(_) => self.limit.timed_out(vec![rank]),
             _ => Error::transfer(self.member.rank)(failed.error),

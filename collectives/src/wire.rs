@@ -7,7 +7,7 @@ use actix_rdma::Handle;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Error, Reduction};
+use crate::{Dtype, Error, Reduction};
 
 /// The largest payload that travels inside a message. A larger one is read from the sender's memory.
 pub const INLINE_LIMIT: usize = 64 << 10;
@@ -54,7 +54,7 @@ pub(crate) struct Signature {
     pub kind: Kind,
     pub reduction: Option<Reduction>,
     pub count: Option<usize>,
-    pub dtype: Option<DType>,
+    pub dtype: Option<Dtype>,
     pub root: Option<usize>,
     pub label: Option<String>,
 }

@@ -49,8 +49,20 @@ impl<T> Outcome<T> {
 ///
 /// # Cancel safety
 ///
-/// Dropping it [aborts](Self::abort) the op, unless it was [detached](Self::detach).
-#[must_use = "dropping it aborts the op"]
+/// Dropping it [cancels](Self::cancel) the op, unless it was [detached](Self::detach).
+///
+/// ```
+/// # use actix_collectives::{Array, Error, Group};
+/// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
+/// # let proc = actix_mesh::Proc::builder().plugin(actix_rdma::Rdma::default()).start().await?;
+/// # let group = Group::join(&proc, &[proc.id()], "alone").await?;
+/// let receive = group.recv(0, 7, Array::from_slice(&[0u8; 4]));
+/// assert!(!receive.is_done());
+/// receive.cancel();
+/// assert!(matches!(receive.await, Err(Error::Cancelled { .. })));
+/// # Ok(()) }
+/// ```
+#[must_use = "dropping it cancels the op"]
 pub struct Work<T> {
     outcome: Arc<Outcome<T>>,
     stop: Option<Arc<Stop>>,
@@ -71,10 +83,10 @@ impl<T> Work<T> {
 
     /// Asks the op to give up. An op that is too far along ends as it would have: wait for it to learn which.
     ///
-    /// A receive that has not matched takes no message. An aborted collective fails on every rank.
-    pub fn abort(&self) {
+    /// A receive that has not matched takes no message. A cancelled collective fails on every rank.
+    pub fn cancel(&self) {
         if let Some(stop) = self.stop.as_ref().filter(|_| !self.is_done()) {
-            stop.pull(Error::Aborted { rank: self.rank });
+            stop.pull(Error::Cancelled { rank: self.rank });
         }
     }
 
@@ -120,7 +132,7 @@ impl<T: Clone> Future for Work<T> {
 
 impl<T> Drop for Work<T> {
     fn drop(&mut self) {
-        self.abort();
+        self.cancel();
     }
 }
 

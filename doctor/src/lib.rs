@@ -75,6 +75,7 @@ struct Arguments {
 }
 
 /// The whole command: takes the arguments after the program's name, prints the report, and returns the exit status.
+#[doc(hidden)]
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
     let arguments = std::iter::once("rdma-doctor".into()).chain(arguments.into_iter().map(Into::into));
     let json = match Arguments::try_parse_from::<_, OsString>(arguments) {

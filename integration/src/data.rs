@@ -1,9 +1,7 @@
 //! Random contents, and the kinds of memory that hold them.
 
-use actix_rdma::{
-    RdmaClient, Region,
-    cuda::{DeviceBuffer, cudarc::driver::CudaContext},
-};
+use actix_rdma::{RdmaClient, Region, cuda::DeviceBuffer};
+use cudarc::driver::CudaContext;
 use serde::{Deserialize, Serialize};
 
 const STEP: usize = 1 << 20;

@@ -17,4 +17,12 @@ mod manual {
     mod mesh {}
     #[doc = include_str!("../../docs/buffers.md")]
     mod buffers {}
+    #[doc = include_str!("../../docs/getting-started.md")]
+    mod getting_started {}
+    #[doc = include_str!("../../docs/weight-sync.md")]
+    mod weight_sync {}
+    #[doc = include_str!("../../docs/collectives.md")]
+    mod collectives {}
+    #[doc = include_str!("../../docs/gpu.md")]
+    mod gpu {}
 }

@@ -47,7 +47,7 @@ crate::messages::messages! { Owner:
         Response::fut(async move {
             exposure.begin_update().await;
             fill(exposure.region(), seed);
-            commit.then(|| exposure.commit_update())
+            commit.then(|| exposure.commit_update().expect("it is read-only"))
         })
     };
     Revoke { handle: Handle, limit: Duration } -> Result<(), Error> = |this| {

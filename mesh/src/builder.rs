@@ -1,11 +1,6 @@
 //! Describes a program's procs, and settles their settings.
 
-use std::{
-    ffi::OsString,
-    net::{SocketAddr, ToSocketAddrs},
-    sync::Arc,
-    time::Duration,
-};
+use std::{ffi::OsString, net::SocketAddr, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 
@@ -25,6 +20,14 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// Spawning reruns the current program, so build this first in `main` and call [`start`](Self::start),
 /// [`lead`](Self::lead) or [`enter`](Self::enter) at once: in a child, that call serves and never returns. In a test,
 /// the child reruns that one test.
+///
+/// ```
+/// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
+/// let builder = actix_mesh::Proc::builder().bind("127.0.0.1").liveness(std::time::Duration::from_secs(10));
+/// let proc = builder.start().await?;
+/// assert!(proc.id().address().ip().is_loopback());
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Default)]
 #[must_use]
 pub struct ProcBuilder {
@@ -122,6 +125,7 @@ impl ProcBuilder {
 
     /// Says that the parent process started this proc's peers too, as a launcher does. Where the kernel restricts
     /// cross-process copies, the parent's descendants are then allowed to make them. [`join`](Self::join) implies it.
+    #[doc(hidden)]
     pub fn launched(self, launched: bool) -> Self {
         Self { launched, ..self }
     }
@@ -137,6 +141,7 @@ impl ProcBuilder {
 
     /// Like [`enter`](Self::enter), for a program that must clean up before it exits, as an interpreter must: in a
     /// spawned child, serves until the proc has stopped, and gives the status to exit with.
+    #[doc(hidden)]
     pub fn serve_if_child(&self) -> Option<i32> {
         spawn::serve_if_child(&self.program)
     }
@@ -181,7 +186,10 @@ impl ProcBuilder {
 
     async fn start_under(self, launcher: Option<&Launcher>) -> Result<(Proc, launch::Meeting), Error> {
         if let Some(name) = self.clashing_kind {
-            return Err(Error::Name { name: name.to_owned(), reason: "two actor types have that name; rename one" });
+            return Err(Error::Name {
+                name: name.to_owned(),
+                reason: "two actor types have that name; rename one".into(),
+            });
         }
         let rendezvous = endpoint("ACTIX_MESH_RENDEZVOUS", &self.rendezvous)?;
         let start_timeout = duration("ACTIX_MESH_START_TIMEOUT", self.start_timeout, 300)?;
@@ -255,8 +263,7 @@ fn endpoint(name: &str, given: &Option<String>) -> Result<Option<Endpoint>, Sett
 
 fn address(name: &str, given: &Option<String>) -> Result<Option<SocketAddr>, Error> {
     let Some(endpoint) = endpoint(name, given)? else { return Ok(None) };
-    let found = (endpoint.host.as_str(), endpoint.port.unwrap_or(0)).to_socket_addrs();
-    Ok(found.map_err(Error::io(format!("resolve {endpoint} (see {name})")))?.min_by_key(SocketAddr::is_ipv6))
+    endpoint.resolve().map(Some).map_err(Error::io(format!("resolve {endpoint} (see {name})")))
 }
 
 fn duration(name: &str, given: Option<Duration>, default_seconds: u64) -> Result<Duration, SettingError> {

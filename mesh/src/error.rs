@@ -62,6 +62,7 @@ pub enum Rejection {
     WrongSecret,
     /// They speak different versions of the protocol.
     #[error("it speaks protocol version {theirs} and this proc version {ours}; run one release on both")]
+    #[non_exhaustive]
     Version {
         /// This proc's version.
         ours: u16,
@@ -194,6 +195,7 @@ pub enum JoinError {
     NoLauncher,
     /// Two procs claim one rank.
     #[error("rank {rank} is claimed by both {first} and {second}; give each proc its own rank")]
+    #[non_exhaustive]
     DuplicateRank {
         /// The rank.
         rank: usize,
@@ -210,6 +212,7 @@ pub enum JoinError {
     Mismatch(String),
     /// Rank 0 could not be reached.
     #[error("rank 0 never answered at {address} ({reason}); check that it runs, and ACTIX_MESH_RENDEZVOUS")]
+    #[non_exhaustive]
     NoRankZero {
         /// The address tried.
         address: String,
@@ -240,6 +243,7 @@ pub enum Error {
     NoSecret(std::net::SocketAddr),
     /// The system refused something.
     #[error("can't {action}: {error}")]
+    #[non_exhaustive]
     Io {
         /// What was tried.
         action: String,
@@ -248,6 +252,7 @@ pub enum Error {
     },
     /// A proc refused this one.
     #[error("can't connect to {address}: {reason}")]
+    #[non_exhaustive]
     Rejected {
         /// The address tried.
         address: String,
@@ -262,14 +267,16 @@ pub enum Error {
     Plugin(BoxError),
     /// An actor can't have this name.
     #[error("can't name an actor {name:?}: {reason}")]
+    #[non_exhaustive]
     Name {
         /// The name asked for.
         name: String,
         /// Why not.
-        reason: &'static str,
+        reason: String,
     },
     /// A child process didn't come up.
     #[error("proc {rank} didn't start: {reason}")]
+    #[non_exhaustive]
     Spawn {
         /// Its rank in the mesh being spawned.
         rank: usize,
@@ -278,6 +285,7 @@ pub enum Error {
     },
     /// An actor could not be built.
     #[error("actor {actor} didn't start: {reason}")]
+    #[non_exhaustive]
     Actor {
         /// The actor.
         actor: ActorId,

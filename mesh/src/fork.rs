@@ -33,10 +33,16 @@ extern "C" fn in_child() {
 fn watch_forks() {
     static WATCH: Once = Once::new();
     WATCH.call_once(|| {
-        DEV_NULL.store(File::open("/dev/null").map_or(-1, File::into_raw_fd), SeqCst);
         // SAFETY: the handler is a plain function that uses only atomics and dup3.
         unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
     });
+    // If descriptors have run out just now, the next socket tries again.
+    if DEV_NULL.load(SeqCst) < 0
+        && let Ok(null) = File::open("/dev/null")
+        && DEV_NULL.compare_exchange(-1, null.as_raw_fd(), SeqCst, SeqCst).is_ok()
+    {
+        let _kept_for_good = null.into_raw_fd();
+    }
 }
 
 /// Tells the process that made it from that process's forks, with no system call.

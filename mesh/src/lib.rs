@@ -66,6 +66,7 @@ mod recent;
 mod settings;
 mod spawn;
 mod spin;
+mod threads;
 mod trace;
 
 pub use self::{

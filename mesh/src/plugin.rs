@@ -1,4 +1,4 @@
-//! What a plugin needs beyond the ordinary API: shared state on the proc, and connections of its own.
+//! What a plugin needs beyond the ordinary API: a start before peers arrive, and shared state on the proc.
 
 use std::{any::TypeId, sync::Arc};
 
@@ -6,15 +6,39 @@ use crate::{
     BoxError, Error, Proc, ProcId,
     net::{Listener, Purpose, local_address},
 };
+// What is hidden serves this project's own crates, which are released together. It is not part of the API.
+#[doc(hidden)]
 pub use crate::{
     fork::{Birthplace, CloseOnFork},
     net::Socket,
     settings::{parse_size, setting},
     spin::{Conversation, keep_polling, offer_core},
+    threads::Threads,
 };
 
 /// Something that every proc of a program has, spawned ones too. Add it with
 /// [`ProcBuilder::plugin`](crate::ProcBuilder::plugin).
+///
+/// ```
+/// use std::{sync::Arc, time::Instant};
+///
+/// use actix_mesh::{BoxError, Plugin, Proc, plugin::ProcExt};
+///
+/// struct Uptime;
+/// struct Started(Instant);
+///
+/// impl Plugin for Uptime {
+///     async fn start(&self, proc: Proc) -> Result<(), BoxError> {
+///         proc.insert_extension(Arc::new(Started(Instant::now())));
+///         Ok(())
+///     }
+/// }
+///
+/// # #[actix::main] async fn main() -> Result<(), BoxError> {
+/// let proc = Proc::builder().plugin(Uptime).start().await?;
+/// assert!(proc.extension::<Started>().is_some_and(|started| started.0 <= Instant::now()));
+/// # Ok(()) }
+/// ```
 pub trait Plugin: Send + Sync + 'static {
     /// Sets the plugin up, before any peer can reach the proc. It runs on the I/O thread, so it must not block for long.
     fn start(&self, proc: Proc) -> impl Future<Output = Result<(), BoxError>> + Send;
@@ -23,6 +47,7 @@ pub trait Plugin: Send + Sync + 'static {
 /// How a stream reaches its peer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub enum Reach {
     /// TCP to its announced address, under TLS if the mesh uses it.
     Network,
@@ -39,9 +64,11 @@ pub trait ProcExt: sealed::Sealed {
     fn extension<T: Send + Sync + 'static>(&self) -> Option<Arc<T>>;
 
     /// Hands each authenticated stream that a peer opens for `service` to `accept`, which must not block.
+    #[doc(hidden)]
     fn serve_streams(&self, service: &str, accept: impl Fn(ProcId, Socket) + Send + Sync + 'static);
 
     /// Opens an authenticated stream, apart from the link that carries messages.
+    #[doc(hidden)]
     fn open_stream(
         &self,
         peer: ProcId,
@@ -50,6 +77,7 @@ pub trait ProcExt: sealed::Sealed {
     ) -> impl Future<Output = Result<Socket, Error>> + Send;
 
     /// The process that this proc and its siblings on the host all descend from.
+    #[doc(hidden)]
     fn launcher_pid(&self) -> u32;
 
     /// A copy that doesn't keep the proc running, for state that the proc itself holds.

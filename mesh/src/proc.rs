@@ -103,7 +103,7 @@ impl Proc {
     }
 
     /// The GPU that is this proc's: its coordinate in a `gpus` dimension, or its local rank under a launcher.
-    pub fn device(&self) -> Option<u32> {
+    pub fn gpu(&self) -> Option<u32> {
         self.node.traits.device
     }
 
@@ -144,7 +144,7 @@ impl Proc {
         if endpoint.port.is_none() {
             return Err(crate::SettingError::new("the address", text, "a host and a port, such as node1:4000").into());
         }
-        let resolved = self.node.run(async move { endpoint.resolve().await });
+        let resolved = self.node.run(async { tokio::task::spawn_blocking(move || endpoint.resolve()).await? });
         self.check_running()?;
         let address = resolved.await.map_err(Error::io(format!("resolve {text:?}")))?;
         if self.id().address().ip().is_loopback() && !address.ip().is_loopback() && !is_own(address.ip()) {

@@ -13,6 +13,7 @@ pub struct SettingError {
 
 impl SettingError {
     /// `expected` ends the sentence "it must be ...", and lists the good values.
+    #[doc(hidden)]
     pub fn new(name: &str, value: impl Into<String>, expected: impl Into<String>) -> Self {
         Self { name: name.to_owned(), value: value.into(), expected: expected.into() }
     }

@@ -80,6 +80,9 @@ def borrow(tensor: Any) -> tuple[Any, ...] | None:
     # A stream may be copying to or from pinned host memory, too.
     has_stream = on_gpu or (torch.cuda.is_initialized() and tensor.is_pinned())
     stream = torch.cuda.current_stream(tensor.device if on_gpu else None).cuda_stream if has_stream else 0
+    if has_stream and not on_gpu and not stream and torch.cuda.device_count() > 1:
+        # Every GPU's default stream is 0, and pinned memory doesn't tell which one is meant.
+        torch.cuda.current_stream().synchronize()
     return tensor.data_ptr(), writable, dtype, tensor.element_size(), tensor.shape, tensor.stride(), on_gpu, stream, pin
 
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use actix_collectives::{Array, DType, Error, Received, Reduction, Source};
+use actix_collectives::{Array, Dtype, Error, Received, Reduction, Source};
 use actix_mesh::Proc;
 use actix_rdma::{Rdma, Region};
 use parking_lot::Mutex;
@@ -85,20 +85,20 @@ impl Parts<'_> {
 }
 
 /// A complex number is two floats. Types with no arithmetic here move as bytes.
-fn dtype(name: &str) -> DType {
+fn dtype(name: &str) -> Dtype {
     match name {
-        "float32" | "complex64" => DType::F32,
-        "float64" | "complex128" => DType::F64,
-        "float16" | "complex32" => DType::F16,
-        "bfloat16" => DType::BF16,
-        "int8" => DType::I8,
-        "int16" => DType::I16,
-        "int32" => DType::I32,
-        "int64" => DType::I64,
-        "uint16" => DType::U16,
-        "uint32" => DType::U32,
-        "uint64" => DType::U64,
-        _ => DType::U8,
+        "float32" | "complex64" => Dtype::F32,
+        "float64" | "complex128" => Dtype::F64,
+        "float16" | "complex32" => Dtype::F16,
+        "bfloat16" => Dtype::BF16,
+        "int8" => Dtype::I8,
+        "int16" => Dtype::I16,
+        "int32" => Dtype::I32,
+        "int64" => Dtype::I64,
+        "uint16" => Dtype::U16,
+        "uint32" => Dtype::U32,
+        "uint64" => Dtype::U64,
+        _ => Dtype::U8,
     }
 }
 
@@ -133,7 +133,7 @@ impl Group {
         let (inputs, outputs) = (inputs.arrays()?, outputs.arrays()?);
         // Bool, float8 and others all move as bytes, so only torch's name for them tells them apart.
         let labelled = match (first, inputs.first().or(outputs.first()).map(Array::dtype)) {
-            (Some(tensor), Some(DType::U8)) => Some(self.group.with_label(&tensor.getattr("dtype")?.to_string())),
+            (Some(tensor), Some(Dtype::U8)) => Some(self.group.with_label(&tensor.getattr("dtype")?.to_string())),
             _ => None,
         };
         let group = labelled.as_ref().unwrap_or(&self.group);
@@ -233,8 +233,8 @@ impl Work {
             if left.is_zero() {
                 gave_up = true;
                 match self.op() {
-                    Op::Plain(work) => work.abort(),
-                    Op::Receive(work) => work.abort(),
+                    Op::Plain(work) => work.cancel(),
+                    Op::Receive(work) => work.cancel(),
                 }
             }
             match py.detach(|| self.op().wait_for(if gave_up { SIGNAL_CHECK } else { left.min(SIGNAL_CHECK) })) {
@@ -245,7 +245,7 @@ impl Work {
         let memory = std::mem::take(&mut *self.memory.lock());
         drop(memory);
         match outcome {
-            Err(Error::Aborted { .. }) if gave_up => Err(exception(
+            Err(Error::Cancelled { .. }) if gave_up => Err(exception(
                 py,
                 "GroupDeadlineError",
                 format!("the op did not end within {limit:?}, and was aborted"),

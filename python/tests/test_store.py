@@ -194,7 +194,7 @@ async def test_an_update_that_raises_or_moves_memory_publishes_nothing(running):
         await subscriber.pull(timeout=0.1)
     async with publisher.update():
         torch.nn.init.normal_(trainer.weight)
-    assert (await subscriber.wait_next(), subscriber.version, await subscriber.pull()) == (1, None, 1)
+    assert (await subscriber.next_available(), subscriber.version, await subscriber.pull()) == (1, None, 1)
     assert_same(generator.state_dict(), trainer.state_dict())
 
     with pytest.raises(ValueError, match="'weight' has moved"), publisher.update():

@@ -37,6 +37,14 @@ const MAX_OPS: usize = 1 << 24;
 /// assert_eq!(local.to_vec()?, b"actix-mesh");
 /// # Ok(()) }
 /// ```
+///
+/// It outlives its runs, so it takes regions, and never a buffer that could be borrowed during one:
+///
+/// ```compile_fail,E0277
+/// # fn plan(handle: actix_rdma::Handle, buffer: actix_rdma::Buffer) {
+/// actix_rdma::Batch::new().read(&handle, &buffer);
+/// # }
+/// ```
 #[derive(Clone, Default)]
 pub struct Batch {
     groups: Vec<Group>,
@@ -54,13 +62,13 @@ impl Batch {
     }
 
     /// Adds a read of all of `remote` into the start of `local`, and returns its index.
-    pub fn read(&mut self, remote: &Handle, local: impl Into<Region>) -> Result<usize, Error> {
-        self.add(remote, local.into(), false)
+    pub fn read(&mut self, remote: &Handle, local: impl AsRef<Region>) -> Result<usize, Error> {
+        self.add(remote, local.as_ref().clone(), false)
     }
 
     /// Adds a write of all of `local` to the start of `remote`, and returns its index.
-    pub fn write(&mut self, remote: &Handle, local: impl Into<Region>) -> Result<usize, Error> {
-        self.add(remote, local.into(), true)
+    pub fn write(&mut self, remote: &Handle, local: impl AsRef<Region>) -> Result<usize, Error> {
+        self.add(remote, local.as_ref().clone(), true)
     }
 
     fn add(&mut self, remote: &Handle, local: Region, write: bool) -> Result<usize, Error> {
@@ -96,8 +104,23 @@ impl Batch {
     }
 
     /// Makes the read at `index` demand a version in later runs, or with `None` take any.
-    pub fn demand(&mut self, index: usize, version: Option<u64>) -> Result<(), Error> {
-        let missing = || ErrorKind::Range(format!("there is no op {index} in a batch of {}", self.places.len()));
+    ///
+    /// ```
+    /// # use actix_rdma::{Batch, ErrorKind, Rdma, Region};
+    /// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
+    /// # let proc = actix_mesh::Proc::builder().plugin(Rdma::default()).start().await?;
+    /// # let rdma = Rdma::of(&proc)?;
+    /// let mut weights = rdma.expose(rdma.alloc(4)?).await?;
+    /// let mut batch = Batch::new();
+    /// let read = batch.read(&weights.handle(), Region::from(vec![0; 4]))?;
+    /// batch.version(read, Some(1))?;
+    /// assert_eq!(rdma.run(&batch).await.unwrap_err().error.kind(), &ErrorKind::Stale);
+    /// weights.update().await.commit();
+    /// rdma.run(&batch).await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn version(&mut self, index: usize, version: Option<u64>) -> Result<(), Error> {
+        let missing = || ErrorKind::Invalid(format!("there is no op {index} in a batch of {}", self.places.len()));
         let (group, index) = *self.places.get(index).ok_or_else(missing)?;
         demand(&mut Arc::make_mut(&mut self.groups[group as usize].ops)[index as usize], version)
     }

@@ -17,6 +17,19 @@ use crate::{
 
 /// A proc's way to allocate, expose, read and write. Get it with [`Rdma::of`](crate::Rdma::of); clones are cheap,
 /// and work on any thread and executor.
+///
+/// ```
+/// # use actix_rdma::*;
+/// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
+/// # let proc = actix_mesh::Proc::builder().plugin(Rdma::default()).start().await?;
+/// # let rdma = Rdma::of(&proc)?;
+/// let inbox = rdma.expose_writable(rdma.alloc(5)?).await?;
+/// rdma.write(&inbox.handle(), Buffer::from(b"hello".to_vec())).await?;
+/// let local = rdma.read(&inbox.handle(), rdma.alloc(5)?).await?;
+/// assert_eq!(&local[..], b"hello");
+/// assert_eq!(rdma.stats().transport(Transport::Loopback).bytes, 10);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct RdmaClient(pub(crate) Arc<Engine>);
 

@@ -2,8 +2,6 @@
 //!
 //! Ops, batches and exposures take a [`DeviceBuffer`], or a [`Region`](crate::Region) around memory that cudarc or
 //! anything else has allocated, just as they take host memory. Each waits for the work on the memory's [`Stream`].
-
-/// The version of cudarc whose slices convert to regions.
-pub use cudarc;
+//! With the feature `cudarc-019`, that version's slices convert to regions.
 
 pub use crate::memory::cuda::{CudaError, DeviceBuffer, DriverInfo, GpuInfo, Stream, probe};

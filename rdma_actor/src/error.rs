@@ -26,6 +26,9 @@ pub enum ErrorKind {
     /// A range or a length doesn't fit.
     #[error("{0}")]
     Range(String),
+    /// The call makes no sense for this memory or batch.
+    #[error("{0}")]
+    Invalid(String),
     /// Only the proc that made an exposure can release it.
     #[error("only the proc that exposed the memory can release it")]
     NotOwner,

@@ -11,7 +11,8 @@ use std::{
 };
 
 use crate::{
-    Buffer, Error, Handle, Memory, Region, cuda::DeviceBuffer, engine::Engine, memory::region_of, table::Entry,
+    Buffer, Error, ErrorKind, Handle, Memory, Region, cuda::DeviceBuffer, engine::Engine, memory::region_of,
+    table::Entry,
 };
 
 /// Revokes when dropped.
@@ -63,17 +64,34 @@ impl Claim {
         std::mem::forget(undo);
     }
 
-    fn commit(&self, region: &Region) -> u64 {
-        if let Err(error) = region.synchronize() {
-            tracing::error!(%error, "an update was not committed, since its stream's work can't be waited for");
-            return self.entry.version_word() / 2;
-        }
+    fn commit(&self) -> u64 {
         self.steps.fetch_add(1, SeqCst);
-        if self.entry.writable { 0 } else { self.change_version_word(|word| (word | 1) + 1) / 2 }
+        self.change_version_word(|word| (word | 1) + 1) / 2
+    }
+
+    fn commit_when_ready(&self, region: &Region) -> Result<u64, Error> {
+        self.engine.check_not_forked()?;
+        if self.entry.writable {
+            return Err(ErrorKind::Invalid("a writable exposure has no versions; expose it read-only".into()).into());
+        }
+        region.synchronize().map(|()| self.commit())
     }
 }
 
 /// Memory that peers can reach through its [`Handle`]. Dropping it revokes the handle.
+///
+/// ```
+/// # use actix_rdma::*;
+/// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
+/// # let proc = actix_mesh::Proc::builder().plugin(Rdma::default()).start().await?;
+/// # let rdma = Rdma::of(&proc)?;
+/// let mut weights = rdma.expose(rdma.alloc(2)?).await?;
+/// let mut next = weights.update().await;
+/// next.copy_from_slice(&[1, 2]);
+/// assert_eq!(next.commit(), 1);
+/// assert_eq!(&weights.revoke().await?[..], [1, 2]);
+/// # Ok(()) }
+/// ```
 ///
 /// An exposed [`Buffer`] can be read here at any time, but changed only through [`update`](Self::update):
 ///
@@ -101,7 +119,7 @@ impl<M: Memory> Exposure<M> {
     pub(crate) fn new(engine: &Arc<Engine>, memory: M, writable: bool) -> Result<Self, crate::Failed<M>> {
         let region = region_of(&memory);
         let entry = engine.check_not_forked().and_then(|()| match writable && !region.is_writable() {
-            true => Err(crate::ErrorKind::ReadOnly.into()),
+            true => Err(ErrorKind::ReadOnly.into()),
             false => region.synchronize().and_then(|()| engine.context.table.insert(region.clone(), writable)),
         });
         match entry {
@@ -129,7 +147,7 @@ impl<M: Memory> Exposure<M> {
         self.claim.entry.version_word() / 2
     }
 
-    /// Begins a new version. Reads fail as [`Stale`](crate::ErrorKind::Stale) until it is committed.
+    /// Begins a new version. Reads fail as [`Stale`](ErrorKind::Stale) until it is committed.
     ///
     /// It waits only for copies that this process is making, a chunk at most, and never for a peer.
     ///
@@ -144,7 +162,7 @@ impl<M: Memory> Exposure<M> {
     /// Ends the exposure now, and gives the memory back once nothing more can land in it.
     ///
     /// If a stalled writer keeps that from being proven by the default deadline, the error is
-    /// [`Quarantined`](crate::ErrorKind::Quarantined), and the manager keeps the memory until it is.
+    /// [`Quarantined`](ErrorKind::Quarantined), and the manager keeps the memory until it is.
     pub fn revoke(self) -> impl Future<Output = Result<M, Error>> + Send {
         self.revoke_by(None)
     }
@@ -171,9 +189,9 @@ impl Exposure<Region> {
         self.claim.begin_update().await;
     }
 
-    /// Publishes what the memory holds now as the next version, as [`Update::commit`] does.
-    pub fn commit_update(&self) -> u64 {
-        self.claim.commit(&self.memory)
+    /// Publishes what the memory holds now as the next version, as an [`Update`]'s `commit` does.
+    pub fn commit_update(&self) -> Result<u64, Error> {
+        self.claim.commit_when_ready(&self.memory)
     }
 }
 
@@ -200,20 +218,45 @@ impl<M: Memory> fmt::Debug for Exposure<M> {
 }
 
 /// An exposure that is being changed. For a [`Buffer`] it derefs to the bytes.
+///
+/// No borrow from before it lasts into it:
+///
+/// ```compile_fail,E0502
+/// # async fn change(mut weights: actix_rdma::Exposure) {
+/// let old = &weights[..];
+/// weights.update().await.commit();
+/// println!("{old:?}");
+/// # }
+/// ```
+///
+/// And none from it lasts beyond its commit:
+///
+/// ```compile_fail,E0505
+/// # async fn change(mut weights: actix_rdma::Exposure) {
+/// let mut next = weights.update().await;
+/// let bytes = &mut next[..];
+/// next.commit();
+/// bytes[0] = 1;
+/// # }
+/// ```
 #[must_use = "readers stay stale until an update is committed"]
 pub struct Update<'a, M = Buffer>(&'a mut Exposure<M>);
 
-impl<M: Memory> Update<'_, M> {
+impl Update<'_, Buffer> {
     /// Publishes the new version, and returns its number.
-    ///
-    /// For CUDA's memory it first blocks until the work on its stream has finished. If that fails, the error is
-    /// logged, readers stay stale, and the old number is returned: call [`Region::synchronize`] first to get it.
     pub fn commit(self) -> u64 {
-        self.0.claim.commit(region_of(&self.0.memory))
+        self.0.claim.commit()
     }
 }
 
 impl Update<'_, Region> {
+    /// Publishes the new version, and returns its number. A writable exposure has no versions, and fails.
+    ///
+    /// For CUDA's memory it first blocks until the work on its stream has finished. If that fails, readers stay stale.
+    pub fn commit(self) -> Result<u64, Error> {
+        self.0.commit_update()
+    }
+
     /// The memory.
     pub fn region(&self) -> &Region {
         &self.0.memory
@@ -221,6 +264,12 @@ impl Update<'_, Region> {
 }
 
 impl Update<'_, DeviceBuffer> {
+    /// Blocks until the work on the buffer's stream has finished, publishes the new version, and returns its number.
+    /// If that work fails, readers stay stale.
+    pub fn commit(self) -> Result<u64, Error> {
+        self.0.claim.commit_when_ready(region_of(&self.0.memory))
+    }
+
     /// Uploads `bytes` to `offset`.
     pub fn write_at(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         self.0.memory.write_at(offset, bytes)

@@ -12,6 +12,19 @@ const FORMAT: u8 = 1;
 /// A range of some proc's exposed memory. Send it in messages; whoever holds it can pass it on.
 ///
 /// It gives the exposure's rights over the whole exposure: a slice is a convenience, not a fence.
+///
+/// ```
+/// # use actix_rdma::*;
+/// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
+/// # let proc = actix_mesh::Proc::builder().plugin(Rdma::default()).start().await?;
+/// # let rdma = Rdma::of(&proc)?;
+/// let text = rdma.expose(Buffer::from(b"actix-mesh".to_vec())).await?;
+/// let tail = text.handle().slice(6..)?;
+/// assert_eq!(&rdma.read(&tail, rdma.alloc(4)?).await?[..], b"mesh");
+/// text.revoke().await?;
+/// assert_eq!(rdma.read(&tail, rdma.alloc(4)?).await.unwrap_err().error.kind(), &ErrorKind::Revoked);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Handle {
     pub(crate) owner: ProcId,

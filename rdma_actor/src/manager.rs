@@ -17,6 +17,19 @@ use crate::{
 ///
 /// It takes [`Expose`], [`Read`], [`Write`] and [`Release`] from actors of its own proc. [`RdmaClient`] does the same
 /// without the trip through its mailbox.
+///
+/// ```
+/// # use actix_rdma::*;
+/// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
+/// # let proc = actix_mesh::Proc::builder().plugin(Rdma::default()).start().await?;
+/// # let rdma = Rdma::of(&proc)?;
+/// let manager = RdmaManagerActor::of(&proc)?;
+/// let handle = manager.send(Expose::read_only(b"mesh".to_vec())).await??;
+/// let (local, _) = manager.send(Read::new(handle.clone(), rdma.alloc(4)?)).await??;
+/// assert_eq!(&local[..], b"mesh");
+/// manager.send(Release::new(handle)).await??;
+/// # Ok(()) }
+/// ```
 pub struct RdmaManagerActor {
     client: RdmaClient,
     started: Option<OneshotSender<Addr<Self>>>,
@@ -82,20 +95,27 @@ actix_mesh::remote!(RdmaManagerActor:);
 /// Exposes memory until it is sent [`Release`], or the proc stops.
 #[derive(Debug, Message)]
 #[rtype(result = "Result<Handle, Error>")]
-#[non_exhaustive]
-pub enum Expose {
+pub struct Expose {
+    region: Region,
+    writable: bool,
+}
+
+impl Expose {
     /// Peers may read.
-    ReadOnly(Region),
+    pub fn read_only(memory: impl Into<Region>) -> Self {
+        Self { region: memory.into(), writable: false }
+    }
+
     /// Peers may read and write.
-    Writable(Region),
+    pub fn writable(memory: impl Into<Region>) -> Self {
+        Self { region: memory.into(), writable: true }
+    }
 }
 
 impl Handler<Expose> for RdmaManagerActor {
     type Result = Result<Handle, Error>;
 
-    fn handle(&mut self, expose: Expose, _: &mut Context<Self>) -> Self::Result {
-        let writable = matches!(expose, Expose::Writable(_));
-        let (Expose::ReadOnly(region) | Expose::Writable(region)) = expose;
+    fn handle(&mut self, Expose { region, writable }: Expose, _: &mut Context<Self>) -> Self::Result {
         Ok(Exposure::new(&self.client.0, region, writable)?.leave_to_engine())
     }
 }
@@ -103,7 +123,14 @@ impl Handler<Expose> for RdmaManagerActor {
 /// Revokes one of this proc's exposures, as [`RdmaClient::release`] does.
 #[derive(Debug, Message)]
 #[rtype(result = "Result<(), Error>")]
-pub struct Release(pub Handle);
+pub struct Release(Handle);
+
+impl Release {
+    /// With the default deadline.
+    pub fn new(handle: Handle) -> Self {
+        Self(handle)
+    }
+}
 
 impl Handler<Release> for RdmaManagerActor {
     type Result = ResponseFuture<Result<(), Error>>;

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 /// A way for bytes to travel.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Transport {
     /// A direct copy within one proc.
@@ -57,6 +58,15 @@ fn list(text: &str) -> impl Iterator<Item = &str> {
 
 /// The plugin that gives a proc its [`RdmaManagerActor`](crate::RdmaManagerActor). Each setting here wins over its
 /// environment variable.
+///
+/// ```
+/// # use actix_rdma::*;
+/// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
+/// let plugin = Rdma::default().transports([Transport::Shm, Transport::Tcp]);
+/// let proc = actix_mesh::Proc::builder().plugin(plugin).start().await?;
+/// assert_eq!(Rdma::of(&proc)?.transports(), [Transport::Shm, Transport::Tcp]);
+/// # Ok(()) }
+/// ```
 #[derive(Debug, Clone, Default)]
 #[must_use]
 pub struct Rdma {

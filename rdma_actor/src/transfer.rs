@@ -35,7 +35,8 @@ pub(crate) fn plan(remote: &Handle, local: Region, write: bool) -> Result<Op, Er
 /// Only a read of a read-only exposure has a version to demand.
 pub(crate) fn demand(op: &mut Op, version: Option<u64>) -> Result<(), Error> {
     if version.is_some() && op.remote.writable {
-        let unversioned = ErrorKind::Range("a writable exposure has no versions to demand; expose it read-only".into());
+        let unversioned =
+            ErrorKind::Invalid("a writable exposure has no versions to demand; expose it read-only".into());
         return Err(Error::with(unversioned, op.remote.owner, None));
     }
     // No exposure gets this far, and the largest number is reserved on the wire.
@@ -44,6 +45,19 @@ pub(crate) fn demand(op: &mut Op, version: Option<u64>) -> Result<(), Error> {
 }
 
 /// A read or write that has not started. Await it for the memory, or [`start`](Self::start) it.
+///
+/// ```
+/// # use actix_rdma::*;
+/// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
+/// # let proc = actix_mesh::Proc::builder().plugin(Rdma::default()).start().await?;
+/// # let rdma = Rdma::of(&proc)?;
+/// let text = rdma.expose(Buffer::from(b"mesh".to_vec())).await?;
+/// let (handle, limit) = (text.handle(), std::time::Duration::from_secs(60));
+/// let reading = rdma.read(&handle, Buffer::from(vec![b'-'; 6])).local_range(2..).timeout(limit).start();
+/// let (local, done) = reading.await?;
+/// assert_eq!((&local[..], done.version()), (&b"--mesh"[..], Some(0)));
+/// # Ok(()) }
+/// ```
 #[must_use = "nothing moves until this is awaited or started"]
 pub struct Transfer<'a, M> {
     pub(crate) engine: &'a Arc<Engine>,

@@ -1,6 +1,17 @@
 //! Letting other work run.
 
-use std::{future::poll_fn, task::Poll};
+use std::{cell::Cell, future::poll_fn, task::Poll};
+
+thread_local!(static IS_ENGINE: Cell<bool> = const { Cell::new(false) });
+
+pub(crate) fn mark_engine_thread() {
+    IS_ENGINE.set(true);
+}
+
+/// Makes a call that may block for long. An engine thread first hands its other work to a new thread.
+pub(crate) fn blocking<T>(call: impl FnOnce() -> T) -> T {
+    if IS_ENGINE.get() { tokio::task::block_in_place(call) } else { call() }
+}
 
 /// Yields once. Tokio's own yield waits for the current thread's scheduler, which may be that of a caller who has
 /// started an op and then blocks.

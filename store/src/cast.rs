@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 
 use half::{bf16, f16};
-use safetensors::Dtype;
+
+use crate::Dtype;
 
 /// The types that convert to each other.
 pub(crate) fn is_castable(dtype: Dtype) -> bool {

@@ -43,7 +43,7 @@ pub enum Error {
     /// The volume that held a key is gone.
     #[error("{key:?} was lost with the volume {volume}: {cause}; put it again")]
     #[non_exhaustive]
-    VolumeLost {
+    VolumeGone {
         /// The key.
         key: String,
         /// The volume.
@@ -65,7 +65,7 @@ pub enum Error {
     /// A rank of the trainer is gone.
     #[error("the publisher of rank {rank} is gone: {cause}; pull again once another has taken its place")]
     #[non_exhaustive]
-    PublisherLost {
+    PublisherGone {
         /// Its rank.
         rank: usize,
         /// How it ended.

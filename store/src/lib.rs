@@ -32,6 +32,7 @@
 //! ```
 
 mod cast;
+mod dtype;
 mod error;
 mod files;
 mod geometry;
@@ -42,9 +43,8 @@ mod tensor;
 mod transfer;
 mod worker;
 
-pub use safetensors::Dtype;
-
 pub use self::{
+    dtype::Dtype,
     error::Error,
     files::Checkpoint,
     keyed::{Get, Store, StoreId, Value, Volume, VolumeUsage},

@@ -7,10 +7,9 @@ use std::{
 };
 
 use actix_rdma::{RdmaClient, Region};
-use safetensors::Dtype;
 
 use crate::{
-    Error,
+    Dtype, Error,
     cast::cast,
     error::Result,
     geometry::{Block, Grid, Layout, Step, Unpack, Walk},
@@ -98,12 +97,14 @@ impl Tensor {
 
     /// Marks it with a number that the store gives back with it, such as which library's tensor it was.
     #[must_use]
+    #[doc(hidden)]
     pub fn with_tag(mut self, tag: u8) -> Self {
         self.layout.tag = tag;
         self
     }
 
     /// Its mark, which is 0 unless one was given.
+    #[doc(hidden)]
     pub fn tag(&self) -> u8 {
         self.layout.tag
     }

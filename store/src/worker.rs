@@ -11,7 +11,7 @@ use std::{
 
 use actix_mesh::{
     Cause, Fault, Proc, RemoteAddr, SendError,
-    plugin::{Birthplace, ProcExt},
+    plugin::{ProcExt, Threads},
 };
 use actix_rdma::{Exposure, Rdma, RdmaClient, Region};
 use futures_util::FutureExt;
@@ -24,8 +24,7 @@ use crate::{Error, Tensor, error::Result};
 pub(crate) struct Worker {
     pub proc: Proc,
     pub rdma: RdmaClient,
-    runtime: Option<Runtime>,
-    birthplace: Birthplace,
+    threads: Threads,
     /// Each is set when a piece of abandoned work has ended.
     abandoned: Mutex<Vec<CancellationToken>>,
 }
@@ -37,21 +36,14 @@ impl Worker {
         }
         let rdma = Rdma::of(proc)?;
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        let runtime = runtime.worker_threads(1).thread_name("tensor-store").enable_all().build();
-        let runtime = runtime.map_err(|error| Error::Start(format!("can't start the store's thread: {error}")))?;
-        let worker = Self {
-            proc: proc.downgrade(),
-            rdma,
-            runtime: Some(runtime),
-            birthplace: Birthplace::here(),
-            abandoned: Mutex::default(),
-        };
+        let runtime = Threads::start(runtime.worker_threads(1).thread_name("tensor-store"));
+        let threads = runtime.map_err(|error| Error::Start(format!("can't start the store's thread: {error}")))?;
+        let worker = Self { proc: proc.downgrade(), rdma, threads, abandoned: Mutex::default() };
         Ok(proc.insert_extension(Arc::new(worker)))
     }
 
     fn runtime(&self) -> Result<&Runtime> {
-        let usable = self.runtime.as_ref().filter(|_| !self.birthplace.is_forked());
-        usable.ok_or(Error::NotRunning(Cause::Forked))
+        self.threads.get().ok_or(Error::NotRunning(Cause::Forked))
     }
 
     /// Runs `work` to its end, whatever becomes of the caller.
@@ -94,16 +86,6 @@ impl Worker {
     }
 }
 
-impl Drop for Worker {
-    fn drop(&mut self) {
-        match self.runtime.take() {
-            Some(runtime) if !self.birthplace.is_forked() => runtime.shutdown_background(),
-            // Its threads and locks are the parent's.
-            inherited => std::mem::forget(inherited),
-        }
-    }
-}
-
 /// A number that no other process will come up with.
 pub(crate) fn fresh_id() -> u64 {
     RandomState::new().hash_one(std::process::id())
@@ -130,7 +112,7 @@ struct Watch<'a> {
 
 impl Drop for Watch<'_> {
     fn drop(&mut self) {
-        if !self.worker.birthplace.is_forked() && !self.ended.is_cancelled() {
+        if self.worker.threads.get().is_some() && !self.ended.is_cancelled() {
             self.cancel.cancel();
             let mut abandoned = self.worker.abandoned.lock();
             abandoned.retain(|ended| !ended.is_cancelled());

@@ -10,7 +10,7 @@ use super::{
     schedule::{self, Step},
 };
 use crate::{
-    DType, Error, Reduction,
+    Dtype, Error, Reduction,
     payload::{self, overlap},
     reduce::Kernel,
     wire::{INLINE_LIMIT, Kind},
@@ -100,7 +100,7 @@ impl Run<'_> {
     /// An all-reduce needs no such step: some message of its own passes between any two camps of ranks that disagree.
     pub async fn agree(&self, balance: u64) -> Result<(), Error> {
         let total = Region::from(balance.to_ne_bytes().to_vec());
-        self.combine_everywhere(&total, Kernel::new(DType::U64, Reduction::Sum).expect("integers can be summed"))
+        self.combine_everywhere(&total, Kernel::new(Dtype::U64, Reduction::Sum).expect("integers can be summed"))
             .await?;
         if self.local(total.to_vec())? == [0; 8] {
             return Ok(());
@@ -110,7 +110,7 @@ impl Run<'_> {
     }
 
     fn narrow_width(&self) -> usize {
-        self.signature.dtype.map_or(1, DType::size)
+        self.signature.dtype.map_or(1, Dtype::size)
     }
 
     /// What `kernel` combines for `data`: the memory itself, unless it is averaged in a wider type.

@@ -74,7 +74,7 @@ impl Run<'_> {
                 Ok(())
             }
             // The peer's memory went because of a failure that it has announced, and that says more.
-            (Err(Error::Aborted { .. } | Error::Gone { .. }), _) => self.await_failure(from).await,
+            (Err(Error::Cancelled { .. } | Error::Gone { .. }), _) => self.await_failure(from).await,
             (Err(error), _) => self.spread(Err(error)),
         }
     }
@@ -85,7 +85,7 @@ impl Run<'_> {
 
     /// Waits for a failure that is on its way, or for the end of `peer`.
     pub async fn await_failure(&self, peer: usize) -> Result<(), Error> {
-        self.spread(self.arrival(peer, NEVER).await.and(Err(Error::Aborted { rank: peer })))
+        self.spread(self.arrival(peer, NEVER).await.and(Err(Error::Cancelled { rank: peer })))
     }
 
     fn wrong_length(&self, from: usize, sent: usize, expected: usize, kernel: Option<Kernel>) -> Error {

@@ -29,7 +29,7 @@ pub(super) struct Inbox(Matcher<Arrival, Waiter>);
 impl Inbox {
     pub fn arrive(&mut self, tag: u64, mut arrival: Arrival) {
         while let Some((matched, waiter)) = self.0.arrive(tag, arrival.from, arrival) {
-            // An aborted receive takes nothing, even if it has not got round to withdrawing.
+            // A cancelled receive takes nothing, even if it has not got round to withdrawing.
             let Err(error) = waiter.stop.check() else { return drop(waiter.matched.send(Ok(matched))) };
             let _ = waiter.matched.send(Err(error));
             arrival = matched;

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use self::lanes::{Bits, Combine, Number};
 pub(crate) use self::mean::Mean;
-use crate::DType;
+use crate::Dtype;
 
 /// How a reduction combines the ranks' elements.
 ///
@@ -56,20 +56,20 @@ pub(crate) struct Kernel {
 
 impl Kernel {
     /// `None` for a bitwise reduction of floats.
-    pub fn new(dtype: DType, reduction: Reduction) -> Option<Self> {
+    pub fn new(dtype: Dtype, reduction: Reduction) -> Option<Self> {
         match dtype {
-            DType::U8 => integer::<u8, i64>(reduction),
-            DType::U16 => integer::<u16, i64>(reduction),
-            DType::U32 => integer::<u32, i64>(reduction),
-            DType::U64 => integer::<u64, i128>(reduction),
-            DType::I8 => integer::<i8, i64>(reduction),
-            DType::I16 => integer::<i16, i64>(reduction),
-            DType::I32 => integer::<i32, i64>(reduction),
-            DType::I64 => integer::<i64, i128>(reduction),
-            DType::F16 => number::<f16, f32>(reduction),
-            DType::BF16 => number::<bf16, bf16>(reduction),
-            DType::F32 => number::<f32, f32>(reduction),
-            DType::F64 => number::<f64, f64>(reduction),
+            Dtype::U8 => integer::<u8, i64>(reduction),
+            Dtype::U16 => integer::<u16, i64>(reduction),
+            Dtype::U32 => integer::<u32, i64>(reduction),
+            Dtype::U64 => integer::<u64, i128>(reduction),
+            Dtype::I8 => integer::<i8, i64>(reduction),
+            Dtype::I16 => integer::<i16, i64>(reduction),
+            Dtype::I32 => integer::<i32, i64>(reduction),
+            Dtype::I64 => integer::<i64, i128>(reduction),
+            Dtype::F16 => number::<f16, f32>(reduction),
+            Dtype::BF16 => number::<bf16, bf16>(reduction),
+            Dtype::F32 => number::<f32, f32>(reduction),
+            Dtype::F64 => number::<f64, f64>(reduction),
         }
     }
 
@@ -104,7 +104,7 @@ mod tests {
 
     const ARITHMETIC: [Reduction; 4] = [Reduction::Sum, Reduction::Product, Reduction::Min, Reduction::Max];
 
-    fn combined(dtype: DType, reduction: Reduction, a: &[u8], b: &[u8]) -> Vec<u8> {
+    fn combined(dtype: Dtype, reduction: Reduction, a: &[u8], b: &[u8]) -> Vec<u8> {
         let mut into = a.to_vec();
         (Kernel::new(dtype, reduction).unwrap().combine)(&mut into, b);
         into
@@ -113,7 +113,7 @@ mod tests {
     #[test]
     fn any_bits_combine_alike_in_either_order_and_at_any_position() {
         let mut rng = fastrand::Rng::with_seed(7);
-        for dtype in [DType::F16, DType::BF16, DType::F32, DType::F64] {
+        for dtype in [Dtype::F16, Dtype::BF16, Dtype::F32, Dtype::F64] {
             // Few byte values make for many NaNs, infinities and zeros of both signs.
             let mut bytes = || -> Vec<u8> {
                 (0..dtype.size() * 5003).map(|_| [0, 0, 0x80, 0x7f, 0xff, 0x7c, rng.u8(..)][rng.usize(..7)]).collect()
@@ -131,7 +131,7 @@ mod tests {
     #[test]
     fn nan_wins_and_zeros_are_ordered() {
         let of = |reduction, a: f32, b: f32| {
-            f32::from_ne_bytes(combined(DType::F32, reduction, &a.to_ne_bytes(), &b.to_ne_bytes()).try_into().unwrap())
+            f32::from_ne_bytes(combined(Dtype::F32, reduction, &a.to_ne_bytes(), &b.to_ne_bytes()).try_into().unwrap())
         };
         assert!(ARITHMETIC.iter().all(|&reduction| of(reduction, 1.0, f32::NAN).is_nan()));
         assert!(of(Reduction::Min, 0.0, -0.0).is_sign_negative());

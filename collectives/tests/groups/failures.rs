@@ -1,15 +1,15 @@
 //! Collectives that can't succeed fail on every rank, and the group goes on.
 
-use actix_collectives::{Algorithm, Array, DType, Error, Group, Reduction, Work};
+use actix_collectives::{Algorithm, Array, Dtype, Error, Group, Reduction, Work};
 
 use crate::world::{BRIEFLY, LARGE, World, random};
 
-fn array(dtype: DType, count: usize) -> Array {
+fn array(dtype: Dtype, count: usize) -> Array {
     Array::new(random(count * dtype.size(), 1), dtype).unwrap()
 }
 
 fn parts(on: &Group, count: usize) -> Vec<Array> {
-    (0..on.size()).map(|_| array(DType::I32, count)).collect()
+    (0..on.size()).map(|_| array(Dtype::I32, count)).collect()
 }
 
 async fn assert_usable(world: &World) {
@@ -24,21 +24,21 @@ type Call = fn(&Group) -> Work<()>;
 /// No two of these agree.
 const CALLS: [Call; 16] = [
     |on| on.barrier(),
-    |on| on.all_reduce(&array(DType::I32, 8), Reduction::Sum),
-    |on| on.all_reduce(&array(DType::I32, 8), Reduction::Max),
-    |on| on.all_reduce(&array(DType::F32, 8), Reduction::Sum),
-    |on| on.all_reduce(&array(DType::I32, 0), Reduction::Sum),
-    |on| on.with_algorithm(Algorithm::HalvingDoubling).all_reduce(&array(DType::U8, LARGE), Reduction::Sum),
-    |on| on.with_algorithm(Algorithm::Ring).all_reduce(&array(DType::U8, LARGE), Reduction::Sum),
-    |on| on.broadcast(&array(DType::I32, 8), 0),
-    |on| on.with_label("pixels").broadcast(&array(DType::I32, 8), 0),
-    |on| on.broadcast(&array(DType::I32, 8), 1),
-    |on| on.reduce(&array(DType::U8, LARGE), Reduction::Sum, 1),
-    |on| on.all_gather(&array(DType::I32, 8), &parts(on, 8)),
-    |on| on.all_gather(&array(DType::I32, 9), &parts(on, 9)),
-    |on| on.gather(&array(DType::I32, 8), &parts(on, 8), 0),
-    |on| on.scatter(&parts(on, 8), &array(DType::I32, 8), 0),
-    |on| on.reduce_scatter(&parts(on, 8), &array(DType::I32, 8), Reduction::Sum),
+    |on| on.all_reduce(&array(Dtype::I32, 8), Reduction::Sum),
+    |on| on.all_reduce(&array(Dtype::I32, 8), Reduction::Max),
+    |on| on.all_reduce(&array(Dtype::F32, 8), Reduction::Sum),
+    |on| on.all_reduce(&array(Dtype::I32, 0), Reduction::Sum),
+    |on| on.with_algorithm(Algorithm::HalvingDoubling).all_reduce(&array(Dtype::U8, LARGE), Reduction::Sum),
+    |on| on.with_algorithm(Algorithm::Ring).all_reduce(&array(Dtype::U8, LARGE), Reduction::Sum),
+    |on| on.broadcast(&array(Dtype::I32, 8), 0),
+    |on| on.with_label("pixels").broadcast(&array(Dtype::I32, 8), 0),
+    |on| on.broadcast(&array(Dtype::I32, 8), 1),
+    |on| on.reduce(&array(Dtype::U8, LARGE), Reduction::Sum, 1),
+    |on| on.all_gather(&array(Dtype::I32, 8), &parts(on, 8)),
+    |on| on.all_gather(&array(Dtype::I32, 9), &parts(on, 9)),
+    |on| on.gather(&array(Dtype::I32, 8), &parts(on, 8), 0),
+    |on| on.scatter(&parts(on, 8), &array(Dtype::I32, 8), 0),
+    |on| on.reduce_scatter(&parts(on, 8), &array(Dtype::I32, 8), Reduction::Sum),
 ];
 
 #[actix::test]
@@ -64,7 +64,7 @@ async fn one_part_of_the_wrong_length_fails_every_rank_and_is_named() {
     for count in [8, LARGE / 4] {
         let inputs = |on: &Group| {
             let mut inputs = parts(on, count);
-            inputs[1] = array(DType::I32, count + usize::from(on.rank() == 3));
+            inputs[1] = array(Dtype::I32, count + usize::from(on.rank() == 3));
             inputs
         };
         let named = format!("rank 3 sends {} elements where rank 1 expects {count}", count + 1);
@@ -79,11 +79,11 @@ async fn one_part_of_the_wrong_length_fails_every_rank_and_is_named() {
 async fn one_bad_call_fails_every_rank_with_its_reason() {
     let world = World::new(3).await;
     let bad: [(Call, &str); 6] = [
-        (|on| on.broadcast(&array(DType::U8, 1), 3), "no rank 3"),
-        (|on| on.all_reduce(&array(DType::F32, 1), Reduction::BitOr), "BitOr needs integers"),
-        (|on| on.all_gather(&array(DType::I32, 1), &[]), "gave 0 outputs"),
-        (|on| on.all_gather(&array(DType::F32, 1), &parts(on, 1)), "one dtype"),
-        (|on| on.reduce_scatter(&parts(on, 2), &array(DType::I32, 1), Reduction::Sum), "has 2 elements"),
+        (|on| on.broadcast(&array(Dtype::U8, 1), 3), "no rank 3"),
+        (|on| on.all_reduce(&array(Dtype::F32, 1), Reduction::BitOr), "BitOr needs integers"),
+        (|on| on.all_gather(&array(Dtype::I32, 1), &[]), "gave 0 outputs"),
+        (|on| on.all_gather(&array(Dtype::F32, 1), &parts(on, 1)), "one dtype"),
+        (|on| on.reduce_scatter(&parts(on, 2), &array(Dtype::I32, 1), Reduction::Sum), "has 2 elements"),
         (|on| on.refuse("the loader is empty"), "the loader is empty"),
     ];
     for (call, reason) in bad {
@@ -97,17 +97,17 @@ async fn one_bad_call_fails_every_rank_with_its_reason() {
 #[actix::test]
 async fn a_timeout_or_an_abort_fails_that_collective_on_the_late_rank_too() {
     let world = World::new(2).await;
-    let sum = |on: &Group| on.all_reduce(&array(DType::I32, LARGE), Reduction::Sum);
+    let sum = |on: &Group| on.all_reduce(&array(Dtype::I32, LARGE), Reduction::Sum);
     let error = sum(&world.ranks[0].with_timeout(BRIEFLY)).await.unwrap_err();
     assert!(matches!(&error, Error::Timeout { rank: 0, awaited, .. } if *awaited == [1]));
     assert_eq!(sum(&world.ranks[1]).await, Err(error));
 
     // The middle one of three is given up while it waits for its turn.
     let [first, second, third] = [(); 3].map(|()| sum(&world.ranks[0]));
-    second.abort();
-    assert!(matches!(second.await, Err(Error::Aborted { rank: 0, .. })));
+    second.cancel();
+    assert!(matches!(second.await, Err(Error::Cancelled { rank: 0, .. })));
     sum(&world.ranks[1]).await.unwrap();
-    assert!(matches!(sum(&world.ranks[1]).await, Err(Error::Aborted { rank: 0, .. })));
+    assert!(matches!(sum(&world.ranks[1]).await, Err(Error::Cancelled { rank: 0, .. })));
     sum(&world.ranks[1]).await.unwrap();
     assert_eq!((first.await, third.await), (Ok(()), Ok(())));
     assert_usable(&world).await;

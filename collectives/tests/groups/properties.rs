@@ -1,6 +1,6 @@
 //! Seeded random calls of every collective, held against the serial reference.
 
-use actix_collectives::{Algorithm, Array, DType, INLINE_LIMIT, Reduction};
+use actix_collectives::{Algorithm, Array, Dtype, INLINE_LIMIT, Reduction};
 use actix_rdma::{Region, Transport};
 use fastrand::Rng;
 
@@ -19,7 +19,7 @@ struct Guarded {
 const GUARD: &[u8] = b"guard";
 
 impl Guarded {
-    fn new(dtype: DType, initial: Vec<u8>) -> Self {
+    fn new(dtype: Dtype, initial: Vec<u8>) -> Self {
         let whole = Region::from([GUARD, &initial, GUARD].concat());
         let array = Array::new(whole.slice(GUARD.len()..GUARD.len() + initial.len()).unwrap(), dtype).unwrap();
         Self { whole, array, initial }
@@ -41,7 +41,7 @@ fn arrays(row: &[Guarded]) -> Vec<Array> {
 struct Case<'a> {
     world: &'a World,
     rng: Rng,
-    dtype: DType,
+    dtype: Dtype,
     reduction: Reduction,
     root: usize,
     /// The most bytes in one array.
@@ -144,7 +144,7 @@ fn are_copies<'a>(outputs: &[Guarded], inputs: impl IntoIterator<Item = &'a Guar
     outputs.iter().zip(inputs).all(|(output, input)| output.holds(&input.initial) && input.is_unchanged())
 }
 
-async fn check(world: &World, seed: u64, (dtype, reduction): (DType, Reduction), scale: usize) {
+async fn check(world: &World, seed: u64, (dtype, reduction): (Dtype, Reduction), scale: usize) {
     let (mut rng, size) = (Rng::with_seed(seed), world.ranks.len());
     let mut case = Case { world, root: rng.usize(..size), rng, dtype, reduction, scale };
     let what = format!("{reduction} of {dtype} on {size} ranks, seed {seed}, up to {scale} bytes");
@@ -192,8 +192,8 @@ async fn large_collectives_match_the_reference_on_1_to_7_ranks() {
 async fn reductions_of_many_chunks_match_the_reference() {
     for transport in [Transport::Shm, Transport::Tcp] {
         let world = World::of(2, builder(transport)).await;
-        check(&world, 1, (DType::I64, Reduction::Sum), 12 << 20).await;
-        check(&world, 2, (DType::F16, Reduction::Average), 2 << 20).await;
+        check(&world, 1, (Dtype::I64, Reduction::Sum), 12 << 20).await;
+        check(&world, 2, (Dtype::F16, Reduction::Average), 2 << 20).await;
     }
 }
 
@@ -216,7 +216,7 @@ async fn collectives_work_on_ipv6_loopback() {
 async fn inputs_may_be_their_outputs() {
     let (world, part) = (World::new(3).await, 100_000);
     let mut rng = Rng::with_seed(5);
-    let data = [(); 3].map(|()| Guarded::new(DType::U8, elements(&mut rng, DType::U8, 3 * part)));
+    let data = [(); 3].map(|()| Guarded::new(Dtype::U8, elements(&mut rng, Dtype::U8, 3 * part)));
     let parts = |rank: usize| [0, 1, 2].map(|at| data[rank].array.slice(at * part..(at + 1) * part).unwrap());
     world.all(|on| on.all_to_all(&parts(on.rank()), &parts(on.rank()))).await;
     let sent = |to: usize| data.each_ref().map(|from| &from.initial[to * part..(to + 1) * part]);
@@ -225,12 +225,12 @@ async fn inputs_may_be_their_outputs() {
     world.all(|on| on.reduce_scatter(&parts(on.rank()), &parts(on.rank())[0], Reduction::Sum)).await;
     for rank in 0..3 {
         let inputs = [0, 1, 2].map(|from| sent(from)[rank]);
-        assert!(parts(rank)[0].to_vec::<u8>().unwrap() == reference::reduce(DType::U8, Reduction::Sum, &inputs));
+        assert!(parts(rank)[0].to_vec::<u8>().unwrap() == reference::reduce(Dtype::U8, Reduction::Sum, &inputs));
     }
 }
 
 /// Sums random values of all magnitudes, and gives the inputs and the result that all ranks must share.
-async fn inexact_sum(world: &World, dtype: DType, count: usize, algorithm: Algorithm) -> (Vec<Vec<u8>>, Vec<u8>) {
+async fn inexact_sum(world: &World, dtype: Dtype, count: usize, algorithm: Algorithm) -> (Vec<Vec<u8>>, Vec<u8>) {
     let finite = |rank: usize| {
         let mut bytes = random_bytes(count * dtype.size(), rank as u64);
         bytes.chunks_exact_mut(dtype.size()).for_each(|element| element[dtype.size() - 1] &= 0xbf);
@@ -258,7 +258,7 @@ async fn sums_that_round_have_the_same_bits_on_all_ranks() {
 #[actix::test]
 async fn sums_of_24m_halves_are_correctly_rounded_and_the_same_on_all_ranks() {
     let (two, three) = (World::new(2).await, World::new(3).await);
-    for dtype in [DType::F16, DType::BF16] {
+    for dtype in [Dtype::F16, Dtype::BF16] {
         let (inputs, sum) = inexact_sum(&two, dtype, 24_000_000, Algorithm::Auto).await;
         // No neighbour of a correctly rounded sum is nearer, and one as near is odd.
         let value = |bits: u16| reference::float(dtype, &bits.to_le_bytes());

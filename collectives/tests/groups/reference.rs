@@ -1,49 +1,49 @@
 //! Reductions done serially, an element at a time, in `i128` and `f64`.
 
-use actix_collectives::{DType, Reduction, bf16, f16};
+use actix_collectives::{Dtype, Reduction, bf16, f16};
 use fastrand::Rng;
 
-pub const INTEGERS: [DType; 8] =
-    [DType::U8, DType::U16, DType::U32, DType::U64, DType::I8, DType::I16, DType::I32, DType::I64];
-pub const FLOATS: [DType; 4] = [DType::F16, DType::BF16, DType::F32, DType::F64];
+pub const INTEGERS: [Dtype; 8] =
+    [Dtype::U8, Dtype::U16, Dtype::U32, Dtype::U64, Dtype::I8, Dtype::I16, Dtype::I32, Dtype::I64];
+pub const FLOATS: [Dtype; 4] = [Dtype::F16, Dtype::BF16, Dtype::F32, Dtype::F64];
 const REDUCTIONS: [Reduction; 8] = {
     use Reduction::*;
     [Sum, Product, Min, Max, Average, BitAnd, BitOr, BitXor]
 };
 
 /// Every dtype with every reduction that it has.
-pub fn kernels() -> Vec<(DType, Reduction)> {
+pub fn kernels() -> Vec<(Dtype, Reduction)> {
     let integers = INTEGERS.iter().flat_map(|dtype| REDUCTIONS.map(|reduction| (*dtype, reduction)));
     integers
         .chain(FLOATS.iter().flat_map(|dtype| REDUCTIONS[..5].iter().map(|reduction| (*dtype, *reduction))))
         .collect()
 }
 
-pub fn push_float(bytes: &mut Vec<u8>, dtype: DType, value: f64) {
+pub fn push_float(bytes: &mut Vec<u8>, dtype: Dtype, value: f64) {
     match dtype {
-        DType::F16 => bytes.extend(f16::from_f64(value).to_le_bytes()),
-        DType::BF16 => bytes.extend(bf16::from_f64(value).to_le_bytes()),
-        DType::F32 => bytes.extend((value as f32).to_le_bytes()),
+        Dtype::F16 => bytes.extend(f16::from_f64(value).to_le_bytes()),
+        Dtype::BF16 => bytes.extend(bf16::from_f64(value).to_le_bytes()),
+        Dtype::F32 => bytes.extend((value as f32).to_le_bytes()),
         _ => bytes.extend(value.to_le_bytes()),
     }
 }
 
-pub fn float(dtype: DType, bytes: &[u8]) -> f64 {
+pub fn float(dtype: Dtype, bytes: &[u8]) -> f64 {
     match dtype {
-        DType::F16 => f16::from_le_bytes(bytes.try_into().unwrap()).to_f64(),
-        DType::BF16 => bf16::from_le_bytes(bytes.try_into().unwrap()).to_f64(),
-        DType::F32 => f32::from_le_bytes(bytes.try_into().unwrap()).into(),
+        Dtype::F16 => f16::from_le_bytes(bytes.try_into().unwrap()).to_f64(),
+        Dtype::BF16 => bf16::from_le_bytes(bytes.try_into().unwrap()).to_f64(),
+        Dtype::F32 => f32::from_le_bytes(bytes.try_into().unwrap()).into(),
         _ => f64::from_le_bytes(bytes.try_into().unwrap()),
     }
 }
 
-fn integer(dtype: DType, bytes: &[u8]) -> i128 {
+fn integer(dtype: Dtype, bytes: &[u8]) -> i128 {
     let is_negative = INTEGERS[4..].contains(&dtype) && bytes[bytes.len() - 1] >= 0x80;
     bytes.iter().rev().fold(-i128::from(is_negative), |value, byte| value << 8 | i128::from(*byte))
 }
 
 /// Any integers, or floats of which seven have an exact sum and product in any order.
-pub fn elements(rng: &mut Rng, dtype: DType, count: usize) -> Vec<u8> {
+pub fn elements(rng: &mut Rng, dtype: Dtype, count: usize) -> Vec<u8> {
     if INTEGERS.contains(&dtype) {
         return crate::world::random_bytes(count * dtype.size(), rng.u64(..));
     }
@@ -52,7 +52,7 @@ pub fn elements(rng: &mut Rng, dtype: DType, count: usize) -> Vec<u8> {
     bytes
 }
 
-pub fn reduce(dtype: DType, reduction: Reduction, inputs: &[&[u8]]) -> Vec<u8> {
+pub fn reduce(dtype: Dtype, reduction: Reduction, inputs: &[&[u8]]) -> Vec<u8> {
     let (mut output, size) = (Vec::new(), dtype.size());
     let divisor = if reduction == Reduction::Average { inputs.len() } else { 1 };
     for at in (0..inputs[0].len()).step_by(size) {

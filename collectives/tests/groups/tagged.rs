@@ -109,13 +109,13 @@ async fn a_polled_receive_completes_and_a_cancelled_one_takes_nothing() {
         polled.wait().unwrap();
         assert_holds(&first, len, 1);
 
-        let (aborted, dropped) = (world.ranks[1].recv(0, 2, &second), world.ranks[1].recv(0, 2, &second));
-        aborted.abort();
+        let (cancelled, dropped) = (world.ranks[1].recv(0, 2, &second), world.ranks[1].recv(0, 2, &second));
+        cancelled.cancel();
         drop(dropped);
         let send = world.ranks[0].send(1, 2, random(len, 2));
         world.ranks[1].recv(0, 2, &third).await.unwrap();
         send.await.unwrap();
-        assert!(matches!(aborted.await, Err(Error::Aborted { rank: 1, .. })));
+        assert!(matches!(cancelled.await, Err(Error::Cancelled { rank: 1, .. })));
         assert_holds(&second, len, 0);
         assert_holds(&third, len, 2);
     }
@@ -175,7 +175,7 @@ async fn a_receive_that_has_matched_outlasts_its_deadline_and_an_abort() {
     // The message is ahead of the barrier's, so it waits at rank 1 by now.
     world.all(|on| on.barrier()).await;
     let receive = world.ranks[1].with_timeout(std::time::Duration::ZERO).recv(0, 0, &room);
-    receive.abort();
+    receive.cancel();
     assert_eq!(receive.await.unwrap().len, LARGE);
     send.await.unwrap();
     assert_holds(&room, LARGE, 1);

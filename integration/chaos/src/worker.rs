@@ -131,7 +131,7 @@ impl Shared {
                 let next_seed = seed + weights.version() + 1;
                 let next = weights.update().await;
                 fill(next.region(), next_seed);
-                next.commit();
+                next.commit()?;
             }
         }
         Ok(())

@@ -18,14 +18,14 @@ async fn the_manager_takes_messages() {
     assert_eq!((&buffer[..], done.transport()), (&random(1000, 1)[..], Transport::Tcp));
 
     let region = Region::from(random(1000, 3));
-    let mine = manager.send(Expose::Writable(region.clone())).await.unwrap().unwrap();
+    let mine = manager.send(Expose::writable(region.clone())).await.unwrap().unwrap();
     let (buffer, _) = manager.send(Write::new(mine.clone(), buffer)).await.unwrap().unwrap();
     assert_eq!(region.to_vec().unwrap(), random(1000, 1));
 
-    manager.send(Release(mine.clone())).await.unwrap().unwrap();
+    manager.send(Release::new(mine.clone())).await.unwrap().unwrap();
     let failed = manager.send(Write::new(mine, buffer)).await.unwrap().unwrap_err();
     assert_eq!((failed.error.kind(), &failed.memory[..]), (&ErrorKind::Revoked, &random(1000, 1)[..]));
-    assert_eq!(manager.send(Release(remote)).await.unwrap().unwrap_err().kind(), &ErrorKind::NotOwner);
+    assert_eq!(manager.send(Release::new(remote)).await.unwrap().unwrap_err().kind(), &ErrorKind::NotOwner);
 }
 
 #[actix::test]
@@ -116,7 +116,7 @@ async fn atomics_are_atomic_among_all_paths() {
         for misplaced in [word.slice(1..).unwrap(), word.slice(..7).unwrap()] {
             for user in &users {
                 let refused = user.send(Increment { word: misplaced.clone(), times: 1 }).await.unwrap().unwrap_err();
-                assert!(matches!(refused.kind(), ErrorKind::Range(_)), "{refused}");
+                assert!(matches!(refused.kind(), ErrorKind::Invalid(_)), "{refused}");
             }
         }
     }

@@ -137,6 +137,23 @@ impl Ended {
 ///
 /// Messages from one proc to one actor are handled at most once, in the order of the calls that sent them, through
 /// whichever address and method.
+///
+/// ```
+/// # use actix::prelude::*;
+/// # use actix_mesh::*;
+/// # #[derive(Message, serde::Serialize, serde::Deserialize)] #[rtype(result = "usize")] struct Rank;
+/// # struct Worker(usize);
+/// # impl Actor for Worker { type Context = Context<Self>; }
+/// # impl Handler<Rank> for Worker { type Result = usize; fn handle(&mut self, _: Rank, _: &mut Context<Self>) -> usize { self.0 } }
+/// # remote!(Worker: Rank);
+/// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
+/// # let proc = Proc::builder().start().await?;
+/// let worker: RemoteAddr<Worker> = proc.export("worker", Worker(7).start())?;
+/// assert_eq!(worker.send(Rank).await?, 7);
+/// assert_eq!(worker.stop().await, Cause::Stopped);
+/// assert!(worker.send(Rank).await.unwrap_err().is_undelivered());
+/// # Ok(()) }
+/// ```
 pub struct RemoteAddr<A> {
     pub(crate) target: Arc<Target>,
     actor: PhantomData<fn() -> A>,

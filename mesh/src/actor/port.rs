@@ -33,6 +33,38 @@ const ITEM: &str = "$item";
 const END: &str = "$end";
 
 /// The sending end of [`RemoteAddr::stream`]. It travels in one message, and can't be passed on to a third proc.
+///
+/// ```
+/// # use actix::prelude::*;
+/// # use actix_mesh::{Port, Proc, remote};
+/// use futures_util::TryStreamExt;
+///
+/// #[derive(Message, serde::Serialize, serde::Deserialize)]
+/// #[rtype(result = "()")]
+/// struct CountTo(u32, Port<u32>);
+///
+/// # struct Counter;
+/// # impl Actor for Counter { type Context = Context<Self>; }
+/// # remote!(Counter: CountTo);
+/// impl Handler<CountTo> for Counter {
+///     type Result = ResponseFuture<()>;
+///     fn handle(&mut self, CountTo(last, port): CountTo, _: &mut Context<Self>) -> Self::Result {
+///         Box::pin(async move {
+///             for number in 1..=last {
+///                 let Ok(()) = port.send(number).await else { return };
+///             }
+///             port.close();
+///         })
+///     }
+/// }
+///
+/// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
+/// # let proc = Proc::builder().start().await?;
+/// let counter = proc.export("counter", Counter.start())?;
+/// let numbers: Vec<u32> = counter.stream(|port| CountTo(3, port)).try_collect().await?;
+/// assert_eq!(numbers, [1, 2, 3]);
+/// # Ok(()) }
+/// ```
 pub struct Port<T> {
     target: Arc<Target>,
     /// False once it has been closed, or serialized: then the copy is the one that ends the stream.

@@ -16,7 +16,7 @@ impl<M> RemoteMessage for M where
 {
 }
 
-/// An actor that other procs can reach. Implement it with [`remote!`](crate::remote).
+/// An actor that other procs can reach. Implement it only with [`remote!`](crate::remote).
 #[diagnostic::on_unimplemented(note = "declare its messages: `remote!({Self}: FirstMessage, SecondMessage);`")]
 pub trait RemoteActor: Actor<Context = Context<Self>> + Handler<Attach<Self>> {
     #[doc(hidden)]
@@ -26,7 +26,7 @@ pub trait RemoteActor: Actor<Context = Context<Self>> + Handler<Attach<Self>> {
     fn routes() -> Routes<Self>;
 }
 
-/// Says that an actor takes `M` from other procs. Implement it with [`remote!`](crate::remote).
+/// Says that an actor takes `M` from other procs. Implement it only with [`remote!`](crate::remote).
 #[diagnostic::on_unimplemented(note = "add `{M}` to `remote!({Self}: ...)`")]
 pub trait Accepts<M: RemoteMessage>: RemoteActor + Handler<M> {
     #[doc(hidden)]

@@ -7,32 +7,21 @@ use futures_util::FutureExt;
 use tokio::sync::oneshot;
 
 use super::{RemoteActor, binding::Binding, panic, pump::Pump};
-use crate::{BoxError, Cause, Error, node::Node};
+use crate::{BoxError, Cause, Error, node::Node, threads::Threads};
 
 /// Starts a thread with an actix system, and runs what `main` returns on it.
 pub(super) fn spawn_system<F: Future<Output = ()>>(
     name: &str,
     main: impl FnOnce() -> F + Send + 'static,
 ) -> Result<(), Error> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let runtime = parking_lot::Mutex::new(Background(Some(runtime.map_err(Error::io("start an actor's runtime"))?)));
+    let runtime = Threads::start(&mut tokio::runtime::Builder::new_current_thread());
+    let runtime = parking_lot::Mutex::new(runtime.map_err(Error::io("start an actor's runtime"))?);
     let run = move || {
-        let system = System::with_tokio_rt(|| runtime.lock().0.take().expect("actix asks once"));
+        let system = System::with_tokio_rt(|| runtime.lock().take().expect("actix asks once"));
         system.block_on(async { main().await });
     };
     let thread = std::thread::Builder::new().name(name.replace('\0', ""));
     thread.spawn(run).map(drop).map_err(Error::io("start an actor's thread"))
-}
-
-/// A runtime that can be dropped inside another, as it is if its thread can't start.
-struct Background(Option<tokio::runtime::Runtime>);
-
-impl Drop for Background {
-    fn drop(&mut self) {
-        if let Some(runtime) = self.0.take() {
-            runtime.shutdown_background();
-        }
-    }
 }
 
 /// Returns once `create` has built the actor. Mail sent before that waits for it.

@@ -20,6 +20,23 @@ use crate::{Accepts, Cause, RemoteAddr, RemoteMessage, Request, SendError, Shape
 /// Actors of one type, laid out in a shape. It derefs to their addresses, and can be sent in messages.
 ///
 /// A cast is serialized once, and keeps its order with direct sends to the same actors.
+///
+/// ```
+/// # use actix::prelude::*;
+/// # use actix_mesh::*;
+/// # #[derive(Message, serde::Serialize, serde::Deserialize)] #[rtype(result = "usize")] struct Rank;
+/// # struct Worker(usize);
+/// # impl Actor for Worker { type Context = Context<Self>; }
+/// # impl Handler<Rank> for Worker { type Result = usize; fn handle(&mut self, _: Rank, _: &mut Context<Self>) -> usize { self.0 } }
+/// # remote!(Worker: Rank);
+/// # impl Spawnable for Worker { type Args = (); async fn build(_: (), place: Place) -> Result<Self, BoxError> { Ok(Self(place.point().rank())) } }
+/// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
+/// # let proc = Proc::builder().actor::<Worker>().start().await?;
+/// let workers = proc.spawn([("hosts", 2), ("gpus", 2)]).await?.spawn::<Worker>("worker", &()).await?;
+/// let ranks = workers.slice("gpus", 0)?.call(&Rank).await.transpose()?;
+/// assert_eq!(ranks.values(), [0, 2]);
+/// # Ok(()) }
+/// ```
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "")]
 pub struct ActorMesh<A>(ValueMesh<RemoteAddr<A>>);
@@ -83,8 +100,8 @@ impl<A> ActorMesh<A> {
     }
 
     /// Stops every actor after this proc's earlier messages to it, and tells how each ended.
-    pub async fn stop(&self) -> Vec<Cause> {
-        join_all(self.values().iter().map(RemoteAddr::stop)).await
+    pub async fn stop(&self) -> ValueMesh<Cause> {
+        self.0.with_values(join_all(self.values().iter().map(RemoteAddr::stop)).await)
     }
 }
 

@@ -11,6 +11,8 @@ use super::Point;
 use crate::{ActorId, BoxError, Error, Proc, ProcId, RemoteActor, RemoteAddr, actor::start_on_thread, codec};
 
 /// An actor that can be started on other procs. List it with [`ProcBuilder::actor`](crate::ProcBuilder::actor).
+///
+/// The [crate's front page](crate) has an example.
 pub trait Spawnable: RemoteActor {
     /// What it is built from.
     type Args: Serialize + DeserializeOwned;

@@ -18,6 +18,25 @@ use crate::{
 };
 
 /// Procs laid out in a shape. It derefs to their ids, and can be sent in messages. Dropping it stops nothing.
+///
+/// ```
+/// # use actix::prelude::*;
+/// # use actix_mesh::*;
+/// # #[derive(Message, serde::Serialize, serde::Deserialize)] #[rtype(result = "usize")] struct Rank;
+/// # struct Worker(usize);
+/// # impl Actor for Worker { type Context = Context<Self>; }
+/// # impl Handler<Rank> for Worker { type Result = usize; fn handle(&mut self, _: Rank, _: &mut Context<Self>) -> usize { self.0 } }
+/// # remote!(Worker: Rank);
+/// # impl Spawnable for Worker { type Args = (); async fn build(_: (), place: Place) -> Result<Self, BoxError> { Ok(Self(place.point().rank())) } }
+/// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
+/// let proc = Proc::builder().actor::<Worker>().start().await?;
+/// let procs = proc.spawn([("gpus", 2)]).await?;
+/// procs.spawn::<Worker>("worker", &()).await?;
+/// let workers = procs.slice("gpus", 1)?.actors::<Worker>("worker");
+/// assert_eq!(workers.one()?.send(Rank).await?, 1);
+/// assert_eq!(procs.stop().await.values(), [Cause::ShutDown, Cause::ShutDown]);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct ProcMesh {
     node: Arc<Node>,
@@ -57,12 +76,13 @@ impl ProcMesh {
     }
 
     /// Shuts the procs down once they have handled what was sent to them, and tells how each ended.
-    pub async fn stop(&self) -> Vec<Cause> {
+    pub async fn stop(&self) -> ValueMesh<Cause> {
         if self.node.birthplace.is_forked() {
-            return vec![Cause::Forked; self.values().len()];
+            return self.procs.clone().map(|_| Cause::Forked);
         }
         let (node, procs) = (self.node.clone(), self.values().to_vec());
-        self.node.run(async move { join_all(procs.into_iter().map(|proc| stop_proc(&node, proc))).await }).await
+        let stops = async move { join_all(procs.into_iter().map(|proc| stop_proc(&node, proc))).await };
+        self.procs.with_values(self.node.run(stops).await)
     }
 }
 

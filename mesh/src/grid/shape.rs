@@ -11,6 +11,12 @@ use serde::{Deserialize, Serialize};
 use crate::{ShapeError, limits::MAX_RANKS};
 
 /// Named dimensions with sizes, such as `hosts=2, gpus=4`. Ranks count through them with the last changing fastest.
+///
+/// ```
+/// let shape = actix_mesh::Shape::new([("hosts", 2), ("gpus", 4)])?;
+/// assert_eq!((shape.size(), shape.point(5)?.to_string()), (8, "hosts=1, gpus=1".into()));
+/// # Ok::<(), actix_mesh::ShapeError>(())
+/// ```
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "Vec<(String, usize)>")]
 pub struct Shape(Arc<[(String, usize)]>);
@@ -41,19 +47,19 @@ impl Shape {
     }
 
     /// The number of ranks.
-    pub fn ranks(&self) -> usize {
+    pub fn size(&self) -> usize {
         self.dimensions().map(|(_, size)| size).product()
     }
 
     /// Every point, in rank order.
     pub fn points(&self) -> impl ExactSizeIterator<Item = Point> + use<> {
         let shape = self.clone();
-        (0..self.ranks()).map(move |rank| Point { shape: shape.clone(), rank })
+        (0..self.size()).map(move |rank| Point { shape: shape.clone(), rank })
     }
 
     /// The point of a rank.
     pub fn point(&self, rank: usize) -> Result<Point, ShapeError> {
-        match rank < self.ranks() {
+        match rank < self.size() {
             true => Ok(Point { shape: self.clone(), rank }),
             false => Err(ShapeError(format!("there is no rank {rank} in a mesh of {self}"))),
         }
@@ -94,7 +100,7 @@ impl Shape {
         let shape = Self::new(
             self.dimensions().map(|(known, size)| (known, if known == name { indices.len() } else { size })),
         )?;
-        let outer = (0..self.ranks()).step_by(size * stride);
+        let outer = (0..self.size()).step_by(size * stride);
         let starts = outer.flat_map(|base| indices.iter().map(move |index| base + index * stride));
         Ok((shape, starts.flat_map(|start| start..start + stride).collect()))
     }
@@ -167,13 +173,20 @@ impl fmt::Debug for Point {
 }
 
 /// What to keep of a dimension: an index, a range, or a list of indices.
-pub trait Selection {
+pub trait Selection: sealed::Sealed {
     /// The indices to keep, in order, of a dimension of this size.
+    #[doc(hidden)]
     fn indices(self, size: usize) -> impl Iterator<Item = usize>;
+}
+
+mod sealed {
+    pub trait Sealed {}
 }
 
 macro_rules! selections {
     ($($type:ty: |$this:pat_param, $size:pat_param| $indices:expr;)*) => {$(
+        impl sealed::Sealed for $type {}
+
         impl Selection for $type {
             fn indices(self, $size: usize) -> impl Iterator<Item = usize> {
                 let $this = self;

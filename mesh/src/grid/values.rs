@@ -6,6 +6,14 @@ use super::{Point, Selection, Shape};
 use crate::ShapeError;
 
 /// One value for each point of a shape, such as the replies to a cast.
+///
+/// ```
+/// # use actix_mesh::{Shape, ValueMesh};
+/// let losses = ValueMesh::new(Shape::new([("hosts", 2), ("gpus", 2)])?, vec![0.1, 0.2, 0.3, 0.4])?;
+/// assert_eq!(losses.item(&[("hosts", 1), ("gpus", 0)])?, &0.3);
+/// assert_eq!(losses.slice("gpus", 1)?.values(), [0.2, 0.4]);
+/// # Ok::<(), actix_mesh::ShapeError>(())
+/// ```
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct ValueMesh<T> {
     shape: Shape,
@@ -15,7 +23,7 @@ pub struct ValueMesh<T> {
 impl<T> ValueMesh<T> {
     /// `values` are in rank order, one for each rank.
     pub fn new(shape: Shape, values: Vec<T>) -> Result<Self, ShapeError> {
-        match values.len() == shape.ranks() {
+        match values.len() == shape.size() {
             true => Ok(Self { shape, values }),
             false => Err(ShapeError(format!("{} values don't fill a mesh of {shape}", values.len()))),
         }
@@ -58,6 +66,11 @@ impl<T> ValueMesh<T> {
     {
         let (shape, ranks) = self.shape.slice(dimension, selection)?;
         Ok(Self { shape, values: ranks.into_iter().map(|rank| self.values[rank].clone()).collect() })
+    }
+
+    /// The same shape with other values, one for each of these.
+    pub(super) fn with_values<U>(&self, values: Vec<U>) -> ValueMesh<U> {
+        ValueMesh::new(self.shape.clone(), values).expect("one for each rank")
     }
 
     pub(super) fn replace(&mut self, rank: usize, value: T) -> Result<(), ShapeError> {

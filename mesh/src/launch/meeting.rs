@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     time::{Duration, Instant},
 };
 
@@ -60,17 +60,14 @@ async fn resolve(endpoint: Endpoint, patience: Duration) -> Result<SocketAddr, E
     let (found, resolved) = tokio::sync::oneshot::channel();
     let (address, deadline) = (endpoint.to_string(), Instant::now() + patience);
     let look = move || loop {
-        match (endpoint.host.as_str(), endpoint.port.unwrap_or(0)).to_socket_addrs() {
+        match endpoint.resolve() {
             Err(_) if Instant::now() < deadline && !found.is_closed() => std::thread::sleep(5 * RETRY_PAUSE),
-            result => return drop(found.send(result.map(|all| all.min_by_key(SocketAddr::is_ipv6)))),
+            result => return drop(found.send(result)),
         }
     };
     std::thread::Builder::new().spawn(look).map_err(Error::io("start a thread"))?;
-    match resolved.await {
-        Ok(Ok(Some(address))) => Ok(address),
-        Ok(Err(error)) => Err(JoinError::NoRankZero { address, reason: error.to_string() }.into()),
-        _ => Err(JoinError::NoRankZero { address, reason: "the name has no address".into() }.into()),
-    }
+    let resolved = resolved.await.map_err(std::io::Error::other).flatten();
+    resolved.map_err(|error| JoinError::NoRankZero { address, reason: error.to_string() }.into())
 }
 
 pub(crate) async fn meet(proc: &Proc, launcher: &Launcher, meeting: Meeting) -> Result<ProcMesh, Error> {

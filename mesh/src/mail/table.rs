@@ -48,7 +48,7 @@ impl Mailboxes {
             }
             _ => "a name takes 1 to 1024 bytes",
         };
-        Err(Error::Name { name: name.to_owned(), reason })
+        Err(Error::Name { name: name.to_owned(), reason: reason.to_owned() })
     }
 
     /// A number for a name that has never been used here.

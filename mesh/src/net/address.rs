@@ -2,7 +2,7 @@
 
 use std::{
     fmt, io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket},
 };
 
 use crate::settings::SettingError;
@@ -36,9 +36,9 @@ impl Endpoint {
         (is_name || host.parse::<IpAddr>().is_ok()).then(|| Self { host: host.to_owned(), port })
     }
 
-    /// IPv4 comes first, so that all procs pick alike where a name has both kinds.
-    pub async fn resolve(&self) -> io::Result<SocketAddr> {
-        let found = tokio::net::lookup_host((self.host.as_str(), self.port.unwrap_or(0))).await?;
+    /// Asks the resolver, which may block. IPv4 comes first, so that all procs pick alike where a name has both kinds.
+    pub fn resolve(&self) -> io::Result<SocketAddr> {
+        let found = (self.host.as_str(), self.port.unwrap_or(0)).to_socket_addrs()?;
         found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| io::Error::other("the name has no address"))
     }
 }

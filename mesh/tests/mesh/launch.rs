@@ -9,7 +9,7 @@ use crate::probe::*;
 async fn be_a_rank() {
     match Proc::builder().actor::<Probe>().join().await {
         Ok((proc, world)) => {
-            println!("outcome {} rank {:?} device {:?}", world.shape(), world.own_rank(), proc.device());
+            println!("outcome {} rank {:?} device {:?}", world.shape(), world.own_rank(), proc.gpu());
             if world.own_rank() == Some(0) {
                 let probes = world.spawn::<Probe>("probe", &None).await.unwrap();
                 assert!(probes.call(&Take()).await.transpose().is_ok());

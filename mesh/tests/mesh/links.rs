@@ -131,14 +131,15 @@ async fn strangers_are_told_why() {
 
     let later_release = [&b"actxmesh\x02\0\0"[..], &random(32)].concat();
     for (greeting, expected) in
-        [(later_release, Rejection::Version { ours: 1, theirs: 2 }), (b"SSH-2.0-x\r\n".into(), Rejection::NotAProc)]
+        [(later_release, "Version { ours: 1, theirs: 2 }"), (b"SSH-2.0-x\r\n".into(), "NotAProc")]
     {
         let other = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let greet = async {
             let (mut socket, _) = other.accept().await.unwrap();
             socket.write_all(&greeting).await.map(|()| socket)
         };
-        assert_eq!(tokio::join!(rejection(&server, other.local_addr().unwrap()), greet).0, expected);
+        let (reason, _) = tokio::join!(rejection(&server, other.local_addr().unwrap()), greet);
+        assert_eq!(format!("{reason:?}"), expected);
     }
 }
 

@@ -29,7 +29,7 @@ async fn actors_know_their_place_and_slices_travel() {
     let streamed: Vec<_> = probes.call(&Take()).stream().map(|(_, seen)| seen.unwrap().len()).collect().await;
     assert_eq!((streamed.len(), streamed.iter().sum()), (6, 1));
 
-    assert_eq!(procs.stop().await, vec![Cause::ShutDown; 6]);
+    assert_eq!(procs.stop().await.values(), vec![Cause::ShutDown; 6]);
     assert!(places.values().iter().all(|(.., process)| has_ended(*process)));
     assert_eq!(proc.stats().links, 0);
 }
@@ -73,7 +73,7 @@ async fn a_failed_spawn_says_why_and_leaves_nothing() {
     let procs = proc.spawn([("procs", 2)]).await.unwrap();
     let error = procs.spawn::<Probe>("probe", &Some(1)).await.unwrap_err();
     assert!(
-        matches!(&error, Error::Actor { actor, reason } if actor.proc() == procs.values()[1] && reason == "out of cheese")
+        matches!(&error, Error::Actor { actor, reason, .. } if actor.proc() == procs.values()[1] && reason == "out of cheese")
     );
     procs.spawn::<Probe>("probe", &None).await.unwrap();
     assert!(matches!(proc.spawn([("procs", 0)]).await, Err(Error::Shape(_))));

@@ -95,7 +95,7 @@ messages! {
     };
     Locate() -> (Point, Option<u32>, u32) = |this, _| {
         let place = this.place.as_ref().unwrap();
-        Response::reply((place.point().clone(), place.proc().device(), std::process::id()))
+        Response::reply((place.point().clone(), place.proc().gpu(), std::process::id()))
     };
     Links() -> usize = |this, _| Response::reply(this.place.as_ref().unwrap().proc().stats().links);
     Relay(others: ActorMesh<Probe>, number: u64) -> bool = |_, _| {

@@ -1,7 +1,8 @@
 """Values by key. Each call starts at once and gives a future. With no `timeout` it gives up after five minutes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from .. import _context, _native
 from .._meshes import ProcMesh
@@ -12,7 +13,8 @@ _TREE = "\0tree"
 """The member of a state dict that has its nesting."""
 
 
-class VolumeUsage(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class VolumeUsage:
     proc: str
     used: int
     limit: int
@@ -50,7 +52,8 @@ def add_volumes(mesh: ProcMesh | None = None, *, memory_limit: int | str | None 
 
 def volumes() -> Future[list[VolumeUsage]]:
     """The running volumes, with the bytes that each holds and may hold."""
-    return client().volumes()._then(lambda rows: [VolumeUsage(*row) for row in rows])
+    listing = client().volumes()
+    return listing._then(lambda rows: [VolumeUsage(proc=proc, used=used, limit=limit) for proc, used, limit in rows])
 
 
 def shutdown() -> Future[None]:

@@ -1,7 +1,8 @@
 """Weight sync: whole versions, from a trainer's tensors into generators' own."""
 
 import sys
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from .. import _native
 from .._native import Future
@@ -130,7 +131,8 @@ def publisher(
     return starting._then(lambda native: Publisher(native, held, snapshots is None and cast is None and not deltas))
 
 
-class Pulled(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Pulled:
     """How a pull went."""
 
     version: int
@@ -164,9 +166,9 @@ class Subscriber:
         """Waits for a later version than the last that it pulled, and takes the latest."""
         return self._pull(True, None, timeout)
 
-    def wait_next(self, *, timeout: float | None = None) -> Future[int]:
+    def next_available(self, *, timeout: float | None = None) -> Future[int]:
         """Waits for such a version and gives its number, but leaves the weights to be used meanwhile."""
-        return self._native.wait_next(timeout)
+        return self._native.next_available(timeout)
 
     @property
     def version(self) -> int | None:

@@ -143,7 +143,8 @@ impl Local {
             Some(region) => region,
             // SAFETY: the object has said that these bytes are its elements', and lends them until the keep-alive is
             // dropped. `Py` may be dropped on any thread. Python memory is never behind a Rust reference. The stream
-            // is the default one or torch's, which lasts as long as the process.
+            // is the default one or torch's, which lasts as long as the process; the manual asks that an external one
+            // outlive the memory's use here.
             #[allow(unsafe_code)]
             None => unsafe {
                 let span = match on_gpu {

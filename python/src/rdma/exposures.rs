@@ -151,7 +151,8 @@ impl Update {
         // If it was dropped meanwhile, there is nothing to commit.
         if let (true, Ok(region)) = (kind.is_none(), self.0.with(|exposure| exposure.region().clone())) {
             committed = kind.py().detach(|| region.synchronize());
-            let _dropped_meanwhile = committed.is_ok().then(|| self.0.with(Exposure::commit_update));
+            // The wait above was made without the GIL, so this one is short.
+            committed = committed.and_then(|()| self.0.with(Exposure::commit_update).unwrap_or(Ok(0)).map(drop));
         }
         self.0.is_updating.store(false, SeqCst);
         committed.or_raise(kind.py())

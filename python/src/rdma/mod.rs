@@ -9,7 +9,6 @@ use actix_rdma::{BatchFailed, Error, ErrorKind, Failed, Rdma, RdmaClient, Region
 use pyo3::{
     exceptions::{PyMemoryError, PyValueError},
     prelude::*,
-    types::PyDict,
 };
 
 use crate::{
@@ -31,7 +30,7 @@ impl Raise for Error {
     fn raise(self, py: Python<'_>) -> PyErr {
         let class = match self.kind() {
             ErrorKind::NotRunning(Cause::Forked) => return forked(py),
-            ErrorKind::Range(_) => return PyValueError::new_err(self.to_string()),
+            ErrorKind::Range(_) | ErrorKind::Invalid(_) => return PyValueError::new_err(self.to_string()),
             ErrorKind::Exhausted(_) => return PyMemoryError::new_err(self.to_string()),
             ErrorKind::Revoked => "RevokedError",
             ErrorKind::Stale => "StaleError",
@@ -77,12 +76,7 @@ fn transports(py: Python<'_>) -> PyResult<Vec<&'static str>> {
 
 #[pyfunction]
 fn rdma_stats(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
-    let (stats, by_name) = (client(py)?.stats(), PyDict::new(py));
-    for &transport in Transport::ALL {
-        by_name.set_item(transport.name(), counters(py, &stats.transport(transport))?)?;
-    }
-    let all = counters(py, &stats)?;
-    all.set_item("transports", by_name).map(|()| all)
+    counters(py, &client(py)?.stats())
 }
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

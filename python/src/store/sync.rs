@@ -121,7 +121,7 @@ impl Subscriber {
         }))
     }
 
-    fn wait_next(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Future> {
+    fn next_available(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Future> {
         let available = self.plan(true, None, timeout)?.available();
         Ok(Future::spawn::<_, Error, _>(py, available, |_, version| Ok(version)))
     }

@@ -10,7 +10,7 @@ mod task;
 
 use std::{sync::Arc, time::Duration};
 
-use actix_mesh::{BoxError, Cause, Proc, ProcId, plugin::Birthplace};
+use actix_mesh::{BoxError, Cause, Proc, ProcId, plugin::Threads};
 use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 
@@ -36,18 +36,6 @@ use crate::{
     transport::{self, Context, Started},
 };
 
-/// A runtime that may be dropped on any thread, its own too.
-struct Threads(Option<tokio::runtime::Runtime>, Birthplace);
-
-impl Drop for Threads {
-    fn drop(&mut self) {
-        match self.0.take() {
-            Some(runtime) if !self.1.is_forked() => runtime.shutdown_background(),
-            inherited => std::mem::forget(inherited),
-        }
-    }
-}
-
 pub(crate) struct Engine {
     pub context: Context,
     /// In order of preference.
@@ -64,10 +52,9 @@ impl Engine {
         let failed = |error| format!("can't start the transfer engine: {error}; see ulimit -n and -v");
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         // A task may copy for a millisecond, so sockets are looked at often.
-        builder.worker_threads(settings.threads).event_interval(2).thread_name("rdma-engine").enable_all();
-        let runtime = builder.build().map_err(failed)?;
-        let handle = runtime.handle().clone();
-        let threads = Threads(Some(runtime), Birthplace::here());
+        builder.worker_threads(settings.threads).event_interval(2).thread_name("rdma-engine");
+        let threads = Threads::start(builder.on_thread_start(crate::turn::mark_engine_thread)).map_err(failed)?;
+        let handle = threads.get().ok_or(Cause::Forked)?.handle().clone();
         let context = Context { proc, table: Table::new().map_err(failed)?, settings, runtime: handle };
         let mut backends = Vec::new();
         for &transport in &context.settings.transports {
@@ -111,7 +98,7 @@ impl Engine {
     /// A fork has the engine's memory, but none of its threads or sockets.
     #[inline]
     pub fn check_not_forked(&self) -> Result<(), Error> {
-        if self.threads.1.is_forked() { Err(ErrorKind::NotRunning(Cause::Forked).into()) } else { Ok(()) }
+        if self.threads.get().is_none() { Err(ErrorKind::NotRunning(Cause::Forked).into()) } else { Ok(()) }
     }
 
     fn peer(self: &Arc<Self>, id: ProcId) -> Arc<Peer> {
@@ -150,7 +137,7 @@ impl Engine {
     /// Revokes an exposure now. Its memory is released once nothing can reach it, which is usually at once.
     pub fn retire(self: &Arc<Self>, entry: &Arc<Entry>) {
         // The control file is shared with the parent, whose exposure it is.
-        if self.threads.1.is_forked() || !entry.revoke() {
+        if self.threads.get().is_none() || !entry.revoke() {
             return;
         }
         if !entry.is_pinned() && !self.started().any(|backend| backend.holds(entry)) {

@@ -120,7 +120,7 @@ impl From<Refusal> for ErrorKind {
             Refusal::Stale => Self::Stale,
             Refusal::ReadOnly => Self::ReadOnly,
             Refusal::OutOfRange => Self::Range("the handle reaches beyond its exposure".into()),
-            Refusal::Unaligned => Self::Range("an atomic needs a word whose address is a multiple of 8".into()),
+            Refusal::Unaligned => Self::Invalid("an atomic needs a word whose address is a multiple of 8".into()),
         }
     }
 }

@@ -1,6 +1,9 @@
 //! Counters.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -25,7 +28,7 @@ pub struct TransportStats {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Stats {
-    transports: [TransportStats; 4],
+    transports: BTreeMap<Transport, TransportStats>,
     /// Live exposures, quarantined ones among them.
     pub exposures: usize,
     /// Live registrations with verbs devices.
@@ -41,7 +44,7 @@ pub struct Stats {
 impl Stats {
     /// One transport's counters.
     pub fn transport(&self, transport: Transport) -> TransportStats {
-        self.transports[transport as usize]
+        self.transports.get(&transport).copied().unwrap_or_default()
     }
 }
 
@@ -63,7 +66,7 @@ impl Engine {
             TransportStats { ops, bytes, errors, fallbacks }
         };
         Stats {
-            transports: self.counters.each_ref().map(read),
+            transports: Transport::ALL.iter().copied().zip(self.counters.iter().map(read)).collect(),
             exposures: self.context.table.len(),
             registrations: self.started().map(|backend| backend.registrations()).sum(),
             peers: self.peers.read().len(),

@@ -22,6 +22,17 @@ use crate::Error;
 ///
 /// One from [`RdmaClient::alloc`](crate::RdmaClient::alloc) is the fastest to share on a host. One from a `Vec` keeps
 /// that `Vec`'s memory. A forked child shares the first kind with its parent, and must not use it.
+///
+/// ```
+/// # use actix_rdma::*;
+/// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
+/// # let proc = actix_mesh::Proc::builder().plugin(Rdma::default()).start().await?;
+/// # let rdma = Rdma::of(&proc)?;
+/// let mut buffer = rdma.alloc(4)?;
+/// buffer[..2].copy_from_slice(&[1, 2]);
+/// assert_eq!(&buffer[..], [1, 2, 0, 0]);
+/// # Ok(()) }
+/// ```
 pub struct Buffer(Region);
 
 impl Buffer {

@@ -26,6 +26,13 @@ struct Arena {
     mapping: Mapping,
 }
 
+impl Arena {
+    fn new(len: usize) -> io::Result<Self> {
+        let file = sealed_file("actix-rdma-heap", len)?;
+        Ok(Self { mapping: Mapping::of(&file)?, file })
+    }
+}
+
 #[derive(Default)]
 struct Free {
     /// Resident, with old contents.
@@ -83,10 +90,16 @@ impl Heap {
                 return Ok(addresses);
             }
             let place = self.arenas.get(free.arenas).ok_or_else(|| io::Error::other("the heap is too fragmented"))?;
-            let usable = (FIRST_ARENA << (2 * free.arenas).min(12)).max(size.next_multiple_of(PAGE) + PAGE);
-            // The spare page keeps the free ranges of neighbouring arenas from merging.
-            let file = sealed_file("actix-rdma-heap", usable + PAGE)?;
-            let mapping = Mapping::of(&file)?;
+            let needed = size.next_multiple_of(PAGE) + PAGE;
+            let mut usable = (FIRST_ARENA << (2 * free.arenas).min(12)).max(needed);
+            let Arena { file, mapping } = loop {
+                // The spare page keeps the free ranges of neighbouring arenas from merging.
+                match Arena::new(usable + PAGE) {
+                    // A limit on address space may leave room for a smaller one.
+                    Err(_) if usable > needed => usable = (usable / 2).next_multiple_of(PAGE).max(needed),
+                    arena => break arena?,
+                }
+            };
             free.clean.insert(mapping.span().address()..mapping.span().address() + usable);
             free.arenas += 1;
             let _ = place.set(Arena { file, mapping });

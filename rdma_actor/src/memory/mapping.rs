@@ -16,7 +16,7 @@ use rustix::{
 
 use super::Span;
 
-/// A sparse file of zeros whose size nobody can change, so that no mapping of it can fault.
+/// A sparse file of zeros whose size nobody can change, so that no mapping of it can lose its end.
 pub(crate) fn sealed_file(name: &str, len: usize) -> io::Result<OwnedFd> {
     // The kernel would answer with a signal that ends the process.
     if getrlimit(Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {

@@ -19,6 +19,14 @@ pub(crate) use self::{
 use crate::{Error, ErrorKind};
 
 /// Memory that ops and exposures take: a [`Buffer`], a [`DeviceBuffer`](crate::cuda::DeviceBuffer) or a [`Region`].
+///
+/// A borrow is not among them, since forgetting the op would end the borrow but not the op:
+///
+/// ```compile_fail,E0277
+/// # fn read(rdma: actix_rdma::RdmaClient, handle: actix_rdma::Handle, mut buffer: actix_rdma::Buffer) {
+/// rdma.read(&handle, &mut buffer);
+/// # }
+/// ```
 pub trait Memory: sealed::Sealed + Send + Sync + Unpin + 'static {}
 
 pub(crate) mod sealed {

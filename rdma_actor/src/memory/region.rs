@@ -163,6 +163,7 @@ impl Region {
     }
 
     /// Like [`copy_from`](Self::copy_from), but past the cache, which is faster when far more is copied than fits there.
+    #[doc(hidden)]
     pub fn stream_from(&self, source: &Self) -> Result<(), Error> {
         if self.cuda().or(source.cuda()).is_some() {
             return self.copy_from(source);
@@ -173,15 +174,19 @@ impl Region {
 
     /// A copy of its bytes.
     pub fn to_vec(&self) -> Result<Vec<u8>, Error> {
-        let mut bytes = vec![0; self.len];
+        let mut bytes = Vec::new();
+        let no_room = |_| ErrorKind::Exhausted(format!("can't allocate {} bytes; copy it in parts", self.len));
+        bytes.try_reserve_exact(self.len).map_err(no_room)?;
+        bytes.resize(self.len, 0);
         self.read_at(0, &mut bytes).map(|()| bytes)
     }
 
     #[inline]
     pub(crate) fn span(&self) -> Span<'_> {
         // SAFETY: the backing keeps the bytes alive. References to them come only from a `Buffer`, whose region is
-        // written only while the buffer is moved into an op, and is read in this process only under a pin, which
-        // `Exposure::update` waits out. For foreign memory, `from_raw`'s caller has promised it.
+        // written only while the buffer is moved into an op, and is read by its own proc only under a pin, which
+        // `Exposure::update` waits out. Other procs read through mappings of their own or the kernel, and discard what
+        // changed meanwhile. For foreign memory, `from_raw`'s caller has promised it.
         unsafe { Span::new(self.as_ptr(), self.len, self.backing.writable) }
     }
 
@@ -221,6 +226,12 @@ impl From<Vec<u8>> for Region {
 impl From<&Region> for Region {
     fn from(region: &Region) -> Self {
         region.clone()
+    }
+}
+
+impl AsRef<Region> for Region {
+    fn as_ref(&self) -> &Region {
+        self
     }
 }
 

@@ -66,8 +66,9 @@ impl Span<'_> {
         self.writable
     }
 
+    /// Drivers and other processes may reach the memory through this number.
     pub fn address(&self) -> usize {
-        self.start.addr()
+        self.start.expose_provenance()
     }
 
     #[inline]
@@ -108,6 +109,8 @@ impl Span<'_> {
             let head = self.start.align_offset(64);
             let body = (self.len - head) / 128 * 128;
             self.slice(0, head).copy_from(source.slice(0, head));
+            // Opaque to the compiler, as in `copy_from`.
+            let stream_avx2 = std::hint::black_box(stream_avx2 as unsafe fn(*const u8, *mut u8, usize));
             // SAFETY: AVX2 is there, and `body` bytes after `head` lie within both spans, this one's aligned.
             unsafe { stream_avx2(source.start.add(head), self.start.add(head), body) };
             return self.skip(head + body).copy_from(source.skip(head + body));

@@ -59,7 +59,7 @@ impl Table {
 
     pub fn insert(&self, region: Region, writable: bool) -> Result<Arc<Entry>, Error> {
         let key = getrandom::u64().map_err(|error| ErrorKind::Exhausted(format!("can't get a random key: {error}")))?;
-        let address = region.as_ptr().addr();
+        let address = region.as_ptr().expose_provenance();
         let place = match self.heap.locate(address, region.len()) {
             Some((arena, offset)) => Place::Arena { arena, offset },
             None => Place::Address(address),

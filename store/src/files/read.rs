@@ -6,7 +6,7 @@ use actix_rdma::RdmaClient;
 use safetensors::tensor::Metadata;
 
 use super::{Checkpoint, impostor, problem, unreadable};
-use crate::{Tensor, error::Result, worker::in_parallel};
+use crate::{Dtype, Tensor, error::Result, worker::in_parallel};
 
 /// The format's own limit.
 const MAX_HEADER: u64 = 100_000_000;
@@ -23,7 +23,8 @@ pub(super) fn load(rdma: &RdmaClient, path: &Path) -> Result<Checkpoint> {
         let (start, end) = info.data_offsets;
         let mut buffer = rdma.alloc(end - start)?;
         file.read_exact_at(&mut buffer, data_start + start as u64).map_err(unreadable(path))?;
-        let tensor = Tensor::new(buffer, info.dtype, &info.shape);
+        let unknown = || problem(path, format!("{name:?} has the dtype {}, which is not supported", info.dtype));
+        let tensor = Tensor::new(buffer, Dtype::from_file(info.dtype).ok_or_else(unknown)?, &info.shape);
         Ok((name.clone(), tensor.map_err(|error| problem(path, format!("{name:?}: {error}")))?))
     })?;
     let metadata = header.metadata().clone().into_iter().flatten().collect();

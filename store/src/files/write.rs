@@ -45,8 +45,10 @@ fn header(checkpoint: &Checkpoint, tensors: &[(&String, &Tensor)]) -> Result<Vec
             return Err(Error::mismatch(name, "safetensors keeps that name for itself; rename the tensor"));
         }
         let data_offsets = (end, end + tensor.byte_len());
-        entries
-            .push((name.clone(), TensorInfo { dtype: tensor.dtype(), shape: tensor.shape().to_vec(), data_offsets }));
+        entries.push((
+            name.clone(),
+            TensorInfo { dtype: tensor.dtype().in_file(), shape: tensor.shape().to_vec(), data_offsets },
+        ));
         end = data_offsets.1;
     }
     let text = (!checkpoint.metadata.is_empty()).then(|| checkpoint.metadata.clone().into_iter().collect());

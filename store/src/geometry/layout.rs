@@ -5,10 +5,10 @@ use std::{
     ops::Range,
 };
 
-use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
 use super::Block;
+use crate::Dtype;
 
 /// A block of cells in memory. A cell is an element, or a byte where elements are smaller than that.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -62,7 +62,6 @@ impl Grid {
 /// Errors are reasons, to which callers add the tensor's name.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Layout {
-    #[serde(with = "by_name")]
     pub dtype: Dtype,
     /// The shape of the whole tensor.
     pub global: Vec<usize>,
@@ -140,20 +139,6 @@ impl Layout {
     pub fn repacked(&self, dtype: Dtype) -> Self {
         let grid = Grid::packed(dtype.bitsize().div_ceil(8), self.grid.block.clone());
         Self { dtype, grid, ..self.clone() }
-    }
-}
-
-/// Releases of safetensors add dtypes in the middle of the enum, so its indices can't go on the wire.
-mod by_name {
-    use safetensors::Dtype;
-    use serde::{Deserialize, Deserializer, Serializer, de::value::StringDeserializer};
-
-    pub fn serialize<S: Serializer>(dtype: &Dtype, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&dtype.to_string())
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Dtype, D::Error> {
-        Dtype::deserialize(StringDeserializer::<D::Error>::new(String::deserialize(deserializer)?))
     }
 }
 

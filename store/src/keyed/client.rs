@@ -119,7 +119,7 @@ impl Store {
         let firsts = procs.values().iter().enumerate().filter(|(_, proc)| hosts.insert(proc.address().ip()));
         let ranks: Vec<_> = firsts.map(|(rank, _)| rank).collect();
         let add = |rank| async move {
-            let addr = procs.spawn::<Volume>(&volume_name(), &limit).at_rank(rank).await?;
+            let addr = procs.spawn::<Volume>(&volume_name(), &super::volume::Settings { limit }).at_rank(rank).await?;
             self.ask(AddVolume(addr.id().clone())).await?
         };
         try_join_all(ranks.into_iter().map(add)).await.map(drop)

@@ -113,7 +113,7 @@ async fn lost_volume(worker: &Worker, scope: &Scope, found: &[Found], deadline: 
             && let Fault::Ended(cause) = error.fault()
         {
             let (key, volume) = (scope.label(&found.name), error.actor().clone().into());
-            return Some(Error::VolumeLost { key, volume, cause: cause.clone() });
+            return Some(Error::VolumeGone { key, volume, cause: cause.clone() });
         }
     }
     None

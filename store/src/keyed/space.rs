@@ -87,7 +87,7 @@ impl Blob {
     pub fn locate(&self, label: impl FnOnce() -> String) -> Result<Shard> {
         let volume = self.room.space.addr.id().clone();
         match self.room.space.lost.get() {
-            Some(cause) => Err(Error::VolumeLost { key: label(), volume: volume.into(), cause: cause.clone() }),
+            Some(cause) => Err(Error::VolumeGone { key: label(), volume: volume.into(), cause: cause.clone() }),
             None => Ok(Shard { blob: self.room.id, volume, layout: self.layout.clone(), handle: self.handle.clone() }),
         }
     }

@@ -43,11 +43,16 @@ impl Actor for Volume {
     type Context = Context<Self>;
 }
 
-impl Spawnable for Volume {
-    /// Its memory limit in bytes.
-    type Args = Option<usize>;
+/// It can't be named outside the crate, so only the store starts volumes.
+#[derive(Serialize, Deserialize)]
+pub struct Settings {
+    pub(super) limit: Option<usize>,
+}
 
-    async fn build(limit: Option<usize>, place: Place) -> Result<Self, BoxError> {
+impl Spawnable for Volume {
+    type Args = Settings;
+
+    async fn build(Settings { limit }: Settings, place: Place) -> Result<Self, BoxError> {
         Ok(Self::new(place.proc(), limit)?)
     }
 }

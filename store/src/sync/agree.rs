@@ -30,8 +30,8 @@ where
         let answer = source.send(message()).timeout(deadline.left());
         answers.push(async move {
             answer.await.map_err(|error| match error.fault() {
-                Fault::Ended(cause) => Error::PublisherLost { rank, cause: cause.clone() },
-                Fault::NoSuchActor => Error::PublisherLost { rank, cause: actix_mesh::Cause::Stopped },
+                Fault::Ended(cause) => Error::PublisherGone { rank, cause: cause.clone() },
+                Fault::NoSuchActor => Error::PublisherGone { rank, cause: actix_mesh::Cause::Stopped },
                 Fault::Timeout(_) => deadline.missed(format!("{what} from rank {rank}, on {}", error.actor().proc())),
                 _ => error.into(),
             })?

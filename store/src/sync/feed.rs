@@ -21,7 +21,18 @@ const UPSTREAMS: usize = 8;
 
 /// Names one stream of versions, in any proc of the mesh. Send it in a message.
 ///
-/// It lasts as long as the proc that started it, so if trainers are to be replaced, start it on another.
+/// It lasts until it is stopped or its proc ends, so if trainers are to be replaced, start it on another proc.
+///
+/// ```
+/// # use actix_tensor_store::Feed;
+/// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
+/// # let proc = actix_mesh::Proc::builder().start().await?;
+/// let feed = Feed::start(&proc, "policy").await?;
+/// assert_eq!(feed, Feed::at(proc.id(), "policy"));
+/// feed.stop(&proc).await;
+/// Feed::start(&proc, "policy").await?;
+/// # Ok(()) }
+/// ```
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Feed(pub(crate) ActorId);
 
@@ -35,6 +46,11 @@ impl Feed {
     /// The feed that was started on `home` as `name`. Nothing is checked until it is used.
     pub fn at(home: ProcId, name: &str) -> Self {
         Self(ActorId::new(home, name))
+    }
+
+    /// Stops it, from any proc, and frees its name. Nobody can join it afterwards, and pulls that need it fail.
+    pub async fn stop(&self, proc: &Proc) {
+        proc.addr::<Hub>(self.0.clone()).stop().await;
     }
 
     pub(super) async fn ask<M: RemoteMessage>(&self, proc: &Proc, message: M, deadline: Deadline) -> Result<M::Result>

@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use actix_mesh::Proc;
-use actix_rdma::{Exposure, Region};
+use actix_rdma::{Exposure, Location, Region};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -250,7 +250,7 @@ impl Update {
         let (camera, keep, capacity) = match mode {
             Mode::Snapshots { camera, keep, capacity } => (camera, keep, capacity),
             Mode::Direct { exposures } => {
-                if exposures.iter().any(|exposure| exposure.region().is_on_device()) {
+                if exposures.iter().any(|exposure| exposure.region().location() != Location::Host) {
                     let exposures = exposures.clone();
                     worker
                         .compute(move || {

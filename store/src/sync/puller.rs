@@ -202,7 +202,7 @@ impl Puller {
             let pins = Pins::new(&session.route.ranks, order.deadline);
             match pins.agree(want).await {
                 Ok(grants) => return Ok((session.route.clone(), pins, grants)),
-                Err(error @ Error::PublisherLost { .. }) => lost = Some(error),
+                Err(error @ Error::PublisherGone { .. }) => lost = Some(error),
                 Err(error) => return Err(error),
             }
         }

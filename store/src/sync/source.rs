@@ -32,7 +32,7 @@ pub(super) struct Source {
 
 impl Source {
     pub fn shelf(&self) -> Result<MappedMutexGuard<'_, Versions>> {
-        let lost = |_| Error::PublisherLost { rank: self.rank, cause: Cause::Stopped };
+        let lost = |_| Error::PublisherGone { rank: self.rank, cause: Cause::Stopped };
         let mut shelf = MutexGuard::try_map(self.shelf.lock(), Option::as_mut).map_err(lost)?;
         shelf.expire(Instant::now());
         Ok(shelf)

@@ -1,12 +1,13 @@
 //! Works out which bytes of which source each destination needs.
 
-use safetensors::Dtype;
-
 use crate::{
-    Error,
-    cast::is_castable,
-    error::Result,
-    geometry::{Block, Layout, Step, Walk},
+    Dtype,
+    {
+        Error,
+        cast::is_castable,
+        error::Result,
+        geometry::{Block, Layout, Step, Walk},
+    },
 };
 
 /// Cells that one destination takes from one source. Both are indices into the caller's lists.

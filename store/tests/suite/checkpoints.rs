@@ -23,8 +23,8 @@ async fn what_is_saved_loads_here_and_in_the_reference_reader() {
     for (name, tensor) in &checkpoint.tensors {
         let (ours, theirs) = (&loaded.tensors[name], reference.tensor(name).unwrap());
         assert_eq!(
-            [(ours.dtype(), ours.shape()), (theirs.dtype(), theirs.shape())],
-            [(tensor.dtype(), tensor.shape()); 2]
+            [(ours.dtype().to_string(), ours.shape()), (theirs.dtype().to_string(), theirs.shape())],
+            [(); 2].map(|()| (tensor.dtype().to_string(), tensor.shape()))
         );
         assert!(bytes(ours) == bytes(tensor) && theirs.data() == bytes(tensor), "{name}");
     }

@@ -62,7 +62,7 @@ async fn a_dead_volume_loses_only_its_own_keys_and_can_be_replaced() {
     for seed in 0..6 {
         match store.get(&seed.to_string()).await {
             Ok(value) => assert_eq!(bytes(&value.into_tensor().unwrap()), bytes(&tensor(seed))),
-            Err(Error::VolumeLost { key, volume, .. }) => {
+            Err(Error::VolumeGone { key, volume, .. }) => {
                 assert_eq!((key, volume.proc()), (seed.to_string(), doomed.id().proc()));
                 lost.push(seed);
             }
@@ -88,7 +88,7 @@ async fn a_volume_that_dies_under_a_get_and_a_put_ends_both() {
         eventually("the put began", async || used(&store).await == 2000).await;
         process.kill();
     });
-    assert!(matches!(&got, Err(Error::VolumeLost { key, .. }) if key == "old"), "{got:?}");
+    assert!(matches!(&got, Err(Error::VolumeGone { key, .. }) if key == "old"), "{got:?}");
     crate::assert_says(put, "no running volume");
 }
 

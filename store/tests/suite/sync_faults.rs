@@ -52,7 +52,7 @@ async fn a_pull_that_fails_midway_says_that_the_destination_is_mixed() {
     process_of(&unreadable).await.kill();
     let still = subscriber.pull().await;
     assert!(
-        matches!(&still, Err(Error::Mixed(cause)) if matches!(**cause, Error::PublisherLost { rank: 1, .. })),
+        matches!(&still, Err(Error::Mixed(cause)) if matches!(**cause, Error::PublisherGone { rank: 1, .. })),
         "{still:?}"
     );
     let _replacement = home.trainer_at(&model, Mode::Direct, (1, 2), 0).await;
@@ -68,7 +68,7 @@ async fn a_dead_trainer_is_named_and_its_successor_followed() {
     assert_eq!(generator.send(Pull { next: true }).await.unwrap().unwrap().version(), 7);
     let waiting = generator.send(Pull { next: true });
     process_of(&trainer).await.kill();
-    assert!(matches!(waiting.await.unwrap(), Err(Error::PublisherLost { rank: 0, .. })));
+    assert!(matches!(waiting.await.unwrap(), Err(Error::PublisherGone { rank: 0, .. })));
     home.assert_holds(&generator, &model, 7).await;
 
     // It counts from 0 again, in another mode.

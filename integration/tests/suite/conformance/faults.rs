@@ -96,7 +96,7 @@ pub async fn a_stopped_reader_never_blocks_an_update(rig: &Rig) {
 
     let next = weights.update().await;
     next.region().write_at(0, &random(len, 1)).unwrap();
-    next.commit();
+    next.commit().unwrap();
     reader.resume();
     match reading.await.unwrap() {
         Ok((read, _)) => assert!(read == old || read == checksum(weights.region())),

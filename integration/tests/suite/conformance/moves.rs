@@ -132,7 +132,7 @@ pub async fn an_exposed_region_is_a_destination(rig: &Rig) {
     let first_half = rig.rdma.expose(relay.slice(..100_000).unwrap()).await.unwrap();
     first_half.begin_update().await;
     rig.rdma.read(&source, relay.clone()).await.unwrap();
-    first_half.commit_update();
+    first_half.commit_update().unwrap();
 
     let fetched = rig.owner.send(Fetch { handle: first_half.handle(), kind: rig.setup.remote }).await.unwrap();
     assert_eq!(fetched.unwrap().0, crc32fast::hash(&random(200_000, 1)[..100_000]));

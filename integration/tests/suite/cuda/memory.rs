@@ -8,11 +8,9 @@ use actix_mesh_integration::{
 };
 use actix_rdma::{
     ErrorKind, Location, Path, Region, Transport,
-    cuda::{
-        self, CudaError, DeviceBuffer,
-        cudarc::driver::{CudaContext, result, sys},
-    },
+    cuda::{self, CudaError, DeviceBuffer},
 };
+use cudarc::driver::{CudaContext, result, sys};
 use serde_json::json;
 
 use super::{cuda_error, is_isolated, rig, stand_in};
@@ -25,7 +23,8 @@ fn asking_for_a_gpu_that_is_not_there_is_an_error() {
     let error = DeviceBuffer::zeroed(9999, 8).unwrap_err();
     match cuda::probe() {
         Ok(driver) => {
-            assert_eq!(cuda_error(&error), &CudaError::NoDevice { index: 9999, count: driver.gpus.len() as u32 })
+            let gpus = driver.gpus.len() as u32;
+            assert!(matches!(cuda_error(&error), CudaError::NoDevice { index: 9999, count, .. } if *count == gpus));
         }
         Err(why) => assert_eq!(cuda_error(&error), &why),
     }
@@ -48,7 +47,8 @@ async fn the_probe_describes_each_gpu_without_taking_a_context() {
     assert_eq!((found.version.as_str(), facts), ("12.0", vec![(0, "0000:1a:00.0", true), (1, "0000:3a:00.0", false)]));
     assert_eq!(driver.count("cuDevicePrimaryCtxRetain"), 0);
 
-    assert_eq!(cuda_error(&DeviceBuffer::zeroed(2, 8).unwrap_err()), &CudaError::NoDevice { index: 2, count: 2 });
+    let absent = DeviceBuffer::zeroed(2, 8).unwrap_err();
+    assert!(matches!(cuda_error(&absent), CudaError::NoDevice { index: 2, count: 2, .. }));
     let error = DeviceBuffer::zeroed(0, 1 << 40).unwrap_err().to_string();
     assert!(error.contains("CUDA_ERROR_OUT_OF_MEMORY") && error.contains("free some"), "{error}");
 }
@@ -102,7 +102,10 @@ async fn raw_pointers_are_told_apart_and_views_move_only_their_bytes() {
     for (address, len) in [(kinds[0].0 + 1, LEN), (kinds[3].0, LEN)] {
         // SAFETY: it is refused before any byte is touched.
         let error = unsafe { Region::from_cuda(address as *mut u8, len, true, ()) }.unwrap_err();
-        assert_eq!(cuda_error(&error), &CudaError::NotDeviceMemory { address, len });
+        let CudaError::NotDeviceMemory { address: named, len: length, .. } = cuda_error(&error) else {
+            panic!("{error}")
+        };
+        assert_eq!((*named, *length), (address, len));
     }
 }
 

@@ -2,14 +2,9 @@
 
 use actix_mesh::Proc;
 use actix_mesh_integration::data::random;
-use actix_rdma::{
-    Rdma, Transport,
-    cuda::{
-        DeviceBuffer,
-        cudarc::driver::{CudaContext, result},
-    },
-};
+use actix_rdma::{Rdma, Transport, cuda::DeviceBuffer};
 use actix_tensor_store::{Dtype, Feed, Publisher, StateDict, Store, Subscriber, Tensor};
+use cudarc::driver::{CudaContext, result};
 
 use super::stand_in;
 

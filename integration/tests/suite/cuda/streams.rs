@@ -8,11 +8,9 @@ use actix_mesh_integration::{
 };
 use actix_rdma::{
     ErrorKind, Region, Transport,
-    cuda::{
-        CudaError, DeviceBuffer, Stream,
-        cudarc::driver::{CudaContext, CudaStream, result, sys},
-    },
+    cuda::{CudaError, DeviceBuffer, Stream},
 };
+use cudarc::driver::{CudaContext, CudaStream, result, sys};
 
 use super::{cuda_error, rig, stand_in};
 
@@ -77,7 +75,7 @@ async fn expose_and_commit_wait_for_the_producing_stream() {
 
     let next = weights.update().await;
     queue_fill(next.device_ptr() as _, 2, &stream);
-    assert_eq!((next.commit(), fetch().await), (1, hash(2)));
+    assert_eq!((next.commit(), fetch().await), (Ok(1), hash(2)));
 }
 
 #[actix::test]
@@ -118,7 +116,7 @@ async fn a_graph_capture_survives_and_the_threads_context_stays() {
     exposure.region().set_stream(named);
     let refused = rig.rdma.read(&remote.slice(..LEN).unwrap(), exposure.region().clone()).await.unwrap_err();
     assert_eq!(cuda_error(&refused.error), &CudaError::Capturing);
-    assert_eq!(exposure.update().await.commit(), 0);
+    assert_eq!(cuda_error(&exposure.update().await.commit().unwrap_err()), &CudaError::Capturing);
 
     assert_eq!(result::ctx::get_current().unwrap(), Some(stream.context().cu_ctx()));
     // SAFETY: the stream is being captured, and the output is a local.

@@ -2,7 +2,7 @@
 
 use std::ptr::null_mut;
 
-use actix_rdma::cuda::cudarc::driver::{
+use cudarc::driver::{
     CudaContext, result,
     sys::{self, CUresult::*},
 };

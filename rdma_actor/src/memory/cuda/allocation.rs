@@ -12,6 +12,7 @@ use super::context::{Context, Gpu};
 use super::driver::{Driver, Result, output};
 use super::stream::Mark;
 use super::{CudaError, Stream};
+use crate::turn::blocking;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -128,7 +129,9 @@ impl Owned {
 impl Drop for Owned {
     fn drop(&mut self) {
         // SAFETY: the allocation is ours, and the last user has let go.
-        if let Err(error) = self.gpu.context.run(|driver| unsafe { driver.cuMemFree_v2(self.address as u64) }) {
+        let free = || self.gpu.context.run(|driver| unsafe { driver.cuMemFree_v2(self.address as u64) });
+        // It waits for all of the device's work.
+        if let Err(error) = blocking(free) {
             tracing::debug!(%error, "device memory was not freed");
         }
     }
@@ -154,6 +157,8 @@ impl Pin {
 impl Drop for Pin {
     fn drop(&mut self) {
         // SAFETY: this range was registered in `new`, and every copy has been waited for.
-        self.gpu.context.run(|driver| unsafe { driver.cuMemHostUnregister(self.address as *mut c_void) }).ok();
+        let unpin =
+            || self.gpu.context.run(|driver| unsafe { driver.cuMemHostUnregister(self.address as *mut c_void) });
+        blocking(unpin).ok();
     }
 }

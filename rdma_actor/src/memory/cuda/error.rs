@@ -17,6 +17,7 @@ pub enum CudaError {
     OldDriver(String),
     /// The device number is too high.
     #[error("there is no cuda:{index}: this process sees {count} GPUs. Check the number and CUDA_VISIBLE_DEVICES")]
+    #[non_exhaustive]
     NoDevice {
         /// The device asked for.
         index: u32,
@@ -25,6 +26,7 @@ pub enum CudaError {
     },
     /// The driver does not know the memory as the caller described it.
     #[error("the {len} bytes at {address:#x} are not inside one CUDA allocation of this process")]
+    #[non_exhaustive]
     NotDeviceMemory {
         /// Where the range starts.
         address: usize,
@@ -39,6 +41,7 @@ pub enum CudaError {
     Unsupported(String),
     /// A driver function returned an error.
     #[error("{function} failed with {name} ({code}){}", cure(*code))]
+    #[non_exhaustive]
     Call {
         /// The driver's function.
         function: String,

@@ -9,6 +9,8 @@ mod error;
 mod export;
 mod probe;
 mod region;
+#[cfg(feature = "cudarc-019")]
+mod slices;
 mod stream;
 
 pub(crate) use self::{

@@ -1,9 +1,8 @@
 //! What a region can do because the driver knows its memory.
 #![allow(unsafe_code)]
 
-use std::{fmt, sync::Arc};
+use std::fmt;
 
-use cudarc::driver::{CudaSlice, DevicePtr, DevicePtrMut};
 use serde::{Deserialize, Serialize};
 
 use super::{Allocation, Stream, allocation::Kind};
@@ -36,7 +35,9 @@ impl Region {
     ///
     /// # Safety
     ///
-    /// As for `from_raw`.
+    /// Until `keep_alive` is dropped, which may be on any thread and after every clone is gone, the `len` bytes at
+    /// `start` must stay allocated, and their CUDA context alive. If the host can reach them, `from_raw`'s rule on
+    /// references holds too.
     pub unsafe fn from_cuda(
         start: *mut u8,
         len: usize,
@@ -81,53 +82,5 @@ impl Region {
             Some(cuda) => Ok(cuda.mark()?.map_or(Ok(()), |mark| mark.wait())?),
             None => Ok(()),
         }
-    }
-
-    /// # Safety
-    ///
-    /// `address` is that of `slice`. If `writable`, nothing else can read the slice as `T`s.
-    unsafe fn from_slice<T: 'static>(address: u64, slice: Arc<CudaSlice<T>>, writable: bool) -> Result<Self, Error> {
-        let (len, stream) = (slice.num_bytes(), slice.stream().cu_stream());
-        // SAFETY: the slice keeps its memory and its stream alive, and no reference can point into device memory.
-        unsafe {
-            let region = Self::from_cuda(address as *mut u8, len, writable, InContext(slice))?;
-            region.set_stream(Stream::from_raw(stream.addr()));
-            Ok(region)
-        }
-    }
-}
-
-/// Frees a slice with its context current, which cudarc leaves to the dropping thread.
-struct InContext<T>(Arc<CudaSlice<T>>);
-
-impl<T> Drop for InContext<T> {
-    fn drop(&mut self) {
-        if Arc::strong_count(&self.0) == 1 {
-            let _ = self.0.context().bind_to_thread();
-        }
-    }
-}
-
-/// Takes the slice over, with its stream. Kernels go on reaching it through [`Region::as_ptr`].
-impl<T: 'static> TryFrom<CudaSlice<T>> for Region {
-    type Error = Error;
-
-    fn try_from(mut slice: CudaSlice<T>) -> Result<Self, Error> {
-        // This makes the slice's own stream wait for its uses on others.
-        let stream = slice.stream().clone();
-        let (address, _) = slice.device_ptr_mut(&stream);
-        // SAFETY: the slice is never given back.
-        unsafe { Self::from_slice(address, Arc::new(slice), true) }
-    }
-}
-
-/// Shares the slice, with its stream. The region is read-only, since not every bit pattern need be a `T`.
-impl<T: 'static> TryFrom<Arc<CudaSlice<T>>> for Region {
-    type Error = Error;
-
-    fn try_from(slice: Arc<CudaSlice<T>>) -> Result<Self, Error> {
-        let (address, _) = slice.device_ptr(slice.stream());
-        // SAFETY: it is not writable.
-        unsafe { Self::from_slice(address, slice, false) }
     }
 }

@@ -70,7 +70,10 @@ async fn serve(socket: Socket, table: &Table, leases: &RwLock<Vec<Arc<Mapping>>>
         drop(file);
         loop {
             let (arena, _) = socket.receive().await?;
-            socket.send(arena, table.heap.file(arena.into())).await?;
+            if socket.send(arena, table.heap.file(arena.into())).await.is_err() {
+                // Too many descriptors may be in flight just now. The peer will ask again.
+                socket.send(arena, None).await?;
+            }
         }
         #[expect(unreachable_code, reason = "it gives the block its type")]
         io::Result::Ok(())

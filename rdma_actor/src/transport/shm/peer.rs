@@ -14,6 +14,7 @@ use actix_mesh::{
 use futures_util::future::BoxFuture;
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
+    io::Errno,
     process::{Pid, PidfdFlags, pidfd_open},
 };
 use tokio_util::sync::CancellationToken;
@@ -35,9 +36,13 @@ use crate::{
 struct Process(Pid, OwnedFd);
 
 impl Process {
-    fn check_alive(&self) -> io::Result<()> {
-        match poll(&mut [PollFd::new(&self.1, PollFlags::IN)], Some(&Timespec::default())) {
-            Ok(1..) => Err(rustix::io::Errno::SRCH.into()),
+    /// A process that runs another program keeps its id, but hangs up on its `socket`.
+    fn check_alive(&self, socket: &FileSocket) -> io::Result<()> {
+        match poll(
+            &mut [PollFd::new(&self.1, PollFlags::IN), PollFd::new(socket, PollFlags::HUP)],
+            Some(&Timespec::default()),
+        ) {
+            Ok(1..) => Err(Errno::SRCH.into()),
             _ => Ok(()),
         }
     }
@@ -53,7 +58,8 @@ enum Target<'a> {
 pub(super) struct Peer {
     settings: Settings,
     /// It stays open while any copy runs: the owner takes its closing as the end of all leases.
-    socket: tokio::sync::Mutex<FileSocket>,
+    socket: FileSocket,
+    asking: tokio::sync::Mutex<()>,
     control: Arc<Control>,
     imports: Imports,
     leases: Mapping,
@@ -83,21 +89,20 @@ impl Peer {
             _ => Trouble::broken(error),
         })?;
         // Opened before the owner answers, so it is the owner's and not that of a later process with its id.
-        let process =
-            pid.ok_or_else(|| Trouble::unsupported("the owner is in another process namespace")).and_then(|pid| {
-                let descriptor = pidfd_open(pid, PidfdFlags::empty());
-                Ok(Process(
-                    pid,
-                    descriptor.map_err(|error| Trouble::unsupported(format!("can't open a pidfd: {error}")))?,
-                ))
-            });
+        let process = match pid.map(|pid| (pid, pidfd_open(pid, PidfdFlags::empty()))) {
+            None => Err(Trouble::unsupported("the owner is in another process namespace")),
+            Some((pid, Ok(descriptor))) => Ok(Process(pid, descriptor)),
+            Some((_, Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)))) => return Err(Trouble::broken(error)),
+            Some((_, Err(error))) => Err(Trouble::unsupported(format!("can't open a pidfd: {error}"))),
+        };
         let (_, control) = receive_mapping(&socket).await.map_err(Trouble::broken)?;
         let (_, leases) = receive_mapping(&socket).await.map_err(Trouble::broken)?;
         let control = Arc::new(Control(control));
         Ok(Self {
             imports: Imports::new(context, owner, control.clone()),
             settings: context.settings.clone(),
-            socket: socket.into(),
+            socket,
+            asking: Default::default(),
             control,
             leases,
             arenas: [const { OnceLock::new() }; _],
@@ -113,12 +118,12 @@ impl Peer {
         else {
             return Ok(());
         };
-        let socket = self.socket.lock().await;
+        let (socket, _asking) = (&self.socket, self.asking.lock().await);
         if self.arenas[wanted].get().is_none() {
             socket.send(wanted as u8, None).await?;
         }
         while self.arenas[wanted].get().is_none() {
-            let (arena, mapping) = receive_mapping(&socket).await?;
+            let (arena, mapping) = receive_mapping(socket).await?;
             self.arenas.get(arena).map(|place| place.set(mapping));
         }
         Ok(())
@@ -196,8 +201,8 @@ impl Peer {
         let process = self.denied.get().map_or(self.process.as_ref(), Err).map_err(Clone::clone)?;
         let copied = match write {
             // SAFETY: `reach` found the range in a writable exposure, and holds a lease that keeps the owner from reusing it.
-            true => process.check_alive().and_then(|()| unsafe { local.write_process(process.0, address) }),
-            false => local.read_process(process.0, address).and_then(|()| process.check_alive()),
+            true => process.check_alive(&self.socket).and_then(|()| unsafe { local.write_process(process.0, address) }),
+            false => local.read_process(process.0, address).and_then(|()| process.check_alive(&self.socket)),
         };
         copied.map_err(|error| match error.raw_os_error() {
             Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => {

@@ -3,7 +3,7 @@
 use std::{
     io::{self, IoSlice, IoSliceMut},
     mem::MaybeUninit,
-    os::fd::{BorrowedFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
 };
 
 use actix_mesh::plugin::Socket;
@@ -19,6 +19,12 @@ use tokio::io::{Interest, unix::AsyncFd};
 const FILE_SPACE: usize = rustix::cmsg_space!(ScmRights(1));
 
 pub(super) struct FileSocket(AsyncFd<Socket>);
+
+impl AsFd for FileSocket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
 
 impl FileSocket {
     pub fn new(socket: Socket) -> io::Result<Self> {

@@ -2,7 +2,10 @@
 
 use std::{collections::HashMap, io, sync::Arc};
 
-use actix_mesh::{ProcId, plugin::{Conversation, Socket}};
+use actix_mesh::{
+    ProcId,
+    plugin::{Conversation, Socket},
+};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 

@@ -77,7 +77,13 @@ fn transpose<R>(lent: Result<io::Result<usize>, R>) -> io::Result<Result<usize, 
 
 impl Wire {
     pub fn new(socket: Socket) -> io::Result<Self> {
-        Ok(Self { socket: socket.register()?, input: vec![0; BUFFER].into(), unread: 0..0, pages: None, output: Vec::new() })
+        Ok(Self {
+            socket: socket.register()?,
+            input: vec![0; BUFFER].into(),
+            unread: 0..0,
+            pages: None,
+            output: Vec::new(),
+        })
     }
 
     pub fn put(&mut self, bytes: &[u8]) {
