@@ -4,6 +4,7 @@
 mod conformance;
 mod choice;
 mod cuda;
+mod late_pages;
 mod manager;
 mod resources;
 mod verbs;

@@ -7,16 +7,16 @@ use actix_mesh::{
     plugin::{ProcExt, Reach},
 };
 use futures_util::future::BoxFuture;
+use smallvec::SmallVec;
 use tokio_util::sync::CancellationToken;
 
 use super::{
     SERVICE,
-    protocol::{Ask, Verdict, decode_verdict},
+    protocol::{Ask, RECEIPT, Verdict, decode_verdict},
     wire::{DIRECT, Wire},
 };
 use crate::{
     Transport,
-    memory::Span,
     transport::{
         Channel, Context, Fence, Fences, Ops, Outcome, Trouble,
         job::{Job, Piece},
@@ -32,7 +32,7 @@ const MAX_STREAMS: usize = 8;
 /// Up to this size, a second stream costs more in hand-overs than it gains.
 const ONE_STREAM: usize = 1 << 20;
 /// From this size, sparing the owner its copy gains more than the round trip that must then confirm the bytes.
-const WORTH_CONFIRMING: usize = 512 << 10;
+const WORTH_LENDING: usize = 512 << 10;
 
 struct Connection {
     id: u64,
@@ -65,17 +65,11 @@ impl Client {
     }
 
     async fn work(&self, job: &Job) {
-        let (mut bundle, mut steps) = (Vec::new(), Vec::new());
-        // What is left in `steps` are reads that have arrived, and that the next turn confirms.
-        while (job.next_bundle(&mut bundle) || !steps.is_empty()) && !job.stop.is_cancelled() {
-            steps.extend(bundle.iter().map(|piece| Step::new(job, piece)));
-            match job.stop.run_until_cancelled(self.carry(job, &mut steps)).await {
-                Some(Ok(())) => steps.retain_mut(|step| step.conclude(job)),
-                Some(Err(trouble)) => {
-                    steps.drain(..).for_each(|step| job.record(&step.piece, Err(trouble.clone())));
-                    job.abandon(&trouble);
-                }
-                None => return,
+        let mut bundle = Vec::new();
+        while job.next_bundle(&mut bundle) {
+            if let Some(Err(trouble)) = job.stop.run_until_cancelled(self.carry(job, &bundle)).await {
+                bundle.iter().for_each(|piece| job.record(piece, Err(trouble.clone())));
+                job.abandon(&trouble);
             }
             if job.has_more() {
                 crate::turn::give_way().await;
@@ -84,60 +78,23 @@ impl Client {
     }
 
     /// If this fails or is dropped, its connection closes.
-    async fn carry(&self, job: &Job, steps: &mut [Step]) -> Result<(), Trouble> {
+    async fn carry(&self, job: &Job, bundle: &[Piece]) -> Result<(), Trouble> {
         let pool = if job.weight() <= SMALL { &self.small } else { &self.bulk };
         let (turn, idle) = pool.take().await;
         let mut connection = match idle {
             Some(connection) => connection,
             None => Box::pin(self.dial()).await?,
         };
-        let writes = steps.iter().any(|step| step.ask.write);
+        let writes = bundle.iter().any(|piece| job.ops[piece.index].write);
         let mut unanswered =
             Unanswered(&self.fences, writes.then_some(Fence::Connection(Transport::Tcp, connection.id)));
-        if let Err(error) = exchange(&mut connection.wire, job, steps).await {
+        if let Err(error) = exchange(&mut connection.wire, job, bundle).await {
             pool.clear();
             return Err(Trouble::broken(error));
         }
         unanswered.1 = None;
         turn.give_back(connection);
         Ok(())
-    }
-}
-
-/// One piece's part in a turn.
-struct Step {
-    piece: Piece,
-    ask: Ask,
-    verdict: Verdict,
-}
-
-impl Step {
-    fn new(job: &Job, piece: &Piece) -> Self {
-        let op = &job.ops[piece.index];
-        let ask = Ask {
-            write: op.write,
-            will_confirm: !op.write && piece.len >= DIRECT && job.weight() >= WORTH_CONFIRMING,
-            slot: op.remote.slot,
-            key: op.remote.key,
-            offset: piece.remote_offset(op),
-            len: piece.len,
-            demand: op.demand,
-        };
-        Self { piece: *piece, ask, verdict: Ok(0) }
-    }
-
-    fn local<'a>(&self, job: &'a Job) -> Span<'a> {
-        self.piece.local(&job.ops[self.piece.index])
-    }
-
-    /// Records the verdict, or else becomes an empty read of the same version, and returns true.
-    fn conclude(&mut self, job: &Job) -> bool {
-        if let (Ok(version), true) = (self.verdict, self.ask.will_confirm) {
-            self.ask = Ask { will_confirm: false, len: 0, demand: Some(version), ..self.ask };
-            return true;
-        }
-        job.record(&self.piece, self.verdict.map_err(Trouble::from));
-        false
     }
 }
 
@@ -150,29 +107,44 @@ impl Drop for Unanswered<'_> {
     }
 }
 
-async fn exchange(wire: &mut Wire, job: &Job, steps: &mut [Step]) -> io::Result<()> {
-    wire.put(&(steps.len() as u16).to_le_bytes());
-    steps.iter().for_each(|step| wire.put(&step.ask.encode()));
-    for step in steps.iter() {
-        if step.ask.write {
-            let Ok(()) = wire.send(step.ask.len, &step.local(job)).await?;
+/// Records the outcome of every piece, or else of none.
+async fn exchange(wire: &mut Wire, job: &Job, bundle: &[Piece]) -> io::Result<()> {
+    let is_write = |piece: &Piece| job.ops[piece.index].write;
+    let may_lend = |piece: &Piece| !is_write(piece) && piece.len >= DIRECT && job.weight() >= WORTH_LENDING;
+    let local = |piece: &Piece| piece.local(&job.ops[piece.index]);
+    wire.put(&(bundle.len() as u16).to_le_bytes());
+    for piece in bundle {
+        let op = &job.ops[piece.index];
+        let (slot, key, offset, len) = (op.remote.slot, op.remote.key, piece.remote_offset(op), piece.len);
+        wire.put(&Ask { write: op.write, lend: may_lend(piece), slot, key, offset, len, demand: op.demand }.encode());
+    }
+    for piece in bundle {
+        if is_write(piece) {
+            let Ok(()) = wire.send(piece.len, &local(piece)).await?;
         }
     }
     wire.finish().await?;
-    for step in steps.iter_mut() {
-        step.verdict = decode_verdict(wire.take().await?)?;
+    let mut verdicts = SmallVec::<[Verdict; 1]>::new();
+    for _ in bundle {
+        verdicts.push(decode_verdict(wire.take().await?)?);
     }
-    let has_bytes = |step: &Step| !step.ask.write && step.verdict.is_ok();
-    for step in steps.iter() {
-        if has_bytes(step) {
-            let Ok(()) = wire.receive(step.ask.len, &step.local(job)).await?;
+    let mut is_owed = false;
+    for (piece, verdict) in bundle.iter().zip(&verdicts) {
+        if verdict.is_ok() && !is_write(piece) {
+            let Ok(()) = wire.receive(piece.len, &local(piece)).await?;
+            is_owed |= may_lend(piece);
         }
     }
-    for step in steps {
-        if has_bytes(step) {
-            step.verdict = decode_verdict(wire.take().await?)?;
+    if is_owed {
+        wire.put(&RECEIPT);
+        wire.finish().await?;
+    }
+    for (piece, verdict) in bundle.iter().zip(&mut verdicts) {
+        if verdict.is_ok() && !is_write(piece) {
+            *verdict = decode_verdict(wire.take().await?)?;
         }
     }
+    bundle.iter().zip(verdicts).for_each(|(piece, verdict)| job.record(piece, verdict.map_err(Trouble::from)));
     Ok(())
 }
 

@@ -3,21 +3,21 @@
 //! The owner first sends the connection's `u64` id. Then, in turns:
 //! - the peer sends a `u16` count, that many [`Ask`]s, and the bytes of each write;
 //! - the owner sends a verdict for each ask, then the bytes of each read that it accepted, and then for each of those a
-//!   second verdict, which says whether they held still. If not, the rest of them are zeros.
+//!   second verdict, which says whether they held still. If not, the rest of them may be zeros;
+//! - if any of those reads allowed lending, the second verdicts wait for the peer's [`RECEIPT`] of all the bytes.
 
 use std::io;
 
-use crate::{table::Refusal, transport::job::MAX_PIECES};
+use crate::table::Refusal;
 
-/// A turn has a bundle's pieces, and asks again for those of the last.
-pub(super) const MAX_ASKS: usize = 2 * MAX_PIECES;
+pub(super) const RECEIPT: [u8; 1] = [1];
 const NO_DEMAND: u64 = u64::MAX;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct Ask {
     pub write: bool,
-    /// The peer will ask again once it has the bytes, so they may be read after the second verdict.
-    pub will_confirm: bool,
+    /// The owner may lend the socket its pages rather than copy them.
+    pub lend: bool,
     pub slot: u32,
     pub key: u64,
     pub offset: usize,
@@ -33,7 +33,7 @@ impl Ask {
     pub const SIZE: usize = 40;
 
     pub fn encode(&self) -> [u8; Self::SIZE] {
-        let first = u64::from(self.slot) | u64::from(self.write) << 32 | u64::from(self.will_confirm) << 33;
+        let first = u64::from(self.slot) | u64::from(self.write) << 32 | u64::from(self.lend) << 33;
         let words = [first, self.key, self.offset as u64, self.len as u64, self.demand.unwrap_or(NO_DEMAND)];
         words.map(u64::to_le_bytes).as_flattened().try_into().expect("five words")
     }
@@ -47,7 +47,7 @@ impl Ask {
         let demand = Some(demand).filter(|demand| *demand != NO_DEMAND);
         Ok(Self {
             write: first >> 32 == 1,
-            will_confirm: first >> 32 == 2,
+            lend: first >> 32 == 2,
             slot: first as u32,
             key,
             offset: offset as usize,
@@ -80,10 +80,10 @@ mod tests {
 
     #[test]
     fn the_format_is_pinned() {
-        let ask = Ask { write: true, will_confirm: false, slot: 2, key: 3, offset: 4, len: 5, demand: None };
+        let ask = Ask { write: true, lend: false, slot: 2, key: 3, offset: 4, len: 5, demand: None };
         let golden = b"\x02\0\0\0\x01\0\0\0\x03\0\0\0\0\0\0\0\x04\0\0\0\0\0\0\0\x05\0\0\0\0\0\0\0\xff\xff\xff\xff\xff\xff\xff\xff";
         assert_eq!((&ask.encode(), Ask::decode(golden).unwrap()), (golden, ask));
-        assert_eq!(Ask { write: false, will_confirm: true, ..ask }.encode()[4], 2);
+        assert_eq!(Ask { write: false, lend: true, ..ask }.encode()[4], 2);
         for (verdict, golden) in [(Ok(7), *b"\0\x07\0\0\0\0\0\0"), (Err(Refusal::Stale), *b"\x02\0\0\0\0\0\0\0")] {
             assert_eq!((encode_verdict(verdict), decode_verdict(golden).unwrap()), (golden, verdict));
         }

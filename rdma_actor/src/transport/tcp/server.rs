@@ -1,6 +1,6 @@
 //! The owner's end of transfer connections.
 
-use std::{collections::HashMap, io, sync::Arc};
+use std::{collections::HashMap, io, sync::Arc, time::Duration};
 
 use actix_mesh::{
     ProcId,
@@ -10,14 +10,17 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    protocol::{Ask, MAX_ASKS, Verdict, encode_verdict, malformed},
+    protocol::{Ask, RECEIPT, Verdict, encode_verdict, malformed},
     wire::{Lender, Wire},
 };
 use crate::{
     memory::Span,
     table::{Entry, Refusal, Table},
-    transport::Context,
+    transport::{Context, job::MAX_PIECES},
 };
+
+/// A stalled peer keeps revoked memory from being freed for once to twice this long.
+const LOAN_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 struct Connection {
@@ -85,6 +88,10 @@ impl Asked {
         Self(ask, accept())
     }
 
+    fn entry(&self) -> Option<&Arc<Entry>> {
+        self.1.as_ref().ok().map(|(entry, _)| entry)
+    }
+
     fn note(&mut self, moved: Result<(), Refusal>) {
         if let Err(refusal) = moved {
             self.1 = Err(refusal);
@@ -116,7 +123,7 @@ async fn serve(socket: Socket, id: u64, table: &Table) -> io::Result<std::conver
         tokio::task::yield_now().await;
         wire.listen(&mut conversation).await?;
         let count = usize::from(u16::from_le_bytes(wire.take().await?));
-        if count > MAX_ASKS {
+        if count > MAX_PIECES {
             return Err(malformed());
         }
         for _ in 0..count {
@@ -136,13 +143,50 @@ async fn answer(wire: &mut Wire, turn: &mut Vec<Asked>) -> io::Result<()> {
     }
     turn.iter().for_each(|asked| wire.put(&encode_verdict(asked.verdict())));
     turn.retain(|asked| !asked.0.write && asked.verdict().is_ok());
-    for asked in turn.iter_mut() {
-        let held_still = match asked.0.will_confirm {
+    let lent = Vec::from_iter(turn.iter().filter(|asked| asked.0.lend).filter_map(Asked::entry).cloned());
+    if lent.is_empty() {
+        send_reads(wire, turn).await?;
+    } else {
+        lent.iter().filter_map(|entry| entry.region()).for_each(|region| wire.keep_while_lent(region));
+        tokio::select! {
+            biased;
+            sent = lend_reads(wire, turn) => sent?,
+            () = recalled(&lent) => return Err(io::Error::other("a stalled read holds revoked memory")),
+        }
+    }
+    turn.iter().for_each(|asked| wire.put(&encode_verdict(asked.verdict())));
+    Ok(())
+}
+
+async fn send_reads(wire: &mut Wire, reads: &mut [Asked]) -> io::Result<()> {
+    for asked in reads {
+        let held_still = match asked.0.lend {
             true => wire.send_pages(asked.0.len, asked).await?,
             false => wire.send(asked.0.len, asked).await?,
         };
         asked.note(held_still);
     }
-    turn.iter().for_each(|asked| wire.put(&encode_verdict(asked.verdict())));
     Ok(())
+}
+
+/// Lent pages are read as late as the peer takes them, so only its receipt shows when they had to hold still.
+async fn lend_reads(wire: &mut Wire, reads: &mut [Asked]) -> io::Result<()> {
+    send_reads(wire, reads).await?;
+    wire.finish().await?;
+    if wire.take().await? != RECEIPT {
+        return Err(malformed());
+    }
+    wire.end_loans();
+    reads.iter_mut().filter(|asked| asked.0.lend).for_each(|asked| asked.note(asked.lend(|_| ())));
+    Ok(())
+}
+
+async fn recalled(lent: &[Arc<Entry>]) {
+    loop {
+        let is_revoked = lent.iter().any(|entry| entry.released.is_cancelled());
+        tokio::time::sleep(LOAN_PATIENCE).await;
+        if is_revoked {
+            return;
+        }
+    }
 }

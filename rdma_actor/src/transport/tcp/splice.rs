@@ -1,6 +1,6 @@
 //! Hands a socket the memory's pages rather than a copy, which halves what a large read costs.
 //!
-//! The kernel reads those pages late, even after a close, so the peer must ask afterwards whether they held still.
+//! The kernel reads those pages late, even after a close, so they must hold still until the peer has them.
 #![allow(unsafe_code)]
 
 use std::{
@@ -9,17 +9,21 @@ use std::{
 };
 
 use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, splice};
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::memory::Span;
 
 /// Larger pipes are no faster, and each user has a quota of their pages.
 const CAPACITY: usize = 256 << 10;
+/// With this many pipes in the process, further reads are copied.
+static PIPES: Semaphore = Semaphore::const_new(32);
 
 /// A pipe of page references on their way to a socket.
 pub(super) struct Pages {
     reader: PipeReader,
     writer: PipeWriter,
     queued: usize,
+    _counted: SemaphorePermit<'static>,
 }
 
 /// `splice` has no flag against SIGPIPE. Only the engine's own threads get here.
@@ -35,9 +39,10 @@ fn block_sigpipe() {
 
 impl Pages {
     pub fn new() -> io::Result<Self> {
+        let _counted = PIPES.try_acquire().map_err(io::Error::other)?;
         let (reader, writer) = io::pipe()?;
         fcntl_setpipe_size(&writer, CAPACITY)?;
-        Ok(Self { reader, writer, queued: 0 })
+        Ok(Self { reader, writer, queued: 0, _counted })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -61,5 +66,26 @@ impl Pages {
     pub fn into_bytes(mut self) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; self.queued];
         self.reader.read_exact(&mut bytes).map(|()| bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::{fd::AsFd, unix::net::UnixStream};
+
+    use super::*;
+
+    #[test]
+    fn a_closed_socket_raises_no_signal_and_loses_no_bytes() {
+        let bytes = Vec::from_iter((0..20_000).map(|_| fastrand::u8(..)));
+        let (mut pages, (socket, _)) = (Pages::new().unwrap(), UnixStream::pair().unwrap());
+        socket.shutdown(std::net::Shutdown::Write).unwrap();
+        assert_eq!(pages.push(bytes[..].into()).unwrap(), bytes.len());
+        assert_eq!(pages.send_to(socket.as_fd()).unwrap_err().kind(), io::ErrorKind::BrokenPipe);
+
+        let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
+        let blocked = status.lines().find_map(|line| line.strip_prefix("SigBlk:")).unwrap();
+        assert_eq!(u64::from_str_radix(blocked.trim(), 16).unwrap() >> (libc::SIGPIPE - 1) & 1, 1);
+        assert!(pages.into_bytes().unwrap() == bytes);
     }
 }

@@ -1,0 +1,78 @@
+//! Large `tcp` reads are served by reference, so the kernel reads the owner's memory later than the owner looked.
+
+use actix_mesh_integration::{
+    data::{Kind, checksum, random},
+    owner::{Fetch, Inspect, Refill},
+    process::eventually,
+    rig::{Rig, Setup, spawn_owner},
+};
+use actix_rdma::{Batch, ErrorKind, Transport};
+
+const TCP: Setup = Setup::new(Transport::Tcp, Kind::Foreign);
+
+#[actix::test]
+async fn bytes_in_transit_never_show_a_later_change() {
+    const LEN: usize = 512 << 10;
+    let rig = Rig::start(TCP).await;
+    let (reader, (owner, _)) = (spawn_owner(&rig.proc, &[]).await, rig.inspect().await);
+    for seed in 0..4 {
+        let (handle, old) = (rig.expose(LEN, seed, false).await, Ok(crc32fast::hash(&random(LEN, seed))));
+        let fetch = || reader.send(Fetch { handle: handle.clone(), kind: Kind::Foreign });
+        // These grow the socket's buffers, so that a whole read fits in them.
+        for _ in 0..20 {
+            assert_eq!(fetch().await.unwrap().map(|(sum, _)| sum), old);
+        }
+
+        // The request waits in the owner's socket, and then the answer in the reader's.
+        owner.suspend().await;
+        let reading = fetch();
+        let (stalled, _) = reader.send(Inspect {}).await.unwrap();
+        stalled.suspend().await;
+        owner.resume();
+        rig.rdma.read(&handle, rig.local(LEN, 9)).await.unwrap();
+        rig.owner.send(Refill { handle: handle.clone(), seed: 99, commit: false }).await.unwrap();
+        stalled.resume();
+
+        let read = reading.await.unwrap().map(|(sum, _)| sum);
+        assert!(read == old || read.as_ref().is_err_and(|error| *error.kind() == ErrorKind::Stale), "{read:?}");
+    }
+    rig.proc.stop().await;
+}
+
+#[actix::test]
+async fn a_stalled_reader_keeps_revoked_memory_from_reuse_only_for_a_while() {
+    let rig = Rig::start(TCP).await;
+    let (reader, _) = rig.inspect().await;
+    let weights = rig.rdma.expose(Kind::Allocated.make(&rig.rdma, 64 << 20, 1)).await.unwrap();
+    let (fetch, old) = (Fetch { handle: weights.handle(), kind: Kind::Foreign }, checksum(weights.region()));
+    rig.owner.send(Fetch { handle: weights.handle(), ..fetch }).await.unwrap().unwrap();
+    let reading = rig.owner.send(fetch);
+    rig.inspect().await;
+    reader.suspend().await;
+
+    drop(weights.revoke().await.unwrap());
+    eventually("the memory was freed", async || rig.rdma.stats().allocated == 0).await;
+    reader.resume();
+    match reading.await.unwrap() {
+        Ok((read, _)) => assert_eq!(read, old),
+        Err(error) => assert_eq!(error.kind(), &ErrorKind::Revoked),
+    }
+    rig.proc.stop().await;
+}
+
+#[actix::test]
+async fn copied_and_lent_pieces_keep_their_order() {
+    let (rig, mut choice) = (Rig::start(TCP).await, fastrand::Rng::with_seed(1));
+    let edges = [0, 9, 16 << 10, 64 << 10, 256 << 10];
+    let sizes = Vec::from_iter((0..300).map(|_| (edges[choice.usize(..5)] + choice.usize(..3)).saturating_sub(1)));
+    let (remotes, mut batch) = (rig.expose_all(&sizes, 0, false).await, Batch::new());
+    let locals = Vec::from_iter(sizes.iter().map(|len| rig.local(*len, 999)));
+    for (remote, local) in remotes.iter().zip(&locals) {
+        batch.read(remote, local).unwrap();
+    }
+    rig.rdma.run(&batch).await.unwrap();
+    for (seed, local) in (0..).zip(&locals) {
+        assert!(local.to_vec().unwrap() == random(local.len(), seed), "piece {seed}");
+    }
+    rig.proc.stop().await;
+}
