@@ -311,6 +311,10 @@ impl Link {
         router: &R,
         arrivals: &mut R::Arrivals,
     ) -> Result<bool, Malformed> {
+        if !matches!(numbered.frame, Frame::Mail(..)) {
+            // No reply, failure or cancellation may overtake the mail before it.
+            drop(std::mem::take(arrivals));
+        }
         let mut state = self.state.lock();
         if state.ended.is_some() {
             return Ok(false);
@@ -340,8 +344,6 @@ impl Link {
             }
             Frame::Control(Control::Cancel { actor, call }) => {
                 drop(state);
-                // The call may be among them.
-                drop(std::mem::take(arrivals));
                 router.cancel(self, &actor, call);
             }
             Frame::Control(Control::Credit { actor, bytes, one_way }) => {
