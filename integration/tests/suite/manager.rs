@@ -63,6 +63,7 @@ async fn a_buffer_goes_through_exposure_and_comes_back() {
 
     let region = Region::from(weights.revoke().await.unwrap());
     let exposure = rdma.expose_writable(&region).await.unwrap();
+    assert!(matches!(exposure.commit_update().unwrap_err().kind(), ErrorKind::Invalid(_)));
     let region = Buffer::try_from(region).unwrap_err();
     drop(exposure);
     assert!(Buffer::try_from(region).unwrap().iter().rev().eq(&random(64, 1)));
@@ -116,7 +117,10 @@ async fn atomics_are_atomic_among_all_paths() {
         for misplaced in [word.slice(1..).unwrap(), word.slice(..7).unwrap()] {
             for user in &users {
                 let refused = user.send(Increment { word: misplaced.clone(), times: 1 }).await.unwrap().unwrap_err();
-                assert!(matches!(refused.kind(), ErrorKind::Invalid(_)), "{refused}");
+                match misplaced.len() {
+                    7 => assert!(matches!(refused.kind(), ErrorKind::Range(_)), "{refused}"),
+                    _ => assert!(matches!(refused.kind(), ErrorKind::Invalid(_)), "{refused}"),
+                }
             }
         }
     }
