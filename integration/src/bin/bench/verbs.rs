@@ -7,13 +7,13 @@ use std::{
     env, fs,
     net::TcpListener,
     process::{Command, Stdio},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use actix_mesh::BoxError;
 use actix_mesh_integration::{
     data::Kind,
-    process::PATIENCE,
+    process::{PATIENCE, eventually},
     rig::{OWNER_DEVICES, Rig, Setup},
 };
 use actix_rdma::{Batch, Handle, Region, Transport};
@@ -66,23 +66,28 @@ fn perftest_on(program: &str, devices: &str, arguments: &[String]) -> Result<Com
     Ok(command)
 }
 
+/// Connecting to find out would use up a perftest server's one connection.
+fn is_listening(port: u16) -> bool {
+    let listens = |line: &str| {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        matches!(fields[..], [_, local, _, "0A", ..] if local.ends_with(&format!(":{port:04X}")))
+    };
+    ["/proc/net/tcp", "/proc/net/tcp6"].iter().flat_map(fs::read_to_string).any(|table| table.lines().any(listens))
+}
+
 /// One run of perftest: the time of each op.
-fn perftest(case: &str, bytes: usize) -> Result<Duration, BoxError> {
+async fn perftest(case: &str, bytes: usize) -> Result<Duration, BoxError> {
     let (is_latency, port) = (bytes == 8, TcpListener::bind("127.0.0.1:0")?.local_addr()?.port());
     let program = format!("ib_{case}_{}", if is_latency { "lat" } else { "bw" });
-    let amount = if is_latency { "--iters=1000".to_owned() } else { format!("--iters={0} --tx-depth={0}", IN_FLIGHT) };
+    let amount = if is_latency { "--iters=500".to_owned() } else { format!("--iters={0} --tx-depth={0}", IN_FLIGHT) };
     let arguments: Vec<_> = format!("--size={bytes} --port={port} {amount}").split(' ').map(str::to_owned).collect();
+    let mut client = perftest_on(&program, "ACTIX_RDMA_DEVICES", &arguments)?;
     let server = perftest_on(&program, OWNER_DEVICES, &arguments)?.stdout(Stdio::null()).stderr(Stdio::null()).spawn();
     let mut server = server.map_err(|error| format!("can't start {program} ({error}); install perftest"))?;
-    let start = Instant::now();
-    // The client fails until the server listens.
-    let output = loop {
-        let output = perftest_on(&program, "ACTIX_RDMA_DEVICES", &arguments)?.arg("127.0.0.1").output()?;
-        if output.status.success() || start.elapsed() > PATIENCE {
-            break output;
-        }
-    };
+    eventually("perftest listened", async || is_listening(port) || !matches!(server.try_wait(), Ok(None))).await;
+    let output = client.arg("127.0.0.1").output();
     server.kill().and_then(|()| server.wait())?;
+    let output = output?;
     let text = String::from_utf8_lossy(&output.stdout);
     let mut figures =
         text.lines().map(|line| line.split_whitespace().map_while(|word| word.parse().ok()).collect::<Vec<f64>>());
@@ -93,31 +98,43 @@ fn perftest(case: &str, bytes: usize) -> Result<Duration, BoxError> {
     }
 }
 
+/// perftest's write latency is half a ping-pong, which no completion of ours compares with, so only reads are timed.
+async fn latency(report: &Report, rig: &Rig) -> Result<(), BoxError> {
+    const WRITABLE: [bool; 2] = [true, false];
+    let remotes = [rig.expose(8, 1, WRITABLE[0]).await, rig.expose(8, 2, WRITABLE[1]).await];
+    let (locals, mut ours, mut theirs) =
+        ([rig.local(8, 0), rig.local(8, 0)], <[Samples; 2]>::default(), Samples::default());
+    for _ in 0..ROUNDS {
+        theirs.push(perftest("read", 8).await?);
+        for ((ours, remote), local) in ours.iter_mut().zip(&remotes).zip(&locals) {
+            ours.round(async || drop(rig.rdma.read(remote, local.clone()).await.expect("the owner lives"))).await;
+        }
+    }
+    report.print(Row::new("read", "verbs", 8).with("peer", "perftest").timed(&theirs));
+    for (ours, writable) in ours.iter().zip(WRITABLE) {
+        report.print(row("read", rig, 8, ours).with("writable", writable).against("perftest", &theirs));
+    }
+    check(rig, &remotes, &locals).await
+}
+
+async fn bandwidth(report: &Report, rig: &Rig, case: &str) -> Result<(), BoxError> {
+    const BYTES: usize = 1 << 20;
+    let (remotes, locals, batch) = plan(rig, &[BYTES; IN_FLIGHT], true, case == "write").await?;
+    let (mut ours, mut theirs) = (Samples::default(), Samples::default());
+    for _ in 0..ROUNDS {
+        theirs.push(perftest(case, BYTES).await?);
+        ours.round(async || drop(rig.rdma.run(&batch).await.expect("the owner lives"))).await;
+    }
+    report.print(Row::new(case, "verbs", BYTES).with("peer", "perftest").timed(&theirs));
+    report.print(row(case, rig, BYTES, &ours.per(IN_FLIGHT)).with("writable", true).against("perftest", &theirs));
+    check(rig, &remotes, &locals).await
+}
+
 pub async fn beside_perftest(report: &Report) -> Result<(), BoxError> {
     let rig = verbs_rig().await?;
-    // perftest's write latency is half a ping-pong, which no completion of ours compares with.
-    for (case, bytes, writable) in
-        [("read", 8, true), ("read", 8, false), ("read", 1 << 20, true), ("write", 1 << 20, true)]
-    {
-        let count = if bytes == 8 { 1 } else { IN_FLIGHT };
-        let (remotes, locals, batch) = plan(&rig, &vec![bytes; count], writable, case == "write").await?;
-        let (mut ours, mut theirs) = (Samples::default(), Samples::default());
-        for _ in 0..ROUNDS {
-            theirs.push(perftest(case, bytes)?);
-            match count {
-                1 => {
-                    ours.round(async || {
-                        drop(rig.rdma.read(&remotes[0], locals[0].clone()).await.expect("the owner lives"))
-                    })
-                    .await
-                }
-                _ => ours.round(async || drop(rig.rdma.run(&batch).await.expect("the owner lives"))).await,
-            }
-        }
-        report.print(Row::new(case, "verbs", bytes).with("peer", "perftest").timed(&theirs));
-        report.print(row(case, &rig, bytes, &ours.per(count)).with("writable", writable).against("perftest", &theirs));
-        check(&rig, &remotes, &locals).await?;
-    }
+    latency(report, &rig).await?;
+    bandwidth(report, &rig, "read").await?;
+    bandwidth(report, &rig, "write").await?;
     rig.proc.stop().await;
     Ok(())
 }
