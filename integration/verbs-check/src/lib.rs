@@ -57,7 +57,7 @@ fn every_layout_matches() {
         fields!(DeviceHead, ibv_device: transport_type, name),
         fields!(ContextHead, ibv_context: poll_cq = ops.poll_cq, req_notify_cq = ops.req_notify_cq,
             post_send = ops.post_send, async_fd),
-        fields!(PortAttr, ibv_port_attr: state, active_mtu, gid_tbl_len, max_msg_sz, lid, link_layer),
+        fields!(PortAttr, ibv_port_attr: state, active_mtu, gid_tbl_len, max_msg_sz, lid, link_layer, flags),
         fields!(MrHead, ibv_mr: lkey, rkey),
         fields!(CompChannelHead, ibv_comp_channel: fd),
         fields!(QpHead, ibv_qp: qp_num),
@@ -87,6 +87,13 @@ fn completion_fields() -> usize {
     let theirs = unsafe { std::mem::transmute::<Wc, ibv_wc>(ours) };
     assert_eq!((theirs.wr_id(), theirs.error()), (ours.wr_id, Some((ibv_wc_status::IBV_WC_REM_ACCESS_ERR, 0))));
     2
+}
+
+/// A flag that the crate's binding leaves out, from the installed header.
+fn flag_in_header(name: &str) -> u32 {
+    let header = std::fs::read_to_string("/usr/include/infiniband/ib_user_ioctl_verbs.h").unwrap();
+    let after = header.split_once(&format!("{name} = 1 << ")).unwrap().1;
+    1 << after.split_once(',').unwrap().0.parse::<u32>().unwrap()
 }
 
 #[test]
@@ -122,6 +129,7 @@ fn every_constant_matches() {
         QP_SQ_PSN = ibv_qp_attr_mask::IBV_QP_SQ_PSN.0,
         QP_MAX_DEST_RD_ATOMIC = ibv_qp_attr_mask::IBV_QP_MAX_DEST_RD_ATOMIC.0,
         QP_DEST_QPN = ibv_qp_attr_mask::IBV_QP_DEST_QPN.0,
+        QPF_GRH_REQUIRED = flag_in_header("IB_UVERBS_QPF_GRH_REQUIRED"),
         QPS_INIT = ibv_qp_state::IBV_QPS_INIT,
         QPS_RTR = ibv_qp_state::IBV_QPS_RTR,
         QPS_RTS = ibv_qp_state::IBV_QPS_RTS,

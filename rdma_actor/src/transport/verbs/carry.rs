@@ -181,10 +181,13 @@ impl Carrier<'_> {
     }
 }
 
-/// Drops a strand's lane, which makes local memory quiet. Its writes may still land, so they leave a fence.
+/// Ends a strand's lane, which makes local memory quiet. Its writes may still land, so they leave a fence.
 fn abandon(peer: &Peer, strand: &mut Strand) {
     strand.fault = None;
-    if let Some(lane) = strand.lane.take().filter(|_| strand.window.has_posted_a_write()) {
-        peer.fences.leave(Fence::Connection(Transport::Verbs, lane.connection().number));
+    if let Some(lane) = strand.lane.take() {
+        if strand.window.has_posted_a_write() {
+            peer.fences.leave(Fence::Connection(Transport::Verbs, lane.connection().number));
+        }
+        lane.abandon();
     }
 }

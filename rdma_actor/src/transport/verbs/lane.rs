@@ -106,6 +106,15 @@ impl Lane {
         self.ticket.connection
     }
 
+    /// Ends a lane that may have work in flight. Local memory is then quiet.
+    pub fn abandon(self) {
+        if let Err(error) = self.pair.destroy() {
+            // Returning would hand back memory that the NIC may go on writing.
+            eprintln!("actix-rdma: aborting, since a NIC failed to destroy a queue pair with work in flight: {error}");
+            std::process::abort();
+        }
+    }
+
     /// Takes completions, and posts what then fits. True if anything completed.
     ///
     /// The window's local memory must be kept until the window is done or the lane is dropped. Its registrations pin the
@@ -137,8 +146,8 @@ impl Lane {
 
     #[inline]
     fn post(&mut self) -> Result<(), Fault> {
-        // SAFETY: a lane is pumped only by a run, which holds its ops' memory, and which drops each lane that has work
-        // left before it ends. The sink outlives the pair.
+        // SAFETY: a lane is pumped only by a run, which holds its ops' memory, and which abandons each lane that has
+        // work left before it ends. The sink outlives the pair.
         unsafe { self.pair.post(&mut self.chain) }.map_err(Fault::Device)
     }
 

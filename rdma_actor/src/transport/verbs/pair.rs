@@ -25,6 +25,8 @@ pub struct Address {
     pub gid: Gid,
     /// InfiniBand only.
     pub lid: Option<u16>,
+    /// It takes only packets that carry GIDs, as a virtual function of an InfiniBand NIC may.
+    pub needs_gids: bool,
     pub limits: Limits,
 }
 
@@ -86,10 +88,10 @@ impl Unconnected {
     }
 }
 
-/// InfiniBand goes by LID within a subnet. RoCE, and InfiniBand through a router, go by GID.
+/// InfiniBand goes by LID within a subnet, unless a port needs GIDs too. RoCE, and InfiniBand through a router, go by GID.
 fn address_vector(from: &Address, to: &Address) -> AhAttr {
     let by_lid = AhAttr { port_num: from.port, dlid: to.lid.unwrap_or(0), ..Default::default() };
-    if to.lid.is_some() && from.gid.octets()[..8] == to.gid.octets()[..8] {
+    if to.lid.is_some() && from.gid.octets()[..8] == to.gid.octets()[..8] && !from.needs_gids && !to.needs_gids {
         return by_lid;
     }
     let grh = GlobalRoute { dgid: to.gid.octets(), sgid_index: from.gid.index, hop_limit: 64, ..Default::default() };
@@ -105,7 +107,18 @@ pub(super) mod tests {
 
     pub fn address(kind: GidKind, ip: &str) -> Address {
         let limits = Limits::of(&Default::default(), &Default::default());
-        Address { port: 1, gid: gid(3, kind, ip), lid: (kind == GidKind::InfiniBand).then_some(9), limits }
+        let lid = (kind == GidKind::InfiniBand).then_some(9);
+        Address { port: 1, gid: gid(3, kind, ip), lid, needs_gids: false, limits }
+    }
+
+    #[test]
+    fn infiniband_adds_gids_if_either_port_needs_them() {
+        let plain = address(GidKind::InfiniBand, "fe80::1");
+        let needy = Address { needs_gids: true, ..address(GidKind::InfiniBand, "fe80::2") };
+        for (from, to) in [(plain, needy), (needy, plain)] {
+            let vector = address_vector(&from, &to);
+            assert_eq!((vector.is_global, vector.dlid, vector.grh.dgid), (1, 9, to.gid.octets()));
+        }
     }
 
     #[test]

@@ -90,7 +90,8 @@ impl Rail {
     fn query_address(&self) -> Option<Address> {
         let (port, attributes) = (DevicePort::query(&self.device, self.port).ok()?, self.device.port(self.port).ok()?);
         let limits = Limits::of(&self.attributes, &attributes);
-        Some(Address { port: self.port, gid: port.usable_gid(self.gid_index)?, lid: port.lid, limits })
+        let needs_gids = attributes.flags & abi::QPF_GRH_REQUIRED != 0;
+        Some(Address { port: self.port, gid: port.usable_gid(self.gid_index)?, lid: port.lid, needs_gids, limits })
     }
 }
 
@@ -160,9 +161,11 @@ impl Rails {
             tracing::debug!(device = device.name(), ?event, "verbs event");
             match event {
                 Ok(abi::EVENT_PORT_ACTIVE | abi::EVENT_GID_CHANGE | abi::EVENT_LID_CHANGE) => {
-                    self.refresh(&device, false)
+                    self.refresh(&device, false, Rail::query_address)
                 }
-                Ok(abi::EVENT_PORT_ERR | abi::EVENT_DEVICE_FATAL) | Err(_) => self.refresh(&device, true),
+                Ok(abi::EVENT_PORT_ERR) => self.refresh(&device, true, Rail::query_address),
+                // A dead device completes nothing, and may go on showing its ports as active.
+                Ok(abi::EVENT_DEVICE_FATAL) | Err(_) => self.refresh(&device, true, |_| None),
                 // A pair's failure reaches its requester as a completion, and the requester replaces both ends.
                 Ok(_) => {}
             }
@@ -171,10 +174,10 @@ impl Rails {
     }
 
     /// `broke` is for a link that may be up again by now, but took its pairs with it.
-    fn refresh(&self, device: &Arc<Device>, broke: bool) {
+    fn refresh(&self, device: &Arc<Device>, broke: bool, address: fn(&Rail) -> Option<Address>) {
         let mut changed = broke;
         for rail in self.all.iter().filter(|rail| Arc::ptr_eq(&rail.device, device)) {
-            let now = rail.query_address();
+            let now = address(rail);
             let before = std::mem::replace(&mut *rail.address.lock(), now);
             match (before, now) {
                 (Some(_), None) => tracing::warn!(port = rail.name, "an RDMA port is down"),

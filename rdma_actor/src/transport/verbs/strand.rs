@@ -54,7 +54,7 @@ pub async fn drive(strands: &mut [Strand], rails: &Rails, stop: &CancellationTok
             (true, _) => {
                 (spins, rounds) = (0, rounds + 1);
                 if rounds % ROUNDS_A_TURN == 0 {
-                    tokio::task::yield_now().await;
+                    crate::turn::give_way().await;
                     if stop.is_cancelled() {
                         return false;
                     }

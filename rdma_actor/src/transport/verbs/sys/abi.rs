@@ -41,6 +41,8 @@ pub const QP_SQ_PSN: c_int = 1 << 16;
 pub const QP_MAX_DEST_RD_ATOMIC: c_int = 1 << 17;
 pub const QP_DEST_QPN: c_int = 1 << 20;
 
+pub const QPF_GRH_REQUIRED: u8 = 1;
+
 pub const QPS_INIT: u32 = 1;
 pub const QPS_RTR: u32 = 2;
 pub const QPS_RTS: u32 = 3;
@@ -126,7 +128,8 @@ pub struct PortAttr {
     pub lid: u16,
     pub _subnet: [u8; 10],
     pub link_layer: u8,
-    pub _rest: [u8; 9],
+    pub flags: u8,
+    pub _rest: [u8; 8],
 }
 
 /// `ibv_gid_entry`

@@ -46,6 +46,11 @@ fn readable<T: AsRawFd>(owner: Arc<T>) -> io::Result<AsyncFd<Arc<T>>> {
 }
 
 fn set_nonblocking(fd: RawFd) -> io::Result<()> {
-    // SAFETY: setting a status flag touches no memory.
-    check(unsafe { libc::fcntl(fd, libc::F_SETFL, libc::O_NONBLOCK) })
+    // SAFETY: getting and setting status flags touches no memory.
+    check(unsafe {
+        match libc::fcntl(fd, libc::F_GETFL) {
+            -1 => -1,
+            flags => libc::fcntl(fd, libc::F_SETFL, flags | libc::O_NONBLOCK),
+        }
+    })
 }

@@ -58,13 +58,19 @@ impl CompletionQueue {
     pub fn arm(&self) -> io::Result<()> {
         let calls = &self.device.library.queue;
         let (mut cq, mut context) = (null_mut(), null_mut());
-        // SAFETY: the channel serves this queue alone. Each event is acknowledged, or destroying the queue would block.
-        unsafe {
-            while (calls.ibv_get_cq_event)(self.channel.as_ptr(), &mut cq, &mut context) == 0 {
-                (calls.ibv_ack_cq_events)(cq, 1);
+        // SAFETY: the channel serves this queue alone, and both results outlive the call.
+        let mut take = || check(unsafe { (calls.ibv_get_cq_event)(self.channel.as_ptr(), &mut cq, &mut context) });
+        loop {
+            match take() {
+                // SAFETY: the queue is alive. Each event is acknowledged, or destroying the queue would block.
+                Ok(()) => unsafe { (calls.ibv_ack_cq_events)(self.cq.as_ptr(), 1) },
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                // The device is gone, so no event would ever come.
+                Err(error) => return Err(error),
             }
-            check((self.device.head().req_notify_cq)(self.cq.as_ptr(), 0))
         }
+        // SAFETY: the queue is alive.
+        check(unsafe { (self.device.head().req_notify_cq)(self.cq.as_ptr(), 0) })
     }
 }
 
@@ -86,9 +92,10 @@ impl Drop for CompletionQueue {
     }
 }
 
-/// A reliable connected queue pair. Once it is dropped, the NIC does nothing more on its behalf.
+/// A reliable connected queue pair. Dropping it destroys it.
 pub struct QueuePair {
     qp: NonNull<QpHead>,
+    is_destroyed: bool,
     queue: Arc<CompletionQueue>,
 }
 
@@ -105,7 +112,7 @@ impl QueuePair {
         let mut wanted = QpInitAttr { send_cq: cq, recv_cq: cq, cap, qp_type: abi::QPT_RC, ..Default::default() };
         // SAFETY: the domain and the queue are alive, and the pair holds both.
         let qp = made(unsafe { (device.library.queue.ibv_create_qp)(device.pd.as_ptr(), &mut wanted) })?;
-        Ok(Self { qp, queue: queue.clone() })
+        Ok(Self { qp, is_destroyed: false, queue: queue.clone() })
     }
 
     pub fn number(&self) -> u32 {
@@ -124,7 +131,7 @@ impl QueuePair {
     ///
     /// # Safety
     /// The local memory of each request stays allocated until that request or a later one has completed, or this
-    /// pair is dropped. Until then the NIC may read it or, for a read, change it.
+    /// pair is destroyed. Until then the NIC may read it or, for a read, change it.
     pub unsafe fn post(&self, chain: &mut Chain) -> io::Result<()> {
         let mut first = null_mut();
         for (request, segment) in chain.entries[..std::mem::take(&mut chain.len)].iter_mut().rev() {
@@ -137,13 +144,29 @@ impl QueuePair {
         // SAFETY: the list was just linked and the call copies it. The caller answers for the memory that it names.
         check(unsafe { (self.queue.device.head().post_send)(self.qp.as_ptr(), first, &mut null_mut()) })
     }
+
+    /// After success, the NIC does nothing more on its behalf.
+    pub fn destroy(mut self) -> io::Result<()> {
+        self.destroy_once()
+    }
+
+    fn destroy_once(&mut self) -> io::Result<()> {
+        if std::mem::replace(&mut self.is_destroyed, true) {
+            return Ok(());
+        }
+        _ = self.advance(QpAttr { qp_state: abi::QPS_ERR, ..Default::default() }, 0);
+        // SAFETY: this happens once, and both callers end the pair's life.
+        match check(unsafe { (self.queue.device.library.queue.ibv_destroy_qp)(self.qp.as_ptr()) }) {
+            // The device was removed, and the kernel has destroyed the pair already.
+            Err(error) if error.raw_os_error() == Some(libc::EIO) => Ok(()),
+            destroyed => destroyed,
+        }
+    }
 }
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        _ = self.advance(QpAttr { qp_state: abi::QPS_ERR, ..Default::default() }, 0);
-        // SAFETY: nothing else has the pair.
-        unsafe { (self.queue.device.library.queue.ibv_destroy_qp)(self.qp.as_ptr()) };
+        _ = self.destroy_once();
     }
 }
 
