@@ -10,12 +10,12 @@ use actix::{Actor, Handler, MessageResult, ResponseFuture};
 use actix_mesh::ProcId;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{
     pair::{Endpoint, Unconnected},
     protocol::{Close, Connection, Describe, Fetch, Grant, Open, PAGE_SLOTS, SLOT_BYTES, Target},
-    rails::Rails,
+    rails::{Rail, Rails},
     registration::{Keys, Registration, Rights, explain},
     sys::{CompletionQueue, QueuePair},
 };
@@ -27,6 +27,11 @@ use crate::{
 
 /// Threads that deregister at once. Drivers do little of it in parallel.
 const RELEASERS: usize = 2;
+/// The most queue pairs that a rail keeps for requesters, unless its device has fewer than twice as many.
+const RESPONDERS: usize = if cfg!(test) { 2 } else { 1 << 15 };
+
+/// A pair, and its place among its rail's.
+type Responder = (QueuePair, OwnedSemaphorePermit);
 
 #[derive(Default)]
 struct Granted {
@@ -40,23 +45,35 @@ pub struct Owner {
     rails: Arc<Rails>,
     counter: Arc<AtomicUsize>,
     /// Pairs are destroyed under this lock, so whoever finds one missing knows that it is quiet.
-    responders: Mutex<FxHashMap<ProcId, FxHashMap<u64, QueuePair>>>,
+    responders: Mutex<FxHashMap<ProcId, FxHashMap<u64, Responder>>>,
     per_rail: Vec<PerRail>,
     granted: Mutex<FxHashMap<Target, Granted>>,
     releasers: Semaphore,
 }
 
-#[derive(Default)]
 struct PerRail {
     /// Responders complete nothing, but each must name a queue.
     queue: Mutex<Option<Arc<CompletionQueue>>>,
     /// Keeps peers that ask together from each registering the same memory.
     registering: Mutex<()>,
+    /// An owner can't see which pairs are idle, so it refuses new ones and closes none.
+    places: Arc<Semaphore>,
+}
+
+fn most_responders(rail: &Rail) -> usize {
+    RESPONDERS.min(rail.attributes.max_qp as usize / 2)
+}
+
+impl PerRail {
+    fn new(rail: &Rail) -> Self {
+        let places = Arc::new(Semaphore::new(most_responders(rail)));
+        Self { queue: Mutex::default(), registering: Mutex::default(), places }
+    }
 }
 
 impl Owner {
     pub fn new(context: Context, rails: Arc<Rails>, counter: Arc<AtomicUsize>) -> Self {
-        let per_rail = rails.all.iter().map(|_| PerRail::default()).collect();
+        let per_rail = rails.all.iter().map(PerRail::new).collect();
         let (responders, granted, releasers) = (Mutex::default(), Mutex::default(), Semaphore::new(RELEASERS));
         Self { context, rails, counter, responders, per_rail, granted, releasers }
     }
@@ -64,6 +81,10 @@ impl Owner {
     fn open(self: &Arc<Self>, Open { connection, rail: index, from }: Open) -> Result<Endpoint, String> {
         let rail = self.rails.all.get(index as usize).ok_or("the owner has no such port")?;
         let address = rail.address().ok_or_else(|| format!("the owner's {} is down", rail.name))?;
+        let place = self.per_rail[index as usize].places.clone().try_acquire_owned().map_err(|_| {
+            let (name, most) = (&rail.name, most_responders(rail));
+            format!("the owner's {name} has its limit of {most} queue pairs; spread its readers over relays")
+        })?;
         let connect = || -> io::Result<_> {
             let mut queue = self.per_rail[index as usize].queue.lock();
             let shared = queue.clone().map_or_else(|| CompletionQueue::new(&rail.device, 1), Ok)?;
@@ -81,7 +102,7 @@ impl Owner {
             });
             FxHashMap::default()
         });
-        pairs.insert(connection.number, pair);
+        pairs.insert(connection.number, (pair, place));
         Ok(endpoint)
     }
 
@@ -235,3 +256,47 @@ impl Handler<Fetch> for Service {
 }
 
 actix_mesh::remote!(Service: Describe, Open, Close, Fetch);
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use actix_mesh::Proc;
+
+    use super::RESPONDERS;
+    use crate::{Rdma, Region, Transport};
+
+    async fn proc() -> Proc {
+        let device = crate::devices().into_iter().find(|port| port.active).unwrap().to_string();
+        let rdma = Rdma::default().transports([Transport::Verbs]).devices([device]);
+        Proc::builder().secret("the same for all").plugin(rdma).start().await.unwrap()
+    }
+
+    #[actix::test]
+    #[ignore = "needs an RDMA device"]
+    async fn a_reader_beyond_the_limit_is_refused_until_another_ends() {
+        let (owner, bytes) = (proc().await, fastrand::u128(..).to_ne_bytes().to_vec());
+        let exposure = Rdma::of(&owner).unwrap().expose(Region::from(bytes.clone())).await.unwrap();
+        let read = async |reader: &Proc| {
+            let (rdma, local) = (Rdma::of(reader).unwrap(), Region::from(vec![0; bytes.len()]));
+            let local = rdma.read(&exposure.handle(), local).await.map_err(|failed| failed.error.to_string())?;
+            assert_eq!(local.to_vec().unwrap(), bytes);
+            Ok::<_, String>(())
+        };
+        let mut readers = Vec::new();
+        for _ in 0..RESPONDERS {
+            readers.push(proc().await);
+            read(readers.last().unwrap()).await.unwrap();
+        }
+        let late = proc().await;
+        let error = read(&late).await.unwrap_err();
+        assert!(error.contains("limit of 2 queue pairs"), "{error}");
+        read(&readers[0]).await.unwrap();
+
+        readers[1].stop().await;
+        let start = Instant::now();
+        while let Err(error) = read(&late).await {
+            assert!(start.elapsed() < Duration::from_secs(120), "{error}");
+        }
+    }
+}
