@@ -5,3 +5,4 @@ mod guest;
 mod links;
 mod memory;
 mod settings;
+mod stalls;

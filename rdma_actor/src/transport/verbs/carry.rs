@@ -94,7 +94,7 @@ impl Carrier<'_> {
             let (shared, stop) = (peer.shared.clone(), stop.clone());
             tokio::task::spawn_blocking(move || -> Vec<_> {
                 let register = |(region, rail, target)| {
-                    shared.cache.register(&region, rail, matches!(target, Target::Exposure { .. }), began)
+                    shared.cache.register(&region, rail, matches!(target, Target::Exposure { .. }), began, &stop)
                 };
                 wants.into_iter().take_while(|_| !stop.is_cancelled()).filter_map(register).collect()
             })

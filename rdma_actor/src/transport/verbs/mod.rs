@@ -21,6 +21,7 @@ mod run;
 mod strand;
 mod sys;
 mod topology;
+mod turns;
 mod window;
 
 use std::sync::{

@@ -18,6 +18,7 @@ use super::{
     rails::{Rail, Rails},
     registration::{Keys, Registration, Rights, explain},
     sys::{CompletionQueue, QueuePair},
+    turns::Turns,
 };
 use crate::{
     Region,
@@ -48,14 +49,14 @@ pub struct Owner {
     responders: Mutex<FxHashMap<ProcId, FxHashMap<u64, Responder>>>,
     per_rail: Vec<PerRail>,
     granted: Mutex<FxHashMap<Target, Granted>>,
+    /// Keeps peers that ask together from each registering the same memory.
+    registering: Turns<(Target, u8)>,
     releasers: Semaphore,
 }
 
 struct PerRail {
     /// Responders complete nothing, but each must name a queue.
     queue: Mutex<Option<Arc<CompletionQueue>>>,
-    /// Keeps peers that ask together from each registering the same memory.
-    registering: Mutex<()>,
     /// An owner can't see which pairs are idle, so it refuses new ones and closes none.
     places: Arc<Semaphore>,
 }
@@ -67,7 +68,7 @@ fn most_responders(rail: &Rail) -> usize {
 impl PerRail {
     fn new(rail: &Rail) -> Self {
         let places = Arc::new(Semaphore::new(most_responders(rail)));
-        Self { queue: Mutex::default(), registering: Mutex::default(), places }
+        Self { queue: Mutex::default(), places }
     }
 }
 
@@ -75,7 +76,7 @@ impl Owner {
     pub fn new(context: Context, rails: Arc<Rails>, counter: Arc<AtomicUsize>) -> Self {
         let per_rail = rails.all.iter().map(PerRail::new).collect();
         let (responders, granted, releasers) = (Mutex::default(), Mutex::default(), Semaphore::new(RELEASERS));
-        Self { context, rails, counter, responders, per_rail, granted, releasers }
+        Self { context, rails, counter, responders, per_rail, granted, registering: Turns::new(), releasers }
     }
 
     fn open(self: &Arc<Self>, Open { connection, rail: index, from }: Open) -> Result<Endpoint, String> {
@@ -143,10 +144,10 @@ impl Owner {
         Some(unsafe { Region::from_raw(start, len, false, control.clone()) })
     }
 
-    /// Registers on first use. `None` if the exposure is revoked meanwhile.
+    /// Registers on first use, which blocks. `None` if the exposure is revoked meanwhile.
     fn keys(&self, target: Target, entry: Option<&Entry>, region: &Region, index: u8) -> Option<Result<Keys, String>> {
         let rail = self.rails.all.get(index as usize)?;
-        let _turn = self.per_rail[index as usize].registering.lock();
+        let _turn = self.context.runtime.block_on(self.registering.take((target, index)));
         if let Some(granted) = self.granted.lock().get(&target)
             && let Some((_, known)) = granted.by_rail.iter().find(|(rail, _)| *rail == index)
         {
