@@ -129,6 +129,34 @@ async fn cached_registrations_make_room_for_new_ones() {
 
 #[actix::test]
 #[ignore = "needs the Soft-RoCE guest"]
+async fn cached_registrations_make_room_for_queue_pairs_and_exposures() {
+    accept_limit();
+    let rig = rig(&[FIRST], VERBS).await;
+    let (limited, source) = (spawn_limited(&rig, "verbs").await, rig.local(100, 1));
+    let (process, exposure) =
+        (limited.send(Inspect {}).await.unwrap().0, rig.rdma.expose_writable(&source).await.unwrap());
+    // Each byte is read into memory of its own, which pins one page.
+    let mut bytes = (0..100).map(|start| exposure.handle().slice(start..=start).unwrap());
+    let mut fill_until = async |pinned: usize| {
+        while process.memory("VmPin") < pinned {
+            limited.send(Pull { handle: bytes.next().unwrap(), kind: Kind::Foreign, check: false }).await.unwrap();
+        }
+    };
+
+    // The last page goes to the op's memory, which leaves none for the queue pair to a second owner.
+    fill_until(60 << 10).await;
+    let handle = rig.expose(1, 2, true).await;
+    let fetched = limited.send(Fetch { handle, kind: Kind::Foreign }).await.unwrap();
+    assert_eq!(fetched, Ok((crc32fast::hash(&random(1, 2)), Transport::Verbs)));
+
+    fill_until(64 << 10).await;
+    let expose = Expose { kind: Kind::Foreign, sizes: vec![40_000], seed: 3, writable: false };
+    let read = rig.rdma.read(&limited.send(expose).await.unwrap()[0], rig.local(40_000, 0)).await.unwrap();
+    assert_eq!(read.to_vec().unwrap(), random(40_000, 3));
+}
+
+#[actix::test]
+#[ignore = "needs the Soft-RoCE guest"]
 async fn queue_pairs_are_few_and_go_with_their_peer() {
     let rig = rig(&[FIRST], VERBS).await;
     let (exposure, before) = (rig.rdma.expose(rig.local(200_000, 1)).await.unwrap(), queue_pairs("rxe0"));

@@ -83,10 +83,17 @@ impl Lane {
         let address = rail.address().ok_or_else(|| format!("{} is down", rail.name))?;
         let refused = |error| explain(&rail.name, "connect a queue pair", &error);
         let ticket = peer.ticket();
-        let queue = CompletionQueue::new(&rail.device, address.limits.depth).map_err(refused)?;
-        let requester = Unconnected::requester(&queue, address).map_err(refused)?;
-        let sink = Region::from(vec![0]);
-        let sink = (rail.register(&sink, Rights::None).map_err(refused)?, sink);
+        let shared = peer.shared.clone();
+        // Making room may mean unpinning gigabytes.
+        let making = tokio::task::spawn_blocking(move || {
+            let (rail, sink) = (&shared.rails.all[path.local as usize], Region::from(vec![0]));
+            shared.cache.with_room(|| {
+                let queue = CompletionQueue::new(&rail.device, address.limits.depth)?;
+                let requester = Unconnected::requester(&queue, address)?;
+                Ok((queue, requester, (rail.register(&sink, Rights::None)?, sink.clone())))
+            })
+        });
+        let (queue, requester, sink) = making.await.map_err(|error| error.to_string())?.map_err(refused)?;
         let open = Open { connection: ticket.connection, rail: path.remote, from: requester.endpoint };
         let responder = peer.service.send(open).await.map_err(|error| error.to_string())??;
         Ok(Self {

@@ -34,6 +34,7 @@ use futures_util::future::BoxFuture;
 
 pub use self::ports::{DevicePort, Gid, GidKind};
 use self::{
+    cache::Cache,
     owner::{Owner, Service},
     peer::{Peer, Shared},
     protocol::{Connection, SERVICE},
@@ -77,12 +78,13 @@ pub(super) async fn start(context: &Context) -> Result<Started, SettingError> {
         context.runtime.spawn(rails.clone().watch(device.clone()));
     }
     let registrations = Arc::<AtomicUsize>::default();
-    let owner = Arc::new(Owner::new(context.clone(), rails.clone(), registrations.clone()));
+    let cache = Arc::new(Cache::new(rails.clone(), registrations.clone()));
+    let owner = Arc::new(Owner::new(context.clone(), rails.clone(), cache.clone(), registrations.clone()));
     let service = Service(owner.clone());
     if let Err(error) = context.proc.start_actor(SERVICE, || async { Ok(service) }).await {
         return Ok(Err(error.to_string()));
     }
-    let shared = Arc::new(Shared::new(context.clone(), rails, registrations.clone()));
+    let shared = Arc::new(Shared::new(context.clone(), rails, cache));
     Ok(Ok(Arc::new(Verbs { owner, shared, registrations })))
 }
 

@@ -13,6 +13,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{
+    cache::Cache,
     pair::{Endpoint, Unconnected},
     protocol::{Close, Connection, Describe, Fetch, Grant, Open, PAGE_SLOTS, SLOT_BYTES, Target},
     rails::{Rail, Rails},
@@ -44,6 +45,8 @@ struct Granted {
 pub struct Owner {
     context: Context,
     rails: Arc<Rails>,
+    /// It gives up locked memory when that runs out.
+    cache: Arc<Cache>,
     counter: Arc<AtomicUsize>,
     /// Pairs are destroyed under this lock, so whoever finds one missing knows that it is quiet.
     responders: Mutex<FxHashMap<ProcId, FxHashMap<u64, Responder>>>,
@@ -73,10 +76,10 @@ impl PerRail {
 }
 
 impl Owner {
-    pub fn new(context: Context, rails: Arc<Rails>, counter: Arc<AtomicUsize>) -> Self {
+    pub fn new(context: Context, rails: Arc<Rails>, cache: Arc<Cache>, counter: Arc<AtomicUsize>) -> Self {
         let per_rail = rails.all.iter().map(PerRail::new).collect();
         let (responders, granted, releasers) = (Mutex::default(), Mutex::default(), Semaphore::new(RELEASERS));
-        Self { context, rails, counter, responders, per_rail, granted, registering: Turns::new(), releasers }
+        Self { context, rails, cache, counter, responders, per_rail, granted, registering: Turns::new(), releasers }
     }
 
     fn open(self: &Arc<Self>, Open { connection, rail: index, from }: Open) -> Result<Endpoint, String> {
@@ -93,7 +96,7 @@ impl Owner {
             Ok((responder.endpoint, responder.connect(&from)?))
         };
         let refused = |error| format!("the owner's {}", explain(&rail.name, "connect a queue pair", &error));
-        let (endpoint, pair) = connect().map_err(refused)?;
+        let (endpoint, pair) = self.cache.with_room(connect).map_err(refused)?;
         let mut responders = self.responders.lock();
         let pairs = responders.entry(connection.requester).or_insert_with(|| {
             let (owner, ended) = (self.clone(), self.context.proc.ended(connection.requester));
@@ -154,7 +157,7 @@ impl Owner {
             return Some(Ok(known.keys.clone()));
         }
         let rights = if entry.is_some_and(|entry| entry.writable) { Rights::ReadWrite } else { Rights::Read };
-        let registration = match rail.register(region, rights) {
+        let registration = match self.cache.with_room(|| rail.register(region, rights)) {
             Ok(made) if entry.is_some() => made.counted(&self.counter),
             Ok(made) => made,
             Err(error) => {

@@ -42,14 +42,13 @@ const LOOK_AGAIN: Duration = Duration::from_secs(1);
 pub struct Shared {
     pub context: Context,
     pub rails: Arc<Rails>,
-    pub cache: Cache,
+    pub cache: Arc<Cache>,
     lanes: AtomicUsize,
     peers: Mutex<Vec<Weak<Peer>>>,
 }
 
 impl Shared {
-    pub fn new(context: Context, rails: Arc<Rails>, counter: Arc<AtomicUsize>) -> Self {
-        let cache = Cache::new(rails.clone(), counter);
+    pub fn new(context: Context, rails: Arc<Rails>, cache: Arc<Cache>) -> Self {
         Self { context, rails, cache, lanes: AtomicUsize::new(0), peers: Mutex::default() }
     }
 
