@@ -7,6 +7,7 @@ use std::{
     env, fs,
     net::TcpListener,
     process::{Command, Stdio},
+    thread,
     time::Duration,
 };
 
@@ -17,6 +18,7 @@ use actix_mesh_integration::{
     rig::{OWNER_DEVICES, Rig, Setup},
 };
 use actix_rdma::{Batch, Handle, Region, Transport};
+use futures_util::FutureExt;
 
 use crate::{
     allocations,
@@ -26,9 +28,7 @@ use crate::{
 
 /// The 1 MiB ops in flight, for us and for perftest.
 const IN_FLIGHT: usize = 32;
-const TENSORS: usize = 2048;
 const TENSOR_BYTES: usize = 256;
-const WARM_RUNS: usize = 4;
 
 async fn verbs_rig() -> Result<Rig, BoxError> {
     if !actix_rdma::ibverbs_supported() {
@@ -139,61 +139,96 @@ pub async fn beside_perftest(report: &Report) -> Result<(), BoxError> {
     Ok(())
 }
 
-/// Callgrind zeroes its counts at the first of these, and writes them out at the second.
-#[inline(never)]
-fn counting_begins() {
-    allocations::begin();
-}
-
-#[inline(never)]
-fn counting_ends() -> usize {
-    allocations::end()
-}
-
-const COUNTED: [(&str, bool); 3] = [("read", true), ("read", false), ("write", true)];
-
-fn counted_row(case: &str, (op, writable): (&str, bool), total: usize) -> Row {
-    let row = Row::new(case, "verbs", TENSOR_BYTES).with("op", op).with("writable", writable).with("ops", TENSORS);
-    row.with("per_batch", total / WARM_RUNS).with("per_op", total as f64 / (WARM_RUNS * TENSORS) as f64)
-}
-
-/// Counts the allocations of all this process's threads, over a batch whose ops each have their own memory.
-pub async fn count_allocations(report: &Report) -> Result<(), BoxError> {
+/// Prints what a warm batch of one op costs, and what each further op adds. Each op has its own memory at both ends.
+async fn print_costs(
+    report: &Report,
+    case: &str,
+    ops: usize,
+    count: impl AsyncFn(&Rig, &Batch) -> Result<usize, BoxError>,
+) -> Result<(), BoxError> {
     let rig = verbs_rig().await?;
-    for (op, writable) in COUNTED {
-        let (remotes, locals, batch) = plan(&rig, &[TENSOR_BYTES; TENSORS], writable, op == "write").await?;
-        rig.rdma.run(&batch).timeout(PATIENCE * 5).await?;
-        counting_begins();
-        for _ in 0..WARM_RUNS {
-            rig.rdma.run(&batch).await?;
+    for (op, writable) in [("read", true), ("read", false), ("write", true)] {
+        let mut totals = Vec::new();
+        for ops in [1, ops] {
+            let (remotes, locals, batch) = plan(&rig, &vec![TENSOR_BYTES; ops], writable, op == "write").await?;
+            rig.rdma.run(&batch).timeout(PATIENCE).await?;
+            totals.push(count(&rig, &batch).await?);
+            check(&rig, &remotes, &locals).await?;
         }
-        let total = counting_ends();
-        report.print(counted_row("verbs_allocations", (op, writable), total));
-        check(&rig, &remotes, &locals).await?;
+        let per_op = (totals[1] as f64 - totals[0] as f64) / (ops - 1) as f64;
+        let row = Row::new(case, "verbs", TENSOR_BYTES).with("op", op).with("writable", writable).with("ops", ops);
+        let row = row.with("batch_of_one", totals[0]).with("per_batch", totals[1]);
+        report.print(row.with("per_op", (per_op * 100.0).round() / 100.0));
     }
     rig.proc.stop().await;
     Ok(())
 }
 
-/// Runs the case above under callgrind, which counts user-space instructions: ours, the provider's, and any polling.
+/// Counts the allocations of all this process's threads. Each time that a run sleeps, its waking takes one more.
+pub async fn count_allocations(report: &Report) -> Result<(), BoxError> {
+    print_costs(report, "verbs_allocations", 2048, async |rig, batch| {
+        allocations::begin();
+        rig.rdma.run(batch).await?;
+        Ok(allocations::end())
+    })
+    .await
+}
+
+/// Counts user-space instructions: ours and the provider's. Counting is so slow that the device is hardly waited for.
 pub fn count_instructions(report: &Report) -> Result<(), BoxError> {
-    let counts = env::temp_dir().join(format!("callgrind-{}", std::process::id()));
-    let mut valgrind = Command::new("valgrind");
-    valgrind.args(["--quiet", "--tool=callgrind", "--zero-before=*counting_begins*", "--dump-before=*counting_ends*"]);
-    valgrind
-        .arg(format!("--callgrind-out-file={}", counts.display()))
-        .arg(env::current_exe()?)
-        .arg("verbs_allocations");
-    let output = valgrind.output().map_err(|error| format!("can't start valgrind ({error}); install it"))?;
-    if !output.status.success() {
-        return Err(String::from_utf8_lossy(&output.stderr).into());
+    let counting = || {
+        print_costs(report, "verbs_instructions", 129, async |rig, batch| {
+            for _ in 0..ROUNDS {
+                let (mut running, mut ended) = (None, None);
+                let total = steps::count(|| ended = running.insert(rig.rdma.run(batch).start()).now_or_never())?;
+                // Only a run that ended at once has taken all its steps on this thread.
+                match (ended, running) {
+                    (Some(ended), _) => return Ok(ended.map(|_| total)?),
+                    (None, Some(running)) => drop(running.await?),
+                    (None, None) => unreachable!("it was started"),
+                }
+            }
+            Err("the device was too slow for any run to end without sleeping".into())
+        })
+    };
+    thread::scope(|scope| scope.spawn(|| actix::System::new().block_on(counting())).join().expect("it didn't panic"))
+}
+
+/// An emulated processor has no performance counters, but it does trap after each instruction if asked to.
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+mod steps {
+    use std::{
+        arch::asm,
+        io,
+        sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    };
+
+    const TRAP_FLAG: i32 = 0x100;
+    static STEPS: AtomicUsize = AtomicUsize::new(0);
+
+    extern "C" fn on_trap(_: libc::c_int) {
+        STEPS.fetch_add(1, Relaxed);
     }
-    for (dump, counted) in (1..).zip(COUNTED) {
-        let path = counts.with_extension(dump.to_string());
-        let total =
-            fs::read_to_string(&path)?.lines().find_map(|line| line.strip_prefix("totals:")?.trim().parse().ok());
-        report.print(counted_row("verbs_instructions", counted, total.ok_or("callgrind wrote no total")?));
-        fs::remove_file(path)?;
+
+    /// The instructions that `work` takes on this thread. Each repeat of a string instruction counts.
+    pub fn count(work: impl FnOnce()) -> io::Result<usize> {
+        // SAFETY: the handler touches one atomic.
+        if unsafe { libc::signal(libc::SIGTRAP, on_trap as *const () as libc::sighandler_t) } == libc::SIG_ERR {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the flag only raises the signal that is handled above, and the stack is left as it was.
+        unsafe { asm!("pushfq", "or qword ptr [rsp], {}", "popfq", const TRAP_FLAG) };
+        work();
+        // SAFETY: as above.
+        unsafe { asm!("pushfq", "and qword ptr [rsp], {}", "popfq", const !TRAP_FLAG) };
+        Ok(STEPS.swap(0, Relaxed))
     }
-    Ok(fs::remove_file(counts)?)
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+mod steps {
+    pub fn count(_: impl FnOnce()) -> std::io::Result<usize> {
+        Err(std::io::Error::other("instructions are counted on x86-64 only"))
+    }
 }
