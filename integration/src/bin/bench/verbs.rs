@@ -140,6 +140,7 @@ pub async fn beside_perftest(report: &Report) -> Result<(), BoxError> {
 }
 
 /// Prints what a warm batch of one op costs, and what each further op adds. Each op has its own memory at both ends.
+/// The first warm run lays the batch out, and later ones reuse that.
 async fn print_costs(
     report: &Report,
     case: &str,
@@ -152,13 +153,13 @@ async fn print_costs(
         for ops in [1, ops] {
             let (remotes, locals, batch) = plan(&rig, &vec![TENSOR_BYTES; ops], writable, op == "write").await?;
             rig.rdma.run(&batch).timeout(PATIENCE).await?;
-            totals.push(count(&rig, &batch).await?);
+            totals.push([count(&rig, &batch).await?, count(&rig, &batch).await?]);
             check(&rig, &remotes, &locals).await?;
         }
-        let per_op = (totals[1] as f64 - totals[0] as f64) / (ops - 1) as f64;
+        let per_op = |run: usize| ((totals[1][run] as f64 - totals[0][run] as f64) / (ops - 1) as f64 * 100.0).round() / 100.0;
         let row = Row::new(case, "verbs", TENSOR_BYTES).with("op", op).with("writable", writable).with("ops", ops);
-        let row = row.with("batch_of_one", totals[0]).with("per_batch", totals[1]);
-        report.print(row.with("per_op", (per_op * 100.0).round() / 100.0));
+        let row = row.with("batch_of_one", totals[0][1]).with("per_batch", totals[1][1]);
+        report.print(row.with("per_op", per_op(1)).with("per_op_laying_out", per_op(0)));
     }
     rig.proc.stop().await;
     Ok(())
@@ -177,7 +178,7 @@ pub async fn count_allocations(report: &Report) -> Result<(), BoxError> {
 /// Counts user-space instructions: ours and the provider's. Counting is so slow that the device is hardly waited for.
 pub fn count_instructions(report: &Report) -> Result<(), BoxError> {
     let counting = || {
-        print_costs(report, "verbs_instructions", 129, async |rig, batch| {
+        print_costs(report, "verbs_instructions", 65, async |rig, batch| {
             for _ in 0..ROUNDS {
                 let (mut running, mut ended) = (None, None);
                 let total = steps::count(|| ended = running.insert(rig.rdma.run(batch).start()).now_or_never())?;

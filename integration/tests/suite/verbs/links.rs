@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use actix_mesh_integration::{
     data::{checksum, fill},
-    process::eventually,
+    owner::Revoke,
+    process::{PATIENCE, eventually},
     rig::Rig,
 };
-use actix_rdma::{ErrorKind, Handle, Region, Transport};
+use actix_rdma::{Batch, ErrorKind, Handle, Region, Transport};
 
 use super::guest::{FIRST, Link, SECOND, links_settled, rig};
 
@@ -104,6 +105,31 @@ async fn a_link_that_goes_silent_is_left_and_tried_again() {
     assert!(loss.dropped() > 0);
     drop(loss);
     ends.until_carried_by(&[FIRST, SECOND]).await;
+}
+
+#[actix::test]
+#[ignore = "needs the Soft-RoCE guest"]
+async fn a_batch_that_is_run_again_follows_cut_links_and_revocations() {
+    let rig = rig(&[FIRST, SECOND], VERBS).await;
+    let (remotes, mut batch) = (rig.expose_all(&[3000; 4], 1, true).await, Batch::new());
+    let locals: Vec<_> = remotes.iter().map(|_| rig.local(3000, 0)).collect();
+    remotes.iter().zip(&locals).for_each(|(remote, local)| _ = batch.write(remote, local).unwrap());
+    let run_again = async |revoked: Option<usize>| {
+        for _ in 0..4 {
+            locals.iter().for_each(|local| fill(local, fastrand::u64(..)));
+            let report = rig.rdma.run(&batch).timeout(PATIENCE).await.unwrap_or_else(|failed| failed.report);
+            for (index, outcome) in report.outcomes().enumerate() {
+                let is_revoked = revoked == Some(index);
+                assert_eq!(outcome.err().map(|error| error.kind()), is_revoked.then_some(&ErrorKind::Revoked));
+                assert_eq!(rig.remote_checksum(&remotes[index]).await != checksum(&locals[index]), is_revoked);
+            }
+        }
+    };
+    run_again(None).await;
+    let _cut = SECOND.cut();
+    run_again(None).await;
+    rig.owner.send(Revoke { handle: remotes[1].clone(), limit: PATIENCE }).await.unwrap().unwrap();
+    run_again(Some(1)).await;
 }
 
 #[actix::test]

@@ -30,7 +30,7 @@ pub struct Carrier<'a> {
 }
 
 impl Carrier<'_> {
-    /// Moves the spans in the plan's `todo`, and sets the outcome of each job that fails. Local memory is then quiet.
+    /// Does the plan's work, and sets the outcome of each job that fails. Local memory is then quiet.
     pub async fn carry<'j>(&mut self, jobs: impl Fn(usize) -> Job<'j>, outcomes: &mut [Outcome]) {
         if let Err(trouble) = self.rounds(&jobs, outcomes).await {
             let mut fail = |job: usize| outcomes[job] = outcomes[job].clone().and(Err(trouble.clone()));
@@ -52,7 +52,7 @@ impl Carrier<'_> {
 
     async fn rounds<'j>(&mut self, jobs: &impl Fn(usize) -> Job<'j>, outcomes: &mut [Outcome]) -> Result<(), Trouble> {
         let mut suspects = Vec::new();
-        while !self.plan.todo.is_empty() {
+        while !self.plan.todo.is_empty() || self.plan.strands.iter().any(|strand| !strand.window.is_done()) {
             self.plan.lay_out(self.peer, jobs, outcomes, self.began);
             if !self.plan.todo.is_empty() {
                 Box::pin(self.fetch_keys(jobs)).await?;

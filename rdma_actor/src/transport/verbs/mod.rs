@@ -7,6 +7,7 @@ mod cache;
 mod carry;
 mod keyring;
 mod lane;
+mod layouts;
 mod limits;
 mod owner;
 mod pair;

@@ -87,7 +87,11 @@ pub struct Remote {
 
 /// Grants by slot, so that those of revoked exposures give way as the owner reuses its slots.
 #[derive(Default)]
-pub struct Grants(FxHashMap<u64, Remote>);
+pub struct Grants {
+    by_place: FxHashMap<u64, Remote>,
+    /// Grows whenever a key comes into doubt.
+    revision: u64,
+}
 
 impl Grants {
     #[inline]
@@ -100,12 +104,13 @@ impl Grants {
 
     #[inline]
     pub fn get(&self, target: Target) -> Option<&Remote> {
-        self.0.get(&Self::place(target)).filter(|remote| remote.target == target)
+        self.by_place.get(&Self::place(target)).filter(|remote| remote.target == target)
     }
 
     pub fn forget(&mut self, target: Target) {
+        self.revision += 1;
         if self.get(target).is_some() {
-            self.0.remove(&Self::place(target));
+            self.by_place.remove(&Self::place(target));
         }
     }
 
@@ -117,7 +122,7 @@ impl Grants {
             location: grant.location,
             keys: Keyring::new(grant.near),
         };
-        let remote = self.0.entry(Self::place(target)).or_insert_with(fresh);
+        let remote = self.by_place.entry(Self::place(target)).or_insert_with(fresh);
         if remote.target != target {
             *remote = fresh();
         }
@@ -174,6 +179,12 @@ impl Peer {
     /// Lanes opened in an earlier epoch are presumed dead: a link that flaps takes even idle pairs with it.
     pub fn epoch(&self) -> u64 {
         self.shared.rails.epoch() + self.path_failures.load(Relaxed)
+    }
+
+    /// Work requests that were laid out at another revision may take the wrong paths or keys.
+    pub fn revision(&self) -> u64 {
+        let known = self.known.lock();
+        known.routes.revision + known.grants.revision
     }
 
     pub fn ticket(&self) -> Ticket {

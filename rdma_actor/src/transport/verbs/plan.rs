@@ -47,10 +47,13 @@ pub struct Plan {
     pub remote_wants: Vec<(Target, Option<u8>)>,
     pub local_wants: Vec<(usize, u8)>,
     pub revoked: FxHashSet<Target>,
+    /// Set when a span avoids a rail that refused its memory, which it does only for a while.
+    pub has_detour: bool,
 }
 
 impl Plan {
     /// Moves to the strands each span that has its keys, and fails the jobs that can't be carried.
+    /// While keys are wanted already, it does nothing.
     pub fn lay_out<'a>(
         &mut self,
         peer: &Peer,
@@ -58,6 +61,9 @@ impl Plan {
         outcomes: &mut [Outcome],
         began: Instant,
     ) {
+        if self.todo.is_empty() || !self.remote_wants.is_empty() || !self.local_wants.is_empty() {
+            return;
+        }
         let mut known = peer.known.lock();
         let Known { routes, grants, failure, .. } = &mut *known;
         let request = REQUEST.min(peer.shared.context.settings.chunk_size).min(routes.largest_message());
@@ -95,7 +101,9 @@ impl Plan {
         if job.remote_offset + span.offset + span.len > remote.len {
             return Err(Some(Refusal::OutOfRange.into()));
         }
-        let route = routes.between(local.reach(began), remote.keys.reach(began));
+        let (ours, theirs) = (local.reach(began), remote.keys.reach(began));
+        self.has_detour |= ours.allowed & theirs.allowed != !0;
+        let route = routes.between(ours, theirs);
         if route.is_empty() {
             return Err(local.refusal(began).or(remote.keys.refusal(began)).cloned().map(Trouble::Unsupported));
         }
@@ -131,7 +139,7 @@ impl Plan {
     }
 
     #[inline]
-    fn strand(&mut self, path: Path) -> &mut Strand {
+    pub fn strand(&mut self, path: Path) -> &mut Strand {
         let index = self.strands.iter().position(|strand| strand.path == path).unwrap_or_else(|| {
             self.strands.push(Strand::new(path));
             self.strands.len() - 1

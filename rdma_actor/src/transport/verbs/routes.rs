@@ -42,6 +42,8 @@ pub struct Routes {
     remote: Vec<Option<Address>>,
     failures: FxHashMap<Path, Failure>,
     known: FxHashMap<(Reach, Reach), SmallVec<[Path; 8]>>,
+    /// Grows whenever a route may have changed.
+    pub revision: u64,
 }
 
 impl Routes {
@@ -52,6 +54,7 @@ impl Routes {
             .retain(|path, _| same(&self.local, &local, path.local) && same(&self.remote, &remote, path.remote));
         (self.local, self.remote) = (local, remote);
         self.known.clear();
+        self.revision += 1;
     }
 
     pub fn remote(&self) -> &[Option<Address>] {
@@ -79,12 +82,14 @@ impl Routes {
             failure.rest = (failure.rest * 2).min(LONGEST_REST);
             failure.until = Some(now + failure.rest);
             self.known.clear();
+            self.revision += 1;
         }
     }
 
     pub fn worked(&mut self, path: Path) {
         if self.failures.remove(&path).is_some() {
             self.known.clear();
+            self.revision += 1;
         }
     }
 
@@ -93,13 +98,14 @@ impl Routes {
         for failure in self.failures.values_mut() {
             if failure.until.take_if(|until| now.is_none_or(|now| *until <= now)).is_some() {
                 self.known.clear();
+                self.revision += 1;
             }
         }
     }
 
     /// The paths to stripe over, no two on one port: near at both ends if possible, else at one, else any.
     pub fn between(&mut self, local: Reach, remote: Reach) -> &[Path] {
-        let Self { known, local: ours, remote: theirs, failures } = self;
+        let Self { known, local: ours, remote: theirs, failures, .. } = self;
         known.entry((local, remote)).or_insert_with(|| {
             let has = |set: RailSet, rail: u8| set >> rail & 1 == 1;
             let mut paths = candidates(ours, theirs);

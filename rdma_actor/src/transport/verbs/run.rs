@@ -7,6 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     carry::Carrier,
+    layouts::Layouts,
     peer::Peer,
     plan::{Job, Plan},
     protocol::{PAGE_SLOTS, SLOT_BYTES, Target},
@@ -15,7 +16,7 @@ use super::{
 use crate::{
     Region,
     table::{Refusal, Slot},
-    transport::{Op, Outcome},
+    transport::{Op, Ops, Outcome},
 };
 
 /// A slot's key and version word.
@@ -27,10 +28,11 @@ pub struct Crew {
     /// Declared first, so that lanes are dropped before the memory that they fill.
     plan: Plan,
     probes: Probes,
+    layouts: Layouts,
 }
 
 impl Crew {
-    pub async fn run(&mut self, peer: &Peer, ops: &[Op], stop: &CancellationToken, began: Instant) -> Vec<Outcome> {
+    pub async fn run(&mut self, peer: &Peer, ops: &Ops, stop: &CancellationToken, began: Instant) -> Vec<Outcome> {
         let (mut carrier, probes) = (Carrier { peer, stop, began, plan: &mut self.plan }, &mut self.probes);
         let mut outcomes = vec![Ok(0); ops.len()];
         if probes.aim(ops) {
@@ -41,12 +43,20 @@ impl Crew {
             }
         }
 
-        let moving = ops.iter().enumerate().filter(|(job, op)| !op.local.is_empty() && outcomes[*job].is_ok());
-        carrier.plan.todo.extend(moving.map(|(job, op)| Span { job, offset: 0, len: op.local.len() }));
         let job = |index: usize| {
             let Op { remote, local, write, .. } = &ops[index];
             Job { target: remote.into(), remote_offset: remote.offset, local, local_offset: 0, write: *write }
         };
+        let (plan, is_whole_batch) = (&mut *carrier.plan, ops.len() > 1 && outcomes.iter().all(Result::is_ok));
+        if !(is_whole_batch && self.layouts.restore(ops, peer.revision(), plan)) {
+            let moving = ops.iter().enumerate().filter(|(job, op)| !op.local.is_empty() && outcomes[*job].is_ok());
+            plan.todo.extend(moving.map(|(job, op)| Span { job, offset: 0, len: op.local.len() }));
+            plan.has_detour = false;
+            plan.lay_out(peer, &job, &mut outcomes, began);
+            if is_whole_batch && plan.todo.is_empty() && !plan.has_detour && outcomes.iter().all(Result::is_ok) {
+                self.layouts.keep(ops, plan);
+            }
+        }
         carrier.carry(job, &mut outcomes).await;
 
         probes.watched.retain(|&(index, _)| outcomes[index].is_ok() && !ops[index].local.is_empty());
@@ -86,12 +96,21 @@ struct Probes {
     /// The ops whose slots are read, each with its probe.
     watched: Vec<(usize, usize)>,
     scratch: Region,
+    /// A copy of what the last look put there.
+    seen: Vec<[u8; 8]>,
 }
 
 impl Default for Probes {
     fn default() -> Self {
         let scratch = Vec::new().into();
-        Self { probes: Vec::new(), outcomes: Vec::new(), by_page: FxHashMap::default(), watched: Vec::new(), scratch }
+        Self {
+            probes: Vec::new(),
+            outcomes: Vec::new(),
+            by_page: FxHashMap::default(),
+            watched: Vec::new(),
+            scratch,
+            seen: Vec::new(),
+        }
     }
 }
 
@@ -103,10 +122,13 @@ impl Probes {
         self.watched.clear();
         for (index, op) in ops.iter().enumerate().filter(|(_, op)| !op.remote.writable || op.local.is_empty()) {
             let slot = op.remote.slot;
-            let number = *self.by_page.entry(slot / PAGE_SLOTS).or_insert_with(|| {
-                self.probes.push(Probe { first: slot, last: slot, at: 0 });
-                self.probes.len() - 1
-            });
+            let number = match self.watched.last() {
+                Some(&(_, last)) if self.probes[last].first / PAGE_SLOTS == slot / PAGE_SLOTS => last,
+                _ => *self.by_page.entry(slot / PAGE_SLOTS).or_insert_with(|| {
+                    self.probes.push(Probe { first: slot, last: slot, at: 0 });
+                    self.probes.len() - 1
+                }),
+            };
             let probe = &mut self.probes[number];
             (probe.first, probe.last) = (probe.first.min(slot), probe.last.max(slot));
             self.watched.push((index, number));
@@ -119,11 +141,12 @@ impl Probes {
         if self.scratch.len() < len {
             self.scratch = vec![0; len.next_power_of_two().max(1024)].into();
         }
+        self.seen.resize(len / 8, [0; 8]);
         len > 0
     }
 
     async fn look(&mut self, carrier: &mut Carrier<'_>) {
-        let Self { probes, outcomes, scratch, .. } = self;
+        let Self { probes, outcomes, scratch, seen, .. } = self;
         outcomes.clear();
         outcomes.resize(probes.len(), Ok(0));
         carrier.plan.todo.extend(probes.iter().enumerate().map(|(job, probe)| Span {
@@ -138,15 +161,18 @@ impl Probes {
             Job { target, remote_offset, local: scratch, local_offset: at, write: false }
         };
         carrier.carry(job, outcomes).await;
+        let seen = seen.as_flattened_mut();
+        let found = scratch.span().slice(0, seen.len());
+        crate::memory::Span::from(seen).copy_from(found);
     }
 
     /// What the last look found in an op's slot.
     #[inline]
     fn version(&self, op: &Op, probe: usize) -> Outcome {
-        self.outcomes[probe].clone()?;
-        let (Probe { first, at, .. }, mut head) = (&self.probes[probe], [[0; 8]; 2]);
-        let slot = self.scratch.span().slice(at + (op.remote.slot - first) as usize * SLOT_BYTES, HEAD_BYTES);
-        crate::memory::Span::from(head.as_flattened_mut()).copy_from(slot);
+        self.outcomes[probe].as_ref().map_err(Clone::clone)?;
+        let Probe { first, at, .. } = self.probes[probe];
+        let word = (at + (op.remote.slot - first) as usize * SLOT_BYTES) / 8;
+        let head = [self.seen[word], self.seen[word + 1]];
         Ok(Slot::<AtomicU64>::judge(head.map(u64::from_ne_bytes), op.remote.key)?)
     }
 }

@@ -14,6 +14,7 @@ pub struct Span {
     pub len: usize,
 }
 
+#[derive(Clone, Copy)]
 struct Entry {
     request: WorkRequest,
     /// The job and the offset into it. A flush has none.
@@ -32,7 +33,7 @@ pub struct Next<'a> {
 }
 
 /// Entries complete in order, so one signalled completion stands for all before it.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Window {
     entries: Vec<Entry>,
     bytes: u64,
@@ -75,6 +76,14 @@ impl Window {
         self.entries.clear();
         self.unflushed = None;
         (self.bytes, self.posted, self.signalled, self.completed) = (0, 0, 0, 0);
+    }
+
+    /// Like `clone`, but into the memory that this one has.
+    pub fn copy_from(&mut self, other: &Self) {
+        let mut entries = std::mem::take(&mut self.entries);
+        entries.clear();
+        entries.extend_from_slice(&other.entries);
+        *self = Self { entries, ..*other };
     }
 
     pub fn is_done(&self) -> bool {
