@@ -79,12 +79,17 @@ fn is_listening(port: u16) -> bool {
 async fn perftest(case: &str, bytes: usize) -> Result<Duration, BoxError> {
     let (is_latency, port) = (bytes == 8, TcpListener::bind("127.0.0.1:0")?.local_addr()?.port());
     let program = format!("ib_{case}_{}", if is_latency { "lat" } else { "bw" });
-    let amount = if is_latency { "--iters=500".to_owned() } else { format!("--iters={0} --tx-depth={0}", IN_FLIGHT) };
+    let amount = if is_latency { "--iters=200".to_owned() } else { format!("--iters={0} --tx-depth={0}", IN_FLIGHT) };
     let arguments: Vec<_> = format!("--size={bytes} --port={port} {amount}").split(' ').map(str::to_owned).collect();
     let mut client = perftest_on(&program, "ACTIX_RDMA_DEVICES", &arguments)?;
     let server = perftest_on(&program, OWNER_DEVICES, &arguments)?.stdout(Stdio::null()).stderr(Stdio::null()).spawn();
     let mut server = server.map_err(|error| format!("can't start {program} ({error}); install perftest"))?;
-    eventually("perftest listened", async || is_listening(port) || !matches!(server.try_wait(), Ok(None))).await;
+    eventually("perftest listened", async || {
+        // Listing sockets without a pause would take one of the guest's two processors.
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        is_listening(port) || !matches!(server.try_wait(), Ok(None))
+    })
+    .await;
     let output = client.arg("127.0.0.1").output();
     server.kill().and_then(|()| server.wait())?;
     let output = output?;
