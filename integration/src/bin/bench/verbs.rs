@@ -161,7 +161,8 @@ async fn print_costs(
             totals.push([count(&rig, &batch).await?, count(&rig, &batch).await?]);
             check(&rig, &remotes, &locals).await?;
         }
-        let per_op = |run: usize| ((totals[1][run] as f64 - totals[0][run] as f64) / (ops - 1) as f64 * 100.0).round() / 100.0;
+        let per_op =
+            |run: usize| ((totals[1][run] as f64 - totals[0][run] as f64) / (ops - 1) as f64 * 100.0).round() / 100.0;
         let row = Row::new(case, "verbs", TENSOR_BYTES).with("op", op).with("writable", writable).with("ops", ops);
         let row = row.with("batch_of_one", totals[0][1]).with("per_batch", totals[1][1]);
         report.print(row.with("per_op", per_op(1)).with("per_op_laying_out", per_op(0)));

@@ -88,7 +88,7 @@ impl Unconnected {
     }
 }
 
-/// InfiniBand goes by LID within a subnet, unless a port needs GIDs too. RoCE, and InfiniBand through a router, go by GID.
+/// InfiniBand goes by LID within a subnet, unless a port needs GIDs too. RoCE, and routed InfiniBand, go by GID.
 fn address_vector(from: &Address, to: &Address) -> AhAttr {
     let by_lid = AhAttr { port_num: from.port, dlid: to.lid.unwrap_or(0), ..Default::default() };
     if to.lid.is_some() && from.gid.octets()[..8] == to.gid.octets()[..8] && !from.needs_gids && !to.needs_gids {
