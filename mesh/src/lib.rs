@@ -89,3 +89,12 @@ pub mod __private {
 
     pub use crate::actor::{Attach, Routes};
 }
+
+/// For `integration/fuzz` alone.
+#[cfg(fuzzing)]
+pub mod fuzzing {
+    pub use crate::{
+        link::fuzzing::{frames, session},
+        net::fuzzing::handshake,
+    };
+}

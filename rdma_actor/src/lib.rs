@@ -53,3 +53,9 @@ pub use self::{
     transfer::{InFlight, MemoryInFlight, Transfer},
     transport::{DevicePort, Gid, GidKind, devices, ibverbs_supported},
 };
+
+/// For `integration/fuzz` alone.
+#[cfg(fuzzing)]
+pub mod fuzzing {
+    pub use crate::transport::tcp::fuzzing::transfers;
+}

@@ -51,3 +51,9 @@ pub use self::{
     sync::{Feed, Publisher, PublisherBuilder, Pull, Pulled, Subscriber, SubscriberBuilder, Update},
     tensor::{StateDict, Tensor},
 };
+
+/// For `integration/fuzz` alone.
+#[cfg(fuzzing)]
+pub mod fuzzing {
+    pub use crate::sync::fuzzing::deltas;
+}

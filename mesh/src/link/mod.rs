@@ -5,6 +5,8 @@
 
 mod driver;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod lanes;
 mod session;
 mod state;

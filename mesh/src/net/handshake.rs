@@ -13,9 +13,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::{Secret, Stream, random};
 use crate::{ProcId, Rejection, codec};
 
-const MAGIC: &[u8; 8] = b"actxmesh";
-const VERSION: u16 = 1;
-const PREAMBLE: usize = 8 + 2 + 1 + 32;
+pub(super) const MAGIC: &[u8; 8] = b"actxmesh";
+pub(super) const VERSION: u16 = 1;
+pub(super) const PREAMBLE: usize = 8 + 2 + 1 + 32;
 const PROOF: usize = 32;
 const MAX_SIGNED: usize = 2048;
 
@@ -30,14 +30,14 @@ pub(crate) enum Purpose {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Hello {
-    from: ProcId,
-    to: Option<u64>,
-    purpose: Purpose,
-    liveness: Duration,
+pub(super) struct Hello {
+    pub from: ProcId,
+    pub to: Option<u64>,
+    pub purpose: Purpose,
+    pub liveness: Duration,
 }
 
-type Answer = Result<(ProcId, Duration), Rejection>;
+pub(super) type Answer = Result<(ProcId, Duration), Rejection>;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum DialError {
@@ -68,7 +68,7 @@ pub(super) enum Side {
 }
 
 impl Side {
-    fn label(self) -> &'static [u8] {
+    pub(super) fn label(self) -> &'static [u8] {
         if self == Self::Dialling { b"dial" } else { b"accept" }
     }
 }
@@ -109,7 +109,7 @@ impl Credentials {
     }
 
     /// Swaps preambles and starts TLS. Returns what the signatures must cover.
-    async fn open(&self, mut stream: Stream, side: Side) -> Result<(Stream, Vec<u8>), DialError> {
+    pub(super) async fn open(&self, mut stream: Stream, side: Side) -> Result<(Stream, Vec<u8>), DialError> {
         let tls = self.tls && !stream.socket().local_addr()?.is_unix();
         let ours = [&MAGIC[..], &VERSION.to_le_bytes(), &[tls.into()], &random::<32>()?].concat();
         stream.write_all(&ours).await?;
@@ -139,7 +139,7 @@ impl Credentials {
         stream.write_all(&[&((PROOF + body.len()) as u16).to_le_bytes()[..], &proof, &body].concat()).await
     }
 
-    async fn receive<T: DeserializeOwned>(
+    pub(super) async fn receive<T: DeserializeOwned>(
         &self,
         stream: &mut Stream,
         from: Side,

@@ -1,6 +1,8 @@
 //! Authenticated connections between procs. What flows over them is the business of links and plugins.
 
 mod address;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod handshake;
 mod listener;
 mod secret;

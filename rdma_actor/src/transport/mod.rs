@@ -5,7 +5,7 @@ mod job;
 mod loopback;
 mod pool;
 mod shm;
-mod tcp;
+pub(crate) mod tcp;
 mod verbs;
 
 use std::sync::Arc;

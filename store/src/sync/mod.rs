@@ -6,6 +6,8 @@
 mod agree;
 mod delta;
 mod feed;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod manifest;
 mod patch;
 mod publisher;

@@ -1,6 +1,8 @@
 //! Transfers over TCP connections of their own, served by the owner's engine.
 
 mod client;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod protocol;
 mod server;
 mod splice;

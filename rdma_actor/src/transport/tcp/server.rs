@@ -113,7 +113,7 @@ impl Lender for Asked {
     }
 }
 
-async fn serve(socket: Socket, id: u64, table: &Table) -> io::Result<std::convert::Infallible> {
+pub(super) async fn serve(socket: Socket, id: u64, table: &Table) -> io::Result<std::convert::Infallible> {
     let mut wire = Wire::new(socket)?;
     wire.put(&id.to_le_bytes());
     let (mut asks, mut turn, mut conversation) = (Vec::new(), Vec::new(), Conversation::default());
