@@ -2,9 +2,13 @@
 
 #[macro_use]
 mod conformance;
+mod alone;
 mod choice;
 mod cuda;
+mod exhaustion;
+mod field;
 mod late_pages;
+mod limits;
 mod manager;
 mod resources;
 mod verbs;

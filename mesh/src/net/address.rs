@@ -85,6 +85,18 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_wildcard_becomes_the_address_on_the_way_to_the_peer() {
+        for (bound, towards, expected) in [
+            ("0.0.0.0:4000", "127.0.0.1", "127.0.0.1:4000"),
+            ("[::]:4000", "::1", "[::1]:4000"),
+            ("[::]:4000", "127.0.0.1", "127.0.0.1:4000"),
+            ("127.0.0.2:4000", "127.0.0.1", "127.0.0.2:4000"),
+        ] {
+            assert_eq!(announced(bound.parse().unwrap(), towards.parse().ok()).to_string(), expected);
+        }
+    }
+
+    #[test]
     fn endpoints_read_as_typed() {
         for (text, shown) in [
             (" 10.0.0.5 ", "10.0.0.5"),

@@ -111,6 +111,21 @@ async fn the_largest_messages_pass_and_larger_ones_are_refused() {
     assert_eq!(probe.send(Produce(100_000)).await.unwrap().len(), 100_000);
 }
 
+#[actix::test]
+async fn the_longest_name_works_and_longer_ones_are_refused() {
+    let [(client, server), _] = pairs().await;
+    let (probe, _) = probe_on(&server, &"é".repeat(512), &client).await;
+    for name in [String::new(), "é".repeat(512) + "x", "é".repeat(512) + &"x".repeat(100_000)] {
+        let exported = server.export(&name, Home.start()).unwrap_err();
+        let started = server.start_actor(&name, || async { Ok(Home) }).await.unwrap_err();
+        for error in [exported, started] {
+            assert!(matches!(error, actix_mesh::Error::Name { reason, .. } if reason.contains("1024")));
+        }
+        assert_eq!(client.lookup::<Probe>(server.id(), &name).await.unwrap_err().fault(), &Fault::NoSuchActor);
+    }
+    assert_eq!(probe.send(Take()).await, Ok(vec![]));
+}
+
 #[derive(Message, Deserialize)]
 #[rtype(result = "()")]
 struct Homebound;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use actix_mesh::{ActorMesh, Fault, MAX_MESSAGE_SIZE, Shape, ValueMesh};
+use actix_mesh::Fault;
 use futures_util::FutureExt;
 
 use crate::probe::*;
@@ -36,24 +36,4 @@ async fn async_handlers_are_capped() {
     probe.do_send(Park());
     let limit = Duration::from_millis(100);
     assert_eq!(probe.send(Take()).timeout(limit).await.unwrap_err().fault(), &Fault::Timeout(limit));
-}
-
-async fn queue_large_messages(len: usize, liveness: Duration) {
-    let described = builder().liveness(liveness);
-    let (client, server) = (described.clone().start().await.unwrap(), described.start().await.unwrap());
-    let ((probe, _), payload) = (probe_on(&server, "probe", &client).await, random(len));
-    let many = ActorMesh::from(ValueMesh::new(Shape::new([("copies", 25)]).unwrap(), vec![probe; 25]).unwrap());
-    let checksums = many.call(&Checksum(payload.clone())).await.transpose().unwrap();
-    assert_eq!(checksums.values(), [crc32fast::hash(&payload); 25]);
-}
-
-#[actix::test]
-async fn a_queue_of_large_messages_gets_through() {
-    queue_large_messages(16 << 20, Duration::from_secs(30)).await;
-}
-
-#[actix::test]
-#[ignore = "moves 6 GiB, and needs a machine that isn't overloaded"]
-async fn a_queue_of_the_largest_messages_starves_no_heartbeat() {
-    queue_large_messages(MAX_MESSAGE_SIZE - 8, Duration::from_secs(1)).await;
 }

@@ -144,27 +144,6 @@ async fn strangers_are_told_why() {
 }
 
 #[actix::test]
-async fn garbage_and_silent_connections_disturb_no_member() {
-    let [(client, server), _] = pairs().await;
-    let mut silent = std::collections::VecDeque::new();
-    for number in 0..1000 {
-        let mut socket = TcpStream::connect(server.id().address()).await.unwrap();
-        socket.read_exact(&mut [0; 43]).await.unwrap();
-        if number % 10 == 0 {
-            let start: &[u8] = if number % 20 == 0 { b"actxmesh\x01\0\0" } else { b"" };
-            let _ = socket.write_all(&[start, &random(fastrand::usize(..200))].concat()).await;
-        } else {
-            silent.push_back(socket);
-        }
-        // The proc has closed the oldest by now, or this would never end.
-        if let Some(mut oldest) = (silent.len() > 260).then(|| silent.pop_front()).flatten() {
-            assert!(!matches!(oldest.read(&mut [0]).await, Ok(1..)));
-        }
-    }
-    assert_eq!(probe_on(&server, "probe", &client).await.0.send(Take()).await, Ok(vec![]));
-}
-
-#[actix::test]
 async fn a_wildcard_is_never_announced_and_needs_a_secret() {
     assert!(matches!(Proc::builder().bind("0.0.0.0").start().await, Err(Error::NoSecret(_))));
     assert!(builder().announce("0.0.0.0").start().await.unwrap_err().to_string().contains("wildcard"));

@@ -3,6 +3,7 @@
 mod delivery;
 mod embedding;
 mod flow;
+mod intruders;
 mod launch;
 mod links;
 mod meshes;

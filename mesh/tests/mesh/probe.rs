@@ -126,8 +126,10 @@ pub fn random(len: usize) -> Bytes {
     bytes.into()
 }
 
+pub const SECRET: &str = "the tests' secret";
+
 pub fn builder() -> ProcBuilder {
-    Proc::builder().secret("the tests' secret").stop_timeout(Duration::from_secs(60)).actor::<Probe>()
+    Proc::builder().secret(SECRET).stop_timeout(Duration::from_secs(60)).actor::<Probe>()
 }
 
 /// Keeps a probe's thread in its `Hold` handler, until this is dropped.

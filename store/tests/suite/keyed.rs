@@ -207,7 +207,7 @@ async fn a_thousand_tensors_come_back_alike_in_batches_of_any_size() {
 
 #[actix::test]
 #[ignore = "takes 9 GiB of memory"]
-async fn a_tensor_over_four_gibibytes_comes_back() {
+async fn slow_a_tensor_over_four_gibibytes_comes_back() {
     let (home, model) = (Home::start().await, Model::new([(4 << 30) + 4098]));
     let ((store, _host), tensors) = (home.store(Some(5 << 30)).await, model.at(&home.rdma, 1));
     let (tensor, sums) = (&tensors["00000"], checksums(&tensors));

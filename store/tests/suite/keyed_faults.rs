@@ -114,7 +114,7 @@ pub async fn rounds_leak_nothing(home: &Home, rounds: u64, len: usize) {
     store.put("held", home.random(Dtype::U8, &[len], 2)).await.unwrap();
     eventually("only one value is left", async || used(&store).await == len).await;
     store.shutdown().await.unwrap();
-    let is_clear = |stats: actix_rdma::Stats| (stats.exposures, stats.allocated) == (0, 0);
+    let is_clear = |stats: actix_rdma::Stats| (stats.exposures, stats.registrations, stats.allocated) == (0, 0, 0);
     eventually("the volume's proc is clear", async || is_clear(host.send(Inspect {}).await.unwrap().1)).await;
     eventually("this proc is clear", async || is_clear(home.rdma.stats())).await;
     // Each may keep a pool of 256 MiB, and pooled connections.
@@ -129,7 +129,7 @@ async fn rounds_of_put_get_and_delete_leak_nothing() {
 
 #[actix::test]
 #[ignore = "moves 64 GiB"]
-async fn two_thousand_rounds_of_16_mebibytes_leak_nothing() {
+async fn slow_two_thousand_rounds_of_16_mebibytes_leak_nothing() {
     rounds_leak_nothing(&Home::start().await, 2000, 16 << 20).await;
     assert!(Process::current().memory("RssShmem") < 2 * (256 << 20) + (64 << 20), "its own pool, and the volume's");
 }
