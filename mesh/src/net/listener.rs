@@ -2,6 +2,7 @@
 
 use std::{collections::VecDeque, io, net::SocketAddr, sync::Arc, time::Duration};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{SockAddr, Type};
 use tokio::{
     io::{Interest, unix::AsyncFd},
@@ -43,7 +44,12 @@ impl Listener {
     pub async fn serve(self, door: Arc<impl Door>) {
         let mut pending = VecDeque::<AbortHandle>::new();
         loop {
-            let accepted = self.0.async_io(Interest::READABLE, |listener| listener.accept()).await;
+            let accepted = self.0.async_io(Interest::READABLE, accept).await;
+            if let Err(error) = &accepted {
+                tracing::warn!(%error, "can't accept a connection; if descriptors ran out, raise ulimit -n");
+                // Time for members to finish their handshakes, before one is ended to make room.
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
             pending.retain(|handshake| !handshake.is_finished());
             // A member's handshake takes a moment, so the oldest is the likeliest stranger.
             if (pending.len() >= MAX_HANDSHAKES || accepted.is_err())
@@ -51,21 +57,24 @@ impl Listener {
             {
                 oldest.abort();
             }
-            match accepted.and_then(|(socket, from)| Ok((Stream::new(socket)?, from))) {
-                Ok((stream, from)) => {
-                    // Links have heartbeats; this ends a plugin's stream whose peer has vanished. Unix sockets refuse it.
-                    let _ = stream
-                        .socket()
-                        .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(Duration::from_secs(60)));
-                    pending.push_back(tokio::spawn(greet(door.clone(), stream, from)).abort_handle());
-                    tokio::task::yield_now().await;
-                }
-                Err(error) => {
-                    tracing::warn!(%error, "can't accept a connection; if descriptors ran out, raise ulimit -n");
-                    tokio::time::sleep(Duration::from_millis(50)).await;
-                }
+            if let Ok((stream, from)) = accepted {
+                // Links have heartbeats; this ends a plugin's stream whose peer has vanished. Unix sockets refuse it.
+                let keepalive = socket2::TcpKeepalive::new().with_time(Duration::from_secs(60));
+                let _ = stream.socket().set_tcp_keepalive(&keepalive);
+                pending.push_back(tokio::spawn(greet(door.clone(), stream, from)).abort_handle());
             }
+            tokio::task::yield_now().await;
         }
+    }
+}
+
+fn accept(listener: &Socket) -> io::Result<(Stream, SockAddr)> {
+    let is_idle = || poll(&mut [PollFd::new(listener, PollFlags::IN)], Some(&Timespec::default())) == Ok(0);
+    match listener.accept() {
+        Ok((socket, from)) => Ok((Stream::new(socket)?, from)),
+        // With no descriptor to spare, it fails even when nobody is waiting for one.
+        Err(error) if error.kind() != io::ErrorKind::WouldBlock && is_idle() => Err(io::ErrorKind::WouldBlock.into()),
+        Err(error) => Err(error),
     }
 }
 

@@ -8,6 +8,7 @@ use std::{
 
 use actix_mesh::{Cause, MAX_MESSAGE_SIZE, ProcId};
 use hmac::{Hmac, KeyInit, Mac};
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpSocket, TcpStream},
@@ -132,4 +133,17 @@ async fn garbage_and_silent_connections_cost_little_and_disturb_no_member() {
     assert!(growth < 32 << 20, "it grew by {growth} bytes");
     let newcomer = builder().start().await.unwrap();
     assert_eq!(newcomer.addr::<Probe>(probe.id().clone()).send(Take()).await, Ok(vec![]));
+}
+
+#[actix::test]
+async fn the_last_descriptor_goes_to_a_member_rather_than_a_silent_stranger() {
+    let proc = builder().start().await.unwrap();
+    let probe = proc.spawn([("procs", 1)]).await.unwrap().spawn::<Probe>("probe", &None).at_rank(0).await.unwrap();
+    let ((.., server), id) = (probe.send(Locate()).await.unwrap(), probe.id().proc());
+    let second_free = (0..).filter(|number| std::fs::read_link(format!("/proc/{server}/fd/{number}")).is_err()).nth(1);
+    let limit = Rlimit { current: second_free, maximum: second_free };
+    prlimit(Pid::from_raw(server as i32), Resource::Nofile, limit).unwrap();
+
+    let _silent = TcpStream::connect(id.address()).await.unwrap();
+    assert_eq!(proc.connect(id.address()).await.unwrap(), id);
 }
