@@ -10,7 +10,7 @@ use actix_mesh::plugin::Socket;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
-    protocol::{Ask, Verdict, decode_verdict, encode_verdict},
+    protocol::{Ask, RECEIPT, Verdict, decode_verdict, encode_verdict},
     server::serve,
 };
 use crate::{
@@ -58,12 +58,13 @@ impl Model {
         let which = usize::from(flags >> 1 & 1);
         let mut ask = Ask {
             write: flags & 1 == 1,
+            // The receipt is sent ahead here, so only bytes that no later turn can write are lent.
+            lend: flags & 3 == 0 && odd & 1 == 1,
             slot: which as u32,
             key: self.keys[which],
             offset: size(offset),
             len: size(len),
             demand: None,
-            ..Ask::decode(&[0; Ask::SIZE]).unwrap()
         };
         match flags >> 2 {
             1 => ask.slot = odd.into(),
@@ -100,6 +101,9 @@ impl Model {
         let reads = || asks.iter().zip(&verdicts).filter(|(ask, verdict)| !ask.write && verdict.is_ok());
         for (ask, _) in reads() {
             self.answers.extend_from_slice(&self.memory[STARTS[ask.slot as usize] + ask.offset..][..ask.len]);
+        }
+        if reads().any(|(ask, _)| ask.lend) {
+            self.requests.extend(RECEIPT);
         }
         self.answers.extend(reads().flat_map(|_| encode_verdict(Ok(0))));
     }
