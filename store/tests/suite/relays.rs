@@ -128,7 +128,7 @@ async fn the_others_finish_when_one_of_a_chain_stops_at_any_point() {
 
 #[actix::test]
 #[ignore = "needs root and iproute2, to make network namespaces"]
-async fn behind_slow_links_eight_generators_cost_the_trainer_one_copy() {
+async fn behind_shaped_links_eight_generators_cost_the_trainer_one_copy() {
     let (model, name) = (Model::new([4 << 20; 8]), std::thread::current().name().unwrap().to_owned());
     let arguments = [&name, "--exact", "--ignored", "--nocapture", "--quiet"];
     let rounds = shaped::measure(builder(Rdma::default()), &arguments, &model, 1).await.unwrap();
