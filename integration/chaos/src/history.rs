@@ -1,97 +1,122 @@
-//! What workers saw, and the checker that holds it against the promises.
+//! What workers record. They only observe; the checker judges.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::time::Duration;
 
-use actix_mesh::ProcId;
-use actix_mesh_integration::data::random;
-use actix_rdma::{Error, ErrorKind, Transport};
+use actix_mesh::{ProcId, SendError};
+use actix_rdma::{Error, Transport};
 use serde::{Deserialize, Serialize};
+
+/// The unit of waiting. A proc that is starved or suspended counts few ticks, so it is not taken for late.
+pub const TICK: Duration = Duration::from_millis(10);
+/// The size of each message of a flood.
+pub const LOAD: usize = 512 << 10;
+
+/// A message's place among those of its sender to its receiver.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Stamp {
+    pub from: ProcId,
+    pub number: u64,
+    /// How many of those before it were patient, and so must have been handled.
+    pub patient_before: u64,
+    pub haste: Haste,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Haste {
+    /// Its deadline outlasts any fault.
+    Patient,
+    /// It has a short deadline, or is cancelled.
+    Hasty,
+}
+
+/// What the memory behind a handle is known to do.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Target {
+    /// It is never updated or revoked.
+    Steady,
+    /// It may be updated or revoked at any time.
+    Changing,
+    /// Its revocation had returned before the handle was sent.
+    Revoked,
+    /// The handle lacks the right that the op needs.
+    Forbidden,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Op {
+    pub owner: ProcId,
+    pub is_write: bool,
+    pub len: usize,
+    pub target: Target,
+    pub haste: Haste,
+}
+
+/// Memory whose bytes are known, if the promises hold.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Place {
+    /// The destination of a read that has just succeeded.
+    Read(Transport),
+    /// A subscriber's tensors, while it names a version.
+    Weights,
+    /// The owner's memory, just after a write succeeded.
+    Written,
+    /// The same later, when the failed writes before that one have had time to land.
+    WrittenEarlier,
+    /// The bytes on both sides of a writable exposure.
+    Margin,
+    /// Memory that was reused as soon as its revocation returned, later.
+    Revoked,
+    /// A destination that was reused as soon as its read ended, later.
+    Returned,
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Event {
-    /// A one-way message or a call was handled. Each sender numbers its own to each receiver.
-    Handled {
-        from: ProcId,
-        number: u64,
+    Handled(Stamp),
+    /// A call's reply, which repeats its number, or a message's error.
+    Answered {
+        to: ProcId,
+        stamp: Stamp,
+        outcome: Result<u64, SendError>,
     },
-    /// A read succeeded. Version `v` of that memory holds `random(len, seed + v)`.
-    Read {
-        seed: u64,
-        version: u64,
+    /// The proc was told of one-way messages that failed.
+    Reported(SendError),
+    /// A call with no deadline and no stamp failed.
+    Refused(SendError),
+    /// An actor that handled nothing had room for this many bytes.
+    Flooded {
+        admitted: usize,
+    },
+    /// A peer was reported gone after this wait, and a call to it afterwards ended so.
+    Verdict {
+        peer: ProcId,
+        was_silent: bool,
+        waited: Duration,
+        ticks: u32,
+        later_call: Result<u64, SendError>,
+    },
+    Ended {
+        op: Op,
+        outcome: Result<Transport, Error>,
+    },
+    /// The versions of one exposure that a read or batch gave, the one that was known before, and whether it was demanded.
+    Versions {
+        read: Vec<Option<u64>>,
+        known: u64,
+        was_demanded: bool,
+    },
+    Compared {
+        place: Place,
         len: usize,
-        checksum: u32,
-        transport: Transport,
+        first_wrong: Option<usize>,
     },
-    /// A pull of weights succeeded. They are filled likewise.
+    /// An attempt to release another proc's exposure.
+    Released(Result<(), Error>),
+    Quarantined,
     Pulled {
-        seed: u64,
-        version: u64,
-        len: usize,
-        checksum: u32,
+        from: ProcId,
+        outcome: Result<u64, actix_tensor_store::Error>,
     },
-    /// After a write succeeded, and perhaps long after, its owner was asked what it holds.
-    Wrote {
-        sent: u32,
-        found: u32,
-    },
-    /// Memory, once its revocation had returned and again later.
-    Revoked {
-        then: u32,
-        later: u32,
-    },
-    /// A failed read's destination, when it failed and again later.
-    Abandoned {
-        then: u32,
-        later: u32,
-    },
-    Failed(Error),
-    /// A message failed because this proc was taken for gone.
-    Gone(ProcId),
-}
-
-#[derive(Default)]
-pub struct Checker {
-    /// Procs that were killed or told to stop.
-    pub ended: HashSet<ProcId>,
-    /// Broken connections may use up an op's retries.
-    pub connections_break: bool,
-    pub next_number: HashMap<(ProcId, ProcId), u64>,
-    pub counts: BTreeMap<String, u64>,
-    pub violations: Vec<String>,
-}
-
-impl Checker {
-    pub fn check(&mut self, witness: ProcId, event: Event) {
-        let holds =
-            |seed: &u64, version, len, checksum: &u32| crc32fast::hash(&random(len, seed + version)) == *checksum;
-        let (kind, promise, is_kept) = match &event {
-            Event::Handled { from, number } => {
-                let expected = self.next_number.insert((*from, witness), number + 1).unwrap_or(0);
-                ("messages".into(), "M1", *number == expected)
-            }
-            Event::Read { seed, version, len, checksum, transport } => {
-                (format!("reads by {transport}"), "R6", holds(seed, version, *len, checksum))
-            }
-            Event::Pulled { seed, version, len, checksum } => {
-                ("pulls".into(), "R6", holds(seed, version, *len, checksum))
-            }
-            Event::Wrote { sent, found } => ("writes checked".into(), "R1 or R5", sent == found),
-            Event::Revoked { then, later } => ("revocations".into(), "R4", then == later),
-            Event::Abandoned { then, later } => ("failed reads watched".into(), "R5", then == later),
-            Event::Gone(proc) => ("verdicts".into(), "M5", self.ended.contains(proc)),
-            Event::Failed(error) => {
-                let is_expected = match error.kind() {
-                    ErrorKind::Revoked | ErrorKind::Stale | ErrorKind::Timeout(_) => true,
-                    ErrorKind::OwnerGone(_) => error.peer().is_some_and(|peer| self.ended.contains(&peer)),
-                    ErrorKind::NoTransport(_) => self.connections_break,
-                    _ => false,
-                };
-                ("failed ops".into(), "R7", is_expected && error.peer().is_some())
-            }
-        };
-        *self.counts.entry(kind).or_default() += 1;
-        if !is_kept {
-            self.violations.push(format!("{promise} is broken: {witness} saw {event:?}"));
-        }
-    }
+    /// One of the worker's loops ended with an error or a panic.
+    Crashed(String),
 }

@@ -1,10 +1,6 @@
-//! Partitions and resets, made with nftables in a network namespace of the run's own.
+//! Faults of the network: by nftables in a namespace of the run's own, or by netem in the Soft-RoCE guest.
 
-use std::{
-    io::Write,
-    os::unix::process::CommandExt,
-    process::{Command, Stdio},
-};
+use std::{fs, os::unix::process::CommandExt, process::Command};
 
 use actix_mesh::BoxError;
 
@@ -20,26 +16,57 @@ pub fn isolate() -> Result<(), BoxError> {
     Err(format!("can't run unshare: {}", command.args(std::env::args_os().skip(1)).env(ISOLATED, "1").exec()).into())
 }
 
-fn nft(script: &str) -> Result<(), BoxError> {
-    let mut nft = Command::new("nft").args(["-f", "-"]).stdin(Stdio::piped()).spawn()?;
-    nft.stdin.take().ok_or("nft has no input")?.write_all(script.as_bytes())?;
-    if nft.wait()?.success() { Ok(()) } else { Err("nft failed".into()) }
+/// Keeps the run from touching the network of any other machine.
+pub fn check_in_guest() -> Result<(), BoxError> {
+    let table = fs::read_to_string("/proc/self/net/dev")?;
+    let mut found: Vec<_> = table.lines().filter_map(|line| Some(line.split_once(':')?.0.trim())).collect();
+    found.sort();
+    match found == ["lo", "roce0", "roce1", "roce2", "roce3"] && std::env::var_os("GUEST_OUT").is_some() {
+        true => Ok(()),
+        false => Err("--guest works only under integration/softroce/with-softroce".into()),
+    }
 }
 
-fn filter(rules: &str) -> Result<(), BoxError> {
-    nft(&format!("table inet chaos {{ chain in {{ type filter hook input priority 0; {rules}; }}; }}"))
+fn run(command: &str) -> Result<(), BoxError> {
+    let mut words = command.split(' ');
+    let status = Command::new(words.next().unwrap_or_default()).args(words).status();
+    let status = status.map_err(|error| format!("can't run {command}: {error}"))?;
+    if status.success() { Ok(()) } else { Err(format!("{command} failed").into()) }
 }
 
-/// Drops every packet of the connections to a port.
-pub fn partition(port: u16) -> Result<(), BoxError> {
-    filter(&format!("tcp dport {port} drop; tcp sport {port} drop"))
-}
+/// A fault that is in force, as the command that ends it.
+#[must_use]
+pub struct Damage(String);
 
-/// Resets the open connections to a port. Refusing a new one would say that its proc is dead.
-pub fn reset(port: u16) -> Result<(), BoxError> {
-    filter(&format!("tcp dport {port} tcp flags & (psh | syn) == psh reject with tcp reset"))
-}
+impl Damage {
+    fn filter(rules: &str) -> Result<Self, BoxError> {
+        run(&format!("nft table inet chaos {{ chain in {{ type filter hook input priority 0; {rules}; }}; }}"))?;
+        Ok(Self("nft delete table inet chaos".into()))
+    }
 
-pub fn heal() -> Result<(), BoxError> {
-    nft("delete table inet chaos")
+    /// Drops every packet of the connections to a port.
+    pub fn partition(port: u16) -> Result<Self, BoxError> {
+        Self::filter(&format!("tcp dport {port} drop; tcp sport {port} drop"))
+    }
+
+    /// Resets the open connections to a port. Refusing a new one would say that its proc is dead.
+    pub fn reset(port: u16) -> Result<Self, BoxError> {
+        Self::filter(&format!("tcp dport {port} tcp flags & (psh | syn) == psh reject with tcp reset"))
+    }
+
+    /// Drops all that one of the guest's interfaces sends, which no port reports.
+    pub fn black_out(interface: &str) -> Result<Self, BoxError> {
+        run(&format!("tc qdisc add dev {interface} root netem loss 100%"))?;
+        Ok(Self(format!("tc qdisc del dev {interface} root")))
+    }
+
+    /// Takes one of the guest's links down, which both its ports report.
+    pub fn cut(interface: &str) -> Result<Self, BoxError> {
+        run(&format!("ip link set {interface} down"))?;
+        Ok(Self(format!("ip link set {interface} up")))
+    }
+
+    pub fn heal(self) -> Result<(), BoxError> {
+        run(&self.0)
+    }
 }

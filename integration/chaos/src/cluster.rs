@@ -1,0 +1,114 @@
+//! The workers, as the run's own proc starts them and hears from them.
+
+use std::time::Duration;
+
+use actix_mesh::{BoxError, Proc, ProcId, ProcMesh, RemoteAddr, Request};
+use actix_mesh_integration::process::{PATIENCE, Process};
+use actix_rdma::{Rdma, Stats, Transport};
+use futures_util::future::try_join_all;
+use serde::de::DeserializeOwned;
+
+use crate::{
+    Options,
+    checker::Checker,
+    worker::{Debrief, Fixtures, Gate, Settle, Setup, Worker},
+};
+
+pub const SEATS: usize = 3;
+const CHUNK_SIZES: [&str; 3] = ["64KiB", "1MiB", "4MiB"];
+/// In the guest: one end of both links, the other end of both, and one port alone.
+const DEVICES: [&str; 3] = ["rxe0,rxe2", "rxe1,rxe3", "rxe1"];
+/// About how much slower the guest's emulated processor is.
+const GUEST_SLOWNESS: u32 = 10;
+
+#[derive(Clone)]
+pub struct Member {
+    pub id: ProcId,
+    pub procs: ProcMesh,
+    pub worker: RemoteAddr<Worker>,
+    pub gate: RemoteAddr<Gate>,
+    pub process: Process,
+    pub fixtures: Fixtures,
+}
+
+pub struct Cluster {
+    pub options: Options,
+    pub proc: Proc,
+    pub members: Vec<Member>,
+    pub checker: Checker,
+    pub random: fastrand::Rng,
+    started: usize,
+}
+
+/// Waits for answers that must come, or else says which promise is broken.
+pub async fn expect<R: DeserializeOwned + 'static>(
+    otherwise: &str,
+    requests: impl IntoIterator<Item = Request<R>>,
+) -> Result<Vec<R>, BoxError> {
+    let answers = try_join_all(requests.into_iter().map(|request| request.timeout(PATIENCE))).await;
+    Ok(answers.map_err(|error| format!("{otherwise}: {error}"))?)
+}
+
+impl Cluster {
+    pub async fn start(options: Options) -> Result<Self, BoxError> {
+        let liveness = Duration::from_secs(options.liveness);
+        let builder = Proc::builder().liveness(liveness).plugin(Rdma::default()).actor::<Worker>().actor::<Gate>();
+        let mut cluster = Self {
+            proc: builder.start().await?,
+            members: Vec::new(),
+            checker: Checker::new(liveness, options.guest),
+            random: fastrand::Rng::with_seed(options.seed),
+            started: 0,
+            options,
+        };
+        for _ in 0..SEATS {
+            let member = cluster.spawn().await?;
+            cluster.members.push(member);
+        }
+        Ok(cluster)
+    }
+
+    pub fn slowness(&self) -> u32 {
+        if self.options.guest { GUEST_SLOWNESS } else { 1 }
+    }
+
+    /// Starts a worker, which the others don't know of until it has a seat and they are debriefed.
+    pub async fn spawn(&mut self) -> Result<Member, BoxError> {
+        let lists = self.options.transport_lists();
+        let list = lists[self.started % lists.len()];
+        let transports = list.split(',').map(str::parse).collect::<Result<Vec<Transport>, _>>()?;
+        let mut spawn = self.proc.spawn([("workers", 1)]).env("ACTIX_RDMA_TRANSPORTS", list);
+        spawn = spawn.env("ACTIX_RDMA_CHUNK_SIZE", CHUNK_SIZES[self.random.usize(..CHUNK_SIZES.len())]);
+        if self.options.guest {
+            spawn = spawn.env("ACTIX_RDMA_DEVICES", DEVICES[self.started % DEVICES.len()]);
+        }
+        self.started += 1;
+        let (procs, setup) = (spawn.await?, Setup { seed: self.random.u64(..1 << 60), slowness: self.slowness() });
+        let worker: RemoteAddr<Worker> = procs.spawn("worker", &setup).at_rank(0).await?;
+        let (id, gate) = (worker.id().proc(), procs.spawn("gate", &()).at_rank(0).await?);
+        let report = worker.send(Debrief(Vec::new())).timeout(PATIENCE).await?;
+        self.checker.admit(id, transports);
+        report.events.iter().for_each(|event| self.checker.check(id, event));
+        Ok(Member { id, procs, worker, gate, process: report.process, fixtures: report.fixtures })
+    }
+
+    /// Tells each worker of the others, and checks what it has seen. It fails at the first violations.
+    pub async fn debrief(&mut self) -> Result<Vec<Stats>, BoxError> {
+        let workers: Vec<_> = self.members.iter().map(|member| member.worker.clone()).collect();
+        let debriefs = workers.iter().map(|worker| worker.send(Debrief(workers.clone())));
+        let reports = expect("a worker that should be well doesn't answer", debriefs).await?;
+        for (report, member) in reports.iter().zip(&self.members) {
+            report.events.iter().for_each(|event| self.checker.check(member.id, event));
+        }
+        match &self.checker.violations[..] {
+            [] => Ok(reports.into_iter().map(|report| report.stats).collect()),
+            violations => Err(violations[..violations.len().min(5)].join("\n").into()),
+        }
+    }
+
+    /// Waits until all that these workers have under way has ended.
+    pub async fn settle(&self, members: &[Member]) -> Result<(), BoxError> {
+        let settles = members.iter().map(|member| member.worker.send(Settle));
+        expect("M2 or R5 is broken: a call or an op never ended", settles).await.map(drop)
+    }
+}
