@@ -19,7 +19,7 @@ const CHUNK_SIZES: [&str; 3] = ["64KiB", "1MiB", "4MiB"];
 /// In the guest: one end of both links, the other end of both, and one port alone.
 const DEVICES: [&str; 3] = ["rxe0,rxe2", "rxe1,rxe3", "rxe1"];
 /// About how much slower the guest's emulated processor is.
-const GUEST_SLOWNESS: u32 = 10;
+const GUEST_SLOWNESS: u32 = 20;
 
 #[derive(Clone)]
 pub struct Member {

@@ -67,7 +67,7 @@ impl Dealer {
         let fault = from_deck.unwrap_or(Fault::Silence);
         let is_fatal = matches!(fault, Fault::Kill | Fault::Restart | Fault::Silence);
         let seat = cluster.random.usize(if is_fatal { spared } else { 0 }..SEATS);
-        let length = Duration::from_millis(cluster.random.u64(10..100)) * cluster.slowness();
+        let length = Duration::from_millis(cluster.random.u64(10..100)) * cluster.slowness().min(5);
         let victim = cluster.members[seat].clone();
 
         self.knock(&victim).await?;

@@ -75,8 +75,12 @@ async fn run(cluster: &mut Cluster) -> Result<(), BoxError> {
     match cluster.options.soak {
         Some(minutes) => soak::soak(cluster, &mut dealer, Duration::from_secs(60) * minutes).await?,
         None => {
-            for _ in 0..cluster.options.faults {
+            let (start, faults) = (Instant::now(), cluster.options.faults);
+            for fault in 1..=faults {
                 dealer.deal(cluster, 0).await?;
+                if fault % faults.div_ceil(10) == 0 {
+                    println!("{fault} faults in {} s", start.elapsed().as_secs());
+                }
             }
         }
     }

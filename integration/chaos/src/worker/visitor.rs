@@ -62,7 +62,7 @@ impl Shared {
             6 | 7 => {
                 // A run of writes, so that the revocation often comes in the middle of one.
                 let source = self.memory(INBOX, self.seed());
-                for _ in 0..24 {
+                for _ in 0..(24 / self.slowness).max(3) {
                     if !self.write(inbox, &source, Target::Changing, Haste::Patient).await {
                         break;
                     }
