@@ -63,9 +63,10 @@ async fn warm_up(cluster: &mut Cluster) -> Result<(), BoxError> {
         if start.elapsed() > PATIENCE {
             return Err(format!("with no fault, there were still no {work}").into());
         }
-        tokio::time::sleep(Duration::from_millis(50)).await;
+        tokio::time::sleep(Duration::from_millis(50) * cluster.slowness()).await;
         cluster.debrief().await?;
     }
+    println!("every kind of work has succeeded, after {} s", start.elapsed().as_secs());
     Ok(())
 }
 

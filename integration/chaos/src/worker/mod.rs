@@ -34,7 +34,7 @@ use self::{
     owner::{Inspect, Owned, Visit},
 };
 use crate::{
-    content::{fill, first_wrong},
+    content::{bytes, fill, first_wrong},
     history::{Event, Place},
 };
 
@@ -130,10 +130,10 @@ impl Shared {
 
     /// Allocated or foreign memory, at random.
     fn memory(&self, len: usize, seed: u64) -> Region {
-        let region = match self.pick(2) {
-            0 => self.rdma.alloc(len).expect("there is memory").into(),
-            _ => Region::from(vec![0; len]),
-        };
+        if self.pick(2) == 0 {
+            return bytes(seed, len).to_vec().into();
+        }
+        let region = self.rdma.alloc(len).expect("there is memory").into();
         fill(&region, seed);
         region
     }
