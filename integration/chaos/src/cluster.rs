@@ -18,8 +18,8 @@ pub const SEATS: usize = 3;
 const CHUNK_SIZES: [&str; 3] = ["64KiB", "1MiB", "4MiB"];
 /// In the guest: one end of both links, the other end of both, and one port alone.
 const DEVICES: [&str; 3] = ["rxe0,rxe2", "rxe1,rxe3", "rxe1"];
-/// About how much slower the guest's emulated processor is.
-const GUEST_SLOWNESS: u32 = 20;
+/// At the host's pace, the workers would leave the guest's emulated processor no time for faults.
+const GUEST_SLOWNESS: u32 = 80;
 
 #[derive(Clone)]
 pub struct Member {
@@ -81,6 +81,8 @@ impl Cluster {
         spawn = spawn.env("ACTIX_RDMA_CHUNK_SIZE", CHUNK_SIZES[self.random.usize(..CHUNK_SIZES.len())]);
         if self.options.guest {
             spawn = spawn.env("ACTIX_RDMA_DEVICES", DEVICES[self.started % DEVICES.len()]);
+            // The emulator runs string instructions a byte at a time.
+            spawn = spawn.env("GLIBC_TUNABLES", "glibc.cpu.x86_rep_movsb_threshold=0x40000000");
         }
         self.started += 1;
         let (procs, setup) = (spawn.await?, Setup { seed: self.random.u64(..1 << 60), slowness: self.slowness() });

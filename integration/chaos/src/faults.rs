@@ -137,7 +137,7 @@ async fn end(cluster: &mut Cluster, fault: Fault, seat: usize, length: Duration)
         _ => {}
     }
     let causes = victim.procs.stop().await;
-    if fault == Fault::Restart && causes != [Cause::ShutDown] {
+    if fault == Fault::Restart && causes.values() != [Cause::ShutDown] {
         return Err(format!("a worker that was told to stop ended as {causes:?}").into());
     }
     mourn(cluster, &victim, false).await?;

@@ -60,10 +60,10 @@ impl Options {
 async fn warm_up(cluster: &mut Cluster) -> Result<(), BoxError> {
     let start = Instant::now();
     while let Some(work) = cluster.checker.missing_work() {
-        if start.elapsed() > PATIENCE {
+        if start.elapsed() > PATIENCE * cluster.slowness().min(4) {
             return Err(format!("with no fault, there were still no {work}").into());
         }
-        tokio::time::sleep(Duration::from_millis(50) * cluster.slowness()).await;
+        tokio::time::sleep(Duration::from_millis(20) * cluster.slowness()).await;
         cluster.debrief().await?;
     }
     println!("every kind of work has succeeded, after {} s", start.elapsed().as_secs());

@@ -143,7 +143,7 @@ impl Shared {
     }
 
     fn short_deadline(&self) -> Duration {
-        Duration::from_micros(self.choose(&[100, 1_000, 5_000])) * self.slowness
+        Duration::from_micros(self.choose(&[100, 1_000, 5_000])) * self.slowness.min(20)
     }
 
     fn compare(&self, place: Place, region: &Region, seed: u64, start: usize) {

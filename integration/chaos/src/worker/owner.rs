@@ -102,7 +102,7 @@ impl Shared {
                 }
                 let next = exposure.update().await;
                 fill(next.region(), seed + version + 1);
-                next.commit();
+                next.commit()?;
             }
             // Nor may a read that is still under way see the memory's next use.
             if let Some(region) = self.revoke(exposure).await? {

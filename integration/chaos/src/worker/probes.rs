@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use super::{
     Fixtures, Shared, Worker,
     mail::{Note, Peer},
-    owner::LANE,
+    owner::{LANE, Versioned},
 };
 use crate::history::{Event, Haste, LOAD, TICK, Target};
 
@@ -41,7 +41,8 @@ impl Handler<Probe> for Worker {
             };
             let (stamp, call) = this.call(&peer, Haste::Hasty);
             this.answered(&peer, stamp, call.await);
-            this.read(&theirs.steady, Target::Steady, haste).await;
+            let handle = theirs.steady.handle.slice(..1 << 20).expect("it is longer");
+            this.read(&Versioned { handle, ..theirs.steady }, Target::Steady, haste).await;
             this.write(&theirs.scratch, &this.memory(LANE, this.seed()), Target::Steady, haste).await;
             match trouble {
                 Trouble::Unreachable => this.see_updates().await,
@@ -52,11 +53,11 @@ impl Handler<Probe> for Worker {
 }
 
 impl Shared {
-    /// Waits until both changing exposures have moved on, whatever their readers were doing.
+    /// Waits until a changing exposure has moved on, whatever its readers were doing.
     async fn see_updates(&self) {
         let mut current = self.owned.current.subscribe();
-        let before = current.borrow().changing.clone();
-        let _ = current.wait_for(|now| now.changing.iter().zip(&before).all(|(now, before)| now != before)).await;
+        let before = current.borrow().changing[0].clone();
+        let _ = current.wait_for(|now| now.changing[0] != before).await;
     }
 
     /// Posts until there is no room, or far more than the limit.

@@ -38,7 +38,7 @@ impl Shared {
         };
         let publisher = builder.start(&self.proc, &model).await?;
         loop {
-            self.pause(80).await;
+            self.pause(40).await;
             let _round = self.rounds.read().await;
             let update = publisher.update()?;
             train(publisher.version() + 1);
@@ -67,7 +67,7 @@ impl Shared {
         };
         // The second often waits for the very next version, which can come as a delta.
         for pull in [subscriber.pull(), subscriber.pull().next()].into_iter().take(1 + self.pick(2)) {
-            let limit = self.choose(&[self.short_deadline(), Duration::from_millis(300) * self.slowness]);
+            let limit = self.choose(&[self.short_deadline(), Duration::from_millis(200) * self.slowness.min(15)]);
             let outcome = pull.timeout(limit).await.map(|pulled| pulled.version());
             // A pull that fails must either leave the last version whole, or name none.
             if let Some(version) = outcome.as_ref().ok().copied().or(subscriber.version()) {

@@ -1,7 +1,10 @@
 //! The loop in which a worker uses one peer, which may be itself.
 
+use std::time::{Duration, Instant};
+
 use actix_mesh::{BoxError, SendError};
 use actix_rdma::Handle;
+use tokio::time::sleep;
 
 use super::{
     Shared, Watched,
@@ -13,6 +16,8 @@ use crate::{
     content::fill,
     history::{Event, Haste, Place, Target},
 };
+
+const LONGEST_REST: Duration = Duration::from_secs(3);
 
 /// What a worker carries from one visit to the next.
 #[derive(Default)]
@@ -28,10 +33,15 @@ impl Shared {
         let mut memory = Memory::default();
         loop {
             self.pause(10).await;
-            let _round = self.rounds.read().await;
+            let (round, start) = (self.rounds.read().await, Instant::now());
             if let Err(error) = self.visit(peer, &mut memory).await {
                 self.note(Event::Refused(*error.downcast::<SendError>()?));
                 return Ok(());
+            }
+            drop(round);
+            // A slow machine rests as long as it worked, so that faults get their share of it.
+            if self.slowness > 1 {
+                sleep(start.elapsed().min(LONGEST_REST)).await;
             }
         }
     }
