@@ -41,6 +41,8 @@ pub struct Checker {
     transports: HashMap<ProcId, Vec<Transport>>,
     /// Procs that were killed, silenced or told to stop.
     ended: HashSet<ProcId>,
+    /// Those that were told to stop. They drop their calls, which withdraws them.
+    stopped: HashSet<ProcId>,
     mail: HashMap<(ProcId, ProcId), Mail>,
     pub counts: BTreeMap<String, u64>,
     pub violations: Vec<String>,
@@ -56,8 +58,9 @@ impl Checker {
     }
 
     /// To be called before the proc is ended.
-    pub fn doom(&mut self, proc: ProcId) {
+    pub fn doom(&mut self, proc: ProcId, is_orderly: bool) {
         self.ended.insert(proc);
+        self.stopped.extend(is_orderly.then_some(proc));
     }
 
     pub fn count(&mut self, what: impl Into<String>) {
@@ -141,7 +144,8 @@ impl Checker {
     fn handled(&mut self, witness: ProcId, stamp: &Stamp) -> Judgement {
         self.count("messages handled");
         let mail = self.mail.entry((stamp.from, witness)).or_default();
-        let is_in_order = stamp.number >= mail.next_number && stamp.patient_before == mail.patient_handled;
+        let none_is_lost = stamp.patient_before == mail.patient_handled || self.stopped.contains(&stamp.from);
+        let is_in_order = stamp.number >= mail.next_number && none_is_lost;
         mail.next_number = stamp.number + 1;
         mail.patient_handled = stamp.patient_before + u64::from(stamp.haste == Haste::Patient);
         if stamp.haste == Haste::Hasty {

@@ -122,7 +122,7 @@ async fn mourn(cluster: &Cluster, victim: &Member, was_silent: bool) -> Result<(
 /// Ends a worker, and gives its seat to a new one.
 async fn end(cluster: &mut Cluster, fault: Fault, seat: usize, length: Duration) -> Result<(), BoxError> {
     let victim = cluster.members[seat].clone();
-    cluster.checker.doom(victim.id);
+    cluster.checker.doom(victim.id, fault == Fault::Restart);
     match fault {
         Fault::Kill => victim.process.kill(),
         Fault::Silence => {
