@@ -211,7 +211,10 @@ impl Checker {
         match error {
             Mixed(cause) => self.excuses_pull(from, cause),
             Timeout { .. } | VersionGone(_) => true,
-            Rdma(error) if matches!(error.kind(), ErrorKind::Timeout(_)) => true,
+            // Past its deadline a pull gives its read's own error, without asking whether the version has gone.
+            Rdma(error) if matches!(error.kind(), ErrorKind::Timeout(_) | ErrorKind::Revoked | ErrorKind::Stale) => {
+                true
+            }
             Rdma(error) if matches!(error.kind(), ErrorKind::NoTransport(_)) && self.links_break => true,
             _ => self.ended.contains(&from),
         }
