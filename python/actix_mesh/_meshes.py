@@ -84,6 +84,9 @@ class ActorMesh(Mesh):
         self._sizes, self._proc_mesh, self._name, self._endpoints = procs._sizes, procs, name, endpoints
         self._actors = _native.Actors(procs._procs, name)
         self._slices: dict[object, Self] = {}
+        for endpoint in endpoints:
+            if endpoint in vars(self) or endpoint == "_part":
+                raise ValueError(f"can't have an endpoint named {endpoint!r}, which the mesh itself needs; rename it")
         lay_out = partial(ValueMesh, self._sizes)
         vars(self).update((endpoint, Endpoint(self._actors, endpoint, lay_out)) for endpoint in endpoints)
 

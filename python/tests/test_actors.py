@@ -324,6 +324,16 @@ def test_an_endpoint_may_have_the_name_of_a_mesh_method(procs, spawn):
     ActorMesh.stop(motors).get(PATIENCE)
 
 
+def test_an_endpoint_may_not_take_a_private_name_of_the_mesh(procs):
+    class Clash(Actor):
+        @endpoint
+        def _name(self):
+            return "mine"
+
+    with pytest.raises(ValueError, match="'_name'.*rename it"):
+        procs.spawn("clash", Clash)
+
+
 def test_a_death_fails_the_calls_to_that_proc_alone():
     with proc_mesh(gpus=2).get(PATIENCE) as mesh:
         workers = mesh.spawn("worker", Worker).get(PATIENCE)

@@ -10,6 +10,9 @@ use actix_rdma::RdmaClient;
 
 use crate::{Error, StateDict, error::Result};
 
+/// The format's own limit.
+const MAX_HEADER: u64 = 100_000_000;
+
 /// The tensors of a safetensors file, or of all the files of a sharded one. Loading and saving block the thread.
 ///
 /// ```

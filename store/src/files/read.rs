@@ -5,11 +5,8 @@ use std::{fs::File, io::Read, os::unix::fs::FileExt, path::Path};
 use actix_rdma::RdmaClient;
 use safetensors::tensor::Metadata;
 
-use super::{Checkpoint, impostor, problem, unreadable};
+use super::{Checkpoint, MAX_HEADER, impostor, problem, unreadable};
 use crate::{Dtype, Tensor, error::Result, worker::in_parallel};
-
-/// The format's own limit.
-const MAX_HEADER: u64 = 100_000_000;
 
 pub(super) fn load(rdma: &RdmaClient, path: &Path) -> Result<Checkpoint> {
     // Opening a pipe would wait for a writer.

@@ -10,7 +10,7 @@ use std::{
 
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::{Checkpoint, problem};
+use super::{Checkpoint, MAX_HEADER, problem};
 use crate::{Error, Tensor, error::Result};
 
 pub(super) fn save(checkpoint: &Checkpoint, path: &Path) -> Result<()> {
@@ -55,5 +55,11 @@ fn header(checkpoint: &Checkpoint, tensors: &[(&String, &Tensor)]) -> Result<Vec
     let header = Metadata::new(text, entries).map_err(|error| Error::Invalid(error.to_string()))?;
     let mut json = serde_json::to_vec(&header).map_err(|error| Error::Invalid(error.to_string()))?;
     json.resize(json.len().next_multiple_of(8), b' ');
+    if json.len() as u64 > MAX_HEADER {
+        let size = json.len();
+        return Err(Error::Invalid(format!(
+            "the names and metadata take {size} bytes, and safetensors allows {MAX_HEADER}; save large values as tensors"
+        )));
+    }
     Ok(json)
 }

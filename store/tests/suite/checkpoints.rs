@@ -42,5 +42,8 @@ async fn a_save_that_fails_leaves_what_was_there() {
     assert_says(save(&tensor.slice(&[0..2, 0..4]).unwrap(), path.clone()), "\"w\": it is one shard");
     assert_says(save(&tensor, folder.path().join("taken")), "can't be written");
     assert_says(save(&tensor, folder.path().join("missing/model.safetensors")), "can't be written");
+    let mut wordy = Checkpoint::from(dict([("w", &tensor)]));
+    wordy.metadata.insert("notes".into(), "x".repeat(100_000_000));
+    assert_says(wordy.save(&path), "safetensors allows 100000000");
     assert_eq!((fs::read(&path).unwrap(), folder.path().read_dir().unwrap().count()), (before, 2));
 }
