@@ -40,23 +40,26 @@ async fn bytes_in_transit_never_show_a_later_change() {
 }
 
 #[actix::test]
-async fn a_stalled_reader_keeps_revoked_memory_from_reuse_only_for_a_while() {
+async fn revocation_takes_pages_back_from_a_stalled_reader() {
     let rig = Rig::start(TCP).await;
     let (reader, _) = rig.inspect().await;
-    let weights = rig.rdma.expose(Kind::Allocated.make(&rig.rdma, 64 << 20, 1)).await.unwrap();
-    let (fetch, old) = (Fetch { handle: weights.handle(), kind: Kind::Foreign }, checksum(weights.region()));
-    rig.owner.send(Fetch { handle: weights.handle(), ..fetch }).await.unwrap().unwrap();
-    let reading = rig.owner.send(fetch);
-    rig.inspect().await;
-    reader.suspend().await;
+    eventually("a reader was stalled midway", async || {
+        let weights = rig.rdma.expose(Kind::Allocated.make(&rig.rdma, 64 << 20, 1)).await.unwrap();
+        let (fetch, old) = (Fetch { handle: weights.handle(), kind: Kind::Foreign }, checksum(weights.region()));
+        let reading = rig.owner.send(fetch);
+        rig.inspect().await;
+        reader.suspend().await;
 
-    drop(weights.revoke().await.unwrap());
-    eventually("the memory was freed", async || rig.rdma.stats().allocated == 0).await;
-    reader.resume();
-    match reading.await.unwrap() {
-        Ok((read, _)) => assert_eq!(read, old),
-        Err(error) => assert_eq!(error.kind(), &ErrorKind::Revoked),
-    }
+        let revoking = weights.revoke();
+        let was_lent = rig.rdma.stats().exposures > 0;
+        drop(revoking.await.unwrap());
+        assert_eq!(rig.rdma.stats().allocated, 0);
+        reader.resume();
+        let read = reading.await.unwrap().map(|(read, _)| read).map_err(|error| error.kind().clone());
+        assert!(read == Ok(old) || read == Err(ErrorKind::Revoked), "{read:?}");
+        was_lent
+    })
+    .await;
     rig.proc.stop().await;
 }
 

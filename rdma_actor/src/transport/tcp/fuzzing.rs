@@ -10,6 +10,7 @@ use actix_mesh::plugin::Socket;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
+    loans::Loans,
     protocol::{Ask, RECEIPT, Verdict, decode_verdict, encode_verdict},
     server::serve,
 };
@@ -117,7 +118,8 @@ async fn converse(table: &Table, requests: &[u8]) -> Vec<u8> {
         (tokio::net::UnixStream::from_std(ours).unwrap().into_split(), Vec::new());
     // Either may fail: an owner hangs up on what it can't read.
     let ask = async { to_owner.write_all(requests).await.and(to_owner.shutdown().await) };
-    let _ = tokio::join!(serve(Socket::new(OwnedFd::from(theirs).into()), 1, table), ask, async {
+    let loans = Loans::default();
+    let _ = tokio::join!(serve(Socket::new(OwnedFd::from(theirs).into()), 1, table, &loans), ask, async {
         from_owner.read_to_end(&mut answers).await
     });
     answers.split_off(8)

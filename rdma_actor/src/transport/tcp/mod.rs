@@ -3,6 +3,7 @@
 mod client;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
+mod loans;
 mod protocol;
 mod server;
 mod splice;
@@ -15,6 +16,7 @@ use futures_util::future::BoxFuture;
 
 use self::{client::Client, server::Server};
 use super::{Backend, Channel, Context, Fences, Trouble};
+use crate::table::Entry;
 
 const SERVICE: &str = "rdma-tcp-1";
 
@@ -37,5 +39,13 @@ impl Backend for Tcp {
 
     fn fence(&self, writer: ProcId, connection: u64) -> BoxFuture<'_, ()> {
         Box::pin(self.server.fence(writer, connection))
+    }
+
+    fn holds(&self, entry: &Entry) -> bool {
+        self.server.loans.hold(entry)
+    }
+
+    fn release<'a>(&'a self, entry: &'a Entry) -> BoxFuture<'a, ()> {
+        Box::pin(self.server.loans.recall(entry))
     }
 }

@@ -1,6 +1,6 @@
 //! The owner's end of transfer connections.
 
-use std::{collections::HashMap, io, sync::Arc, time::Duration};
+use std::{collections::HashMap, io, sync::Arc};
 
 use actix_mesh::{
     ProcId,
@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    loans::Loans,
     protocol::{Ask, RECEIPT, Verdict, encode_verdict, malformed},
     wire::{Lender, Wire},
 };
@@ -18,9 +19,6 @@ use crate::{
     table::{Entry, Refusal, Table},
     transport::{Context, job::MAX_PIECES},
 };
-
-/// A stalled peer keeps revoked memory from being freed for once to twice this long.
-const LOAN_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 struct Connection {
@@ -33,11 +31,12 @@ pub(super) struct Server {
     context: Context,
     /// The last id given out, and the open connections.
     connections: Mutex<(u64, HashMap<u64, Connection>)>,
+    pub loans: Loans,
 }
 
 impl Server {
     pub fn new(context: &Context) -> Self {
-        Self { context: context.clone(), connections: Mutex::default() }
+        Self { context: context.clone(), connections: Mutex::default(), loans: Loans::default() }
     }
 
     pub fn accept(self: &Arc<Self>, peer: ProcId, socket: Socket) {
@@ -53,7 +52,9 @@ impl Server {
             let _closed = connection.closed.drop_guard();
             tokio::select! {
                 biased;
-                Err(error) = serve(socket, id, &server.context.table) => tracing::trace!(%peer, %error, "a transfer connection ended"),
+                Err(error) = serve(socket, id, &server.context.table, &server.loans) => {
+                    tracing::trace!(%peer, %error, "a transfer connection ended");
+                }
                 () = connection.close.cancelled() => {}
                 () = server.context.proc.stopped() => {}
             }
@@ -113,7 +114,12 @@ impl Lender for Asked {
     }
 }
 
-pub(super) async fn serve(socket: Socket, id: u64, table: &Table) -> io::Result<std::convert::Infallible> {
+pub(super) async fn serve(
+    socket: Socket,
+    id: u64,
+    table: &Table,
+    loans: &Loans,
+) -> io::Result<std::convert::Infallible> {
     let mut wire = Wire::new(socket)?;
     wire.put(&id.to_le_bytes());
     let (mut asks, mut turn, mut conversation) = (Vec::new(), Vec::new(), Conversation::default());
@@ -130,12 +136,12 @@ pub(super) async fn serve(socket: Socket, id: u64, table: &Table) -> io::Result<
             asks.push(Ask::decode(&wire.take().await?)?);
         }
         turn.extend(asks.drain(..).map(|ask| Asked::new(ask, table)));
-        answer(&mut wire, &mut turn).await?;
+        answer(&mut wire, &mut turn, loans).await?;
         turn.clear();
     }
 }
 
-async fn answer(wire: &mut Wire, turn: &mut Vec<Asked>) -> io::Result<()> {
+async fn answer(wire: &mut Wire, turn: &mut Vec<Asked>, loans: &Loans) -> io::Result<()> {
     // The peer doesn't read until it has sent all its writes, so no answer may leave before they are in.
     for asked in turn.iter_mut().filter(|asked| asked.0.write) {
         let landed = wire.receive(asked.0.len, asked).await?;
@@ -147,11 +153,11 @@ async fn answer(wire: &mut Wire, turn: &mut Vec<Asked>) -> io::Result<()> {
     if lent.is_empty() {
         send_reads(wire, turn).await?;
     } else {
-        lent.iter().filter_map(|entry| entry.region()).for_each(|region| wire.keep_while_lent(region));
+        let recalled = wire.loan.insert(loans.begin(lent)).recalled();
         tokio::select! {
             biased;
             sent = lend_reads(wire, turn) => sent?,
-            () = recalled(&lent) => return Err(io::Error::other("a stalled read holds revoked memory")),
+            () = recalled => return Err(io::Error::other("a stalled read holds revoked memory")),
         }
     }
     turn.iter().for_each(|asked| wire.put(&encode_verdict(asked.verdict())));
@@ -176,17 +182,7 @@ async fn lend_reads(wire: &mut Wire, reads: &mut [Asked]) -> io::Result<()> {
     if wire.take().await? != RECEIPT {
         return Err(malformed());
     }
-    wire.end_loans();
+    wire.loan = None;
     reads.iter_mut().filter(|asked| asked.0.lend).for_each(|asked| asked.note(asked.lend(|_| ())));
     Ok(())
-}
-
-async fn recalled(lent: &[Arc<Entry>]) {
-    loop {
-        let is_revoked = lent.iter().any(|entry| entry.released.is_cancelled());
-        tokio::time::sleep(LOAN_PATIENCE).await;
-        if is_revoked {
-            return;
-        }
-    }
 }

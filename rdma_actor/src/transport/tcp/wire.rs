@@ -12,8 +12,8 @@ use std::{
 use actix_mesh::plugin::{Conversation, Socket};
 use tokio::io::unix::AsyncFd;
 
-use super::splice::Pages;
-use crate::{Region, memory::Span};
+use super::{loans::Loan, splice::Pages};
+use crate::memory::Span;
 
 /// From this size, a system call of its own costs less than a copy through the buffer.
 pub(super) const DIRECT: usize = 16 << 10;
@@ -30,14 +30,14 @@ pub(super) struct Wire {
     /// What is in here comes before `output`.
     pages: Option<Pages>,
     output: Vec<u8>,
-    /// Declared after the socket, so that it outlives what the socket has queued.
-    lent: Vec<Region>,
+    /// Set while lent pages may be on their way. Declared after the socket, so that it outlives what that has queued.
+    pub loan: Option<Loan>,
 }
 
 impl Drop for Wire {
     fn drop(&mut self) {
         // An ordinary close would go on sending, from memory that may be put to another use.
-        if !self.lent.is_empty() {
+        if self.loan.is_some() {
             let _ = self.socket.get_ref().set_linger(Some(Duration::ZERO));
         }
     }
@@ -95,7 +95,7 @@ impl Wire {
             unread: 0..0,
             pages: None,
             output: Vec::new(),
-            lent: Vec::new(),
+            loan: None,
         })
     }
 
@@ -135,16 +135,6 @@ impl Wire {
     /// Sends exactly `len` bytes. From the moment that the lender refuses, they are zeros.
     pub async fn send<L: Lender>(&mut self, len: usize, memory: &L) -> io::Result<Result<(), L::Refusal>> {
         self.send_from(0, len, memory).await
-    }
-
-    /// Keeps memory from being freed and reused while its pages may be on their way.
-    pub fn keep_while_lent(&mut self, region: Region) {
-        self.lent.push(region);
-    }
-
-    /// For when the peer has all that was sent.
-    pub fn end_loans(&mut self) {
-        self.lent.clear();
     }
 
     /// Like [`send`](Self::send), but the memory may be read at any later time.
