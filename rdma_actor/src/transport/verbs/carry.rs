@@ -9,7 +9,7 @@ use super::{
     lane::{Fault, Lane},
     peer::Peer,
     plan::{Job, Plan},
-    protocol::{Close, Fetch, Target},
+    protocol::{Close, Fetch, Target, Unopened},
     strand::{Strand, drive},
 };
 use crate::{
@@ -65,7 +65,7 @@ impl Carrier<'_> {
                 lacks_a_lane |= strand.lane.is_none();
             }
             if lacks_a_lane {
-                Box::pin(self.open_lanes()).await?;
+                Box::pin(self.open_lanes(outcomes)).await?;
             }
             if !drive(&mut self.plan.strands, &self.peer.shared.rails, self.stop).await {
                 return Err(Trouble::Stopped);
@@ -128,8 +128,8 @@ impl Carrier<'_> {
         asked.unwrap_or(Err(Trouble::Stopped))
     }
 
-    /// The work of a path that can't be opened goes back to `todo`.
-    async fn open_lanes(&mut self) -> Result<(), Trouble> {
+    /// The work of a path that can't be opened goes back to `todo`, unless the owner is only full.
+    async fn open_lanes(&mut self, outcomes: &mut [Outcome]) -> Result<(), Trouble> {
         let (peer, Plan { strands, todo, .. }) = (self.peer, &mut *self.plan);
         let lacking = strands.iter_mut().filter(|strand| strand.lane.is_none() && !strand.window.is_done());
         let opening =
@@ -137,7 +137,12 @@ impl Carrier<'_> {
         for (opened, strand) in self.stop.run_until_cancelled(opening).await.ok_or(Trouble::Stopped)? {
             match opened {
                 Ok(lane) => strand.lane = Some(lane),
-                Err(reason) => {
+                Err(Unopened::Full(reason)) => {
+                    let trouble = Trouble::broken(reason);
+                    strand.window.unfinished().for_each(|span| outcomes[span.job] = Err(trouble.clone()));
+                    strand.window.clear();
+                }
+                Err(Unopened::Failed(reason)) => {
                     peer.path_failed(strand.path, reason, true);
                     todo.extend(strand.window.unfinished());
                     strand.window.clear();

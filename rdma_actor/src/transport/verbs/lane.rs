@@ -12,7 +12,7 @@ use tokio::io::unix::AsyncFd;
 use super::{
     pair::{Address, Unconnected},
     peer::{Peer, Ticket},
-    protocol::{Connection, Open},
+    protocol::{Connection, Open, Unopened},
     registration::{Registration, Rights, explain},
     routes::Path,
     sys::{
@@ -77,8 +77,7 @@ pub struct Lane {
 }
 
 impl Lane {
-    /// The error says why the path can't be used.
-    pub async fn open(peer: &Peer, path: Path) -> Result<Self, String> {
+    pub async fn open(peer: &Peer, path: Path) -> Result<Self, Unopened> {
         let (epoch, rail) = (peer.epoch(), &peer.shared.rails.all[path.local as usize]);
         let address = rail.address().ok_or_else(|| format!("{} is down", rail.name))?;
         let refused = |error| explain(&rail.name, "connect a queue pair", &error);

@@ -15,7 +15,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::{
     cache::Cache,
     pair::{Endpoint, Unconnected},
-    protocol::{Close, Connection, Describe, Fetch, Grant, Open, PAGE_SLOTS, SLOT_BYTES, Target},
+    protocol::{Close, Connection, Describe, Fetch, Grant, Open, PAGE_SLOTS, SLOT_BYTES, Target, Unopened},
     rails::{Rail, Rails},
     registration::{Keys, Registration, Rights, explain},
     sys::{CompletionQueue, QueuePair},
@@ -82,12 +82,14 @@ impl Owner {
         Self { context, rails, cache, counter, responders, per_rail, granted, registering: Turns::new(), releasers }
     }
 
-    fn open(self: &Arc<Self>, Open { connection, rail: index, from }: Open) -> Result<Endpoint, String> {
-        let rail = self.rails.all.get(index as usize).ok_or("the owner has no such port")?;
+    fn open(self: &Arc<Self>, Open { connection, rail: index, from }: Open) -> Result<Endpoint, Unopened> {
+        let rail = self.rails.all.get(index as usize).ok_or_else(|| "the owner has no such port".to_owned())?;
         let address = rail.address().ok_or_else(|| format!("the owner's {} is down", rail.name))?;
         let place = self.per_rail[index as usize].places.clone().try_acquire_owned().map_err(|_| {
             let (name, most) = (&rail.name, most_responders(rail));
-            format!("the owner's {name} has its limit of {most} queue pairs; spread its readers over relays")
+            Unopened::Full(format!(
+                "the owner's {name} has its limit of {most} queue pairs; spread its readers over relays"
+            ))
         })?;
         let connect = || -> io::Result<_> {
             let mut queue = self.per_rail[index as usize].queue.lock();
@@ -232,7 +234,7 @@ impl Handler<Describe> for Service {
 }
 
 impl Handler<Open> for Service {
-    type Result = Result<Endpoint, String>;
+    type Result = Result<Endpoint, Unopened>;
 
     fn handle(&mut self, open: Open, _: &mut Self::Context) -> Self::Result {
         self.0.open(open)
@@ -295,6 +297,11 @@ mod tests {
         let late = proc().await;
         let error = read(&late).await.unwrap_err();
         assert!(error.contains("limit of 2 queue pairs"), "{error}");
+        // A large read needs a pair of its own, and its refusal must not cost the reader the one that it has.
+        let rdma = Rdma::of(&readers[0]).unwrap();
+        let large = Rdma::of(&owner).unwrap().expose(Region::from(bytes.repeat(8192))).await.unwrap();
+        let refused = rdma.read(&large.handle(), Region::from(vec![0; large.handle().len()])).await.unwrap_err().error;
+        assert!(refused.to_string().contains("limit of 2 queue pairs"), "{refused}");
         read(&readers[0]).await.unwrap();
 
         readers[1].stop().await;

@@ -253,7 +253,10 @@ impl Channel for Peer {
             let (mut crew, now) = (idle.unwrap_or_default(), Instant::now());
             self.review(now);
             let outcomes = crew.run(&self, &ops, &stop, now).await;
-            turn.give_back(crew);
+            // One with no lane would be taken next, ahead of those that have one.
+            if crew.has_a_lane() {
+                turn.give_back(crew);
+            }
             outcomes
         })
     }

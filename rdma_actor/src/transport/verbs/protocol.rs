@@ -43,11 +43,26 @@ pub struct Connection {
 }
 
 #[derive(Message, Serialize, Deserialize)]
-#[rtype(result = "Result<Endpoint, String>")]
+#[rtype(result = "Result<Endpoint, Unopened>")]
 pub struct Open {
     pub connection: Connection,
     pub rail: u8,
     pub from: Endpoint,
+}
+
+/// Why there is no connection.
+#[derive(Serialize, Deserialize)]
+pub enum Unopened {
+    /// The owner takes no more. The path is sound, and connections that it has already go on.
+    Full(String),
+    /// The path can't be used.
+    Failed(String),
+}
+
+impl From<String> for Unopened {
+    fn from(reason: String) -> Self {
+        Self::Failed(reason)
+    }
 }
 
 /// Answered once nothing more can land from the connection.

@@ -32,6 +32,10 @@ pub struct Crew {
 }
 
 impl Crew {
+    pub fn has_a_lane(&self) -> bool {
+        self.plan.strands.iter().any(|strand| strand.lane.is_some())
+    }
+
     pub async fn run(&mut self, peer: &Peer, ops: &Ops, stop: &CancellationToken, began: Instant) -> Vec<Outcome> {
         let (mut carrier, probes) = (Carrier { peer, stop, began, plan: &mut self.plan }, &mut self.probes);
         let mut outcomes = vec![Ok(0); ops.len()];

@@ -174,6 +174,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
         #[test]
         fn it_never_overfills_or_stalls(
             lens in prop::collection::vec(prop_oneof![1..64u32, 1..1u32 << 20, 1..1u32 << 26], 1..600),
