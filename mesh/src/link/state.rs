@@ -132,6 +132,8 @@ impl State {
     }
 }
 
+/// Aligned away from its `Arc`'s counts, which each message changes on two threads.
+#[repr(align(128))]
 pub(crate) struct Link {
     pub peer: ProcId,
     state: Mutex<State>,
