@@ -69,7 +69,7 @@ impl Process {
     pub fn memory(self, field: &str) -> usize {
         let status = fs::read_to_string(format!("/proc/{}/status", self.0)).unwrap_or_default();
         let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
-        line.and_then(|line| line.split_whitespace().next()?.parse().ok()).map_or(0, |kib: usize| kib << 10)
+        line.and_then(|line| line.split_whitespace().next()?.parse::<usize>().ok()).expect("it is a live process") << 10
     }
 
     /// Makes `VmHWM` start again from what is resident now.

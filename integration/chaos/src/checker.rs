@@ -67,13 +67,13 @@ impl Checker {
         *self.counts.entry(what.into()).or_default() += 1;
     }
 
-    /// A kind of work that has yet to succeed. With any missing, a run would pass without showing much.
-    pub fn missing_work(&self) -> Option<String> {
-        let ops = self
-            .transports
-            .values()
+    /// A kind of work that these procs have not done `since` the counts given. With any missing, a run shows little.
+    pub fn missing_work(&self, procs: &[ProcId], since: &BTreeMap<String, u64>) -> Option<String> {
+        let ops = procs
+            .iter()
+            .map(|proc| &self.transports[proc])
             .flat_map(|list| [format!("reads by {} of 2 MiB or more", list[0]), format!("writes by {}", list[0])]);
-        ops.chain(["pulls", "messages handled"].map(String::from)).find(|work| !self.counts.contains_key(work))
+        ops.chain(["pulls", "messages handled"].map(String::from)).find(|work| self.counts.get(work) == since.get(work))
     }
 
     pub fn check(&mut self, witness: ProcId, event: &Event) {

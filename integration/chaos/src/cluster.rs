@@ -52,7 +52,8 @@ pub async fn expect<R: DeserializeOwned + 'static>(
 impl Cluster {
     pub async fn start(options: Options) -> Result<Self, BoxError> {
         let liveness = Duration::from_secs(options.liveness);
-        let builder = Proc::builder().liveness(liveness).plugin(Rdma::default()).actor::<Worker>().actor::<Gate>();
+        let builder = Proc::builder().liveness(liveness).stop_timeout(PATIENCE / 2).plugin(Rdma::default());
+        let builder = builder.actor::<Worker>().actor::<Gate>();
         let mut cluster = Self {
             proc: builder.start().await?,
             members: Vec::new(),

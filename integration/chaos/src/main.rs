@@ -57,9 +57,10 @@ impl Options {
     }
 }
 
-async fn warm_up(cluster: &mut Cluster) -> Result<(), BoxError> {
-    let start = Instant::now();
-    while let Some(work) = cluster.checker.missing_work() {
+async fn see_all_work_succeed(cluster: &mut Cluster) -> Result<(), BoxError> {
+    let (start, before) = (Instant::now(), cluster.checker.counts.clone());
+    let workers = Vec::from_iter(cluster.members.iter().map(|member| member.id));
+    while let Some(work) = cluster.checker.missing_work(&workers, &before) {
         if start.elapsed() > PATIENCE * cluster.slowness().min(4) {
             return Err(format!("with no fault, there were still no {work}").into());
         }
@@ -71,7 +72,7 @@ async fn warm_up(cluster: &mut Cluster) -> Result<(), BoxError> {
 }
 
 async fn run(cluster: &mut Cluster) -> Result<(), BoxError> {
-    warm_up(cluster).await?;
+    see_all_work_succeed(cluster).await?;
     let mut dealer = Dealer::new(&cluster.options).await?;
     match cluster.options.soak {
         Some(minutes) => soak::soak(cluster, &mut dealer, Duration::from_secs(60) * minutes).await?,
@@ -86,7 +87,9 @@ async fn run(cluster: &mut Cluster) -> Result<(), BoxError> {
         }
     }
     cluster.settle(&cluster.members).await?;
-    cluster.debrief().await.map(drop)
+    cluster.debrief().await?;
+    // A pull may time out during any fault, so only this shows that none is stuck for good.
+    see_all_work_succeed(cluster).await
 }
 
 async fn run_and_tell(options: Options) -> Result<(), BoxError> {

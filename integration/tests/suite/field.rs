@@ -102,10 +102,10 @@ async fn a_flood_at_a_slow_actor_is_bounded_at_both_ends() {
 
 async fn large_messages_starve_no_heartbeat(len: usize, buffer: usize) {
     // In one process, a stall of the whole machine stops both clocks.
-    let described = builder(Rdma::default()).secret("large").liveness(Duration::from_secs(1));
+    let described = builder(Rdma::default()).secret("large").liveness(Duration::from_secs(4));
     let (client, server) = (described.clone().start().await.unwrap(), described.start().await.unwrap());
     // The queue outlasts the liveness limit on any machine.
-    let plodder = server.start_actor("plodder", || async { Ok(Plodder(Duration::from_millis(60))) }).await.unwrap();
+    let plodder = server.start_actor("plodder", || async { Ok(Plodder(Duration::from_millis(200))) }).await.unwrap();
     let plodder = client.addr::<Plodder>(plodder.id().clone());
     let owner = client.addr::<Owner>(local_owner(&server, "owner").await.id().clone());
 

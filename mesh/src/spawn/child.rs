@@ -90,11 +90,12 @@ fn serve(program: Program) -> Result<(), BoxError> {
         let proc = boot(config, program).await;
         let started: Started = proc.as_ref().map(|proc| proc.id()).map_err(ToString::to_string);
         let bytes = codec::encode(&started)?;
+        // Made first, so that a proc that has started opens nothing more unasked.
+        let mut watched = Stream::new(lifeline.try_clone()?.into())?;
         (&*lifeline).write_all(&[&(bytes.len() as u32).to_le_bytes()[..], &bytes].concat())?;
         let Ok(proc) = proc else { process::exit(1) };
-        let mut lifeline = Stream::new(lifeline.try_clone()?.into())?;
         tokio::select! {
-            _ = tokio::io::AsyncReadExt::read_u8(&mut lifeline) => proc.stop().await,
+            _ = tokio::io::AsyncReadExt::read_u8(&mut watched) => proc.stop().await,
             () = proc.stopped() => {}
         }
         Ok(())

@@ -119,8 +119,9 @@ async fn garbage_and_silent_connections_cost_little_and_disturb_no_member() {
         } else {
             silent.push_back(socket);
         }
-        // The proc has closed the oldest by now, or this would never end.
-        if let Some(mut oldest) = (silent.len() > 260).then(|| silent.pop_front()).flatten() {
+        if let Some(mut oldest) = (silent.len() > 280).then(|| silent.pop_front()).flatten() {
+            // Counted before the wait, which its age alone would end.
+            assert!(sockets(server).len() <= before.len() + stalled.len() + 270);
             assert!(!matches!(oldest.read(&mut [0]).await, Ok(1..)));
         }
         probe.do_send(Record(number));

@@ -28,12 +28,16 @@ impl<'a> Ends<'a> {
     }
 
     /// Moves bytes that the other end doesn't have yet, with `meanwhile` running beside it, and checks them.
-    async fn transfer<T>(&self, write: bool, meanwhile: impl Future<Output = T>) -> (Transport, T) {
+    async fn transfer<T>(&self, write: bool, meanwhile: impl Future<Output = T>) -> (Transport, Option<T>) {
         let Self { rig, remote, local } = self;
         fill(local, fastrand::u64(..));
         let op = if write { rig.rdma.write(remote, local.clone()) } else { rig.rdma.read(remote, local.clone()) };
         let expected = if write { checksum(local) } else { rig.remote_checksum(remote).await };
-        let (done, output) = tokio::join!(op.timeout(Duration::from_secs(600)).start(), meanwhile);
+        let mut op = std::pin::pin!(op.timeout(Duration::from_secs(600)).start());
+        let (done, output) = tokio::select! {
+            done = &mut op => (done, None),
+            output = meanwhile => (op.await, Some(output)),
+        };
         let transport = done.unwrap().1.transport();
         assert_eq!([checksum(local), rig.remote_checksum(remote).await], [expected; 2]);
         (transport, output)
@@ -56,8 +60,8 @@ impl<'a> Ends<'a> {
 
     /// Cuts the last of `links` during a transfer. A transfer that outruns the cut is tried again.
     async fn cut_midway(&self, links: &[Link], write: bool) -> Transport {
-        let (victim, share, mut carrier) = (links[links.len() - 1], self.local.len() / links.len(), None);
-        eventually("a link was cut midway", async || {
+        let (victim, share) = (links[links.len() - 1], self.local.len() / links.len());
+        for _ in 0..20 {
             self.until_carried_by(links).await;
             let before = victim.bytes();
             let cut = async {
@@ -65,13 +69,14 @@ impl<'a> Ends<'a> {
                 victim.cut()
             };
             let (transport, cut) = self.transfer(write, cut).await;
-            carrier = (victim.bytes() < before + share).then_some(transport);
+            let was_midway = cut.is_some() && victim.bytes() < before + share;
             drop(cut);
             links_settled().await;
-            carrier.is_some()
-        })
-        .await;
-        carrier.unwrap()
+            if was_midway {
+                return transport;
+            }
+        }
+        panic!("no link was cut midway");
     }
 }
 
@@ -172,11 +177,16 @@ async fn packet_loss_changes_no_result() {
 async fn a_write_that_timed_out_never_lands_on_a_later_one() {
     let rig = rig(&[FIRST], VERBS).await;
     let ends = Ends::new(&rig, 20_000).await;
-    ends.transfer(true, async {}).await;
-    let delay = FIRST.delay(2000);
-    let early = rig.rdma.write(&ends.remote, rig.local(20_000, 3)).timeout(Duration::from_millis(200)).await;
-    delay.spare_new_packets();
-    ends.transfer(true, async {}).await;
-    eventually("the held packets were delivered", async || delay.is_empty()).await;
-    assert_eq!(rig.remote_checksum(&ends.remote).await, checksum(&ends.local), "after {early:?}");
+    eventually("a write's packets were held past its deadline", async || {
+        ends.transfer(true, async {}).await;
+        let delay = FIRST.delay(2000);
+        let early = rig.rdma.write(&ends.remote, rig.local(20_000, 3)).timeout(Duration::from_millis(200)).await;
+        delay.spare_new_packets();
+        let were_held = early.is_err() && !delay.is_empty();
+        ends.transfer(true, async {}).await;
+        eventually("the held packets were delivered", async || delay.is_empty()).await;
+        assert_eq!(rig.remote_checksum(&ends.remote).await, checksum(&ends.local), "after {early:?}");
+        were_held
+    })
+    .await;
 }
