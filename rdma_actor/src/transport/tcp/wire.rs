@@ -27,6 +27,8 @@ pub(super) struct Wire {
     socket: AsyncFd<Socket>,
     input: Box<[u8]>,
     unread: std::ops::Range<usize>,
+    /// TLS is bridged through a Unix socket, and no reset takes pages back from that.
+    may_lend: bool,
     /// What is in here comes before `output`.
     pages: Option<Pages>,
     output: Vec<u8>,
@@ -90,6 +92,7 @@ fn transpose<R>(lent: Result<io::Result<usize>, R>) -> io::Result<Result<usize, 
 impl Wire {
     pub fn new(socket: Socket) -> io::Result<Self> {
         Ok(Self {
+            may_lend: !socket.local_addr()?.is_unix(),
             socket: socket.register()?,
             input: vec![0; BUFFER].into(),
             unread: 0..0,
@@ -139,7 +142,7 @@ impl Wire {
 
     /// Like [`send`](Self::send), but the memory may be read at any later time.
     pub async fn send_pages<L: Lender>(&mut self, len: usize, memory: &L) -> io::Result<Result<(), L::Refusal>> {
-        if self.pages.is_none() {
+        if self.may_lend && self.pages.is_none() {
             self.pages = Pages::new().ok();
         }
         let mut done = 0;
@@ -239,5 +242,24 @@ impl Wire {
             (done, self.unread.start) = (done + count, self.unread.start + count);
         }
         Ok(result)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{io::Read, os::unix::net::UnixStream};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_bridge_gets_a_copy_in_place_of_pages() {
+        let ((ours, mut bridge), old) = (UnixStream::pair().unwrap(), fastrand::u128(..).to_ne_bytes().repeat(2048));
+        let (mut wire, mut memory) = (Wire::new(Socket::new(ours.into())).unwrap(), old.clone());
+        wire.send_pages(memory.len(), &Span::from(&memory[..])).await.unwrap().unwrap();
+        wire.finish().await.unwrap();
+        memory.reverse();
+        let mut arrived = vec![0; old.len()];
+        bridge.read_exact(&mut arrived).unwrap();
+        assert!(arrived == old && memory != old);
     }
 }
