@@ -48,6 +48,7 @@ impl Carrier<'_> {
         self.plan.strands.iter_mut().for_each(|strand| strand.window.clear());
         self.plan.held.clear();
         self.plan.revoked.clear();
+        self.plan.full_rails = 0;
     }
 
     async fn rounds<'j>(&mut self, jobs: &impl Fn(usize) -> Job<'j>, outcomes: &mut [Outcome]) -> Result<(), Trouble> {
@@ -65,7 +66,7 @@ impl Carrier<'_> {
                 lacks_a_lane |= strand.lane.is_none();
             }
             if lacks_a_lane {
-                Box::pin(self.open_lanes(outcomes)).await?;
+                Box::pin(self.open_lanes()).await?;
             }
             if !drive(&mut self.plan.strands, &self.peer.shared.rails, self.stop).await {
                 return Err(Trouble::Stopped);
@@ -128,26 +129,27 @@ impl Carrier<'_> {
         asked.unwrap_or(Err(Trouble::Stopped))
     }
 
-    /// The work of a path that can't be opened goes back to `todo`, unless the owner is only full.
-    async fn open_lanes(&mut self, outcomes: &mut [Outcome]) -> Result<(), Trouble> {
-        let (peer, Plan { strands, todo, .. }) = (self.peer, &mut *self.plan);
+    /// The work of a path that can't be opened goes back to `todo`.
+    async fn open_lanes(&mut self) -> Result<(), Trouble> {
+        let (peer, Plan { strands, todo, full_rails, .. }) = (self.peer, &mut *self.plan);
         let lacking = strands.iter_mut().filter(|strand| strand.lane.is_none() && !strand.window.is_done());
         let opening =
             join_all(lacking.map(async |strand| (Lane::open(peer, strand.path).await, strand)).collect::<Vec<_>>());
         for (opened, strand) in self.stop.run_until_cancelled(opening).await.ok_or(Trouble::Stopped)? {
             match opened {
-                Ok(lane) => strand.lane = Some(lane),
+                Ok(lane) => {
+                    strand.lane = Some(lane);
+                    continue;
+                }
+                // The path doesn't rest, since other runs may have lanes on it.
                 Err(Unopened::Full(reason)) => {
-                    let trouble = Trouble::broken(reason);
-                    strand.window.unfinished().for_each(|span| outcomes[span.job] = Err(trouble.clone()));
-                    strand.window.clear();
+                    *full_rails |= 1 << strand.path.remote;
+                    peer.known.lock().failure = reason.into();
                 }
-                Err(Unopened::Failed(reason)) => {
-                    peer.path_failed(strand.path, reason, true);
-                    todo.extend(strand.window.unfinished());
-                    strand.window.clear();
-                }
+                Err(Unopened::Failed(reason)) => peer.path_failed(strand.path, reason, true),
             }
+            todo.extend(strand.window.unfinished());
+            strand.window.clear();
         }
         Ok(())
     }

@@ -272,10 +272,29 @@ mod tests {
     use super::RESPONDERS;
     use crate::{Rdma, Region, Transport};
 
-    async fn proc() -> Proc {
-        let device = crate::devices().into_iter().find(|port| port.active).unwrap().to_string();
-        let rdma = Rdma::default().transports([Transport::Verbs]).devices([device]);
+    /// It has the first `ports` active ports.
+    async fn proc_with(ports: usize) -> Proc {
+        let devices = crate::devices().into_iter().filter(|port| port.active).take(ports).map(|port| port.to_string());
+        let rdma = Rdma::default().transports([Transport::Verbs]).devices(devices);
         Proc::builder().secret("the same for all").plugin(rdma).start().await.unwrap()
+    }
+
+    async fn proc() -> Proc {
+        proc_with(1).await
+    }
+
+    #[actix::test]
+    #[ignore = "needs the Soft-RoCE guest"]
+    async fn a_full_port_leaves_its_work_to_another() {
+        let (owner, bytes) = (proc_with(2).await, fastrand::u128(..).to_ne_bytes().repeat(64 << 10));
+        let exposure = Rdma::of(&owner).unwrap().expose(Region::from(bytes.clone())).await.unwrap();
+        let mut readers = Vec::new();
+        for ports in [1; RESPONDERS].into_iter().chain([2]) {
+            readers.push(proc_with(ports).await);
+            let rdma = Rdma::of(readers.last().unwrap()).unwrap();
+            let local = rdma.read(&exposure.handle(), Region::from(vec![0; bytes.len()])).await.unwrap();
+            assert!(local.to_vec().unwrap() == bytes);
+        }
     }
 
     #[actix::test]

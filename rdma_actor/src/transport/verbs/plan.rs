@@ -12,6 +12,7 @@ use super::{
     routes::{Path, Routes},
     strand::Strand,
     sys::WorkRequest,
+    topology::RailSet,
     window::Span,
 };
 use crate::{
@@ -47,6 +48,8 @@ pub struct Plan {
     pub remote_wants: Vec<(Target, Option<u8>)>,
     pub local_wants: Vec<(usize, u8)>,
     pub revoked: FxHashSet<Target>,
+    /// The owner's rails that have refused this run a queue pair.
+    pub full_rails: RailSet,
     /// Set when a span avoids a rail that refused its memory, which it does only for a while.
     pub has_detour: bool,
 }
@@ -101,7 +104,8 @@ impl Plan {
         if job.remote_offset + span.offset + span.len > remote.len {
             return Err(Some(Refusal::OutOfRange.into()));
         }
-        let (ours, theirs) = (local.reach(began), remote.keys.reach(began));
+        let (ours, mut theirs) = (local.reach(began), remote.keys.reach(began));
+        theirs.allowed &= !self.full_rails;
         self.has_detour |= ours.allowed & theirs.allowed != !0;
         let route = routes.between(ours, theirs);
         if route.is_empty() {
