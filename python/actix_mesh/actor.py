@@ -62,6 +62,9 @@ def proc_mesh(*, env: Mapping[str, str] | None = None, **dimensions: int) -> Fut
 
     They have this process's environment, changed by `env`, and never outlive it.
     """
+    # Whoever passes one of these means an option, and they are kept for that.
+    if reserved := dimensions.keys() & {"cwd", "name", "options", "timeout"}:
+        raise TypeError(f"{min(reserved)!r} is not an option of proc_mesh, and can't name a dimension; leave it out")
     sizes = checked_sizes(dimensions)
     environment = {**(env or {}), "ACTIX_MESH_SYS_PATH": os.pathsep.join(search_path())}
     environment[_context.HOME_VARIABLE] = _context.home or _native.own_proc_id()

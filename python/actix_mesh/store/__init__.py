@@ -24,7 +24,7 @@ from ._keyed import (
     shutdown,
     volumes,
 )
-from ._sync import Publisher, Pulled, Subscriber, publisher, subscriber
+from ._sync import Publisher, Pulled, Subscriber, Update, publisher, subscriber
 from ._values import Shard
 
 __all__ = [
@@ -35,6 +35,7 @@ __all__ = [
     "StoreError",
     "StoreFullError",
     "Subscriber",
+    "Update",
     "VersionGoneError",
     "VolumeUsage",
     "add_volumes",

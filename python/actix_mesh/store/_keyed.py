@@ -15,7 +15,9 @@ _TREE = "\0tree"
 
 @dataclass(frozen=True, kw_only=True)
 class VolumeUsage:
-    proc: str
+    """How full a volume is, in bytes."""
+
+    volume: str
     used: int
     limit: int
 
@@ -53,7 +55,7 @@ def add_volumes(mesh: ProcMesh | None = None, *, memory_limit: int | str | None 
 def volumes() -> Future[list[VolumeUsage]]:
     """The running volumes, with the bytes that each holds and may hold."""
     listing = client().volumes()
-    return listing._then(lambda rows: [VolumeUsage(proc=proc, used=used, limit=limit) for proc, used, limit in rows])
+    return listing._then(lambda rows: [VolumeUsage(volume=id, used=used, limit=limit) for id, used, limit in rows])
 
 
 def shutdown() -> Future[None]:

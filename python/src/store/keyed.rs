@@ -67,7 +67,7 @@ impl Store {
     fn volumes(&self, py: Python<'_>) -> Future {
         let store = self.0.clone();
         Future::spawn(py, async move { store.volumes().await }, |_, volumes| {
-            Ok(Vec::from_iter(volumes.iter().map(|usage| (usage.volume.proc().to_string(), usage.used, usage.limit))))
+            Ok(Vec::from_iter(volumes.iter().map(|usage| (usage.volume.to_string(), usage.used, usage.limit))))
         })
     }
 
