@@ -48,7 +48,7 @@ pub enum ErrorKind {
     #[error("no transport can carry it ({0}); fix one, or allow more in ACTIX_RDMA_TRANSPORTS")]
     NoTransport(String),
     /// A revocation could not be proven by its deadline.
-    #[error("a stalled peer may still be writing, so the memory is held until it ends or resumes; use other memory")]
+    #[error("a stalled peer may still be using the memory, so it is held until it ends or resumes; use other memory")]
     Quarantined,
     /// Memory, descriptors or exposures ran out.
     #[error("{0}")]

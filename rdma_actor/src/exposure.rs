@@ -161,7 +161,7 @@ impl<M: Memory> Exposure<M> {
 
     /// Ends the exposure now, and gives the memory back once nothing more can land in it.
     ///
-    /// If a stalled writer keeps that from being proven by the default deadline, the error is
+    /// If a stalled peer keeps that from being proven by the default deadline, the error is
     /// [`Quarantined`](ErrorKind::Quarantined), and the manager keeps the memory until it is.
     pub fn revoke(self) -> impl Future<Output = Result<M, Error>> + Send {
         self.revoke_by(None)
