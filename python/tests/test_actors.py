@@ -108,6 +108,11 @@ def test_a_bad_size_is_named(size, error):
         proc_mesh(gpus=size)
 
 
+def test_an_option_is_not_taken_for_a_dimension():
+    with pytest.raises(TypeError, match="'timeout' is not an option"):
+        proc_mesh(gpus=2, timeout=60)
+
+
 @both_kinds
 def test_constructors_take_any_arguments(procs, spawn, cls):
     assert spawn(procs, cls, 7, name="x").read.call().get(PATIENCE).values() == [[7, "x"]] * 2
