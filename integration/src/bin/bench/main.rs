@@ -19,6 +19,7 @@ use self::report::Report;
 const CASES: &[&str] = &["call", "messages_per_s", "read", "write", "sync", "spawn_8", "idle_rss"];
 const EXTRA_CASES: &[&str] = &[
     "call_under_load",
+    "latency",
     "sync_many",
     "sweep",
     "in_flight",
@@ -67,6 +68,7 @@ async fn main() -> Result<(), BoxError> {
             "call_under_load" => messages::call_under_load(&report).await?,
             "messages_per_s" => messages::one_way(&report).await?,
             "read" | "write" => transfers::sizes(&report, case, &transfers::SIZES).await?,
+            "latency" => transfers::sizes(&report, "read", &[8]).await?,
             "sweep" => transfers::sizes(&report, "read", &transfers::SWEEP).await?,
             "sync" => transfers::sync(&report).await?,
             "sync_many" => transfers::sync_many(&report).await?,
