@@ -1,6 +1,9 @@
 //! Cuts a run's ops into pieces for several workers, and puts their outcomes together again.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use actix_mesh::plugin::offer_core;
 use parking_lot::Mutex;
@@ -15,10 +18,13 @@ pub(super) const MAX_PIECES: usize = 1024;
 const SMALLEST_SHARE: usize = 256 << 10;
 /// What a piece costs beyond its bytes, in bytes.
 const PIECE_COST: usize = 256;
-/// A run this large would only push everything else out of the cache.
+/// Runs this large, all together, would only push everything else out of the cache.
 const STREAM_FROM: usize = 24 << 20;
 /// Workers that take every core offer theirs after this much, so that a call needn't wait out their time slices.
 const COPY_STEP: usize = 512 << 10;
+
+/// The weight of the jobs under way in this process, which share its caches.
+static UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
 
 /// A range of one op. An empty op has one empty piece, since its handle must still be checked.
 #[derive(Debug, Clone, Copy)]
@@ -65,6 +71,12 @@ pub(crate) struct Job {
     progress: Mutex<Progress>,
 }
 
+impl Drop for Job {
+    fn drop(&mut self) {
+        UNDER_WAY.fetch_sub(self.weight, Relaxed);
+    }
+}
+
 impl Job {
     /// A job that weighs up to `solo_limit` gets one worker.
     pub fn new(ops: Ops, stop: CancellationToken, settings: &Settings, workers: usize, solo_limit: usize) -> Arc<Self> {
@@ -72,6 +84,7 @@ impl Job {
         let workers = if weight <= solo_limit { 1 } else { workers.min(weight.div_ceil(SMALLEST_SHARE)) };
         let bundle_weight = weight.div_ceil(workers).next_multiple_of(4096).min(settings.chunk_size);
         let progress = Progress { next: (0, 0), ops: ops.iter().map(|op| (None, op.local.len())).collect() };
+        UNDER_WAY.fetch_add(weight, Relaxed);
         Arc::new(Self { ops, stop, weight, bundle_weight, workers, progress: Mutex::new(progress) })
     }
 
@@ -80,8 +93,8 @@ impl Job {
         self.weight
     }
 
-    pub fn is_streaming(&self) -> bool {
-        self.weight >= STREAM_FROM
+    fn is_streaming(&self) -> bool {
+        self.weight >= SMALLEST_SHARE && UNDER_WAY.load(Relaxed) >= STREAM_FROM
     }
 
     /// Puts the next pieces in `bundle`. False if there are none, or the job is stopped. Failed ops are skipped.
