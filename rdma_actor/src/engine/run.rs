@@ -9,6 +9,7 @@ use std::{
 use actix_mesh::ProcId;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 use tokio_util::sync::CancellationToken;
 
 use super::{Engine, Running, peer::Peer, task::Start};
@@ -192,28 +193,31 @@ impl Engine {
             _ => Start::OnEngine,
         };
         let (limit, cancel) = (limit.unwrap_or(self.context.settings.default_timeout(bytes)), CancellationToken::new());
-        let groups: Vec<_> = groups.into_iter().map(|group| (self.peer(group.owner), group)).collect();
         // Streams are marked now, and by this thread, whose own default stream may be meant.
-        let pending: Vec<_> = groups.iter().map(|(_, group)| group.pending()).collect();
-        let writes_to = groups.iter().filter(|(_, group)| group.writes).map(|(peer, _)| peer.fences.clone()).collect();
+        let prepare = |group: Group| (self.peer(group.owner), group.pending(), group);
+        let groups: SmallVec<[_; 1]> = groups.into_iter().map(prepare).collect();
+        let writes_to =
+            groups.iter().filter(|(.., group)| group.writes).map(|(peer, ..)| peer.fences.clone()).collect();
         let (engine, cancelled) = (self.clone(), cancel.clone());
         let all = async move {
-            let runs = groups.iter().zip(pending);
-            join_all(runs.map(|((peer, group), pending)| engine.run_group(peer, group, pending, limit, &cancelled)))
-                .await
+            let run = |(peer, pending, group)| engine.run_group(peer, group, pending, limit, &cancelled);
+            match groups.into_inner() {
+                Ok([only]) => vec![run(only).await],
+                Err(several) => Box::pin(join_all(several.into_iter().map(run))).await,
+            }
         };
         Running::start(&self.context.runtime, start, cancel, writes_to, Box::pin(all))
     }
 
     async fn run_group(
         self: &Arc<Self>,
-        peer: &Arc<Peer>,
-        group: &Group,
+        peer: Arc<Peer>,
+        group: Group,
         pending: Result<Pending, CudaError>,
         limit: Duration,
         cancel: &CancellationToken,
     ) -> Outcomes {
-        let stop = CancellationToken::new();
+        let (peer, group, stop) = (&peer, &group, CancellationToken::new());
         let mut run =
             Run { engine: self, peer, group, stop: &stop, results: vec![None; group.ops.len()], transport: None };
         let failure = {

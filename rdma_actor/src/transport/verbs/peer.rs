@@ -149,8 +149,8 @@ pub struct Peer {
     pub fences: Arc<Fences>,
     pub known: Mutex<Known>,
     path_failures: AtomicU64,
-    small: Pool<Crew>,
-    bulk: Pool<Crew>,
+    small: Pool<Box<Crew>>,
+    bulk: Pool<Box<Crew>>,
 }
 
 impl Peer {
