@@ -85,6 +85,10 @@ impl Cluster {
             // The emulator runs string instructions a byte at a time.
             spawn = spawn.env("GLIBC_TUNABLES", "glibc.cpu.x86_rep_movsb_threshold=0x40000000");
         }
+        if self.options.soak.is_some() {
+            // Otherwise glibc keeps the workers' large freed buffers in its arenas, and their creep would hide a leak.
+            spawn = spawn.env("MALLOC_MMAP_THRESHOLD_", "65536");
+        }
         self.started += 1;
         let (procs, setup) = (spawn.await?, Setup { seed: self.random.u64(..1 << 60), slowness: self.slowness() });
         let worker: RemoteAddr<Worker> = procs.spawn("worker", &setup).at_rank(0).await?;
