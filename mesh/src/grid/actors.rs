@@ -48,13 +48,13 @@ impl<A> ActorMesh<A> {
     }
 
     /// The only actor of a mesh of one.
-    pub fn one(&self) -> Result<&RemoteAddr<A>, ShapeError> {
-        self.item(&[])
+    pub fn one(&self) -> Result<RemoteAddr<A>, ShapeError> {
+        self.item(&[]).cloned()
     }
 
     /// One actor, at random.
-    pub fn choose(&self) -> &RemoteAddr<A> {
-        &self.values()[RandomState::new().hash_one(()) as usize % self.values().len()]
+    pub fn choose(&self) -> RemoteAddr<A> {
+        self.values()[RandomState::new().hash_one(()) as usize % self.values().len()].clone()
     }
 
     /// Puts another actor at `rank`. Copies of the mesh that were made before keep the old one.
