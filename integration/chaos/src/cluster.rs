@@ -90,7 +90,10 @@ impl Cluster {
             spawn = spawn.env("MALLOC_MMAP_THRESHOLD_", "65536");
         }
         self.started += 1;
-        let (procs, setup) = (spawn.await?, Setup { seed: self.random.u64(..1 << 60), slowness: self.slowness() });
+        // Each watched region keeps its registrations, and a soak would count them as the library's.
+        let most_watched = if self.options.soak.is_some() { 2 } else { 48 };
+        let setup = Setup { seed: self.random.u64(..1 << 60), slowness: self.slowness(), most_watched };
+        let procs = spawn.await?;
         let worker: RemoteAddr<Worker> = procs.spawn("worker", &setup).at_rank(0).await?;
         let (id, gate) = (worker.id().proc(), procs.spawn("gate", &()).at_rank(0).await?);
         let report = worker.send(Debrief(Vec::new())).timeout(PATIENCE).await?;

@@ -38,14 +38,16 @@ use crate::{
     history::{Event, Place},
 };
 
-/// Reused memory is compared once this much has joined it, or this many.
-const WATCHED: (usize, usize) = (16 << 20, 48);
+/// Reused memory is compared once this much has joined it.
+const WATCHED_BYTES: usize = 16 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub struct Setup {
     pub seed: u64,
     /// Stretches pauses and short deadlines, for a slow machine.
     pub slowness: u32,
+    /// The most reused regions that a loop holds before it compares the oldest.
+    pub most_watched: usize,
 }
 
 /// What a worker's loops and handlers have in common.
@@ -53,6 +55,7 @@ struct Shared {
     proc: Proc,
     rdma: RdmaClient,
     slowness: u32,
+    most_watched: usize,
     random: RefCell<fastrand::Rng>,
     events: RefCell<Vec<Event>>,
     peers: RefCell<HashMap<ProcId, Rc<Peer>>>,
@@ -70,13 +73,14 @@ impl Actor for Worker {
 impl Spawnable for Worker {
     type Args = Setup;
 
-    async fn build(Setup { seed, slowness }: Setup, place: actix_mesh::Place) -> Result<Self, BoxError> {
+    async fn build(Setup { seed, slowness, most_watched }: Setup, place: actix_mesh::Place) -> Result<Self, BoxError> {
         let (proc, rdma) = (place.proc().clone(), Rdma::of(place.proc())?);
         let shared = Rc::new(Shared {
             owned: Owned::new(&proc, &rdma, seed).await?,
             proc,
             rdma,
             slowness,
+            most_watched,
             random: fastrand::Rng::with_seed(seed).into(),
             events: RefCell::default(),
             peers: RefCell::default(),
@@ -155,7 +159,9 @@ impl Shared {
         let seed = self.seed();
         fill(&region, seed);
         watched.push_back((region, seed));
-        while watched.iter().map(|(region, _)| region.len()).sum::<usize>() > WATCHED.0 || watched.len() > WATCHED.1 {
+        while watched.iter().map(|(region, _)| region.len()).sum::<usize>() > WATCHED_BYTES
+            || watched.len() > self.most_watched
+        {
             let (oldest, seed) = watched.pop_front().expect("it is over its limit");
             self.compare(place, &oldest, seed, 0);
         }
