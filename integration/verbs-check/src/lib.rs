@@ -166,7 +166,7 @@ fn verbs_devices_and_gids_match() {
         let ours = ours.gids(1, ours.port(1).unwrap().gid_tbl_len);
         let ours: Vec<_> = ours.iter().map(|e| (e.gid, e.gid_index, e.gid_type, e.ndev_ifindex)).collect();
         let theirs = theirs.gid_table().iter().filter(|entry| entry.port_num == 1);
-        let theirs: Vec<_> = theirs.map(|e| (octets(e.gid), e.gid_index, e.gid_type as u32, e.ndev_ifindex)).collect();
+        let theirs: Vec<_> = theirs.map(|e| (octets(e.gid), e.gid_index, e.gid_type, e.ndev_ifindex)).collect();
         assert!(!ours.is_empty());
         assert_eq!(ours, theirs, "{name}");
     }
