@@ -58,9 +58,6 @@ impl Listener {
                 oldest.abort();
             }
             if let Ok((stream, from)) = accepted {
-                // Links have heartbeats; this ends a plugin's stream whose peer has vanished. Unix sockets refuse it.
-                let keepalive = socket2::TcpKeepalive::new().with_time(Duration::from_secs(60));
-                let _ = stream.socket().set_tcp_keepalive(&keepalive);
                 pending.push_back(tokio::spawn(greet(door.clone(), stream, from)).abort_handle());
             }
             tokio::task::yield_now().await;

@@ -5,12 +5,17 @@ use std::{
     net::Shutdown,
     pin::Pin,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
-use socket2::{SockAddr, Type};
+use socket2::{SockAddr, TcpKeepalive, Type};
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf, unix::AsyncFd};
 
 use crate::{ProcId, fork::CloseOnFork};
+
+const PROBE_EVERY: Duration = Duration::from_secs(5);
+/// Ten minutes' worth: judging a silent peer is left to its link.
+const UNANSWERED_PROBES: u32 = 120;
 
 /// A connected, authenticated, non-blocking stream socket, bound to no runtime.
 pub type Socket = CloseOnFork<socket2::Socket>;
@@ -20,6 +25,13 @@ pub(crate) fn local_address(proc: ProcId) -> io::Result<SockAddr> {
     SockAddr::unix(format!("\0actix-mesh/{:016x}", proc.incarnation()))
 }
 
+/// Both ends probe, since one that only waits would never learn of a reset that it missed.
+fn tune(socket: &socket2::Socket) -> io::Result<()> {
+    let probes = TcpKeepalive::new().with_time(PROBE_EVERY).with_interval(PROBE_EVERY).with_retries(UNANSWERED_PROBES);
+    socket.set_tcp_keepalive(&probes)?;
+    socket.set_tcp_nodelay(true)
+}
+
 pub(crate) struct Stream(AsyncFd<Socket>);
 
 impl Stream {
@@ -27,7 +39,7 @@ impl Stream {
         let socket = CloseOnFork::new(socket);
         socket.set_nonblocking(true)?;
         if !socket.local_addr()?.is_unix() {
-            socket.set_tcp_nodelay(true)?;
+            tune(&socket)?;
         }
         socket.register().map(Self)
     }
@@ -35,7 +47,7 @@ impl Stream {
     pub async fn connect(address: &SockAddr) -> io::Result<Self> {
         let socket = CloseOnFork::new(socket2::Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?);
         if !address.is_unix() {
-            socket.set_tcp_nodelay(true)?;
+            tune(&socket)?;
         }
         match socket.connect(address) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
@@ -110,5 +122,21 @@ impl AsyncWrite for Stream {
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         Poll::Ready(self.socket().shutdown(Shutdown::Write))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn both_ends_probe_a_quiet_connection() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let dialled = Stream::connect(&listener.local_addr().unwrap().into()).await.unwrap();
+        let accepted = Stream::new(listener.accept().unwrap().0.into()).unwrap();
+        for socket in [dialled.socket(), accepted.socket()] {
+            assert!(socket.keepalive().unwrap());
+            assert_eq!(socket.tcp_keepalive_time().unwrap(), PROBE_EVERY);
+        }
     }
 }
