@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _pickle
 import builtins
 import os
 import sys
@@ -27,6 +28,14 @@ def endpoints_of(cls: type) -> list[str]:
 def search_path() -> list[str]:
     """`sys.path` in a form that means the same in another process."""
     return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+def _lay_out(sizes: Sizes, results: list[Any]) -> ValueMesh[Any]:
+    """Unpickles in place, which frees each pickle at once, and can be taken up again after a Ctrl-C."""
+    for rank, result in enumerate(results):
+        if isinstance(result, bytes):
+            results[rank] = (_pickle.loads(result),)
+    return ValueMesh(sizes, [value for (value,) in results])
 
 
 class ProcMesh(Mesh):
@@ -87,7 +96,7 @@ class ActorMesh(Mesh):
         for endpoint in endpoints:
             if endpoint in vars(self) or endpoint == "_part":
                 raise ValueError(f"can't have an endpoint named {endpoint!r}, which the mesh itself needs; rename it")
-        lay_out = partial(ValueMesh, self._sizes)
+        lay_out = partial(_lay_out, self._sizes)
         vars(self).update((endpoint, Endpoint(self._actors, endpoint, lay_out)) for endpoint in endpoints)
 
     def _part(self, sizes: Sizes, ranks: list[int]) -> Self:

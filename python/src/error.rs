@@ -9,7 +9,7 @@ use crate::callback::call;
 
 /// An error that has a Python exception.
 pub(crate) trait Raise: Display + Send + 'static {
-    fn raise(self, py: Python<'_>) -> PyErr;
+    fn raise(&self, py: Python<'_>) -> PyErr;
 }
 
 /// For `result.or_raise(py)?`.
@@ -43,8 +43,8 @@ pub(crate) fn forked(py: Python<'_>) -> PyErr {
 }
 
 impl Raise for Infallible {
-    fn raise(self, _: Python<'_>) -> PyErr {
-        match self {}
+    fn raise(&self, _: Python<'_>) -> PyErr {
+        match *self {}
     }
 }
 
@@ -58,20 +58,18 @@ pub(crate) fn send_failure(py: Python<'_>, error: &SendError, text: String) -> P
 }
 
 impl Raise for SendError {
-    fn raise(self, py: Python<'_>) -> PyErr {
-        send_failure(py, &self, self.to_string())
+    fn raise(&self, py: Python<'_>) -> PyErr {
+        send_failure(py, self, self.to_string())
     }
 }
 
 impl Raise for Error {
-    fn raise(self, py: Python<'_>) -> PyErr {
+    fn raise(&self, py: Python<'_>) -> PyErr {
         match self {
             Self::Send(error) => error.raise(py),
             Self::NotRunning(Cause::Forked) => forked(py),
             Self::Setting(_) | Self::Shape(_) | Self::Name { .. } => PyValueError::new_err(self.to_string()),
-            Self::Plugin(ref error) if error.is::<actix_mesh::SettingError>() => {
-                PyValueError::new_err(self.to_string())
-            }
+            Self::Plugin(error) if error.is::<actix_mesh::SettingError>() => PyValueError::new_err(self.to_string()),
             Self::Spawn { .. } | Self::Actor { .. } | Self::Join(_) => exception(py, "SpawnError", self),
             _ => exception(py, "MeshError", self),
         }

@@ -21,7 +21,7 @@ const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 const FAREWELL: Duration = Duration::from_secs(2);
 
 impl Raise for Error {
-    fn raise(self, py: Python<'_>) -> PyErr {
+    fn raise(&self, py: Python<'_>) -> PyErr {
         let class = match self {
             Self::Timeout { .. } => "GroupDeadlineError",
             Self::Gone { .. } => "RankGoneError",

@@ -41,7 +41,12 @@ pub(crate) fn dumps(value: &Bound<'_, PyAny>) -> PyResult<Bytes> {
     Ok(Bytes::copy_from_slice(call(dumps, (value,))?.cast::<PyBytes>()?.as_bytes()))
 }
 
-pub(crate) fn loads<'py>(py: Python<'py>, pickled: &[u8]) -> PyResult<Bound<'py, PyAny>> {
+/// Python's own `loads`.
+pub(crate) fn loader(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
     static LOADS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    call(LOADS.import(py, "_pickle", "loads")?, (PyBytes::new(py, pickled),))
+    LOADS.import(py, "_pickle", "loads")
+}
+
+pub(crate) fn loads<'py>(py: Python<'py>, pickled: &[u8]) -> PyResult<Bound<'py, PyAny>> {
+    call(loader(py)?, (PyBytes::new(py, pickled),))
 }

@@ -175,8 +175,11 @@ fn proc_stats(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
 
 /// A struct of counters as a dict.
 pub(crate) fn counters<'py>(py: Python<'py>, stats: &impl serde::Serialize) -> PyResult<Bound<'py, PyAny>> {
-    let text = serde_json::to_string(stats).map_err(|error| exception(py, "MeshError", error))?;
-    py.import("json")?.call_method1("loads", (text,))
+    py.import("json")?.call_method1("loads", (json(py, stats)?,))
+}
+
+pub(crate) fn json(py: Python<'_>, value: &impl serde::Serialize) -> PyResult<String> {
+    serde_json::to_string(value).map_err(|error| exception(py, "MeshError", error))
 }
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

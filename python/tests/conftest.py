@@ -6,6 +6,7 @@ import os
 import pytest
 from helpers import PATIENCE, Worker
 
+from actix_mesh import store
 from actix_mesh.actor import ActorMesh, proc_mesh
 
 FORCED = os.environ.get("ACTIX_RDMA_TRANSPORTS", "").strip()
@@ -41,6 +42,14 @@ def spawn():
     yield spawn
     for actors in started:
         ActorMesh.stop(actors).get(PATIENCE)
+
+
+@pytest.fixture
+def running(procs):
+    """A store whose volume is in another process."""
+    store.initialize(procs, memory_limit="64 MiB").get(PATIENCE)
+    yield
+    store.shutdown().get(PATIENCE)
 
 
 @pytest.fixture(scope="session", params=[FORCED] if FORCED else ["shm", "tcp"])

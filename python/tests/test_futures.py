@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import json
 import os
 import signal
 import threading
@@ -12,12 +13,45 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from helpers import PATIENCE, noise, on, pid_of, suspended
 
-from actix_mesh.errors import MeshError
+from actix_mesh import store
+from actix_mesh.actor import current_rank
+from actix_mesh.errors import ActorError, MeshError
 
 
 @pytest.fixture
 def worker(procs, spawn):
     return spawn(procs.slice(gpus=0))
+
+
+@pytest.fixture
+def ctrl_c_raises():
+    """Even in a job that was started with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
+def fuse(ctrl_c_raises, tmp_path):
+    (path := tmp_path / "fuse").touch()
+    return path
+
+
+def interrupt_once(fuse, value):
+    if fuse.exists():
+        fuse.unlink()
+        signal.raise_signal(signal.SIGINT)
+    return value
+
+
+class Interrupting:
+    """Unpickles as `value`, with a Ctrl-C in the middle of the first try."""
+
+    def __init__(self, fuse, value):
+        self.arguments = fuse, value
+
+    def __reduce__(self):
+        return interrupt_once, self.arguments
 
 
 def square(_, number):
@@ -55,15 +89,67 @@ def test_a_get_that_times_out_cancels_nothing(worker):
             future.get(bad)
 
 
-def test_waiting_releases_the_gil_and_yields_to_ctrl_c(worker):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+def test_waiting_releases_the_gil_and_yields_to_ctrl_c(worker, ctrl_c_raises):
     with suspended(pid_of(worker)):
         future = worker.run.call_one(square, 6)
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
             future.get()
-    signal.signal(signal.SIGINT, before)
     assert future.get(PATIENCE) == 36
+
+
+@pytest.mark.parametrize("way", ["call_one", "choose", "call", "stream"])
+def test_ctrl_c_while_a_reply_is_unpickled_loses_nothing(worker, fuse, way):
+    value = os.urandom(16)
+    started = getattr(worker.run, way)(lambda _: Interrupting(fuse, value))
+    future = next(started) if way == "stream" else started
+    with pytest.raises(KeyboardInterrupt):
+        future.get(PATIENCE)
+    result = future.get(PATIENCE)
+    assert (result.item() if way == "call" else result) == value and result is future.get()
+
+
+def test_ctrl_c_while_a_stored_value_is_unpickled_loses_nothing(running, fuse):
+    value = os.urandom(16)
+    store.put("key", Interrupting(fuse, value)).get(PATIENCE)
+    future = store.get("key")
+    with pytest.raises(KeyboardInterrupt):
+        future.get(PATIENCE)
+    assert future.get(PATIENCE) == value
+
+
+def test_ctrl_c_while_a_pull_is_reported_loses_nothing(running, fuse, monkeypatch):
+    weight, dest = noise(64), noise(64)
+    publisher = store.publisher("policy", {"w": weight}).get(PATIENCE)
+    subscriber = store.subscriber("policy", {"w": dest}).get(PATIENCE)
+    loads = json.loads
+    monkeypatch.setattr(json, "loads", lambda text: loads(interrupt_once(fuse, text)))
+    future = subscriber.pull()
+    with pytest.raises(KeyboardInterrupt):
+        future.get(PATIENCE)
+    assert future.get(PATIENCE) == subscriber.last_pull.version == publisher.version
+    assert bytes(dest) == bytes(weight)
+
+
+def test_a_call_taken_up_after_ctrl_c_keeps_each_reply_in_its_place(procs, spawn, fuse):
+    def reply(_):
+        rank = current_rank().rank
+        return Interrupting(fuse, bytes([rank])) if rank else bytes([rank])
+
+    future = spawn(procs).run.call(reply)
+    with pytest.raises(KeyboardInterrupt):
+        future.get(PATIENCE)
+    assert list(future.get(PATIENCE).values()) == [bytes([rank]) for rank in range(len(procs))]
+
+
+def test_ctrl_c_while_an_error_is_built_loses_nothing(worker, fuse, monkeypatch):
+    build = ActorError.__init__
+    monkeypatch.setattr(ActorError, "__init__", lambda *args: build(*interrupt_once(fuse, args)))
+    future = worker.run.call_one(lambda _: 1 / 0)
+    with pytest.raises(KeyboardInterrupt):
+        future.get(PATIENCE)
+    with pytest.raises(ActorError, match="ZeroDivisionError"):
+        future.get(PATIENCE)
 
 
 async def test_cancelling_withdraws_a_call_that_has_not_started(procs, spawn, worker, tmp_path):

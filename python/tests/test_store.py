@@ -18,14 +18,6 @@ DTYPES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float4_e2m1fn
     float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex64""".split()
 
 
-@pytest.fixture
-def running(procs):
-    """A store whose volume is in another process."""
-    store.initialize(procs, memory_limit="64 MiB").get(PATIENCE)
-    yield
-    store.shutdown().get(PATIENCE)
-
-
 def raw(tensor):
     return tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
 

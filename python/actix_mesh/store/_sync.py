@@ -1,5 +1,6 @@
 """Weight sync: whole versions, from a trainer's tensors into generators' own."""
 
+import json
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -151,8 +152,9 @@ class Subscriber:
         self.last_pull: Pulled | None = None
 
     def _pull(self, next: bool, version: int | None, timeout: float | None) -> Future[int]:
-        def arrived(report: dict[str, Any]) -> int:
-            self.last_pull = Pulled(**report)
+        def arrived(report: tuple[str, list[str]]) -> int:
+            counters, transports = report
+            self.last_pull = Pulled(**json.loads(counters) | {"transports": transports})
             return self.last_pull.version
 
         self._weights.check_in_place()

@@ -8,7 +8,7 @@ use futures_util::{FutureExt, StreamExt, future::join_all, stream::FuturesUnorde
 use pyo3::{
     exceptions::PyValueError,
     prelude::*,
-    types::{PyDict, PyTuple},
+    types::{PyBytes, PyDict, PyTuple},
 };
 use tokio::sync::oneshot;
 
@@ -55,7 +55,7 @@ impl Actors {
 pub(super) struct Endpoint {
     actors: Py<Actors>,
     name: Arc<str>,
-    /// Makes a value mesh of a list of results.
+    /// Makes a value mesh of a list of pickled results.
     lay_out: Py<PyAny>,
 }
 
@@ -83,10 +83,15 @@ impl Endpoint {
         let failed = self.failed();
         addr.send(call).map(move |reply| reply.map_err(failed)?.map_err(CallError::Raised))
     }
+
+    fn call_at(&self, addr: &Addr, args: &Bound<'_, PyTuple>, kwargs: Option<&Bound<'_, PyDict>>) -> PyResult<Future> {
+        let (loads, call) = (pickle::loader(args.py())?, self.message(args, kwargs, true)?);
+        Ok(Future::watch(self.request(addr, call), pickled).then(loads))
+    }
 }
 
-fn unpickle(py: Python<'_>, result: Bytes) -> PyResult<Py<PyAny>> {
-    pickle::loads(py, &result).map(Bound::unbind)
+fn pickled(py: Python<'_>, result: Bytes) -> PyResult<Py<PyBytes>> {
+    Ok(PyBytes::new(py, &result).unbind())
 }
 
 #[pymethods]
@@ -100,7 +105,7 @@ impl Endpoint {
     #[pyo3(signature = (*args, **kwargs))]
     fn call_one(&self, args: &Bound<'_, PyTuple>, kwargs: Option<&Bound<'_, PyDict>>) -> PyResult<Future> {
         match self.addrs(args.py())? {
-            [addr] => Ok(Future::watch(self.request(addr, self.message(args, kwargs, true)?), unpickle)),
+            [addr] => self.call_at(addr, args, kwargs),
             many => Err(PyValueError::new_err(format!(
                 "call_one needs a mesh of one actor, but this has {}; slice it, or use call or choose",
                 many.len()
@@ -112,14 +117,13 @@ impl Endpoint {
     #[pyo3(signature = (*args, **kwargs))]
     fn choose(&self, args: &Bound<'_, PyTuple>, kwargs: Option<&Bound<'_, PyDict>>) -> PyResult<Future> {
         let addrs = self.addrs(args.py())?;
-        let request = self.request(&addrs[fastrand::usize(..addrs.len())], self.message(args, kwargs, true)?);
-        Ok(Future::watch(request, unpickle))
+        self.call_at(&addrs[fastrand::usize(..addrs.len())], args, kwargs)
     }
 
     /// Calls every actor, for a value mesh. It fails as soon as one does, while the other calls go on.
     #[pyo3(signature = (*args, **kwargs))]
     fn call(&self, py: Python<'_>, args: &Bound<'_, PyTuple>, kwargs: Option<&Bound<'_, PyDict>>) -> PyResult<Future> {
-        let (addrs, call, lay_out) = (self.addrs(py)?, self.message(args, kwargs, true)?, self.lay_out.clone_ref(py));
+        let (addrs, call) = (self.addrs(py)?, self.message(args, kwargs, true)?);
         let ranked = |(rank, addr)| self.request(addr, call.clone()).map(move |result| (rank, result));
         let mut requests: FuturesUnordered<_> = addrs.iter().enumerate().map(ranked).collect();
         let background = (addrs.len() > 1).then(|| background(py));
@@ -137,10 +141,10 @@ impl Endpoint {
             }
             Ok(results)
         };
-        Ok(Future::watch(gathered, move |py, results| {
-            let results = results.into_iter().map(|result| unpickle(py, result)).collect::<PyResult<Vec<_>>>()?;
-            callback::call(lay_out.bind(py), (results,)).map(Bound::unbind)
-        }))
+        let all_pickled = |py: Python<'_>, results: Vec<Bytes>| {
+            results.into_iter().map(|result| pickled(py, result)).collect::<PyResult<Vec<_>>>()
+        };
+        Ok(Future::watch(gathered, all_pickled).then(self.lay_out.bind(py)))
     }
 
     /// Calls every actor, for their results in the order in which they come. Cancelling one cancels all the rest.
@@ -151,7 +155,7 @@ impl Endpoint {
         args: &Bound<'_, PyTuple>,
         kwargs: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Py<PyAny>> {
-        let (addrs, call) = (self.addrs(py)?, self.message(args, kwargs, true)?);
+        let (addrs, loads, call) = (self.addrs(py)?, pickle::loader(py)?, self.message(args, kwargs, true)?);
         let mut requests: FuturesUnordered<_> = addrs.iter().map(|addr| self.request(addr, call.clone())).collect();
         let (senders, receivers): (Vec<_>, Vec<_>) = addrs.iter().map(|_| oneshot::channel()).unzip();
         let gathering = background(py).spawn(async move {
@@ -162,12 +166,14 @@ impl Endpoint {
         let watch = |result: oneshot::Receiver<_>| {
             let gathering = gathering.abort_handle();
             let convert = |py: Python<'_>, sent: Option<Bytes>| {
-                unpickle(
+                pickled(
                     py,
                     sent.ok_or_else(|| exception(py, "MeshError", "the stream was cancelled before this result"))?,
                 )
             };
-            Future::watch(result.map(|sent| sent.ok().transpose()), convert).on_cancel(move || gathering.abort())
+            Future::watch(result.map(|sent| sent.ok().transpose()), convert)
+                .then(loads)
+                .on_cancel(move || gathering.abort())
         };
         let futures: Vec<_> = receivers.into_iter().map(watch).collect();
         Ok(callback::call(&py.import("actix_mesh._meshes")?.getattr("Stream")?, (futures,))?.unbind())

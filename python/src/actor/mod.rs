@@ -67,13 +67,13 @@ impl fmt::Display for CallError {
 }
 
 impl Raise for CallError {
-    fn raise(self, py: Python<'_>) -> PyErr {
+    fn raise(&self, py: Python<'_>) -> PyErr {
         match self {
             Self::Raised(raised) => {
-                let Raised { place, type_name, message, traceback, pickled } = *raised;
-                exception_with(py, "ActorError", (place, type_name, message, traceback, PyBytes::new(py, &pickled)))
+                let Raised { place, type_name, message, traceback, pickled } = &**raised;
+                exception_with(py, "ActorError", (place, type_name, message, traceback, PyBytes::new(py, pickled)))
             }
-            Self::Send(ref error, _) => crate::error::send_failure(py, error, self.to_string()),
+            Self::Send(error, _) => crate::error::send_failure(py, error, self.to_string()),
             Self::Refused(reason) => crate::error::exception(py, "SpawnError", reason),
         }
     }

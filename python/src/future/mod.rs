@@ -25,7 +25,7 @@ use pyo3::{
 use self::{
     doorbell::Doorbell,
     signal::Listener,
-    work::{Ending, Outcome, Settled, Work},
+    work::{Ending, Interrupted, Outcome, Settled, Work, unless_interrupted},
 };
 pub(crate) use self::{doorbell::Event, signal::block_on, spin::spin};
 use crate::{
@@ -43,9 +43,12 @@ thread_local!(static AWAITS: Cell<u8> = const { Cell::new(0) });
 
 struct Ended<T, E, F>(Result<T, E>, F);
 
-impl<T: Send, E: Raise, F: FnOnce(Python<'_>, T) -> Outcome + Send> Ending for Ended<T, E, F> {
-    fn into_python(self: Box<Self>, py: Python<'_>) -> Outcome {
-        self.1(py, self.0.map_err(|error| error.raise(py))?)
+impl<T: Send + 'static, E: Raise, F: FnOnce(Python<'_>, T) -> Outcome + Send + 'static> Ending for Ended<T, E, F> {
+    fn into_python(self: Box<Self>, py: Python<'_>) -> Result<Outcome, Interrupted> {
+        match *self {
+            Self(Ok(value), convert) => Ok(convert(py, value)),
+            Self(Err(ref error), _) => unless_interrupted(py, Err(error.raise(py)), || self),
+        }
     }
 
     fn abandon(self: Box<Self>) {
@@ -75,7 +78,8 @@ impl Future {
 
     /// For a future whose work goes on unpolled, and whose polls are short: they hold the GIL.
     ///
-    /// `convert` runs on the thread that waits. Cancelling drops the future, unless there is an [`Self::on_cancel`].
+    /// `convert` runs once, on the thread that waits. Python code belongs in [`Self::then`], which survives Ctrl-C.
+    /// Cancelling drops the future, unless there is an [`Self::on_cancel`].
     pub fn watch<T: Send + 'static, E: Raise, V: Value>(
         future: impl RustFuture<Output = Result<T, E>> + Send + 'static,
         convert: impl FnOnce(Python<'_>, T) -> PyResult<V> + Send + 'static,
@@ -112,6 +116,14 @@ impl Future {
             && let Some(running) = work.running.get_mut()
         {
             running.stop = Some(Box::new(stop));
+        }
+        self
+    }
+
+    /// Makes the result `function(result)`. If Ctrl-C lands in `function`, the next wait calls it again.
+    pub fn then(self, function: &Bound<'_, PyAny>) -> Self {
+        if let State::Started(work) = &self.0 {
+            work.then(function.clone().unbind());
         }
         self
     }
@@ -264,6 +276,8 @@ impl Future {
     }
 
     /// Makes the result `function(result)`. It is for the package's own use, on a future that nobody has seen yet.
+    ///
+    /// After a Ctrl-C, `function` may be called again with the same value, so it must not use that up.
     fn _then<'py>(this: Bound<'py, Self>, function: Py<PyAny>) -> PyResult<Bound<'py, Self>> {
         match &this.get().0 {
             State::Ready(outcome) => {

@@ -1,6 +1,7 @@
 //! The state of an operation that Python has yet to see the end of.
 
 use std::{
+    future::ready,
     sync::{Arc, OnceLock},
     task::{Context, Poll, Wake, Waker},
 };
@@ -8,7 +9,10 @@ use std::{
 use actix_mesh::plugin::Birthplace;
 use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
-use pyo3::{exceptions::asyncio::CancelledError, prelude::*};
+use pyo3::{
+    exceptions::{PyKeyboardInterrupt, asyncio::CancelledError},
+    prelude::*,
+};
 
 use super::signal::Signal;
 use crate::{callback::call, error::forked, process::background};
@@ -34,17 +38,47 @@ impl Settled {
 
 /// What a Rust future ended with, on its way to a thread that has the GIL.
 pub(super) trait Ending: Send {
-    fn into_python(self: Box<Self>, py: Python<'_>) -> Outcome;
+    fn into_python(self: Box<Self>, py: Python<'_>) -> Result<Outcome, Interrupted>;
 
     /// Nobody is left to see it.
     fn abandon(self: Box<Self>);
 }
 
+/// A Ctrl-C that landed while Python code was making an outcome, and what the next wait must take up again.
+pub(super) struct Interrupted(PyErr, Box<dyn Ending>);
+
+pub(super) fn unless_interrupted(
+    py: Python<'_>,
+    outcome: Outcome,
+    rest: impl FnOnce() -> Box<dyn Ending>,
+) -> Result<Outcome, Interrupted> {
+    match outcome {
+        Err(error) if error.is_instance_of::<PyKeyboardInterrupt>(py) => Err(Interrupted(error, rest())),
+        outcome => Ok(outcome),
+    }
+}
+
+impl Ending for Py<PyAny> {
+    fn into_python(self: Box<Self>, _: Python<'_>) -> Result<Outcome, Interrupted> {
+        Ok(Ok(*self))
+    }
+
+    fn abandon(self: Box<Self>) {}
+}
+
 struct Then(Box<dyn Ending>, Py<PyAny>);
 
 impl Ending for Then {
-    fn into_python(self: Box<Self>, py: Python<'_>) -> Outcome {
-        call(self.1.bind(py), (self.0.into_python(py)?,)).map(Bound::unbind)
+    fn into_python(self: Box<Self>, py: Python<'_>) -> Result<Outcome, Interrupted> {
+        let Self(ending, function) = *self;
+        match ending.into_python(py) {
+            Ok(Ok(value)) => {
+                let outcome = call(function.bind(py), (&value,)).map(Bound::unbind);
+                unless_interrupted(py, outcome, || Box::new(Self(Box::new(value), function)))
+            }
+            Ok(failed) => Ok(failed),
+            Err(Interrupted(error, rest)) => Err(Interrupted(error, Box::new(Self(rest, function)))),
+        }
     }
 
     fn abandon(self: Box<Self>) {
@@ -102,8 +136,15 @@ impl Work {
         // From here on Python code can run, and let another thread in.
         drop(guard);
         drop(ended);
-        let outcome = ending.into_python(py);
-        Ok(Some(self.settle(py, if cancelled { Err(CancelledError::new_err(())) } else { outcome })))
+        match ending.into_python(py) {
+            Ok(_) if cancelled => Ok(Some(self.settle(py, Err(CancelledError::new_err(()))))),
+            Ok(outcome) => Ok(Some(self.settle(py, outcome))),
+            Err(Interrupted(error, rest)) => {
+                *self.running.lock() = Some(Running { future: ready(rest).boxed(), stop: None, cancelled });
+                self.signal.wake_by_ref();
+                Err(error)
+            }
+        }
     }
 
     fn settle(&self, py: Python<'_>, outcome: Outcome) -> &Settled {

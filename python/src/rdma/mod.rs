@@ -27,7 +27,7 @@ pub(crate) fn client(py: Python<'_>) -> PyResult<&'static RdmaClient> {
 }
 
 impl Raise for Error {
-    fn raise(self, py: Python<'_>) -> PyErr {
+    fn raise(&self, py: Python<'_>) -> PyErr {
         let class = match self.kind() {
             ErrorKind::NotRunning(Cause::Forked) => return forked(py),
             ErrorKind::Range(_) | ErrorKind::Invalid(_) => return PyValueError::new_err(self.to_string()),
@@ -44,13 +44,13 @@ impl Raise for Error {
 }
 
 impl Raise for Failed<Region> {
-    fn raise(self, py: Python<'_>) -> PyErr {
+    fn raise(&self, py: Python<'_>) -> PyErr {
         self.error.raise(py)
     }
 }
 
 impl Raise for BatchFailed {
-    fn raise(self, py: Python<'_>) -> PyErr {
+    fn raise(&self, py: Python<'_>) -> PyErr {
         let outcomes = || self.report.outcomes().enumerate();
         let failed: Vec<_> = outcomes().filter(|(_, outcome)| outcome.is_err()).map(|(index, _)| index).collect();
         let note = format!("{} of the action's {} ops failed; .failed_ops lists them", failed.len(), outcomes().len());

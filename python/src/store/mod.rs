@@ -7,7 +7,7 @@ mod tensor;
 use actix_mesh::{Cause, Fault};
 use actix_tensor_store::Error;
 use pyo3::{
-    exceptions::{PyKeyError, PyValueError},
+    exceptions::{PyKeyError, PyKeyboardInterrupt, PyValueError},
     prelude::*,
 };
 use tokio::sync::oneshot;
@@ -21,9 +21,9 @@ use crate::{
 const STORE: &str = "$store";
 
 impl Raise for Error {
-    fn raise(self, py: Python<'_>) -> PyErr {
+    fn raise(&self, py: Python<'_>) -> PyErr {
         let class = match self {
-            Self::MissingKey(key) => return PyKeyError::new_err(key),
+            Self::MissingKey(key) => return PyKeyError::new_err(key.clone()),
             Self::Mismatch { .. } | Self::Invalid(_) => return PyValueError::new_err(self.to_string()),
             Self::NotRunning(Cause::Forked) => return forked(py),
             Self::Rdma(error) => return error.raise(py),
@@ -34,9 +34,13 @@ impl Raise for Error {
                 return exception(py, "StoreError", "no store is running; call store.initialize() in the main process");
             }
             Self::Send(error) => return error.raise(py),
-            Self::Mixed(ref cause) => {
-                let error = exception(py, "MixedError", &self);
-                error.set_cause(py, Some(Self::clone(cause).raise(py)));
+            Self::Mixed(cause) => {
+                let cause = cause.raise(py);
+                if cause.is_instance_of::<PyKeyboardInterrupt>(py) {
+                    return cause;
+                }
+                let error = exception(py, "MixedError", self);
+                error.set_cause(py, Some(cause));
                 return error;
             }
             Self::Timeout { .. } => "DeadlineError",

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     error::OrRaise,
     future::{Future, seconds},
-    process::{counters, proc},
+    process::{json, proc},
 };
 
 fn closed() -> PyErr {
@@ -110,14 +110,11 @@ impl Subscriber {
         Ok(Future::spawn(py, start, |_, subscriber| Ok(Self(Mutex::new(Some(subscriber))))))
     }
 
-    /// Gives the pull's report.
+    /// Gives the pull's report in JSON, and its transports.
     fn pull(&self, py: Python<'_>, next: bool, version: Option<u64>, timeout: Option<f64>) -> PyResult<Future> {
         let (pull, subscriber) = (self.plan(next, version, timeout)?, self.open()?);
         Ok(writing(py, pull, async move { subscriber.idle().await }, |py, pulled| {
-            let report = counters(py, &pulled)?;
-            report
-                .set_item("transports", Vec::from_iter(pulled.transports().iter().map(|transport| transport.name())))?;
-            Ok(report.unbind())
+            Ok((json(py, &pulled)?, Vec::from_iter(pulled.transports().iter().map(|transport| transport.name()))))
         }))
     }
 
