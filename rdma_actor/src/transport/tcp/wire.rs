@@ -247,9 +247,120 @@ impl Wire {
 
 #[cfg(test)]
 mod tests {
-    use std::{io::Read, os::unix::net::UnixStream};
+    use std::{
+        io::Read,
+        net::{TcpListener, TcpStream},
+        os::unix::net::UnixStream,
+        sync::atomic::{AtomicUsize, Ordering},
+    };
+
+    use rustix::fs::{OFlags, fcntl_setfl};
 
     use super::*;
+
+    /// More than a pipe, a buffer or the sockets hold, so that it is lent many times.
+    const LARGE: usize = (1 << 20) + 3;
+
+    fn noise(len: usize) -> Vec<u8> {
+        Vec::from_iter((0..len).map(|_| fastrand::u8(1..)))
+    }
+
+    fn connected() -> [Wire; 2] {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let dialled = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        [dialled, listener.accept().unwrap().0].map(|stream| {
+            let socket = Socket::new(stream.into());
+            socket.set_nonblocking(true).unwrap();
+            socket.set_send_buffer_size(64 << 10).unwrap();
+            socket.set_recv_buffer_size(64 << 10).unwrap();
+            Wire::new(socket).unwrap()
+        })
+    }
+
+    /// Memory that is revoked once it has been lent so many times.
+    struct Fleeting<'a>(Span<'a>, AtomicUsize);
+
+    impl Lender for Fleeting<'_> {
+        type Refusal = ();
+
+        fn lend<T>(&self, act: impl FnOnce(Span<'_>) -> T) -> Result<T, ()> {
+            self.1.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1)).map_err(drop)?;
+            Ok(act(self.0))
+        }
+    }
+
+    /// Moves `len` bytes between two marks, which must arrive in their places.
+    async fn carry<S: Lender, R: Lender>(
+        [sender, receiver]: &mut [Wire; 2],
+        (len, as_pages): (usize, bool),
+        from: &S,
+        into: &R,
+    ) -> (Result<(), S::Refusal>, Result<(), R::Refusal>) {
+        let [before, after] = [(); 2].map(|()| fastrand::u64(..).to_le_bytes());
+        let send = async {
+            sender.put(&before);
+            let sent = if as_pages { sender.send_pages(len, from).await } else { sender.send(len, from).await };
+            sender.put(&after);
+            sender.finish().await.and(sent).unwrap()
+        };
+        let receive = async {
+            assert_eq!(receiver.take().await.unwrap(), before);
+            let received = receiver.receive(len, into).await.unwrap();
+            assert_eq!(receiver.take().await.unwrap(), after);
+            received
+        };
+        tokio::join!(send, receive)
+    }
+
+    /// How many bytes of `source` lead `arrived`, if only `filler`'s follow them.
+    fn prefix(arrived: &[u8], source: &[u8], filler: &[u8]) -> usize {
+        let len = arrived.iter().zip(source).take_while(|(arrived, source)| arrived == source).count();
+        assert!(arrived[len..] == filler[len..]);
+        len
+    }
+
+    #[tokio::test]
+    async fn a_source_that_is_revoked_midway_is_made_up_with_zeros() {
+        let mut wires = connected();
+        for (len, loans) in [(100, 0), (DIRECT_SEND, 0), (LARGE, 0), (LARGE, 1), (LARGE, 2)] {
+            for as_pages in [false, true] {
+                let (source, mut arrived) = (noise(len), noise(len));
+                let (from, into) = (Fleeting(source[..].into(), loans.into()), Span::from(&mut arrived[..]));
+                assert_eq!(carry(&mut wires, (len, as_pages), &from, &into).await, (Err(()), Ok(())));
+                assert_eq!(prefix(&arrived, &source, &vec![0; len]) > 0, loans > 0);
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn what_a_revoked_destination_would_have_got_is_thrown_away() {
+        let mut wires = connected();
+        for (len, loans) in [(100, 0), (100, 1), (LARGE, 0), (LARGE, 1), (LARGE, 3)] {
+            let source = noise(len);
+            let old = Vec::from_iter(source.iter().map(|byte| !byte));
+            let mut arrived = old.clone();
+            let (from, into) = (Span::from(&source[..]), Fleeting((&mut arrived[..]).into(), loans.into()));
+            assert_eq!(carry(&mut wires, (len, false), &from, &into).await, (Ok(()), Err(())));
+            assert!(prefix(&arrived, &source, &old) < if loans > 1 { len } else { 1 });
+        }
+    }
+
+    #[tokio::test]
+    async fn a_socket_that_takes_no_pages_gets_their_bytes_in_order() {
+        let mut wires = connected();
+        // `splice` refuses a descriptor that appends, as it would in a sandbox.
+        fcntl_setfl(&wires[0].socket, OFlags::APPEND | OFlags::NONBLOCK).unwrap();
+        let mut pages = Pages::new().unwrap();
+        pages.push(noise(1)[..].into()).unwrap();
+        assert_eq!(pages.send_to(wires[0].socket.as_fd()).unwrap_err().kind(), io::ErrorKind::InvalidInput);
+
+        for len in [DIRECT, LARGE] {
+            let (source, mut arrived) = (noise(len), noise(len));
+            let (from, into) = (Span::from(&source[..]), Span::from(&mut arrived[..]));
+            assert_eq!(carry(&mut wires, (len, true), &from, &into).await, (Ok(()), Ok(())));
+            assert!(arrived == source);
+        }
+    }
 
     #[tokio::test]
     async fn a_bridge_gets_a_copy_in_place_of_pages() {
