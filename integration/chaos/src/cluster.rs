@@ -1,6 +1,6 @@
 //! The workers, as the run's own proc starts them and hears from them.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use actix_mesh::{BoxError, Proc, ProcId, ProcMesh, RemoteAddr, Request};
 use actix_mesh_integration::process::{PATIENCE, Process};
@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use crate::{
     Options,
     checker::Checker,
-    worker::{Debrief, Fixtures, Gate, Settle, Setup, Worker},
+    worker::{Debrief, Fixtures, Gate, Retire, Settle, Setup, Worker},
 };
 
 pub const SEATS: usize = 3;
@@ -120,5 +120,23 @@ impl Cluster {
     pub async fn settle(&self, members: &[Member]) -> Result<(), BoxError> {
         let settles = members.iter().map(|member| member.worker.send(Settle));
         expect("M2 or R5 is broken: a call or an op never ended", settles).await.map(drop)
+    }
+
+    /// Has the workers drop all that they hold, after which the library must hold nothing for them.
+    pub async fn retire(&self) -> Result<(), BoxError> {
+        let start = Instant::now();
+        loop {
+            let retirements = self.members.iter().map(|member| member.worker.send(Retire));
+            let stats: Vec<_> = Result::from_iter(expect("a worker doesn't retire", retirements).await?)?;
+            let held = Vec::from_iter(stats.iter().map(|left| [left.exposures, left.registrations, left.allocated]));
+            if held.iter().all(|held| *held == [0; 3]) {
+                println!("no exposure, registration or allocated byte is left");
+                return Ok(());
+            }
+            if start.elapsed() > PATIENCE {
+                return Err(format!("a leak: [exposures, registrations, allocated bytes] stay at {held:?}").into());
+            }
+            tokio::time::sleep(Duration::from_millis(20) * self.slowness()).await;
+        }
     }
 }

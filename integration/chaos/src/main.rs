@@ -89,7 +89,8 @@ async fn run(cluster: &mut Cluster) -> Result<(), BoxError> {
     cluster.settle(&cluster.members).await?;
     cluster.debrief().await?;
     // A pull may time out during any fault, so only this shows that none is stuck for good.
-    see_all_work_succeed(cluster).await
+    see_all_work_succeed(cluster).await?;
+    cluster.retire().await
 }
 
 async fn run_and_tell(options: Options) -> Result<(), BoxError> {

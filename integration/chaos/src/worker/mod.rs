@@ -22,7 +22,10 @@ use actix_mesh_integration::process::Process;
 use actix_rdma::{Rdma, RdmaClient, Region, Stats};
 use futures_util::{FutureExt, StreamExt};
 use serde::{Deserialize, Serialize};
-use tokio::{sync::RwLock, time::sleep};
+use tokio::{
+    sync::{RwLock, watch},
+    time::sleep,
+};
 
 pub use self::{
     gate::{Gate, Pass, Stall},
@@ -62,6 +65,7 @@ struct Shared {
     owned: Owned,
     /// Each round of each loop holds this for reading.
     rounds: RwLock<()>,
+    is_retired: watch::Sender<bool>,
 }
 
 pub struct Worker(Rc<Shared>);
@@ -85,6 +89,7 @@ impl Spawnable for Worker {
             events: RefCell::default(),
             peers: RefCell::default(),
             rounds: RwLock::default(),
+            is_retired: watch::Sender::new(false),
         });
         let mut reports = shared.proc.undelivered();
         shared.spawn(async move |this| {
@@ -109,7 +114,15 @@ impl Shared {
     fn spawn(self: &Rc<Self>, work: impl AsyncFnOnce(&Self) -> Result<(), BoxError> + 'static) {
         let this = self.clone();
         actix::spawn(async move {
-            let ended = AssertUnwindSafe(work(&this)).catch_unwind().await;
+            let mut is_retired = this.is_retired.subscribe();
+            let until_retired = async {
+                tokio::select! {
+                    biased;
+                    _ = is_retired.wait_for(|is_retired| *is_retired) => Ok(()),
+                    ended = work(&this) => ended,
+                }
+            };
+            let ended = AssertUnwindSafe(until_retired).catch_unwind().await;
             if let Err(error) = ended.unwrap_or_else(|_| Err("it panicked".into())) {
                 this.note(Event::Crashed(error.to_string()));
             }
@@ -219,4 +232,23 @@ impl Handler<Settle> for Worker {
     }
 }
 
-remote!(Worker: Note, Call, Visit, Inspect, Stall, Probe, Mourn, Debrief, Settle);
+/// Drops all work in mid-step, and all memory, and tells what the library still holds. It can be asked again.
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(result = "Result<Stats, String>")]
+pub struct Retire;
+
+impl Handler<Retire> for Worker {
+    type Result = Result<Stats, String>;
+
+    fn handle(&mut self, _: Retire, _: &mut Context<Self>) -> Self::Result {
+        let (was_retired, events) = (self.0.is_retired.send_replace(true), self.0.events.take());
+        self.0.owned.drop_all();
+        // Until now, a peer that retired first may have caused anything.
+        match events.into_iter().find(|event| was_retired && matches!(event, Event::Crashed(_))) {
+            Some(crash) => Err(format!("dropping its work: {crash:?}")),
+            None => Ok(self.0.rdma.stats()),
+        }
+    }
+}
+
+remote!(Worker: Note, Call, Visit, Inspect, Stall, Probe, Mourn, Debrief, Settle, Retire);

@@ -62,7 +62,7 @@ pub struct Owned {
     pub fixtures: Fixtures,
     pub current: watch::Sender<Current>,
     lanes: RefCell<HashMap<ProcId, Lane>>,
-    _exposures: [Exposure<Region>; 2],
+    exposures: RefCell<Vec<Exposure<Region>>>,
 }
 
 impl Owned {
@@ -76,7 +76,13 @@ impl Owned {
             feed: Feed::start(proc, "weights").await?,
             seed,
         };
-        Ok(Self { fixtures, current: Default::default(), lanes: RefCell::default(), _exposures: [steady, scratch] })
+        let exposures = vec![steady, scratch].into();
+        Ok(Self { fixtures, current: Default::default(), lanes: RefCell::default(), exposures })
+    }
+
+    pub fn drop_all(&self) {
+        self.lanes.take();
+        self.exposures.take();
     }
 
     pub fn keep_lanes(&self, is_alive: impl Fn(&ProcId) -> bool) {
