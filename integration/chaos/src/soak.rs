@@ -3,14 +3,23 @@
 use std::time::{Duration, Instant};
 
 use actix_mesh::BoxError;
+use actix_rdma::Stats;
 
 use crate::{cluster::Cluster, faults::Dealer};
 
 const SPARED: usize = 2;
 const PERIODS: usize = 5;
 /// Each figure, and how far it may rise beyond a tenth: the load is random, so a median wanders.
-const FIGURES: [(&str, usize); 6] =
-    [("resident MiB", 8), ("heap MiB", 8), ("descriptors", 4), ("threads", 1), ("exposures", 2), ("registrations", 8)];
+const FIGURES: [(&str, usize); 8] = [
+    ("resident MiB", 8),
+    ("heap MiB", 8),
+    ("allocated MiB", 4),
+    ("allocated and pooled MiB", 8),
+    ("descriptors", 4),
+    ("threads", 1),
+    ("exposures", 2),
+    ("registrations", 8),
+];
 
 type Sample = [usize; FIGURES.len()];
 
@@ -41,7 +50,9 @@ pub async fn soak(cluster: &mut Cluster, dealer: &mut Dealer, length: Duration) 
                 let process = member.process;
                 let [resident, heap] = ["VmRSS", "RssAnon"].map(|field| process.memory(field) >> 20);
                 let (descriptors, threads) = (process.descriptors(), process.threads());
-                samples.push([resident, heap, descriptors, threads, stats.exposures, stats.registrations]);
+                let Stats { allocated, pooled, exposures, registrations, .. } = stats;
+                let [allocated, kept] = [allocated, allocated + pooled].map(|bytes| bytes >> 20);
+                samples.push([resident, heap, allocated, kept, descriptors, threads, exposures, registrations]);
             }
         }
         let medians = samples.map(|samples| medians(&samples));
@@ -54,7 +65,7 @@ pub async fn soak(cluster: &mut Cluster, dealer: &mut Dealer, length: Duration) 
 
 #[test]
 fn a_leak_is_told_from_warming_up() {
-    let period = |descriptors| [100, 50, descriptors, 12, 20, 40];
+    let period = |descriptors| [100, 50, 12, 45, descriptors, 12, 20, 40];
     assert_eq!(risen(&[20, 60, 64, 59, 63].map(period)), [""; 0]);
     assert_eq!(risen(&[20, 60, 64, 68, 72].map(period)), ["descriptors rose from 60 to 72"]);
 }
