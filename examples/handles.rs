@@ -42,8 +42,16 @@ remote!(Reader: Sum);
 
 #[actix::main]
 async fn main() -> Result<(), BoxError> {
-    let proc = Proc::builder().plugin(Rdma::default()).actor::<Reader>().start().await?;
-    let readers = proc.spawn([("readers", 1)]).await?.spawn::<Reader>("reader", &()).await?;
+    let proc = Proc::builder()
+        .plugin(Rdma::default())
+        .actor::<Reader>()
+        .start()
+        .await?;
+    let readers = proc
+        .spawn([("readers", 1)])
+        .await?
+        .spawn::<Reader>("reader", &())
+        .await?;
     let (reader, rdma) = (readers.one()?, Rdma::of(&proc)?);
 
     let mut weights = rdma.expose(rdma.alloc(1 << 20)?).await?;
@@ -58,7 +66,13 @@ async fn main() -> Result<(), BoxError> {
     }
 
     weights.revoke().await?;
-    println!("after revoke: {}", reader.send(Sum(handle)).await?.expect_err("the handle is dead"));
+    println!(
+        "after revoke: {}",
+        reader
+            .send(Sum(handle))
+            .await?
+            .expect_err("the handle is dead")
+    );
     proc.stop().await;
     Ok(())
 }

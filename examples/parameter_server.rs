@@ -14,7 +14,12 @@ const SAMPLES: usize = 256;
 const LEARNING_RATE: f32 = 0.5;
 
 fn floats(bytes: &[u8]) -> Vec<f32> {
-    bytes.as_chunks().0.iter().map(|bytes| f32::from_ne_bytes(*bytes)).collect()
+    bytes
+        .as_chunks()
+        .0
+        .iter()
+        .map(|bytes| f32::from_ne_bytes(*bytes))
+        .collect()
 }
 
 fn bytes(floats: impl Iterator<Item = f32>) -> Vec<u8> {
@@ -58,13 +63,24 @@ impl Handler<Apply> for Server {
     type Result = AtomicResponse<Self, Result<(), actix_rdma::Error>>;
 
     fn handle(&mut self, Apply(client): Apply, _: &mut Context<Self>) -> Self::Result {
-        let (parameters, gradient) = (self.parameters.clone(), self.gradients[client].region().clone());
+        let (parameters, gradient) = (
+            self.parameters.clone(),
+            self.gradients[client].region().clone(),
+        );
         let step = async move {
-            let (old, gradient) = (floats(&parameters.region().to_vec()?), floats(&gradient.to_vec()?));
+            let (old, gradient) = (
+                floats(&parameters.region().to_vec()?),
+                floats(&gradient.to_vec()?),
+            );
             parameters.begin_update().await;
-            parameters
-                .region()
-                .write_at(0, &bytes(old.iter().zip(gradient).map(|(old, slope)| old - LEARNING_RATE * slope)))?;
+            parameters.region().write_at(
+                0,
+                &bytes(
+                    old.iter()
+                        .zip(gradient)
+                        .map(|(old, slope)| old - LEARNING_RATE * slope),
+                ),
+            )?;
             parameters.commit_update().map(drop)
         };
         AtomicResponse::new(Box::pin(step.into_actor(self)))
@@ -86,13 +102,28 @@ struct Client {
 
 impl Client {
     async fn new(proc: Proc, server: RemoteAddr<Server>, number: usize) -> Result<Self, BoxError> {
-        let vector = |random: &mut fastrand::Rng| (0..FEATURES).map(|_| random.f32() * 2.0 - 1.0).collect::<Vec<_>>();
-        let (truth, mut random) =
-            (vector(&mut fastrand::Rng::with_seed(0)), fastrand::Rng::with_seed(1 + number as u64));
-        let data =
-            (0..SAMPLES).map(|_| vector(&mut random)).map(|input| (input.clone(), dot(&input, &truth))).collect();
+        let vector = |random: &mut fastrand::Rng| {
+            (0..FEATURES)
+                .map(|_| random.f32() * 2.0 - 1.0)
+                .collect::<Vec<_>>()
+        };
+        let (truth, mut random) = (
+            vector(&mut fastrand::Rng::with_seed(0)),
+            fastrand::Rng::with_seed(1 + number as u64),
+        );
+        let data = (0..SAMPLES)
+            .map(|_| vector(&mut random))
+            .map(|input| (input.clone(), dot(&input, &truth)))
+            .collect();
         let (parameters, gradient) = server.send(Attach(number)).await?;
-        Ok(Self { number, rdma: Rdma::of(&proc)?, server, parameters, gradient, data })
+        Ok(Self {
+            number,
+            rdma: Rdma::of(&proc)?,
+            server,
+            parameters,
+            gradient,
+            data,
+        })
     }
 
     async fn step(self) -> Result<(f32, Transport), BoxError> {
@@ -106,11 +137,22 @@ impl Client {
             }
             tokio::task::yield_now().await;
         };
-        let errors: Vec<f32> = self.data.iter().map(|(input, label)| dot(input, &parameters) - label).collect();
-        let slope =
-            |feature| self.data.iter().zip(&errors).map(|((input, _), error)| error * input[feature]).sum::<f32>();
+        let errors: Vec<f32> = self
+            .data
+            .iter()
+            .map(|(input, label)| dot(input, &parameters) - label)
+            .collect();
+        let slope = |feature| {
+            self.data
+                .iter()
+                .zip(&errors)
+                .map(|((input, _), error)| error * input[feature])
+                .sum::<f32>()
+        };
         let gradient = bytes((0..FEATURES).map(|feature: usize| slope(feature) / SAMPLES as f32));
-        self.rdma.write(&self.gradient, Buffer::from(gradient)).await?;
+        self.rdma
+            .write(&self.gradient, Buffer::from(gradient))
+            .await?;
         self.server.send(Apply(self.number)).await??;
         Ok((dot(&errors, &errors) / SAMPLES as f32, transport))
     }
@@ -146,23 +188,41 @@ remote!(Client: Step);
 
 /// Returns each step's loss.
 async fn train() -> Result<Vec<f32>, BoxError> {
-    let proc = Proc::builder().plugin(Rdma::default()).actor::<Client>().start().await?;
+    let proc = Proc::builder()
+        .plugin(Rdma::default())
+        .actor::<Client>()
+        .start()
+        .await?;
     let rdma = Rdma::of(&proc)?;
-    let mut server =
-        Server { parameters: rdma.expose(Region::from(rdma.alloc(BYTES)?)).await?.into(), gradients: Vec::new() };
+    let mut server = Server {
+        parameters: rdma.expose(Region::from(rdma.alloc(BYTES)?)).await?.into(),
+        gradients: Vec::new(),
+    };
     for _ in 0..3 {
-        server.gradients.push(rdma.expose_writable(rdma.alloc(BYTES)?).await?);
+        server
+            .gradients
+            .push(rdma.expose_writable(rdma.alloc(BYTES)?).await?);
     }
     let server = proc.export("server", server.start())?;
-    let near = proc.export("client", Client::new(proc.clone(), server.clone(), 0).await?.start())?;
-    let far = proc.spawn([("clients", 2)]).await?.spawn::<Client>("client", &server).await?;
+    let near = proc.export(
+        "client",
+        Client::new(proc.clone(), server.clone(), 0).await?.start(),
+    )?;
+    let far = proc
+        .spawn([("clients", 2)])
+        .await?
+        .spawn::<Client>("client", &server)
+        .await?;
 
     let mut losses = Vec::new();
     for step in 0..30 {
         let (near, far) = (near.send(Step), far.call(&Step));
         let ((loss, near_path), far) = (near.await??, far.await.transpose()?.transpose()?);
         if step % 5 == 0 {
-            println!("step {step:2}: loss {loss:.6}, by {near_path} and {}", far.values()[0].1);
+            println!(
+                "step {step:2}: loss {loss:.6}, by {near_path} and {}",
+                far.values()[0].1
+            );
         }
         losses.push(loss);
     }
@@ -173,7 +233,11 @@ async fn train() -> Result<Vec<f32>, BoxError> {
 #[actix::main]
 async fn main() -> Result<(), BoxError> {
     let losses = train().await?;
-    println!("the loss fell from {} to {}", losses[0], losses[losses.len() - 1]);
+    println!(
+        "the loss fell from {} to {}",
+        losses[0],
+        losses[losses.len() - 1]
+    );
     Ok(())
 }
 

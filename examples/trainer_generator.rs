@@ -15,7 +15,9 @@ use std::{
 use actix::prelude::*;
 use actix_mesh::{BoxError, Place, Proc, ProcMesh, Spawnable, remote};
 use actix_rdma::{Rdma, RdmaClient};
-use actix_tensor_store::{Checkpoint, Dtype, Error, Feed, Publisher, Pulled, StateDict, Subscriber, Tensor};
+use actix_tensor_store::{
+    Checkpoint, Dtype, Error, Feed, Publisher, Pulled, StateDict, Subscriber, Tensor,
+};
 use clap::Parser;
 use serde::{Deserialize, Serialize};
 
@@ -44,9 +46,14 @@ struct Checksums;
 fn checksums(weights: &StateDict) -> Result<BTreeMap<String, u32>, Error> {
     let checksum = |tensor: &Tensor| {
         let mut sum = crc32fast::Hasher::new();
-        tensor.read(|bytes| sum.update(bytes)).map(|()| sum.finalize())
+        tensor
+            .read(|bytes| sum.update(bytes))
+            .map(|()| sum.finalize())
     };
-    weights.iter().map(|(name, tensor)| Ok((name.clone(), checksum(tensor)?))).collect()
+    weights
+        .iter()
+        .map(|(name, tensor)| Ok((name.clone(), checksum(tensor)?)))
+        .collect()
 }
 
 struct Trainer {
@@ -73,7 +80,12 @@ impl Handler<Train> for Trainer {
             // In place of an optimizer: nudge the lowest byte of every element.
             for tensor in weights.values() {
                 let width = tensor.dtype().bitsize().div_ceil(8);
-                tensor.modify(|bytes| bytes.iter_mut().step_by(width).for_each(|low| *low = low.wrapping_add(1)))?;
+                tensor.modify(|bytes| {
+                    bytes
+                        .iter_mut()
+                        .step_by(width)
+                        .for_each(|low| *low = low.wrapping_add(1))
+                })?;
             }
             update.commit().await
         })
@@ -106,8 +118,13 @@ impl Spawnable for Generator {
         for (name, dtype, shape) in model {
             weights.insert(name, Tensor::alloc(&rdma, dtype, &shape)?);
         }
-        let subscriber = Subscriber::builder(&feed).start(place.proc(), &weights).await?;
-        Ok(Self { weights, subscriber })
+        let subscriber = Subscriber::builder(&feed)
+            .start(place.proc(), &weights)
+            .await?;
+        Ok(Self {
+            weights,
+            subscriber,
+        })
     }
 }
 
@@ -157,35 +174,74 @@ struct Summary {
 async fn run(args: &Args, proc: &Proc, workers: &ProcMesh) -> Result<Summary, BoxError> {
     let rdma = Rdma::of(proc)?;
     let (weights, origin) = match &args.weights {
-        Some(path) => (Checkpoint::load(&rdma, path)?.tensors, format!("from {path:?}")),
-        None => (generated_weights(&rdma)?, "of generated weights (--weights takes real ones)".to_owned()),
+        Some(path) => (
+            Checkpoint::load(&rdma, path)?.tensors,
+            format!("from {path:?}"),
+        ),
+        None => (
+            generated_weights(&rdma)?,
+            "of generated weights (--weights takes real ones)".to_owned(),
+        ),
     };
-    let (tensors, bytes, count) = (weights.len(), weights.values().map(Tensor::byte_len).sum(), workers.values().len());
-    eprintln!("{tensors} tensors, {:.1} MB {origin}; generators: {count}", bytes as f64 / 1e6);
+    let (tensors, bytes, count) = (
+        weights.len(),
+        weights.values().map(Tensor::byte_len).sum(),
+        workers.values().len(),
+    );
+    eprintln!(
+        "{tensors} tensors, {:.1} MB {origin}; generators: {count}",
+        bytes as f64 / 1e6
+    );
 
     let feed = Feed::start(proc, "weights").await?;
-    let model = weights.iter().map(|(name, tensor)| (name.clone(), tensor.dtype(), tensor.shape().to_vec())).collect();
+    let model = weights
+        .iter()
+        .map(|(name, tensor)| (name.clone(), tensor.dtype(), tensor.shape().to_vec()))
+        .collect();
     let publisher = Publisher::builder(&feed).start(proc, &weights).await?;
     let trainer = Trainer { weights, publisher }.start();
-    let generators = workers.spawn::<Generator>("generator", &(feed, model)).await?;
+    let generators = workers
+        .spawn::<Generator>("generator", &(feed, model))
+        .await?;
 
     let (mut times, mut transports, mut verified) = (Vec::new(), BTreeSet::new(), true);
     for step in 0..=args.steps.get() {
-        let version = if step == 0 { 0 } else { trainer.send(Train).await?? };
+        let version = if step == 0 {
+            0
+        } else {
+            trainer.send(Train).await??
+        };
         let start = Instant::now();
-        let pulls = generators.call(&Pull(version)).await.transpose()?.transpose()?;
+        let pulls = generators
+            .call(&Pull(version))
+            .await
+            .transpose()?
+            .transpose()?;
         let ms = start.elapsed().as_secs_f64() * 1e3;
-        transports.extend(pulls.values().iter().flat_map(Pulled::transports).map(|transport| transport.name()));
+        transports.extend(
+            pulls
+                .values()
+                .iter()
+                .flat_map(Pulled::transports)
+                .map(|transport| transport.name()),
+        );
 
         let theirs = generators.call(&Checksums);
-        let (ours, theirs) = (trainer.send(Checksums).await??, theirs.await.transpose()?.transpose()?);
+        let (ours, theirs) = (
+            trainer.send(Checksums).await??,
+            theirs.await.transpose()?.transpose()?,
+        );
         let matches = theirs.values().iter().all(|theirs| *theirs == ours);
         verified &= matches;
         // The first pull also connects, plans and touches new pages, so the median leaves it out.
         times.extend((step > 0).then_some(ms));
         eprintln!(
             "{:<12} {ms:8.1} ms {:6.2} GB/s over {}, checksums {}",
-            if step == 0 { "first pull".to_owned() } else { format!("step {step}/{}", args.steps) },
+            if step == 0 {
+                "first pull".to_owned()
+            } else {
+                format!("step {step}/{}", args.steps)
+            },
             (bytes * count) as f64 / ms / 1e6,
             names(&transports),
             if matches { "match" } else { "DIFFER" },
@@ -205,7 +261,11 @@ async fn run(args: &Args, proc: &Proc, workers: &ProcMesh) -> Result<Summary, Bo
 }
 
 fn names(transports: &BTreeSet<&str>) -> String {
-    if transports.is_empty() { "none".to_owned() } else { Vec::from_iter(transports.iter().copied()).join("+") }
+    if transports.is_empty() {
+        "none".to_owned()
+    } else {
+        Vec::from_iter(transports.iter().copied()).join("+")
+    }
 }
 
 async fn lead(args: &Args) -> Result<bool, BoxError> {
@@ -216,12 +276,22 @@ async fn lead(args: &Args) -> Result<bool, BoxError> {
     proc.stop().await;
 
     let summary = summary?;
-    let Summary { tensors, bytes, generators, ref transport, median_ms, verified, .. } = summary;
+    let Summary {
+        tensors,
+        bytes,
+        generators,
+        ref transport,
+        median_ms,
+        verified,
+        ..
+    } = summary;
     if args.json {
         println!("{}", serde_json::to_string(&summary)?);
     } else {
-        let (verdict, rate) =
-            (if verified { "verified" } else { "FAILED" }, (bytes * generators) as f64 / median_ms / 1e6);
+        let (verdict, rate) = (
+            if verified { "verified" } else { "FAILED" },
+            (bytes * generators) as f64 / median_ms / 1e6,
+        );
         println!(
             "{verdict}: {tensors} tensors over {transport}, median {median_ms:.1} ms a sync, {rate:.2} GB/s in all"
         );

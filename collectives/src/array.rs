@@ -25,32 +25,57 @@ impl Array {
         let region = memory.into();
         match region.len() % dtype.size() {
             0 => Ok(Self { region, dtype }),
-            _ => Err(Error::array(format!("{} bytes are not a whole number of {dtype} elements", region.len()))),
+            _ => Err(Error::array(format!(
+                "{} bytes are not a whole number of {dtype} elements",
+                region.len()
+            ))),
         }
     }
 
     /// A copy of `values`.
     pub fn from_slice<T: Element>(values: &[T]) -> Self {
         let mut bytes = vec![0; size_of_val(values)];
-        values.iter().zip(bytes.chunks_exact_mut(size_of::<T>())).for_each(|(value, bytes)| value.store(bytes));
-        Self { region: bytes.into(), dtype: T::DTYPE }
+        values
+            .iter()
+            .zip(bytes.chunks_exact_mut(size_of::<T>()))
+            .for_each(|(value, bytes)| value.store(bytes));
+        Self {
+            region: bytes.into(),
+            dtype: T::DTYPE,
+        }
     }
 
     /// A copy of the elements, which must be of type `T`.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>, Error> {
         if T::DTYPE != self.dtype {
-            return Err(Error::array(format!("the array holds {}, not {}", self.dtype, T::DTYPE)));
+            return Err(Error::array(format!(
+                "the array holds {}, not {}",
+                self.dtype,
+                T::DTYPE
+            )));
         }
-        let bytes = self.region.to_vec().map_err(|error| Error::array(error.to_string()))?;
+        let bytes = self
+            .region
+            .to_vec()
+            .map_err(|error| Error::array(error.to_string()))?;
         Ok(bytes.chunks_exact(size_of::<T>()).map(T::load).collect())
     }
 
     /// A view of a range of the elements.
     pub fn slice(&self, range: Range<usize>) -> Result<Self, Error> {
         let in_bytes = |index: usize| index.saturating_mul(self.dtype.size());
-        match self.region.slice(in_bytes(range.start)..in_bytes(range.end)) {
-            Ok(region) => Ok(Self { region, dtype: self.dtype }),
-            Err(_) => Err(Error::array(format!("the range {range:?} is not within {} elements", self.len()))),
+        match self
+            .region
+            .slice(in_bytes(range.start)..in_bytes(range.end))
+        {
+            Ok(region) => Ok(Self {
+                region,
+                dtype: self.dtype,
+            }),
+            Err(_) => Err(Error::array(format!(
+                "the range {range:?} is not within {} elements",
+                self.len()
+            ))),
         }
     }
 
@@ -78,7 +103,10 @@ impl Array {
 impl From<Region> for Array {
     /// An array of bytes.
     fn from(region: Region) -> Self {
-        Self { region, dtype: Dtype::U8 }
+        Self {
+            region,
+            dtype: Dtype::U8,
+        }
     }
 }
 

@@ -48,7 +48,9 @@ pub enum Error {
         reason: String,
     },
     /// A message is larger than the receive that it matched. The message is spent and the buffer unchanged.
-    #[error("rank {from} sent {sent} bytes, but rank {to} posted room for {room}; post a larger buffer")]
+    #[error(
+        "rank {from} sent {sent} bytes, but rank {to} posted room for {room}; post a larger buffer"
+    )]
     #[non_exhaustive]
     TooSmall {
         /// The sender.
@@ -110,7 +112,11 @@ impl Error {
 
 fn list(ranks: &[usize]) -> String {
     const SHOWN: usize = 16;
-    let shown: Vec<_> = ranks.iter().take(SHOWN).map(|rank| format!("rank {rank}")).collect();
+    let shown: Vec<_> = ranks
+        .iter()
+        .take(SHOWN)
+        .map(|rank| format!("rank {rank}"))
+        .collect();
     match ranks.len().saturating_sub(SHOWN) {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),

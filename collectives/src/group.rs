@@ -63,8 +63,16 @@ impl IntoFuture for Join {
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
             let (member, _claim) = Member::new(&self.proc, &self.procs, &self.name).await?;
-            let group = Group { member, timeout: self.timeout, algorithm: Algorithm::Auto, label: None };
-            group.start(|member, limit| async move { member.meet_all(&limit).await }).await.map(|()| group)
+            let group = Group {
+                member,
+                timeout: self.timeout,
+                algorithm: Algorithm::Auto,
+                label: None,
+            };
+            group
+                .start(|member, limit| async move { member.meet_all(&limit).await })
+                .await
+                .map(|()| group)
         })
     }
 }
@@ -76,7 +84,12 @@ impl Group {
     /// The procs need the [`Rdma`](actix_rdma::Rdma) plugin. Each join makes a new group, even under a name in use,
     /// but it fails while another join of this proc with the same name and list is in progress.
     pub fn join(proc: &Proc, procs: &[ProcId], name: &str) -> Join {
-        Join { proc: proc.clone(), procs: procs.to_vec(), name: name.to_owned(), timeout: DEFAULT_TIMEOUT }
+        Join {
+            proc: proc.clone(),
+            procs: procs.to_vec(),
+            name: name.to_owned(),
+            timeout: DEFAULT_TIMEOUT,
+        }
     }
 
     /// This proc's rank.
@@ -91,18 +104,27 @@ impl Group {
 
     /// A handle to the same group whose ops have this deadline, counted from their call.
     pub fn with_timeout(&self, timeout: Duration) -> Self {
-        Self { timeout, ..self.clone() }
+        Self {
+            timeout,
+            ..self.clone()
+        }
     }
 
     /// A handle to the same group whose all-reduce uses this algorithm.
     pub fn with_algorithm(&self, algorithm: Algorithm) -> Self {
-        Self { algorithm, ..self.clone() }
+        Self {
+            algorithm,
+            ..self.clone()
+        }
     }
 
     /// A handle to the same group whose collectives fail as [`Error::Mismatch`] unless all ranks give this label. It
     /// can name what a [`Dtype`](crate::Dtype) can't, such as the format of elements that move as bytes.
     pub fn with_label(&self, label: &str) -> Self {
-        Self { label: Some(label.into()), ..self.clone() }
+        Self {
+            label: Some(label.into()),
+            ..self.clone()
+        }
     }
 
     /// A fork has none of the group's threads, and may hold its locks.
@@ -122,7 +144,10 @@ impl Group {
             let limit = Limit::new(self.rank(), self.timeout, Arc::default());
             let (work, outcome) = Work::new(self.rank(), limit.stop.clone());
             let op = op(self.member.clone(), limit);
-            task::start(&self.member.hub.runtime, async move { outcome.settle(op.await) });
+            task::start(
+                &self.member.hub.runtime,
+                async move { outcome.settle(op.await) },
+            );
             work
         })
     }
@@ -133,7 +158,8 @@ impl Group {
             call.signature.label = self.label.as_deref().map(str::to_owned);
             Ok(call)
         });
-        self.refuse_if_forked().unwrap_or_else(|| collective::start(&self.member, self.timeout, call))
+        self.refuse_if_forked()
+            .unwrap_or_else(|| collective::start(&self.member, self.timeout, call))
     }
 
     /// Sends `data` to a rank. Sends to one rank with one tag are received in the order of the calls.
@@ -142,16 +168,25 @@ impl Group {
     /// A larger send, or one to a rank that holds 4 MiB of this one's already, ends once it has been received.
     pub fn send(&self, to: usize, tag: u64, data: impl Into<Region>) -> Work<()> {
         let data = data.into();
-        self.start(|member, limit| async move { tagged::send(&member, to, tag, &data, &limit).await })
+        self.start(
+            |member, limit| async move { tagged::send(&member, to, tag, &data, &limit).await },
+        )
     }
 
     /// Receives the oldest message with this tag from a rank, a set of ranks or [`Source::Any`], into the start of
     /// `into`. It fails once all the ranks that it could come from are gone.
     ///
     /// The deadline and a cancel end only the wait for a message. One that has matched is read to its end.
-    pub fn recv(&self, from: impl Into<Source>, tag: u64, into: impl AsRef<Region>) -> Work<Received> {
+    pub fn recv(
+        &self,
+        from: impl Into<Source>,
+        tag: u64,
+        into: impl AsRef<Region>,
+    ) -> Work<Received> {
         let (from, into) = (from.into(), into.as_ref().clone());
-        self.start(|member, limit| async move { tagged::receive(&member, from, tag, &into, &limit).await })
+        self.start(|member, limit| async move {
+            tagged::receive(&member, from, tag, &into, &limit).await
+        })
     }
 
     /// Ends once every rank has called it.
@@ -171,7 +206,12 @@ impl Group {
 
     /// Combines the ranks' `data` in place. All ranks end with the same bits.
     pub fn all_reduce(&self, data: &Array, reduction: Reduction) -> Work<()> {
-        self.collective(Call::all_reduce(&self.member, data, reduction, self.algorithm))
+        self.collective(Call::all_reduce(
+            &self.member,
+            data,
+            reduction,
+            self.algorithm,
+        ))
     }
 
     /// Copies rank `i`'s `input` to `outputs[i]` on every rank. The ranks' lengths may differ.
@@ -180,8 +220,18 @@ impl Group {
     }
 
     /// Combines all ranks' `inputs[i]` into rank `i`'s `output`. The parts' lengths may differ.
-    pub fn reduce_scatter(&self, inputs: &[Array], output: &Array, reduction: Reduction) -> Work<()> {
-        self.collective(Call::reduce_scatter(&self.member, inputs, output, reduction))
+    pub fn reduce_scatter(
+        &self,
+        inputs: &[Array],
+        output: &Array,
+        reduction: Reduction,
+    ) -> Work<()> {
+        self.collective(Call::reduce_scatter(
+            &self.member,
+            inputs,
+            output,
+            reduction,
+        ))
     }
 
     /// Copies rank `i`'s `input` to the root's `outputs[i]`. Other ranks' `outputs` are ignored.
@@ -217,6 +267,12 @@ impl Group {
 
 impl fmt::Debug for Group {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Group({:?}, rank {} of {})", self.member.name(), self.rank(), self.size())
+        write!(
+            f,
+            "Group({:?}, rank {} of {})",
+            self.member.name(),
+            self.rank(),
+            self.size()
+        )
     }
 }

@@ -71,9 +71,17 @@ impl Handler<Meet> for Mailbox {
     type Result = Option<u64>;
 
     fn handle(&mut self, Meet { key, from }: Meet, _: &mut Context<Self>) -> Option<u64> {
-        let mut all: Vec<_> = self.0.lock().by_number.iter().map(|(number, one)| (*number, one.clone())).collect();
+        let mut all: Vec<_> = self
+            .0
+            .lock()
+            .by_number
+            .iter()
+            .map(|(number, one)| (*number, one.clone()))
+            .collect();
         all.sort_unstable_by_key(|(number, _)| *number);
-        all.into_iter().find(|(_, one)| one.upgrade().is_some_and(|one| one.meet(&key, from))).map(|(number, _)| number)
+        all.into_iter()
+            .find(|(_, one)| one.upgrade().is_some_and(|one| one.meet(&key, from)))
+            .map(|(number, _)| number)
     }
 }
 
@@ -109,29 +117,48 @@ impl Hub {
             })
             .block_on(async move {
                 let (keep, dropped) = oneshot::channel();
-                let _ = ready.send(cell.get_or_try_init(|| async { Self::export(&owner, keep) }).await.cloned());
+                let _ = ready.send(
+                    cell.get_or_try_init(|| async { Self::export(&owner, keep) })
+                        .await
+                        .cloned(),
+                );
                 drop((cell, owner));
                 let _ = dropped.await;
             }),
             Err(error) => drop(ready.send(Err(error.to_string()))),
         };
-        let thread = std::thread::Builder::new().name("mesh-groups".into()).spawn(serve);
+        let thread = std::thread::Builder::new()
+            .name("mesh-groups".into())
+            .spawn(serve);
         thread.map_err(|error| Error::join(format!("can't start a thread: {error}")))?;
-        started.await.unwrap_or_else(|_| Err("its thread ended".into())).map_err(Error::join)
+        started
+            .await
+            .unwrap_or_else(|_| Err("its thread ended".into()))
+            .map_err(Error::join)
     }
 
     fn export(proc: &Proc, keep: oneshot::Sender<()>) -> Result<Arc<Self>, String> {
         let residents = Arc::<Mutex<Residents>>::default();
-        proc.export(NAME, Mailbox(residents.clone()).start()).map_err(|error| error.to_string())?;
-        Ok(Arc::new(Self { runtime: runtime::Handle::current(), residents, _thread: keep }))
+        proc.export(NAME, Mailbox(residents.clone()).start())
+            .map_err(|error| error.to_string())?;
+        Ok(Arc::new(Self {
+            runtime: runtime::Handle::current(),
+            residents,
+            _thread: keep,
+        }))
     }
 
     pub fn claim(self: &Arc<Self>, key: &Key) -> Result<Claim, Error> {
         if self.residents.lock().forming.insert(key.clone()) {
-            return Ok(Claim { hub: self.clone(), key: key.clone() });
+            return Ok(Claim {
+                hub: self.clone(),
+                key: key.clone(),
+            });
         }
         let name = &key.name;
-        Err(Error::join(format!("this proc is already joining {name:?} with these procs; wait, or use another name")))
+        Err(Error::join(format!(
+            "this proc is already joining {name:?} with these procs; wait, or use another name"
+        )))
     }
 
     /// Builds a resident around a number that this proc has never used.
@@ -140,7 +167,9 @@ impl Hub {
         residents.last_number += 1;
         let number = residents.last_number;
         let resident = Arc::new(build(number));
-        residents.by_number.insert(number, Arc::downgrade(&resident) as _);
+        residents
+            .by_number
+            .insert(number, Arc::downgrade(&resident) as _);
         resident
     }
 

@@ -43,7 +43,12 @@ impl Limit {
     pub fn new(rank: usize, timeout: Duration, stop: Arc<Stop>) -> Self {
         // Long enough to mean "never", and short enough to add to a clock.
         let deadline = Instant::now() + timeout.min(Duration::from_secs(1 << 28));
-        Self { stop, rank, timeout, deadline }
+        Self {
+            stop,
+            rank,
+            timeout,
+            deadline,
+        }
     }
 
     /// For the rest of an op that is too far along to give up: no abort reaches it, and no short timeout.
@@ -56,13 +61,21 @@ impl Limit {
     }
 
     pub fn timed_out(&self, awaited: Vec<usize>) -> Error {
-        Error::Timeout { rank: self.rank, awaited, limit: self.timeout }
+        Error::Timeout {
+            rank: self.rank,
+            awaited,
+            limit: self.timeout,
+        }
     }
 
     /// Fails if the op should do no more for `peer`.
     pub fn check(&self, peer: usize) -> Result<(), Error> {
         self.stop.check()?;
-        if self.left().is_zero() { Err(self.timed_out(vec![peer])) } else { Ok(()) }
+        if self.left().is_zero() {
+            Err(self.timed_out(vec![peer]))
+        } else {
+            Ok(())
+        }
     }
 
     /// Waits for `event`, which depends on the ranks that `awaited` lists.

@@ -62,7 +62,10 @@ struct Queue<M, R> {
 
 impl<M, R> Default for Queue<M, R> {
     fn default() -> Self {
-        Self { messages: VecDeque::new(), receives: VecDeque::new() }
+        Self {
+            messages: VecDeque::new(),
+            receives: VecDeque::new(),
+        }
     }
 }
 
@@ -81,7 +84,9 @@ impl<M, R> Default for Matcher<M, R> {
 
 impl<M, R> Matcher<M, R> {
     fn take<T>(&mut self, tag: u64, take: impl FnOnce(&mut Queue<M, R>) -> Option<T>) -> Option<T> {
-        let Entry::Occupied(mut queue) = self.0.entry(tag) else { return None };
+        let Entry::Occupied(mut queue) = self.0.entry(tag) else {
+            return None;
+        };
         let taken = take(queue.get_mut());
         if queue.get().messages.is_empty() && queue.get().receives.is_empty() {
             queue.remove();
@@ -91,10 +96,16 @@ impl<M, R> Matcher<M, R> {
 
     /// Pairs a message with the oldest receive that takes it, or keeps it.
     pub fn arrive(&mut self, tag: u64, from: usize, message: M) -> Option<(M, R)> {
-        match self.take(tag, |queue| take_first(&mut queue.receives, |(source, _)| source.includes(from))) {
+        match self.take(tag, |queue| {
+            take_first(&mut queue.receives, |(source, _)| source.includes(from))
+        }) {
             Some((_, receive)) => Some((message, receive)),
             None => {
-                self.0.entry(tag).or_default().messages.push_back((from, message));
+                self.0
+                    .entry(tag)
+                    .or_default()
+                    .messages
+                    .push_back((from, message));
                 None
             }
         }
@@ -102,17 +113,25 @@ impl<M, R> Matcher<M, R> {
 
     /// Removes the oldest kept message that `is_it` picks, given its sender.
     pub fn take_message(&mut self, tag: u64, is_it: impl Fn(usize, &M) -> bool) -> Option<M> {
-        let taken = self.take(tag, |queue| take_first(&mut queue.messages, |(from, message)| is_it(*from, message)));
+        let taken = self.take(tag, |queue| {
+            take_first(&mut queue.messages, |(from, message)| is_it(*from, message))
+        });
         taken.map(|(_, message)| message)
     }
 
     /// Keeps a receive for which [`Self::take_message`] found nothing.
     pub fn post(&mut self, tag: u64, source: Source, receive: R) {
-        self.0.entry(tag).or_default().receives.push_back((source, receive));
+        self.0
+            .entry(tag)
+            .or_default()
+            .receives
+            .push_back((source, receive));
     }
 
     pub fn take_receive(&mut self, tag: u64, is_it: impl Fn(&R) -> bool) -> Option<R> {
-        let taken = self.take(tag, |queue| take_first(&mut queue.receives, |(_, receive)| is_it(receive)));
+        let taken = self.take(tag, |queue| {
+            take_first(&mut queue.receives, |(_, receive)| is_it(receive))
+        });
         taken.map(|(_, receive)| receive)
     }
 
@@ -120,7 +139,10 @@ impl<M, R> Matcher<M, R> {
     pub fn take_receives(&mut self, is_it: impl Fn(&Source) -> bool) -> Vec<R> {
         let mut taken = Vec::new();
         self.0.retain(|_, queue| {
-            let (picked, kept) = queue.receives.drain(..).partition::<Vec<_>, _>(|(source, _)| is_it(source));
+            let (picked, kept) = queue
+                .receives
+                .drain(..)
+                .partition::<Vec<_>, _>(|(source, _)| is_it(source));
             taken.extend(picked.into_iter().map(|(_, receive)| receive));
             queue.receives = kept.into();
             !(queue.messages.is_empty() && queue.receives.is_empty())
@@ -140,13 +162,21 @@ mod tests {
         let (mut messages, mut receives) = (VecDeque::new(), VecDeque::<(u64, Source, u32)>::new());
         for id in 0..20_000 {
             let (tag, rank) = (u64::MAX - rng.u64(..4), rng.usize(..4));
-            let source = [Source::Any, rank.into(), [rank, rng.usize(..4)].into()][rng.usize(..3)].clone();
+            let source =
+                [Source::Any, rank.into(), [rank, rng.usize(..4)].into()][rng.usize(..3)].clone();
             if rng.bool() {
-                let expected = take_first(&mut receives, |(at, source, _)| *at == tag && source.includes(rank));
-                assert_eq!(matcher.arrive(tag, rank, id), expected.as_ref().map(|receive| (id, receive.2)));
+                let expected = take_first(&mut receives, |(at, source, _)| {
+                    *at == tag && source.includes(rank)
+                });
+                assert_eq!(
+                    matcher.arrive(tag, rank, id),
+                    expected.as_ref().map(|receive| (id, receive.2))
+                );
                 messages.extend(expected.is_none().then_some((tag, rank, id)));
             } else {
-                let expected = take_first(&mut messages, |(at, from, _)| *at == tag && source.includes(*from));
+                let expected = take_first(&mut messages, |(at, from, _)| {
+                    *at == tag && source.includes(*from)
+                });
                 assert_eq!(
                     matcher.take_message(tag, |from, _| source.includes(from)),
                     expected.map(|message| message.2)
@@ -158,7 +188,10 @@ mod tests {
             }
         }
         for (tag, _, id) in messages {
-            assert_eq!(matcher.take_message(tag, |_, message| *message == id), Some(id));
+            assert_eq!(
+                matcher.take_message(tag, |_, message| *message == id),
+                Some(id)
+            );
         }
         assert_eq!(matcher.take_receives(|_| true).len(), receives.len());
         assert!(matcher.0.is_empty());

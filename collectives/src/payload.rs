@@ -29,16 +29,30 @@ impl Offer {
     pub async fn new(member: &Member, region: &Region, inline: bool) -> Result<Self, Error> {
         let failed = Error::transfer(member.rank);
         if inline {
-            return Ok(Self { payload: Payload::Inline(region.to_vec().map_err(failed)?.into()), exposure: None });
+            return Ok(Self {
+                payload: Payload::Inline(region.to_vec().map_err(failed)?.into()),
+                exposure: None,
+            });
         }
-        let exposure = member.rdma.expose(region.clone()).await.map_err(|refused| failed(refused.error))?;
-        Ok(Self { payload: Payload::Exposed(exposure.handle()), exposure: Some(exposure) })
+        let exposure = member
+            .rdma
+            .expose(region.clone())
+            .await
+            .map_err(|refused| failed(refused.error))?;
+        Ok(Self {
+            payload: Payload::Exposed(exposure.handle()),
+            exposure: Some(exposure),
+        })
     }
 
     /// Once this returns, no peer gets the memory's later contents.
     pub async fn close(self, member: &Member) -> Result<(), Error> {
         match self.exposure {
-            Some(exposure) => exposure.revoke().await.map(drop).map_err(Error::transfer(member.rank)),
+            Some(exposure) => exposure
+                .revoke()
+                .await
+                .map(drop)
+                .map_err(Error::transfer(member.rank)),
             None => Ok(()),
         }
     }
@@ -55,15 +69,24 @@ impl Intake<'_> {
     /// Fills the start of `into`.
     pub async fn copy(&self, payload: &Payload, into: &Region) -> Result<(), Error> {
         match payload {
-            Payload::Inline(bytes) => into.write_at(0, bytes).map_err(Error::transfer(self.member.rank)),
+            Payload::Inline(bytes) => into
+                .write_at(0, bytes)
+                .map_err(Error::transfer(self.member.rank)),
             Payload::Exposed(handle) => self.read(handle, into.clone()).await.map(drop),
         }
     }
 
     /// Combines it with `into`, which is as long.
-    pub async fn combine(&self, payload: &Payload, into: &Region, kernel: Kernel) -> Result<(), Error> {
+    pub async fn combine(
+        &self,
+        payload: &Payload,
+        into: &Region,
+        kernel: Kernel,
+    ) -> Result<(), Error> {
         let handle = match payload {
-            Payload::Inline(bytes) => return fold(into, 0, bytes, kernel).map_err(Error::transfer(self.member.rank)),
+            Payload::Inline(bytes) => {
+                return fold(into, 0, bytes, kernel).map_err(Error::transfer(self.member.rank));
+            }
             Payload::Exposed(handle) => handle,
         };
         let next = AtomicUsize::new(0);
@@ -84,7 +107,9 @@ impl Intake<'_> {
             if start >= handle.len() {
                 return Ok(());
             }
-            let part = handle.slice(start..handle.len().min(start + chunk)).map_err(&failed)?;
+            let part = handle
+                .slice(start..handle.len().min(start + chunk))
+                .map_err(&failed)?;
             let (scratch, completion) = self.read(&part, self.scratch().map_err(&failed)?).await?;
             fold(into, start, &scratch[..part.len()], kernel).map_err(&failed)?;
             self.member.scratch.lock().push(scratch);
@@ -103,7 +128,12 @@ impl Intake<'_> {
     async fn read<M: Memory>(&self, handle: &Handle, into: M) -> Result<(M, Completion), Error> {
         let rank = self.from;
         self.limit.check(rank)?;
-        let mut reading = self.member.rdma.read(handle, into).timeout(self.limit.left()).start();
+        let mut reading = self
+            .member
+            .rdma
+            .read(handle, into)
+            .timeout(self.limit.left())
+            .start();
         let result = match self.limit.wait(&mut reading, || vec![rank]).await {
             Ok(result) => result,
             Err(error) => {
@@ -113,7 +143,10 @@ impl Intake<'_> {
         };
         result.map_err(|failed| match failed.error.kind() {
             ErrorKind::Revoked => Error::Cancelled { rank },
-            ErrorKind::OwnerGone(cause) => Error::Gone { rank, reason: cause.to_string() },
+            ErrorKind::OwnerGone(cause) => Error::Gone {
+                rank,
+                reason: cause.to_string(),
+            },
             ErrorKind::Timeout(_) => self.limit.timed_out(vec![rank]),
             _ => Error::transfer(self.member.rank)(failed.error),
         })
@@ -142,7 +175,10 @@ pub(crate) async fn convert(
     let (mut source, mut target) = (vec![0; BLOCK], vec![0; BLOCK]);
     for (index, first) in (0..count).step_by(stride).enumerate() {
         let count = stride.min(count - first);
-        let (source, target) = (&mut source[..count * from_width], &mut target[..count * into_width]);
+        let (source, target) = (
+            &mut source[..count * from_width],
+            &mut target[..count * into_width],
+        );
         from.read_at(first * from_width, source)?;
         convert(target, source);
         into.write_at(first * into_width, target)?;
@@ -168,7 +204,8 @@ pub(crate) async fn copy(into: &Region, from: &Region) -> RdmaResult<()> {
     }
     for start in (0..from.len()).step_by(FAR_CHUNK) {
         give_way().await;
-        into.slice(start..)?.copy_from(&from.slice(start..from.len().min(start + FAR_CHUNK))?)?;
+        into.slice(start..)?
+            .copy_from(&from.slice(start..from.len().min(start + FAR_CHUNK))?)?;
     }
     Ok(())
 }

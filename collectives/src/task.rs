@@ -24,7 +24,12 @@ impl Task {
     fn poll(self: Arc<Self>) {
         let waker = Waker::from(self.clone());
         let mut future = self.future.lock();
-        if future.as_mut().is_some_and(|future| future.as_mut().poll(&mut Context::from_waker(&waker)).is_ready()) {
+        if future.as_mut().is_some_and(|future| {
+            future
+                .as_mut()
+                .poll(&mut Context::from_waker(&waker))
+                .is_ready()
+        }) {
             *future = None;
         }
     }
@@ -45,7 +50,12 @@ pub(crate) fn start(runtime: &runtime::Handle, future: impl Future<Output = ()> 
     // Free of the budget of a tokio task that may be calling, which would put off what must happen in call order.
     let future = Box::pin(tokio::task::unconstrained(future));
     let _timers = runtime.enter();
-    Arc::new(Task { future: Mutex::new(Some(future)), queued: false.into(), runtime: runtime.clone() }).poll();
+    Arc::new(Task {
+        future: Mutex::new(Some(future)),
+        queued: false.into(),
+        runtime: runtime.clone(),
+    })
+    .poll();
 }
 
 /// Moves to the hub's thread, or if already there, lets its other work have a turn.

@@ -73,14 +73,18 @@ impl fmt::Display for Signature {
             Kind::Scatter => "scatter",
             Kind::AllToAll => "all_to_all",
         })?;
-        self.reduction.map_or(Ok(()), |reduction| write!(f, " ({reduction})"))?;
+        self.reduction
+            .map_or(Ok(()), |reduction| write!(f, " ({reduction})"))?;
         match (self.count, self.dtype) {
             (Some(count), Some(dtype)) => write!(f, " of {count} {dtype}")?,
             (None, Some(dtype)) => write!(f, " of {dtype}")?,
             (_, None) => {}
         }
-        self.label.as_ref().map_or(Ok(()), |label| write!(f, " labelled {label:?}"))?;
-        self.root.map_or(Ok(()), |root| write!(f, " with root {root}"))
+        self.label
+            .as_ref()
+            .map_or(Ok(()), |label| write!(f, " labelled {label:?}"))?;
+        self.root
+            .map_or(Ok(()), |root| write!(f, " with root {root}"))
     }
 }
 
@@ -92,9 +96,17 @@ pub(crate) enum Body {
     /// The sender has given up on a send that is not inline.
     Withdraw { tag: u64, ticket: u64 },
     /// One message of a collective.
-    Part { round: u64, signature: Signature, step: u32, parcel: Parcel },
+    Part {
+        round: u64,
+        signature: Signature,
+        step: u32,
+        parcel: Parcel,
+    },
     /// The receiver holds a send, or has finished reading an exposure.
-    Done { ticket: u64, result: Result<(), Error> },
+    Done {
+        ticket: u64,
+        result: Result<(), Error>,
+    },
     /// This much of the sender's window is free again.
     Credit(usize),
     /// One collective has failed.

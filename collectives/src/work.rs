@@ -71,9 +71,23 @@ pub struct Work<T> {
 
 impl<T> Work<T> {
     pub(crate) fn new(rank: usize, stop: Arc<Stop>) -> (Self, Arc<Outcome<T>>) {
-        let slot = Mutex::new(Slot { result: None, waker: None });
-        let outcome = Arc::new(Outcome { done: false.into(), slot, settled: Condvar::new() });
-        (Self { outcome: outcome.clone(), stop: Some(stop), rank }, outcome)
+        let slot = Mutex::new(Slot {
+            result: None,
+            waker: None,
+        });
+        let outcome = Arc::new(Outcome {
+            done: false.into(),
+            slot,
+            settled: Condvar::new(),
+        });
+        (
+            Self {
+                outcome: outcome.clone(),
+                stop: Some(stop),
+                rank,
+            },
+            outcome,
+        )
     }
 
     /// True once the op has ended, well or not.
@@ -112,8 +126,13 @@ impl<T: Clone> Work<T> {
         while !self.is_done() && began.elapsed() < patience.min(STAY_AWAKE) {
             std::thread::yield_now();
         }
-        let (mut slot, left) = (self.outcome.slot.lock(), patience.saturating_sub(began.elapsed()));
-        self.outcome.settled.wait_while_for(&mut slot, |slot| slot.result.is_none(), left);
+        let (mut slot, left) = (
+            self.outcome.slot.lock(),
+            patience.saturating_sub(began.elapsed()),
+        );
+        self.outcome
+            .settled
+            .wait_while_for(&mut slot, |slot| slot.result.is_none(), left);
         slot.result.clone()
     }
 }
@@ -138,6 +157,8 @@ impl<T> Drop for Work<T> {
 
 impl<T> fmt::Debug for Work<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Work").field("done", &self.is_done()).finish_non_exhaustive()
+        f.debug_struct("Work")
+            .field("done", &self.is_done())
+            .finish_non_exhaustive()
     }
 }

@@ -23,13 +23,20 @@ pub struct LockedMemory {
 impl LockedMemory {
     pub fn find() -> Self {
         let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let capabilities =
-            status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
-        let (limit, exempt) =
-            (getrlimit(Resource::Memlock).current, capabilities.unwrap_or(0) >> CAP_IPC_LOCK & 1 == 1);
+        let capabilities = status
+            .lines()
+            .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+        let (limit, exempt) = (
+            getrlimit(Resource::Memlock).current,
+            capabilities.unwrap_or(0) >> CAP_IPC_LOCK & 1 == 1,
+        );
         let advice = "verbs can register no more than this; raise it with `ulimit -l unlimited`, `memlock` in \
                       /etc/security/limits.conf, or Docker's `--ulimit memlock=-1`";
-        Self { limit, exempt, advice: (limit.is_some() && !exempt).then_some(advice) }
+        Self {
+            limit,
+            exempt,
+            advice: (limit.is_some() && !exempt).then_some(advice),
+        }
     }
 }
 
@@ -46,29 +53,42 @@ pub struct CrossProcess {
 impl CrossProcess {
     pub fn find() -> Self {
         let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").ok();
-        let (allowed, ptrace_scope) = (can_open_a_child(), scope.and_then(|scope| scope.trim().parse().ok()));
+        let (allowed, ptrace_scope) = (
+            can_open_a_child(),
+            scope.and_then(|scope| scope.trim().parse().ok()),
+        );
         let advice = match (allowed, ptrace_scope) {
             (Some(false), _) => Some(
                 "foreign memory will take the next transport; use memory from alloc, set kernel.yama.ptrace_scope \
                  to 1, or give the container CAP_SYS_PTRACE",
             ),
-            (_, Some(1)) => {
-                Some("only among procs of one launcher; between others, foreign memory takes the next transport")
-            }
+            (_, Some(1)) => Some(
+                "only among procs of one launcher; between others, foreign memory takes the next transport",
+            ),
             _ => None,
         };
-        Self { allowed, ptrace_scope, advice }
+        Self {
+            allowed,
+            ptrace_scope,
+            advice,
+        }
     }
 }
 
 /// Opening a process's memory takes the same permission as copying from it.
 fn can_open_a_child() -> Option<bool> {
-    let mut child = Command::new("/bin/sh").args(["-c", "read line"]).stdin(Stdio::piped()).spawn().ok()?;
+    let mut child = Command::new("/bin/sh")
+        .args(["-c", "read line"])
+        .stdin(Stdio::piped())
+        .spawn()
+        .ok()?;
     let opened = File::open(format!("/proc/{}/mem", child.id())).is_ok();
     // This closes its input, which ends it.
     child.wait().ok().map(|_| opened)
 }
 
 pub fn has_peer_memory() -> bool {
-    ["/sys/module/nvidia_peermem", "/sys/module/nv_peer_mem"].iter().any(|module| Path::new(module).exists())
+    ["/sys/module/nvidia_peermem", "/sys/module/nv_peer_mem"]
+        .iter()
+        .any(|module| Path::new(module).exists())
 }

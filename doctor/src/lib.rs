@@ -58,7 +58,11 @@ pub fn examine() -> Report {
         ports,
         locked_memory: LockedMemory::find(),
         cross_process: CrossProcess::find(),
-        cuda: Cuda { driver: probed.ok(), problem, peer_memory: host::has_peer_memory() },
+        cuda: Cuda {
+            driver: probed.ok(),
+            problem,
+            peer_memory: host::has_peer_memory(),
+        },
         transfers,
     }
 }
@@ -77,7 +81,8 @@ struct Arguments {
 /// The whole command: takes the arguments after the program's name, prints the report, and returns the exit status.
 #[doc(hidden)]
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
-    let arguments = std::iter::once("rdma-doctor".into()).chain(arguments.into_iter().map(Into::into));
+    let arguments =
+        std::iter::once("rdma-doctor".into()).chain(arguments.into_iter().map(Into::into));
     let json = match Arguments::try_parse_from::<_, OsString>(arguments) {
         Ok(Arguments { json }) => json,
         Err(usage) => {
@@ -86,7 +91,11 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
         }
     };
     let report = examine();
-    let text = if json { format!("{}\n", serde_json::json!(report)) } else { report.to_string() };
+    let text = if json {
+        format!("{}\n", serde_json::json!(report))
+    } else {
+        report.to_string()
+    };
     // A reader such as `head` may have left already.
     let _ = std::io::stdout().write_all(text.as_bytes());
     (!report.is_healthy()).into()

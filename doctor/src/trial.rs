@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use actix_mesh::{BoxError, Proc};
-use actix_rdma::{DevicePort, Error, ErrorKind, Rdma, RdmaClient, Region, Transport, cuda::DeviceBuffer};
+use actix_rdma::{
+    DevicePort, Error, ErrorKind, Rdma, RdmaClient, Region, Transport, cuda::DeviceBuffer,
+};
 use serde::Serialize;
 
 const LEN: usize = 1 << 20;
@@ -65,60 +67,116 @@ pub fn run_all(ports: &[DevicePort], has_gpu: bool) -> Vec<Trial> {
         // Striping would hide one bad port among good ones.
         let active: Vec<_> = ports.iter().filter(|port| port.active).collect();
         if transport == Transport::Verbs && active.len() > 1 {
-            plans.extend(active.iter().map(|port| (transport, Some(port.to_string()), Memory::Allocated)));
+            plans.extend(
+                active
+                    .iter()
+                    .map(|port| (transport, Some(port.to_string()), Memory::Allocated)),
+            );
         }
     }
     let run = |(transport, port, memory): (Transport, Option<String>, Memory)| {
         let settings = Rdma::default().transports([transport]).timeout(DEADLINE);
-        let settings = port.iter().fold(settings, |settings, port| settings.devices([port]));
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let outcome =
-            runtime.map_err(BoxError::from).and_then(|runtime| runtime.block_on(attempt(settings, transport, memory)));
+        let settings = port
+            .iter()
+            .fold(settings, |settings, port| settings.devices([port]));
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build();
+        let outcome = runtime
+            .map_err(BoxError::from)
+            .and_then(|runtime| runtime.block_on(attempt(settings, transport, memory)));
         let (status, path, problem) = match outcome {
-            Ok(path) => (Status::Ok, Some(path).filter(|_| memory == Memory::Gpu), None),
+            Ok(path) => (
+                Status::Ok,
+                Some(path).filter(|_| memory == Memory::Gpu),
+                None,
+            ),
             Err(error) => {
                 let (status, problem) = judge(transport, &error);
                 (status, None, Some(problem))
             }
         };
-        Trial { transport: transport.name(), port, memory, status, path, problem }
+        Trial {
+            transport: transport.name(),
+            port,
+            memory,
+            status,
+            path,
+            problem,
+        }
     };
     // The caller may be inside a runtime, where no other can block.
-    let ran = std::thread::scope(|scope| scope.spawn(|| plans.into_iter().map(run).collect()).join());
+    let ran =
+        std::thread::scope(|scope| scope.spawn(|| plans.into_iter().map(run).collect()).join());
     ran.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 /// The transport's own reason, without the advice to allow others: here one is forced on purpose.
 fn judge(transport: Transport, error: &BoxError) -> (Status, String) {
-    let own = |text: &str| text.split_once(&format!("{transport}: ")).map_or(text, |(_, reason)| reason).to_owned();
+    let own = |text: &str| {
+        text.split_once(&format!("{transport}: "))
+            .map_or(text, |(_, reason)| reason)
+            .to_owned()
+    };
     match error.downcast_ref::<Error>().map(Error::kind) {
-        Some(ErrorKind::NotAttached(text)) => {
-            (Status::Missing, own(text.rsplit_once("); see ").map_or(text, |(cause, _)| cause)))
-        }
+        Some(ErrorKind::NotAttached(text)) => (
+            Status::Missing,
+            own(text.rsplit_once("); see ").map_or(text, |(cause, _)| cause)),
+        ),
         Some(ErrorKind::NoTransport(text)) => (Status::Failed, own(text)),
         _ => (Status::Failed, error.to_string()),
     }
 }
 
-async fn attempt(settings: Rdma, transport: Transport, memory: Memory) -> Result<&'static str, BoxError> {
+async fn attempt(
+    settings: Rdma,
+    transport: Transport,
+    memory: Memory,
+) -> Result<&'static str, BoxError> {
     let secret = format!("{:x}{:x}", getrandom::u64()?, getrandom::u64()?);
-    let builder = Proc::builder().bind("127.0.0.1").announce("127.0.0.1").tls(false).secret(&secret).plugin(settings);
+    let builder = Proc::builder()
+        .bind("127.0.0.1")
+        .announce("127.0.0.1")
+        .tls(false)
+        .secret(&secret)
+        .plugin(settings);
     let owner = builder.clone().start().await?;
-    let requester = if transport == Transport::Loopback { owner.clone() } else { builder.start().await? };
+    let requester = if transport == Transport::Loopback {
+        owner.clone()
+    } else {
+        builder.start().await?
+    };
     let outcome = read_and_write(&owner, &requester, memory).await;
     requester.stop().await;
     owner.stop().await;
     outcome
 }
 
-async fn read_and_write(owner: &Proc, requester: &Proc, memory: Memory) -> Result<&'static str, BoxError> {
+async fn read_and_write(
+    owner: &Proc,
+    requester: &Proc,
+    memory: Memory,
+) -> Result<&'static str, BoxError> {
     let (owner, requester) = (Rdma::of(owner)?, Rdma::of(requester)?);
-    let [theirs, ours] = [(); 2].map(|()| std::iter::repeat_with(|| fastrand::u8(..)).take(LEN).collect::<Vec<_>>());
-    let exposure = owner.expose_writable(memory.holding(&owner, &theirs)?).await.map_err(Error::from)?;
+    let [theirs, ours] = [(); 2].map(|()| {
+        std::iter::repeat_with(|| fastrand::u8(..))
+            .take(LEN)
+            .collect::<Vec<_>>()
+    });
+    let exposure = owner
+        .expose_writable(memory.holding(&owner, &theirs)?)
+        .await
+        .map_err(Error::from)?;
     let handle = exposure.handle();
-    let (read, done) =
-        requester.read(&handle, memory.holding(&requester, &ours)?).start().await.map_err(Error::from)?;
-    requester.write(&handle, memory.holding(&requester, &ours)?).await.map_err(Error::from)?;
+    let (read, done) = requester
+        .read(&handle, memory.holding(&requester, &ours)?)
+        .start()
+        .await
+        .map_err(Error::from)?;
+    requester
+        .write(&handle, memory.holding(&requester, &ours)?)
+        .await
+        .map_err(Error::from)?;
     if read.to_vec()? != theirs || exposure.region().to_vec()? != ours {
         return Err("wrong bytes arrived; don't use this transport, and check the IOMMU and PCIe ACS settings".into());
     }

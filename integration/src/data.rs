@@ -15,11 +15,16 @@ pub fn random(len: usize, seed: u64) -> Vec<u8> {
 
 /// Gives a region the bytes of [`random`].
 pub fn fill(region: &Region, seed: u64) {
-    let (mut generator, mut bytes) = (fastrand::Rng::with_seed(seed), vec![0; region.len().min(STEP)]);
+    let (mut generator, mut bytes) = (
+        fastrand::Rng::with_seed(seed),
+        vec![0; region.len().min(STEP)],
+    );
     for start in (0..region.len()).step_by(STEP) {
         let bytes = &mut bytes[..STEP.min(region.len() - start)];
         generator.fill(bytes);
-        region.write_at(start, bytes).expect("the region is writable");
+        region
+            .write_at(start, bytes)
+            .expect("the region is writable");
     }
 }
 
@@ -27,7 +32,9 @@ pub fn checksum(region: &Region) -> u32 {
     let (mut hasher, mut bytes) = (crc32fast::Hasher::new(), vec![0; region.len().min(STEP)]);
     for start in (0..region.len()).step_by(STEP) {
         let bytes = &mut bytes[..STEP.min(region.len() - start)];
-        region.read_at(start, bytes).expect("the range is within the region");
+        region
+            .read_at(start, bytes)
+            .expect("the range is within the region");
         hasher.update(bytes);
     }
     hasher.finalize()
@@ -52,13 +59,21 @@ impl Kind {
         let region = match self {
             Self::Allocated => rdma.alloc(len).expect("there is memory").into(),
             Self::Foreign => Region::from(vec![0; len]),
-            Self::Cuda(gpu) => DeviceBuffer::zeroed(gpu, len).expect("there is such a GPU").into(),
+            Self::Cuda(gpu) => DeviceBuffer::zeroed(gpu, len)
+                .expect("there is such a GPU")
+                .into(),
             Self::Cudarc(gpu) => {
-                let stream =
-                    CudaContext::new(gpu).and_then(|context| context.new_stream()).expect("there is such a GPU");
-                let slice = stream.alloc_zeros::<u8>(len.max(1)).expect("there is memory");
+                let stream = CudaContext::new(gpu)
+                    .and_then(|context| context.new_stream())
+                    .expect("there is such a GPU");
+                let slice = stream
+                    .alloc_zeros::<u8>(len.max(1))
+                    .expect("there is memory");
                 let whole = Region::try_from(slice).expect("the driver knows it");
-                whole.synchronize().and_then(|()| whole.slice(..len)).expect("the GPU works")
+                whole
+                    .synchronize()
+                    .and_then(|()| whole.slice(..len))
+                    .expect("the GPU works")
             }
         };
         fill(&region, seed);

@@ -28,7 +28,12 @@ impl Spawnable for Owner {
     type Args = ();
 
     async fn build((): (), place: Place) -> Result<Self, BoxError> {
-        Ok(Self { rdma: Rdma::of(place.proc())?, exposures: HashMap::new(), memory: HashMap::new(), notes: 0 })
+        Ok(Self {
+            rdma: Rdma::of(place.proc())?,
+            exposures: HashMap::new(),
+            memory: HashMap::new(),
+            notes: 0,
+        })
     }
 }
 
@@ -118,10 +123,15 @@ crate::messages::messages! { Owner:
 impl Owner {
     fn expose(&mut self, region: Region, writable: bool) -> Handle {
         let exposing = async {
-            if writable { self.rdma.expose_writable(&region).await } else { self.rdma.expose(region.clone()).await }
+            if writable {
+                self.rdma.expose_writable(&region).await
+            } else {
+                self.rdma.expose(region.clone()).await
+            }
         };
-        let exposure =
-            futures_util::FutureExt::now_or_never(exposing).expect("exposing never waits").expect("there is room");
+        let exposure = futures_util::FutureExt::now_or_never(exposing)
+            .expect("exposing never waits")
+            .expect("there is room");
         let handle = exposure.handle();
         self.exposures.insert(handle.clone(), Rc::new(exposure));
         self.memory.insert(handle.clone(), region);

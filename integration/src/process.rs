@@ -30,19 +30,31 @@ impl Process {
 
     fn signal(self, signal: Signal) {
         assert_ne!(self, Self::current());
-        kill_process(Pid::from_raw(self.0 as i32).expect("ids are positive"), signal).expect("it is a live child");
+        kill_process(
+            Pid::from_raw(self.0 as i32).expect("ids are positive"),
+            signal,
+        )
+        .expect("it is a live child");
     }
 
     fn entries(self, folder: &str) -> impl Iterator<Item = std::path::PathBuf> + use<> {
-        fs::read_dir(format!("/proc/{}/{folder}", self.0)).into_iter().flatten().flatten().map(|entry| entry.path())
+        fs::read_dir(format!("/proc/{}/{folder}", self.0))
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path())
     }
 
     /// Returns once every thread has stopped.
     pub async fn suspend(self) {
         self.signal(Signal::STOP);
-        let runs =
-            |task: std::path::PathBuf| fs::read_to_string(task.join("stat")).is_ok_and(|stat| !stat.contains(") T "));
-        eventually("the process stopped", async || !self.entries("task").any(runs)).await;
+        let runs = |task: std::path::PathBuf| {
+            fs::read_to_string(task.join("stat")).is_ok_and(|stat| !stat.contains(") T "))
+        };
+        eventually("the process stopped", async || {
+            !self.entries("task").any(runs)
+        })
+        .await;
     }
 
     pub fn resume(self) {
@@ -68,8 +80,12 @@ impl Process {
     /// A figure of `/proc/PID/status`, such as `VmRSS`, in bytes.
     pub fn memory(self, field: &str) -> usize {
         let status = fs::read_to_string(format!("/proc/{}/status", self.0)).unwrap_or_default();
-        let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
-        line.and_then(|line| line.split_whitespace().next()?.parse::<usize>().ok()).expect("it is a live process") << 10
+        let line = status
+            .lines()
+            .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+        line.and_then(|line| line.split_whitespace().next()?.parse::<usize>().ok())
+            .expect("it is a live process")
+            << 10
     }
 
     /// Makes `VmHWM` start again from what is resident now.
@@ -79,7 +95,12 @@ impl Process {
 
     pub fn cpu_time(self) -> Duration {
         let nanoseconds = |task: std::path::PathBuf| {
-            fs::read_to_string(task.join("schedstat")).ok()?.split(' ').next()?.parse::<u64>().ok()
+            fs::read_to_string(task.join("schedstat"))
+                .ok()?
+                .split(' ')
+                .next()?
+                .parse::<u64>()
+                .ok()
         };
         Duration::from_nanos(self.entries("task").filter_map(nanoseconds).sum())
     }

@@ -22,7 +22,11 @@ pub struct Setup {
 
 impl Setup {
     pub const fn new(transport: Transport, kind: Kind) -> Self {
-        Self { transport, remote: kind, local: kind }
+        Self {
+            transport,
+            remote: kind,
+            local: kind,
+        }
     }
 }
 
@@ -32,22 +36,37 @@ pub fn builder(rdma: Rdma) -> ProcBuilder {
 
 /// Starts an owner in a new process.
 pub async fn spawn_owner(proc: &Proc, environment: &[(&str, &str)]) -> RemoteAddr<Owner> {
-    spawn_proc(proc, environment).await.spawn("owner", &()).at_rank(0).await.expect("the owner starts")
+    spawn_proc(proc, environment)
+        .await
+        .spawn("owner", &())
+        .at_rank(0)
+        .await
+        .expect("the owner starts")
 }
 
 pub async fn spawn_proc(proc: &Proc, environment: &[(&str, &str)]) -> ProcMesh {
     let devices = std::env::var(OWNER_DEVICES).ok();
-    let variables =
-        devices.as_deref().map(|names| ("ACTIX_RDMA_DEVICES", names)).into_iter().chain(environment.iter().copied());
-    let spawning = variables.fold(proc.spawn([("procs", 1)]), |spawning, (name, value)| spawning.env(name, value));
+    let variables = devices
+        .as_deref()
+        .map(|names| ("ACTIX_RDMA_DEVICES", names))
+        .into_iter()
+        .chain(environment.iter().copied());
+    let spawning = variables.fold(proc.spawn([("procs", 1)]), |spawning, (name, value)| {
+        spawning.env(name, value)
+    });
     spawning.await.expect("the proc starts")
 }
 
 /// Starts an owner in `proc` itself.
 pub async fn local_owner(proc: &Proc, name: &str) -> RemoteAddr<Owner> {
-    let only =
-        Shape::new([("procs", 1)]).and_then(|shape| ValueMesh::new(shape, vec![proc.id()])).expect("it has one rank");
-    ProcMesh::new(proc, only).spawn(name, &()).at_rank(0).await.expect("the owner starts")
+    let only = Shape::new([("procs", 1)])
+        .and_then(|shape| ValueMesh::new(shape, vec![proc.id()]))
+        .expect("it has one rank");
+    ProcMesh::new(proc, only)
+        .spawn(name, &())
+        .at_rank(0)
+        .await
+        .expect("the owner starts")
 }
 
 pub struct Rig {
@@ -61,7 +80,11 @@ pub struct Rig {
 impl Rig {
     /// In a spawned child, this serves and never returns.
     pub async fn start(setup: Setup) -> Self {
-        Self::start_with(setup, builder(Rdma::default().transports([setup.transport]))).await
+        Self::start_with(
+            setup,
+            builder(Rdma::default().transports([setup.transport])),
+        )
+        .await
     }
 
     pub async fn start_with(setup: Setup, builder: ProcBuilder) -> Self {
@@ -71,11 +94,21 @@ impl Rig {
             Transport::Loopback => local_owner(&proc, "owner").await,
             _ => spawn_owner(&proc, &[]).await,
         };
-        Self { setup, proc, rdma, owner }
+        Self {
+            setup,
+            proc,
+            rdma,
+            owner,
+        }
     }
 
     pub async fn expose_all(&self, sizes: &[usize], seed: u64, writable: bool) -> Vec<Handle> {
-        let expose = Expose { kind: self.setup.remote, sizes: sizes.to_vec(), seed, writable };
+        let expose = Expose {
+            kind: self.setup.remote,
+            sizes: sizes.to_vec(),
+            seed,
+            writable,
+        };
         self.owner.send(expose).await.expect("the owner answers")
     }
 
@@ -91,15 +124,27 @@ impl Rig {
 
     /// The checksum of a whole exposure's memory, as its owner sees it.
     pub async fn remote_checksum(&self, handle: &Handle) -> u32 {
-        self.owner.send(Checksums { handles: vec![handle.clone()] }).await.expect("the owner answers")[0]
+        self.owner
+            .send(Checksums {
+                handles: vec![handle.clone()],
+            })
+            .await
+            .expect("the owner answers")[0]
     }
 
     pub async fn inspect(&self) -> (Process, Stats) {
-        self.owner.send(Inspect {}).await.expect("the owner answers")
+        self.owner
+            .send(Inspect {})
+            .await
+            .expect("the owner answers")
     }
 
     /// `bytes`, or less on the slow emulated devices that verbs tests run on.
     pub fn scaled(&self, bytes: usize) -> usize {
-        if self.setup.transport == Transport::Verbs { bytes / 8 } else { bytes }
+        if self.setup.transport == Transport::Verbs {
+            bytes / 8
+        } else {
+            bytes
+        }
     }
 }

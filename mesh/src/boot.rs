@@ -15,7 +15,8 @@ use crate::{
     plugin::ProcExt,
 };
 
-pub(crate) type StartPlugin = Arc<dyn Fn(Proc) -> BoxFuture<'static, Result<(), BoxError>> + Send + Sync>;
+pub(crate) type StartPlugin =
+    Arc<dyn Fn(Proc) -> BoxFuture<'static, Result<(), BoxError>> + Send + Sync>;
 
 /// What a proc's children share with it by running the same code.
 #[derive(Clone, Default)]
@@ -44,7 +45,10 @@ pub(crate) struct Config {
 pub(crate) async fn boot(config: Config, program: Program) -> Result<Proc, Error> {
     let (report, booted) = oneshot::channel();
     let run = move || {
-        let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        let runtime = match tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+        {
             Ok(runtime) => std::cell::Cell::new(Some(runtime)),
             Err(error) => return drop(report.send(Err(Error::io("start the I/O runtime")(error)))),
         };
@@ -54,24 +58,71 @@ pub(crate) async fn boot(config: Config, program: Program) -> Result<Proc, Error
             let _ = unused.await;
         });
     };
-    std::thread::Builder::new().name("mesh-io".into()).spawn(run).map_err(Error::io("start the I/O thread"))?;
-    booted.await.unwrap_or_else(|_| Err(Error::Plugin("a plugin panicked while it started".into())))
+    std::thread::Builder::new()
+        .name("mesh-io".into())
+        .spawn(run)
+        .map_err(Error::io("start the I/O thread"))?;
+    booted
+        .await
+        .unwrap_or_else(|_| Err(Error::Plugin("a plugin panicked while it started".into())))
 }
 
-async fn start(config: Config, program: Program, in_use: oneshot::Sender<()>) -> Result<Proc, Error> {
-    let listener = Listener::bind(&config.bind.into()).and_then(|listener| Ok((listener.address()?, listener)));
-    let (bound, listener) = listener.map_err(Error::io(format!("listen on {} (see ACTIX_MESH_BIND)", config.bind)))?;
-    let port = if config.announce.port() == 0 { bound.port() } else { config.announce.port() };
+async fn start(
+    config: Config,
+    program: Program,
+    in_use: oneshot::Sender<()>,
+) -> Result<Proc, Error> {
+    let listener = Listener::bind(&config.bind.into())
+        .and_then(|listener| Ok((listener.address()?, listener)));
+    let (bound, listener) = listener.map_err(Error::io(format!(
+        "listen on {} (see ACTIX_MESH_BIND)",
+        config.bind
+    )))?;
+    let port = if config.announce.port() == 0 {
+        bound.port()
+    } else {
+        config.announce.port()
+    };
     let incarnation = u64::from_le_bytes(net::random().map_err(Error::io("get random numbers"))?);
-    let Config { tls, liveness, start_timeout, stop_timeout, device, launcher_pid, .. } = config;
+    let Config {
+        tls,
+        liveness,
+        start_timeout,
+        stop_timeout,
+        device,
+        launcher_pid,
+        ..
+    } = config;
     let id = ProcId::new(SocketAddr::new(config.announce.ip(), port), incarnation);
-    let credentials = Credentials { id, secret: config.secret.clone(), liveness, tls };
-    let node = Node::new(Traits { credentials, start_timeout, stop_timeout, device, launcher_pid }, in_use);
+    let credentials = Credentials {
+        id,
+        secret: config.secret.clone(),
+        liveness,
+        tls,
+    };
+    let node = Node::new(
+        Traits {
+            credentials,
+            start_timeout,
+            stop_timeout,
+            device,
+            launcher_pid,
+        },
+        in_use,
+    );
     tokio::spawn(node.clone().stop_when_asked());
 
     let proc = Proc::owning(node.clone());
     proc.insert_extension(Arc::new(config));
-    actor::export(&node, Host::NAME, &Host { proc: proc.borrowed(), kinds: program.kinds }.start())?;
+    actor::export(
+        &node,
+        Host::NAME,
+        &Host {
+            proc: proc.borrowed(),
+            kinds: program.kinds,
+        }
+        .start(),
+    )?;
     for start_plugin in &program.plugins {
         start_plugin(proc.borrowed()).await.map_err(Error::Plugin)?;
     }

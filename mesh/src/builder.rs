@@ -74,53 +74,92 @@ impl ProcBuilder {
 
     /// The secret that peers must hold (`ACTIX_MESH_SECRET`). By default it is random, and only spawned procs get in.
     pub fn secret(self, secret: &str) -> Self {
-        Self { secret: settings::tidy(secret).map(Secret::new), ..self }
+        Self {
+            secret: settings::tidy(secret).map(Secret::new),
+            ..self
+        }
     }
 
     /// The host, and perhaps port, to listen on (`ACTIX_MESH_BIND`). The default is any port on 127.0.0.1.
     pub fn bind(self, address: impl ToString) -> Self {
-        Self { bind: Some(address.to_string()), ..self }
+        Self {
+            bind: Some(address.to_string()),
+            ..self
+        }
     }
 
     /// The host, and perhaps port, that peers should dial, if not the one bound (`ACTIX_MESH_ANNOUNCE`).
     pub fn announce(self, address: impl ToString) -> Self {
-        Self { announce: Some(address.to_string()), ..self }
+        Self {
+            announce: Some(address.to_string()),
+            ..self
+        }
     }
 
     /// Where a launcher's ranks meet: rank 0's host, and perhaps a port (`ACTIX_MESH_RENDEZVOUS`).
     pub fn rendezvous(self, address: impl ToString) -> Self {
-        Self { rendezvous: Some(address.to_string()), ..self }
+        Self {
+            rendezvous: Some(address.to_string()),
+            ..self
+        }
     }
 
     /// Encrypts what goes over TCP (`ACTIX_MESH_TLS`). It needs this crate's `tls` feature, and must be alike on all procs.
     pub fn tls(self, on: bool) -> Self {
-        Self { tls: Some(on), ..self }
+        Self {
+            tls: Some(on),
+            ..self
+        }
     }
 
     /// How long a peer may be silent before it counts as dead (`ACTIX_MESH_LIVENESS`). The default is 30 s.
     pub fn liveness(self, limit: Duration) -> Self {
-        Self { liveness: Some(limit), ..self }
+        Self {
+            liveness: Some(limit),
+            ..self
+        }
     }
 
     /// How long children and a launcher's ranks may take to arrive (`ACTIX_MESH_START_TIMEOUT`). The default is 5 min.
     pub fn start_timeout(self, limit: Duration) -> Self {
-        Self { start_timeout: Some(limit), ..self }
+        Self {
+            start_timeout: Some(limit),
+            ..self
+        }
     }
 
     /// How long each step of a shutdown may take (`ACTIX_MESH_STOP_TIMEOUT`). The default is 5 s.
     pub fn stop_timeout(self, limit: Duration) -> Self {
-        Self { stop_timeout: Some(limit), ..self }
+        Self {
+            stop_timeout: Some(limit),
+            ..self
+        }
     }
 
     /// Starts children with this program and arguments, in place of the current ones. It must reach [`enter`](Self::enter).
-    pub fn command<S: Into<OsString>>(self, program: impl Into<OsString>, args: impl IntoIterator<Item = S>) -> Self {
-        Self { command: Some([program.into()].into_iter().chain(args.into_iter().map(Into::into)).collect()), ..self }
+    pub fn command<S: Into<OsString>>(
+        self,
+        program: impl Into<OsString>,
+        args: impl IntoIterator<Item = S>,
+    ) -> Self {
+        Self {
+            command: Some(
+                [program.into()]
+                    .into_iter()
+                    .chain(args.into_iter().map(Into::into))
+                    .collect(),
+            ),
+            ..self
+        }
     }
 
     /// On Ctrl-C or SIGTERM, stops the proc in good order and then ends the process; a second signal ends it at once.
     /// Without this, the process handles signals as it always did, and its children end with it.
     pub fn stop_on_signals(self) -> Self {
-        Self { stop_on_signals: true, ..self }
+        Self {
+            stop_on_signals: true,
+            ..self
+        }
     }
 
     /// Says that the parent process started this proc's peers too, as a launcher does. Where the kernel restricts
@@ -136,7 +175,10 @@ impl ProcBuilder {
         if let Some(status) = self.serve_if_child() {
             std::process::exit(status);
         }
-        Self { command: self.command.or_else(|| Some(spawn::current_command())), ..self }
+        Self {
+            command: self.command.or_else(|| Some(spawn::current_command())),
+            ..self
+        }
     }
 
     /// Like [`enter`](Self::enter), for a program that must clean up before it exits, as an interpreter must: in a
@@ -184,7 +226,10 @@ impl ProcBuilder {
         Ok((proc, workers))
     }
 
-    async fn start_under(self, launcher: Option<&Launcher>) -> Result<(Proc, launch::Meeting), Error> {
+    async fn start_under(
+        self,
+        launcher: Option<&Launcher>,
+    ) -> Result<(Proc, launch::Meeting), Error> {
         if let Some(name) = self.clashing_kind {
             return Err(Error::Name {
                 name: name.to_owned(),
@@ -211,24 +256,38 @@ impl ProcBuilder {
         meeting: &launch::Meeting,
         start_timeout: Duration,
     ) -> Result<Config, Error> {
-        let bind = address("ACTIX_MESH_BIND", &self.bind)?.unwrap_or(SocketAddr::new(meeting.host_to_bind(), 0));
+        let bind = address("ACTIX_MESH_BIND", &self.bind)?
+            .unwrap_or(SocketAddr::new(meeting.host_to_bind(), 0));
         let towards = Some(meeting.address.ip()).filter(|rank_zero| !rank_zero.is_loopback());
         let announce = match address("ACTIX_MESH_ANNOUNCE", &self.announce)? {
             Some(wildcard) if wildcard.ip().is_unspecified() => {
                 let expected = "an address that peers can dial, not a wildcard";
-                return Err(SettingError::new("ACTIX_MESH_ANNOUNCE", wildcard.ip().to_string(), expected).into());
+                return Err(SettingError::new(
+                    "ACTIX_MESH_ANNOUNCE",
+                    wildcard.ip().to_string(),
+                    expected,
+                )
+                .into());
             }
             Some(announce) => announce,
             None => SocketAddr::new(net::announced(bind, towards).ip(), 0),
         };
-        let secret =
-            match self.secret.clone().or_else(|| settings::text("ACTIX_MESH_SECRET").map(|text| Secret::new(&text))) {
-                Some(secret) => secret,
-                None if meeting.across_hosts || !bind.ip().is_loopback() => return Err(Error::NoSecret(bind)),
-                None if launcher.is_some() => Secret::of_user()?,
-                None => Secret::random().map_err(Error::io("get random numbers"))?,
-            };
-        let tls = self.tls.map_or_else(|| setting("ACTIX_MESH_TLS", "on or off", parse_switch), |on| Ok(Some(on)))?;
+        let secret = match self
+            .secret
+            .clone()
+            .or_else(|| settings::text("ACTIX_MESH_SECRET").map(|text| Secret::new(&text)))
+        {
+            Some(secret) => secret,
+            None if meeting.across_hosts || !bind.ip().is_loopback() => {
+                return Err(Error::NoSecret(bind));
+            }
+            None if launcher.is_some() => Secret::of_user()?,
+            None => Secret::random().map_err(Error::io("get random numbers"))?,
+        };
+        let tls = self.tls.map_or_else(
+            || setting("ACTIX_MESH_TLS", "on or off", parse_switch),
+            |on| Ok(Some(on)),
+        )?;
         if tls == Some(true) && !cfg!(feature = "tls") {
             return Err(SettingError::new(
                 "ACTIX_MESH_TLS",
@@ -257,20 +316,38 @@ impl ProcBuilder {
 }
 
 fn endpoint(name: &str, given: &Option<String>) -> Result<Option<Endpoint>, SettingError> {
-    let text = given.as_deref().and_then(settings::tidy).map(str::to_owned).or_else(|| settings::text(name));
+    let text = given
+        .as_deref()
+        .and_then(settings::tidy)
+        .map(str::to_owned)
+        .or_else(|| settings::text(name));
     text.map(|text| Endpoint::parse(name, &text)).transpose()
 }
 
 fn address(name: &str, given: &Option<String>) -> Result<Option<SocketAddr>, Error> {
-    let Some(endpoint) = endpoint(name, given)? else { return Ok(None) };
-    endpoint.resolve().map(Some).map_err(Error::io(format!("resolve {endpoint} (see {name})")))
+    let Some(endpoint) = endpoint(name, given)? else {
+        return Ok(None);
+    };
+    endpoint
+        .resolve()
+        .map(Some)
+        .map_err(Error::io(format!("resolve {endpoint} (see {name})")))
 }
 
-fn duration(name: &str, given: Option<Duration>, default_seconds: u64) -> Result<Duration, SettingError> {
+fn duration(
+    name: &str,
+    given: Option<Duration>,
+    default_seconds: u64,
+) -> Result<Duration, SettingError> {
     let expected = "a time of at least 100ms, such as 30s or 2min";
-    let value = given.map_or_else(|| setting(name, expected, parse_duration), |given| Ok(Some(given)))?;
+    let value = given.map_or_else(
+        || setting(name, expected, parse_duration),
+        |given| Ok(Some(given)),
+    )?;
     match value.unwrap_or(Duration::from_secs(default_seconds)) {
-        short if short < Duration::from_millis(100) => Err(SettingError::new(name, format!("{short:?}"), expected)),
+        short if short < Duration::from_millis(100) => {
+            Err(SettingError::new(name, format!("{short:?}"), expected))
+        }
         // Long enough to mean "never", and short enough to add to a clock.
         long => Ok(long.min(3650 * DAY)),
     }

@@ -54,7 +54,9 @@ impl Default for Payload {
 }
 
 fn format() -> impl Config {
-    config::standard().with_fixed_int_encoding().with_limit::<MAX_MESSAGE_SIZE>()
+    config::standard()
+        .with_fixed_int_encoding()
+        .with_limit::<MAX_MESSAGE_SIZE>()
 }
 
 struct Bounded(Inline);
@@ -101,7 +103,10 @@ impl Reader for Shallow<'_> {
         if stack_position().abs_diff(self.stack_start) > DECODE_STACK {
             return Err(DecodeError::Other("it is nested too deeply"));
         }
-        let (bytes, rest) = self.rest.split_at_checked(into.len()).ok_or(DecodeError::Other("it ends early"))?;
+        let (bytes, rest) = self
+            .rest
+            .split_at_checked(into.len())
+            .ok_or(DecodeError::Other("it ends early"))?;
         into.copy_from_slice(bytes);
         self.rest = rest;
         Ok(())
@@ -109,7 +114,10 @@ impl Reader for Shallow<'_> {
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Fault> {
-    let mut reader = Shallow { rest: bytes, stack_start: stack_position() };
+    let mut reader = Shallow {
+        rest: bytes,
+        stack_start: stack_position(),
+    };
     let reason = match bincode::serde::decode_from_reader(&mut reader, format()) {
         Ok(value) if reader.rest.is_empty() => return Ok(value),
         Ok(_) => format!("{} bytes are left over", reader.rest.len()),
@@ -134,8 +142,13 @@ mod tests {
 
     #[test]
     fn the_format_is_pinned() {
-        let value = (Tree::Branch(Box::new(Tree::Leaf(258, "hi".into()))), Some(-2i32), 1.0f32);
-        let golden = b"\x01\0\0\0\0\0\0\0\x02\x01\x02\0\0\0\0\0\0\0hi\x01\xfe\xff\xff\xff\0\0\x80\x3f";
+        let value = (
+            Tree::Branch(Box::new(Tree::Leaf(258, "hi".into()))),
+            Some(-2i32),
+            1.0f32,
+        );
+        let golden =
+            b"\x01\0\0\0\0\0\0\0\x02\x01\x02\0\0\0\0\0\0\0hi\x01\xfe\xff\xff\xff\0\0\x80\x3f";
         assert_eq!(&*encode(&value).unwrap(), golden);
         assert_eq!(decode(golden), Ok(value));
     }
@@ -150,6 +163,11 @@ mod tests {
     fn nesting_is_bounded_far_above_real_use() {
         let nested = |depth| [[1, 0, 0, 0].repeat(depth), vec![0; 14]].concat();
         assert!(decode::<Tree>(&nested(128)).is_ok());
-        assert!(decode::<Tree>(&nested(1 << 20)).unwrap_err().to_string().contains("nested too deeply"));
+        assert!(
+            decode::<Tree>(&nested(1 << 20))
+                .unwrap_err()
+                .to_string()
+                .contains("nested too deeply")
+        );
     }
 }

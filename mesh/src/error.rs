@@ -61,7 +61,9 @@ pub enum Rejection {
     #[error("the secrets differ; give every proc the same ACTIX_MESH_SECRET")]
     WrongSecret,
     /// They speak different versions of the protocol.
-    #[error("it speaks protocol version {theirs} and this proc version {ours}; run one release on both")]
+    #[error(
+        "it speaks protocol version {theirs} and this proc version {ours}; run one release on both"
+    )]
     #[non_exhaustive]
     Version {
         /// This proc's version.
@@ -79,7 +81,9 @@ pub enum Rejection {
     #[error("another proc has its address now; look the new one up")]
     Replaced,
     /// The peer has declared this proc dead, which is final.
-    #[error("it has declared this proc dead; restart this proc, and raise the liveness limit if it was only slow")]
+    #[error(
+        "it has declared this proc dead; restart this proc, and raise the liveness limit if it was only slow"
+    )]
     Expelled,
     /// The peer lacks the plugin that serves this stream.
     #[error("it doesn't serve {0:?}; give both procs the same plugins and settings")]
@@ -115,7 +119,9 @@ pub enum Fault {
     #[error("it is over the limit of {} MiB; put large data in a buffer and send its handle", MAX_MESSAGE_SIZE >> 20)]
     TooLarge,
     /// The message or its reply could not be serialized or read back.
-    #[error("{0}; both procs must define the type alike, with a serde form that needs no field names")]
+    #[error(
+        "{0}; both procs must define the type alike, with a serde form that needs no field names"
+    )]
     Encoding(String),
 }
 
@@ -128,11 +134,17 @@ pub(crate) struct Failure {
 
 impl Failure {
     pub fn undelivered(fault: Fault) -> Self {
-        Self { fault, may_have_run: false }
+        Self {
+            fault,
+            may_have_run: false,
+        }
     }
 
     pub fn unknown(fault: Fault) -> Self {
-        Self { fault, may_have_run: true }
+        Self {
+            fault,
+            may_have_run: true,
+        }
     }
 }
 
@@ -141,7 +153,11 @@ impl Failure {
 pub struct SendError(Box<(ActorId, Cow<'static, str>, Failure)>);
 
 impl SendError {
-    pub(crate) fn new(actor: ActorId, message: impl Into<Cow<'static, str>>, failure: Failure) -> Self {
+    pub(crate) fn new(
+        actor: ActorId,
+        message: impl Into<Cow<'static, str>>,
+        failure: Failure,
+    ) -> Self {
         Self(Box::new((actor, message.into(), failure)))
     }
 
@@ -163,8 +179,18 @@ impl SendError {
 
 impl fmt::Display for SendError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let outcome = if self.is_undelivered() { "not delivered" } else { "outcome unknown" };
-        write!(f, "{} to {}: {outcome}: {}", self.0.1.escape_debug(), self.actor(), self.fault())
+        let outcome = if self.is_undelivered() {
+            "not delivered"
+        } else {
+            "outcome unknown"
+        };
+        write!(
+            f,
+            "{} to {}: {outcome}: {}",
+            self.0.1.escape_debug(),
+            self.actor(),
+            self.fault()
+        )
     }
 }
 
@@ -191,7 +217,9 @@ pub struct ShapeError(pub(crate) String);
 #[non_exhaustive]
 pub enum JoinError {
     /// The environment shows no launcher.
-    #[error("no launcher found; start the program with torchrun, mpirun or srun, or set RANK and WORLD_SIZE")]
+    #[error(
+        "no launcher found; start the program with torchrun, mpirun or srun, or set RANK and WORLD_SIZE"
+    )]
     NoLauncher,
     /// Two procs claim one rank.
     #[error("rank {rank} is claimed by both {first} and {second}; give each proc its own rank")]
@@ -211,7 +239,9 @@ pub enum JoinError {
     #[error("{0}; give each job its own ACTIX_MESH_RENDEZVOUS")]
     Mismatch(String),
     /// Rank 0 could not be reached.
-    #[error("rank 0 never answered at {address} ({reason}); check that it runs, and ACTIX_MESH_RENDEZVOUS")]
+    #[error(
+        "rank 0 never answered at {address} ({reason}); check that it runs, and ACTIX_MESH_RENDEZVOUS"
+    )]
     #[non_exhaustive]
     NoRankZero {
         /// The address tried.
@@ -223,7 +253,12 @@ pub enum JoinError {
 
 fn rank_list(ranks: &[usize]) -> String {
     const SHOWN: usize = 16;
-    let shown = ranks.iter().take(SHOWN).map(usize::to_string).collect::<Vec<_>>().join(", ");
+    let shown = ranks
+        .iter()
+        .take(SHOWN)
+        .map(usize::to_string)
+        .collect::<Vec<_>>()
+        .join(", ");
     match ranks.len() {
         1 => format!("rank {shown}"),
         count if count <= SHOWN => format!("ranks {shown}"),
@@ -239,7 +274,9 @@ pub enum Error {
     #[error(transparent)]
     Setting(#[from] SettingError),
     /// The proc would listen beyond loopback with no secret of the user's.
-    #[error("refusing to listen on {0} without a secret; set ACTIX_MESH_SECRET to the same random text on every host")]
+    #[error(
+        "refusing to listen on {0} without a secret; set ACTIX_MESH_SECRET to the same random text on every host"
+    )]
     NoSecret(std::net::SocketAddr),
     /// The system refused something.
     #[error("can't {action}: {error}")]
@@ -305,6 +342,9 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn io(action: impl Into<String>) -> impl FnOnce(io::Error) -> Self {
-        |error| Self::Io { action: action.into(), error }
+        |error| Self::Io {
+            action: action.into(),
+            error,
+        }
     }
 }

@@ -21,11 +21,21 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 
 extern "C" fn in_child() {
     FORKS.fetch_add(1, SeqCst);
-    for (index, word) in GUARDED.iter().enumerate().filter(|(_, word)| word.load(SeqCst) != 0) {
+    for (index, word) in GUARDED
+        .iter()
+        .enumerate()
+        .filter(|(_, word)| word.load(SeqCst) != 0)
+    {
         let bits = word.swap(0, SeqCst);
         for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
             // SAFETY: dup3 is async-signal-safe. The number stays open, so its owner's later close hits no other file.
-            unsafe { libc::dup3(DEV_NULL.load(SeqCst), (index * 64 + bit) as RawFd, libc::O_CLOEXEC) };
+            unsafe {
+                libc::dup3(
+                    DEV_NULL.load(SeqCst),
+                    (index * 64 + bit) as RawFd,
+                    libc::O_CLOEXEC,
+                )
+            };
         }
     }
 }
@@ -39,7 +49,9 @@ fn watch_forks() {
     // If descriptors have run out just now, the next socket tries again.
     if DEV_NULL.load(SeqCst) < 0
         && let Ok(null) = File::open("/dev/null")
-        && DEV_NULL.compare_exchange(-1, null.as_raw_fd(), SeqCst, SeqCst).is_ok()
+        && DEV_NULL
+            .compare_exchange(-1, null.as_raw_fd(), SeqCst, SeqCst)
+            .is_ok()
     {
         let _kept_for_good = null.into_raw_fd();
     }

@@ -15,7 +15,10 @@ pub struct ProcId {
 
 impl ProcId {
     pub(crate) fn new(address: SocketAddr, incarnation: u64) -> Self {
-        Self { address, incarnation }
+        Self {
+            address,
+            incarnation,
+        }
     }
 
     /// The address that the proc announces.
@@ -52,7 +55,10 @@ impl FromStr for ProcId {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let parse = || {
             let (address, incarnation) = text.trim().split_once('#')?;
-            Some(Self::new(address.parse().ok()?, u64::from_str_radix(incarnation, 16).ok()?))
+            Some(Self::new(
+                address.parse().ok()?,
+                u64::from_str_radix(incarnation, 16).ok()?,
+            ))
         };
         parse().ok_or_else(|| ParseProcIdError(text.to_owned()))
     }
@@ -68,7 +74,10 @@ pub struct ActorId {
 impl ActorId {
     /// The id of whichever actor has `name` on `proc`.
     pub fn new(proc: ProcId, name: &str) -> Self {
-        Self { proc, name: name.into() }
+        Self {
+            proc,
+            name: name.into(),
+        }
     }
 
     /// The proc that the actor lives on.

@@ -72,8 +72,14 @@ mod trace;
 pub use self::{
     actor::{Accepts, Ended, Port, PortReceiver, RemoteActor, RemoteAddr, RemoteMessage, Request},
     builder::ProcBuilder,
-    error::{BoxError, Cause, Error, Fault, JoinError, Panic, Rejection, SendError, ShapeError, Undelivered},
-    grid::{ActorMesh, Cast, Place, Point, ProcMesh, Selection, Shape, SpawnActors, Spawnable, ValueMesh},
+    error::{
+        BoxError, Cause, Error, Fault, JoinError, Panic, Rejection, SendError, ShapeError,
+        Undelivered,
+    },
+    grid::{
+        ActorMesh, Cast, Place, Point, ProcMesh, Selection, Shape, SpawnActors, Spawnable,
+        ValueMesh,
+    },
     id::{ActorId, ParseProcIdError, ProcId},
     limits::MAX_MESSAGE_SIZE,
     plugin::Plugin,

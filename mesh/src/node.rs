@@ -52,7 +52,12 @@ impl Child {
     }
 
     pub async fn exited(mut self) -> Cause {
-        self.exit.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone()).unwrap_or(Cause::LocalStop)
+        self.exit
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|cause| cause.clone())
+            .unwrap_or(Cause::LocalStop)
     }
 }
 
@@ -118,30 +123,42 @@ impl Node {
 
     /// Runs `task` on the I/O thread, until the proc has stopped.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.io.spawn(self.stopped.clone().run_until_cancelled_owned(task));
+        self.io
+            .spawn(self.stopped.clone().run_until_cancelled_owned(task));
     }
 
     /// Accepts connections until the proc stops.
     pub fn listen(self: &Arc<Self>, listener: Listener) {
-        self.listening.lock().push(self.io.spawn(listener.serve(self.clone())));
+        self.listening
+            .lock()
+            .push(self.io.spawn(listener.serve(self.clone())));
     }
 
     /// Runs `task` on the I/O thread, to its end, for a caller on any executor.
-    pub async fn run<T: Send + 'static>(self: &Arc<Self>, task: impl Future<Output = T> + Send + 'static) -> T {
+    pub async fn run<T: Send + 'static>(
+        self: &Arc<Self>,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> T {
         let keep_io_thread = self.clone();
         let task = self.io.spawn(async move { (task.await, keep_io_thread).0 });
-        task.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+        task.await
+            .unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
     }
 
     /// The link that carries this proc's messages to `peer`. It is dialled on first use.
     pub fn link_to(self: &Arc<Self>, peer: ProcId) -> Result<Arc<Link>, Cause> {
         let mut peers = self.peers.lock();
-        if let Some(cause) = peers.dead.get(&peer).or(peers.closed.then_some(&Cause::LocalStop)) {
+        if let Some(cause) = peers
+            .dead
+            .get(&peer)
+            .or(peers.closed.then_some(&Cause::LocalStop))
+        {
             return Err(cause.clone());
         }
         let link = peers.dialled.entry(peer).or_insert_with(|| {
             let link = Link::new(peer);
-            self.io.spawn(link::drive(link.clone(), self.clone(), Connections::Dial));
+            self.io
+                .spawn(link::drive(link.clone(), self.clone(), Connections::Dial));
             link
         });
         Ok(link.clone())
@@ -149,7 +166,12 @@ impl Node {
 
     pub fn links(&self) -> Vec<Arc<Link>> {
         let peers = self.peers.lock();
-        peers.dialled.values().chain(peers.accepted.values().map(|(link, _)| link)).cloned().collect()
+        peers
+            .dialled
+            .values()
+            .chain(peers.accepted.values().map(|(link, _)| link))
+            .cloned()
+            .collect()
     }
 
     pub async fn gone(self: &Arc<Self>, peer: ProcId) -> Cause {
@@ -176,7 +198,10 @@ impl Node {
         let (dialled, accepted) = (peers.dialled.remove(&peer), peers.accepted.remove(&peer));
         drop(peers);
         tracing::debug!(%peer, %cause, "a peer is gone");
-        dialled.iter().chain(accepted.as_ref().map(|(link, _)| link)).for_each(|link| link.end(&cause, self));
+        dialled
+            .iter()
+            .chain(accepted.as_ref().map(|(link, _)| link))
+            .for_each(|link| link.end(&cause, self));
     }
 
     pub async fn flush(&self) {
@@ -194,23 +219,36 @@ impl Node {
         join_all(children.into_iter().map(Child::finished)).await;
 
         let deadline = Instant::now() + grace;
-        let users: Vec<_> =
-            self.mailboxes.all().into_iter().filter(|inbox| !inbox.id.name().starts_with('$')).collect();
+        let users: Vec<_> = self
+            .mailboxes
+            .all()
+            .into_iter()
+            .filter(|inbox| !inbox.id.name().starts_with('$'))
+            .collect();
         users.iter().for_each(|inbox| inbox.drain());
-        let _ = timeout_at(deadline, join_all(users.iter().map(|inbox| inbox.closed.cancelled()))).await;
+        let _ = timeout_at(
+            deadline,
+            join_all(users.iter().map(|inbox| inbox.closed.cancelled())),
+        )
+        .await;
         self.mailboxes.close();
         let _ = timeout_at(deadline.max(Instant::now() + LAST_WORDS), self.flush()).await;
 
         self.peers.lock().closed = true;
         let links = self.links();
         let _ = timeout(LAST_WORDS, join_all(links.iter().map(|link| link.leave()))).await;
-        links.iter().for_each(|link| self.bury(link.peer, Cause::LocalStop));
+        links
+            .iter()
+            .for_each(|link| self.bury(link.peer, Cause::LocalStop));
         // The port is free again by the time that anyone here learns of the stop.
         let listeners = std::mem::take(&mut *self.listening.lock());
         listeners.iter().for_each(JoinHandle::abort);
         join_all(listeners).await;
         // Plugins hold the proc, so the proc must let go of them.
-        let plugins = (std::mem::take(&mut *self.services.lock()), std::mem::take(&mut *self.extensions.lock()));
+        let plugins = (
+            std::mem::take(&mut *self.services.lock()),
+            std::mem::take(&mut *self.extensions.lock()),
+        );
         self.stopped.cancel();
         drop(plugins);
     }
@@ -223,9 +261,27 @@ impl Router for Node {
         &self.traits.credentials
     }
 
-    fn deliver(&self, arrivals: &mut Arrivals, link: &Arc<Link>, label: Label<'_>, payload: Payload) {
-        let (origin, cost) = (Origin::Remote { link: link.clone(), call: label.call }, link::cost(&payload));
-        let mail = Mail { route: 0, body: Body::Wire(payload), origin, cost, span: trace::span(&label, link.peer) };
+    fn deliver(
+        &self,
+        arrivals: &mut Arrivals,
+        link: &Arc<Link>,
+        label: Label<'_>,
+        payload: Payload,
+    ) {
+        let (origin, cost) = (
+            Origin::Remote {
+                link: link.clone(),
+                call: label.call,
+            },
+            link::cost(&payload),
+        );
+        let mail = Mail {
+            route: 0,
+            body: Body::Wire(payload),
+            origin,
+            cost,
+            span: trace::span(&label, link.peer),
+        };
         if arrivals.are_like(label.actor, label.message) {
             return arrivals.add(mail);
         }
@@ -236,7 +292,12 @@ impl Router for Node {
                 let origin = mail.origin;
                 origin.repay(label.actor, cost);
                 let actor = ActorId::new(self.id(), label.actor);
-                origin.fail(&actor, label.message, Failure::undelivered(fault), &self.mailboxes.reports);
+                origin.fail(
+                    &actor,
+                    label.message,
+                    Failure::undelivered(fault),
+                    &self.mailboxes.reports,
+                );
             }
         }
     }
@@ -254,7 +315,9 @@ impl Router for Node {
     async fn condemn(&self, peer: ProcId, mut cause: Cause) {
         let child = self.children.lock().get(&peer).cloned();
         if let (Some(child), Cause::Unreachable(_)) = (child, &cause) {
-            cause = timeout(EXIT_STATUS_WAIT, child.clone().exited()).await.unwrap_or(cause);
+            cause = timeout(EXIT_STATUS_WAIT, child.clone().exited())
+                .await
+                .unwrap_or(cause);
             // The verdict is final, so a child that still runs only holds memory and a device.
             child.dismiss.cancel();
         }
@@ -297,7 +360,11 @@ impl Door for Node {
                 }
                 let (_, connections) = peers.accepted.entry(caller.id).or_insert_with(|| {
                     let (link, (connections, incoming)) = (Link::new(caller.id), mpsc::channel(2));
-                    self.io.spawn(link::drive(link.clone(), self.clone(), Connections::Accept(incoming)));
+                    self.io.spawn(link::drive(
+                        link.clone(),
+                        self.clone(),
+                        Connections::Accept(incoming),
+                    ));
                     (link, connections)
                 });
                 // If there is no room, the connection closes and its proc dials again.

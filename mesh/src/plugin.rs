@@ -91,35 +91,66 @@ mod sealed {
 
 impl ProcExt for Proc {
     fn insert_extension<T: Send + Sync + 'static>(&self, value: Arc<T>) -> Arc<T> {
-        let kept = self.node.extensions.lock().entry(TypeId::of::<T>()).or_insert_with(|| value.clone()).clone();
+        let kept = self
+            .node
+            .extensions
+            .lock()
+            .entry(TypeId::of::<T>())
+            .or_insert_with(|| value.clone())
+            .clone();
         kept.downcast().unwrap_or(value)
     }
 
     fn extension<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
-        self.node.extensions.lock().get(&TypeId::of::<T>())?.clone().downcast().ok()
+        self.node
+            .extensions
+            .lock()
+            .get(&TypeId::of::<T>())?
+            .clone()
+            .downcast()
+            .ok()
     }
 
-    fn serve_streams(&self, service: &str, accept: impl Fn(ProcId, Socket) + Send + Sync + 'static) {
+    fn serve_streams(
+        &self,
+        service: &str,
+        accept: impl Fn(ProcId, Socket) + Send + Sync + 'static,
+    ) {
         let mut services = self.node.services.lock();
         if services.is_empty() {
             let _io = self.node.io.enter();
             match local_address(self.id()).and_then(|address| Listener::bind(&address)) {
                 Ok(listener) => self.node.listen(listener),
-                Err(error) => tracing::warn!(%error, "no Unix socket: procs on this host will count as remote"),
+                Err(error) => {
+                    tracing::warn!(%error, "no Unix socket: procs on this host will count as remote")
+                }
             }
         }
         services.insert(service.to_owned(), Arc::new(accept));
     }
 
-    async fn open_stream(&self, peer: ProcId, service: &str, reach: Reach) -> Result<Socket, Error> {
+    async fn open_stream(
+        &self,
+        peer: ProcId,
+        service: &str,
+        reach: Reach,
+    ) -> Result<Socket, Error> {
         let (socket, address) = match reach {
             Reach::Network => (peer.address().into(), peer.address().to_string()),
-            Reach::SameHost => {
-                (local_address(peer).map_err(Error::io("name a Unix socket"))?, "its Unix socket".to_owned())
-            }
+            Reach::SameHost => (
+                local_address(peer).map_err(Error::io("name a Unix socket"))?,
+                "its Unix socket".to_owned(),
+            ),
         };
         let purpose = Purpose::Service(service.to_owned());
-        self.dial(socket, address, Some(peer.incarnation()), purpose, |caller| caller.stream.into_socket()).await
+        self.dial(
+            socket,
+            address,
+            Some(peer.incarnation()),
+            purpose,
+            |caller| caller.stream.into_socket(),
+        )
+        .await
     }
 
     fn launcher_pid(&self) -> u32 {

@@ -10,7 +10,8 @@ use futures_util::{Stream, StreamExt};
 use tokio::sync::broadcast::error::RecvError;
 
 use crate::{
-    ActorId, BoxError, Cause, Ended, Error, ProcId, RemoteActor, RemoteAddr, SendError, Undelivered, actor,
+    ActorId, BoxError, Cause, Ended, Error, ProcId, RemoteActor, RemoteAddr, SendError,
+    Undelivered, actor,
     limits::HANDSHAKE_TIMEOUT,
     net::{Caller, DialError, Endpoint, Purpose, is_own},
     node::Node,
@@ -81,11 +82,17 @@ pub struct ProcStats {
 
 impl Proc {
     pub(crate) fn owning(node: Arc<Node>) -> Self {
-        Self { _owner: Some(Arc::new(StopOnDrop(node.clone()))), node }
+        Self {
+            _owner: Some(Arc::new(StopOnDrop(node.clone()))),
+            node,
+        }
     }
 
     pub(crate) fn borrowed(&self) -> Self {
-        Self { node: self.node.clone(), _owner: None }
+        Self {
+            node: self.node.clone(),
+            _owner: None,
+        }
     }
 
     /// Fails if the proc can't take on anything new.
@@ -108,7 +115,11 @@ impl Proc {
     }
 
     /// Lets other procs reach a running actor as `name`, until it stops. Names that start with `$` are for plugins.
-    pub fn export<A: RemoteActor>(&self, name: &str, actor: Addr<A>) -> Result<RemoteAddr<A>, Error> {
+    pub fn export<A: RemoteActor>(
+        &self,
+        name: &str,
+        actor: Addr<A>,
+    ) -> Result<RemoteAddr<A>, Error> {
         self.check_running()?;
         actor::export(&self.node, name, &actor)?;
         Ok(self.addr(ActorId::new(self.id(), name)))
@@ -122,7 +133,10 @@ impl Proc {
     ) -> Result<RemoteAddr<A>, Error> {
         self.check_running()?;
         let mut create = Some(create);
-        actor::start_on_thread(&self.node, name, 0, move || create.take().expect("it is never restarted")()).await?;
+        actor::start_on_thread(&self.node, name, 0, move || {
+            create.take().expect("it is never restarted")()
+        })
+        .await?;
         Ok(self.addr(ActorId::new(self.id(), name)))
     }
 
@@ -142,18 +156,36 @@ impl Proc {
         let text = address.to_string();
         let endpoint = Endpoint::parse("the address", &text)?;
         if endpoint.port.is_none() {
-            return Err(crate::SettingError::new("the address", text, "a host and a port, such as node1:4000").into());
+            return Err(crate::SettingError::new(
+                "the address",
+                text,
+                "a host and a port, such as node1:4000",
+            )
+            .into());
         }
-        let resolved = self.node.run(async { tokio::task::spawn_blocking(move || endpoint.resolve()).await? });
+        let resolved = self
+            .node
+            .run(async { tokio::task::spawn_blocking(move || endpoint.resolve()).await? });
         self.check_running()?;
-        let address = resolved.await.map_err(Error::io(format!("resolve {text:?}")))?;
-        if self.id().address().ip().is_loopback() && !address.ip().is_loopback() && !is_own(address.ip()) {
+        let address = resolved
+            .await
+            .map_err(Error::io(format!("resolve {text:?}")))?;
+        if self.id().address().ip().is_loopback()
+            && !address.ip().is_loopback()
+            && !is_own(address.ip())
+        {
             let expected = format!("an address that {text} can reach, since procs dial each other");
-            return Err(
-                crate::SettingError::new("ACTIX_MESH_BIND", self.id().address().ip().to_string(), expected).into()
-            );
+            return Err(crate::SettingError::new(
+                "ACTIX_MESH_BIND",
+                self.id().address().ip().to_string(),
+                expected,
+            )
+            .into());
         }
-        self.dial(address.into(), text, None, Purpose::Identify, |caller| caller.id).await
+        self.dial(address.into(), text, None, Purpose::Identify, |caller| {
+            caller.id
+        })
+        .await
     }
 
     /// One try at a handshake. `keep` takes what is wanted from it, still on the I/O thread.
@@ -172,11 +204,16 @@ impl Proc {
         let dialled = self.node.run(async move {
             let handshake = node.traits.credentials.dial(&socket, incarnation, purpose);
             let ended = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await;
-            ended.unwrap_or_else(|elapsed| Err(DialError::Io(elapsed.into()))).map(keep)
+            ended
+                .unwrap_or_else(|elapsed| Err(DialError::Io(elapsed.into())))
+                .map(keep)
         });
         dialled.await.map_err(|error| match error {
             DialError::Rejected(reason) => Error::Rejected { address, reason },
-            DialError::Io(error) => Error::Io { action: format!("connect to {address}"), error },
+            DialError::Io(error) => Error::Io {
+                action: format!("connect to {address}"),
+                error,
+            },
         })
     }
 
@@ -194,8 +231,9 @@ impl Proc {
     /// Reports of this proc's one-way messages that fail from now on. A reader more than 256 reports behind misses
     /// the oldest; [`stats`](Self::stats) counts them all, and they are logged too.
     pub fn undelivered(&self) -> impl Stream<Item = Undelivered> + Send + Unpin + use<> {
-        let reports =
-            futures_util::stream::unfold(self.node.mailboxes.reports.listeners.subscribe(), |mut reports| async {
+        let reports = futures_util::stream::unfold(
+            self.node.mailboxes.reports.listeners.subscribe(),
+            |mut reports| async {
                 loop {
                     match reports.recv().await {
                         Ok(report) => return Some((report, reports)),
@@ -203,7 +241,8 @@ impl Proc {
                         Err(RecvError::Closed) => return None,
                     }
                 }
-            });
+            },
+        );
         reports.boxed()
     }
 

@@ -15,14 +15,20 @@ impl SettingError {
     /// `expected` ends the sentence "it must be ...", and lists the good values.
     #[doc(hidden)]
     pub fn new(name: &str, value: impl Into<String>, expected: impl Into<String>) -> Self {
-        Self { name: name.to_owned(), value: value.into(), expected: expected.into() }
+        Self {
+            name: name.to_owned(),
+            value: value.into(),
+            expected: expected.into(),
+        }
     }
 }
 
 /// Strips the spaces, and the quotes that env files leave in. Empty means unset.
 pub(crate) fn tidy(value: &str) -> Option<&str> {
     let value = value.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
-    let unquoted = ['"', '\''].iter().find_map(|&quote| value.strip_prefix(quote)?.strip_suffix(quote));
+    let unquoted = ['"', '\'']
+        .iter()
+        .find_map(|&quote| value.strip_prefix(quote)?.strip_suffix(quote));
     Some(unquoted.unwrap_or(value).trim()).filter(|value| !value.is_empty())
 }
 
@@ -37,13 +43,21 @@ pub fn setting<T>(
     expected: &str,
     parse: impl FnOnce(&str) -> Option<T>,
 ) -> Result<Option<T>, SettingError> {
-    text(name).map(|value| parse(&value).ok_or_else(|| SettingError::new(name, value, expected))).transpose()
+    text(name)
+        .map(|value| parse(&value).ok_or_else(|| SettingError::new(name, value, expected)))
+        .transpose()
 }
 
 fn number_and_unit(text: &str) -> Option<(f64, String)> {
-    let text: String = text.chars().filter(|c| !c.is_whitespace() && *c != '_').collect();
+    let text: String = text
+        .chars()
+        .filter(|c| !c.is_whitespace() && *c != '_')
+        .collect();
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    Some((number.parse().ok().filter(|number| *number >= 0.0)?, unit.to_lowercase()))
+    Some((
+        number.parse().ok().filter(|number| *number >= 0.0)?,
+        unit.to_lowercase(),
+    ))
 }
 
 /// Parses `4096`, `64k`, `1.5 MiB` or `2GB`. `kB`, `MB` and `GB` count in thousands, the others in 1024s.
@@ -61,7 +75,9 @@ pub fn parse_size(text: &str) -> Option<usize> {
         "tb" => 1_000_000_000_000,
         _ => return None,
     };
-    Some(number * scale as f64).filter(|bytes| *bytes < isize::MAX as f64).map(|bytes| bytes as usize)
+    Some(number * scale as f64)
+        .filter(|bytes| *bytes < isize::MAX as f64)
+        .map(|bytes| bytes as usize)
 }
 
 /// Parses `30`, `1.5s`, `500 ms` or `2min`.

@@ -45,7 +45,10 @@ impl Conversation {
     /// Notes that so many bytes have come.
     pub fn heard(&mut self, bytes: usize) {
         let now = Instant::now();
-        self.is_close = bytes < 4096 && self.expected_by.is_some_and(|expected_by| now < expected_by + Self::GAP);
+        self.is_close = bytes < 4096
+            && self
+                .expected_by
+                .is_some_and(|expected_by| now < expected_by + Self::GAP);
         self.expected_by = Some(now + Self::GAP);
     }
 

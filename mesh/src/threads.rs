@@ -14,7 +14,8 @@ impl Threads {
     pub fn start(builder: &mut Builder) -> io::Result<Self> {
         // Tokio panics if it can't start a worker.
         let built = std::panic::catch_unwind(AssertUnwindSafe(|| builder.enable_all().build()));
-        let runtime = built.map_err(|_| io::Error::other("the system refused another thread"))??;
+        let runtime =
+            built.map_err(|_| io::Error::other("the system refused another thread"))??;
         Ok(Self(Some(runtime), Birthplace::here()))
     }
 

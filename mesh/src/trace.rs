@@ -15,7 +15,12 @@ pub(crate) fn context() -> String {
 
 /// The span to handle a message in, if its sender was in one.
 pub(crate) fn span(label: &Label<'_>, from: ProcId) -> Option<Box<Span>> {
-    let Label { actor, message, trace, .. } = *label;
+    let Label {
+        actor,
+        message,
+        trace,
+        ..
+    } = *label;
     (!trace.is_empty())
         .then(|| Box::new(tracing::info_span!(parent: None, "handle", actor, msg = message, %from, caller = trace)))
 }

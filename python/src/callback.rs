@@ -6,7 +6,8 @@
 
 use pyo3::{ffi, prelude::*, types::PyTuple};
 
-type Call = unsafe extern "C-unwind" fn(*mut ffi::PyObject, *mut ffi::PyObject) -> *mut ffi::PyObject;
+type Call =
+    unsafe extern "C-unwind" fn(*mut ffi::PyObject, *mut ffi::PyObject) -> *mut ffi::PyObject;
 type Release = unsafe extern "C-unwind" fn(*mut ffi::PyObject);
 
 struct HoldThread;
@@ -31,7 +32,8 @@ pub(crate) fn call<'py>(
     // SAFETY: the type differs from the function's only in allowing an unwind. Both objects are live, the GIL is held,
     // and the result is a new reference, or null with an exception set.
     unsafe {
-        let result = std::mem::transmute::<*const (), Call>(address)(function.as_ptr(), args.as_ptr());
+        let result =
+            std::mem::transmute::<*const (), Call>(address)(function.as_ptr(), args.as_ptr());
         std::mem::forget(if_unwound);
         Bound::from_owned_ptr_or_err(function.py(), result)
     }

@@ -29,7 +29,9 @@ pub(crate) fn exception_with<'py>(
     class: &str,
     args: impl IntoPyObject<'py, Output = Bound<'py, PyTuple>, Error = PyErr>,
 ) -> PyErr {
-    let built = py.import("actix_mesh.errors").and_then(|errors| call(&errors.getattr(class)?, args));
+    let built = py
+        .import("actix_mesh.errors")
+        .and_then(|errors| call(&errors.getattr(class)?, args));
     built.map_or_else(|failure| failure, PyErr::from_value)
 }
 
@@ -68,9 +70,15 @@ impl Raise for Error {
         match self {
             Self::Send(error) => error.raise(py),
             Self::NotRunning(Cause::Forked) => forked(py),
-            Self::Setting(_) | Self::Shape(_) | Self::Name { .. } => PyValueError::new_err(self.to_string()),
-            Self::Plugin(error) if error.is::<actix_mesh::SettingError>() => PyValueError::new_err(self.to_string()),
-            Self::Spawn { .. } | Self::Actor { .. } | Self::Join(_) => exception(py, "SpawnError", self),
+            Self::Setting(_) | Self::Shape(_) | Self::Name { .. } => {
+                PyValueError::new_err(self.to_string())
+            }
+            Self::Plugin(error) if error.is::<actix_mesh::SettingError>() => {
+                PyValueError::new_err(self.to_string())
+            }
+            Self::Spawn { .. } | Self::Actor { .. } | Self::Join(_) => {
+                exception(py, "SpawnError", self)
+            }
             _ => exception(py, "MeshError", self),
         }
     }

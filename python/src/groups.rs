@@ -40,8 +40,14 @@ impl Candidate {
     #[new]
     fn new(py: Python<'_>, bind: &str, secret: &str, launched: bool) -> PyResult<Self> {
         start_logging()?;
-        let builder = Proc::builder().plugin(Rdma::default()).bind(bind).secret(secret).launched(launched);
-        py.detach(|| block_on(builder.start())).map(Self).or_raise(py)
+        let builder = Proc::builder()
+            .plugin(Rdma::default())
+            .bind(bind)
+            .secret(secret)
+            .launched(launched);
+        py.detach(|| block_on(builder.start()))
+            .map(Self)
+            .or_raise(py)
     }
 
     fn id(&self) -> String {
@@ -49,11 +55,17 @@ impl Candidate {
     }
 
     fn join(&self, py: Python<'_>, ids: Vec<String>, name: &str, timeout: f64) -> PyResult<Future> {
-        let procs: Result<Vec<_>, actix_mesh::ParseProcIdError> = ids.iter().map(|id| id.parse()).collect();
+        let procs: Result<Vec<_>, actix_mesh::ParseProcIdError> =
+            ids.iter().map(|id| id.parse()).collect();
         let procs = procs.map_err(|error| PyValueError::new_err(error.to_string()))?;
-        let (proc, join) = (self.0.clone(), actix_collectives::Group::join(&self.0, &procs, name));
+        let (proc, join) = (
+            self.0.clone(),
+            actix_collectives::Group::join(&self.0, &procs, name),
+        );
         let join = join.timeout(seconds(Some(timeout))?.unwrap_or_default());
-        Ok(Future::spawn(py, join.into_future(), |_, group| Ok(Group { group, proc })))
+        Ok(Future::spawn(py, join.into_future(), |_, group| {
+            Ok(Group { group, proc })
+        }))
     }
 }
 
@@ -67,7 +79,9 @@ impl Parts<'_> {
         for tensor in &self.0 {
             let (py, local) = (tensor.py(), Local::of(tensor)?);
             if !local.layout.is_contiguous() {
-                return Err(PyValueError::new_err("a group takes only contiguous memory"));
+                return Err(PyValueError::new_err(
+                    "a group takes only contiguous memory",
+                ));
             }
             let whole = Array::new(local.span, dtype(&local.layout.dtype)).or_raise(py)?;
             let Some(counts) = &self.1 else {
@@ -77,7 +91,11 @@ impl Parts<'_> {
             let (scale, mut start) = (local.layout.item_size / whole.dtype().size(), 0usize);
             for count in counts {
                 let end = start.saturating_add(count.saturating_mul(scale));
-                arrays.push(whole.slice(std::mem::replace(&mut start, end)..end).or_raise(py)?);
+                arrays.push(
+                    whole
+                        .slice(std::mem::replace(&mut start, end)..end)
+                        .or_raise(py)?,
+                );
             }
         }
         Ok(arrays)
@@ -114,7 +132,9 @@ fn reduction(name: &str) -> PyResult<Reduction> {
         "BXOR" => Reduction::BitXor,
         _ => {
             let good = "SUM, PRODUCT, MIN, MAX, AVG, BAND, BOR and BXOR";
-            return Err(PyValueError::new_err(format!("ReduceOp.{name} is not supported; there are {good}")));
+            return Err(PyValueError::new_err(format!(
+                "ReduceOp.{name} is not supported; there are {good}"
+            )));
         }
     })
 }
@@ -128,12 +148,21 @@ struct Group {
 #[pymethods]
 impl Group {
     /// If it raises, nothing has begun. `op` and `root` count only for the kinds that have one.
-    fn collective(&self, kind: &str, inputs: Parts<'_>, outputs: Parts<'_>, op: &str, root: usize) -> PyResult<Work> {
+    fn collective(
+        &self,
+        kind: &str,
+        inputs: Parts<'_>,
+        outputs: Parts<'_>,
+        op: &str,
+        root: usize,
+    ) -> PyResult<Work> {
         let first = inputs.0.first().or(outputs.0.first());
         let (inputs, outputs) = (inputs.arrays()?, outputs.arrays()?);
         // Bool, float8 and others all move as bytes, so only torch's name for them tells them apart.
         let labelled = match (first, inputs.first().or(outputs.first()).map(Array::dtype)) {
-            (Some(tensor), Some(Dtype::U8)) => Some(self.group.with_label(&tensor.getattr("dtype")?.to_string())),
+            (Some(tensor), Some(Dtype::U8)) => {
+                Some(self.group.with_label(&tensor.getattr("dtype")?.to_string()))
+            }
             _ => None,
         };
         let group = labelled.as_ref().unwrap_or(&self.group);
@@ -141,15 +170,26 @@ impl Group {
             ("all_reduce", [], [data]) => group.all_reduce(data, reduction(op)?),
             ("barrier", [], []) => group.barrier(),
             ("broadcast", [], [data]) | ("broadcast", [data], []) => group.broadcast(data, root),
-            ("reduce", [], [data]) | ("reduce", [data], []) => group.reduce(data, reduction(op)?, root),
+            ("reduce", [], [data]) | ("reduce", [data], []) => {
+                group.reduce(data, reduction(op)?, root)
+            }
             ("all_gather", [input], outputs) => group.all_gather(input, outputs),
-            ("reduce_scatter", inputs, [output]) => group.reduce_scatter(inputs, output, reduction(op)?),
+            ("reduce_scatter", inputs, [output]) => {
+                group.reduce_scatter(inputs, output, reduction(op)?)
+            }
             ("gather", [input], outputs) => group.gather(input, outputs, root),
             ("scatter", inputs, [output]) => group.scatter(inputs, output, root),
             ("all_to_all", inputs, outputs) => group.all_to_all(inputs, outputs),
-            _ => return Err(PyValueError::new_err(format!("{kind} takes one tensor from each process"))),
+            _ => {
+                return Err(PyValueError::new_err(format!(
+                    "{kind} takes one tensor from each process"
+                )));
+            }
         };
-        Ok(Work::new(Op::Plain(work), inputs.iter().chain(&outputs).map(Region::from).collect()))
+        Ok(Work::new(
+            Op::Plain(work),
+            inputs.iter().chain(&outputs).map(Region::from).collect(),
+        ))
     }
 
     fn refuse(&self, reason: &str) {
@@ -158,18 +198,31 @@ impl Group {
 
     fn send(&self, to: usize, tag: u64, tensor: &Bound<'_, PyAny>) -> PyResult<Work> {
         let data = Local::of(tensor)?.gathered(tensor.py())?;
-        Ok(Work::new(Op::Plain(self.group.send(to, tag, &data)), vec![data]))
+        Ok(Work::new(
+            Op::Plain(self.group.send(to, tag, &data)),
+            vec![data],
+        ))
     }
 
     fn recv(&self, source: Option<usize>, tag: u64, tensor: &Bound<'_, PyAny>) -> PyResult<Work> {
         let into = Local::writable(tensor)?.span;
-        Ok(Work::new(Op::Receive(self.group.recv(source.map_or(Source::Any, Source::Rank), tag, &into)), vec![into]))
+        Ok(Work::new(
+            Op::Receive(
+                self.group
+                    .recv(source.map_or(Source::Any, Source::Rank), tag, &into),
+            ),
+            vec![into],
+        ))
     }
 
     /// The bytes that this rank has read one-sidedly, by transport.
     fn bytes_read(&self, py: Python<'_>) -> PyResult<Vec<(&'static str, u64)>> {
         let rdma = Rdma::of(&self.proc).or_raise(py)?;
-        Ok(rdma.transports().into_iter().map(|used| (used.name(), rdma.stats().transport(used).bytes)).collect())
+        Ok(rdma
+            .transports()
+            .into_iter()
+            .map(|used| (used.name(), rdma.stats().transport(used).bytes))
+            .collect())
     }
 
     /// Leaves the group. The future ends once what was sent is delivered, and the proc has stopped.
@@ -195,7 +248,9 @@ impl Op {
     fn wait_for(&self, patience: Duration) -> Option<Outcome> {
         match self {
             Self::Plain(work) => Some(work.wait_for(patience)?.map(|()| None)),
-            Self::Receive(work) => Some(work.wait_for(patience)?.map(|received| Some(received.rank))),
+            Self::Receive(work) => {
+                Some(work.wait_for(patience)?.map(|received| Some(received.rank)))
+            }
         }
     }
 }
@@ -210,7 +265,10 @@ struct Work {
 
 impl Work {
     fn new(op: Op, memory: Vec<Region>) -> Self {
-        Self { op: Some(op), memory: Mutex::new(memory) }
+        Self {
+            op: Some(op),
+            memory: Mutex::new(memory),
+        }
     }
 
     fn op(&self) -> &Op {
@@ -227,7 +285,11 @@ impl Work {
     /// Waits for the end, and gives the sender if the op is a receive. After `timeout`, it aborts the op.
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Option<usize>> {
-        let (began, limit, mut gave_up) = (Instant::now(), seconds(timeout)?.unwrap_or(Duration::MAX), false);
+        let (began, limit, mut gave_up) = (
+            Instant::now(),
+            seconds(timeout)?.unwrap_or(Duration::MAX),
+            false,
+        );
         let outcome = loop {
             let left = limit.saturating_sub(began.elapsed());
             if left.is_zero() {
@@ -237,7 +299,13 @@ impl Work {
                     Op::Receive(work) => work.cancel(),
                 }
             }
-            match py.detach(|| self.op().wait_for(if gave_up { SIGNAL_CHECK } else { left.min(SIGNAL_CHECK) })) {
+            match py.detach(|| {
+                self.op().wait_for(if gave_up {
+                    SIGNAL_CHECK
+                } else {
+                    left.min(SIGNAL_CHECK)
+                })
+            }) {
                 Some(outcome) => break outcome,
                 None => py.check_signals()?,
             }

@@ -13,12 +13,15 @@ use crate::callback::call;
 const PLAIN_OBJECTS: usize = 64;
 
 fn is_plain(value: &Bound<'_, PyAny>, budget: &mut usize) -> bool {
-    let Some(left) = budget.checked_sub(1) else { return false };
+    let Some(left) = budget.checked_sub(1) else {
+        return false;
+    };
     *budget = left;
     if let Ok(tuple) = value.cast_exact::<PyTuple>() {
         tuple.iter().all(|item| is_plain(&item, budget))
     } else if let Ok(dict) = value.cast_exact::<PyDict>() {
-        dict.iter().all(|(key, item)| is_plain(&key, budget) && is_plain(&item, budget))
+        dict.iter()
+            .all(|(key, item)| is_plain(&key, budget) && is_plain(&item, budget))
     } else if let Ok(list) = value.cast_exact::<PyList>() {
         list.iter().all(|item| is_plain(&item, budget))
     } else {
@@ -38,7 +41,9 @@ pub(crate) fn dumps(value: &Bound<'_, PyAny>) -> PyResult<Bytes> {
         true => PLAIN.import(value.py(), "_pickle", "dumps")?,
         false => GENERAL.import(value.py(), "actix_mesh._pickling", "dumps")?,
     };
-    Ok(Bytes::copy_from_slice(call(dumps, (value,))?.cast::<PyBytes>()?.as_bytes()))
+    Ok(Bytes::copy_from_slice(
+        call(dumps, (value,))?.cast::<PyBytes>()?.as_bytes(),
+    ))
 }
 
 /// Python's own `loads`.

@@ -30,7 +30,10 @@ impl<T> PerProcess<T> {
     }
 
     pub fn get(&self) -> Option<&'static T> {
-        self.0.lock().filter(|(birthplace, _)| !birthplace.is_forked()).map(|(_, value)| value)
+        self.0
+            .lock()
+            .filter(|(birthplace, _)| !birthplace.is_forked())
+            .map(|(_, value)| value)
     }
 
     pub fn set(&self, value: T) -> &'static T {
@@ -40,7 +43,11 @@ impl<T> PerProcess<T> {
     }
 
     fn take(&self) -> Option<&'static T> {
-        self.0.lock().take().filter(|(birthplace, _)| !birthplace.is_forked()).map(|(_, value)| value)
+        self.0
+            .lock()
+            .take()
+            .filter(|(birthplace, _)| !birthplace.is_forked())
+            .map(|(_, value)| value)
     }
 
     /// The GIL is what keeps two threads from both running `create`.
@@ -67,15 +74,29 @@ impl Plugin for Adopt {
 fn builder(py: Python<'_>) -> PyResult<ProcBuilder> {
     start_logging()?;
     let interpreter: std::ffi::OsString = py.import("sys")?.getattr("executable")?.extract()?;
-    let builder = Proc::builder().command(interpreter, ["-u", "-c", BOOTSTRAP]).actor::<actix_tensor_store::Volume>();
-    Ok(builder.plugin(actix_rdma::Rdma::default()).plugin(actor::Hosting).plugin(Adopt))
+    let builder = Proc::builder()
+        .command(interpreter, ["-u", "-c", BOOTSTRAP])
+        .actor::<actix_tensor_store::Volume>();
+    Ok(builder
+        .plugin(actix_rdma::Rdma::default())
+        .plugin(actor::Hosting)
+        .plugin(Adopt))
 }
 
 /// Logs go straight to stderr, since Python's `logging` would need the GIL.
 pub(crate) fn start_logging() -> PyResult<()> {
-    let level = setting("ACTIX_MESH_LOG", "off, error, warn, info, debug or trace", |text| text.parse().ok());
-    let level = level.map_err(|error| PyValueError::new_err(error.to_string()))?.unwrap_or(LevelFilter::WARN);
-    let _already_set = tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).try_init();
+    let level = setting(
+        "ACTIX_MESH_LOG",
+        "off, error, warn, info, debug or trace",
+        |text| text.parse().ok(),
+    );
+    let level = level
+        .map_err(|error| PyValueError::new_err(error.to_string()))?
+        .unwrap_or(LevelFilter::WARN);
+    let _already_set = tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_writer(std::io::stderr)
+        .try_init();
     Ok(())
 }
 
@@ -85,7 +106,11 @@ pub(crate) fn proc(py: Python<'_>) -> PyResult<&'static Proc> {
         return Ok(proc);
     }
     if is_joining() {
-        return Err(exception(py, "MeshError", "this process is still joining its launcher's mesh; wait for join()"));
+        return Err(exception(
+            py,
+            "MeshError",
+            "this process is still joining its launcher's mesh; wait for join()",
+        ));
     }
     // The GIL is kept for this moment, so that no other thread starts a second proc.
     let proc = block_on(builder(py)?.start()).or_raise(py)?;
@@ -103,7 +128,8 @@ fn is_joining() -> bool {
 
 fn keep_until_exit(py: Python<'_>, proc: Proc) -> PyResult<&'static Proc> {
     let proc = PROC.set(proc);
-    py.import("actix_mesh._exit")?.call_method0("stop_at_exit")?;
+    py.import("actix_mesh._exit")?
+        .call_method0("stop_at_exit")?;
     Ok(proc)
 }
 
@@ -111,7 +137,12 @@ fn keep_until_exit(py: Python<'_>, proc: Proc) -> PyResult<&'static Proc> {
 pub(crate) fn background(py: Python<'_>) -> &'static Runtime {
     BACKGROUND.get_or_init(py, || {
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        runtime.worker_threads(1).thread_name("mesh-python").enable_all().build().expect("can't start a thread")
+        runtime
+            .worker_threads(1)
+            .thread_name("mesh-python")
+            .enable_all()
+            .build()
+            .expect("can't start a thread")
     })
 }
 
@@ -131,20 +162,29 @@ impl Drop for JoinAttempt {
 #[pyfunction]
 fn join(py: Python<'_>) -> PyResult<Future> {
     if PROC.get().is_some() || is_joining() {
-        let reason = "this process has a proc already; call join() once, before any other use of actix_mesh";
+        let reason =
+            "this process has a proc already; call join() once, before any other use of actix_mesh";
         return Err(exception(py, "SpawnError", reason));
     }
     let builder = builder(py)?;
-    py.import("actix_mesh._exit")?.call_method0("stop_at_exit")?;
+    py.import("actix_mesh._exit")?
+        .call_method0("stop_at_exit")?;
     let attempt = JoinAttempt(JOINING.set(AtomicBool::new(true)));
     let joined = async move {
-        let joined = builder.join().await.map(|(proc, world)| (PROC.set(proc), world).1);
+        let joined = builder
+            .join()
+            .await
+            .map(|(proc, world)| (PROC.set(proc), world).1);
         attempt.0.store(joined.is_err(), SeqCst);
         drop(attempt);
         joined
     };
     Ok(Future::spawn(py, joined, |_, world| {
-        let dimensions: Vec<_> = world.shape().dimensions().map(|(name, size)| (name.to_owned(), size)).collect();
+        let dimensions: Vec<_> = world
+            .shape()
+            .dimensions()
+            .map(|(name, size)| (name.to_owned(), size))
+            .collect();
         Ok((dimensions, crate::procs::printed(&world), world.own_rank()))
     }))
 }
@@ -174,8 +214,12 @@ fn proc_stats(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
 }
 
 /// A struct of counters as a dict.
-pub(crate) fn counters<'py>(py: Python<'py>, stats: &impl serde::Serialize) -> PyResult<Bound<'py, PyAny>> {
-    py.import("json")?.call_method1("loads", (json(py, stats)?,))
+pub(crate) fn counters<'py>(
+    py: Python<'py>,
+    stats: &impl serde::Serialize,
+) -> PyResult<Bound<'py, PyAny>> {
+    py.import("json")?
+        .call_method1("loads", (json(py, stats)?,))
 }
 
 pub(crate) fn json(py: Python<'_>, value: &impl serde::Serialize) -> PyResult<String> {

@@ -22,7 +22,11 @@ pub(crate) struct Procs {
 impl Procs {
     /// The procs along one dimension, `ranks`. A Python `ProcMesh` keeps its `Procs` in `_procs`.
     pub fn mesh(&self, py: Python<'_>) -> PyResult<&ProcMesh> {
-        if self.birthplace.is_forked() { Err(forked(py)) } else { Ok(&self.mesh) }
+        if self.birthplace.is_forked() {
+            Err(forked(py))
+        } else {
+            Ok(&self.mesh)
+        }
     }
 }
 
@@ -30,10 +34,17 @@ impl Procs {
 impl Procs {
     #[new]
     fn new(py: Python<'_>, ids: Vec<String>) -> PyResult<Self> {
-        let ids = ids.iter().map(|id| parse_id(id)).collect::<PyResult<Vec<_>>>()?;
-        let laid_out = Shape::new([("ranks", ids.len())]).and_then(|shape| ValueMesh::new(shape, ids));
+        let ids = ids
+            .iter()
+            .map(|id| parse_id(id))
+            .collect::<PyResult<Vec<_>>>()?;
+        let laid_out =
+            Shape::new([("ranks", ids.len())]).and_then(|shape| ValueMesh::new(shape, ids));
         let mesh = ProcMesh::new(proc(py)?, laid_out.map_err(Error::from).or_raise(py)?);
-        Ok(Self { mesh, birthplace: Birthplace::here() })
+        Ok(Self {
+            mesh,
+            birthplace: Birthplace::here(),
+        })
     }
 
     fn ids(&self, py: Python<'_>) -> PyResult<Vec<String>> {
@@ -42,12 +53,17 @@ impl Procs {
 
     fn stop(&self, py: Python<'_>) -> PyResult<Future> {
         let mesh = self.mesh(py)?.clone();
-        Ok(Future::spawn(py, async move { Ok::<_, Error>(mesh.stop().await) }, |py, _| Ok(py.None())))
+        Ok(Future::spawn(
+            py,
+            async move { Ok::<_, Error>(mesh.stop().await) },
+            |py, _| Ok(py.None()),
+        ))
     }
 }
 
 pub(crate) fn parse_id(id: &str) -> PyResult<ProcId> {
-    id.parse().map_err(|error: actix_mesh::ParseProcIdError| PyValueError::new_err(error.to_string()))
+    id.parse()
+        .map_err(|error: actix_mesh::ParseProcIdError| PyValueError::new_err(error.to_string()))
 }
 
 pub(crate) fn printed(mesh: &ProcMesh) -> Vec<String> {
@@ -55,16 +71,31 @@ pub(crate) fn printed(mesh: &ProcMesh) -> Vec<String> {
 }
 
 #[pyfunction]
-fn spawn_procs(py: Python<'_>, dimensions: Vec<(String, usize)>, env: HashMap<OsString, OsString>) -> PyResult<Future> {
-    let spawn = env.into_iter().fold(proc(py)?.spawn(dimensions), |spawn, (name, value)| spawn.env(name, value));
-    Ok(Future::spawn(py, IntoFuture::into_future(spawn), |_, mesh| Ok(printed(&mesh))))
+fn spawn_procs(
+    py: Python<'_>,
+    dimensions: Vec<(String, usize)>,
+    env: HashMap<OsString, OsString>,
+) -> PyResult<Future> {
+    let spawn = env
+        .into_iter()
+        .fold(proc(py)?.spawn(dimensions), |spawn, (name, value)| {
+            spawn.env(name, value)
+        });
+    Ok(Future::spawn(
+        py,
+        IntoFuture::into_future(spawn),
+        |_, mesh| Ok(printed(&mesh)),
+    ))
 }
 
 /// Ends as soon as one of the procs has.
 #[pyfunction]
 fn any_ended(py: Python<'_>, ids: Vec<String>) -> PyResult<Future> {
     let proc = proc(py)?;
-    let ends: FuturesUnordered<_> = ids.iter().map(|id| Ok(proc.ended(parse_id(id)?))).collect::<PyResult<_>>()?;
+    let ends: FuturesUnordered<_> = ids
+        .iter()
+        .map(|id| Ok(proc.ended(parse_id(id)?)))
+        .collect::<PyResult<_>>()?;
     Ok(Future::after(StreamExt::into_future(ends).map(drop)))
 }
 

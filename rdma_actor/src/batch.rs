@@ -73,10 +73,15 @@ impl Batch {
 
     fn add(&mut self, remote: &Handle, local: Region, write: bool) -> Result<usize, Error> {
         if self.len() == MAX_OPS {
-            return Err(ErrorKind::Exhausted(format!("a batch can have {MAX_OPS} ops; split it")).into());
+            return Err(
+                ErrorKind::Exhausted(format!("a batch can have {MAX_OPS} ops; split it")).into(),
+            );
         }
         let op = plan(remote, local, write)?;
-        let number = *self.group_of.entry(remote.owner).or_insert(self.groups.len());
+        let number = *self
+            .group_of
+            .entry(remote.owner)
+            .or_insert(self.groups.len());
         if number == self.groups.len() {
             self.groups.push(Group {
                 owner: remote.owner,
@@ -90,7 +95,10 @@ impl Batch {
         let group = &mut self.groups[number];
         let index = group.ops.len();
         if !remote.writable {
-            let first = *self.first_reads.entry((number, remote.key)).or_insert(index);
+            let first = *self
+                .first_reads
+                .entry((number, remote.key))
+                .or_insert(index);
             if first != index {
                 Arc::make_mut(&mut group.twins).push((index, first));
             }
@@ -120,9 +128,17 @@ impl Batch {
     /// # Ok(()) }
     /// ```
     pub fn version(&mut self, index: usize, version: Option<u64>) -> Result<(), Error> {
-        let missing = || ErrorKind::Invalid(format!("there is no op {index} in a batch of {}", self.places.len()));
+        let missing = || {
+            ErrorKind::Invalid(format!(
+                "there is no op {index} in a batch of {}",
+                self.places.len()
+            ))
+        };
         let (group, index) = *self.places.get(index).ok_or_else(missing)?;
-        demand(&mut Arc::make_mut(&mut self.groups[group as usize].ops)[index as usize], version)
+        demand(
+            &mut Arc::make_mut(&mut self.groups[group as usize].ops)[index as usize],
+            version,
+        )
     }
 
     /// The number of ops.
@@ -157,19 +173,32 @@ pub struct Report {
 impl Report {
     /// Each op's outcome, in the order that they were added.
     pub fn outcomes(&self) -> impl ExactSizeIterator<Item = Result<Completion, &Error>> {
-        self.places.iter().map(|&(group, index)| self.groups[group as usize][index as usize].as_ref().copied())
+        self.places.iter().map(|&(group, index)| {
+            self.groups[group as usize][index as usize]
+                .as_ref()
+                .copied()
+        })
     }
 
     /// The transports that carried its ops, each once.
     pub fn transports(&self) -> Vec<Transport> {
-        let used = |transport: &Transport| self.outcomes().flatten().any(|done| done.transport() == *transport);
+        let used = |transport: &Transport| {
+            self.outcomes()
+                .flatten()
+                .any(|done| done.transport() == *transport)
+        };
         Transport::ALL.iter().copied().filter(used).collect()
     }
 }
 
 impl fmt::Debug for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Report({} of {} ops succeeded)", self.outcomes().flatten().count(), self.places.len())
+        write!(
+            f,
+            "Report({} of {} ops succeeded)",
+            self.outcomes().flatten().count(),
+            self.places.len()
+        )
     }
 }
 
@@ -201,7 +230,10 @@ pub struct BatchRun<'a> {
 impl BatchRun<'_> {
     /// Sets the deadline, counted from the start.
     pub fn timeout(self, limit: Duration) -> Self {
-        Self { limit: Some(limit), ..self }
+        Self {
+            limit: Some(limit),
+            ..self
+        }
     }
 
     /// Starts it now. It runs whether or not the future is polled.
@@ -209,9 +241,15 @@ impl BatchRun<'_> {
         let Batch { groups, places, .. } = self.batch;
         let running = match self.engine.check_not_forked() {
             Ok(()) => Ok(self.engine.run(groups.clone(), self.limit)),
-            Err(error) => Err(groups.iter().map(|group| vec![Err(error.clone()); group.ops.len()]).collect()),
+            Err(error) => Err(groups
+                .iter()
+                .map(|group| vec![Err(error.clone()); group.ops.len()])
+                .collect()),
         };
-        BatchInFlight { running, places: places.clone() }
+        BatchInFlight {
+            running,
+            places: places.clone(),
+        }
     }
 }
 
@@ -250,7 +288,10 @@ impl Future for BatchInFlight {
             Ok(running) => ready!(Pin::new(running).poll(cx)),
             Err(refused) => refused.clone(),
         };
-        let report = Report { places: self.places.clone(), groups };
+        let report = Report {
+            places: self.places.clone(),
+            groups,
+        };
         let error = report.outcomes().find_map(Result::err).cloned();
         Poll::Ready(match error {
             Some(error) => Err(BatchFailed { error, report }),

@@ -9,7 +9,8 @@ use std::{
 };
 
 use crate::{
-    Batch, BatchRun, Buffer, Error, ErrorKind, Exposure, Failed, Handle, Memory, Region, Stats, Transfer, Transport,
+    Batch, BatchRun, Buffer, Error, ErrorKind, Exposure, Failed, Handle, Memory, Region, Stats,
+    Transfer, Transport,
     engine::{Engine, Running},
     memory::{Atomic, cuda::CudaError, region_of},
     transfer::plan,
@@ -48,11 +49,18 @@ impl RdmaClient {
     }
 
     /// Lets holders of the handle read and write the memory at any time. It has no versions.
-    pub async fn expose_writable(&self, memory: impl Into<Region>) -> Result<Exposure<Region>, Failed<Region>> {
+    pub async fn expose_writable(
+        &self,
+        memory: impl Into<Region>,
+    ) -> Result<Exposure<Region>, Failed<Region>> {
         self.expose_when_ready(memory.into(), true).await
     }
 
-    async fn expose_when_ready<M: Memory>(&self, memory: M, writable: bool) -> Result<Exposure<M>, Failed<M>> {
+    async fn expose_when_ready<M: Memory>(
+        &self,
+        memory: M,
+        writable: bool,
+    ) -> Result<Exposure<M>, Failed<M>> {
         match self.0.wait_for_stream(region_of(&memory)).await {
             Ok(()) => Exposure::new(&self.0, memory, writable),
             Err(error) => Err(Failed { error, memory }),
@@ -65,12 +73,22 @@ impl RdmaClient {
         if handle.owner != self.0.context.proc.id() {
             return Err(Error::with(ErrorKind::NotOwner, handle.owner, None));
         }
-        let Ok(entry) = self.0.context.table.find(handle.slot, handle.key) else { return Ok(()) };
+        let Ok(entry) = self.0.context.table.find(handle.slot, handle.key) else {
+            return Ok(());
+        };
         self.0.revoke(&entry, None).await
     }
 
     fn transfer<'a, M>(&'a self, remote: &'a Handle, memory: M, write: bool) -> Transfer<'a, M> {
-        Transfer { engine: &self.0, remote, memory, write, part: None, demand: None, limit: None }
+        Transfer {
+            engine: &self.0,
+            remote,
+            memory,
+            write,
+            part: None,
+            demand: None,
+            limit: None,
+        }
     }
 
     /// Reads all of `remote` into the start of `local`, which must be at least as long.
@@ -86,7 +104,11 @@ impl RdmaClient {
 
     /// Runs a batch.
     pub fn run<'a>(&'a self, batch: &'a Batch) -> BatchRun<'a> {
-        BatchRun { engine: &self.0, batch, limit: None }
+        BatchRun {
+            engine: &self.0,
+            batch,
+            limit: None,
+        }
     }
 
     /// Adds to the 64-bit word at the start of `word`, wrapping, and gives what it held.
@@ -102,7 +124,13 @@ impl RdmaClient {
     /// The transport that reaches this memory from here. It is found by reading one byte.
     pub async fn transport_to(&self, remote: &Handle) -> Result<Transport, Error> {
         self.0.check_not_forked()?;
-        self.0.route(plan(&remote.slice(..remote.len.min(1))?, vec![0].into(), false)?).await
+        self.0
+            .route(plan(
+                &remote.slice(..remote.len.min(1))?,
+                vec![0].into(),
+                false,
+            )?)
+            .await
     }
 
     /// The transports that are allowed and present in this proc, in order of preference.
@@ -138,12 +166,21 @@ pub struct AtomicOp {
 
 impl AtomicOp {
     fn new(engine: &Arc<Engine>, word: &Handle, op: Atomic) -> Self {
-        Self { engine: engine.clone(), word: word.clone(), op, limit: None, running: None }
+        Self {
+            engine: engine.clone(),
+            word: word.clone(),
+            op,
+            limit: None,
+            running: None,
+        }
     }
 
     /// Sets the deadline.
     pub fn timeout(self, limit: Duration) -> Self {
-        Self { limit: Some(limit), ..self }
+        Self {
+            limit: Some(limit),
+            ..self
+        }
     }
 }
 
@@ -151,12 +188,20 @@ impl Future for AtomicOp {
     type Output = Result<u64, Error>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { engine, word, op, limit, running } = self.get_mut();
+        let Self {
+            engine,
+            word,
+            op,
+            limit,
+            running,
+        } = self.get_mut();
         if running.is_none() {
             engine.check_not_forked()?;
             *word = word.slice(..8)?;
             if word.on_device {
-                let refusal = CudaError::unsupported("atomics run on a processor, so the word must be in host memory");
+                let refusal = CudaError::unsupported(
+                    "atomics run on a processor, so the word must be in host memory",
+                );
                 return Poll::Ready(Err(Error::with(ErrorKind::Cuda(refusal), word.owner, None)));
             }
             if let Some(applied) = engine.apply_now(word, *op) {

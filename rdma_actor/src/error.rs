@@ -21,7 +21,9 @@ pub enum ErrorKind {
     #[error("the memory is being updated, or is at another version; read again")]
     Stale,
     /// The exposure, or the local memory, may not be written.
-    #[error("the memory is read-only; writes need a writable exposure, and reads a writable destination")]
+    #[error(
+        "the memory is read-only; writes need a writable exposure, and reads a writable destination"
+    )]
     ReadOnly,
     /// A range or a length doesn't fit.
     #[error("{0}")]
@@ -39,7 +41,9 @@ pub enum ErrorKind {
     #[error("{0}")]
     NotRunning(Cause),
     /// The deadline passed.
-    #[error("the deadline of {0:?} passed; the owner is stalled or the link is slow, so check it or allow more time")]
+    #[error(
+        "the deadline of {0:?} passed; the owner is stalled or the link is slow, so check it or allow more time"
+    )]
     Timeout(Duration),
     /// The op was cancelled.
     #[error("it was cancelled")]
@@ -48,7 +52,9 @@ pub enum ErrorKind {
     #[error("no transport can carry it ({0}); fix one, or allow more in ACTIX_RDMA_TRANSPORTS")]
     NoTransport(String),
     /// A revocation could not be proven by its deadline.
-    #[error("a stalled peer may still be using the memory, so it is held until it ends or resumes; use other memory")]
+    #[error(
+        "a stalled peer may still be using the memory, so it is held until it ends or resumes; use other memory"
+    )]
     Quarantined,
     /// Memory, descriptors or exposures ran out.
     #[error("{0}")]
@@ -71,7 +77,11 @@ pub struct Error(Arc<Details>);
 
 impl Error {
     pub(crate) fn with(kind: ErrorKind, peer: ProcId, transport: Option<Transport>) -> Self {
-        Self(Arc::new(Details { kind, peer: Some(peer), transport }))
+        Self(Arc::new(Details {
+            kind,
+            peer: Some(peer),
+            transport,
+        }))
     }
 
     /// What went wrong.
@@ -92,7 +102,11 @@ impl Error {
 
 impl From<ErrorKind> for Error {
     fn from(kind: ErrorKind) -> Self {
-        Self(Arc::new(Details { kind, peer: None, transport: None }))
+        Self(Arc::new(Details {
+            kind,
+            peer: None,
+            transport: None,
+        }))
     }
 }
 
@@ -105,7 +119,9 @@ impl From<CudaError> for Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.peer(), self.transport()) {
-            (Some(peer), Some(transport)) => write!(f, "memory of {peer}, over {transport}: {}", self.kind()),
+            (Some(peer), Some(transport)) => {
+                write!(f, "memory of {peer}, over {transport}: {}", self.kind())
+            }
             (Some(peer), None) => write!(f, "memory of {peer}: {}", self.kind()),
             _ => self.kind().fmt(f),
         }
@@ -131,7 +147,9 @@ impl<M> From<Failed<M>> for Error {
 
 impl<M> fmt::Debug for Failed<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Failed").field("error", &self.error).finish_non_exhaustive()
+        f.debug_struct("Failed")
+            .field("error", &self.error)
+            .finish_non_exhaustive()
     }
 }
 

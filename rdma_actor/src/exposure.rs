@@ -11,8 +11,8 @@ use std::{
 };
 
 use crate::{
-    Buffer, Error, ErrorKind, Handle, Memory, Region, cuda::DeviceBuffer, engine::Engine, memory::region_of,
-    table::Entry,
+    Buffer, Error, ErrorKind, Handle, Memory, Region, cuda::DeviceBuffer, engine::Engine,
+    memory::region_of, table::Entry,
 };
 
 /// Revokes when dropped.
@@ -35,7 +35,11 @@ impl Drop for Claim {
 impl Claim {
     /// A fork shares the version word with its parent, and must leave it alone.
     fn change_version_word(&self, change: impl FnOnce(u64) -> u64) -> u64 {
-        if self.engine.check_not_forked().is_ok() { self.entry.change_version_word(change) } else { 0 }
+        if self.engine.check_not_forked().is_ok() {
+            self.entry.change_version_word(change)
+        } else {
+            0
+        }
     }
 
     async fn begin_update(&self) {
@@ -48,14 +52,22 @@ impl Claim {
         impl Drop for Undo<'_> {
             fn drop(&mut self) {
                 self.claim.change_version_word(|word| {
-                    if self.claim.steps.load(SeqCst) == self.step { self.word } else { word }
+                    if self.claim.steps.load(SeqCst) == self.step {
+                        self.word
+                    } else {
+                        word
+                    }
                 });
             }
         }
         if self.entry.writable || self.engine.check_not_forked().is_err() {
             return;
         }
-        let mut undo = Undo { claim: self, word: 0, step: 0 };
+        let mut undo = Undo {
+            claim: self,
+            word: 0,
+            step: 0,
+        };
         self.change_version_word(|word| {
             (undo.word, undo.step) = (word, self.steps.fetch_add(1, SeqCst) + 1);
             word | 1
@@ -72,7 +84,10 @@ impl Claim {
     fn commit_when_ready(&self, region: &Region) -> Result<u64, Error> {
         self.engine.check_not_forked()?;
         if self.entry.writable {
-            return Err(ErrorKind::Invalid("a writable exposure has no versions; expose it read-only".into()).into());
+            return Err(ErrorKind::Invalid(
+                "a writable exposure has no versions; expose it read-only".into(),
+            )
+            .into());
         }
         region.synchronize().map(|()| self.commit())
     }
@@ -116,15 +131,29 @@ pub struct Exposure<M = Buffer> {
 }
 
 impl<M: Memory> Exposure<M> {
-    pub(crate) fn new(engine: &Arc<Engine>, memory: M, writable: bool) -> Result<Self, crate::Failed<M>> {
+    pub(crate) fn new(
+        engine: &Arc<Engine>,
+        memory: M,
+        writable: bool,
+    ) -> Result<Self, crate::Failed<M>> {
         let region = region_of(&memory);
-        let entry = engine.check_not_forked().and_then(|()| match writable && !region.is_writable() {
-            true => Err(ErrorKind::ReadOnly.into()),
-            false => region.synchronize().and_then(|()| engine.context.table.insert(region.clone(), writable)),
-        });
+        let entry =
+            engine
+                .check_not_forked()
+                .and_then(|()| match writable && !region.is_writable() {
+                    true => Err(ErrorKind::ReadOnly.into()),
+                    false => region
+                        .synchronize()
+                        .and_then(|()| engine.context.table.insert(region.clone(), writable)),
+                });
         match entry {
             Ok(entry) => Ok(Self {
-                claim: Claim { engine: engine.clone(), entry, steps: AtomicU64::new(0), revokes: true },
+                claim: Claim {
+                    engine: engine.clone(),
+                    entry,
+                    steps: AtomicU64::new(0),
+                    revokes: true,
+                },
                 memory,
             }),
             Err(error) => Err(crate::Failed { error, memory }),
@@ -173,7 +202,10 @@ impl<M: Memory> Exposure<M> {
     }
 
     fn revoke_by(self, limit: Option<Duration>) -> impl Future<Output = Result<M, Error>> + Send {
-        let (revoked, memory) = (self.claim.engine.revoke(&self.claim.entry, limit), self.memory);
+        let (revoked, memory) = (
+            self.claim.engine.revoke(&self.claim.entry, limit),
+            self.memory,
+        );
         async { revoked.await.map(|()| memory) }
     }
 }

@@ -66,36 +66,76 @@ impl Handle {
     /// A handle to a range of this one's bytes.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self, Error> {
         let range = resolve(range, self.len)?;
-        Ok(Self { offset: self.offset + range.start, len: range.len(), ..*self })
+        Ok(Self {
+            offset: self.offset + range.start,
+            len: range.len(),
+            ..*self
+        })
     }
 }
 
 impl fmt::Debug for Handle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { owner, slot, offset, len, .. } = self;
-        let rights = if self.writable { "writable" } else { "read-only" };
-        write!(f, "Handle({len} bytes at {offset} of {rights} exposure {slot} on {owner})")
+        let Self {
+            owner,
+            slot,
+            offset,
+            len,
+            ..
+        } = self;
+        let rights = if self.writable {
+            "writable"
+        } else {
+            "read-only"
+        };
+        write!(
+            f,
+            "Handle({len} bytes at {offset} of {rights} exposure {slot} on {owner})"
+        )
     }
 }
 
 impl Serialize for Handle {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        (FORMAT, self.owner, self.slot, self.key, self.offset, self.len, self.writable, self.on_device)
+        (
+            FORMAT,
+            self.owner,
+            self.slot,
+            self.key,
+            self.offset,
+            self.len,
+            self.writable,
+            self.on_device,
+        )
             .serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for Handle {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (format, owner, slot, key, offset, len, writable, on_device): (u8, _, _, _, usize, _, _, _) =
-            Deserialize::deserialize(deserializer)?;
+        let (format, owner, slot, key, offset, len, writable, on_device): (
+            u8,
+            _,
+            _,
+            _,
+            usize,
+            _,
+            _,
+            _,
+        ) = Deserialize::deserialize(deserializer)?;
         match offset.checked_add(len) {
-            _ if format != FORMAT => {
-                Err(de::Error::custom(format_args!("a handle is in format {format}, not {FORMAT}")))
-            }
-            Some(end) if key != 0 && isize::try_from(end).is_ok() => {
-                Ok(Self { owner, slot, key, offset, len, writable, on_device })
-            }
+            _ if format != FORMAT => Err(de::Error::custom(format_args!(
+                "a handle is in format {format}, not {FORMAT}"
+            ))),
+            Some(end) if key != 0 && isize::try_from(end).is_ok() => Ok(Self {
+                owner,
+                slot,
+                key,
+                offset,
+                len,
+                writable,
+                on_device,
+            }),
             _ => Err(de::Error::custom("a handle is damaged")),
         }
     }
@@ -111,14 +151,27 @@ mod tests {
         b"\x01\0\0\0\0\x7f\0\0\x01\x02\x01\x07\0\0\0\0\0\0\0\x03\0\0\0\x04\0\0\0\0\0\0\0\x05\0\0\0\0\0\0\0\x06\0\0\0\0\0\0\0\x01\0";
 
     fn decode(bytes: &[u8]) -> Option<Handle> {
-        bincode::serde::decode_from_slice(bytes, bincode::config::legacy()).ok().map(|(handle, _)| handle)
+        bincode::serde::decode_from_slice(bytes, bincode::config::legacy())
+            .ok()
+            .map(|(handle, _)| handle)
     }
 
     #[test]
     fn the_serialized_form_is_pinned() {
         let owner = "127.0.0.1:258#7".parse().unwrap();
-        let handle = Handle { owner, slot: 3, key: 4, offset: 5, len: 6, writable: true, on_device: false };
-        assert_eq!(bincode::serde::encode_to_vec(&handle, bincode::config::legacy()).unwrap(), GOLDEN);
+        let handle = Handle {
+            owner,
+            slot: 3,
+            key: 4,
+            offset: 5,
+            len: 6,
+            writable: true,
+            on_device: false,
+        };
+        assert_eq!(
+            bincode::serde::encode_to_vec(&handle, bincode::config::legacy()).unwrap(),
+            GOLDEN
+        );
         assert_eq!(decode(GOLDEN), Some(handle));
     }
 

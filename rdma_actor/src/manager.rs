@@ -9,7 +9,8 @@ use actix::{
 use actix_mesh::{BoxError, Plugin, Proc, plugin::ProcExt};
 
 use crate::{
-    Completion, Error, ErrorKind, Exposure, Failed, Handle, InFlight, Memory, Rdma, RdmaClient, Region,
+    Completion, Error, ErrorKind, Exposure, Failed, Handle, InFlight, Memory, Rdma, RdmaClient,
+    Region,
     engine::{Engine, SERVICE, Service},
 };
 
@@ -49,11 +50,17 @@ impl Plugin for Rdma {
             proc.insert_extension(Arc::new(Attachment(Err(absence))));
             return Ok(());
         }
-        let (client, (started, manager)) = (RdmaClient(engine.clone()), tokio::sync::oneshot::channel());
-        let actor = RdmaManagerActor { client: client.clone(), started: Some(started) };
+        let (client, (started, manager)) =
+            (RdmaClient(engine.clone()), tokio::sync::oneshot::channel());
+        let actor = RdmaManagerActor {
+            client: client.clone(),
+            started: Some(started),
+        };
         // On separate threads, so that peers are answered while the manager waits for a device.
-        proc.start_actor("$rdma-manager", || async { Ok(actor) }).await?;
-        proc.start_actor(SERVICE, || async { Ok(Service(engine)) }).await?;
+        proc.start_actor("$rdma-manager", || async { Ok(actor) })
+            .await?;
+        proc.start_actor(SERVICE, || async { Ok(Service(engine)) })
+            .await?;
         proc.insert_extension(Arc::new(Attachment(Ok((client, manager.await?)))));
         Ok(())
     }
@@ -61,9 +68,14 @@ impl Plugin for Rdma {
 
 fn attachment(proc: &Proc) -> Result<(RdmaClient, Addr<RdmaManagerActor>), Error> {
     let missing = "add .plugin(Rdma::default()) to its ProcBuilder, and keep it running";
-    let attachment = proc.extension::<Attachment>().ok_or_else(|| ErrorKind::NotAttached(missing.into()))?;
+    let attachment = proc
+        .extension::<Attachment>()
+        .ok_or_else(|| ErrorKind::NotAttached(missing.into()))?;
     attachment.0.clone().map_err(|absence| {
-        ErrorKind::NotAttached(format!("no allowed transport is present ({absence}); see ACTIX_RDMA_TRANSPORTS")).into()
+        ErrorKind::NotAttached(format!(
+            "no allowed transport is present ({absence}); see ACTIX_RDMA_TRANSPORTS"
+        ))
+        .into()
     })
 }
 
@@ -85,7 +97,9 @@ impl Actor for RdmaManagerActor {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        self.started.take().map(|started| started.send(ctx.address()));
+        self.started
+            .take()
+            .map(|started| started.send(ctx.address()));
     }
 }
 
@@ -103,19 +117,29 @@ pub struct Expose {
 impl Expose {
     /// Peers may read.
     pub fn read_only(memory: impl Into<Region>) -> Self {
-        Self { region: memory.into(), writable: false }
+        Self {
+            region: memory.into(),
+            writable: false,
+        }
     }
 
     /// Peers may read and write.
     pub fn writable(memory: impl Into<Region>) -> Self {
-        Self { region: memory.into(), writable: true }
+        Self {
+            region: memory.into(),
+            writable: true,
+        }
     }
 }
 
 impl Handler<Expose> for RdmaManagerActor {
     type Result = Result<Handle, Error>;
 
-    fn handle(&mut self, Expose { region, writable }: Expose, _: &mut Context<Self>) -> Self::Result {
+    fn handle(
+        &mut self,
+        Expose { region, writable }: Expose,
+        _: &mut Context<Self>,
+    ) -> Self::Result {
         Ok(Exposure::new(&self.client.0, region, writable)?.leave_to_engine())
     }
 }
@@ -151,7 +175,9 @@ where
 {
     fn handle(self, _: &mut Context<RdmaManagerActor>, reply: Option<OneshotSender<T::Result>>) {
         actix::spawn(async move {
-            let Some(mut reply) = reply else { return drop(self.0.await) };
+            let Some(mut reply) = reply else {
+                return drop(self.0.await);
+            };
             tokio::select! {
                 result = self.0 => drop(reply.send(result)),
                 () = reply.closed() => {}
@@ -202,7 +228,10 @@ macro_rules! transfer_message {
 impl<M> Read<M> {
     /// Fails as [`Stale`](ErrorKind::Stale) unless the memory is at this version.
     pub fn version(self, version: u64) -> Self {
-        Self { demand: Some(version), ..self }
+        Self {
+            demand: Some(version),
+            ..self
+        }
     }
 }
 

@@ -19,24 +19,45 @@ use crate::{
 #[inline]
 pub(crate) fn plan(remote: &Handle, local: Region, write: bool) -> Result<Op, Error> {
     let fail = |kind| Err(Error::with(kind, remote.owner, None));
-    let (source, target) = if write { (local.len(), remote.len) } else { (remote.len, local.len()) };
+    let (source, target) = if write {
+        (local.len(), remote.len)
+    } else {
+        (remote.len, local.len())
+    };
     if source > target {
         return fail(ErrorKind::Range(format!(
             "{source} bytes don't fit in {target}; slice the source, or use a larger target"
         )));
     }
-    if !if write { remote.writable } else { local.is_writable() } {
+    if !if write {
+        remote.writable
+    } else {
+        local.is_writable()
+    } {
         return fail(ErrorKind::ReadOnly);
     }
-    let local = if local.len() == source { local } else { local.slice(..source)? };
-    Ok(Op { remote: Handle { len: source, ..*remote }, local, write, demand: None })
+    let local = if local.len() == source {
+        local
+    } else {
+        local.slice(..source)?
+    };
+    Ok(Op {
+        remote: Handle {
+            len: source,
+            ..*remote
+        },
+        local,
+        write,
+        demand: None,
+    })
 }
 
 /// Only a read of a read-only exposure has a version to demand.
 pub(crate) fn demand(op: &mut Op, version: Option<u64>) -> Result<(), Error> {
     if version.is_some() && op.remote.writable {
-        let unversioned =
-            ErrorKind::Invalid("a writable exposure has no versions to demand; expose it read-only".into());
+        let unversioned = ErrorKind::Invalid(
+            "a writable exposure has no versions to demand; expose it read-only".into(),
+        );
         return Err(Error::with(unversioned, op.remote.owner, None));
     }
     // No exposure gets this far, and the largest number is reserved on the wire.
@@ -72,34 +93,59 @@ pub struct Transfer<'a, M> {
 impl<M: Memory> Transfer<'_, M> {
     /// Uses only this range of the local memory. For a range of the remote memory, slice the handle.
     pub fn local_range(self, range: impl RangeBounds<usize>) -> Self {
-        Self { part: Some(region_of(&self.memory).slice(range)), ..self }
+        Self {
+            part: Some(region_of(&self.memory).slice(range)),
+            ..self
+        }
     }
 
     /// Fails as [`Stale`](ErrorKind::Stale) unless the memory is at this version.
     pub fn version(self, version: u64) -> Self {
-        Self { demand: Some(version), ..self }
+        Self {
+            demand: Some(version),
+            ..self
+        }
     }
 
     /// Sets the deadline, counted from the start.
     pub fn timeout(self, limit: Duration) -> Self {
-        Self { limit: Some(limit), ..self }
+        Self {
+            limit: Some(limit),
+            ..self
+        }
     }
 
     /// Starts it now. It runs whether or not the future is polled, and also tells how it went.
     #[inline]
     pub fn start(self) -> InFlight<M> {
-        let Self { engine, remote, memory, write, part, limit, .. } = self;
+        let Self {
+            engine,
+            remote,
+            memory,
+            write,
+            part,
+            limit,
+            ..
+        } = self;
         let planned = engine.check_not_forked().and_then(|()| {
-            let mut op = plan(remote, part.unwrap_or_else(|| Ok(region_of(&memory).clone()))?, write)?;
+            let mut op = plan(
+                remote,
+                part.unwrap_or_else(|| Ok(region_of(&memory).clone()))?,
+                write,
+            )?;
             demand(&mut op, self.demand).map(|()| op)
         });
         let stage = match planned {
-            Ok(op) => {
-                engine.run_now(&op).map_or_else(|| Stage::Running(engine.run(vec![Group::of(op)], limit)), Stage::Ended)
-            }
+            Ok(op) => engine.run_now(&op).map_or_else(
+                || Stage::Running(engine.run(vec![Group::of(op)], limit)),
+                Stage::Ended,
+            ),
             Err(error) => Stage::Ended(Err(error)),
         };
-        InFlight { stage, memory: Some(memory) }
+        InFlight {
+            stage,
+            memory: Some(memory),
+        }
     }
 }
 
@@ -160,7 +206,9 @@ impl<M: Memory> Future for InFlight<M> {
         let this = self.get_mut();
         let result = match &mut this.stage {
             Stage::Ended(result) => result.clone(),
-            Stage::Running(running) => ready!(Pin::new(running).poll(cx)).swap_remove(0).swap_remove(0),
+            Stage::Running(running) => ready!(Pin::new(running).poll(cx))
+                .swap_remove(0)
+                .swap_remove(0),
         };
         let memory = this.memory.take().expect("an op was polled after it ended");
         Poll::Ready(match result {

@@ -10,7 +10,11 @@ pub(crate) fn mark_engine_thread() {
 
 /// Makes a call that may block for long. An engine thread first hands its other work to a new thread.
 pub(crate) fn blocking<T>(call: impl FnOnce() -> T) -> T {
-    if IS_ENGINE.get() { tokio::task::block_in_place(call) } else { call() }
+    if IS_ENGINE.get() {
+        tokio::task::block_in_place(call)
+    } else {
+        call()
+    }
 }
 
 /// Yields once. Tokio's own yield waits for the current thread's scheduler, which may be that of a caller who has

@@ -18,16 +18,34 @@ pub(crate) fn cast(bytes: Cow<'_, [u8]>, from: Dtype, to: Dtype) -> Cow<'_, [u8]
     }
     let wide = match from {
         Dtype::BF16 => map(&bytes, |[low, high]| [0, 0, low, high]).into(),
-        Dtype::F16 => map(&bytes, |half| f16::from_le_bytes(half).to_f32().to_le_bytes()).into(),
+        Dtype::F16 => map(&bytes, |half| {
+            f16::from_le_bytes(half).to_f32().to_le_bytes()
+        })
+        .into(),
         _ => bytes,
     };
     match to {
-        Dtype::BF16 => map(&wide, |single| bf16::from_f32(f32::from_le_bytes(single)).to_le_bytes()).into(),
-        Dtype::F16 => map(&wide, |single| f16::from_f32(f32::from_le_bytes(single)).to_le_bytes()).into(),
+        Dtype::BF16 => map(&wide, |single| {
+            bf16::from_f32(f32::from_le_bytes(single)).to_le_bytes()
+        })
+        .into(),
+        Dtype::F16 => map(&wide, |single| {
+            f16::from_f32(f32::from_le_bytes(single)).to_le_bytes()
+        })
+        .into(),
         _ => wide,
     }
 }
 
-fn map<const FROM: usize, const TO: usize>(bytes: &[u8], convert: impl Fn([u8; FROM]) -> [u8; TO]) -> Vec<u8> {
-    bytes.as_chunks().0.iter().map(|element| convert(*element)).collect::<Vec<_>>().into_flattened()
+fn map<const FROM: usize, const TO: usize>(
+    bytes: &[u8],
+    convert: impl Fn([u8; FROM]) -> [u8; TO],
+) -> Vec<u8> {
+    bytes
+        .as_chunks()
+        .0
+        .iter()
+        .map(|element| convert(*element))
+        .collect::<Vec<_>>()
+        .into_flattened()
 }

@@ -63,7 +63,9 @@ pub enum Error {
         reason: String,
     },
     /// A rank of the trainer is gone.
-    #[error("the publisher of rank {rank} is gone: {cause}; pull again once another has taken its place")]
+    #[error(
+        "the publisher of rank {rank} is gone: {cause}; pull again once another has taken its place"
+    )]
     #[non_exhaustive]
     PublisherGone {
         /// Its rank.
@@ -72,7 +74,9 @@ pub enum Error {
         cause: Cause,
     },
     /// The publisher no longer has this version.
-    #[error("version {0} is no longer kept; pull the latest, or give the publisher more snapshots or memory")]
+    #[error(
+        "version {0} is no longer kept; pull the latest, or give the publisher more snapshots or memory"
+    )]
     VersionGone(u64),
     /// The deadline passed.
     #[error("the deadline of {limit:?} passed while waiting for {waiting_for}")]
@@ -121,12 +125,16 @@ impl From<actix_mesh::Error> for Error {
 
 impl Error {
     pub(crate) fn tied_only_here(key: &str, other: &str) -> Self {
-        let reason =
-            format!("it shares memory with {other:?} here, but not at the source; untie them, or leave one out");
+        let reason = format!(
+            "it shares memory with {other:?} here, but not at the source; untie them, or leave one out"
+        );
         Self::mismatch(key, reason)
     }
 
     pub(crate) fn mismatch(key: &str, reason: impl Into<String>) -> Self {
-        Self::Mismatch { key: key.to_owned(), reason: reason.into() }
+        Self::Mismatch {
+            key: key.to_owned(),
+            reason: reason.into(),
+        }
     }
 }

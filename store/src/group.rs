@@ -16,7 +16,10 @@ impl Seat {
     pub fn check(self) -> Result<Self> {
         match self.rank < self.ranks {
             true => Ok(self),
-            false => Err(Error::Invalid(format!("there is no rank {} among {} ranks", self.rank, self.ranks))),
+            false => Err(Error::Invalid(format!(
+                "there is no rank {} among {} ranks",
+                self.rank, self.ranks
+            ))),
         }
     }
 }
@@ -25,7 +28,14 @@ impl Seat {
 pub(crate) fn absent(ranks: usize, is_here: impl Fn(usize) -> bool) -> String {
     const SHOWN: usize = 16;
     let mut missing = (0..ranks).filter(|rank| !is_here(*rank));
-    let shown: Vec<_> = missing.by_ref().take(SHOWN).map(|rank| rank.to_string()).collect();
-    let (plural, more) = (if shown.len() == 1 { "" } else { "s" }, missing.next().map_or("", |_| ", ..."));
+    let shown: Vec<_> = missing
+        .by_ref()
+        .take(SHOWN)
+        .map(|rank| rank.to_string())
+        .collect();
+    let (plural, more) = (
+        if shown.len() == 1 { "" } else { "s" },
+        missing.next().map_or("", |_| ", ..."),
+    );
     format!("rank{plural} {}{more} of {ranks}", shown.join(", "))
 }

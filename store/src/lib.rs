@@ -48,7 +48,9 @@ pub use self::{
     error::Error,
     files::Checkpoint,
     keyed::{Get, Store, StoreId, Value, Volume, VolumeUsage},
-    sync::{Feed, Publisher, PublisherBuilder, Pull, Pulled, Subscriber, SubscriberBuilder, Update},
+    sync::{
+        Feed, Publisher, PublisherBuilder, Pull, Pulled, Subscriber, SubscriberBuilder, Update,
+    },
     tensor::{StateDict, Tensor},
 };
 

@@ -46,11 +46,20 @@ pub struct Tensor {
 impl Tensor {
     /// Views the start of `memory` as a tensor in row-major order.
     pub fn new(memory: impl Into<Region>, dtype: Dtype, shape: &[usize]) -> Result<Self> {
-        Self::over(&memory.into(), 0, Layout::whole(dtype, shape).map_err(Error::Invalid)?)
+        Self::over(
+            &memory.into(),
+            0,
+            Layout::whole(dtype, shape).map_err(Error::Invalid)?,
+        )
     }
 
     /// Views `memory` as a tensor whose elements are `strides` elements apart.
-    pub fn strided(memory: impl Into<Region>, dtype: Dtype, shape: &[usize], strides: &[usize]) -> Result<Self> {
+    pub fn strided(
+        memory: impl Into<Region>,
+        dtype: Dtype,
+        shape: &[usize],
+        strides: &[usize],
+    ) -> Result<Self> {
         let layout = Layout::whole(dtype, shape).and_then(|layout| layout.strided(strides));
         Self::over(&memory.into(), 0, layout.map_err(Error::Invalid)?)
     }
@@ -61,37 +70,59 @@ impl Tensor {
     }
 
     /// A tensor in new host memory, with a copy of `bytes`.
-    pub fn from_bytes(rdma: &RdmaClient, dtype: Dtype, shape: &[usize], bytes: &[u8]) -> Result<Self> {
+    pub fn from_bytes(
+        rdma: &RdmaClient,
+        dtype: Dtype,
+        shape: &[usize],
+        bytes: &[u8],
+    ) -> Result<Self> {
         let tensor = Self::alloc(rdma, dtype, shape)?;
         tensor.copy_from_slice(bytes).map(|()| tensor)
     }
 
     /// `layout` is packed.
     pub(crate) fn alloc_as(rdma: &RdmaClient, layout: Layout) -> Result<Self> {
-        Ok(Self { region: rdma.alloc(layout.grid.byte_len())?.into(), layout })
+        Ok(Self {
+            region: rdma.alloc(layout.grid.byte_len())?.into(),
+            layout,
+        })
     }
 
     pub(crate) fn over(memory: &Region, start: usize, layout: Layout) -> Result<Self> {
-        let end = layout.grid.span().and_then(|span| span.checked_add(start)).filter(|end| *end <= memory.len());
+        let end = layout
+            .grid
+            .span()
+            .and_then(|span| span.checked_add(start))
+            .filter(|end| *end <= memory.len());
         let Some(end) = end else {
             let (dtype, shape, len) = (layout.dtype, &layout.block.shape, memory.len());
             return Err(Error::Invalid(format!(
                 "{len} bytes can't hold a {dtype} tensor of shape {shape:?} as laid out"
             )));
         };
-        Ok(Self { region: memory.slice(start..end)?, layout })
+        Ok(Self {
+            region: memory.slice(start..end)?,
+            layout,
+        })
     }
 
     /// Declares it the part, starting at `offset`, of a tensor of shape `global`.
     pub fn shard_of(self, global: &[usize], offset: &[usize]) -> Result<Self> {
-        Ok(Self { layout: self.layout.placed(global, offset).map_err(Error::Invalid)?, region: self.region })
+        Ok(Self {
+            layout: self.layout.placed(global, offset).map_err(Error::Invalid)?,
+            region: self.region,
+        })
     }
 
     /// A view of part of it, which is a shard of the same whole. Dimensions that are left out stay as they are.
     pub fn slice(&self, ranges: &[Range<usize>]) -> Result<Self> {
         let mut layout = self.layout.slice(ranges).map_err(Error::Invalid)?;
         layout.grid.strides.clone_from(&self.layout.grid.strides);
-        let start = if layout.block.len() == 0 { 0 } else { self.layout.grid.start_of(&layout.grid.block) };
+        let start = if layout.block.len() == 0 {
+            0
+        } else {
+            self.layout.grid.start_of(&layout.grid.block)
+        };
         Self::over(&self.region, start * layout.grid.width, layout)
     }
 
@@ -147,17 +178,27 @@ impl Tensor {
     /// Sets its elements from `bytes`, which are in row-major order.
     pub fn copy_from_slice(&self, bytes: &[u8]) -> Result<()> {
         if bytes.len() != self.byte_len() {
-            return Err(Error::Invalid(format!("{self:?} takes {} bytes, not {}", self.byte_len(), bytes.len())));
+            return Err(Error::Invalid(format!(
+                "{self:?} takes {} bytes, not {}",
+                self.byte_len(),
+                bytes.len()
+            )));
         }
         let mut rest = bytes;
         self.pieces().iter().try_for_each(|piece| {
-            self.scatter(piece, rest.split_off(..piece.len() * self.layout.grid.width).unwrap_or_default())
+            self.scatter(
+                piece,
+                rest.split_off(..piece.len() * self.layout.grid.width)
+                    .unwrap_or_default(),
+            )
         })
     }
 
     /// Shows its elements to `visit` in row-major order, a bounded piece at a time.
     pub fn read(&self, mut visit: impl FnMut(&[u8])) -> Result<()> {
-        self.pieces().iter().try_for_each(|piece| self.gather(piece).map(|bytes| visit(&bytes)))
+        self.pieces()
+            .iter()
+            .try_for_each(|piece| self.gather(piece).map(|bytes| visit(&bytes)))
     }
 
     /// Lets `change` alter its elements in row-major order, a bounded piece at a time.
@@ -178,12 +219,17 @@ impl Tensor {
         let width = self.layout.grid.width;
         let (mut packed, mut steps) = (vec![0; block.len() * width], Vec::new());
         if !packed.is_empty() {
-            let walk = Walk::between(&self.layout.grid, &Grid::packed(width, block.clone()), block);
+            let walk = Walk::between(
+                &self.layout.grid,
+                &Grid::packed(width, block.clone()),
+                block,
+            );
             Step::plan(walk, width, false, &mut |step| steps.push(step));
         }
         let read = |walk: &Walk, into: &mut [u8]| {
             walk.runs().try_for_each(|(from, to)| {
-                self.region.read_at(from * width, &mut into[to * width..][..walk.run * width])
+                self.region
+                    .read_at(from * width, &mut into[to * width..][..walk.run * width])
             })
         };
         for step in steps {
@@ -203,21 +249,35 @@ impl Tensor {
 
     /// Sets the cells of `block`, which is not empty.
     pub(crate) fn scatter(&self, block: &Block, packed: &[u8]) -> Result<()> {
-        let walk = Walk::between(&Grid::packed(self.layout.grid.width, block.clone()), &self.layout.grid, block);
+        let walk = Walk::between(
+            &Grid::packed(self.layout.grid.width, block.clone()),
+            &self.layout.grid,
+            block,
+        );
         self.unpack(&Unpack::new(&walk), packed, self.dtype())
     }
 
     pub(crate) fn unpack(&self, unpack: &Unpack, staged: &[u8], from: Dtype) -> Result<()> {
-        let cells = cast(unpack.arrange(staged, from.bitsize().div_ceil(8)), from, self.dtype());
-        Ok(unpack.land(&cells, self.layout.grid.width).try_for_each(|(at, run)| self.region.write_at(at, run))?)
+        let cells = cast(
+            unpack.arrange(staged, from.bitsize().div_ceil(8)),
+            from,
+            self.dtype(),
+        );
+        Ok(unpack
+            .land(&cells, self.layout.grid.width)
+            .try_for_each(|(at, run)| self.region.write_at(at, run))?)
     }
 
     /// The memory of `block`, which is not empty, if that is packed.
     pub(crate) fn run_of(&self, block: &Block) -> Option<Region> {
         let grid = &self.layout.grid;
-        let is_packed = Walk::between(grid, &Grid::packed(grid.width, block.clone()), block).run == block.len();
+        let is_packed =
+            Walk::between(grid, &Grid::packed(grid.width, block.clone()), block).run == block.len();
         let start = grid.start_of(block) * grid.width;
-        self.region.slice(start..start + block.len() * grid.width).ok().filter(|_| is_packed)
+        self.region
+            .slice(start..start + block.len() * grid.width)
+            .ok()
+            .filter(|_| is_packed)
     }
 
     /// Sets its elements from a tensor that has the same ones.
@@ -229,8 +289,13 @@ impl Tensor {
     /// Fails unless it can take the value of `key`.
     pub(crate) fn check_destination(&self, key: &str) -> Result<()> {
         match self.layout.grid.may_overlap() {
-            true => Err(Error::mismatch(key, "the destination's elements share memory; give a contiguous tensor")),
-            false if !self.region.is_writable() => Err(Error::mismatch(key, "the destination is read-only")),
+            true => Err(Error::mismatch(
+                key,
+                "the destination's elements share memory; give a contiguous tensor",
+            )),
+            false if !self.region.is_writable() => {
+                Err(Error::mismatch(key, "the destination is read-only"))
+            }
             false => Ok(()),
         }
     }
@@ -240,7 +305,13 @@ impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.shape() == self.global_shape() {
             true => write!(f, "Tensor({} {:?})", self.dtype(), self.shape()),
-            false => write!(f, "Tensor({} {} of {:?})", self.dtype(), self.layout.block, self.global_shape()),
+            false => write!(
+                f,
+                "Tensor({} {} of {:?})",
+                self.dtype(),
+                self.layout.block,
+                self.global_shape()
+            ),
         }
     }
 }
@@ -251,10 +322,12 @@ pub(crate) fn untie(tensors: &StateDict) -> Vec<(Vec<String>, Tensor)> {
     for (name, tensor) in tensors {
         // Empty tensors have no memory to be told apart by.
         let unique = (tensor.byte_len() == 0).then_some(name);
-        let index = *seen.entry((tensor.region.as_ptr(), &tensor.layout, unique)).or_insert_with(|| {
-            distinct.push((Vec::new(), tensor.clone()));
-            distinct.len() - 1
-        });
+        let index = *seen
+            .entry((tensor.region.as_ptr(), &tensor.layout, unique))
+            .or_insert_with(|| {
+                distinct.push((Vec::new(), tensor.clone()));
+                distinct.len() - 1
+            });
         distinct[index].0.push(name.clone());
     }
     distinct

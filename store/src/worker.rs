@@ -37,8 +37,14 @@ impl Worker {
         let rdma = Rdma::of(proc)?;
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime = Threads::start(runtime.worker_threads(1).thread_name("tensor-store"));
-        let threads = runtime.map_err(|error| Error::Start(format!("can't start the store's thread: {error}")))?;
-        let worker = Self { proc: proc.downgrade(), rdma, threads, abandoned: Mutex::default() };
+        let threads = runtime
+            .map_err(|error| Error::Start(format!("can't start the store's thread: {error}")))?;
+        let worker = Self {
+            proc: proc.downgrade(),
+            rdma,
+            threads,
+            abandoned: Mutex::default(),
+        };
         Ok(proc.insert_extension(Arc::new(worker)))
     }
 
@@ -47,7 +53,10 @@ impl Worker {
     }
 
     /// Runs `work` to its end, whatever becomes of the caller.
-    pub fn detach<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> Result<JoinHandle<T>> {
+    pub fn detach<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> Result<JoinHandle<T>> {
         Ok(self.runtime()?.spawn(work))
     }
 
@@ -59,7 +68,11 @@ impl Worker {
     ) -> Result<T> {
         self.runtime()?;
         self.idle().await;
-        let watch = Watch { worker: self, cancel: CancellationToken::new(), ended: CancellationToken::new() };
+        let watch = Watch {
+            worker: self,
+            cancel: CancellationToken::new(),
+            ended: CancellationToken::new(),
+        };
         let ending = watch.ended.clone().drop_guard();
         outcome(self.detach(work(watch.cancel.clone()).inspect(|_| drop(ending)))?).await
     }
@@ -76,12 +89,20 @@ impl Worker {
     pub async fn expose(&self, tensors: &[Tensor]) -> Result<Vec<Exposure<Region>>> {
         let mut exposures = Vec::with_capacity(tensors.len());
         for tensor in tensors {
-            exposures.push(self.rdma.expose(tensor.region().clone()).await.map_err(|failed| failed.error)?);
+            exposures.push(
+                self.rdma
+                    .expose(tensor.region().clone())
+                    .await
+                    .map_err(|failed| failed.error)?,
+            );
         }
         Ok(exposures)
     }
 
-    pub async fn compute<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    pub async fn compute<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         outcome(self.runtime()?.spawn_blocking(work)).await
     }
 }
@@ -148,16 +169,23 @@ pub(crate) fn in_parallel<I: Sync, T: Send>(
     let next = AtomicUsize::new(0);
     let drain = || {
         let claimed = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
-        claimed.map_while(|index| Some((index, work(items.get(index)?)))).collect::<Vec<_>>()
+        claimed
+            .map_while(|index| Some((index, work(items.get(index)?))))
+            .collect::<Vec<_>>()
     };
     let threads = wanted.min(std::thread::available_parallelism().map_or(1, usize::from));
     let mut done = std::thread::scope(|scope| {
         // A thread that can't start leaves its share to the others.
-        let helpers: Vec<_> =
-            (1..threads).flat_map(|_| std::thread::Builder::new().spawn_scoped(scope, drain)).collect();
+        let helpers: Vec<_> = (1..threads)
+            .flat_map(|_| std::thread::Builder::new().spawn_scoped(scope, drain))
+            .collect();
         let mut done = drain();
         for helper in helpers {
-            done.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            done.extend(
+                helper
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            );
         }
         done
     });
@@ -177,7 +205,10 @@ impl Deadline {
     const LONGEST: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
     pub fn after(limit: Duration) -> Self {
-        Self { at: Instant::now() + limit.min(Self::LONGEST), limit }
+        Self {
+            at: Instant::now() + limit.min(Self::LONGEST),
+            limit,
+        }
     }
 
     pub fn left(&self) -> Duration {
@@ -189,7 +220,10 @@ impl Deadline {
     }
 
     pub fn missed(&self, waiting_for: impl Into<String>) -> Error {
-        Error::Timeout { limit: self.limit, waiting_for: waiting_for.into() }
+        Error::Timeout {
+            limit: self.limit,
+            waiting_for: waiting_for.into(),
+        }
     }
 
     /// The error for a failed message to an actor whose role is `whom`.

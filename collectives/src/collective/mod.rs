@@ -24,23 +24,44 @@ pub enum Algorithm {
     HalvingDoubling,
 }
 
-pub(crate) fn start(member: &Arc<Member>, timeout: Duration, call: Result<Call, Error>) -> Work<()> {
+pub(crate) fn start(
+    member: &Arc<Member>,
+    timeout: Duration,
+    call: Result<Call, Error>,
+) -> Work<()> {
     let begun = member.begin_round(call.as_ref().map(|call| &call.signature));
     let (work, outcome) = Work::new(member.rank, begun.stop.clone());
-    let (round, limit, shared) = (begun.round, Limit::new(member.rank, timeout, begun.stop), member.clone());
+    let (round, limit, shared) = (
+        begun.round,
+        Limit::new(member.rank, timeout, begun.stop),
+        member.clone(),
+    );
     task::start(&member.hub.runtime, async move {
         let member = &*shared;
         let run = async {
             let call = call?;
             if let Some(turn) = begun.turn {
-                let _ = limit.wait(turn, || schedule::others(member.rank, member.size()).collect()).await?;
+                let _ = limit
+                    .wait(turn, || {
+                        schedule::others(member.rank, member.size()).collect()
+                    })
+                    .await?;
             }
             limit.stop.check()?;
             // The first failure is the cause, and any later one its effect.
-            let run = Run { member, round, signature: call.signature.clone(), limit: &limit };
-            call.run(&run).await.or_else(|error| limit.stop.check().and(Err(error)))
+            let run = Run {
+                member,
+                round,
+                signature: call.signature.clone(),
+                limit: &limit,
+            };
+            call.run(&run)
+                .await
+                .or_else(|error| limit.stop.check().and(Err(error)))
         };
-        let result = run.await.inspect_err(|error| member.fail_round(round, error));
+        let result = run
+            .await
+            .inspect_err(|error| member.fail_round(round, error));
         member.end_round(round);
         drop(shared);
         outcome.settle(result);

@@ -38,7 +38,11 @@ pub(crate) fn ring(rank: usize, ranks: usize, count: usize) -> Vec<Step> {
 pub(crate) fn halving_doubling(rank: usize, ranks: usize, count: usize, whole: usize) -> Vec<Step> {
     let levels = ranks.ilog2();
     let (core, last) = (1 << levels, 2 * levels + 1);
-    let step = |number, peer: usize, send: Option<Range<usize>>, receive: Option<Range<usize>>, combines| Step {
+    let step = |number,
+                peer: usize,
+                send: Option<Range<usize>>,
+                receive: Option<Range<usize>>,
+                combines| Step {
         number,
         send: send.map(|range| (peer, range)),
         receive: receive.map(|range| (peer, range)),
@@ -46,7 +50,10 @@ pub(crate) fn halving_doubling(rank: usize, ranks: usize, count: usize, whole: u
     };
     // Ranks beyond a power of two hand their data to a host, and get the result from it.
     if let Some(host) = rank.checked_sub(core) {
-        return vec![step(0, host, Some(0..count), None, true), step(last, host, None, Some(0..count), false)];
+        return vec![
+            step(0, host, Some(0..count), None, true),
+            step(last, host, None, Some(0..count), false),
+        ];
     }
     let (mut halving, mut doubling, mut ours) = (Vec::new(), Vec::new(), 0..count);
     if rank + core < ranks {
@@ -59,8 +66,18 @@ pub(crate) fn halving_doubling(rank: usize, ranks: usize, count: usize, whole: u
         if ours.len() > whole {
             let middle = ours.start + ours.len() / 2;
             let (low, high) = (ours.start..middle, middle..ours.end);
-            (ours, theirs) = if rank < peer { (low, high) } else { (high, low) };
-            doubling.push(step(last - level, peer, Some(ours.clone()), Some(theirs.clone()), false));
+            (ours, theirs) = if rank < peer {
+                (low, high)
+            } else {
+                (high, low)
+            };
+            doubling.push(step(
+                last - level,
+                peer,
+                Some(ours.clone()),
+                Some(theirs.clone()),
+                false,
+            ));
         }
         halving.push(step(level, peer, Some(theirs), Some(ours.clone()), true));
     }
@@ -74,7 +91,9 @@ pub(crate) fn tree(rank: usize, ranks: usize, root: usize) -> (Option<usize>, Ve
     let rank_at = |place: usize| (place + root) % ranks;
     let parent = place.checked_ilog2().map(|bit| rank_at(place - (1 << bit)));
     let first = place.checked_ilog2().map_or(0, |bit| bit + 1);
-    let children = (first..).map(|bit| place + (1 << bit)).take_while(|child| *child < ranks);
+    let children = (first..)
+        .map(|bit| place + (1 << bit))
+        .take_while(|child| *child < ranks);
     (parent, children.map(rank_at).collect())
 }
 
@@ -90,7 +109,11 @@ mod tests {
     /// Runs all ranks in lock step. An element is the set of ranks summed into it, which must never overlap.
     fn simulate(ranks: usize, count: usize, schedule: impl Fn(usize) -> Vec<Step>) {
         let plans: Vec<_> = (0..ranks).map(schedule).collect();
-        assert!(plans.iter().all(|plan| plan.is_sorted_by(|a, b| a.number < b.number)));
+        assert!(
+            plans
+                .iter()
+                .all(|plan| plan.is_sorted_by(|a, b| a.number < b.number))
+        );
         let mut data: Vec<_> = (0..ranks).map(|rank| vec![1u64 << rank; count]).collect();
         for number in 0..2 * ranks as u32 + 2 {
             let before = data.clone();
@@ -99,24 +122,37 @@ mod tests {
                 if let Some((peer, range)) = step.send.clone() {
                     assert_eq!(at(peer).unwrap().receive, Some((rank, range)));
                 }
-                let Some((peer, range)) = step.receive.clone() else { continue };
+                let Some((peer, range)) = step.receive.clone() else {
+                    continue;
+                };
                 assert_eq!(at(peer).unwrap().send, Some((rank, range.clone())));
                 for index in range {
-                    let kept = if step.combines { before[rank][index] } else { 0 };
+                    let kept = if step.combines {
+                        before[rank][index]
+                    } else {
+                        0
+                    };
                     assert_eq!(kept & before[peer][index], 0);
                     data[rank][index] = kept | before[peer][index];
                 }
             }
         }
-        assert!(data.iter().flatten().all(|set| *set == (1 << ranks) - 1), "{ranks} ranks, {count} elements");
+        assert!(
+            data.iter().flatten().all(|set| *set == (1 << ranks) - 1),
+            "{ranks} ranks, {count} elements"
+        );
     }
 
     #[test]
     fn every_rank_ends_with_every_contribution_once() {
-        for (ranks, count) in (1..=33).flat_map(|ranks| [0, 1, 2, 7, 32, 101].map(|count| (ranks, count))) {
+        for (ranks, count) in
+            (1..=33).flat_map(|ranks| [0, 1, 2, 7, 32, 101].map(|count| (ranks, count)))
+        {
             simulate(ranks, count, |rank| ring(rank, ranks, count));
             for whole in [1, 12, 1000] {
-                simulate(ranks, count, |rank| halving_doubling(rank, ranks, count, whole));
+                simulate(ranks, count, |rank| {
+                    halving_doubling(rank, ranks, count, whole)
+                });
             }
         }
     }

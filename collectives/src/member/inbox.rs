@@ -30,14 +30,18 @@ impl Inbox {
     pub fn arrive(&mut self, tag: u64, mut arrival: Arrival) {
         while let Some((matched, waiter)) = self.0.arrive(tag, arrival.from, arrival) {
             // A cancelled receive takes nothing, even if it has not got round to withdrawing.
-            let Err(error) = waiter.stop.check() else { return drop(waiter.matched.send(Ok(matched))) };
+            let Err(error) = waiter.stop.check() else {
+                return drop(waiter.matched.send(Ok(matched)));
+            };
             let _ = waiter.matched.send(Err(error));
             arrival = matched;
         }
     }
 
     pub fn withdraw(&mut self, tag: u64, sender: usize, ticket: u64) {
-        self.0.take_message(tag, |from, arrival| from == sender && arrival.parcel.ticket == ticket);
+        self.0.take_message(tag, |from, arrival| {
+            from == sender && arrival.parcel.ticket == ticket
+        });
     }
 
     pub fn fail(&mut self, is_hopeless: impl Fn(&Source) -> bool, error: &Error) {
@@ -65,22 +69,51 @@ impl State {
 
 impl Member {
     /// Waits for a parcel. The receive takes its place in line when this is first polled.
-    pub async fn arrival(&self, lane: Lane, tag: u64, source: Source, limit: &Limit) -> Result<Arrival, Error> {
+    pub async fn arrival(
+        &self,
+        lane: Lane,
+        tag: u64,
+        source: Source,
+        limit: &Limit,
+    ) -> Result<Arrival, Error> {
         let (ticket, mut matched) = {
             let mut state = self.state.lock();
-            if let Some(arrival) = state.inbox(lane).take_message(tag, |from, _| source.includes(from)) {
+            if let Some(arrival) = state
+                .inbox(lane)
+                .take_message(tag, |from, _| source.includes(from))
+            {
                 return Ok(arrival);
             }
             self.exhausted(&state.peers, &source).map_or(Ok(()), Err)?;
             let (ticket, (sender, matched)) = (state.ticket(), oneshot::channel());
-            state.inbox(lane).post(tag, source.clone(), Waiter { ticket, stop: limit.stop.clone(), matched: sender });
+            state.inbox(lane).post(
+                tag,
+                source.clone(),
+                Waiter {
+                    ticket,
+                    stop: limit.stop.clone(),
+                    matched: sender,
+                },
+            );
             (ticket, matched)
         };
-        let others = || (0..self.size()).filter(|rank| *rank != self.rank || self.size() == 1).collect();
-        match limit.wait(&mut matched, || source.ranks().map_or_else(others, <[usize]>::to_vec)).await {
+        let others = || {
+            (0..self.size())
+                .filter(|rank| *rank != self.rank || self.size() == 1)
+                .collect()
+        };
+        match limit
+            .wait(&mut matched, || {
+                source.ranks().map_or_else(others, <[usize]>::to_vec)
+            })
+            .await
+        {
             Ok(result) => result.expect("a receive is settled before it is dropped"),
             Err(error) => {
-                self.state.lock().inbox(lane).take_receive(tag, |waiter| waiter.ticket == ticket);
+                self.state
+                    .lock()
+                    .inbox(lane)
+                    .take_receive(tag, |waiter| waiter.ticket == ticket);
                 // A parcel that matched at the last moment must not be lost.
                 matched.try_recv().unwrap_or(Err(error))
             }

@@ -88,7 +88,10 @@ impl Member {
     }
 
     pub fn invalid(&self, reason: impl ToString) -> Error {
-        Error::Invalid { rank: self.rank, reason: reason.to_string() }
+        Error::Invalid {
+            rank: self.rank,
+            reason: reason.to_string(),
+        }
     }
 
     pub fn check_rank(&self, rank: usize) -> Result<(), Error> {
@@ -101,25 +104,39 @@ impl Member {
     pub fn check_memory(&self, region: &Region) -> Result<(), Error> {
         match region.location() {
             Location::Host | Location::Pinned => Ok(()),
-            _ => Err(self.invalid("a group takes only host memory, not a GPU's; copy it to the host")),
+            _ => {
+                Err(self
+                    .invalid("a group takes only host memory, not a GPU's; copy it to the host"))
+            }
         }
     }
 
     fn seat(&self) -> Seat {
-        Seat { rank: self.rank, member: self.number }
+        Seat {
+            rank: self.rank,
+            member: self.number,
+        }
     }
 
     /// Sends now, in order. It fails only if the peer is gone, which its watcher reports.
     pub fn post(&self, rank: usize, body: Body) {
-        let Some(&to) = self.peers[rank].member.get() else { return };
-        let mut posted = self.peers[rank].mailbox.post(Packet { to, from: self.seat(), body });
+        let Some(&to) = self.peers[rank].member.get() else {
+            return;
+        };
+        let mut posted = self.peers[rank].mailbox.post(Packet {
+            to,
+            from: self.seat(),
+            body,
+        });
         if (&mut posted).now_or_never().is_none() {
             self.hub.runtime.spawn(posted);
         }
     }
 
     fn tell_others(&self, body: impl Fn() -> Body) {
-        (0..self.size()).filter(|rank| *rank != self.rank).for_each(|rank| self.post(rank, body()));
+        (0..self.size())
+            .filter(|rank| *rank != self.rank)
+            .for_each(|rank| self.post(rank, body()));
     }
 
     /// Takes room for an inline send in the window at `rank`, if there is any.
@@ -132,7 +149,9 @@ impl Member {
 
     /// Frees the room that a send from `rank` took.
     pub fn repay(&self, rank: usize, payload: &Payload) {
-        let Payload::Inline(bytes) = payload else { return };
+        let Payload::Inline(bytes) = payload else {
+            return;
+        };
         let owed = &mut self.state.lock().peers[rank].owed;
         *owed += bytes.len() + MESSAGE_OVERHEAD;
         if *owed >= WINDOW / 8 {
@@ -170,16 +189,31 @@ impl Member {
             None => Box::new((0..peers.len()).filter(|rank| *rank != self.rank)),
         };
         gone(self.rank)
-            .or_else(|| others.next().and_then(gone).filter(|_| others.all(|rank| gone(rank).is_some())))
+            .or_else(|| {
+                others
+                    .next()
+                    .and_then(gone)
+                    .filter(|_| others.all(|rank| gone(rank).is_some()))
+            })
             .cloned()
     }
 
     /// Fails all that depends on `rank`, and the collectives from `round` on. What it has sent can still be received.
     fn lose(&self, state: &mut State, rank: usize, round: u64, error: &Error) {
-        let State { peers, tagged, rounds, receipts, .. } = state;
+        let State {
+            peers,
+            tagged,
+            rounds,
+            receipts,
+            ..
+        } = state;
         // When this rank is the one that goes, all others are lost to it.
         let is_lost = |peer: usize| peer == rank || rank == self.rank;
-        for (_, peer) in peers.iter_mut().enumerate().filter(|(peer, _)| is_lost(*peer)) {
+        for (_, peer) in peers
+            .iter_mut()
+            .enumerate()
+            .filter(|(peer, _)| is_lost(*peer))
+        {
             peer.gone.get_or_insert_with(|| error.clone());
         }
         rounds.doom(round, error);
@@ -200,12 +234,18 @@ impl Member {
             // this one in that next collective can't know that, so they are told.
             let (round, error) = (state.rounds.next(), Error::Gone { rank, reason });
             self.lose(&mut state, rank, round, &error);
-            self.tell_others(|| Body::Doom { round, error: error.clone() });
+            self.tell_others(|| Body::Doom {
+                round,
+                error: error.clone(),
+            });
         }
     }
 
     fn left_the_group(rank: usize) -> Error {
-        Error::Gone { rank, reason: "it left the group".into() }
+        Error::Gone {
+            rank,
+            reason: "it left the group".into(),
+        }
     }
 
     pub fn leave(&self) {
@@ -214,23 +254,39 @@ impl Member {
             self.left.cancel();
             let round = state.rounds.first_unfinished();
             // A rank that has left may be stopping its proc, where a packet would fail.
-            let present = (0..self.size()).filter(|rank| *rank != self.rank && state.peers[*rank].gone.is_none());
+            let present = (0..self.size())
+                .filter(|rank| *rank != self.rank && state.peers[*rank].gone.is_none());
             present.for_each(|rank| self.post(rank, Body::Leave { round }));
-            self.lose(&mut state, self.rank, round, &Self::left_the_group(self.rank));
+            self.lose(
+                &mut state,
+                self.rank,
+                round,
+                &Self::left_the_group(self.rank),
+            );
         }
     }
 
     /// Waits until every peer has handled what was sent to it, or is gone.
     pub async fn flush(&self, limit: &Limit) -> Result<(), Error> {
-        let flush = |(rank, peer): (usize, &Peer)| limit.wait(peer.mailbox.send(Flush), move || vec![rank]);
+        let flush =
+            |(rank, peer): (usize, &Peer)| limit.wait(peer.mailbox.send(Flush), move || vec![rank]);
         let flushes: Vec<_> = self.peers.iter().enumerate().map(flush).collect();
-        join_all(flushes).await.into_iter().try_for_each(|flushed| flushed.map(drop))
+        join_all(flushes)
+            .await
+            .into_iter()
+            .try_for_each(|flushed| flushed.map(drop))
     }
 }
 
 impl Resident for Member {
     fn deliver(&self, from: Seat, body: Body) {
-        let Some(peer) = self.peers.get(from.rank).filter(|_| !self.left.is_cancelled()) else { return };
+        let Some(peer) = self
+            .peers
+            .get(from.rank)
+            .filter(|_| !self.left.is_cancelled())
+        else {
+            return;
+        };
         // A peer's first packet can overtake its answer to `Meet`.
         if peer.member.set(from.member).is_ok() {
             self.roll_changed.notify_one();
@@ -239,21 +295,41 @@ impl Resident for Member {
         match body {
             Body::Tagged { tag, parcel } => {
                 if let Payload::Inline(_) = parcel.payload {
-                    self.post(from, Body::Done { ticket: parcel.ticket, result: Ok(()) });
+                    self.post(
+                        from,
+                        Body::Done {
+                            ticket: parcel.ticket,
+                            result: Ok(()),
+                        },
+                    );
                 }
                 state.tagged.arrive(tag, Arrival { from, parcel });
             }
             Body::Withdraw { tag, ticket } => state.tagged.withdraw(tag, from, ticket),
-            Body::Part { round, signature, step, parcel } => {
-                state.rounds.arrive(round, &signature, step, Arrival { from, parcel });
+            Body::Part {
+                round,
+                signature,
+                step,
+                parcel,
+            } => {
+                state
+                    .rounds
+                    .arrive(round, &signature, step, Arrival { from, parcel });
             }
             Body::Done { ticket, result } => {
-                state.receipts.remove(&ticket).map(|(_, receipt)| receipt.send(result));
+                state
+                    .receipts
+                    .remove(&ticket)
+                    .map(|(_, receipt)| receipt.send(result));
             }
-            Body::Credit(bytes) => state.peers[from].spent = state.peers[from].spent.saturating_sub(bytes),
+            Body::Credit(bytes) => {
+                state.peers[from].spent = state.peers[from].spent.saturating_sub(bytes)
+            }
             Body::Fail { round, error } => state.rounds.fail(round, error),
             Body::Doom { round, error } => state.rounds.doom(round, &error),
-            Body::Leave { round } => self.lose(&mut state, from, round, &Self::left_the_group(from)),
+            Body::Leave { round } => {
+                self.lose(&mut state, from, round, &Self::left_the_group(from))
+            }
         }
     }
 
@@ -261,7 +337,11 @@ impl Resident for Member {
         // Under the lock, a rank that is met is sure to hear of a leave.
         let _state = self.state.lock();
         let is_wanted = *key == self.key && !self.left.is_cancelled();
-        let met = is_wanted && self.peers.get(from.rank).is_some_and(|peer| peer.member.set(from.member).is_ok());
+        let met = is_wanted
+            && self
+                .peers
+                .get(from.rank)
+                .is_some_and(|peer| peer.member.set(from.member).is_ok());
         self.roll_changed.notify_one();
         met
     }

@@ -23,10 +23,15 @@ struct Round {
 
 impl Round {
     fn compare(&mut self, rank: usize, signature: &Signature) {
-        let (first_rank, first) = &*self.signature.get_or_insert_with(|| (rank, signature.clone()));
+        let (first_rank, first) = &*self
+            .signature
+            .get_or_insert_with(|| (rank, signature.clone()));
         if first != signature {
             let reason = format!("rank {first_rank} called {first}, but rank {rank} {signature}");
-            self.stop.pull(Error::Mismatch { ranks: [*first_rank, rank], reason });
+            self.stop.pull(Error::Mismatch {
+                ranks: [*first_rank, rank],
+                reason,
+            });
         }
     }
 }
@@ -44,16 +49,26 @@ impl Rounds {
     }
 
     pub fn first_unfinished(&self) -> u64 {
-        self.open.keys().next().map_or(self.next, |first| self.next.min(*first))
+        self.open
+            .keys()
+            .next()
+            .map_or(self.next, |first| self.next.min(*first))
     }
 
     /// `None` once this rank has finished it.
     fn unfinished(&mut self, number: u64) -> Option<&mut Round> {
-        if number < self.next { self.open.get_mut(&number) } else { Some(self.open.entry(number).or_default()) }
+        if number < self.next {
+            self.open.get_mut(&number)
+        } else {
+            Some(self.open.entry(number).or_default())
+        }
     }
 
     pub fn inbox(&mut self, number: u64) -> &mut Inbox {
-        &mut self.unfinished(number).expect("a collective receives only while it runs").inbox
+        &mut self
+            .unfinished(number)
+            .expect("a collective receives only while it runs")
+            .inbox
     }
 
     pub fn inboxes(&mut self) -> impl Iterator<Item = &mut Inbox> {
@@ -61,7 +76,9 @@ impl Rounds {
     }
 
     pub fn arrive(&mut self, number: u64, signature: &Signature, step: u32, arrival: Arrival) {
-        let Some(round) = self.unfinished(number) else { return };
+        let Some(round) = self.unfinished(number) else {
+            return;
+        };
         round.compare(arrival.from, signature);
         if round.stop.check().is_ok() {
             round.inbox.arrive(step.into(), arrival);
@@ -85,9 +102,17 @@ impl Rounds {
     }
 
     pub fn doom(&mut self, number: u64, error: &Error) {
-        self.open.range(number..).for_each(|(_, round)| round.stop.pull(error.clone()));
-        self.open.range_mut(number.max(self.next)..).for_each(|(_, round)| round.inbox = Inbox::default());
-        if self.doomed.as_ref().is_none_or(|(first, _)| number < *first) {
+        self.open
+            .range(number..)
+            .for_each(|(_, round)| round.stop.pull(error.clone()));
+        self.open
+            .range_mut(number.max(self.next)..)
+            .for_each(|(_, round)| round.inbox = Inbox::default());
+        if self
+            .doomed
+            .as_ref()
+            .is_none_or(|(first, _)| number < *first)
+        {
             self.doomed = Some((number, error.clone()));
         }
     }
@@ -117,23 +142,37 @@ impl Member {
         }
         let (sender, turn) = (!is_first).then(oneshot::channel).unzip();
         round.turn = sender;
-        Begun { round: number, stop: round.stop.clone(), turn }
+        Begun {
+            round: number,
+            stop: round.stop.clone(),
+            turn,
+        }
     }
 
     /// Fails a collective on every rank. A failure that a peer told is told again, so that no rank hears of this
     /// one's exit before it hears of the cause.
     pub fn fail_round(&self, number: u64, error: &Error) {
         let mut state = self.state.lock();
-        let Some(round) = state.rounds.unfinished(number) else { return };
+        let Some(round) = state.rounds.unfinished(number) else {
+            return;
+        };
         round.stop.pull(error.clone());
         if !std::mem::replace(&mut round.failure_is_told, true) {
-            self.tell_others(|| Body::Fail { round: number, error: round.stop.check().expect_err("it was pulled") });
+            self.tell_others(|| Body::Fail {
+                round: number,
+                error: round.stop.check().expect_err("it was pulled"),
+            });
         }
     }
 
     pub fn end_round(&self, number: u64) {
         let rounds = &mut self.state.lock().rounds;
         rounds.open.remove(&number);
-        rounds.open.values_mut().next().and_then(|round| round.turn.take()).map(|turn| turn.send(()));
+        rounds
+            .open
+            .values_mut()
+            .next()
+            .and_then(|round| round.turn.take())
+            .map(|turn| turn.send(()));
     }
 }

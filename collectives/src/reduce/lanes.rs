@@ -19,7 +19,10 @@ fn zip<T: Plain>(into: &mut [u8], from: &[u8], op: impl Fn(T, T) -> T) {
     widest(
         #[inline(always)]
         || {
-            for (into, from) in into.chunks_exact_mut(size_of::<T>()).zip(from.chunks_exact(size_of::<T>())) {
+            for (into, from) in into
+                .chunks_exact_mut(size_of::<T>())
+                .zip(from.chunks_exact(size_of::<T>()))
+            {
                 op(T::load(into), T::load(from)).store(into);
             }
         },
@@ -104,14 +107,26 @@ fn zip_f16(into: &mut [u8], from: &[u8], op: impl Fn(f32, f32) -> f32) {
     let (mut halves, mut ours, mut theirs) = ([f16::ZERO; BLOCK], [0.0; BLOCK], [0.0; BLOCK]);
     for (into, from) in into.chunks_mut(2 * BLOCK).zip(from.chunks(2 * BLOCK)) {
         let count = into.len() / 2;
-        let (halves, ours, theirs) = (&mut halves[..count], &mut ours[..count], &mut theirs[..count]);
+        let (halves, ours, theirs) = (
+            &mut halves[..count],
+            &mut ours[..count],
+            &mut theirs[..count],
+        );
         for (bytes, wide) in [(&*into, &mut *ours), (from, &mut *theirs)] {
-            halves.iter_mut().zip(bytes.chunks_exact(2)).for_each(|(half, bytes)| *half = f16::load(bytes));
+            halves
+                .iter_mut()
+                .zip(bytes.chunks_exact(2))
+                .for_each(|(half, bytes)| *half = f16::load(bytes));
             halves.convert_to_f32_slice(wide);
         }
-        ours.iter_mut().zip(theirs).for_each(|(ours, theirs)| *ours = op(*ours, *theirs));
+        ours.iter_mut()
+            .zip(theirs)
+            .for_each(|(ours, theirs)| *ours = op(*ours, *theirs));
         halves.convert_from_f32_slice(ours);
-        halves.iter().zip(into.chunks_exact_mut(2)).for_each(|(half, bytes)| half.store(bytes));
+        halves
+            .iter()
+            .zip(into.chunks_exact_mut(2))
+            .for_each(|(half, bytes)| half.store(bytes));
     }
 }
 

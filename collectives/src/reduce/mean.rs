@@ -68,7 +68,10 @@ impl Mean {
 
 #[inline(always)]
 fn map<A: Plain, B: Plain>(into: &mut [u8], from: &[u8], op: impl Fn(A) -> B) {
-    for (into, from) in into.chunks_exact_mut(size_of::<B>()).zip(from.chunks_exact(size_of::<A>())) {
+    for (into, from) in into
+        .chunks_exact_mut(size_of::<B>())
+        .zip(from.chunks_exact(size_of::<A>()))
+    {
         op(A::load(from)).store(into);
     }
 }

@@ -74,7 +74,11 @@ impl Kernel {
     }
 
     fn of<T>(combine: Combine) -> Self {
-        Self { width: size_of::<T>(), combine, mean: None }
+        Self {
+            width: size_of::<T>(),
+            combine,
+            mean: None,
+        }
     }
 }
 
@@ -84,7 +88,10 @@ fn number<T: Number + mean::Widen<Wide>, Wide: Number>(reduction: Reduction) -> 
         Reduction::Product => Kernel::of::<T>(T::PRODUCT),
         Reduction::Min => Kernel::of::<T>(T::LEAST),
         Reduction::Max => Kernel::of::<T>(T::GREATEST),
-        Reduction::Average => Kernel { mean: Some(Mean::of::<T, Wide>()), ..Kernel::of::<Wide>(Wide::SUM) },
+        Reduction::Average => Kernel {
+            mean: Some(Mean::of::<T, Wide>()),
+            ..Kernel::of::<Wide>(Wide::SUM)
+        },
         Reduction::BitAnd | Reduction::BitOr | Reduction::BitXor => return None,
     })
 }
@@ -102,7 +109,12 @@ fn integer<T: Number + mean::Widen<Wide>, Wide: Number>(reduction: Reduction) ->
 mod tests {
     use super::*;
 
-    const ARITHMETIC: [Reduction; 4] = [Reduction::Sum, Reduction::Product, Reduction::Min, Reduction::Max];
+    const ARITHMETIC: [Reduction; 4] = [
+        Reduction::Sum,
+        Reduction::Product,
+        Reduction::Min,
+        Reduction::Max,
+    ];
 
     fn combined(dtype: Dtype, reduction: Reduction, a: &[u8], b: &[u8]) -> Vec<u8> {
         let mut into = a.to_vec();
@@ -116,13 +128,17 @@ mod tests {
         for dtype in [Dtype::F16, Dtype::BF16, Dtype::F32, Dtype::F64] {
             // Few byte values make for many NaNs, infinities and zeros of both signs.
             let mut bytes = || -> Vec<u8> {
-                (0..dtype.size() * 5003).map(|_| [0, 0, 0x80, 0x7f, 0xff, 0x7c, rng.u8(..)][rng.usize(..7)]).collect()
+                (0..dtype.size() * 5003)
+                    .map(|_| [0, 0, 0x80, 0x7f, 0xff, 0x7c, rng.u8(..)][rng.usize(..7)])
+                    .collect()
             };
             let (a, b) = (bytes(), bytes());
             for reduction in ARITHMETIC {
                 let whole = combined(dtype, reduction, &a, &b);
                 let pairs = a.chunks(dtype.size()).zip(b.chunks(dtype.size()));
-                let swapped: Vec<u8> = pairs.flat_map(|(a, b)| combined(dtype, reduction, b, a)).collect();
+                let swapped: Vec<u8> = pairs
+                    .flat_map(|(a, b)| combined(dtype, reduction, b, a))
+                    .collect();
                 assert!(whole == swapped, "{reduction} of {dtype}");
             }
         }
@@ -131,9 +147,17 @@ mod tests {
     #[test]
     fn nan_wins_and_zeros_are_ordered() {
         let of = |reduction, a: f32, b: f32| {
-            f32::from_ne_bytes(combined(Dtype::F32, reduction, &a.to_ne_bytes(), &b.to_ne_bytes()).try_into().unwrap())
+            f32::from_ne_bytes(
+                combined(Dtype::F32, reduction, &a.to_ne_bytes(), &b.to_ne_bytes())
+                    .try_into()
+                    .unwrap(),
+            )
         };
-        assert!(ARITHMETIC.iter().all(|&reduction| of(reduction, 1.0, f32::NAN).is_nan()));
+        assert!(
+            ARITHMETIC
+                .iter()
+                .all(|&reduction| of(reduction, 1.0, f32::NAN).is_nan())
+        );
         assert!(of(Reduction::Min, 0.0, -0.0).is_sign_negative());
         assert!(of(Reduction::Max, -0.0, 0.0).is_sign_positive());
     }

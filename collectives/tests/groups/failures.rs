@@ -13,9 +13,19 @@ fn parts(on: &Group, count: usize) -> Vec<Array> {
 }
 
 async fn assert_usable(world: &World) {
-    let data = Vec::from_iter(world.ranks.iter().map(|on| Array::from_slice(&[1u64 << on.rank()])));
-    world.all(|on| on.all_reduce(&data[on.rank()], Reduction::Sum)).await;
-    assert!(data.iter().all(|sum| sum.to_vec::<u64>().unwrap() == [(1 << data.len()) - 1]));
+    let data = Vec::from_iter(
+        world
+            .ranks
+            .iter()
+            .map(|on| Array::from_slice(&[1u64 << on.rank()])),
+    );
+    world
+        .all(|on| on.all_reduce(&data[on.rank()], Reduction::Sum))
+        .await;
+    assert!(
+        data.iter()
+            .all(|sum| sum.to_vec::<u64>().unwrap() == [(1 << data.len()) - 1])
+    );
     assert_eq!(world.exposures(), 0);
 }
 
@@ -28,8 +38,14 @@ const CALLS: [Call; 16] = [
     |on| on.all_reduce(&array(Dtype::I32, 8), Reduction::Max),
     |on| on.all_reduce(&array(Dtype::F32, 8), Reduction::Sum),
     |on| on.all_reduce(&array(Dtype::I32, 0), Reduction::Sum),
-    |on| on.with_algorithm(Algorithm::HalvingDoubling).all_reduce(&array(Dtype::U8, LARGE), Reduction::Sum),
-    |on| on.with_algorithm(Algorithm::Ring).all_reduce(&array(Dtype::U8, LARGE), Reduction::Sum),
+    |on| {
+        on.with_algorithm(Algorithm::HalvingDoubling)
+            .all_reduce(&array(Dtype::U8, LARGE), Reduction::Sum)
+    },
+    |on| {
+        on.with_algorithm(Algorithm::Ring)
+            .all_reduce(&array(Dtype::U8, LARGE), Reduction::Sum)
+    },
     |on| on.broadcast(&array(Dtype::I32, 8), 0),
     |on| on.with_label("pixels").broadcast(&array(Dtype::I32, 8), 0),
     |on| on.broadcast(&array(Dtype::I32, 8), 1),
@@ -48,9 +64,13 @@ async fn any_two_calls_that_disagree_fail_on_every_rank() {
         let world = World::new(size).await;
         for (a, b) in (0..CALLS.len()).flat_map(|a| (0..a).map(move |b| (a, b))) {
             let camp = rng.usize(1..(1 << size) - 1);
-            let errors = world.errors(|on| CALLS[if camp >> on.rank() & 1 == 1 { a } else { b }](on)).await;
+            let errors = world
+                .errors(|on| CALLS[if camp >> on.rank() & 1 == 1 { a } else { b }](on))
+                .await;
             assert!(
-                errors.iter().all(|error| matches!(error, Error::Mismatch { .. })),
+                errors
+                    .iter()
+                    .all(|error| matches!(error, Error::Mismatch { .. })),
                 "{a}, {b}, {camp:b}: {errors:?}"
             );
         }
@@ -67,10 +87,24 @@ async fn one_part_of_the_wrong_length_fails_every_rank_and_is_named() {
             inputs[1] = array(Dtype::I32, count + usize::from(on.rank() == 3));
             inputs
         };
-        let named = format!("rank 3 sends {} elements where rank 1 expects {count}", count + 1);
-        let mut errors = world.errors(|on| on.all_to_all(&inputs(on), &parts(on, count))).await;
-        errors.extend(world.errors(|on| on.gather(&inputs(on)[1], &parts(on, count), 1)).await);
-        assert!(errors.iter().all(|error| error.to_string().contains(&named)), "{errors:?}");
+        let named = format!(
+            "rank 3 sends {} elements where rank 1 expects {count}",
+            count + 1
+        );
+        let mut errors = world
+            .errors(|on| on.all_to_all(&inputs(on), &parts(on, count)))
+            .await;
+        errors.extend(
+            world
+                .errors(|on| on.gather(&inputs(on)[1], &parts(on, count), 1))
+                .await,
+        );
+        assert!(
+            errors
+                .iter()
+                .all(|error| error.to_string().contains(&named)),
+            "{errors:?}"
+        );
     }
     assert_usable(&world).await;
 }
@@ -80,15 +114,40 @@ async fn one_bad_call_fails_every_rank_with_its_reason() {
     let world = World::new(3).await;
     let bad: [(Call, &str); 6] = [
         (|on| on.broadcast(&array(Dtype::U8, 1), 3), "no rank 3"),
-        (|on| on.all_reduce(&array(Dtype::F32, 1), Reduction::BitOr), "BitOr needs integers"),
-        (|on| on.all_gather(&array(Dtype::I32, 1), &[]), "gave 0 outputs"),
-        (|on| on.all_gather(&array(Dtype::F32, 1), &parts(on, 1)), "one dtype"),
-        (|on| on.reduce_scatter(&parts(on, 2), &array(Dtype::I32, 1), Reduction::Sum), "has 2 elements"),
+        (
+            |on| on.all_reduce(&array(Dtype::F32, 1), Reduction::BitOr),
+            "BitOr needs integers",
+        ),
+        (
+            |on| on.all_gather(&array(Dtype::I32, 1), &[]),
+            "gave 0 outputs",
+        ),
+        (
+            |on| on.all_gather(&array(Dtype::F32, 1), &parts(on, 1)),
+            "one dtype",
+        ),
+        (
+            |on| on.reduce_scatter(&parts(on, 2), &array(Dtype::I32, 1), Reduction::Sum),
+            "has 2 elements",
+        ),
         (|on| on.refuse("the loader is empty"), "the loader is empty"),
     ];
     for (call, reason) in bad {
-        for error in world.errors(|on| if on.rank() == 1 { call(on) } else { on.barrier() }).await {
-            assert!(matches!(error, Error::Invalid { rank: 1, .. }) && error.to_string().contains(reason), "{error}");
+        for error in world
+            .errors(|on| {
+                if on.rank() == 1 {
+                    call(on)
+                } else {
+                    on.barrier()
+                }
+            })
+            .await
+        {
+            assert!(
+                matches!(error, Error::Invalid { rank: 1, .. })
+                    && error.to_string().contains(reason),
+                "{error}"
+            );
         }
     }
     assert_usable(&world).await;
@@ -98,16 +157,24 @@ async fn one_bad_call_fails_every_rank_with_its_reason() {
 async fn a_timeout_or_an_abort_fails_that_collective_on_the_late_rank_too() {
     let world = World::new(2).await;
     let sum = |on: &Group| on.all_reduce(&array(Dtype::I32, LARGE), Reduction::Sum);
-    let error = sum(&world.ranks[0].with_timeout(BRIEFLY)).await.unwrap_err();
+    let error = sum(&world.ranks[0].with_timeout(BRIEFLY))
+        .await
+        .unwrap_err();
     assert!(matches!(&error, Error::Timeout { rank: 0, awaited, .. } if *awaited == [1]));
     assert_eq!(sum(&world.ranks[1]).await, Err(error));
 
     // The middle one of three is given up while it waits for its turn.
     let [first, second, third] = [(); 3].map(|()| sum(&world.ranks[0]));
     second.cancel();
-    assert!(matches!(second.await, Err(Error::Cancelled { rank: 0, .. })));
+    assert!(matches!(
+        second.await,
+        Err(Error::Cancelled { rank: 0, .. })
+    ));
     sum(&world.ranks[1]).await.unwrap();
-    assert!(matches!(sum(&world.ranks[1]).await, Err(Error::Cancelled { rank: 0, .. })));
+    assert!(matches!(
+        sum(&world.ranks[1]).await,
+        Err(Error::Cancelled { rank: 0, .. })
+    ));
     sum(&world.ranks[1]).await.unwrap();
     assert_eq!((first.await, third.await), (Ok(()), Ok(())));
     assert_usable(&world).await;
@@ -122,7 +189,10 @@ async fn queued_collectives_run_in_the_order_of_their_calls() {
         on.all_reduce(&data[on.rank()], Reduction::Sum)
     };
     world.all(queue).await;
-    assert!(data.iter().all(|data| data.to_vec::<u64>().unwrap() == vec![3u64.pow(20); 30_000]));
+    assert!(
+        data.iter()
+            .all(|data| data.to_vec::<u64>().unwrap() == vec![3u64.pow(20); 30_000])
+    );
 }
 
 #[actix::test]
@@ -130,7 +200,11 @@ async fn leaving_or_stopping_ends_pending_ops_at_both_ends() {
     for stops in [false, true] {
         let world = World::new(3).await;
         let pending = |on: &Group| {
-            (on.barrier(), on.recv(2 - on.rank(), 0, random(1, 0)), on.send(2 - on.rank(), 1, random(LARGE, 0)))
+            (
+                on.barrier(),
+                on.recv(2 - on.rank(), 0, random(1, 0)),
+                on.send(2 - on.rank(), 1, random(LARGE, 0)),
+            )
         };
         let ops = [pending(&world.ranks[0]), pending(&world.ranks[2])];
         if stops {
@@ -139,8 +213,16 @@ async fn leaving_or_stopping_ends_pending_ops_at_both_ends() {
             world.ranks[2].leave().await.unwrap();
         }
         for (on, (barrier, receive, send)) in [0, 2].into_iter().zip(ops) {
-            for result in [barrier.await, receive.await.map(drop), send.await, world.ranks[on].barrier().await] {
-                assert!(matches!(result, Err(Error::Gone { rank: 2, .. })), "{result:?} on {on}");
+            for result in [
+                barrier.await,
+                receive.await.map(drop),
+                send.await,
+                world.ranks[on].barrier().await,
+            ] {
+                assert!(
+                    matches!(result, Err(Error::Gone { rank: 2, .. })),
+                    "{result:?} on {on}"
+                );
             }
         }
     }

@@ -14,7 +14,8 @@ async fn no_rank_leaves_a_barrier_before_the_late_one_enters() {
             let early = || world.ranks.iter().filter(|on| on.rank() != late);
             let waiting = Vec::from_iter(early().map(Group::barrier));
             // Enough messages between all pairs for any news of the barrier to get round.
-            for (from, to) in early().flat_map(|from| world.ranks.iter().map(move |to| (from, to))) {
+            for (from, to) in early().flat_map(|from| world.ranks.iter().map(move |to| (from, to)))
+            {
                 from.send(to.rank(), 0, random(0, 0)).await.unwrap();
             }
             assert!(!waiting.iter().any(|barrier| barrier.is_done()));
@@ -31,14 +32,24 @@ async fn no_rank_leaves_a_barrier_before_the_late_one_enters() {
 async fn groups_of_the_same_procs_do_not_mix() {
     let world = World::new(4).await;
     let reversed = Vec::from_iter(world.procs.iter().rev().cloned());
-    let (twin, backwards, pair) =
-        tokio::join!(join(&world.procs, "world"), join(&reversed, "world"), join(&world.procs[..2], "world"));
+    let (twin, backwards, pair) = tokio::join!(
+        join(&world.procs, "world"),
+        join(&reversed, "world"),
+        join(&world.procs[..2], "world")
+    );
     let groups = [&world.ranks, &twin, &backwards, &pair];
 
     let mut sums = Vec::new();
-    for (scale, on) in (1..).zip(groups).flat_map(|(scale, ranks)| ranks.iter().map(move |on| (scale, on))) {
+    for (scale, on) in (1..)
+        .zip(groups)
+        .flat_map(|(scale, ranks)| ranks.iter().map(move |on| (scale, on)))
+    {
         let data = Array::from_slice(&[scale * 100u64]);
-        sums.push((on.all_reduce(&data, Reduction::Sum), data, scale * 100 * on.size() as u64));
+        sums.push((
+            on.all_reduce(&data, Reduction::Sum),
+            data,
+            scale * 100 * on.size() as u64,
+        ));
     }
     for (seed, ranks) in (0..).zip(groups) {
         ranks[0].send(1, 0, random(8, seed)).await.unwrap();
@@ -59,7 +70,14 @@ async fn ranks_that_finish_and_go_fail_nobody() {
     let world = World::new(5).await;
     for _ in 0..20 {
         let last_words = |on: Group| on.all_reduce(&Array::from_slice(&[1u8]), Reduction::Sum);
-        try_join_all(join(&world.procs, "brief").await.into_iter().map(last_words)).await.unwrap();
+        try_join_all(
+            join(&world.procs, "brief")
+                .await
+                .into_iter()
+                .map(last_words),
+        )
+        .await
+        .unwrap();
     }
 }
 
@@ -67,11 +85,16 @@ async fn ranks_that_finish_and_go_fail_nobody() {
 async fn a_join_that_times_out_names_the_missing_and_can_be_tried_again() {
     let world = World::new(3).await;
     let ids = Vec::from_iter(world.procs.iter().map(Proc::id));
-    let error = Group::join(&world.procs[1], &ids, "late").timeout(BRIEFLY).await.unwrap_err();
+    let error = Group::join(&world.procs[1], &ids, "late")
+        .timeout(BRIEFLY)
+        .await
+        .unwrap_err();
     assert!(error.to_string().contains("for rank 0, rank 2"), "{error}");
     // The last question of that join must not find the next one.
     world.ranks[1].send(2, 0, random(0, 0)).await.unwrap();
-    try_join_all(join(&world.procs, "late").await.iter().map(Group::barrier)).await.unwrap();
+    try_join_all(join(&world.procs, "late").await.iter().map(Group::barrier))
+        .await
+        .unwrap();
 }
 
 #[actix::test]
@@ -85,7 +108,10 @@ async fn a_join_that_makes_no_sense_is_refused() {
     ];
     for (proc, ids, reason) in cases {
         let error = Group::join(proc, &ids, "bad").await.unwrap_err();
-        assert!(matches!(&error, Error::Join { reason: text, .. } if text.contains(reason)), "{error}");
+        assert!(
+            matches!(&error, Error::Join { reason: text, .. } if text.contains(reason)),
+            "{error}"
+        );
     }
 }
 
@@ -93,11 +119,20 @@ async fn a_join_that_makes_no_sense_is_refused() {
 async fn a_join_is_refused_while_its_twin_is_in_progress() {
     let world = World::new(2).await;
     let ids = Vec::from_iter(world.procs.iter().map(Proc::id));
-    let begin = |rank: usize| Group::join(&world.procs[rank], &ids, "twin").timeout(PATIENCE).into_future();
+    let begin = |rank: usize| {
+        Group::join(&world.procs[rank], &ids, "twin")
+            .timeout(PATIENCE)
+            .into_future()
+    };
     let mut first = begin(0);
     assert!((&mut first).now_or_never().is_none());
     let error = begin(0).await.unwrap_err();
-    assert!(matches!(&error, Error::Join { reason, .. } if reason.contains("already joining")), "{error}");
+    assert!(
+        matches!(&error, Error::Join { reason, .. } if reason.contains("already joining")),
+        "{error}"
+    );
     let ranks = try_join_all([first, begin(1)]).await.unwrap();
-    try_join_all(ranks.iter().map(Group::barrier)).await.unwrap();
+    try_join_all(ranks.iter().map(Group::barrier))
+        .await
+        .unwrap();
 }

@@ -33,7 +33,10 @@ impl Spawnable for Rank {
     type Args = ();
 
     async fn build((): (), place: Place) -> Result<Self, BoxError> {
-        Ok(Self { proc: place.proc().clone(), group: Default::default() })
+        Ok(Self {
+            proc: place.proc().clone(),
+            group: Default::default(),
+        })
     }
 }
 
@@ -54,7 +57,9 @@ impl Handler<Order> for Rank {
             let group = || cell.get().unwrap();
             match order {
                 Order::Join(procs) => {
-                    let joined = Group::join(&proc, &procs, "ranks").timeout(PATIENCE).await?;
+                    let joined = Group::join(&proc, &procs, "ranks")
+                        .timeout(PATIENCE)
+                        .await?;
                     return Ok(cell.get_or_init(|| joined).rank() as u64);
                 }
                 Order::Sum(count) => return sum(group(), count).await,
@@ -72,7 +77,12 @@ impl Handler<Order> for Rank {
 remote!(Rank: Order);
 
 async fn leader() -> Proc {
-    Proc::builder().plugin(Rdma::default()).actor::<Rank>().start().await.unwrap()
+    Proc::builder()
+        .plugin(Rdma::default())
+        .actor::<Rank>()
+        .start()
+        .await
+        .unwrap()
 }
 
 async fn spawn(leader: &Proc, size: usize) -> (ProcMesh, ActorMesh<Rank>) {
@@ -82,7 +92,15 @@ async fn spawn(leader: &Proc, size: usize) -> (ProcMesh, ActorMesh<Rank>) {
 }
 
 async fn answers(ranks: &ActorMesh<Rank>, order: Order) -> Vec<u64> {
-    ranks.call(&order).await.transpose().unwrap().transpose().unwrap().values().to_vec()
+    ranks
+        .call(&order)
+        .await
+        .transpose()
+        .unwrap()
+        .transpose()
+        .unwrap()
+        .values()
+        .to_vec()
 }
 
 #[actix::test]
@@ -90,8 +108,16 @@ async fn slices_of_a_proc_mesh_form_groups_of_their_own() {
     let leader = leader().await;
     let (procs, ranks) = spawn(&leader, 5).await;
     for slice in [0..2, 2..5] {
-        let ids = procs.slice("ranks", slice.clone()).unwrap().values().to_vec();
-        let joined = answers(&ranks.slice("ranks", slice.clone()).unwrap(), Order::Join(ids)).await;
+        let ids = procs
+            .slice("ranks", slice.clone())
+            .unwrap()
+            .values()
+            .to_vec();
+        let joined = answers(
+            &ranks.slice("ranks", slice.clone()).unwrap(),
+            Order::Join(ids),
+        )
+        .await;
         assert_eq!(joined, Vec::from_iter(0..slice.len() as u64));
     }
     assert_eq!(answers(&ranks, Order::Sum(LARGE)).await, [3, 3, 6, 6, 6]);
@@ -117,12 +143,18 @@ async fn the_others_name(leader: &Proc, victim: usize, moment: Moment) {
         answers(&ranks, Order::Sum(LARGE)).await;
         summing = Some(ranks.values()[victim].send(Order::KeepSumming));
     }
-    let others =
-        Vec::from_iter((0..3).filter(|rank| *rank != victim).map(|rank| ranks.values()[rank].send(order.clone())));
+    let others = Vec::from_iter(
+        (0..3)
+            .filter(|rank| *rank != victim)
+            .map(|rank| ranks.values()[rank].send(order.clone())),
+    );
     ranks.values()[victim].send(Order::Exit).await.unwrap_err();
     for other in others {
         let error = other.await.unwrap().unwrap_err();
-        assert!(matches!(error, Error::Gone { rank, .. } if rank == victim), "{error}");
+        assert!(
+            matches!(error, Error::Gone { rank, .. } if rank == victim),
+            "{error}"
+        );
     }
     drop(summing);
     procs.stop().await;
@@ -132,7 +164,11 @@ async fn the_others_name(leader: &Proc, victim: usize, moment: Moment) {
 async fn a_rank_that_exits_is_named_by_the_others() {
     let leader = leader().await;
     for victim in 0..3 {
-        for moment in [Moment::BeforeJoining, Moment::BeforeTraffic, Moment::AmidTraffic] {
+        for moment in [
+            Moment::BeforeJoining,
+            Moment::BeforeTraffic,
+            Moment::AmidTraffic,
+        ] {
             the_others_name(&leader, victim, moment).await;
         }
     }
@@ -145,7 +181,10 @@ async fn a_death_ends_a_wait_for_a_rank_that_is_only_late() {
     answers(&ranks, Order::Join(procs.values().to_vec())).await;
     let waiting = ranks.values()[0].send(Order::Sum(1));
     ranks.values()[3].send(Order::Exit).await.unwrap_err();
-    assert!(matches!(waiting.await.unwrap(), Err(Error::Gone { rank: 3, .. })));
+    assert!(matches!(
+        waiting.await.unwrap(),
+        Err(Error::Gone { rank: 3, .. })
+    ));
     leader.stop().await;
 }
 
@@ -154,12 +193,24 @@ async fn a_small_send_outlives_its_sender() {
     let leader = leader().await;
     let (procs, ranks) = spawn(&leader, 1).await;
     let ids = vec![leader.id(), procs.values()[0]];
-    let (group, _) = tokio::join!(Group::join(&leader, &ids, "ranks"), answers(&ranks, Order::Join(ids.clone())));
+    let (group, _) = tokio::join!(
+        Group::join(&leader, &ids, "ranks"),
+        answers(&ranks, Order::Join(ids.clone()))
+    );
     let (group, room) = (group.unwrap(), random(100, 0));
-    ranks.values()[0].send(Order::SendAndExit).await.unwrap_err();
-    assert!(matches!(group.recv(1, 5, &room).await, Err(Error::Gone { rank: 1, .. })));
+    ranks.values()[0]
+        .send(Order::SendAndExit)
+        .await
+        .unwrap_err();
+    assert!(matches!(
+        group.recv(1, 5, &room).await,
+        Err(Error::Gone { rank: 1, .. })
+    ));
 
     assert_eq!(group.recv(1, 4, &room).await.unwrap().len, 100);
     assert_holds(&room, 100, 4);
-    assert!(matches!(group.recv(1, 4, &room).await, Err(Error::Gone { rank: 1, .. })));
+    assert!(matches!(
+        group.recv(1, 4, &room).await,
+        Err(Error::Gone { rank: 1, .. })
+    ));
 }

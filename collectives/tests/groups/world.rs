@@ -20,26 +20,43 @@ pub struct World {
 }
 
 pub fn builder(transport: Transport) -> ProcBuilder {
-    Proc::builder().secret("groups").plugin(Rdma::default().transports([transport]))
+    Proc::builder()
+        .secret("groups")
+        .plugin(Rdma::default().transports([transport]))
 }
 
 pub async fn start(size: usize, builder: ProcBuilder) -> Vec<Proc> {
-    try_join_all((0..size).map(|_| builder.clone().start())).await.unwrap()
+    try_join_all((0..size).map(|_| builder.clone().start()))
+        .await
+        .unwrap()
 }
 
 pub async fn join(procs: &[Proc], name: &str) -> Vec<Group> {
     let ids: Vec<_> = procs.iter().map(Proc::id).collect();
-    try_join_all(procs.iter().map(|proc| Group::join(proc, &ids, name).timeout(PATIENCE).into_future())).await.unwrap()
+    try_join_all(procs.iter().map(|proc| {
+        Group::join(proc, &ids, name)
+            .timeout(PATIENCE)
+            .into_future()
+    }))
+    .await
+    .unwrap()
 }
 
 impl World {
     pub async fn new(size: usize) -> Self {
-        Self::of(size, Proc::builder().secret("groups").plugin(Rdma::default())).await
+        Self::of(
+            size,
+            Proc::builder().secret("groups").plugin(Rdma::default()),
+        )
+        .await
     }
 
     pub async fn of(size: usize, builder: ProcBuilder) -> Self {
         let procs = start(size, builder).await;
-        Self { ranks: join(&procs, "world").await, procs }
+        Self {
+            ranks: join(&procs, "world").await,
+            procs,
+        }
     }
 
     /// Starts an op on every rank, and waits for them all.
@@ -48,19 +65,33 @@ impl World {
     }
 
     pub async fn all<T: Clone>(&self, op: impl FnMut(&Group) -> Work<T>) -> Vec<T> {
-        self.each(op).await.into_iter().map(Result::unwrap).collect()
+        self.each(op)
+            .await
+            .into_iter()
+            .map(Result::unwrap)
+            .collect()
     }
 
     pub async fn errors(&self, op: impl FnMut(&Group) -> Work<()>) -> Vec<Error> {
-        self.each(op).await.into_iter().map(Result::unwrap_err).collect()
+        self.each(op)
+            .await
+            .into_iter()
+            .map(Result::unwrap_err)
+            .collect()
     }
 
     pub fn bytes_over(&self, transport: Transport) -> u64 {
-        self.procs.iter().map(|proc| Rdma::of(proc).unwrap().stats().transport(transport).bytes).sum()
+        self.procs
+            .iter()
+            .map(|proc| Rdma::of(proc).unwrap().stats().transport(transport).bytes)
+            .sum()
     }
 
     pub fn exposures(&self) -> usize {
-        self.procs.iter().map(|proc| Rdma::of(proc).unwrap().stats().exposures).sum()
+        self.procs
+            .iter()
+            .map(|proc| Rdma::of(proc).unwrap().stats().exposures)
+            .sum()
     }
 }
 
@@ -76,5 +107,8 @@ pub fn random(len: usize, seed: u64) -> Region {
 
 #[track_caller]
 pub fn assert_holds(region: &Region, len: usize, seed: u64) {
-    assert!(region.slice(..len).unwrap().to_vec().unwrap() == random_bytes(len, seed), "not the bytes of seed {seed}");
+    assert!(
+        region.slice(..len).unwrap().to_vec().unwrap() == random_bytes(len, seed),
+        "not the bytes of seed {seed}"
+    );
 }

@@ -6,26 +6,47 @@ use serde_json::{Value, json};
 fn safetensors(tensors: &[(&str, usize)]) -> Vec<u8> {
     let (mut header, mut end) = (json!({}), 0);
     for (name, len) in tensors {
-        header[name] = json!({"dtype": "BF16", "shape": [len], "data_offsets": [end, end + 2 * len]});
+        header[name] =
+            json!({"dtype": "BF16", "shape": [len], "data_offsets": [end, end + 2 * len]});
         end += 2 * len;
     }
     let mut header = header.to_string().into_bytes();
     header.resize(header.len() | 1, b' ');
-    let data = std::iter::repeat_with(|| fastrand::u8(..)).take(end).collect();
+    let data = std::iter::repeat_with(|| fastrand::u8(..))
+        .take(end)
+        .collect();
     [(header.len() as u64).to_le_bytes().to_vec(), header, data].concat()
 }
 
 fn run(weights: &Path, transports: &str) -> Output {
     let mut command = crate::example("trainer_generator");
-    command.args(["--steps", "2", "--json", "--weights"]).arg(weights).env("ACTIX_RDMA_TRANSPORTS", transports);
+    command
+        .args(["--steps", "2", "--json", "--weights"])
+        .arg(weights)
+        .env("ACTIX_RDMA_TRANSPORTS", transports);
     command.output().unwrap()
 }
 
 fn summary(output: Output) -> Value {
     assert!(output.status.success(), "{output:?}");
-    let mut summary: Value =
-        serde_json::from_str(str::from_utf8(&output.stdout).unwrap().lines().last().unwrap()).unwrap();
-    assert!(summary.as_object_mut().unwrap().remove("median_ms").unwrap().as_f64().unwrap() > 0.0);
+    let mut summary: Value = serde_json::from_str(
+        str::from_utf8(&output.stdout)
+            .unwrap()
+            .lines()
+            .last()
+            .unwrap(),
+    )
+    .unwrap();
+    assert!(
+        summary
+            .as_object_mut()
+            .unwrap()
+            .remove("median_ms")
+            .unwrap()
+            .as_f64()
+            .unwrap()
+            > 0.0
+    );
     summary
 }
 
@@ -37,15 +58,29 @@ fn verified(tensors: usize, bytes: usize, transport: &str) -> Value {
 fn assert_refused(weights: &Path, cause: &str) {
     let output = run(weights, "");
     let text = String::from_utf8(output.stderr).unwrap();
-    assert_eq!((output.status.code(), text.lines().count(), output.stdout.len()), (Some(1), 1, 0), "{text}");
+    assert_eq!(
+        (
+            output.status.code(),
+            text.lines().count(),
+            output.stdout.len()
+        ),
+        (Some(1), 1, 0),
+        "{text}"
+    );
     assert!(text.contains(cause), "{text}");
 }
 
 #[test]
 fn with_no_weights_it_generates_them_and_says_so() {
     let mut command = crate::example("trainer_generator");
-    let output = command.args(["--steps", "1", "--generators", "1", "--json"]).output().unwrap();
-    assert!(String::from_utf8_lossy(&output.stderr).contains("256.0 MB of generated weights"), "{output:?}");
+    let output = command
+        .args(["--steps", "1", "--generators", "1", "--json"])
+        .output()
+        .unwrap();
+    assert!(
+        String::from_utf8_lossy(&output.stderr).contains("256.0 MB of generated weights"),
+        "{output:?}"
+    );
     assert_eq!(summary(output)["verified"], true);
 }
 
@@ -53,46 +88,78 @@ fn with_no_weights_it_generates_them_and_says_so() {
 fn a_file_or_its_folder_is_verified_on_each_transport() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("my weights.safetensors");
-    fs::write(&file, safetensors(&[("a", 700_001), ("b", 3), ("empty", 0)])).unwrap();
-    fs::write(folder.path().join("._my weights.safetensors"), "left by macOS").unwrap();
+    fs::write(
+        &file,
+        safetensors(&[("a", 700_001), ("b", 3), ("empty", 0)]),
+    )
+    .unwrap();
+    fs::write(
+        folder.path().join("._my weights.safetensors"),
+        "left by macOS",
+    )
+    .unwrap();
     assert_eq!(summary(run(&file, "shm")), verified(3, 1_400_008, "shm"));
-    assert_eq!(summary(run(folder.path(), "tcp")), verified(3, 1_400_008, "tcp"));
+    assert_eq!(
+        summary(run(folder.path(), "tcp")),
+        verified(3, 1_400_008, "tcp")
+    );
 }
 
 #[test]
 fn a_sharded_index_is_read_however_it_was_saved() {
     let folder = tempfile::tempdir().unwrap();
     let shards = [1, 2].map(|number| format!("model-0000{number}-of-00002.safetensors"));
-    fs::write(folder.path().join(&shards[0]), safetensors(&[("a", 1000), ("b", 10)])).unwrap();
+    fs::write(
+        folder.path().join(&shards[0]),
+        safetensors(&[("a", 1000), ("b", 10)]),
+    )
+    .unwrap();
     assert_refused(folder.path(), "but no *.safetensors.index.json");
 
     let index = folder.path().join("model.safetensors.index.json");
-    let text = format!("{:#}", json!({"metadata": {}, "weight_map": {"a": shards[0], "b": shards[0], "c": shards[1]}}));
+    let text = format!(
+        "{:#}",
+        json!({"metadata": {}, "weight_map": {"a": shards[0], "b": shards[0], "c": shards[1]}})
+    );
     fs::write(&index, &text).unwrap();
-    assert_refused(folder.path(), "00002-of-00002.safetensors\": there is no such file");
+    assert_refused(
+        folder.path(),
+        "00002-of-00002.safetensors\": there is no such file",
+    );
     fs::write(folder.path().join(&shards[1]), safetensors(&[("other", 1)])).unwrap();
     assert_refused(folder.path(), "it lacks \"c\"");
 
     fs::write(folder.path().join(&shards[1]), safetensors(&[("c", 5)])).unwrap();
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
-    for bytes in [text.clone().into(), windows.encode_utf16().flat_map(u16::to_le_bytes).collect(), Vec::from(windows)]
-    {
+    for bytes in [
+        text.clone().into(),
+        windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        Vec::from(windows),
+    ] {
         fs::write(&index, bytes).unwrap();
         assert_eq!(summary(run(folder.path(), "shm")), verified(3, 2030, "shm"));
     }
     fs::write(&index, &text[..40]).unwrap();
     assert_refused(&index, "truncated");
-    fs::write(&index, json!({"weight_map": {"a": "../model.safetensors"}}).to_string()).unwrap();
+    fs::write(
+        &index,
+        json!({"weight_map": {"a": "../model.safetensors"}}).to_string(),
+    )
+    .unwrap();
     assert_refused(&index, "not a file inside its folder");
 }
 
 #[test]
 fn a_bad_file_gets_one_line_that_names_the_cause() {
     let folder = tempfile::tempdir().unwrap();
-    let (file, good) = (folder.path().join("model.safetensors"), safetensors(&[("a", 1000)]));
+    let (file, good) = (
+        folder.path().join("model.safetensors"),
+        safetensors(&[("a", 1000)]),
+    );
     assert_refused(&file, "no such file");
     assert_refused(folder.path(), "no *.safetensors file");
-    let pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:5af571cb\nsize 269060552\n";
+    let pointer =
+        "version https://git-lfs.github.com/spec/v1\noid sha256:5af571cb\nsize 269060552\n";
     let cases: [(&[u8], _); 9] = [
         (pointer.as_bytes(), "Git LFS pointer"),
         (b"", "empty"),
@@ -100,7 +167,10 @@ fn a_bad_file_gets_one_line_that_names_the_cause() {
         (&good[..20], "truncated"),
         (&good[..good.len() - 1], "truncated"),
         (&[&good[..], b"\n"].concat(), "1 bytes more"),
-        (b"PK\x03\x04 and the rest of a torch.save file", "zip archive"),
+        (
+            b"PK\x03\x04 and the rest of a torch.save file",
+            "zip archive",
+        ),
         (b"\x04\0\0\0\0\0\0\0{\n\n]", "header is invalid"),
         (b"just some text", "not a safetensors file"),
     ];

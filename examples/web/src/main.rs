@@ -49,7 +49,9 @@ impl Handler<Step> for Trainer {
         let step = async {
             let version = weights.version() + 1;
             let mut next = weights.update().await;
-            next.iter_mut().enumerate().for_each(|(index, byte)| *byte = weight(version, index));
+            next.iter_mut()
+                .enumerate()
+                .for_each(|(index, byte)| *byte = weight(version, index));
             next.commit();
             weights
         };
@@ -71,15 +73,29 @@ type Current = watch::Receiver<Arc<Model>>;
 
 async fn score(current: web::Data<Current>, index: web::Path<usize>) -> String {
     let model = current.borrow().clone();
-    format!("version {} score {}\n", model.version, model.weights[*index % WEIGHTS])
+    format!(
+        "version {} score {}\n",
+        model.version,
+        model.weights[*index % WEIGHTS]
+    )
 }
 
 async fn serve(proc: Proc, listener: TcpListener) -> Result<(), BoxError> {
-    let trainers = proc.spawn([("trainers", 1)]).await?.spawn::<Trainer>("trainer", &()).await?;
+    let trainers = proc
+        .spawn([("trainers", 1)])
+        .await?
+        .spawn::<Trainer>("trainer", &())
+        .await?;
     let rdma = Rdma::of(&proc)?;
     let pull = async || -> Result<Arc<Model>, BoxError> {
         let (handle, version) = trainers.one()?.send(Step).await?;
-        Ok(Arc::new(Model { version, weights: rdma.read(&handle, rdma.alloc(WEIGHTS)?).version(version).await? }))
+        Ok(Arc::new(Model {
+            version,
+            weights: rdma
+                .read(&handle, rdma.alloc(WEIGHTS)?)
+                .version(version)
+                .await?,
+        }))
     };
     let (swap, current) = watch::channel(pull().await?);
     let keep_fresh = async {
@@ -92,8 +108,11 @@ async fn serve(proc: Proc, listener: TcpListener) -> Result<(), BoxError> {
         }
         std::future::pending().await
     };
-    let app =
-        move || App::new().app_data(web::Data::new(current.clone())).route("/score/{index}", web::get().to(score));
+    let app = move || {
+        App::new()
+            .app_data(web::Data::new(current.clone()))
+            .route("/score/{index}", web::get().to(score))
+    };
     // actix-web handles Ctrl-C, and finishes its requests first.
     tokio::select! {
         served = HttpServer::new(app).workers(2).listen(listener)?.run() => served?,
@@ -104,13 +123,22 @@ async fn serve(proc: Proc, listener: TcpListener) -> Result<(), BoxError> {
 }
 
 async fn start() -> Result<Proc, actix_mesh::Error> {
-    Proc::builder().plugin(Rdma::default()).actor::<Trainer>().start().await
+    Proc::builder()
+        .plugin(Rdma::default())
+        .actor::<Trainer>()
+        .start()
+        .await
 }
 
 #[actix::main]
 async fn main() -> Result<(), BoxError> {
     let proc = start().await?;
-    let listener = TcpListener::bind(std::env::args().nth(1).as_deref().unwrap_or("127.0.0.1:8080"))?;
+    let listener = TcpListener::bind(
+        std::env::args()
+            .nth(1)
+            .as_deref()
+            .unwrap_or("127.0.0.1:8080"),
+    )?;
     println!("try http://{}/score/42", listener.local_addr()?);
     serve(proc, listener).await
 }
@@ -119,18 +147,32 @@ async fn main() -> Result<(), BoxError> {
 async fn no_request_is_dropped_while_weights_are_swapped() {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-    let (proc, listener) = (start().await.unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (proc, listener) = (
+        start().await.unwrap(),
+        TcpListener::bind("127.0.0.1:0").unwrap(),
+    );
     let address = listener.local_addr().unwrap();
     let ask_through_swaps = async {
         let mut versions = std::collections::BTreeSet::new();
         for index in (0..).step_by(40_961) {
-            let (mut socket, mut answer) = (tokio::net::TcpStream::connect(address).await.unwrap(), String::new());
-            socket.write_all(format!("GET /score/{index} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
+            let (mut socket, mut answer) = (
+                tokio::net::TcpStream::connect(address).await.unwrap(),
+                String::new(),
+            );
+            socket
+                .write_all(format!("GET /score/{index} HTTP/1.0\r\n\r\n").as_bytes())
+                .await
+                .unwrap();
             socket.read_to_string(&mut answer).await.unwrap();
-            let [.., "version", version, "score", score] = answer.split_whitespace().collect::<Vec<_>>()[..] else {
+            let [.., "version", version, "score", score] =
+                answer.split_whitespace().collect::<Vec<_>>()[..]
+            else {
                 panic!("{answer}")
             };
-            assert_eq!(score.parse(), Ok(weight(version.parse().unwrap(), index % WEIGHTS)));
+            assert_eq!(
+                score.parse(),
+                Ok(weight(version.parse().unwrap(), index % WEIGHTS))
+            );
             if versions.insert(version.to_owned()) && versions.len() == 10 {
                 break;
             }

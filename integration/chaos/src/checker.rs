@@ -50,7 +50,11 @@ pub struct Checker {
 
 impl Checker {
     pub fn new(liveness: Duration, links_break: bool) -> Self {
-        Self { liveness, links_break, ..Self::default() }
+        Self {
+            liveness,
+            links_break,
+            ..Self::default()
+        }
     }
 
     pub fn admit(&mut self, proc: ProcId, transports: Vec<Transport>) {
@@ -72,31 +76,52 @@ impl Checker {
         let ops = procs
             .iter()
             .map(|proc| &self.transports[proc])
-            .flat_map(|list| [format!("reads by {} of 2 MiB or more", list[0]), format!("writes by {}", list[0])]);
-        ops.chain(["pulls", "messages handled"].map(String::from)).find(|work| self.counts.get(work) == since.get(work))
+            .flat_map(|list| {
+                [
+                    format!("reads by {} of 2 MiB or more", list[0]),
+                    format!("writes by {}", list[0]),
+                ]
+            });
+        ops.chain(["pulls", "messages handled"].map(String::from))
+            .find(|work| self.counts.get(work) == since.get(work))
     }
 
     pub fn check(&mut self, witness: ProcId, event: &Event) {
         if let Err(promise) = self.judge(witness, event) {
-            self.violations.push(format!("{promise} is broken: {witness} saw {event:?}"));
+            self.violations
+                .push(format!("{promise} is broken: {witness} saw {event:?}"));
         }
     }
 
     fn judge(&mut self, witness: ProcId, event: &Event) -> Judgement {
         match event {
             Event::Handled(stamp) => self.handled(witness, stamp),
-            Event::Answered { stamp, outcome: Ok(number), .. } => {
+            Event::Answered {
+                stamp,
+                outcome: Ok(number),
+                ..
+            } => {
                 self.count("calls answered");
                 require("M2", *number == stamp.number)
             }
-            Event::Answered { to, stamp, outcome: Err(error) } => self.unanswered(*to, stamp, error),
+            Event::Answered {
+                to,
+                stamp,
+                outcome: Err(error),
+            } => self.unanswered(*to, stamp, error),
             Event::Reported(error) => {
                 self.count("reports of one-way messages");
                 require("M1", self.ended.contains(&error.actor().proc()))
             }
             Event::Refused(error) => require("M5", self.ended.contains(&error.actor().proc())),
             Event::Flooded { admitted } => require("M3", *admitted <= WINDOW + LOAD),
-            Event::Verdict { peer, was_silent, waited, ticks, later_call } => {
+            Event::Verdict {
+                peer,
+                was_silent,
+                waited,
+                ticks,
+                later_call,
+            } => {
                 self.count("verdicts");
                 self.mail.entry((*peer, witness)).or_default().is_closed |= was_silent;
                 // The silence began at the last heartbeat, some time before the wait did.
@@ -105,15 +130,35 @@ impl Checker {
                     false => (Duration::ZERO, Duration::from_secs(1)),
                 };
                 require("M5", *waited >= earliest && TICK * *ticks <= latest)?;
-                require("M5", later_call.as_ref().is_err_and(SendError::is_undelivered))
+                require(
+                    "M5",
+                    later_call.as_ref().is_err_and(SendError::is_undelivered),
+                )
             }
-            Event::Ended { op, outcome: Ok(transport) } => self.succeeded(witness, op, *transport),
-            Event::Ended { op, outcome: Err(error) } => self.failed(op, error),
-            Event::Versions { read, known, was_demanded } => {
-                let is_right = |version: u64| version == *known || (version > *known && !was_demanded);
-                require("R6", read.iter().all(|version| *version == read[0] && version.is_some_and(is_right)))
+            Event::Ended {
+                op,
+                outcome: Ok(transport),
+            } => self.succeeded(witness, op, *transport),
+            Event::Ended {
+                op,
+                outcome: Err(error),
+            } => self.failed(op, error),
+            Event::Versions {
+                read,
+                known,
+                was_demanded,
+            } => {
+                let is_right =
+                    |version: u64| version == *known || (version > *known && !was_demanded);
+                require(
+                    "R6",
+                    read.iter()
+                        .all(|version| *version == read[0] && version.is_some_and(is_right)),
+                )
             }
-            Event::Compared { place, first_wrong, .. } => {
+            Event::Compared {
+                place, first_wrong, ..
+            } => {
                 let (promise, what) = match place {
                     Place::Read(_) => ("R6", "reads"),
                     Place::Weights => ("R6", "pulled weights"),
@@ -126,16 +171,29 @@ impl Checker {
                 self.count(format!("bytes compared: {what}"));
                 require(promise, first_wrong.is_none())
             }
-            Event::Released(outcome) => {
-                require("R3", outcome.as_ref().is_err_and(|error| *error.kind() == ErrorKind::NotOwner))
-            }
+            Event::Released(outcome) => require(
+                "R3",
+                outcome
+                    .as_ref()
+                    .is_err_and(|error| *error.kind() == ErrorKind::NotOwner),
+            ),
             Event::Quarantined => {
                 self.count("quarantines");
                 Ok(())
             }
             Event::Pulled { from, outcome } => {
-                self.count(if outcome.is_ok() { "pulls" } else { "pulls that failed" });
-                require("R7", outcome.as_ref().err().is_none_or(|error| self.excuses_pull(*from, error)))
+                self.count(if outcome.is_ok() {
+                    "pulls"
+                } else {
+                    "pulls that failed"
+                });
+                require(
+                    "R7",
+                    outcome
+                        .as_ref()
+                        .err()
+                        .is_none_or(|error| self.excuses_pull(*from, error)),
+                )
             }
             Event::Crashed(_) => Err("the run"),
         }
@@ -144,7 +202,8 @@ impl Checker {
     fn handled(&mut self, witness: ProcId, stamp: &Stamp) -> Judgement {
         self.count("messages handled");
         let mail = self.mail.entry((stamp.from, witness)).or_default();
-        let none_is_lost = stamp.patient_before == mail.patient_handled || self.stopped.contains(&stamp.from);
+        let none_is_lost =
+            stamp.patient_before == mail.patient_handled || self.stopped.contains(&stamp.from);
         let is_in_order = stamp.number >= mail.next_number && none_is_lost;
         mail.next_number = stamp.number + 1;
         mail.patient_handled = stamp.patient_before + u64::from(stamp.haste == Haste::Patient);
@@ -157,7 +216,11 @@ impl Checker {
     }
 
     fn unanswered(&mut self, to: ProcId, stamp: &Stamp, error: &SendError) -> Judgement {
-        self.count(if error.is_undelivered() { "messages not delivered" } else { "calls of unknown outcome" });
+        self.count(if error.is_undelivered() {
+            "messages not delivered"
+        } else {
+            "calls of unknown outcome"
+        });
         if error.is_undelivered() {
             let mail = self.mail.entry((stamp.from, to)).or_default();
             mail.undelivered.insert(stamp.number);
@@ -175,7 +238,10 @@ impl Checker {
     }
 
     fn succeeded(&mut self, witness: ProcId, op: &Op, transport: Transport) -> Judgement {
-        let name = format!("{} by {transport}", if op.is_write { "writes" } else { "reads" });
+        let name = format!(
+            "{} by {transport}",
+            if op.is_write { "writes" } else { "reads" }
+        );
         if op.len >= LARGE {
             self.count(format!("{name} of 2 MiB or more"));
         }
@@ -183,7 +249,10 @@ impl Checker {
         require("R3", matches!(op.target, Target::Steady | Target::Changing))?;
         let (ours, theirs) = (&self.transports[&witness], &self.transports[&op.owner]);
         let is_local = op.owner == witness && ours[0] == Transport::Loopback;
-        require("R8", ours.contains(&transport) && theirs.contains(&transport))?;
+        require(
+            "R8",
+            ours.contains(&transport) && theirs.contains(&transport),
+        )?;
         require("R8", (transport == Transport::Loopback) == is_local)
     }
 
@@ -203,7 +272,10 @@ impl Checker {
         self.count(format!("ops that failed: {name}"));
         require(promise, has_cause)?;
         let was_refused = matches!(error.kind(), ErrorKind::Stale | ErrorKind::Revoked);
-        require("R7", error.peer() == Some(op.owner) && (error.transport().is_some() || !was_refused))
+        require(
+            "R7",
+            error.peer() == Some(op.owner) && (error.transport().is_some() || !was_refused),
+        )
     }
 
     fn excuses_pull(&self, from: ProcId, error: &actix_tensor_store::Error) -> bool {
@@ -212,10 +284,19 @@ impl Checker {
             Mixed(cause) => self.excuses_pull(from, cause),
             Timeout { .. } | VersionGone(_) => true,
             // Past its deadline a pull gives its read's own error, without asking whether the version has gone.
-            Rdma(error) if matches!(error.kind(), ErrorKind::Timeout(_) | ErrorKind::Revoked | ErrorKind::Stale) => {
+            Rdma(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::Timeout(_) | ErrorKind::Revoked | ErrorKind::Stale
+                ) =>
+            {
                 true
             }
-            Rdma(error) if matches!(error.kind(), ErrorKind::NoTransport(_)) && self.links_break => true,
+            Rdma(error)
+                if matches!(error.kind(), ErrorKind::NoTransport(_)) && self.links_break =>
+            {
+                true
+            }
             _ => self.ended.contains(&from),
         }
     }

@@ -45,14 +45,22 @@ pub async fn expect<R: DeserializeOwned + 'static>(
     otherwise: &str,
     requests: impl IntoIterator<Item = Request<R>>,
 ) -> Result<Vec<R>, BoxError> {
-    let answers = try_join_all(requests.into_iter().map(|request| request.timeout(PATIENCE))).await;
+    let answers = try_join_all(
+        requests
+            .into_iter()
+            .map(|request| request.timeout(PATIENCE)),
+    )
+    .await;
     Ok(answers.map_err(|error| format!("{otherwise}: {error}"))?)
 }
 
 impl Cluster {
     pub async fn start(options: Options) -> Result<Self, BoxError> {
         let liveness = Duration::from_secs(options.liveness);
-        let builder = Proc::builder().liveness(liveness).stop_timeout(PATIENCE / 2).plugin(Rdma::default());
+        let builder = Proc::builder()
+            .liveness(liveness)
+            .stop_timeout(PATIENCE / 2)
+            .plugin(Rdma::default());
         let builder = builder.actor::<Worker>().actor::<Gate>();
         let mut cluster = Self {
             proc: builder.start().await?,
@@ -70,20 +78,36 @@ impl Cluster {
     }
 
     pub fn slowness(&self) -> u32 {
-        if self.options.guest { GUEST_SLOWNESS } else { 1 }
+        if self.options.guest {
+            GUEST_SLOWNESS
+        } else {
+            1
+        }
     }
 
     /// Starts a worker, which the others don't know of until it has a seat and they are debriefed.
     pub async fn spawn(&mut self) -> Result<Member, BoxError> {
         let lists = self.options.transport_lists();
         let list = lists[self.started % lists.len()];
-        let transports = list.split(',').map(str::parse).collect::<Result<Vec<Transport>, _>>()?;
-        let mut spawn = self.proc.spawn([("workers", 1)]).env("ACTIX_RDMA_TRANSPORTS", list);
-        spawn = spawn.env("ACTIX_RDMA_CHUNK_SIZE", CHUNK_SIZES[self.random.usize(..CHUNK_SIZES.len())]);
+        let transports = list
+            .split(',')
+            .map(str::parse)
+            .collect::<Result<Vec<Transport>, _>>()?;
+        let mut spawn = self
+            .proc
+            .spawn([("workers", 1)])
+            .env("ACTIX_RDMA_TRANSPORTS", list);
+        spawn = spawn.env(
+            "ACTIX_RDMA_CHUNK_SIZE",
+            CHUNK_SIZES[self.random.usize(..CHUNK_SIZES.len())],
+        );
         if self.options.guest {
             spawn = spawn.env("ACTIX_RDMA_DEVICES", DEVICES[self.started % DEVICES.len()]);
             // The emulator runs string instructions a byte at a time.
-            spawn = spawn.env("GLIBC_TUNABLES", "glibc.cpu.x86_rep_movsb_threshold=0x40000000");
+            spawn = spawn.env(
+                "GLIBC_TUNABLES",
+                "glibc.cpu.x86_rep_movsb_threshold=0x40000000",
+            );
         }
         if self.options.soak.is_some() {
             // Otherwise glibc keeps the workers' large freed buffers in its arenas, and their creep would hide a leak.
@@ -92,23 +116,49 @@ impl Cluster {
         self.started += 1;
         // Each watched region keeps its registrations, and a soak would count them as the library's.
         let most_watched = if self.options.soak.is_some() { 2 } else { 48 };
-        let setup = Setup { seed: self.random.u64(..1 << 60), slowness: self.slowness(), most_watched };
+        let setup = Setup {
+            seed: self.random.u64(..1 << 60),
+            slowness: self.slowness(),
+            most_watched,
+        };
         let procs = spawn.await?;
         let worker: RemoteAddr<Worker> = procs.spawn("worker", &setup).at_rank(0).await?;
-        let (id, gate) = (worker.id().proc(), procs.spawn("gate", &()).at_rank(0).await?);
+        let (id, gate) = (
+            worker.id().proc(),
+            procs.spawn("gate", &()).at_rank(0).await?,
+        );
         let report = worker.send(Debrief(Vec::new())).timeout(PATIENCE).await?;
         self.checker.admit(id, transports);
-        report.events.iter().for_each(|event| self.checker.check(id, event));
-        Ok(Member { id, procs, worker, gate, process: report.process, fixtures: report.fixtures })
+        report
+            .events
+            .iter()
+            .for_each(|event| self.checker.check(id, event));
+        Ok(Member {
+            id,
+            procs,
+            worker,
+            gate,
+            process: report.process,
+            fixtures: report.fixtures,
+        })
     }
 
     /// Tells each worker of the others, and checks what it has seen. It fails at the first violations.
     pub async fn debrief(&mut self) -> Result<Vec<Stats>, BoxError> {
-        let workers: Vec<_> = self.members.iter().map(|member| member.worker.clone()).collect();
-        let debriefs = workers.iter().map(|worker| worker.send(Debrief(workers.clone())));
+        let workers: Vec<_> = self
+            .members
+            .iter()
+            .map(|member| member.worker.clone())
+            .collect();
+        let debriefs = workers
+            .iter()
+            .map(|worker| worker.send(Debrief(workers.clone())));
         let reports = expect("a worker that should be well doesn't answer", debriefs).await?;
         for (report, member) in reports.iter().zip(&self.members) {
-            report.events.iter().for_each(|event| self.checker.check(member.id, event));
+            report
+                .events
+                .iter()
+                .for_each(|event| self.checker.check(member.id, event));
         }
         match &self.checker.violations[..] {
             [] => Ok(reports.into_iter().map(|report| report.stats).collect()),
@@ -119,7 +169,9 @@ impl Cluster {
     /// Waits until all that these workers have under way has ended.
     pub async fn settle(&self, members: &[Member]) -> Result<(), BoxError> {
         let settles = members.iter().map(|member| member.worker.send(Settle));
-        expect("M2 or R5 is broken: a call or an op never ended", settles).await.map(drop)
+        expect("M2 or R5 is broken: a call or an op never ended", settles)
+            .await
+            .map(drop)
     }
 
     /// Has the workers drop all that they hold, after which the library must hold nothing for them.
@@ -127,14 +179,22 @@ impl Cluster {
         let start = Instant::now();
         loop {
             let retirements = self.members.iter().map(|member| member.worker.send(Retire));
-            let stats: Vec<_> = Result::from_iter(expect("a worker doesn't retire", retirements).await?)?;
-            let held = Vec::from_iter(stats.iter().map(|left| [left.exposures, left.registrations, left.allocated]));
+            let stats: Vec<_> =
+                Result::from_iter(expect("a worker doesn't retire", retirements).await?)?;
+            let held = Vec::from_iter(
+                stats
+                    .iter()
+                    .map(|left| [left.exposures, left.registrations, left.allocated]),
+            );
             if held.iter().all(|held| *held == [0; 3]) {
                 println!("no exposure, registration or allocated byte is left");
                 return Ok(());
             }
             if start.elapsed() > PATIENCE {
-                return Err(format!("a leak: [exposures, registrations, allocated bytes] stay at {held:?}").into());
+                return Err(format!(
+                    "a leak: [exposures, registrations, allocated bytes] stay at {held:?}"
+                )
+                .into());
             }
             tokio::time::sleep(Duration::from_millis(20) * self.slowness()).await;
         }

@@ -18,18 +18,29 @@ pub fn bytes(seed: u64, len: usize) -> &'static [u8] {
 }
 
 pub fn fill(region: &Region, seed: u64) {
-    region.write_at(0, bytes(seed, region.len())).expect("the region is writable");
+    region
+        .write_at(0, bytes(seed, region.len()))
+        .expect("the region is writable");
 }
 
 /// The first offset at which the region doesn't hold the seed's bytes from `start` on.
 pub fn first_wrong(region: &Region, seed: u64, start: usize) -> Option<usize> {
     let mut found = vec![0; region.len().min(STEP)];
-    bytes(seed, start + region.len())[start..].chunks(STEP).enumerate().find_map(|(index, expected)| {
-        let found = &mut found[..expected.len()];
-        region.read_at(index * STEP, found).expect("the range is within the region");
-        if found == expected {
-            return None;
-        }
-        found.iter().zip(expected).position(|(found, expected)| found != expected).map(|at| index * STEP + at)
-    })
+    bytes(seed, start + region.len())[start..]
+        .chunks(STEP)
+        .enumerate()
+        .find_map(|(index, expected)| {
+            let found = &mut found[..expected.len()];
+            region
+                .read_at(index * STEP, found)
+                .expect("the range is within the region");
+            if found == expected {
+                return None;
+            }
+            found
+                .iter()
+                .zip(expected)
+                .position(|(found, expected)| found != expected)
+                .map(|at| index * STEP + at)
+        })
 }

@@ -45,15 +45,26 @@ pub struct Dealer {
 impl Dealer {
     pub async fn new(options: &Options) -> Result<Self, BoxError> {
         use Fault::*;
-        let mut kinds = vec![Kill, Kill, Restart, Suspension, Suspension, Suspension, Stall];
+        let mut kinds = vec![
+            Kill, Kill, Restart, Suspension, Suspension, Suspension, Stall,
+        ];
         if options.network {
             kinds.extend([Partition, Partition, Reset, Reset]);
         }
         if options.guest {
             kinds.extend([Blackout, LinkCut, LinkCut, LinkLoss]);
         }
-        let stranger = Proc::builder().secret("not the workers' secret").start().await?;
-        Ok(Self { kinds, deck: Vec::new(), dealt: 0, is_network_shaken: false, stranger })
+        let stranger = Proc::builder()
+            .secret("not the workers' secret")
+            .start()
+            .await?;
+        Ok(Self {
+            kinds,
+            deck: Vec::new(),
+            dealt: 0,
+            is_network_shaken: false,
+            stranger,
+        })
     }
 
     /// Causes the next fault, and lets it end. The workers in the first `spared` seats are never ended.
@@ -63,10 +74,16 @@ impl Dealer {
             cluster.random.shuffle(&mut self.deck);
         }
         self.dealt += 1;
-        let from_deck = if self.dealt % SILENCE_EVERY == SILENCE_EVERY / 2 { None } else { self.deck.pop() };
+        let from_deck = if self.dealt % SILENCE_EVERY == SILENCE_EVERY / 2 {
+            None
+        } else {
+            self.deck.pop()
+        };
         let fault = from_deck.unwrap_or(Fault::Silence);
         let is_fatal = matches!(fault, Fault::Kill | Fault::Restart | Fault::Silence);
-        let seat = cluster.random.usize(if is_fatal { spared } else { 0 }..SEATS);
+        let seat = cluster
+            .random
+            .usize(if is_fatal { spared } else { 0 }..SEATS);
         let length = Duration::from_millis(cluster.random.u64(10..100)) * cluster.slowness().min(5);
         let victim = cluster.members[seat].clone();
 
@@ -74,7 +91,9 @@ impl Dealer {
         if is_fatal {
             // Its end must not hide a call or an op that would never have ended.
             let is_shaken = std::mem::take(&mut self.is_network_shaken);
-            cluster.settle(&cluster.members[if is_shaken { 0..SEATS } else { seat..seat + 1 }]).await?;
+            cluster
+                .settle(&cluster.members[if is_shaken { 0..SEATS } else { seat..seat + 1 }])
+                .await?;
         }
         sleep(length / 2).await;
         cluster.debrief().await?;
@@ -87,40 +106,64 @@ impl Dealer {
                 damage(cluster, fault, &victim, length).await
             }
         };
-        done.map_err(|error| format!("fault {} ({fault:?} of {}): {error}", self.dealt, victim.id))?;
+        done.map_err(|error| {
+            format!("fault {} ({fault:?} of {}): {error}", self.dealt, victim.id)
+        })?;
         cluster.checker.count(format!("faults: {fault:?}"));
         Ok(())
     }
 
     async fn knock(&self, victim: &Member) -> Result<(), BoxError> {
         match self.stranger.connect(victim.id.address()).await {
-            Err(Error::Rejected { reason: Rejection::WrongSecret, .. }) => Ok(()),
+            Err(Error::Rejected {
+                reason: Rejection::WrongSecret,
+                ..
+            }) => Ok(()),
             other => Err(format!("M4 is broken: a proc with another secret got {other:?}").into()),
         }
     }
 }
 
 fn others<'a>(cluster: &'a Cluster, victim: &'a Member) -> impl Iterator<Item = &'a Member> {
-    cluster.members.iter().filter(|member| member.id != victim.id)
+    cluster
+        .members
+        .iter()
+        .filter(|member| member.id != victim.id)
 }
 
 async fn probe(cluster: &Cluster, victim: &Member, trouble: Trouble) -> Result<(), BoxError> {
     let otherwise = match trouble {
-        Trouble::Unreachable => "M2, R5 or R6 is broken: a deadline or an update waits for an unreachable peer",
+        Trouble::Unreachable => {
+            "M2, R5 or R6 is broken: a deadline or an update waits for an unreachable peer"
+        }
         Trouble::Stalled => "M2 or R2 is broken: a deadline or a transfer waits for a busy actor",
     };
-    let probes = others(cluster, victim).map(|member| member.worker.send(Probe(trouble, victim.fixtures.clone())));
+    let probes = others(cluster, victim)
+        .map(|member| member.worker.send(Probe(trouble, victim.fixtures.clone())));
     expect(otherwise, probes).await.map(drop)
 }
 
 async fn mourn(cluster: &Cluster, victim: &Member, was_silent: bool) -> Result<(), BoxError> {
-    let mourn = || Mourn { theirs: victim.fixtures.clone(), was_silent };
+    let mourn = || Mourn {
+        theirs: victim.fixtures.clone(),
+        was_silent,
+    };
     let otherwise = "M2, M5 or R3 is broken: a death or a lost message is not reported, or a dead owner can be read";
-    expect(otherwise, others(cluster, victim).map(|member| member.worker.send(mourn()))).await.map(drop)
+    expect(
+        otherwise,
+        others(cluster, victim).map(|member| member.worker.send(mourn())),
+    )
+    .await
+    .map(drop)
 }
 
 /// Ends a worker, and gives its seat to a new one.
-async fn end(cluster: &mut Cluster, fault: Fault, seat: usize, length: Duration) -> Result<(), BoxError> {
+async fn end(
+    cluster: &mut Cluster,
+    fault: Fault,
+    seat: usize,
+    length: Duration,
+) -> Result<(), BoxError> {
     let victim = cluster.members[seat].clone();
     cluster.checker.doom(victim.id, fault == Fault::Restart);
     match fault {
@@ -153,15 +196,28 @@ async fn suspend(cluster: &Cluster, victim: &Member, length: Duration) -> Result
 }
 
 async fn stall(cluster: &Cluster, victim: &Member) -> Result<(), BoxError> {
-    let pass = || expect("M3 is broken: a busy actor holds up another", [victim.gate.send(Pass)]);
+    let pass = || {
+        expect(
+            "M3 is broken: a busy actor holds up another",
+            [victim.gate.send(Pass)],
+        )
+    };
     victim.worker.do_send(Stall);
     pass().await?;
     let probed = probe(cluster, victim, Trouble::Stalled).await;
     pass().await.and(probed)
 }
 
-async fn damage(cluster: &mut Cluster, fault: Fault, victim: &Member, length: Duration) -> Result<(), BoxError> {
-    let (port, link) = (victim.id.address().port(), format!("roce{}", cluster.random.u8(..4)));
+async fn damage(
+    cluster: &mut Cluster,
+    fault: Fault,
+    victim: &Member,
+    length: Duration,
+) -> Result<(), BoxError> {
+    let (port, link) = (
+        victim.id.address().port(),
+        format!("roce{}", cluster.random.u8(..4)),
+    );
     let damage = match fault {
         Fault::Partition => Damage::partition(port),
         Fault::Reset => Damage::reset(port),
@@ -170,8 +226,13 @@ async fn damage(cluster: &mut Cluster, fault: Fault, victim: &Member, length: Du
         _ => Damage::black_out(&link),
     }?;
     // In a blackout no probe would arrive.
-    let probed =
-        async { if fault == Fault::Blackout { Ok(()) } else { probe(cluster, victim, Trouble::Unreachable).await } };
+    let probed = async {
+        if fault == Fault::Blackout {
+            Ok(())
+        } else {
+            probe(cluster, victim, Trouble::Unreachable).await
+        }
+    };
     let (probed, ()) = tokio::join!(probed, sleep(length));
     damage.heal().and(probed)
 }

@@ -53,7 +53,11 @@ impl Options {
             true => "loopback,shm,verbs,tcp verbs,tcp shm,tcp,verbs verbs",
             false => "loopback,shm,tcp shm,tcp tcp",
         };
-        self.transports.as_deref().unwrap_or(default).split(' ').collect()
+        self.transports
+            .as_deref()
+            .unwrap_or(default)
+            .split(' ')
+            .collect()
     }
 }
 
@@ -67,7 +71,10 @@ async fn see_all_work_succeed(cluster: &mut Cluster) -> Result<(), BoxError> {
         tokio::time::sleep(Duration::from_millis(20) * cluster.slowness()).await;
         cluster.debrief().await?;
     }
-    println!("every kind of work has succeeded, after {} s", start.elapsed().as_secs());
+    println!(
+        "every kind of work has succeeded, after {} s",
+        start.elapsed().as_secs()
+    );
     Ok(())
 }
 
@@ -75,7 +82,9 @@ async fn run(cluster: &mut Cluster) -> Result<(), BoxError> {
     see_all_work_succeed(cluster).await?;
     let mut dealer = Dealer::new(&cluster.options).await?;
     match cluster.options.soak {
-        Some(minutes) => soak::soak(cluster, &mut dealer, Duration::from_secs(60) * minutes).await?,
+        Some(minutes) => {
+            soak::soak(cluster, &mut dealer, Duration::from_secs(60) * minutes).await?
+        }
         None => {
             let (start, faults) = (Instant::now(), cluster.options.faults);
             for fault in 1..=faults {
@@ -103,14 +112,20 @@ async fn run_and_tell(options: Options) -> Result<(), BoxError> {
     let (start, mut cluster) = (Instant::now(), Cluster::start(options).await?);
     let outcome = run(&mut cluster).await;
     cluster.proc.stop().await;
-    cluster.checker.counts.iter().for_each(|(what, count)| println!("{count:>9} {what}"));
+    cluster
+        .checker
+        .counts
+        .iter()
+        .for_each(|(what, count)| println!("{count:>9} {what}"));
     outcome.inspect(|()| println!("no violation in {} s", start.elapsed().as_secs()))
 }
 
 #[actix::main]
 async fn main() -> ExitCode {
     let outcome = run_and_tell(Options::parse()).await;
-    outcome.inspect_err(|error| eprintln!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    outcome
+        .inspect_err(|error| eprintln!("{error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
 #[actix::test]

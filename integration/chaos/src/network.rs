@@ -12,16 +12,36 @@ pub fn isolate() -> Result<(), BoxError> {
         return Ok(());
     }
     let mut command = Command::new("unshare");
-    command.args(["--net", "sh", "-c", "ip link set lo up && exec \"$@\"", "sh"]).arg(std::env::current_exe()?);
-    Err(format!("can't run unshare: {}", command.args(std::env::args_os().skip(1)).env(ISOLATED, "1").exec()).into())
+    command
+        .args([
+            "--net",
+            "sh",
+            "-c",
+            "ip link set lo up && exec \"$@\"",
+            "sh",
+        ])
+        .arg(std::env::current_exe()?);
+    Err(format!(
+        "can't run unshare: {}",
+        command
+            .args(std::env::args_os().skip(1))
+            .env(ISOLATED, "1")
+            .exec()
+    )
+    .into())
 }
 
 /// Keeps the run from touching the network of any other machine.
 pub fn check_in_guest() -> Result<(), BoxError> {
     let table = fs::read_to_string("/proc/self/net/dev")?;
-    let mut found: Vec<_> = table.lines().filter_map(|line| Some(line.split_once(':')?.0.trim())).collect();
+    let mut found: Vec<_> = table
+        .lines()
+        .filter_map(|line| Some(line.split_once(':')?.0.trim()))
+        .collect();
     found.sort();
-    match found == ["lo", "roce0", "roce1", "roce2", "roce3"] && std::env::var_os("GUEST_OUT").is_some() {
+    match found == ["lo", "roce0", "roce1", "roce2", "roce3"]
+        && std::env::var_os("GUEST_OUT").is_some()
+    {
         true => Ok(()),
         false => Err("--guest works only under integration/softroce/with-softroce".into()),
     }
@@ -29,9 +49,15 @@ pub fn check_in_guest() -> Result<(), BoxError> {
 
 fn run(command: &str) -> Result<(), BoxError> {
     let mut words = command.split(' ');
-    let status = Command::new(words.next().unwrap_or_default()).args(words).status();
+    let status = Command::new(words.next().unwrap_or_default())
+        .args(words)
+        .status();
     let status = status.map_err(|error| format!("can't run {command}: {error}"))?;
-    if status.success() { Ok(()) } else { Err(format!("{command} failed").into()) }
+    if status.success() {
+        Ok(())
+    } else {
+        Err(format!("{command} failed").into())
+    }
 }
 
 /// A fault that is in force, as the command that ends it.
@@ -40,7 +66,9 @@ pub struct Damage(String);
 
 impl Damage {
     fn filter(rules: &str) -> Result<Self, BoxError> {
-        run(&format!("nft table inet chaos {{ chain in {{ type filter hook input priority 0; {rules}; }}; }}"))?;
+        run(&format!(
+            "nft table inet chaos {{ chain in {{ type filter hook input priority 0; {rules}; }}; }}"
+        ))?;
         Ok(Self("nft delete table inet chaos".into()))
     }
 
@@ -51,12 +79,16 @@ impl Damage {
 
     /// Resets the open connections to a port. Refusing a new one would say that its proc is dead.
     pub fn reset(port: u16) -> Result<Self, BoxError> {
-        Self::filter(&format!("tcp dport {port} tcp flags & (psh | syn) == psh reject with tcp reset"))
+        Self::filter(&format!(
+            "tcp dport {port} tcp flags & (psh | syn) == psh reject with tcp reset"
+        ))
     }
 
     /// Drops all that one of the guest's interfaces sends, which no port reports.
     pub fn black_out(interface: &str) -> Result<Self, BoxError> {
-        run(&format!("tc qdisc add dev {interface} root netem loss 100%"))?;
+        run(&format!(
+            "tc qdisc add dev {interface} root netem loss 100%"
+        ))?;
         Ok(Self(format!("tc qdisc del dev {interface} root")))
     }
 

@@ -33,12 +33,20 @@ fn medians(samples: &[Sample]) -> Sample {
 
 /// The figures that rose from the second period to the last. In the first, pools and caches are still filling.
 fn risen(periods: &[Sample]) -> Vec<String> {
-    let figures = FIGURES.iter().zip(periods[1].iter().zip(periods[periods.len() - 1]));
+    let figures = FIGURES
+        .iter()
+        .zip(periods[1].iter().zip(periods[periods.len() - 1]));
     let risen = figures.filter(|((_, slack), (warm, last))| *last > *warm + *warm / 10 + slack);
-    risen.map(|((name, _), (warm, last))| format!("{name} rose from {warm} to {last}")).collect()
+    risen
+        .map(|((name, _), (warm, last))| format!("{name} rose from {warm} to {last}"))
+        .collect()
 }
 
-pub async fn soak(cluster: &mut Cluster, dealer: &mut Dealer, length: Duration) -> Result<(), BoxError> {
+pub async fn soak(
+    cluster: &mut Cluster,
+    dealer: &mut Dealer,
+    length: Duration,
+) -> Result<(), BoxError> {
     let (start, mut periods) = (Instant::now(), [const { Vec::new() }; SPARED]);
     println!("medians of {:?}", FIGURES.map(|(name, _)| name));
     for period in 1..=PERIODS {
@@ -48,24 +56,50 @@ pub async fn soak(cluster: &mut Cluster, dealer: &mut Dealer, length: Duration) 
             let stats = cluster.debrief().await?;
             for ((samples, stats), member) in samples.iter_mut().zip(stats).zip(&cluster.members) {
                 let process = member.process;
-                let [resident, heap] = ["VmRSS", "RssAnon"].map(|field| process.memory(field) >> 20);
+                let [resident, heap] =
+                    ["VmRSS", "RssAnon"].map(|field| process.memory(field) >> 20);
                 let (descriptors, threads) = (process.descriptors(), process.threads());
-                let Stats { allocated, pooled, exposures, registrations, .. } = stats;
+                let Stats {
+                    allocated,
+                    pooled,
+                    exposures,
+                    registrations,
+                    ..
+                } = stats;
                 let [allocated, kept] = [allocated, allocated + pooled].map(|bytes| bytes >> 20);
-                samples.push([resident, heap, allocated, kept, descriptors, threads, exposures, registrations]);
+                samples.push([
+                    resident,
+                    heap,
+                    allocated,
+                    kept,
+                    descriptors,
+                    threads,
+                    exposures,
+                    registrations,
+                ]);
             }
         }
         let medians = samples.map(|samples| medians(&samples));
         println!("to {:>4} s: {medians:?}", start.elapsed().as_secs());
-        periods.iter_mut().zip(medians).for_each(|(periods, medians)| periods.push(medians));
+        periods
+            .iter_mut()
+            .zip(medians)
+            .for_each(|(periods, medians)| periods.push(medians));
     }
     let risen: Vec<_> = periods.iter().flat_map(|periods| risen(periods)).collect();
-    if risen.is_empty() { Ok(()) } else { Err(format!("the soak is not flat: {}", risen.join("; ")).into()) }
+    if risen.is_empty() {
+        Ok(())
+    } else {
+        Err(format!("the soak is not flat: {}", risen.join("; ")).into())
+    }
 }
 
 #[test]
 fn a_leak_is_told_from_warming_up() {
     let period = |descriptors| [100, 50, 12, 45, descriptors, 12, 20, 40];
     assert_eq!(risen(&[20, 60, 64, 59, 63].map(period)), [""; 0]);
-    assert_eq!(risen(&[20, 60, 64, 68, 72].map(period)), ["descriptors rose from 60 to 72"]);
+    assert_eq!(
+        risen(&[20, 60, 64, 68, 72].map(period)),
+        ["descriptors rose from 60 to 72"]
+    );
 }

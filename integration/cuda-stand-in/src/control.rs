@@ -14,8 +14,12 @@ impl StandIn {
     /// Where cargo put the shared library: beside the test binary, or in `deps` beside any other.
     pub fn path() -> PathBuf {
         let binary = std::env::current_exe().expect("this binary has a path");
-        let places = ["libcuda_stand_in.so", "deps/libcuda_stand_in.so"].map(|name| binary.with_file_name(name));
-        places.into_iter().find(|path| path.exists()).expect("cargo builds the stand-in beside the tests")
+        let places = ["libcuda_stand_in.so", "deps/libcuda_stand_in.so"]
+            .map(|name| binary.with_file_name(name));
+        places
+            .into_iter()
+            .find(|path| path.exists())
+            .expect("cargo builds the stand-in beside the tests")
     }
 
     /// Makes the stand-in this process's CUDA driver. Call it before anything else looks for one.
@@ -24,7 +28,9 @@ impl StandIn {
         // SAFETY: the library is this crate, which runs nothing as it loads.
         let library = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) };
         assert!(!library.is_null(), "{path:?} does not load");
-        Self { library: library as usize }
+        Self {
+            library: library as usize,
+        }
     }
 
     /// Lets `skip` more calls of the driver function `call` through, then fails the next `times`.
@@ -32,7 +38,11 @@ impl StandIn {
         let call = CString::new(call).expect("names hold no NUL");
         // SAFETY: the signature is that of the export, and the name outlives the call.
         unsafe {
-            self.export::<unsafe extern "C" fn(*const c_char, u64, u64)>(c"standInFail")(call.as_ptr(), skip, times)
+            self.export::<unsafe extern "C" fn(*const c_char, u64, u64)>(c"standInFail")(
+                call.as_ptr(),
+                skip,
+                times,
+            )
         }
     }
 
@@ -41,7 +51,11 @@ impl StandIn {
     pub fn count(self, name: &str) -> u64 {
         let name = CString::new(name).expect("names hold no NUL");
         // SAFETY: the signature is that of the export, and the name outlives the call.
-        unsafe { self.export::<unsafe extern "C" fn(*const c_char) -> u64>(c"standInCount")(name.as_ptr()) }
+        unsafe {
+            self.export::<unsafe extern "C" fn(*const c_char) -> u64>(c"standInCount")(
+                name.as_ptr(),
+            )
+        }
     }
 
     /// Stalls a created stream, as a long kernel would, or lets it go on.

@@ -27,7 +27,8 @@ impl Word for AtomicU64 {
     }
 
     fn replace_if(&self, expected: u64, new: u64) -> bool {
-        self.compare_exchange(expected, new, SeqCst, Relaxed).is_ok()
+        self.compare_exchange(expected, new, SeqCst, Relaxed)
+            .is_ok()
     }
 
     fn fence(order: Ordering) {
@@ -55,7 +56,9 @@ impl World {
     }
 
     fn fill(&self, value: u64) {
-        self.memory.iter().for_each(|word| word.store(value, Relaxed));
+        self.memory
+            .iter()
+            .for_each(|word| word.store(value, Relaxed));
     }
 
     fn contents(&self) -> [u64; 2] {
@@ -64,7 +67,9 @@ impl World {
 
     /// Version `v` holds `v` in both words.
     fn read_and_check(&self, confirm: bool) {
-        let Ok(seen) = self.slot().look(KEY) else { return };
+        let Ok(seen) = self.slot().look(KEY) else {
+            return;
+        };
         let copy = self.contents();
         if !confirm || self.slot().confirm(KEY, &seen).is_ok() {
             assert_eq!((copy, seen.len), ([seen.version; 2], 16));
@@ -132,7 +137,10 @@ fn write_against_revocation(with_lease: bool) {
             world.fill(2);
         }
         writer.join().unwrap();
-        assert!(!is_released || world.contents() == [2; 2], "a write landed after the revocation");
+        assert!(
+            !is_released || world.contents() == [2; 2],
+            "a write landed after the revocation"
+        );
     });
 }
 

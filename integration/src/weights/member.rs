@@ -22,7 +22,10 @@ struct State {
 
 impl State {
     fn publisher(&self) -> Rc<Publisher> {
-        self.publisher.borrow().clone().expect("it was told to publish")
+        self.publisher
+            .borrow()
+            .clone()
+            .expect("it was told to publish")
     }
 }
 
@@ -35,8 +38,16 @@ impl Spawnable for Member {
     type Args = (Model, u64);
 
     async fn build((model, step): Self::Args, place: Place) -> Result<Self, BoxError> {
-        let (tensors, proc) = (model.at(&Rdma::of(place.proc())?, step), place.proc().clone());
-        Ok(Self(Rc::new(State { proc, tensors, publisher: RefCell::default(), subscriber: RefCell::default() })))
+        let (tensors, proc) = (
+            model.at(&Rdma::of(place.proc())?, step),
+            place.proc().clone(),
+        );
+        Ok(Self(Rc::new(State {
+            proc,
+            tensors,
+            publisher: RefCell::default(),
+            subscriber: RefCell::default(),
+        })))
     }
 }
 

@@ -23,7 +23,10 @@ pub struct Model {
 
 impl Model {
     pub fn new(sizes: impl Into<Vec<usize>>) -> Self {
-        Self { sizes: sizes.into(), kind: Kind::Foreign }
+        Self {
+            sizes: sizes.into(),
+            kind: Kind::Foreign,
+        }
     }
 
     pub fn bytes(&self) -> usize {
@@ -33,7 +36,11 @@ impl Model {
     /// Its tensors as they are at `step`.
     pub fn at(&self, rdma: &RdmaClient, step: u64) -> StateDict {
         let tensor = |(index, len): (usize, &usize)| {
-            let tensor = Tensor::new(self.kind.make(rdma, *len, seed(step, index)), Dtype::BF16, &[len / 2]);
+            let tensor = Tensor::new(
+                self.kind.make(rdma, *len, seed(step, index)),
+                Dtype::BF16,
+                &[len / 2],
+            );
             (format!("{index:05}"), tensor.expect("the memory fits"))
         };
         self.sizes.iter().enumerate().map(tensor).collect()
@@ -46,7 +53,10 @@ fn seed(step: u64, index: usize) -> u64 {
 
 /// Gives the tensors of a [`Model`] their contents at `step`.
 pub fn set_step(tensors: &StateDict, step: u64) {
-    tensors.values().enumerate().for_each(|(index, tensor)| fill(tensor.region(), seed(step, index)));
+    tensors
+        .values()
+        .enumerate()
+        .for_each(|(index, tensor)| fill(tensor.region(), seed(step, index)));
 }
 
 /// Changes each element with a chance of `percent` in 100.
@@ -66,16 +76,31 @@ pub fn perturb(tensors: &StateDict, percent: u32, seed: u64) {
 }
 
 pub fn checksums(tensors: &StateDict) -> Vec<u32> {
-    tensors.values().map(|tensor| checksum(tensor.region())).collect()
+    tensors
+        .values()
+        .map(|tensor| checksum(tensor.region()))
+        .collect()
 }
 
 pub fn builder(rdma: Rdma) -> ProcBuilder {
     // A process that a test has suspended must not count as dead meanwhile.
-    rig::builder(rdma).liveness(10 * crate::process::PATIENCE).actor::<Member>().actor::<Volume>()
+    rig::builder(rdma)
+        .liveness(10 * crate::process::PATIENCE)
+        .actor::<Member>()
+        .actor::<Volume>()
 }
 
 /// Starts a member in a new process, with its tensors at `step`. An empty `transports` allows all.
-pub async fn spawn_member(proc: &Proc, model: &Model, step: u64, transports: &str) -> RemoteAddr<Member> {
+pub async fn spawn_member(
+    proc: &Proc,
+    model: &Model,
+    step: u64,
+    transports: &str,
+) -> RemoteAddr<Member> {
     let procs = rig::spawn_proc(proc, &[("ACTIX_RDMA_TRANSPORTS", transports)]).await;
-    procs.spawn("member", &(model.clone(), step)).at_rank(0).await.expect("the member starts")
+    procs
+        .spawn("member", &(model.clone(), step))
+        .at_rank(0)
+        .await
+        .expect("the member starts")
 }

@@ -41,23 +41,56 @@ pub async fn measure(
 ) -> Result<Option<Vec<Round>>, BoxError> {
     if std::env::var_os("SHAPED_HOST").is_none() {
         let mut hosts = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/shaped-hosts"));
-        let status =
-            hosts.args([&(GENERATORS + 1).to_string(), RATE]).arg(std::env::current_exe()?).args(arguments).status()?;
-        return if status.success() { Ok(None) } else { Err(format!("the shaped hosts failed: {status}").into()) };
+        let status = hosts
+            .args([&(GENERATORS + 1).to_string(), RATE])
+            .arg(std::env::current_exe()?)
+            .args(arguments)
+            .status()?;
+        return if status.success() {
+            Ok(None)
+        } else {
+            Err(format!("the shaped hosts failed: {status}").into())
+        };
     }
     let (proc, workers) = builder.lead(GENERATORS).await?;
-    let (tensors, feed) = (model.at(&Rdma::of(&proc)?, 0), Feed::start(&proc, "feed").await?);
-    let publisher = Publisher::builder(&feed).deltas(true).start(&proc, &tensors).await?;
-    let generators = workers.spawn::<Member>("member", &(model.clone(), 0)).await?;
-    generators.call(&Subscribe { feed, relay_patience: Some(PATIENCE) }).await.transpose()?.transpose()?;
+    let (tensors, feed) = (
+        model.at(&Rdma::of(&proc)?, 0),
+        Feed::start(&proc, "feed").await?,
+    );
+    let publisher = Publisher::builder(&feed)
+        .deltas(true)
+        .start(&proc, &tensors)
+        .await?;
+    let generators = workers
+        .spawn::<Member>("member", &(model.clone(), 0))
+        .await?;
+    generators
+        .call(&Subscribe {
+            feed,
+            relay_patience: Some(PATIENCE),
+        })
+        .await
+        .transpose()?
+        .transpose()?;
 
     let sync = async |generators: &[RemoteAddr<Member>]| {
         let (version, before, start) = (publisher.publish().await?, bytes_sent()?, Instant::now());
-        let pulls = try_join_all(generators.iter().map(|generator| generator.send(Pull { next: false }))).await?;
-        let sync = Sync { time: start.elapsed(), sent: bytes_sent()? - before };
+        let pulls = try_join_all(
+            generators
+                .iter()
+                .map(|generator| generator.send(Pull { next: false })),
+        )
+        .await?;
+        let sync = Sync {
+            time: start.elapsed(),
+            sent: bytes_sent()? - before,
+        };
         for (generator, pulled) in generators.iter().zip(pulls) {
             let pulled = pulled?;
-            assert_eq!((pulled.version(), pulled.transports()), (version, &[Transport::Tcp][..]));
+            assert_eq!(
+                (pulled.version(), pulled.transports()),
+                (version, &[Transport::Tcp][..])
+            );
             assert_eq!(generator.send(Checksums {}).await?, checksums(&tensors));
         }
         Ok::<_, BoxError>(sync)
@@ -76,5 +109,9 @@ pub async fn measure(
 }
 
 fn bytes_sent() -> Result<usize, BoxError> {
-    Ok(std::fs::read_to_string("/sys/class/net/eth0/statistics/tx_bytes")?.trim().parse()?)
+    Ok(
+        std::fs::read_to_string("/sys/class/net/eth0/statistics/tx_bytes")?
+            .trim()
+            .parse()?,
+    )
 }

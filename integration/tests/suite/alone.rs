@@ -9,7 +9,12 @@ pub fn passed_alone() -> bool {
         return false;
     }
     let output = std::process::Command::new(std::env::current_exe().unwrap())
-        .args([std::thread::current().name().unwrap(), "--exact", "--nocapture", "--include-ignored"])
+        .args([
+            std::thread::current().name().unwrap(),
+            "--exact",
+            "--nocapture",
+            "--include-ignored",
+        ])
         // Otherwise each thread reserves 64 MiB of addresses, at a moment of its own.
         .envs([(VARIABLE, "1"), ("MALLOC_ARENA_MAX", "1")])
         .output()
@@ -17,6 +22,10 @@ pub fn passed_alone() -> bool {
     let log = [output.stdout, output.stderr].concat();
     let log = String::from_utf8_lossy(&log);
     println!("{log}");
-    assert!(output.status.success() && log.contains(" 1 passed") && !log.contains("panicked"), "{}", output.status);
+    assert!(
+        output.status.success() && log.contains(" 1 passed") && !log.contains("panicked"),
+        "{}",
+        output.status
+    );
     true
 }

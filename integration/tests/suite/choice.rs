@@ -18,18 +18,42 @@ const EXPECTED: &str = "loopback, shm, verbs and tcp";
 
 #[actix::test]
 async fn the_fastest_common_transport_is_picked() {
-    let proc = builder(Rdma::default()).bind("[::1]").start().await.unwrap();
+    let proc = builder(Rdma::default())
+        .bind("[::1]")
+        .start()
+        .await
+        .unwrap();
     let rdma = Rdma::of(&proc).unwrap();
-    let mine = rdma.expose(Kind::Foreign.make(&rdma, 5000, 1)).await.unwrap();
-    assert_eq!(rdma.transport_to(&mine.handle()).await, Ok(Transport::Loopback));
+    let mine = rdma
+        .expose(Kind::Foreign.make(&rdma, 5000, 1))
+        .await
+        .unwrap();
+    assert_eq!(
+        rdma.transport_to(&mine.handle()).await,
+        Ok(Transport::Loopback)
+    );
     assert!(proc.id().address().is_ipv6());
 
-    for (allowed, picked) in
-        [("", Transport::Shm), (" TCP , Shm ", Transport::Tcp), ("\"loopback tcp\"", Transport::Tcp)]
-    {
-        let reader =
-            spawn_owner(&proc, &[("ACTIX_RDMA_TRANSPORTS", allowed), ("ACTIX_RDMA_CHUNK_SIZE", "4 KiB")]).await;
-        let fetched = reader.send(Fetch { handle: mine.handle(), kind: Kind::Foreign }).await.unwrap();
+    for (allowed, picked) in [
+        ("", Transport::Shm),
+        (" TCP , Shm ", Transport::Tcp),
+        ("\"loopback tcp\"", Transport::Tcp),
+    ] {
+        let reader = spawn_owner(
+            &proc,
+            &[
+                ("ACTIX_RDMA_TRANSPORTS", allowed),
+                ("ACTIX_RDMA_CHUNK_SIZE", "4 KiB"),
+            ],
+        )
+        .await;
+        let fetched = reader
+            .send(Fetch {
+                handle: mine.handle(),
+                kind: Kind::Foreign,
+            })
+            .await
+            .unwrap();
         assert_eq!(fetched, Ok((checksum(mine.region()), picked)));
     }
 }
@@ -38,12 +62,30 @@ async fn the_fastest_common_transport_is_picked() {
 async fn a_forced_transport_never_falls_back() {
     let proc = builder(Rdma::default()).start().await.unwrap();
     let owner = spawn_owner(&proc, &[("ACTIX_RDMA_TRANSPORTS", "tcp")]).await;
-    let handle =
-        owner.send(Expose { kind: Kind::Allocated, sizes: vec![8], seed: 1, writable: false }).await.unwrap().remove(0);
-    assert_eq!(Rdma::of(&proc).unwrap().transport_to(&handle).await, Ok(Transport::Tcp));
+    let handle = owner
+        .send(Expose {
+            kind: Kind::Allocated,
+            sizes: vec![8],
+            seed: 1,
+            writable: false,
+        })
+        .await
+        .unwrap()
+        .remove(0);
+    assert_eq!(
+        Rdma::of(&proc).unwrap().transport_to(&handle).await,
+        Ok(Transport::Tcp)
+    );
 
     let reader = spawn_owner(&proc, &[("ACTIX_RDMA_TRANSPORTS", "shm")]).await;
-    let error = reader.send(Fetch { handle, kind: Kind::Allocated }).await.unwrap().unwrap_err();
+    let error = reader
+        .send(Fetch {
+            handle,
+            kind: Kind::Allocated,
+        })
+        .await
+        .unwrap()
+        .unwrap_err();
     assert!(
         matches!(error.kind(), ErrorKind::NoTransport(reason) if reason == "shm: the owner doesn't allow it"),
         "{error}"
@@ -60,7 +102,11 @@ async fn bad_settings_list_the_good_values() {
         ("ACTIX_RDMA_CHUNK_SIZE", "big", "4KiB to 1GiB"),
         ("ACTIX_RDMA_GID_INDEX", "-1", "0 to 255"),
     ] {
-        let error = proc.spawn([("procs", 1)]).env(name, value).await.unwrap_err();
+        let error = proc
+            .spawn([("procs", 1)])
+            .env(name, value)
+            .await
+            .unwrap_err();
         assert!(
             matches!(&error, Error::Spawn { reason, .. } if reason.contains(name) && reason.contains(expected)),
             "{error}"
@@ -104,17 +150,39 @@ async fn an_undumpable_owner_is_read_by_another_path() {
         .enter();
     let log = Log::default();
     let writer = log.clone();
-    tracing_subscriber::fmt().with_max_level(tracing::Level::WARN).with_writer(move || writer.clone()).init();
+    tracing_subscriber::fmt()
+        .with_max_level(tracing::Level::WARN)
+        .with_writer(move || writer.clone())
+        .init();
     let mut rig = Rig::start_with(Setup::new(Transport::Shm, Kind::Foreign), described).await;
 
-    for (kind, transport) in
-        [(Kind::Foreign, Transport::Tcp), (Kind::Foreign, Transport::Tcp), (Kind::Allocated, Transport::Shm)]
-    {
+    for (kind, transport) in [
+        (Kind::Foreign, Transport::Tcp),
+        (Kind::Foreign, Transport::Tcp),
+        (Kind::Allocated, Transport::Shm),
+    ] {
         rig.setup.remote = kind;
-        let (local, done) = rig.rdma.read(&rig.expose(5000, 1, false).await, rig.local(5000, 2)).start().await.unwrap();
-        assert_eq!((local.to_vec().unwrap(), done.transport()), (random(5000, 1), transport));
+        let (local, done) = rig
+            .rdma
+            .read(&rig.expose(5000, 1, false).await, rig.local(5000, 2))
+            .start()
+            .await
+            .unwrap();
+        assert_eq!(
+            (local.to_vec().unwrap(), done.transport()),
+            (random(5000, 1), transport)
+        );
     }
     assert_eq!(rig.rdma.stats().transport(Transport::Shm).fallbacks, 2);
-    let (log, owner) = (String::from_utf8(log.0.lock().unwrap().clone()).unwrap(), rig.owner.id().proc().to_string());
-    assert_eq!(log.lines().filter(|line| line.contains(&owner) && line.contains("non-dumpable")).count(), 1, "{log}");
+    let (log, owner) = (
+        String::from_utf8(log.0.lock().unwrap().clone()).unwrap(),
+        rig.owner.id().proc().to_string(),
+    );
+    assert_eq!(
+        log.lines()
+            .filter(|line| line.contains(&owner) && line.contains("non-dumpable"))
+            .count(),
+        1,
+        "{log}"
+    );
 }

@@ -23,17 +23,39 @@ struct Limit(Option<Pid>, Resource, Rlimit);
 impl Limit {
     fn set(process: Process, resource: Resource, most: usize) -> Self {
         let (process, limit) = (Pid::from_raw(process.0 as i32), Some(most as u64));
-        Self(process, resource, prlimit(process, resource, Rlimit { current: limit, ..getrlimit(resource) }).unwrap())
+        Self(
+            process,
+            resource,
+            prlimit(
+                process,
+                resource,
+                Rlimit {
+                    current: limit,
+                    ..getrlimit(resource)
+                },
+            )
+            .unwrap(),
+        )
     }
 
     fn spare_addresses(bytes: usize) -> Self {
-        Self::set(Process::current(), Resource::As, Process::current().memory("VmSize") + bytes)
+        Self::set(
+            Process::current(),
+            Resource::As,
+            Process::current().memory("VmSize") + bytes,
+        )
     }
 
     /// For an idle process. The limit is on a descriptor's number, and the lowest free one is taken.
     fn spare_descriptors(process: Process, count: usize) -> Self {
-        let is_free = |number: &usize| std::fs::read_link(format!("/proc/{}/fd/{number}", process.0)).is_err();
-        Self::set(process, Resource::Nofile, (0..).filter(is_free).nth(count).unwrap())
+        let is_free = |number: &usize| {
+            std::fs::read_link(format!("/proc/{}/fd/{number}", process.0)).is_err()
+        };
+        Self::set(
+            process,
+            Resource::Nofile,
+            (0..).filter(is_free).nth(count).unwrap(),
+        )
     }
 }
 
@@ -52,23 +74,34 @@ fn hog_descriptors(spare: usize) -> (Vec<File>, Limit) {
 }
 
 /// Tries with no descriptor to spare, then with one, and so on, so that each step on the way is the one that fails.
-async fn with_ever_more_descriptors<T, E: ToString>(mut attempt: impl AsyncFnMut() -> Result<T, E>) -> T {
+async fn with_ever_more_descriptors<T, E: ToString>(
+    mut attempt: impl AsyncFnMut() -> Result<T, E>,
+) -> T {
     for spare in 0..100 {
         let _hogs = hog_descriptors(spare);
         match attempt().await.map_err(|error| error.to_string()) {
             Ok(done) => return done,
-            Err(error) => assert!(error.contains(NO_DESCRIPTORS), "with {spare} to spare: {error}"),
+            Err(error) => assert!(
+                error.contains(NO_DESCRIPTORS),
+                "with {spare} to spare: {error}"
+            ),
         }
     }
     panic!("it never worked");
 }
 
 fn described(transports: &[Transport]) -> ProcBuilder {
-    builder(Rdma::default().transports(transports.iter().copied())).secret("exhausted").liveness(PATIENCE)
+    builder(Rdma::default().transports(transports.iter().copied()))
+        .secret("exhausted")
+        .liveness(PATIENCE)
 }
 
 async fn rig_with(transports: &[Transport]) -> Rig {
-    Rig::start_with(Setup::new(transports[0], Kind::Allocated), described(transports)).await
+    Rig::start_with(
+        Setup::new(transports[0], Kind::Allocated),
+        described(transports),
+    )
+    .await
 }
 
 #[actix::test]
@@ -82,9 +115,15 @@ async fn starting_spawning_and_allocating_fail_cleanly_without_descriptors() {
     let procs = with_ever_more_descriptors(async || proc.spawn([("procs", 1)]).await).await;
     let child = procs.spawn::<Owner>("owner", &()).at_rank(0).await.unwrap();
     with_ever_more_descriptors(async || proc.connect(child.id().proc().address()).await).await;
-    let allocate = async || rdma.alloc(8).inspect_err(|error| assert!(matches!(error.kind(), ErrorKind::Exhausted(_))));
+    let allocate = async || {
+        rdma.alloc(8)
+            .inspect_err(|error| assert!(matches!(error.kind(), ErrorKind::Exhausted(_))))
+    };
     with_ever_more_descriptors(allocate).await;
-    assert_eq!((child.send(Echo { payload: 7 }).await, proc.stats().children), (Ok(7), 1));
+    assert_eq!(
+        (child.send(Echo { payload: 7 }).await, proc.stats().children),
+        (Ok(7), 1)
+    );
 }
 
 #[actix::test]
@@ -95,15 +134,30 @@ async fn a_reader_without_descriptors_is_told_so_and_recovers() {
     let rig = rig_with(&[Transport::Shm, Transport::Tcp]).await;
     let (remote, local) = (rig.expose(5000, 1, false).await, rig.local(5000, 2));
     let (before, hogs) = (Process::current().cpu_time(), hog_descriptors(0));
-    let error = rig.rdma.read(&remote, local.clone()).timeout(PATIENCE).await.unwrap_err().error;
+    let error = rig
+        .rdma
+        .read(&remote, local.clone())
+        .timeout(PATIENCE)
+        .await
+        .unwrap_err()
+        .error;
     drop(hogs);
     let spent = Process::current().cpu_time().saturating_sub(before);
-    assert!(spent < Duration::from_secs(1), "five seconds of retries took {spent:?} of a processor");
+    assert!(
+        spent < Duration::from_secs(1),
+        "five seconds of retries took {spent:?} of a processor"
+    );
     let is_explained = |reasons: &str| reasons.matches(NO_DESCRIPTORS).count() == 2;
-    assert!(matches!(error.kind(), ErrorKind::NoTransport(reasons) if is_explained(reasons)), "{error}");
+    assert!(
+        matches!(error.kind(), ErrorKind::NoTransport(reasons) if is_explained(reasons)),
+        "{error}"
+    );
 
     let (local, done) = rig.rdma.read(&remote, local).start().await.unwrap();
-    assert_eq!((local.to_vec().unwrap(), done.transport()), (random(5000, 1), Transport::Shm));
+    assert_eq!(
+        (local.to_vec().unwrap(), done.transport()),
+        (random(5000, 1), Transport::Shm)
+    );
 }
 
 #[actix::test]
@@ -117,10 +171,18 @@ async fn a_connection_that_ran_out_of_descriptors_at_any_step_is_made_later() {
         for (spare, at_owner) in (0..most).flat_map(|spare| [(spare, false), (spare, true)]) {
             // Foreign memory needs the owner's pidfd too.
             for kind in [Kind::Allocated, Kind::Foreign] {
-                let expose = Expose { kind, sizes: vec![5000], seed: 1, writable: false };
+                let expose = Expose {
+                    kind,
+                    sizes: vec![5000],
+                    seed: 1,
+                    writable: false,
+                };
                 let remote = rig.owner.send(expose).await.unwrap().remove(0);
                 let reader = described(&[transport]).start().await.unwrap();
-                reader.lookup::<Owner>(remote.owner(), "owner").await.unwrap();
+                reader
+                    .lookup::<Owner>(remote.owner(), "owner")
+                    .await
+                    .unwrap();
                 let (rdma, local) = (Rdma::of(&reader).unwrap(), rig.local(5000, 2));
 
                 let scarcity = if at_owner {
@@ -131,7 +193,10 @@ async fn a_connection_that_ran_out_of_descriptors_at_any_step_is_made_later() {
                 let tried = rdma.read(&remote, local).timeout(BRIEFLY / 2).await;
                 drop(scarcity);
                 if let Err(failed) = tried {
-                    assert!(matches!(failed.error.kind(), ErrorKind::Timeout(_)), "{failed}");
+                    assert!(
+                        matches!(failed.error.kind(), ErrorKind::Timeout(_)),
+                        "{failed}"
+                    );
                 }
                 let local = rdma.read(&remote, rig.local(5000, 2)).await.unwrap();
                 assert_eq!(local.to_vec().unwrap(), random(5000, 1));
@@ -149,10 +214,17 @@ async fn a_listener_without_descriptors_idles_and_then_lets_callers_in() {
 
     let (before, none) = (owner.cpu_time(), Limit::spare_descriptors(owner, 0));
     let mut connecting = std::pin::pin!(newcomer.connect(id.address()));
-    assert!(tokio::time::timeout(10 * BRIEFLY, &mut connecting).await.is_err());
+    assert!(
+        tokio::time::timeout(10 * BRIEFLY, &mut connecting)
+            .await
+            .is_err()
+    );
     assert_eq!(rig.owner.send(Echo { payload: 7 }).await, Ok(7));
     let spent = owner.cpu_time().saturating_sub(before);
-    assert!(spent < 2 * BRIEFLY, "a second of waiting took {spent:?} of a processor");
+    assert!(
+        spent < 2 * BRIEFLY,
+        "a second of waiting took {spent:?} of a processor"
+    );
     drop(none);
     assert_eq!(connecting.await.unwrap(), id);
 }
@@ -163,7 +235,10 @@ async fn without_addresses_allocation_fails_and_reads_take_another_path() {
         return;
     }
     let rig = rig_with(&[Transport::Shm, Transport::Tcp]).await;
-    let (remote, local) = (rig.expose(5000, 1, false).await, Kind::Foreign.make(&rig.rdma, 5000, 2));
+    let (remote, local) = (
+        rig.expose(5000, 1, false).await,
+        Kind::Foreign.make(&rig.rdma, 5000, 2),
+    );
     let read = async || {
         let (local, done) = rig.rdma.read(&remote, local.clone()).start().await.unwrap();
         assert_eq!(checksum(&local), crc32fast::hash(&random(5000, 1)));
@@ -172,7 +247,10 @@ async fn without_addresses_allocation_fails_and_reads_take_another_path() {
 
     let scarcity = Limit::spare_addresses(48 << 20);
     let error = rig.rdma.alloc(60 << 20).unwrap_err();
-    assert!(matches!(error.kind(), ErrorKind::Exhausted(reason) if reason.contains("ulimit -v")), "{error}");
+    assert!(
+        matches!(error.kind(), ErrorKind::Exhausted(reason) if reason.contains("ulimit -v")),
+        "{error}"
+    );
     assert_eq!(read().await, Transport::Tcp);
     drop(scarcity);
 
@@ -201,5 +279,9 @@ async fn allocation_uses_the_addresses_that_there_are() {
     let (rdma, _scarcity) = (Rdma::of(&proc).unwrap(), Limit::spare_addresses(1000 << 20));
     // Nothing touches them, so they take no memory.
     let buffers: Vec<_> = std::iter::from_fn(|| rdma.alloc(16 << 20).ok()).collect();
-    assert!((900..1000).contains(&(buffers.len() * 16)), "{} MiB", buffers.len() * 16);
+    assert!(
+        (900..1000).contains(&(buffers.len() * 16)),
+        "{} MiB",
+        buffers.len() * 16
+    );
 }

@@ -16,8 +16,16 @@ async fn bytes_in_transit_never_show_a_later_change() {
     let rig = Rig::start(TCP).await;
     let (reader, (owner, _)) = (spawn_owner(&rig.proc, &[]).await, rig.inspect().await);
     for seed in 0..4 {
-        let (handle, old) = (rig.expose(LEN, seed, false).await, Ok(crc32fast::hash(&random(LEN, seed))));
-        let fetch = || reader.send(Fetch { handle: handle.clone(), kind: Kind::Foreign });
+        let (handle, old) = (
+            rig.expose(LEN, seed, false).await,
+            Ok(crc32fast::hash(&random(LEN, seed))),
+        );
+        let fetch = || {
+            reader.send(Fetch {
+                handle: handle.clone(),
+                kind: Kind::Foreign,
+            })
+        };
         // These grow the socket's buffers, so that a whole read fits in them.
         for _ in 0..20 {
             assert_eq!(fetch().await.unwrap().map(|(sum, _)| sum), old);
@@ -30,11 +38,24 @@ async fn bytes_in_transit_never_show_a_later_change() {
         stalled.suspend().await;
         owner.resume();
         rig.rdma.read(&handle, rig.local(LEN, 9)).await.unwrap();
-        rig.owner.send(Refill { handle: handle.clone(), seed: 99, commit: false }).await.unwrap();
+        rig.owner
+            .send(Refill {
+                handle: handle.clone(),
+                seed: 99,
+                commit: false,
+            })
+            .await
+            .unwrap();
         stalled.resume();
 
         let read = reading.await.unwrap().map(|(sum, _)| sum);
-        assert!(read == old || read.as_ref().is_err_and(|error| *error.kind() == ErrorKind::Stale), "{read:?}");
+        assert!(
+            read == old
+                || read
+                    .as_ref()
+                    .is_err_and(|error| *error.kind() == ErrorKind::Stale),
+            "{read:?}"
+        );
     }
     rig.proc.stop().await;
 }
@@ -44,8 +65,18 @@ async fn revocation_takes_pages_back_from_a_stalled_reader() {
     let rig = Rig::start(TCP).await;
     let (reader, _) = rig.inspect().await;
     eventually("a reader was stalled midway", async || {
-        let weights = rig.rdma.expose(Kind::Allocated.make(&rig.rdma, 64 << 20, 1)).await.unwrap();
-        let (fetch, old) = (Fetch { handle: weights.handle(), kind: Kind::Foreign }, checksum(weights.region()));
+        let weights = rig
+            .rdma
+            .expose(Kind::Allocated.make(&rig.rdma, 64 << 20, 1))
+            .await
+            .unwrap();
+        let (fetch, old) = (
+            Fetch {
+                handle: weights.handle(),
+                kind: Kind::Foreign,
+            },
+            checksum(weights.region()),
+        );
         let reading = rig.owner.send(fetch);
         rig.inspect().await;
         reader.suspend().await;
@@ -55,8 +86,15 @@ async fn revocation_takes_pages_back_from_a_stalled_reader() {
         drop(revoking.await.unwrap());
         assert_eq!(rig.rdma.stats().allocated, 0);
         reader.resume();
-        let read = reading.await.unwrap().map(|(read, _)| read).map_err(|error| error.kind().clone());
-        assert!(read == Ok(old) || read == Err(ErrorKind::Revoked), "{read:?}");
+        let read = reading
+            .await
+            .unwrap()
+            .map(|(read, _)| read)
+            .map_err(|error| error.kind().clone());
+        assert!(
+            read == Ok(old) || read == Err(ErrorKind::Revoked),
+            "{read:?}"
+        );
         was_lent
     })
     .await;
@@ -67,7 +105,9 @@ async fn revocation_takes_pages_back_from_a_stalled_reader() {
 async fn copied_and_lent_pieces_keep_their_order() {
     let (rig, mut choice) = (Rig::start(TCP).await, fastrand::Rng::with_seed(1));
     let edges = [0, 9, 16 << 10, 64 << 10, 256 << 10];
-    let sizes = Vec::from_iter((0..300).map(|_| (edges[choice.usize(..5)] + choice.usize(..3)).saturating_sub(1)));
+    let sizes = Vec::from_iter(
+        (0..300).map(|_| (edges[choice.usize(..5)] + choice.usize(..3)).saturating_sub(1)),
+    );
     let (remotes, mut batch) = (rig.expose_all(&sizes, 0, false).await, Batch::new());
     let locals = Vec::from_iter(sizes.iter().map(|len| rig.local(*len, 999)));
     for (remote, local) in remotes.iter().zip(&locals) {
@@ -75,7 +115,10 @@ async fn copied_and_lent_pieces_keep_their_order() {
     }
     rig.rdma.run(&batch).await.unwrap();
     for (seed, local) in (0..).zip(&locals) {
-        assert!(local.to_vec().unwrap() == random(local.len(), seed), "piece {seed}");
+        assert!(
+            local.to_vec().unwrap() == random(local.len(), seed),
+            "piece {seed}"
+        );
     }
     rig.proc.stop().await;
 }

@@ -23,10 +23,21 @@ async fn slow_one_exposure_too_many_is_refused_until_one_is_revoked() {
         exposures.push(rig.rdma.expose(memory.clone()).await.unwrap());
     }
     let refused = rig.rdma.expose(memory.clone()).await.unwrap_err();
-    assert!(matches!(refused.error.kind(), ErrorKind::Exhausted(why) if why.contains("1048576")), "{refused}");
+    assert!(
+        matches!(refused.error.kind(), ErrorKind::Exhausted(why) if why.contains("1048576")),
+        "{refused}"
+    );
 
     let last = exposures.pop().unwrap();
-    assert_eq!(rig.rdma.read(&last.handle(), rig.local(8, 2)).await.unwrap().to_vec().unwrap(), random(8, 1));
+    assert_eq!(
+        rig.rdma
+            .read(&last.handle(), rig.local(8, 2))
+            .await
+            .unwrap()
+            .to_vec()
+            .unwrap(),
+        random(8, 1)
+    );
     last.revoke().await.unwrap();
     assert!(rig.rdma.expose(refused.memory).await.is_ok());
 }
@@ -39,8 +50,14 @@ async fn slow_one_op_too_many_is_refused_by_its_batch() {
     for _ in 0..1 << 24 {
         batch.read(&remote, &local).unwrap();
     }
-    for error in [batch.read(&remote, &local).unwrap_err(), batch.write(&remote, &local).unwrap_err()] {
-        assert!(matches!(error.kind(), ErrorKind::Exhausted(why) if why.contains("16777216")), "{error}");
+    for error in [
+        batch.read(&remote, &local).unwrap_err(),
+        batch.write(&remote, &local).unwrap_err(),
+    ] {
+        assert!(
+            matches!(error.kind(), ErrorKind::Exhausted(why) if why.contains("16777216")),
+            "{error}"
+        );
     }
     assert_eq!((batch.len(), batch.bytes()), (1 << 24, 8 << 24));
 }
@@ -50,8 +67,13 @@ async fn a_handle_of_another_format_is_refused() {
     let mut fields = serde_json::to_value(local_rig().await.expose(8, 1, false).await).unwrap();
     for format in [0, 2, 255] {
         fields[0] = format.into();
-        let error = serde_json::from_value::<Handle>(fields.clone()).unwrap_err().to_string();
-        assert!(error.contains(&format!("format {format}, not 1")), "{error}");
+        let error = serde_json::from_value::<Handle>(fields.clone())
+            .unwrap_err()
+            .to_string();
+        assert!(
+            error.contains(&format!("format {format}, not 1")),
+            "{error}"
+        );
     }
 }
 
@@ -82,18 +104,35 @@ async fn a_bad_transfer_request_costs_only_its_own_connection() {
         (turn(0, 0, 1 << 30, 0), &out_of_range),
         (turn(WRITE, 99_999, 2, 2), &out_of_range),
     ]) {
-        let socket = rig.proc.open_stream(remote.owner(), "rdma-tcp-1", Reach::Network).await.unwrap();
-        socket.set_nonblocking(false).and(socket.set_read_timeout(Some(PATIENCE))).unwrap();
-        (&*socket).read_exact(&mut [0; 8]).and((&*socket).write_all(&request)).unwrap();
+        let socket = rig
+            .proc
+            .open_stream(remote.owner(), "rdma-tcp-1", Reach::Network)
+            .await
+            .unwrap();
+        socket
+            .set_nonblocking(false)
+            .and(socket.set_read_timeout(Some(PATIENCE)))
+            .unwrap();
+        (&*socket)
+            .read_exact(&mut [0; 8])
+            .and((&*socket).write_all(&request))
+            .unwrap();
         if number >= 4 {
             socket.shutdown(std::net::Shutdown::Write).unwrap();
         }
         let mut heard = Vec::new();
         if let Err(error) = (&*socket).read_to_end(&mut heard) {
-            assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset, "{number}");
+            assert_eq!(
+                error.kind(),
+                std::io::ErrorKind::ConnectionReset,
+                "{number}"
+            );
         }
         assert_eq!((&heard[..], read().await), (answer, expected), "{number}");
     }
-    eventually("their connections were closed", async || owner.descriptors() <= descriptors).await;
+    eventually("their connections were closed", async || {
+        owner.descriptors() <= descriptors
+    })
+    .await;
     assert!(owner.memory("VmHWM") < memory + (32 << 20));
 }

@@ -6,7 +6,9 @@ use actix_mesh_integration::{
     owner::Increment,
     rig::{Rig, Setup, builder, local_owner, spawn_owner},
 };
-use actix_rdma::{Buffer, ErrorKind, Expose, Rdma, RdmaManagerActor, Read, Region, Release, Transport, Write};
+use actix_rdma::{
+    Buffer, ErrorKind, Expose, Rdma, RdmaManagerActor, Read, Region, Release, Transport, Write,
+};
 use futures_util::{FutureExt, future::join_all};
 
 #[actix::test]
@@ -14,18 +16,52 @@ async fn the_manager_takes_messages() {
     let rig = Rig::start(Setup::new(Transport::Tcp, Kind::Foreign)).await;
     let manager = RdmaManagerActor::of(&rig.proc).unwrap();
     let remote = rig.expose(1000, 1, true).await;
-    let (buffer, done) = manager.send(Read::new(remote.clone(), Buffer::from(random(1000, 2)))).await.unwrap().unwrap();
-    assert_eq!((&buffer[..], done.transport()), (&random(1000, 1)[..], Transport::Tcp));
+    let (buffer, done) = manager
+        .send(Read::new(remote.clone(), Buffer::from(random(1000, 2))))
+        .await
+        .unwrap()
+        .unwrap();
+    assert_eq!(
+        (&buffer[..], done.transport()),
+        (&random(1000, 1)[..], Transport::Tcp)
+    );
 
     let region = Region::from(random(1000, 3));
-    let mine = manager.send(Expose::writable(region.clone())).await.unwrap().unwrap();
-    let (buffer, _) = manager.send(Write::new(mine.clone(), buffer)).await.unwrap().unwrap();
+    let mine = manager
+        .send(Expose::writable(region.clone()))
+        .await
+        .unwrap()
+        .unwrap();
+    let (buffer, _) = manager
+        .send(Write::new(mine.clone(), buffer))
+        .await
+        .unwrap()
+        .unwrap();
     assert_eq!(region.to_vec().unwrap(), random(1000, 1));
 
-    manager.send(Release::new(mine.clone())).await.unwrap().unwrap();
-    let failed = manager.send(Write::new(mine, buffer)).await.unwrap().unwrap_err();
-    assert_eq!((failed.error.kind(), &failed.memory[..]), (&ErrorKind::Revoked, &random(1000, 1)[..]));
-    assert_eq!(manager.send(Release::new(remote)).await.unwrap().unwrap_err().kind(), &ErrorKind::NotOwner);
+    manager
+        .send(Release::new(mine.clone()))
+        .await
+        .unwrap()
+        .unwrap();
+    let failed = manager
+        .send(Write::new(mine, buffer))
+        .await
+        .unwrap()
+        .unwrap_err();
+    assert_eq!(
+        (failed.error.kind(), &failed.memory[..]),
+        (&ErrorKind::Revoked, &random(1000, 1)[..])
+    );
+    assert_eq!(
+        manager
+            .send(Release::new(remote))
+            .await
+            .unwrap()
+            .unwrap_err()
+            .kind(),
+        &ErrorKind::NotOwner
+    );
 }
 
 #[actix::test]
@@ -44,7 +80,12 @@ async fn ops_end_while_their_caller_blocks() {
 #[actix::test]
 async fn a_proc_without_the_plugin_says_so() {
     let proc = Proc::builder().start().await.unwrap();
-    assert!(Rdma::of(&proc).unwrap_err().to_string().contains("Rdma::default()"));
+    assert!(
+        Rdma::of(&proc)
+            .unwrap_err()
+            .to_string()
+            .contains("Rdma::default()")
+    );
 }
 
 #[actix::test]
@@ -54,19 +95,38 @@ async fn a_buffer_goes_through_exposure_and_comes_back() {
     let mut weights = rdma.expose(Buffer::from(random(64, 1))).await.unwrap();
     let handle = weights.handle();
     drop(weights.update().await);
-    assert_eq!(rdma.read(&handle, rdma.alloc(64).unwrap()).await.unwrap_err().error.kind(), &ErrorKind::Stale);
+    assert_eq!(
+        rdma.read(&handle, rdma.alloc(64).unwrap())
+            .await
+            .unwrap_err()
+            .error
+            .kind(),
+        &ErrorKind::Stale
+    );
 
     let mut next = weights.update().await;
     next.reverse();
     assert_eq!(next.commit(), 1);
-    assert_eq!(rdma.read(&handle, rdma.alloc(64).unwrap()).await.unwrap()[..], weights[..]);
+    assert_eq!(
+        rdma.read(&handle, rdma.alloc(64).unwrap()).await.unwrap()[..],
+        weights[..]
+    );
 
     let region = Region::from(weights.revoke().await.unwrap());
     let exposure = rdma.expose_writable(&region).await.unwrap();
-    assert!(matches!(exposure.commit_update().unwrap_err().kind(), ErrorKind::Invalid(_)));
+    assert!(matches!(
+        exposure.commit_update().unwrap_err().kind(),
+        ErrorKind::Invalid(_)
+    ));
     let region = Buffer::try_from(region).unwrap_err();
     drop(exposure);
-    assert!(Buffer::try_from(region).unwrap().iter().rev().eq(&random(64, 1)));
+    assert!(
+        Buffer::try_from(region)
+            .unwrap()
+            .iter()
+            .rev()
+            .eq(&random(64, 1))
+    );
 }
 
 #[actix::test]
@@ -74,10 +134,18 @@ async fn overlapping_copies_are_safe() {
     let rig = Rig::start(Setup::new(Transport::Loopback, Kind::Allocated)).await;
     const LEN: usize = 20 << 20;
     for (from, to) in [(0, 1000), (1000, 0)] {
-        let (exposure, mut expected) =
-            (rig.rdma.expose_writable(rig.local(LEN + 1000, 1)).await.unwrap(), random(LEN + 1000, 1));
+        let (exposure, mut expected) = (
+            rig.rdma
+                .expose_writable(rig.local(LEN + 1000, 1))
+                .await
+                .unwrap(),
+            random(LEN + 1000, 1),
+        );
         let source = exposure.handle().slice(from..from + LEN).unwrap();
-        rig.rdma.read(&source, exposure.region().slice(to..).unwrap()).await.unwrap();
+        rig.rdma
+            .read(&source, exposure.region().slice(to..).unwrap())
+            .await
+            .unwrap();
         expected.copy_within(from..from + LEN, to);
         assert!(exposure.region().to_vec().unwrap() == expected);
     }
@@ -91,7 +159,10 @@ async fn allocations_are_zeroed_or_refused() {
         assert!(rig.rdma.alloc(len).unwrap().iter().all(|byte| *byte == 0));
     }
     for len in [1 << 50, usize::MAX] {
-        assert!(matches!(rig.rdma.alloc(len).unwrap_err().kind(), ErrorKind::Exhausted(_)));
+        assert!(matches!(
+            rig.rdma.alloc(len).unwrap_err().kind(),
+            ErrorKind::Exhausted(_)
+        ));
     }
 }
 
@@ -107,16 +178,36 @@ async fn atomics_are_atomic_among_all_paths() {
         let exposure = rdma.expose_writable(kind.make(&rdma, 64, 1)).await.unwrap();
         let word = exposure.handle().slice(8..).unwrap();
         let start = rdma.fetch_add(&word, 0).await.unwrap();
-        let increments = users.iter().map(|user| user.send(Increment { word: word.clone(), times: 2000 }));
-        assert!(join_all(increments).await.into_iter().all(|outcome| outcome == Ok(Ok(()))));
+        let increments = users.iter().map(|user| {
+            user.send(Increment {
+                word: word.clone(),
+                times: 2000,
+            })
+        });
+        assert!(
+            join_all(increments)
+                .await
+                .into_iter()
+                .all(|outcome| outcome == Ok(Ok(())))
+        );
 
         let end = start.wrapping_add(8000);
         assert_eq!(rdma.compare_and_swap(&word, start, 1).await, Ok(end));
         assert_eq!(rdma.compare_and_swap(&word, end, 2).await, Ok(end));
-        assert_eq!(exposure.region().to_vec().unwrap()[8..16], 2u64.to_ne_bytes());
+        assert_eq!(
+            exposure.region().to_vec().unwrap()[8..16],
+            2u64.to_ne_bytes()
+        );
         for misplaced in [word.slice(1..).unwrap(), word.slice(..7).unwrap()] {
             for user in &users {
-                let refused = user.send(Increment { word: misplaced.clone(), times: 1 }).await.unwrap().unwrap_err();
+                let refused = user
+                    .send(Increment {
+                        word: misplaced.clone(),
+                        times: 1,
+                    })
+                    .await
+                    .unwrap()
+                    .unwrap_err();
                 match misplaced.len() {
                     7 => assert!(matches!(refused.kind(), ErrorKind::Range(_)), "{refused}"),
                     _ => assert!(matches!(refused.kind(), ErrorKind::Invalid(_)), "{refused}"),
@@ -125,5 +216,11 @@ async fn atomics_are_atomic_among_all_paths() {
         }
     }
     let read_only = rdma.expose(rdma.alloc(8).unwrap()).await.unwrap();
-    assert_eq!(rdma.fetch_add(&read_only.handle(), 1).await.unwrap_err().kind(), &ErrorKind::ReadOnly);
+    assert_eq!(
+        rdma.fetch_add(&read_only.handle(), 1)
+            .await
+            .unwrap_err()
+            .kind(),
+        &ErrorKind::ReadOnly
+    );
 }

@@ -14,13 +14,26 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 #[actix::test]
 async fn small_tcp_transfers_share_a_few_sockets() {
     let rig = Rig::start(Setup::new(Transport::Tcp, Kind::Foreign)).await;
-    let (remote, (owner, _), expected) = (rig.expose(64, 1, true).await, rig.inspect().await, random(64, 1));
+    let (remote, (owner, _), expected) = (
+        rig.expose(64, 1, true).await,
+        rig.inspect().await,
+        random(64, 1),
+    );
     let idle = owner.descriptors();
     for _ in 0..10 {
-        let reads =
-            stream::iter(0..10_000).map(|_| rig.rdma.read(&remote, rig.local(64, 2)).start()).buffer_unordered(10);
-        assert!(reads.all(async |read| read.unwrap().0.to_vec().unwrap() == expected).await);
-        assert!(owner.descriptors() <= idle + 8, "{} descriptors, from {idle}", owner.descriptors());
+        let reads = stream::iter(0..10_000)
+            .map(|_| rig.rdma.read(&remote, rig.local(64, 2)).start())
+            .buffer_unordered(10);
+        assert!(
+            reads
+                .all(async |read| read.unwrap().0.to_vec().unwrap() == expected)
+                .await
+        );
+        assert!(
+            owner.descriptors() <= idle + 8,
+            "{} descriptors, from {idle}",
+            owner.descriptors()
+        );
     }
 }
 
@@ -30,7 +43,13 @@ struct FewDescriptors;
 impl Plugin for FewDescriptors {
     async fn start(&self, proc: Proc) -> Result<(), BoxError> {
         if proc.launcher_pid() != std::process::id() {
-            setrlimit(Resource::Nofile, Rlimit { current: Some(1024), ..getrlimit(Resource::Nofile) })?;
+            setrlimit(
+                Resource::Nofile,
+                Rlimit {
+                    current: Some(1024),
+                    ..getrlimit(Resource::Nofile)
+                },
+            )?;
         }
         Ok(())
     }
@@ -41,13 +60,22 @@ async fn many_tensors_need_no_more_descriptors() {
     const TENSORS: usize = 37_000;
     let described = builder(Rdma::default()).plugin(FewDescriptors);
     let rig = Rig::start_with(Setup::new(Transport::Shm, Kind::Allocated), described).await;
-    let (remotes, local, mut batch) =
-        (rig.expose_all(&[1000; TENSORS], 0, false).await, rig.local(TENSORS * 1000, 0), Batch::new());
+    let (remotes, local, mut batch) = (
+        rig.expose_all(&[1000; TENSORS], 0, false).await,
+        rig.local(TENSORS * 1000, 0),
+        Batch::new(),
+    );
     for (index, remote) in remotes.iter().enumerate() {
-        batch.read(remote, local.slice(index * 1000..).unwrap()).unwrap();
+        batch
+            .read(remote, local.slice(index * 1000..).unwrap())
+            .unwrap();
     }
     rig.rdma.run(&batch).await.unwrap();
-    assert!((0..).zip(local.to_vec().unwrap().chunks(1000)).all(|(seed, bytes)| bytes == random(1000, seed)));
+    assert!(
+        (0..)
+            .zip(local.to_vec().unwrap().chunks(1000))
+            .all(|(seed, bytes)| bytes == random(1000, seed))
+    );
     let (owner, stats) = rig.inspect().await;
     assert!(owner.descriptors() < 64 && stats.exposures == TENSORS);
 }
@@ -57,7 +85,14 @@ async fn freed_memory_leaves_its_readers_too() {
     let rig = Rig::start(Setup::new(Transport::Shm, Kind::Allocated)).await;
     let (reader, _) = rig.inspect().await;
     let exposure = rig.rdma.expose(rig.local(300 << 20, 1)).await.unwrap();
-    let fetched = rig.owner.send(Fetch { handle: exposure.handle(), kind: Kind::Foreign }).await.unwrap();
+    let fetched = rig
+        .owner
+        .send(Fetch {
+            handle: exposure.handle(),
+            kind: Kind::Foreign,
+        })
+        .await
+        .unwrap();
     assert_eq!(fetched.unwrap().0, checksum(exposure.region()));
     assert!(reader.memory("RssShmem") >= 290 << 20);
 
@@ -77,9 +112,21 @@ async fn a_dead_peer_leaves_nothing_behind() {
     for transports in ["shm", "tcp"] {
         let victim = spawn_owner(&proc, &[("ACTIX_RDMA_TRANSPORTS", transports)]).await;
         for (owner, reader) in [(&victim, &survivor), (&survivor, &victim)] {
-            let expose = Expose { kind: Kind::Allocated, sizes: vec![3 << 20], seed: 1, writable: true };
+            let expose = Expose {
+                kind: Kind::Allocated,
+                sizes: vec![3 << 20],
+                seed: 1,
+                writable: true,
+            };
             let handle = owner.send(expose).await.unwrap().remove(0);
-            reader.send(Fetch { handle, kind: Kind::Foreign }).await.unwrap().unwrap();
+            reader
+                .send(Fetch {
+                    handle,
+                    kind: Kind::Foreign,
+                })
+                .await
+                .unwrap()
+                .unwrap();
         }
         victim.send(Inspect {}).await.unwrap().0.kill();
     }

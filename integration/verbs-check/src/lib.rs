@@ -76,16 +76,29 @@ fn every_layout_matches() {
             remote_addr = wr.rdma.remote_addr, rkey = wr.rdma.rkey),
         completion_fields(),
     ];
-    let declared = ABI.lines().filter(|line| line.starts_with("    pub ") && !line.starts_with("    pub _"));
-    assert_eq!(checked.iter().sum::<usize>(), declared.count(), "a field of abi.rs is not checked here");
+    let declared = ABI
+        .lines()
+        .filter(|line| line.starts_with("    pub ") && !line.starts_with("    pub _"));
+    assert_eq!(
+        checked.iter().sum::<usize>(),
+        declared.count(),
+        "a field of abi.rs is not checked here"
+    );
 }
 
 /// The crate keeps these two fields private, so they are compared by value.
 fn completion_fields() -> usize {
-    let ours = Wc { wr_id: 0x0123_4567_89ab_cdef, status: WC_REM_ACCESS_ERR, ..Default::default() };
+    let ours = Wc {
+        wr_id: 0x0123_4567_89ab_cdef,
+        status: WC_REM_ACCESS_ERR,
+        ..Default::default()
+    };
     // SAFETY: both are plain integers throughout.
     let theirs = unsafe { std::mem::transmute::<Wc, ibv_wc>(ours) };
-    assert_eq!((theirs.wr_id(), theirs.error()), (ours.wr_id, Some((ibv_wc_status::IBV_WC_REM_ACCESS_ERR, 0))));
+    assert_eq!(
+        (theirs.wr_id(), theirs.error()),
+        (ours.wr_id, Some((ibv_wc_status::IBV_WC_REM_ACCESS_ERR, 0)))
+    );
     2
 }
 
@@ -147,7 +160,11 @@ fn every_constant_matches() {
         WR_RDMA_WRITE = ibv_wr_opcode::IBV_WR_RDMA_WRITE,
         WR_RDMA_READ = ibv_wr_opcode::IBV_WR_RDMA_READ,
     ];
-    assert_eq!(checked, ABI.matches("pub const ").count(), "a constant of abi.rs is not checked here");
+    assert_eq!(
+        checked,
+        ABI.matches("pub const ").count(),
+        "a constant of abi.rs is not checked here"
+    );
 }
 
 fn octets(gid: ibverbs::Gid) -> [u8; 16] {
@@ -164,9 +181,17 @@ fn verbs_devices_and_gids_match() {
         assert_eq!(name, theirs.name().unwrap().to_str().unwrap());
         let (ours, theirs) = (ours.unwrap(), theirs.open().unwrap());
         let ours = ours.gids(1, ours.port(1).unwrap().gid_tbl_len);
-        let ours: Vec<_> = ours.iter().map(|e| (e.gid, e.gid_index, e.gid_type, e.ndev_ifindex)).collect();
-        let theirs = theirs.gid_table().iter().filter(|entry| entry.port_num == 1);
-        let theirs: Vec<_> = theirs.map(|e| (octets(e.gid), e.gid_index, e.gid_type, e.ndev_ifindex)).collect();
+        let ours: Vec<_> = ours
+            .iter()
+            .map(|e| (e.gid, e.gid_index, e.gid_type, e.ndev_ifindex))
+            .collect();
+        let theirs = theirs
+            .gid_table()
+            .iter()
+            .filter(|entry| entry.port_num == 1);
+        let theirs: Vec<_> = theirs
+            .map(|e| (octets(e.gid), e.gid_index, e.gid_type, e.ndev_ifindex))
+            .collect();
         assert!(!ours.is_empty());
         assert_eq!(ours, theirs, "{name}");
     }

@@ -32,14 +32,23 @@ pub(crate) struct Target {
 
 impl Target {
     pub fn new(node: Arc<Node>, id: ActorId) -> Arc<Self> {
-        Arc::new(Self { node, id, link: OnceLock::new() })
+        Arc::new(Self {
+            node,
+            id,
+            link: OnceLock::new(),
+        })
     }
 
     pub fn is_local(&self) -> bool {
         self.id.proc() == self.node.id()
     }
 
-    pub(super) fn send<T: Serialize + Send + 'static>(&self, message: &'static str, value: T, mode: Mode) -> Sent {
+    pub(super) fn send<T: Serialize + Send + 'static>(
+        &self,
+        message: &'static str,
+        value: T,
+        mode: Mode,
+    ) -> Sent {
         let body = match self.is_local() {
             true => Body::Value(Box::new(value)),
             false => Body::Wire(codec::encode(&value).map_err(Failure::undelivered)?),
@@ -56,11 +65,22 @@ impl Target {
             Body::Wire(payload) if !self.is_local() => {
                 let link = self.link.get_or_init(|| self.node.link_to(self.id.proc()));
                 let link = link.as_ref().map_err(|cause| ended(cause.clone()))?;
-                link.send(&self.id.name, Letter { message, trace: trace::context(), payload, mode })
+                link.send(
+                    &self.id.name,
+                    Letter {
+                        message,
+                        trace: trace::context(),
+                        payload,
+                        mode,
+                    },
+                )
             }
-            body => {
-                self.node.mailboxes.find(self.id.name()).map_err(Failure::undelivered)?.push_local(message, body, mode)
-            }
+            body => self
+                .node
+                .mailboxes
+                .find(self.id.name())
+                .map_err(Failure::undelivered)?
+                .push_local(message, body, mode),
         }
     }
 
@@ -83,8 +103,14 @@ impl Target {
             return false;
         }
         match self.link.get() {
-            Some(link) => link.as_ref().is_ok_and(|link| link.withdraw(self.id.name(), ticket)),
-            None => self.node.mailboxes.find(self.id.name()).is_ok_and(|inbox| inbox.withdraw(None, ticket)),
+            Some(link) => link
+                .as_ref()
+                .is_ok_and(|link| link.withdraw(self.id.name(), ticket)),
+            None => self
+                .node
+                .mailboxes
+                .find(self.id.name())
+                .is_ok_and(|inbox| inbox.withdraw(None, ticket)),
         }
     }
 
@@ -93,7 +119,10 @@ impl Target {
     }
 
     /// Sends `message`, which is never answered, and waits for its failure to tell how the mailbox ended.
-    fn end_of(self: &Arc<Self>, message: &'static str) -> impl Future<Output = Cause> + Send + use<> {
+    fn end_of(
+        self: &Arc<Self>,
+        message: &'static str,
+    ) -> impl Future<Output = Cause> + Send + use<> {
         let request = self.request::<()>(message, Ok(Payload::default()), Mode::Call);
         async {
             match request.await.as_ref().map_err(SendError::fault) {
@@ -129,7 +158,13 @@ impl Ended {
         (proc, actor): (crate::ProcId, Option<ActorId>),
         cause: impl Future<Output = Cause> + Send + 'static,
     ) {
-        node.spawn(async move { watcher.do_send(Self { proc, actor, cause: cause.await }) });
+        node.spawn(async move {
+            watcher.do_send(Self {
+                proc,
+                actor,
+                cause: cause.await,
+            })
+        });
     }
 }
 
@@ -161,7 +196,10 @@ pub struct RemoteAddr<A> {
 
 impl<A> RemoteAddr<A> {
     pub(crate) fn new(node: Arc<Node>, id: ActorId) -> Self {
-        Self { target: Target::new(node, id), actor: PhantomData }
+        Self {
+            target: Target::new(node, id),
+            actor: PhantomData,
+        }
     }
 
     /// The actor's proc and name.
@@ -174,7 +212,11 @@ impl<A> RemoteAddr<A> {
     where
         A: Accepts<M>,
     {
-        Request::new(&self.target, A::MESSAGE, self.target.send(A::MESSAGE, message, Mode::Call))
+        Request::new(
+            &self.target,
+            A::MESSAGE,
+            self.target.send(A::MESSAGE, message, Mode::Call),
+        )
     }
 
     /// Sends a one-way message now, and gives a future that ends once there is room for it.
@@ -182,7 +224,11 @@ impl<A> RemoteAddr<A> {
     where
         A: Accepts<M>,
     {
-        Request::new(&self.target, A::MESSAGE, self.target.send(A::MESSAGE, message, Mode::Post))
+        Request::new(
+            &self.target,
+            A::MESSAGE,
+            self.target.send(A::MESSAGE, message, Mode::Post),
+        )
     }
 
     /// Sends a one-way message without waiting. It fails if the actor is far behind, or known to be gone.
@@ -191,7 +237,8 @@ impl<A> RemoteAddr<A> {
         A: Accepts<M>,
     {
         let sent = self.target.send(A::MESSAGE, message, Mode::Now);
-        sent.map(drop).map_err(|failure| SendError::new(self.id().clone(), A::MESSAGE, failure))
+        sent.map(drop)
+            .map_err(|failure| SendError::new(self.id().clone(), A::MESSAGE, failure))
     }
 
     /// Like [`try_send`](Self::try_send), but any failure goes to [`Proc::undelivered`](crate::Proc::undelivered).
@@ -211,7 +258,12 @@ impl<A> RemoteAddr<A> {
 
     /// Sends [`Ended`] to `watcher` when the actor or its proc is gone.
     pub fn watch(&self, watcher: Recipient<Ended>) {
-        Ended::tell(&self.target.node, watcher, (self.id().proc(), Some(self.id().clone())), self.target.ended());
+        Ended::tell(
+            &self.target.node,
+            watcher,
+            (self.id().proc(), Some(self.id().clone())),
+            self.target.ended(),
+        );
     }
 
     /// Stops the actor after this proc's earlier messages to it, and waits until it is gone. Async handlers that are
@@ -223,7 +275,10 @@ impl<A> RemoteAddr<A> {
 
 impl<A> Clone for RemoteAddr<A> {
     fn clone(&self) -> Self {
-        Self { target: self.target.clone(), actor: PhantomData }
+        Self {
+            target: self.target.clone(),
+            actor: PhantomData,
+        }
     }
 }
 
@@ -255,6 +310,9 @@ impl<A> Serialize for RemoteAddr<A> {
 
 impl<'de, A> Deserialize<'de> for RemoteAddr<A> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Ok(Self::new(current_node()?, ActorId::deserialize(deserializer)?))
+        Ok(Self::new(
+            current_node()?,
+            ActorId::deserialize(deserializer)?,
+        ))
     }
 }

@@ -25,5 +25,7 @@ impl Drop for Binding {
 
 pub(crate) fn current_node<E: de::Error>() -> Result<Arc<Node>, E> {
     let outside = "an address can be deserialized only from a message; elsewhere keep its ActorId, for Proc::addr";
-    CURRENT.with_borrow(Clone::clone).ok_or_else(|| E::custom(outside))
+    CURRENT
+        .with_borrow(Clone::clone)
+        .ok_or_else(|| E::custom(outside))
 }

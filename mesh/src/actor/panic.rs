@@ -14,7 +14,10 @@ const MAX_MESSAGE: usize = 16 << 10;
 thread_local!(static LATEST: RefCell<(u64, Option<Panic>)> = const { RefCell::new((0, None)) });
 
 fn describe(payload: &dyn Any, location: Option<&panic::Location<'_>>) -> Panic {
-    let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
+    let text = payload
+        .downcast_ref::<String>()
+        .map(String::as_str)
+        .or(payload.downcast_ref::<&str>().copied());
     let text = text.unwrap_or("(no message)");
     Panic {
         message: text[..text.floor_char_boundary(MAX_MESSAGE)].to_owned(),
@@ -29,7 +32,8 @@ pub(super) fn install_hook() {
         let previous = panic::take_hook();
         panic::set_hook(Box::new(move |info| {
             let panic = describe(info.payload(), info.location());
-            let _ = LATEST.try_with(|latest| latest.replace_with(|(count, _)| (*count + 1, Some(panic))));
+            let _ = LATEST
+                .try_with(|latest| latest.replace_with(|(count, _)| (*count + 1, Some(panic))));
             previous(info);
         }));
     });
@@ -48,18 +52,29 @@ impl Mark {
 
     /// This thread's latest panic, if it came after the mark.
     pub fn panic_since(self) -> Option<Panic> {
-        LATEST.try_with(|latest| latest.borrow().clone()).ok().filter(|(count, _)| *count > self.0)?.1
+        LATEST
+            .try_with(|latest| latest.borrow().clone())
+            .ok()
+            .filter(|(count, _)| *count > self.0)?
+            .1
     }
 }
 
 /// The panic that this thread is unwinding from.
 pub(super) fn in_progress() -> Option<Panic> {
-    std::thread::panicking().then(|| Mark::START.panic_since().unwrap_or_else(|| describe(&(), None)))
+    std::thread::panicking().then(|| {
+        Mark::START
+            .panic_since()
+            .unwrap_or_else(|| describe(&(), None))
+    })
 }
 
 pub(super) fn caught(payload: Box<dyn Any + Send>) -> Panic {
     let bare = describe(&*payload, None);
-    Mark::START.panic_since().filter(|latest| latest.message == bare.message).unwrap_or(bare)
+    Mark::START
+        .panic_since()
+        .filter(|latest| latest.message == bare.message)
+        .unwrap_or(bare)
 }
 
 pub(super) fn catch<T>(run: impl FnOnce() -> T) -> Result<T, Panic> {

@@ -18,7 +18,8 @@ use futures_util::{
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::DeserializeOwned};
 
 use super::{
-    Accepts, RemoteAddr, RemoteMessage, Request, Target, binding::Binding, current_node, panic, request::open,
+    Accepts, RemoteAddr, RemoteMessage, Request, Target, binding::Binding, current_node, panic,
+    request::open,
 };
 use crate::{
     ActorId, Cause, Fault, SendError,
@@ -75,7 +76,12 @@ pub struct Port<T> {
 
 impl<T> Port<T> {
     fn new(node: Arc<Node>, id: ActorId) -> Self {
-        Self { target: Target::new(node, id), is_open: true.into(), closed: OnceLock::new(), item: PhantomData }
+        Self {
+            target: Target::new(node, id),
+            is_open: true.into(),
+            closed: OnceLock::new(),
+            item: PhantomData,
+        }
     }
 
     /// Ends the stream well. A port that is only dropped ends it with an error, so that a cut stream can't pass for whole.
@@ -85,7 +91,9 @@ impl<T> Port<T> {
 
     fn end(&self, fault: Option<Fault>) {
         if self.is_open.swap(false, Relaxed) && !self.target.node.birthplace.is_forked() {
-            let end = self.target.request::<()>(END, codec::encode(&fault), Mode::Call);
+            let end = self
+                .target
+                .request::<()>(END, codec::encode(&fault), Mode::Call);
             self.target.node.spawn(end.map(drop));
         }
     }
@@ -94,7 +102,9 @@ impl<T> Port<T> {
 impl<T: Serialize + Send + 'static> Port<T> {
     /// Sends an item, and waits for room if the receiver is behind. Soon after the receiver is dropped, it fails.
     pub fn send(&self, item: T) -> Request<()> {
-        let closed = self.closed.get_or_init(|| self.target.ended().boxed().shared());
+        let closed = self
+            .closed
+            .get_or_init(|| self.target.ended().boxed().shared());
         let sent = match closed.clone().now_or_never() {
             Some(cause) => Err(Failure::undelivered(Fault::Ended(cause))),
             None => self.target.send(ITEM, item, Mode::Post),
@@ -105,7 +115,9 @@ impl<T: Serialize + Send + 'static> Port<T> {
 
 impl<T> Drop for Port<T> {
     fn drop(&mut self) {
-        self.end(Some(panic::in_progress().map_or(Fault::NoReply, Fault::Panicked)));
+        self.end(Some(
+            panic::in_progress().map_or(Fault::NoReply, Fault::Panicked),
+        ));
     }
 }
 
@@ -119,7 +131,9 @@ impl<T> Serialize for Port<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         if !self.target.is_local() {
             // Its receiver watches only the first holder, and would wait for ever if a later one died.
-            return Err(serde::ser::Error::custom("a Port can't be passed on; relay its items"));
+            return Err(serde::ser::Error::custom(
+                "a Port can't be passed on; relay its items",
+            ));
         }
         self.is_open.store(false, Relaxed);
         self.target.id.serialize(serializer)
@@ -128,7 +142,10 @@ impl<T> Serialize for Port<T> {
 
 impl<'de, T> Deserialize<'de> for Port<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Ok(Self::new(current_node()?, ActorId::deserialize(deserializer)?))
+        Ok(Self::new(
+            current_node()?,
+            ActorId::deserialize(deserializer)?,
+        ))
     }
 }
 
@@ -162,7 +179,11 @@ impl<T: DeserializeOwned + 'static> Stream for PortReceiver<T> {
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let this = self.get_mut();
         let _binding = Binding::to(&this.node);
-        match this.inbox.as_ref().map(|inbox| (inbox.id.name(), inbox.poll_next(cx))) {
+        match this
+            .inbox
+            .as_ref()
+            .map(|inbox| (inbox.id.name(), inbox.poll_next(cx)))
+        {
             Some((name, Poll::Ready(Next::Mail(mail)))) => {
                 mail.origin.repay(name, mail.cost);
                 if mail.route != 0 {
@@ -190,11 +211,13 @@ impl<T: DeserializeOwned + 'static> Stream for PortReceiver<T> {
             let cause = std::task::ready!(lost.poll_unpin(cx));
             this.close(Some(Fault::Ended(cause)));
         }
-        Poll::Ready(
-            this.fault
-                .take()
-                .map(|fault| Err(SendError::new(this.actor.clone(), "the stream", Failure::unknown(fault)))),
-        )
+        Poll::Ready(this.fault.take().map(|fault| {
+            Err(SendError::new(
+                this.actor.clone(),
+                "the stream",
+                Failure::unknown(fault),
+            ))
+        }))
     }
 }
 
@@ -208,17 +231,34 @@ impl<A> RemoteAddr<A> {
     /// Sends the message that `message` builds around a new [`Port`], and streams what is sent to that port.
     ///
     /// The stream ends well once the port is closed and the message answered, and else with an error.
-    pub fn stream<T: 'static, M: RemoteMessage>(&self, message: impl FnOnce(Port<T>) -> M) -> PortReceiver<T>
+    pub fn stream<T: 'static, M: RemoteMessage>(
+        &self,
+        message: impl FnOnce(Port<T>) -> M,
+    ) -> PortReceiver<T>
     where
         A: Accepts<M>,
     {
         let (node, actor) = (self.target.node.clone(), self.id().clone());
-        let id = ActorId::new(node.id(), &format!("$port-{}", node.mailboxes.fresh_number()));
+        let id = ActorId::new(
+            node.id(),
+            &format!("$port-{}", node.mailboxes.fresh_number()),
+        );
         // Only a stopped proc refuses the name, and then the call below fails too.
         let inbox = node.mailboxes.open(id.name(), vec![ITEM, END]).ok();
-        let call = self.send(message(Port::new(node.clone(), id))).map(|answer| answer.map(drop)).boxed();
+        let call = self
+            .send(message(Port::new(node.clone(), id)))
+            .map(|answer| answer.map(drop))
+            .boxed();
         let (watcher, proc) = (node.clone(), actor.proc());
         let lost = async move { watcher.gone(proc).await }.boxed();
-        PortReceiver { node, actor, inbox, call: Some(call), lost: Some(lost), fault: None, item: PhantomData }
+        PortReceiver {
+            node,
+            actor,
+            inbox,
+            call: Some(call),
+            lost: Some(lost),
+            fault: None,
+            item: PhantomData,
+        }
     }
 }

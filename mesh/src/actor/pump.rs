@@ -10,7 +10,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use actix::{ActorContext, ActorFuture, Addr, AsyncContext, Context, Handler, Message, dev::MessageResponse};
+use actix::{
+    ActorContext, ActorFuture, Addr, AsyncContext, Context, Handler, Message, dev::MessageResponse,
+};
 use serde::Serialize;
 use tokio::{
     sync::oneshot::{self, error::TryRecvError},
@@ -46,7 +48,10 @@ pub struct Routes<A: RemoteActor> {
 
 impl<A: RemoteActor> Default for Routes<A> {
     fn default() -> Self {
-        Self { names: Vec::new(), handlers: Vec::new() }
+        Self {
+            names: Vec::new(),
+            handlers: Vec::new(),
+        }
     }
 }
 
@@ -64,11 +69,19 @@ impl<A: RemoteActor> Routes<A> {
 fn dispatch<A: Accepts<M>, M: RemoteMessage>(
     actor: &mut A,
     ctx: &mut Context<A>,
-    Mail { route, body, origin, cost, span }: Mail,
+    Mail {
+        route,
+        body,
+        origin,
+        cost,
+        span,
+    }: Mail,
     inbox: &Arc<Inbox>,
 ) -> Result<(), Panic> {
     let _entered = span.as_ref().map(|span| span.enter());
-    let message = match panic::catch(|| open::<M>(body)).unwrap_or_else(|panic| Err(Fault::Panicked(panic))) {
+    let message = match panic::catch(|| open::<M>(body))
+        .unwrap_or_else(|panic| Err(Fault::Panicked(panic)))
+    {
         Ok(message) => message,
         Err(fault) => {
             inbox.fail(origin, route, Failure::undelivered(fault));
@@ -76,8 +89,14 @@ fn dispatch<A: Accepts<M>, M: RemoteMessage>(
         }
     };
     let (sender, mut result) = oneshot::channel();
-    if let Err(panic) = panic::catch(|| <A as Handler<M>>::handle(actor, message, ctx).handle(ctx, Some(sender))) {
-        inbox.fail(origin, route, Failure::unknown(Fault::Panicked(panic.clone())));
+    if let Err(panic) =
+        panic::catch(|| <A as Handler<M>>::handle(actor, message, ctx).handle(ctx, Some(sender)))
+    {
+        inbox.fail(
+            origin,
+            route,
+            Failure::unknown(Fault::Panicked(panic.clone())),
+        );
         return Err(panic);
     }
     match result.try_recv() {
@@ -85,7 +104,13 @@ fn dispatch<A: Accepts<M>, M: RemoteMessage>(
         Err(TryRecvError::Closed) if !origin.wants_reply() => {}
         Err(_) => {
             inbox.handler_began(cost);
-            let mut running = Running { inbox: inbox.clone(), origin: Some(origin), route, cost, since: Mark::now() };
+            let mut running = Running {
+                inbox: inbox.clone(),
+                origin: Some(origin),
+                route,
+                cost,
+                since: Mark::now(),
+            };
             actix::spawn(async move {
                 if let Ok(value) = result.await
                     && let Some(origin) = running.origin.take()
@@ -106,7 +131,8 @@ fn reply<R: Serialize + Send + 'static>(inbox: &Inbox, origin: Origin, route: us
     if !origin.is_remote() {
         return origin.succeed(Body::Value(Box::new(value)));
     }
-    match panic::catch(|| codec::encode(&value)).unwrap_or_else(|panic| Err(Fault::Panicked(panic))) {
+    match panic::catch(|| codec::encode(&value)).unwrap_or_else(|panic| Err(Fault::Panicked(panic)))
+    {
         Ok(payload) => origin.succeed(Body::Wire(payload)),
         Err(fault) => inbox.fail(origin, route, Failure::unknown(fault)),
     }
@@ -124,8 +150,16 @@ struct Running {
 impl Drop for Running {
     fn drop(&mut self) {
         if let Some(origin) = self.origin.take() {
-            let fault = self.since.panic_since().map(Fault::Panicked).or_else(|| self.inbox.cause().map(Fault::Ended));
-            self.inbox.fail(origin, self.route, Failure::unknown(fault.unwrap_or(Fault::NoReply)));
+            let fault = self
+                .since
+                .panic_since()
+                .map(Fault::Panicked)
+                .or_else(|| self.inbox.cause().map(Fault::Ended));
+            self.inbox.fail(
+                origin,
+                self.route,
+                Failure::unknown(fault.unwrap_or(Fault::NoReply)),
+            );
         }
         self.inbox.handler_ended(self.cost);
     }
@@ -139,12 +173,23 @@ struct Debt<'a> {
 
 impl Debt<'_> {
     fn add(&mut self, mail: &Mail) {
-        let Origin::Remote { link, call } = &mail.origin else { return };
-        if self.owed.as_ref().is_some_and(|(creditor, _)| !Arc::ptr_eq(creditor, link)) {
+        let Origin::Remote { link, call } = &mail.origin else {
+            return;
+        };
+        if self
+            .owed
+            .as_ref()
+            .is_some_and(|(creditor, _)| !Arc::ptr_eq(creditor, link))
+        {
             self.pay();
         }
-        let (_, credit) = self.owed.get_or_insert_with(|| (link.clone(), Credit::default()));
-        *credit += Credit { bytes: mail.cost, one_way: u64::from(*call == 0) };
+        let (_, credit) = self
+            .owed
+            .get_or_insert_with(|| (link.clone(), Credit::default()));
+        *credit += Credit {
+            bytes: mail.cost,
+            one_way: u64::from(*call == 0),
+        };
         if credit.bytes >= WINDOW / 16 {
             self.pay();
         }
@@ -185,7 +230,13 @@ pub(super) struct Pump<A: RemoteActor> {
 }
 
 impl<A: RemoteActor> Pump<A> {
-    pub fn attach(node: &Arc<Node>, inbox: &Arc<Inbox>, addr: &Addr<A>, owned: bool, on_end: OnEnd) {
+    pub fn attach(
+        node: &Arc<Node>,
+        inbox: &Arc<Inbox>,
+        addr: &Addr<A>,
+        owned: bool,
+        on_end: OnEnd,
+    ) {
         panic::install_hook();
         addr.do_send(Attach(Self {
             node: node.clone(),
@@ -206,10 +257,18 @@ impl<A: RemoteActor> Pump<A> {
 impl<A: RemoteActor> ActorFuture<A> for Pump<A> {
     type Output = ();
 
-    fn poll(self: Pin<&mut Self>, actor: &mut A, ctx: &mut Context<A>, cx: &mut task::Context<'_>) -> Poll<()> {
+    fn poll(
+        self: Pin<&mut Self>,
+        actor: &mut A,
+        ctx: &mut Context<A>,
+        cx: &mut task::Context<'_>,
+    ) -> Poll<()> {
         let this = self.get_mut();
         let _binding = Binding::to(&this.node);
-        let mut debt = Debt { actor: this.inbox.id.name(), owed: None };
+        let mut debt = Debt {
+            actor: this.inbox.id.name(),
+            owed: None,
+        };
         // While the actor is stopping, or in `ctx.wait`, it takes no messages.
         while !ctx.waiting() {
             if this.cause.is_some() {
@@ -230,7 +289,9 @@ impl<A: RemoteActor> ActorFuture<A> for Pump<A> {
             }
             let busy_since = this.busy_since.take();
             let next = task::ready!(this.inbox.poll_next(cx));
-            let busy_since = *this.busy_since.insert(busy_since.unwrap_or_else(Instant::now));
+            let busy_since = *this
+                .busy_since
+                .insert(busy_since.unwrap_or_else(Instant::now));
             match next {
                 Next::Mail(mail) => {
                     debt.add(&mail);
@@ -258,8 +319,12 @@ impl<A: RemoteActor> ActorFuture<A> for Pump<A> {
 
 impl<A: RemoteActor> Drop for Pump<A> {
     fn drop(&mut self) {
-        let Some(on_end) = self.on_end.take() else { return };
-        let cause = panic::in_progress().map(Cause::Panicked).or(self.cause.take());
+        let Some(on_end) = self.on_end.take() else {
+            return;
+        };
+        let cause = panic::in_progress()
+            .map(Cause::Panicked)
+            .or(self.cause.take());
         // A context drops its mailbox before its futures, so a live address means that a Supervisor is restarting it.
         if self.attached
             && self.addr.connected()
@@ -288,8 +353,18 @@ impl<A: RemoteActor> Attach<A> {
     }
 }
 
-pub(crate) fn export<A: RemoteActor>(node: &Arc<Node>, name: &str, addr: &Addr<A>) -> Result<(), Error> {
+pub(crate) fn export<A: RemoteActor>(
+    node: &Arc<Node>,
+    name: &str,
+    addr: &Addr<A>,
+) -> Result<(), Error> {
     let inbox = node.mailboxes.open(name, A::routes().names)?;
-    Pump::attach(node, &inbox.clone(), addr, false, Box::new(move |cause| inbox.end(cause)));
+    Pump::attach(
+        node,
+        &inbox.clone(),
+        addr,
+        false,
+        Box::new(move |cause| inbox.end(cause)),
+    );
     Ok(())
 }

@@ -18,7 +18,11 @@ struct ProxyThread(mpsc::UnboundedSender<Box<dyn FnOnce() + Send>>);
 impl ProxyThread {
     fn of(node: &Node) -> Result<Arc<Self>, Error> {
         let mut extensions = node.extensions.lock();
-        if let Some(Ok(thread)) = extensions.get(&TypeId::of::<Self>()).cloned().map(Arc::downcast) {
+        if let Some(Ok(thread)) = extensions
+            .get(&TypeId::of::<Self>())
+            .cloned()
+            .map(Arc::downcast)
+        {
             return Ok(thread);
         }
         let (sender, mut starts) = mpsc::unbounded_channel::<Box<dyn FnOnce() + Send>>();
@@ -54,7 +58,9 @@ struct Forward<A, M>(RemoteAddr<A>, M);
 impl<A: Accepts<M>, M: RemoteMessage> MessageResponse<Proxy<A, M>, M> for Forward<A, M> {
     fn handle(self, ctx: &mut Context<Proxy<A, M>>, reply: Option<OneshotSender<M::Result>>) {
         let Self(addr, message) = self;
-        let Some(mut reply) = reply else { return addr.do_send(message) };
+        let Some(mut reply) = reply else {
+            return addr.do_send(message);
+        };
         let request = addr.send(message);
         let relay = async move {
             let result = tokio::select! {
@@ -87,8 +93,9 @@ impl<A> RemoteAddr<A> {
         let (sender, mailbox) = channel::channel(16);
         let proxy = Proxy::<A, M>(self.clone(), PhantomData);
         // If the proc has stopped, the mailbox is dropped, and the recipient is closed.
-        let _ =
-            ProxyThread::of(&self.target.node)?.0.send(Box::new(|| drop(Context::with_receiver(mailbox).run(proxy))));
+        let _ = ProxyThread::of(&self.target.node)?.0.send(Box::new(|| {
+            drop(Context::with_receiver(mailbox).run(proxy))
+        }));
         Ok(Addr::new(sender).recipient())
     }
 }

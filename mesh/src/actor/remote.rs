@@ -12,12 +12,18 @@ pub trait RemoteMessage:
 }
 
 impl<M> RemoteMessage for M where
-    M: Message<Result: Serialize + DeserializeOwned + Send> + Serialize + DeserializeOwned + Send + 'static
+    M: Message<Result: Serialize + DeserializeOwned + Send>
+        + Serialize
+        + DeserializeOwned
+        + Send
+        + 'static
 {
 }
 
 /// An actor that other procs can reach. Implement it only with [`remote!`](crate::remote).
-#[diagnostic::on_unimplemented(note = "declare its messages: `remote!({Self}: FirstMessage, SecondMessage);`")]
+#[diagnostic::on_unimplemented(
+    note = "declare its messages: `remote!({Self}: FirstMessage, SecondMessage);`"
+)]
 pub trait RemoteActor: Actor<Context = Context<Self>> + Handler<Attach<Self>> {
     #[doc(hidden)]
     const NAME: &'static str;

@@ -21,7 +21,10 @@ use crate::{
 pub(super) fn open<T: DeserializeOwned + 'static>(body: Body) -> Result<T, Fault> {
     match body {
         Body::Wire(payload) => codec::decode(&payload),
-        Body::Value(value) => value.downcast().map(|value| *value).map_err(|_| Fault::NoHandler),
+        Body::Value(value) => value
+            .downcast()
+            .map(|value| *value)
+            .map_err(|_| Fault::NoHandler),
     }
 }
 
@@ -47,13 +50,22 @@ pub struct Request<R> {
 }
 
 impl<R> Request<R> {
-    pub(super) fn new(target: &Arc<Target>, message: &'static str, sent: Result<Option<Pending>, Failure>) -> Self {
+    pub(super) fn new(
+        target: &Arc<Target>,
+        message: &'static str,
+        sent: Result<Option<Pending>, Failure>,
+    ) -> Self {
         let stage = match sent {
             Ok(Some(pending)) => Stage::Waiting(target.clone(), pending),
             Ok(None) => Stage::Sent,
             Err(failure) => Stage::Failed(SendError::new(target.id.clone(), message, failure)),
         };
-        Self { message, stage, deadline: None, result: PhantomData }
+        Self {
+            message,
+            stage,
+            deadline: None,
+            result: PhantomData,
+        }
     }
 
     /// Gives up after `limit` from now. With none, a request ends with its reply or the end of its actor or proc.
@@ -78,10 +90,15 @@ fn poll_outcome(
     if let Poll::Ready(outcome) = Pin::new(&mut pending.outcome).poll(cx) {
         return Poll::Ready(outcome.unwrap_or(Err(Failure::unknown(Fault::NoReply))));
     }
-    let Some((sleep, limit)) = deadline else { return Poll::Pending };
+    let Some((sleep, limit)) = deadline else {
+        return Poll::Pending;
+    };
     std::task::ready!(sleep.as_mut().poll(cx));
     let may_have_run = !target.withdraw(pending.ticket);
-    Poll::Ready(pending.outcome.try_recv().unwrap_or(Err(Failure { fault: Fault::Timeout(*limit), may_have_run })))
+    Poll::Ready(pending.outcome.try_recv().unwrap_or(Err(Failure {
+        fault: Fault::Timeout(*limit),
+        may_have_run,
+    })))
 }
 
 impl<R: DeserializeOwned + 'static> Future for Request<R> {
@@ -93,14 +110,15 @@ impl<R: DeserializeOwned + 'static> Future for Request<R> {
             let outcome = std::task::ready!(poll_outcome(target, pending, &mut this.deadline, cx));
             let _binding = Binding::to(&target.node);
             let result = outcome.and_then(|body| open(body).map_err(Failure::unknown));
-            let result = result.map_err(|failure| SendError::new(target.id.clone(), this.message, failure));
+            let result =
+                result.map_err(|failure| SendError::new(target.id.clone(), this.message, failure));
             this.stage = Stage::Finished;
             return Poll::Ready(result);
         }
         match std::mem::replace(&mut this.stage, Stage::Finished) {
-            Stage::Sent => {
-                Poll::Ready(Ok(codec::decode(&[]).expect("only one-way sends end at once, and () is empty")))
-            }
+            Stage::Sent => Poll::Ready(Ok(
+                codec::decode(&[]).expect("only one-way sends end at once, and () is empty")
+            )),
             Stage::Failed(error) => Poll::Ready(Err(error)),
             _ => panic!("a Request was polled after it ended"),
         }

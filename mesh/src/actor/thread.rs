@@ -21,7 +21,10 @@ pub(super) fn spawn_system<F: Future<Output = ()>>(
         system.block_on(async { main().await });
     };
     let thread = std::thread::Builder::new().name(name.replace('\0', ""));
-    thread.spawn(run).map(drop).map_err(Error::io("start an actor's thread"))
+    thread
+        .spawn(run)
+        .map(drop)
+        .map_err(Error::io("start an actor's thread"))
 }
 
 /// Returns once `create` has built the actor. Mail sent before that waits for it.
@@ -46,19 +49,29 @@ pub(crate) async fn start_on_thread<A: RemoteActor, F: Future<Output = Result<A,
                 future.await.map_err(|error| error.to_string())
             };
             let created = AssertUnwindSafe(creating).catch_unwind().await;
-            let actor = match created.unwrap_or_else(|payload| Err(panic::caught(payload).to_string())) {
+            let actor = match created
+                .unwrap_or_else(|payload| Err(panic::caught(payload).to_string()))
+            {
                 Ok(actor) => actor,
                 Err(reason) => {
                     inbox.end(cause);
                     match built {
                         Some(built) => drop(built.send(Err(reason))),
-                        None => tracing::error!(actor = %inbox.id, reason, "an actor could not be restarted"),
+                        None => {
+                            tracing::error!(actor = %inbox.id, reason, "an actor could not be restarted")
+                        }
                     }
                     return;
                 }
             };
             let (on_end, ended) = oneshot::channel();
-            Pump::attach(&node, &inbox, &actor.start(), true, Box::new(move |cause| drop(on_end.send(cause))));
+            Pump::attach(
+                &node,
+                &inbox,
+                &actor.start(),
+                true,
+                Box::new(move |cause| drop(on_end.send(cause))),
+            );
             built.take().map(|built| built.send(Ok(())));
             cause = ended.await.unwrap_or(Cause::Stopped);
             if restarts == 0 || !matches!(cause, Cause::Panicked(_)) {
@@ -69,6 +82,11 @@ pub(crate) async fn start_on_thread<A: RemoteActor, F: Future<Output = Result<A,
         }
     });
     spawned.inspect_err(|_| ours.end(Cause::Stopped))?;
-    let built = first_build.await.unwrap_or_else(|_| Err("its thread ended".to_owned()));
-    built.map_err(|reason| Error::Actor { actor: ours.id.clone(), reason })
+    let built = first_build
+        .await
+        .unwrap_or_else(|_| Err("its thread ended".to_owned()));
+    built.map_err(|reason| Error::Actor {
+        actor: ours.id.clone(),
+        reason,
+    })
 }

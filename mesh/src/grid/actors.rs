@@ -15,7 +15,9 @@ use futures_util::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{Point, Selection, Shape, ValueMesh};
-use crate::{Accepts, Cause, RemoteAddr, RemoteMessage, Request, SendError, ShapeError, codec, link::Mode};
+use crate::{
+    Accepts, Cause, RemoteAddr, RemoteMessage, Request, SendError, ShapeError, codec, link::Mode,
+};
 
 /// Actors of one type, laid out in a shape. It derefs to their addresses, and can be sent in messages.
 ///
@@ -67,8 +69,14 @@ impl<A> ActorMesh<A> {
         A: Accepts<M>,
     {
         let payload = codec::encode(message);
-        let requests = self.values().iter().map(|actor| actor.target.request(A::MESSAGE, payload.clone(), mode));
-        Cast { shape: self.shape().clone(), requests: requests.collect() }
+        let requests = self
+            .values()
+            .iter()
+            .map(|actor| actor.target.request(A::MESSAGE, payload.clone(), mode));
+        Cast {
+            shape: self.shape().clone(),
+            requests: requests.collect(),
+        }
     }
 
     /// Sends the message to every actor now. Await the cast for each rank's reply or error.
@@ -92,7 +100,12 @@ impl<A> ActorMesh<A> {
     where
         A: Accepts<M>,
     {
-        for (request, actor) in self.cast::<M, ()>(message, Mode::Now).requests.into_iter().zip(self.values()) {
+        for (request, actor) in self
+            .cast::<M, ()>(message, Mode::Now)
+            .requests
+            .into_iter()
+            .zip(self.values())
+        {
             if let Some(Err(error)) = request.now_or_never() {
                 actor.target.node.mailboxes.reports.report(error, 1);
             }
@@ -101,7 +114,8 @@ impl<A> ActorMesh<A> {
 
     /// Stops every actor after this proc's earlier messages to it, and tells how each ended.
     pub async fn stop(&self) -> ValueMesh<Cause> {
-        self.0.with_values(join_all(self.values().iter().map(RemoteAddr::stop)).await)
+        self.0
+            .with_values(join_all(self.values().iter().map(RemoteAddr::stop)).await)
     }
 }
 
@@ -145,13 +159,22 @@ pub struct Cast<R> {
 impl<R: DeserializeOwned + Send + 'static> Cast<R> {
     /// Ranks that have not answered after `limit` get a timeout error.
     pub fn timeout(self, limit: Duration) -> Self {
-        Self { shape: self.shape, requests: self.requests.into_iter().map(|request| request.timeout(limit)).collect() }
+        Self {
+            shape: self.shape,
+            requests: self
+                .requests
+                .into_iter()
+                .map(|request| request.timeout(limit))
+                .collect(),
+        }
     }
 
     /// The outcomes as they come.
     pub fn stream(self) -> impl Stream<Item = (Point, Result<R, SendError>)> + Send + Unpin {
         let requests = self.shape.points().zip(self.requests);
-        requests.map(|(point, request)| request.map(|outcome| (point, outcome))).collect::<FuturesUnordered<_>>()
+        requests
+            .map(|(point, request)| request.map(|outcome| (point, outcome)))
+            .collect::<FuturesUnordered<_>>()
     }
 }
 
@@ -160,6 +183,8 @@ impl<R: DeserializeOwned + Send + 'static> IntoFuture for Cast<R> {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        join_all(self.requests).map(|outcomes| ValueMesh::new(self.shape, outcomes).expect("one for each rank")).boxed()
+        join_all(self.requests)
+            .map(|outcomes| ValueMesh::new(self.shape, outcomes).expect("one for each rank"))
+            .boxed()
     }
 }

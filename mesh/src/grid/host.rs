@@ -8,7 +8,9 @@ use futures_util::{FutureExt, future::BoxFuture};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::Point;
-use crate::{ActorId, BoxError, Error, Proc, ProcId, RemoteActor, RemoteAddr, actor::start_on_thread, codec};
+use crate::{
+    ActorId, BoxError, Error, Proc, ProcId, RemoteActor, RemoteAddr, actor::start_on_thread, codec,
+};
 
 /// An actor that can be started on other procs. List it with [`ProcBuilder::actor`](crate::ProcBuilder::actor).
 ///
@@ -63,8 +65,21 @@ pub(super) struct ShutDown;
 type Starter = fn(Proc, StartActor) -> BoxFuture<'static, Result<(), Error>>;
 
 fn start<A: Spawnable>(proc: Proc, order: StartActor) -> BoxFuture<'static, Result<(), Error>> {
-    let StartActor { name, args, point, restarts, .. } = order;
-    let (node, place) = (proc.node.clone(), Place { id: ActorId::new(proc.id(), &name), proc, point });
+    let StartActor {
+        name,
+        args,
+        point,
+        restarts,
+        ..
+    } = order;
+    let (node, place) = (
+        proc.node.clone(),
+        Place {
+            id: ActorId::new(proc.id(), &name),
+            proc,
+            point,
+        },
+    );
     let create = move || {
         let (args, place) = (codec::decode(&args), place.clone());
         async move { A::build(args?, place).await }
@@ -106,7 +121,10 @@ impl Handler<StartActor> for Host {
 
     fn handle(&mut self, order: StartActor, _: &mut Context<Self>) -> Self::Result {
         let Some((_, start)) = self.kinds.0.get(order.kind.as_str()) else {
-            let reason = format!("its proc can't start a {0}; add .actor::<{0}>() to the ProcBuilder", order.kind);
+            let reason = format!(
+                "its proc can't start a {0}; add .actor::<{0}>() to the ProcBuilder",
+                order.kind
+            );
             return Box::pin(async { Err(reason) });
         };
         Box::pin(start(self.proc.clone(), order).map(|started| {

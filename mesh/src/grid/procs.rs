@@ -14,7 +14,8 @@ use super::{
     host::{ShutDown, StartActor},
 };
 use crate::{
-    ActorId, Cause, Error, Fault, Proc, ProcId, RemoteAddr, ShapeError, actor::current_node, codec, node::Node,
+    ActorId, Cause, Error, Fault, Proc, ProcId, RemoteAddr, ShapeError, actor::current_node, codec,
+    node::Node,
 };
 
 /// Procs laid out in a shape. It derefs to their ids, and can be sent in messages. Dropping it stops nothing.
@@ -46,17 +47,25 @@ pub struct ProcMesh {
 impl ProcMesh {
     /// Lays out procs that are running already, to be reached from `proc`.
     pub fn new(proc: &Proc, procs: ValueMesh<ProcId>) -> Self {
-        Self { node: proc.node.clone(), procs }
+        Self {
+            node: proc.node.clone(),
+            procs,
+        }
     }
 
     /// Keeps part of one dimension: `slice("gpus", 0)`, `slice("hosts", 1..3)`.
     pub fn slice(&self, dimension: &str, selection: impl Selection) -> Result<Self, ShapeError> {
-        Ok(Self { node: self.node.clone(), procs: self.procs.slice(dimension, selection)? })
+        Ok(Self {
+            node: self.node.clone(),
+            procs: self.procs.slice(dimension, selection)?,
+        })
     }
 
     /// The rank that the proc holding this value has in it, if any.
     pub fn own_rank(&self) -> Option<usize> {
-        self.values().iter().position(|proc| *proc == self.node.id())
+        self.values()
+            .iter()
+            .position(|proc| *proc == self.node.id())
     }
 
     /// Puts another proc at `rank`. Copies of the mesh that were made before keep the old one.
@@ -67,12 +76,21 @@ impl ProcMesh {
     /// Starts one actor on each proc, each on a thread of its own. If any fails, the others are stopped again.
     pub fn spawn<A: Spawnable>(&self, name: &str, args: &A::Args) -> SpawnActors<A> {
         let args = codec::encode(args).map(|payload| Bytes::copy_from_slice(&payload));
-        SpawnActors { procs: self.clone(), name: name.to_owned(), args, restarts: 0, actor: PhantomData }
+        SpawnActors {
+            procs: self.clone(),
+            name: name.to_owned(),
+            args,
+            restarts: 0,
+            actor: PhantomData,
+        }
     }
 
     /// The actors that have `name` on these procs. Nothing is checked until they are sent to.
     pub fn actors<A>(&self, name: &str) -> ActorMesh<A> {
-        self.procs.clone().map(|proc| RemoteAddr::new(self.node.clone(), ActorId::new(proc, name))).into()
+        self.procs
+            .clone()
+            .map(|proc| RemoteAddr::new(self.node.clone(), ActorId::new(proc, name)))
+            .into()
     }
 
     /// Shuts the procs down once they have handled what was sent to them, and tells how each ended.
@@ -81,13 +99,19 @@ impl ProcMesh {
             return self.procs.clone().map(|_| Cause::Forked);
         }
         let (node, procs) = (self.node.clone(), self.values().to_vec());
-        let stops = async move { join_all(procs.into_iter().map(|proc| stop_proc(&node, proc))).await };
+        let stops =
+            async move { join_all(procs.into_iter().map(|proc| stop_proc(&node, proc))).await };
         self.procs.with_values(self.node.run(stops).await)
     }
 }
 
 async fn stop_proc(node: &Arc<Node>, proc: ProcId) -> Cause {
-    if let Some(link) = node.links().iter().find(|link| link.peer == proc).and(node.link_to(proc).ok()) {
+    if let Some(link) = node
+        .links()
+        .iter()
+        .find(|link| link.peer == proc)
+        .and(node.link_to(proc).ok())
+    {
         let _ = tokio::time::timeout(node.traits.stop_timeout, link.flushed()).await;
     }
     let child = node.children.lock().get(&proc).cloned();
@@ -123,7 +147,10 @@ impl Serialize for ProcMesh {
 
 impl<'de> Deserialize<'de> for ProcMesh {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Ok(Self { node: current_node()?, procs: ValueMesh::deserialize(deserializer)? })
+        Ok(Self {
+            node: current_node()?,
+            procs: ValueMesh::deserialize(deserializer)?,
+        })
     }
 }
 
@@ -141,7 +168,10 @@ impl<A: Spawnable> SpawnActors<A> {
     /// After a panic, builds the actor again from its arguments, up to `limit` times. It keeps its address and its
     /// queued mail; only the messages being handled fail.
     pub fn restarts(self, limit: u32) -> Self {
-        Self { restarts: limit, ..self }
+        Self {
+            restarts: limit,
+            ..self
+        }
     }
 
     /// Starts only the actor of one rank, as after [`ProcMesh::replace`].
@@ -151,11 +181,25 @@ impl<A: Spawnable> SpawnActors<A> {
 
     async fn start(&self, point: Point) -> Result<RemoteAddr<A>, Error> {
         let actor = ActorId::new(self.procs.values()[point.rank()], &self.name);
-        let failed = |reason| Error::Actor { actor: actor.clone(), reason };
-        let args = self.args.clone().map_err(|fault| failed(format!("its arguments can't be sent: {fault}")))?;
-        let order =
-            StartActor { kind: A::NAME.to_owned(), name: self.name.clone(), args, point, restarts: self.restarts };
-        Host::on(actor.proc(), &self.procs.node).send(order).await?.map_err(failed)?;
+        let failed = |reason| Error::Actor {
+            actor: actor.clone(),
+            reason,
+        };
+        let args = self
+            .args
+            .clone()
+            .map_err(|fault| failed(format!("its arguments can't be sent: {fault}")))?;
+        let order = StartActor {
+            kind: A::NAME.to_owned(),
+            name: self.name.clone(),
+            args,
+            point,
+            restarts: self.restarts,
+        };
+        Host::on(actor.proc(), &self.procs.node)
+            .send(order)
+            .await?
+            .map_err(failed)?;
         Ok(RemoteAddr::new(self.procs.node.clone(), actor))
     }
 }
@@ -166,12 +210,15 @@ impl<A: Spawnable> IntoFuture for SpawnActors<A> {
 
     fn into_future(self) -> Self::IntoFuture {
         async move {
-            let started = join_all(self.procs.shape().points().map(|point| self.start(point))).await;
+            let started =
+                join_all(self.procs.shape().points().map(|point| self.start(point))).await;
             if started.iter().any(Result::is_err) {
                 let stops: Vec<_> = started.iter().flatten().map(RemoteAddr::stop).collect();
                 join_all(stops).await;
             }
-            Ok(ValueMesh::new(self.procs.shape().clone(), started)?.transpose()?.into())
+            Ok(ValueMesh::new(self.procs.shape().clone(), started)?
+                .transpose()?
+                .into())
         }
         .boxed()
     }

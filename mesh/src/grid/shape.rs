@@ -23,13 +23,20 @@ pub struct Shape(Arc<[(String, usize)]>);
 
 impl Shape {
     /// Fails on a repeated name, a size of zero, or more than 2^20 ranks.
-    pub fn new<S: Into<String>>(dimensions: impl IntoIterator<Item = (S, usize)>) -> Result<Self, ShapeError> {
-        let dimensions: Arc<[(String, usize)]> =
-            dimensions.into_iter().map(|(name, size)| (name.into(), size)).collect();
+    pub fn new<S: Into<String>>(
+        dimensions: impl IntoIterator<Item = (S, usize)>,
+    ) -> Result<Self, ShapeError> {
+        let dimensions: Arc<[(String, usize)]> = dimensions
+            .into_iter()
+            .map(|(name, size)| (name.into(), size))
+            .collect();
         let mut ranks = 1usize;
         for (index, (name, size)) in dimensions.iter().enumerate() {
             ranks = ranks.saturating_mul(*size);
-            if dimensions[..index].iter().any(|(earlier, _)| earlier == name) {
+            if dimensions[..index]
+                .iter()
+                .any(|(earlier, _)| earlier == name)
+            {
                 return Err(ShapeError(format!("the dimension {name:?} is named twice")));
             }
             if !(1..=MAX_RANKS).contains(&ranks) {
@@ -54,14 +61,22 @@ impl Shape {
     /// Every point, in rank order.
     pub fn points(&self) -> impl ExactSizeIterator<Item = Point> + use<> {
         let shape = self.clone();
-        (0..self.size()).map(move |rank| Point { shape: shape.clone(), rank })
+        (0..self.size()).map(move |rank| Point {
+            shape: shape.clone(),
+            rank,
+        })
     }
 
     /// The point of a rank.
     pub fn point(&self, rank: usize) -> Result<Point, ShapeError> {
         match rank < self.size() {
-            true => Ok(Point { shape: self.clone(), rank }),
-            false => Err(ShapeError(format!("there is no rank {rank} in a mesh of {self}"))),
+            true => Ok(Point {
+                shape: self.clone(),
+                rank,
+            }),
+            false => Err(ShapeError(format!(
+                "there is no rank {rank} in a mesh of {self}"
+            ))),
         }
     }
 
@@ -70,39 +85,65 @@ impl Shape {
         for (name, index) in coordinates {
             self.check(name, *index)?;
         }
-        self.dimensions().try_fold(0, |rank, (name, size)| match coordinates.iter().find(|(given, _)| *given == name) {
-            Some((_, index)) => Ok(rank * size + index),
-            None if size == 1 => Ok(rank),
-            None => Err(ShapeError(format!("give an index for {name:?} too: the mesh is {self}"))),
+        self.dimensions().try_fold(0, |rank, (name, size)| {
+            match coordinates.iter().find(|(given, _)| *given == name) {
+                Some((_, index)) => Ok(rank * size + index),
+                None if size == 1 => Ok(rank),
+                None => Err(ShapeError(format!(
+                    "give an index for {name:?} too: the mesh is {self}"
+                ))),
+            }
         })
     }
 
     /// A dimension's size, and the ranks between neighbours in it.
     fn size_and_stride(&self, name: &str) -> Result<(usize, usize), ShapeError> {
         let position = self.dimensions().position(|(known, _)| known == name);
-        let position =
-            position.ok_or_else(|| ShapeError(format!("there is no dimension {name:?} in a mesh of {self}")))?;
-        Ok((self.0[position].1, self.dimensions().skip(position + 1).map(|(_, size)| size).product()))
+        let position = position.ok_or_else(|| {
+            ShapeError(format!(
+                "there is no dimension {name:?} in a mesh of {self}"
+            ))
+        })?;
+        Ok((
+            self.0[position].1,
+            self.dimensions()
+                .skip(position + 1)
+                .map(|(_, size)| size)
+                .product(),
+        ))
     }
 
     fn check(&self, name: &str, index: usize) -> Result<(), ShapeError> {
         match index < self.size_and_stride(name)?.0 {
             true => Ok(()),
-            false => Err(ShapeError(format!("{name}={index} is out of range in a mesh of {self}"))),
+            false => Err(ShapeError(format!(
+                "{name}={index} is out of range in a mesh of {self}"
+            ))),
         }
     }
 
     /// The shape of a slice, and the ranks here that it is made of.
-    pub(super) fn slice(&self, name: &str, selection: impl Selection) -> Result<(Self, Vec<usize>), ShapeError> {
+    pub(super) fn slice(
+        &self,
+        name: &str,
+        selection: impl Selection,
+    ) -> Result<(Self, Vec<usize>), ShapeError> {
         let (size, stride) = self.size_and_stride(name)?;
-        let indices = selection.indices(size).take(MAX_RANKS + 1).map(|index| self.check(name, index).map(|()| index));
+        let indices = selection
+            .indices(size)
+            .take(MAX_RANKS + 1)
+            .map(|index| self.check(name, index).map(|()| index));
         let indices = indices.collect::<Result<Vec<_>, _>>()?;
         let shape = Self::new(
-            self.dimensions().map(|(known, size)| (known, if known == name { indices.len() } else { size })),
+            self.dimensions()
+                .map(|(known, size)| (known, if known == name { indices.len() } else { size })),
         )?;
         let outer = (0..self.size()).step_by(size * stride);
         let starts = outer.flat_map(|base| indices.iter().map(move |index| base + index * stride));
-        Ok((shape, starts.flat_map(|start| start..start + stride).collect()))
+        Ok((
+            shape,
+            starts.flat_map(|start| start..start + stride).collect(),
+        ))
     }
 }
 
@@ -114,8 +155,13 @@ impl TryFrom<Vec<(String, usize)>> for Shape {
     }
 }
 
-fn write_pairs<'a>(f: &mut fmt::Formatter<'_>, pairs: impl Iterator<Item = (&'a str, usize)>) -> fmt::Result {
-    let pairs: Vec<_> = pairs.map(|(name, number)| format!("{}={number}", name.escape_debug())).collect();
+fn write_pairs<'a>(
+    f: &mut fmt::Formatter<'_>,
+    pairs: impl Iterator<Item = (&'a str, usize)>,
+) -> fmt::Result {
+    let pairs: Vec<_> = pairs
+        .map(|(name, number)| format!("{}={number}", name.escape_debug()))
+        .collect();
     f.write_str(&pairs.join(", "))
 }
 
@@ -151,12 +197,17 @@ impl Point {
 
     /// The coordinate in one dimension, if the shape has it.
     pub fn get(&self, dimension: &str) -> Option<usize> {
-        self.shape.size_and_stride(dimension).ok().map(|(size, stride)| self.rank / stride % size)
+        self.shape
+            .size_and_stride(dimension)
+            .ok()
+            .map(|(size, stride)| self.rank / stride % size)
     }
 
     /// Each dimension's name and coordinate.
     pub fn coordinates(&self) -> impl Iterator<Item = (&str, usize)> {
-        self.shape.dimensions().filter_map(|(name, _)| Some((name, self.get(name)?)))
+        self.shape
+            .dimensions()
+            .filter_map(|(name, _)| Some((name, self.get(name)?)))
     }
 }
 
@@ -215,18 +266,42 @@ mod tests {
         let shape = Shape::new([("hosts", 2), ("zones", 1), ("gpus", 4)]).unwrap();
         assert_eq!(shape.slice("gpus", 1..3).unwrap().1, [1, 2, 5, 6]);
         assert_eq!(shape.slice("hosts", 1).unwrap().1, [4, 5, 6, 7]);
-        assert_eq!(shape.slice("gpus", 3..).unwrap().0.to_string(), "hosts=2, zones=1, gpus=1");
+        assert_eq!(
+            shape.slice("gpus", 3..).unwrap().0.to_string(),
+            "hosts=2, zones=1, gpus=1"
+        );
         assert_eq!(shape.rank(&[("gpus", 2), ("hosts", 1)]), Ok(6));
-        assert_eq!(shape.point(6).unwrap().to_string(), "hosts=1, zones=0, gpus=2");
+        assert_eq!(
+            shape.point(6).unwrap().to_string(),
+            "hosts=1, zones=0, gpus=2"
+        );
     }
 
     #[test]
     fn mistakes_are_named() {
         let shape = Shape::new([("hosts", 2), ("gpus", 4)]).unwrap();
-        assert!(shape.slice("gpu", 0).unwrap_err().0.contains("hosts=2, gpus=4"));
-        assert!(shape.slice("gpus", 0..usize::MAX).unwrap_err().0.contains("gpus=4 is out of range"));
+        assert!(
+            shape
+                .slice("gpu", 0)
+                .unwrap_err()
+                .0
+                .contains("hosts=2, gpus=4")
+        );
+        assert!(
+            shape
+                .slice("gpus", 0..usize::MAX)
+                .unwrap_err()
+                .0
+                .contains("gpus=4 is out of range")
+        );
         assert!(shape.slice("gpus", 2..2).is_err());
-        assert!(shape.rank(&[("gpus", 0)]).unwrap_err().0.contains("\"hosts\""));
+        assert!(
+            shape
+                .rank(&[("gpus", 0)])
+                .unwrap_err()
+                .0
+                .contains("\"hosts\"")
+        );
         assert!(Shape::new([("a", 1), ("a", 2)]).is_err());
         assert!(Shape::new([("a", usize::MAX), ("b", 2)]).is_err());
     }

@@ -25,7 +25,10 @@ impl<T> ValueMesh<T> {
     pub fn new(shape: Shape, values: Vec<T>) -> Result<Self, ShapeError> {
         match values.len() == shape.size() {
             true => Ok(Self { shape, values }),
-            false => Err(ShapeError(format!("{} values don't fill a mesh of {shape}", values.len()))),
+            false => Err(ShapeError(format!(
+                "{} values don't fill a mesh of {shape}",
+                values.len()
+            ))),
         }
     }
 
@@ -56,7 +59,10 @@ impl<T> ValueMesh<T> {
 
     /// Converts each value.
     pub fn map<U>(self, convert: impl FnMut(T) -> U) -> ValueMesh<U> {
-        ValueMesh { shape: self.shape, values: self.values.into_iter().map(convert).collect() }
+        ValueMesh {
+            shape: self.shape,
+            values: self.values.into_iter().map(convert).collect(),
+        }
     }
 
     /// Keeps part of one dimension. The dimension stays, and its coordinates start again at 0.
@@ -65,7 +71,13 @@ impl<T> ValueMesh<T> {
         T: Clone,
     {
         let (shape, ranks) = self.shape.slice(dimension, selection)?;
-        Ok(Self { shape, values: ranks.into_iter().map(|rank| self.values[rank].clone()).collect() })
+        Ok(Self {
+            shape,
+            values: ranks
+                .into_iter()
+                .map(|rank| self.values[rank].clone())
+                .collect(),
+        })
     }
 
     /// The same shape with other values, one for each of these.
@@ -82,7 +94,10 @@ impl<T> ValueMesh<T> {
 impl<T, E> ValueMesh<Result<T, E>> {
     /// Every rank's value, or the lowest rank's error.
     pub fn transpose(self) -> Result<ValueMesh<T>, E> {
-        Ok(ValueMesh { shape: self.shape, values: self.values.into_iter().collect::<Result<_, _>>()? })
+        Ok(ValueMesh {
+            shape: self.shape,
+            values: self.values.into_iter().collect::<Result<_, _>>()?,
+        })
     }
 }
 

@@ -14,11 +14,26 @@ type Names = [&'static str; 4];
 /// The innermost first, since torchrun and mpirun are often started by srun.
 const LAUNCHERS: [Names; 5] = [
     ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"],
-    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"],
+    [
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ],
     // A batch script has SLURM_PROCID and SLURM_NTASKS too, but only srun's tasks have a step.
-    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"],
+    [
+        "SLURM_PROCID",
+        "SLURM_STEP_NUM_TASKS",
+        "SLURM_LOCALID",
+        "SLURM_STEP_TASKS_PER_NODE",
+    ],
     ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
-    ["JOB_COMPLETION_INDEX", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"],
+    [
+        "JOB_COMPLETION_INDEX",
+        "WORLD_SIZE",
+        "LOCAL_RANK",
+        "LOCAL_WORLD_SIZE",
+    ],
 ];
 
 #[derive(Debug, Clone, PartialEq)]
@@ -38,34 +53,74 @@ pub(crate) struct Launcher {
 type Lookup<'a> = &'a (dyn Fn(&str) -> Option<String> + Sync);
 
 fn number<T: FromStr>(get: Lookup<'_>, name: &str) -> Result<Option<T>, SettingError> {
-    get(name).map(|text| text.parse().map_err(|_| SettingError::new(name, text, "a whole number"))).transpose()
+    get(name)
+        .map(|text| {
+            text.parse()
+                .map_err(|_| SettingError::new(name, text, "a whole number"))
+        })
+        .transpose()
 }
 
 impl Launcher {
     pub fn detect(get: Lookup<'_>) -> Result<Option<Self>, SettingError> {
         let is_set = |names: &&Names| names[..2].iter().all(|name| get(name).is_some());
         // mpirun under srun starts a daemon a node, whose Slurm variables its ranks inherit.
-        let hydra = LAUNCHERS.iter().find(|names| names[3] == "MPI_LOCALNRANKS" && get(names[3]).is_some());
-        let found = LAUNCHERS[..2].iter().chain(hydra).chain(&LAUNCHERS[2..]).find(is_set);
-        let Some(&[rank_name, size_name, local_rank, local_size]) = found else { return Ok(None) };
-        let (rank, world_size) = (number(get, rank_name)?.unwrap_or(0), number(get, size_name)?.unwrap_or(0));
+        let hydra = LAUNCHERS
+            .iter()
+            .find(|names| names[3] == "MPI_LOCALNRANKS" && get(names[3]).is_some());
+        let found = LAUNCHERS[..2]
+            .iter()
+            .chain(hydra)
+            .chain(&LAUNCHERS[2..])
+            .find(is_set);
+        let Some(&[rank_name, size_name, local_rank, local_size]) = found else {
+            return Ok(None);
+        };
+        let (rank, world_size) = (
+            number(get, rank_name)?.unwrap_or(0),
+            number(get, size_name)?.unwrap_or(0),
+        );
         if !(1..=MAX_RANKS).contains(&world_size) {
-            return Err(SettingError::new(size_name, world_size.to_string(), format!("from 1 to {MAX_RANKS}")));
+            return Err(SettingError::new(
+                size_name,
+                world_size.to_string(),
+                format!("from 1 to {MAX_RANKS}"),
+            ));
         }
         if rank >= world_size {
-            return Err(SettingError::new(rank_name, rank.to_string(), format!("less than {size_name}, {world_size}")));
+            return Err(SettingError::new(
+                rank_name,
+                rank.to_string(),
+                format!("less than {size_name}, {world_size}"),
+            ));
         }
         let is_slurm = rank_name == "SLURM_PROCID";
-        let slurm_number = |name| get(name).and_then(|text| text.parse::<u64>().ok()).unwrap_or(0);
+        let slurm_number = |name| {
+            get(name)
+                .and_then(|text| text.parse::<u64>().ok())
+                .unwrap_or(0)
+        };
         let port = match number::<u16>(get, "MASTER_PORT")? {
-            Some(torch) => torch.checked_add(PORT_OFFSET).unwrap_or(torch.wrapping_sub(PORT_OFFSET)),
+            Some(torch) => torch
+                .checked_add(PORT_OFFSET)
+                .unwrap_or(torch.wrapping_sub(PORT_OFFSET)),
             // Slurm puts several jobs, and steps of a job, on one node.
             None if is_slurm => {
-                DEFAULT_PORT + ((slurm_number("SLURM_JOB_ID") % 100) * 10 + slurm_number("SLURM_STEP_ID") % 10) as u16
+                DEFAULT_PORT
+                    + ((slurm_number("SLURM_JOB_ID") % 100) * 10
+                        + slurm_number("SLURM_STEP_ID") % 10) as u16
             }
             None => DEFAULT_PORT,
         };
-        let slurm_hosts = || ["SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"].into_iter().find_map(get);
+        let slurm_hosts = || {
+            [
+                "SLURM_STEP_NODELIST",
+                "SLURM_JOB_NODELIST",
+                "SLURM_NODELIST",
+            ]
+            .into_iter()
+            .find_map(get)
+        };
         let job_names: &[&str] = match rank_name {
             "RANK" => &["TORCHELASTIC_RUN_ID"],
             "SLURM_PROCID" => &["SLURM_JOB_ID", "SLURM_STEP_ID"],
@@ -81,7 +136,11 @@ impl Launcher {
                 .or((world_size == 1).then_some(true)),
             first_host: get("MASTER_ADDR").or_else(|| slurm_hosts().map(|list| first_host(&list))),
             port,
-            job: job_names.iter().filter_map(|name| get(name)).collect::<Vec<_>>().join("."),
+            job: job_names
+                .iter()
+                .filter_map(|name| get(name))
+                .collect::<Vec<_>>()
+                .join("."),
         }))
     }
 }
@@ -106,8 +165,16 @@ mod tests {
     use super::*;
 
     fn detect(variables: &str) -> Result<Option<Launcher>, SettingError> {
-        let pairs: Vec<_> = variables.split_whitespace().filter_map(|pair| pair.split_once('=')).collect();
-        Launcher::detect(&|name| pairs.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string()))
+        let pairs: Vec<_> = variables
+            .split_whitespace()
+            .filter_map(|pair| pair.split_once('='))
+            .collect();
+        Launcher::detect(&|name| {
+            pairs
+                .iter()
+                .find(|(key, _)| *key == name)
+                .map(|(_, value)| value.to_string())
+        })
     }
 
     const SRUN: &str = "SLURM_PROCID=5 SLURM_NTASKS=7 SLURM_STEP_NUM_TASKS=7 SLURM_LOCALID=1 SLURM_JOB_ID=4242 \
@@ -129,23 +196,58 @@ mod tests {
 
     #[test]
     fn a_batch_script_is_no_rank() {
-        assert_eq!(detect("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_NODELIST=gpu[01-12]"), Ok(None));
+        assert_eq!(
+            detect("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_NODELIST=gpu[01-12]"),
+            Ok(None)
+        );
     }
 
     #[test]
     fn the_innermost_launcher_wins() {
-        let torchrun =
-            detect(&format!("{SRUN} RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=29500"));
-        let Launcher { rank, one_host, first_host, port, .. } = torchrun.unwrap().unwrap();
-        assert_eq!((rank, one_host, first_host.as_deref(), port), (1, Some(true), Some("a"), 29_600));
-        assert_eq!(detect(&format!("{SRUN} PMI_RANK=2 PMI_SIZE=3 MPI_LOCALNRANKS=1")).unwrap().unwrap().rank, 2);
-        assert_eq!(detect("JOB_COMPLETION_INDEX=3 WORLD_SIZE=4").unwrap().unwrap().rank, 3);
+        let torchrun = detect(&format!(
+            "{SRUN} RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=29500"
+        ));
+        let Launcher {
+            rank,
+            one_host,
+            first_host,
+            port,
+            ..
+        } = torchrun.unwrap().unwrap();
+        assert_eq!(
+            (rank, one_host, first_host.as_deref(), port),
+            (1, Some(true), Some("a"), 29_600)
+        );
+        assert_eq!(
+            detect(&format!("{SRUN} PMI_RANK=2 PMI_SIZE=3 MPI_LOCALNRANKS=1"))
+                .unwrap()
+                .unwrap()
+                .rank,
+            2
+        );
+        assert_eq!(
+            detect("JOB_COMPLETION_INDEX=3 WORLD_SIZE=4")
+                .unwrap()
+                .unwrap()
+                .rank,
+            3
+        );
     }
 
     #[test]
     fn bad_ranks_are_named() {
-        assert!(detect("RANK=2 WORLD_SIZE=2").unwrap_err().to_string().contains("less than WORLD_SIZE"));
-        assert!(detect("RANK=first WORLD_SIZE=2").unwrap_err().to_string().starts_with("RANK is \"first\""));
+        assert!(
+            detect("RANK=2 WORLD_SIZE=2")
+                .unwrap_err()
+                .to_string()
+                .contains("less than WORLD_SIZE")
+        );
+        assert!(
+            detect("RANK=first WORLD_SIZE=2")
+                .unwrap_err()
+                .to_string()
+                .starts_with("RANK is \"first\"")
+        );
     }
 
     #[test]
@@ -155,7 +257,10 @@ mod tests {
             ("a-1,b-2", "a-1"),
             ("nid[00008-00011]", "nid00008"),
             ("n[3,1],m[1-2]", "n3"),
-            ("rack[1-2]-node[03-07,9].example,login1", "rack1-node03.example"),
+            (
+                "rack[1-2]-node[03-07,9].example,login1",
+                "rack1-node03.example",
+            ),
         ] {
             assert_eq!(first_host(list), first);
         }

@@ -24,7 +24,10 @@ pub(crate) struct Meeting {
 }
 
 impl Meeting {
-    pub const NONE: Self = Self { address: SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0), across_hosts: false };
+    pub const NONE: Self = Self {
+        address: SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0),
+        across_hosts: false,
+    };
 
     /// Loopback for a job on one host, and else every interface.
     pub fn host_to_bind(&self) -> IpAddr {
@@ -35,23 +38,41 @@ impl Meeting {
         }
     }
 
-    pub async fn locate(launcher: &Launcher, given: Option<Endpoint>, patience: Duration) -> Result<Self, Error> {
+    pub async fn locate(
+        launcher: &Launcher,
+        given: Option<Endpoint>,
+        patience: Duration,
+    ) -> Result<Self, Error> {
         let endpoint = match (given, &launcher.first_host, launcher.one_host) {
             (Some(endpoint), ..) => endpoint,
-            (None, _, Some(true)) | (None, None, None) => Endpoint { host: "127.0.0.1".into(), port: None },
+            (None, _, Some(true)) | (None, None, None) => Endpoint {
+                host: "127.0.0.1".into(),
+                port: None,
+            },
             (None, Some(host), _) => Endpoint::parse("MASTER_ADDR", host)?,
             (None, None, Some(false)) => {
-                let expected = "rank 0's host, since this job spans hosts and its launcher doesn't name one";
+                let expected =
+                    "rank 0's host, since this job spans hosts and its launcher doesn't name one";
                 return Err(SettingError::new("ACTIX_MESH_RENDEZVOUS", "", expected).into());
             }
         };
-        let endpoint = Endpoint { port: endpoint.port.or(Some(launcher.port)), ..endpoint };
+        let endpoint = Endpoint {
+            port: endpoint.port.or(Some(launcher.port)),
+            ..endpoint
+        };
         let address = resolve(endpoint.clone(), patience).await?;
         // A host's own name often resolves to loopback there, and to a real address everywhere else.
-        let named_loopback =
-            endpoint.host == "localhost" || endpoint.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-        let across_hosts = !named_loopback && (!address.ip().is_loopback() || launcher.one_host != Some(true));
-        Ok(Self { address, across_hosts })
+        let named_loopback = endpoint.host == "localhost"
+            || endpoint
+                .host
+                .parse()
+                .is_ok_and(|ip: IpAddr| ip.is_loopback());
+        let across_hosts =
+            !named_loopback && (!address.ip().is_loopback() || launcher.one_host != Some(true));
+        Ok(Self {
+            address,
+            across_hosts,
+        })
     }
 }
 
@@ -61,44 +82,81 @@ async fn resolve(endpoint: Endpoint, patience: Duration) -> Result<SocketAddr, E
     let (address, deadline) = (endpoint.to_string(), Instant::now() + patience);
     let look = move || loop {
         match endpoint.resolve() {
-            Err(_) if Instant::now() < deadline && !found.is_closed() => std::thread::sleep(5 * RETRY_PAUSE),
+            Err(_) if Instant::now() < deadline && !found.is_closed() => {
+                std::thread::sleep(5 * RETRY_PAUSE)
+            }
             result => return drop(found.send(result)),
         }
     };
-    std::thread::Builder::new().spawn(look).map_err(Error::io("start a thread"))?;
+    std::thread::Builder::new()
+        .spawn(look)
+        .map_err(Error::io("start a thread"))?;
     let resolved = resolved.await.map_err(std::io::Error::other).flatten();
-    resolved.map_err(|error| JoinError::NoRankZero { address, reason: error.to_string() }.into())
+    resolved.map_err(|error| {
+        JoinError::NoRankZero {
+            address,
+            reason: error.to_string(),
+        }
+        .into()
+    })
 }
 
-pub(crate) async fn meet(proc: &Proc, launcher: &Launcher, meeting: Meeting) -> Result<ProcMesh, Error> {
+pub(crate) async fn meet(
+    proc: &Proc,
+    launcher: &Launcher,
+    meeting: Meeting,
+) -> Result<ProcMesh, Error> {
     let deadline = Instant::now() + proc.node.traits.start_timeout;
     let first = match launcher.rank {
         0 => host(proc, launcher, &meeting).await?,
         _ => find(proc, meeting.address, deadline).await?,
     };
     let arrival = Arrive {
-        member: Member { id: proc.id(), local_rank: launcher.local_rank },
+        member: Member {
+            id: proc.id(),
+            local_rank: launcher.local_rank,
+        },
         rank: launcher.rank,
         world_size: launcher.world_size,
         job: launcher.job.clone(),
         patience: deadline.saturating_duration_since(Instant::now()),
     };
-    let members = proc.addr::<RollCall>(ActorId::new(first, RollCall::NAME)).send(arrival).await??;
-    Ok(ProcMesh::new(proc, ValueMesh::new(shape_of(&members)?, members.iter().map(|member| member.id).collect())?))
+    let members = proc
+        .addr::<RollCall>(ActorId::new(first, RollCall::NAME))
+        .send(arrival)
+        .await??;
+    Ok(ProcMesh::new(
+        proc,
+        ValueMesh::new(
+            shape_of(&members)?,
+            members.iter().map(|member| member.id).collect(),
+        )?,
+    ))
 }
 
 /// Opens the rendezvous. If another proc has it already, that one is returned, and will say what is wrong.
 async fn host(proc: &Proc, launcher: &Launcher, meeting: &Meeting) -> Result<ProcId, Error> {
     let roll_call = RollCall::new(launcher.job.clone(), launcher.world_size);
-    proc.start_actor(RollCall::NAME, || async { Ok(roll_call) }).await?;
+    proc.start_actor(RollCall::NAME, || async { Ok(roll_call) })
+        .await?;
     let address = SocketAddr::new(meeting.host_to_bind(), meeting.address.port());
     let bound = {
         let _io = proc.node.io.enter();
         Listener::bind(&address.into()).map(|listener| proc.node.listen(listener))
     };
-    let Err(error) = bound else { return Ok(proc.id()) };
-    let other = if error.kind() == io::ErrorKind::AddrInUse { proc.connect(meeting.address).await.ok() } else { None };
-    other.ok_or_else(|| Error::io(format!("listen on {address} (give ACTIX_MESH_RENDEZVOUS another port)"))(error))
+    let Err(error) = bound else {
+        return Ok(proc.id());
+    };
+    let other = if error.kind() == io::ErrorKind::AddrInUse {
+        proc.connect(meeting.address).await.ok()
+    } else {
+        None
+    };
+    other.ok_or_else(|| {
+        Error::io(format!(
+            "listen on {address} (give ACTIX_MESH_RENDEZVOUS another port)"
+        ))(error)
+    })
 }
 
 async fn find(proc: &Proc, address: SocketAddr, deadline: Instant) -> Result<ProcId, Error> {
@@ -106,14 +164,19 @@ async fn find(proc: &Proc, address: SocketAddr, deadline: Instant) -> Result<Pro
     let node = proc.node.clone();
     node.run(async move {
         let mut reason = "no answer".to_owned();
-        while let Ok(tried) = tokio::time::timeout_at(deadline.into(), proc.connect(address)).await {
+        while let Ok(tried) = tokio::time::timeout_at(deadline.into(), proc.connect(address)).await
+        {
             match tried {
                 Err(Error::Io { error, .. }) => reason = error.to_string(),
                 settled => return settled,
             }
             tokio::time::sleep(RETRY_PAUSE).await;
         }
-        Err(JoinError::NoRankZero { address: address.to_string(), reason }.into())
+        Err(JoinError::NoRankZero {
+            address: address.to_string(),
+            reason,
+        }
+        .into())
     })
     .await
 }
@@ -121,8 +184,8 @@ async fn find(proc: &Proc, address: SocketAddr, deadline: Instant) -> Result<Pro
 fn shape_of(members: &[Member]) -> Result<Shape, Error> {
     let local_rank = |rank: usize| members[rank].local_rank.unwrap_or(0) as usize;
     let per_host = (0..members.len()).map(local_rank).max().unwrap_or(0) + 1;
-    let is_even =
-        members.len().is_multiple_of(per_host) && (0..members.len()).all(|rank| local_rank(rank) == rank % per_host);
+    let is_even = members.len().is_multiple_of(per_host)
+        && (0..members.len()).all(|rank| local_rank(rank) == rank % per_host);
     Ok(match is_even {
         true => Shape::new([("hosts", members.len() / per_host), ("gpus", per_host)])?,
         false => Shape::new([("ranks", members.len())])?,
@@ -133,7 +196,10 @@ fn shape_of(members: &[Member]) -> Result<Shape, Error> {
 pub(crate) async fn lead_or_follow(proc: &Proc, world: &ProcMesh) -> Result<ProcMesh, Error> {
     let (leader, workers) = (world.values()[0], world.values()[1..].to_vec());
     if proc.id() == leader {
-        return Ok(ProcMesh::new(proc, ValueMesh::new(Shape::new([("workers", workers.len())])?, workers)?));
+        return Ok(ProcMesh::new(
+            proc,
+            ValueMesh::new(Shape::new([("workers", workers.len())])?, workers)?,
+        ));
     }
     let cause = proc.ended(leader).await;
     proc.stop().await;

@@ -39,11 +39,17 @@ impl RollCall {
     pub const NAME: &str = "mesh:roll-call";
 
     pub fn new(job: String, world_size: usize) -> Self {
-        Self { job, members: vec![None; world_size], absent: world_size, roll: watch::Sender::new(None) }
+        Self {
+            job,
+            members: vec![None; world_size],
+            absent: world_size,
+            roll: watch::Sender::new(None),
+        }
     }
 
     fn conclude(&self, roll: Roll) {
-        self.roll.send_if_modified(|current| current.is_none() && current.replace(roll).is_none());
+        self.roll
+            .send_if_modified(|current| current.is_none() && current.replace(roll).is_none());
     }
 
     fn admit(&mut self, arrival: &Arrive) -> Result<(), JoinError> {
@@ -56,8 +62,14 @@ impl RollCall {
             )));
         }
         let error = match self.members.get_mut(rank).filter(|_| ours == theirs) {
-            None => JoinError::Mismatch(format!("rank {rank} counts {theirs} ranks, but rank 0 counts {ours}")),
-            Some(Some(first)) => JoinError::DuplicateRank { rank, first: first.id, second: arrival.member.id },
+            None => JoinError::Mismatch(format!(
+                "rank {rank} counts {theirs} ranks, but rank 0 counts {ours}"
+            )),
+            Some(Some(first)) => JoinError::DuplicateRank {
+                rank,
+                first: first.id,
+                second: arrival.member.id,
+            },
             Some(place) => {
                 *place = Some(arrival.member);
                 self.absent -= 1;
@@ -83,14 +95,19 @@ impl Handler<Arrive> for RollCall {
         } else if admitted.is_ok() {
             ctx.run_later(arrival.patience, |this, _| {
                 if this.roll.borrow().is_none() {
-                    let missing = (0..this.members.len()).filter(|rank| this.members[*rank].is_none());
+                    let missing =
+                        (0..this.members.len()).filter(|rank| this.members[*rank].is_none());
                     this.conclude(Err(JoinError::Missing(missing.collect())));
                 }
             });
         }
         Box::pin(async move {
             admitted?;
-            let concluded = roll.wait_for(Option::is_some).await.ok().and_then(|roll| roll.clone());
+            let concluded = roll
+                .wait_for(Option::is_some)
+                .await
+                .ok()
+                .and_then(|roll| roll.clone());
             concluded.unwrap_or(Err(JoinError::Missing(vec![0])))
         })
     }

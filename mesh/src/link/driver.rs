@@ -52,7 +52,13 @@ struct Driver<R> {
 
 /// Runs a link until it ends.
 pub(crate) async fn drive(link: Arc<Link>, router: Arc<impl Router>, connections: Connections) {
-    let driver = Driver { link, router, heard: false.into(), doubtful: Notify::new(), last_error: Mutex::default() };
+    let driver = Driver {
+        link,
+        router,
+        heard: false.into(),
+        doubtful: Notify::new(),
+        last_error: Mutex::default(),
+    };
     let serve = async {
         match connections {
             Connections::Dial => driver.keep_dialling().await,
@@ -75,21 +81,35 @@ impl<R: Router> Driver<R> {
         let mut silent = 0;
         while silent < TICKS_TO_LIMIT {
             sleep(limit / TICKS_TO_LIMIT).await;
-            silent = if self.heard.swap(false, Relaxed) { 0 } else { silent + 1 };
+            silent = if self.heard.swap(false, Relaxed) {
+                0
+            } else {
+                silent + 1
+            };
             if silent == TICKS_TO_LIMIT / 2 {
                 self.doubtful.notify_waiters();
             }
         }
         let (address, detail) = (self.link.peer.address(), self.last_error.lock());
-        Cause::Unreachable(format!("{address} was silent for the liveness limit of {limit:?}{detail}"))
+        Cause::Unreachable(format!(
+            "{address} was silent for the liveness limit of {limit:?}{detail}"
+        ))
     }
 
     async fn keep_dialling(&self) -> Cause {
         let (credentials, peer) = (self.router.credentials(), self.link.peer);
-        let (address, patience) = (peer.address().into(), (credentials.liveness / 4).max(Duration::from_secs(1)));
+        let (address, patience) = (
+            peer.address().into(),
+            (credentials.liveness / 4).max(Duration::from_secs(1)),
+        );
         let mut pause = Duration::ZERO;
         loop {
-            match timeout(patience, credentials.dial(&address, Some(peer.incarnation()), Purpose::Link)).await {
+            match timeout(
+                patience,
+                credentials.dial(&address, Some(peer.incarnation()), Purpose::Link),
+            )
+            .await
+            {
                 Ok(Ok(caller)) => {
                     pause = Duration::ZERO;
                     tokio::select! {
@@ -133,7 +153,13 @@ impl<R: Router> Driver<R> {
         let (credentials, peer) = (self.router.credentials(), self.link.peer);
         loop {
             sleep(LONGEST_REDIAL_PAUSE).await;
-            let dialled = credentials.dial(&peer.address().into(), Some(peer.incarnation()), Purpose::Identify).await;
+            let dialled = credentials
+                .dial(
+                    &peer.address().into(),
+                    Some(peer.incarnation()),
+                    Purpose::Identify,
+                )
+                .await;
             if let Some(cause) = dialled.err().and_then(|error| self.judge(error)) {
                 return cause;
             }
@@ -168,7 +194,12 @@ impl<R: Router> Driver<R> {
     }
 
     /// Serves one connection. `None` means that it broke, which says nothing yet about the peer.
-    async fn serve(&self, Caller { liveness, stream, .. }: Caller) -> Option<Cause> {
+    async fn serve(
+        &self,
+        Caller {
+            liveness, stream, ..
+        }: Caller,
+    ) -> Option<Cause> {
         let stream = Arc::new(stream);
         self.heard.store(true, Relaxed);
         self.last_error.lock().clear();
@@ -198,14 +229,19 @@ impl<R: Router> Driver<R> {
     async fn read(&self, stream: &Stream) -> Option<Cause> {
         let (mut deframer, mut conversation) = (Deframer::new(), Conversation::default());
         loop {
-            let receive = poll_fn(|cx| conversation.poll(stream.poll_recv(cx, deframer.space()), cx));
+            let receive =
+                poll_fn(|cx| conversation.poll(stream.poll_recv(cx, deframer.space()), cx));
             let count = receive.await.ok().filter(|count| *count > 0)?;
             conversation.heard(count);
             self.heard.store(true, Relaxed);
             let mut goodbye = false;
             let taken = {
                 let (router, mut arrivals) = (&*self.router, R::Arrivals::default());
-                deframer.advance(count, |frame| self.link.receive(frame, router, &mut arrivals).map(|is| goodbye |= is))
+                deframer.advance(count, |frame| {
+                    self.link
+                        .receive(frame, router, &mut arrivals)
+                        .map(|is| goodbye |= is)
+                })
             };
             self.link.note_progress();
             match taken {
@@ -219,8 +255,15 @@ impl<R: Router> Driver<R> {
 
     /// Never ends: after an error the reader still has the peer's last frames to take, and then sees the break.
     async fn write(&self, stream: &Arc<Stream>) -> Option<Cause> {
-        while let Ok(emptied) = stream.write_with(|| self.link.write(stream, WRITE_LIMIT)).await {
-            if emptied { self.link.wants_flush.notified().await } else { yield_now().await }
+        while let Ok(emptied) = stream
+            .write_with(|| self.link.write(stream, WRITE_LIMIT))
+            .await
+        {
+            if emptied {
+                self.link.wants_flush.notified().await
+            } else {
+                yield_now().await
+            }
         }
         let _ = stream.socket().shutdown(std::net::Shutdown::Write);
         std::future::pending().await

@@ -82,9 +82,21 @@ impl Frame<'_> {
                 header(0, 0);
                 return None;
             }
-            Self::Mail(Label { call, actor, message, trace }, payload) => {
-                let texts = [actor, message, trace].map(|text| &text[..text.floor_char_boundary(u16::MAX.into())]);
-                header(1, 8 + texts.iter().map(|text| 2 + text.len()).sum::<usize>() + payload.len());
+            Self::Mail(
+                Label {
+                    call,
+                    actor,
+                    message,
+                    trace,
+                },
+                payload,
+            ) => {
+                let texts = [actor, message, trace]
+                    .map(|text| &text[..text.floor_char_boundary(u16::MAX.into())]);
+                header(
+                    1,
+                    8 + texts.iter().map(|text| 2 + text.len()).sum::<usize>() + payload.len(),
+                );
                 out.put_u64_le(call);
                 for text in texts {
                     out.put_u16_le(text.len() as u16);
@@ -123,7 +135,10 @@ struct Cursor<'a>(&'a [u8]);
 
 impl<'a> Cursor<'a> {
     fn array<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
-        let (first, rest) = self.0.split_first_chunk().ok_or(Malformed("a frame ends early"))?;
+        let (first, rest) = self
+            .0
+            .split_first_chunk()
+            .ok_or(Malformed("a frame ends early"))?;
         self.0 = rest;
         Ok(*first)
     }
@@ -134,9 +149,16 @@ impl<'a> Cursor<'a> {
 
     fn text(&mut self) -> Result<&'a str, Malformed> {
         let length = u16::from_le_bytes(self.array()?).into();
-        let (text, rest) = self.0.split_at_checked(length).ok_or(Malformed("a name ends early"))?;
+        let (text, rest) = self
+            .0
+            .split_at_checked(length)
+            .ok_or(Malformed("a name ends early"))?;
         self.0 = rest;
-        if text.is_empty() { Ok("") } else { str::from_utf8(text).map_err(|_| Malformed("a name is not UTF-8")) }
+        if text.is_empty() {
+            Ok("")
+        } else {
+            str::from_utf8(text).map_err(|_| Malformed("a name is not UTF-8"))
+        }
     }
 }
 
@@ -152,12 +174,18 @@ fn parse<'a>(bytes: &'a [u8], owner: Option<&Bytes>) -> Result<Numbered<'a>, Mal
     let frame = match kind {
         0 => Frame::Ack,
         1 => {
-            let label =
-                Label { call: cursor.number()?, actor: cursor.text()?, message: cursor.text()?, trace: cursor.text()? };
+            let label = Label {
+                call: cursor.number()?,
+                actor: cursor.text()?,
+                message: cursor.text()?,
+                trace: cursor.text()?,
+            };
             Frame::Mail(label, payload(cursor.0))
         }
         2 => Frame::Reply(cursor.number()?, payload(cursor.0)),
-        3 => Frame::Control(codec::decode(cursor.0).map_err(|_| Malformed("a control frame is unreadable"))?),
+        3 => Frame::Control(
+            codec::decode(cursor.0).map_err(|_| Malformed("a control frame is unreadable"))?,
+        ),
         _ => return Err(Malformed("a frame is of no known kind")),
     };
     Ok(Numbered { seq, ack, frame })
@@ -173,14 +201,19 @@ pub(crate) struct Deframer {
 
 impl Deframer {
     pub fn new() -> Self {
-        Self { buffer: vec![0; READ_BUFFER], filled: 0, wanted: 0 }
+        Self {
+            buffer: vec![0; READ_BUFFER],
+            filled: 0,
+            wanted: 0,
+        }
     }
 
     /// Where the next bytes go. Never empty.
     pub fn space(&mut self) -> &mut [u8] {
         if self.filled == self.buffer.len() {
             // Zeroing in small steps keeps the thread free for heartbeats.
-            self.buffer.resize(self.wanted.min(self.filled + self.filled.min(1 << 20)), 0);
+            self.buffer
+                .resize(self.wanted.min(self.filled + self.filled.min(1 << 20)), 0);
         }
         &mut self.buffer[self.filled..]
     }
@@ -239,12 +272,29 @@ mod tests {
 
     #[test]
     fn frames_are_pinned() {
-        let label = Label { call: 3, actor: "a", message: "Hi", trace: "" };
-        let credit = Control::Credit { actor: "a".into(), bytes: 9, one_way: 1 };
+        let label = Label {
+            call: 3,
+            actor: "a",
+            message: "Hi",
+            trace: "",
+        };
+        let credit = Control::Credit {
+            actor: "a".into(),
+            bytes: 9,
+            one_way: 1,
+        };
         for (frame, start, body) in [
             (Frame::Ack, b"\0\0\0\0\0", &b""[..]),
-            (Frame::Mail(label, b"!"[..].into()), b"\x12\0\0\0\x01", b"\x03\0\0\0\0\0\0\0\x01\0a\x02\0Hi\0\0!"),
-            (Frame::Reply(3, b"!"[..].into()), b"\x09\0\0\0\x02", b"\x03\0\0\0\0\0\0\0!"),
+            (
+                Frame::Mail(label, b"!"[..].into()),
+                b"\x12\0\0\0\x01",
+                b"\x03\0\0\0\0\0\0\0\x01\0a\x02\0Hi\0\0!",
+            ),
+            (
+                Frame::Reply(3, b"!"[..].into()),
+                b"\x09\0\0\0\x02",
+                b"\x03\0\0\0\0\0\0\0!",
+            ),
             (
                 Frame::Control(credit),
                 b"\x1d\0\0\0\x03",
@@ -255,14 +305,26 @@ mod tests {
             let mut out = BytesMut::new();
             frame.clone().write(1, 2, &mut out);
             assert_eq!(out, golden);
-            assert_eq!(parse(&golden, None), Ok(Numbered { seq: 1, ack: 2, frame }));
+            assert_eq!(
+                parse(&golden, None),
+                Ok(Numbered {
+                    seq: 1,
+                    ack: 2,
+                    frame
+                })
+            );
         }
     }
 
     #[test]
     fn a_header_alone_allocates_nothing() {
         let mut deframer = Deframer::new();
-        deframer.feed(&[&(MAX_BODY as u32).to_le_bytes()[..], &[1; 100_000]].concat(), |_| unreachable!()).unwrap();
+        deframer
+            .feed(
+                &[&(MAX_BODY as u32).to_le_bytes()[..], &[1; 100_000]].concat(),
+                |_| unreachable!(),
+            )
+            .unwrap();
         assert!(deframer.buffer.capacity() <= 2 * 100_004);
     }
 

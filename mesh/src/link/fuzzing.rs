@@ -15,12 +15,18 @@ const HEADER: usize = 21;
 const BUDGET: usize = 400_000;
 
 static NOISE: LazyLock<Bytes> = LazyLock::new(|| {
-    (0..BUDGET as u32).map(|at| (at.wrapping_mul(at).wrapping_mul(0x9e37_79b1) >> 24) as u8).collect()
+    (0..BUDGET as u32)
+        .map(|at| (at.wrapping_mul(at).wrapping_mul(0x9e37_79b1) >> 24) as u8)
+        .collect()
 });
 
 /// Mostly small, and up to twice the read buffer.
 fn size(byte: u8) -> usize {
-    if byte < 240 { byte.into() } else { usize::from(byte - 239) * 8192 - HEADER }
+    if byte < 240 {
+        byte.into()
+    } else {
+        usize::from(byte - 239) * 8192 - HEADER
+    }
 }
 
 fn bytes_of(Numbered { seq, ack, frame }: Numbered<'_>) -> Vec<u8> {
@@ -30,8 +36,12 @@ fn bytes_of(Numbered { seq, ack, frame }: Numbered<'_>) -> Vec<u8> {
 }
 
 /// Reads a stream in pieces of the given sizes. Gives each frame, written out again, and how it ended.
-fn deframe(stream: &[u8], mut pieces: impl Iterator<Item = usize>) -> (Vec<Vec<u8>>, Result<(), Malformed>) {
-    let (mut deframer, mut rest, mut frames, mut end) = (Deframer::new(), stream, Vec::new(), Ok(()));
+fn deframe(
+    stream: &[u8],
+    mut pieces: impl Iterator<Item = usize>,
+) -> (Vec<Vec<u8>>, Result<(), Malformed>) {
+    let (mut deframer, mut rest, mut frames, mut end) =
+        (Deframer::new(), stream, Vec::new(), Ok(()));
     while end.is_ok() && !rest.is_empty() {
         let space = deframer.space();
         assert!((1..=(stream.len() - rest.len()).max(64 << 10)).contains(&space.len()));
@@ -67,10 +77,15 @@ fn stream_of(mut script: &[u8]) -> Vec<u8> {
 
 /// Panics unless a stream gives the same frames however it is cut, and they are the ones that its lengths mark.
 pub fn frames(input: &[u8]) {
-    let Some((cuts, script)) = input.split_first_chunk::<8>() else { return };
+    let Some((cuts, script)) = input.split_first_chunk::<8>() else {
+        return;
+    };
     let stream = stream_of(script);
     let (frames, end) = deframe(&stream, std::iter::empty());
-    let (cut_frames, cut_end) = deframe(&stream, cuts.iter().cycle().take(500).map(|cut| size(*cut).max(1)));
+    let (cut_frames, cut_end) = deframe(
+        &stream,
+        cuts.iter().cycle().take(500).map(|cut| size(*cut).max(1)),
+    );
     assert!(frames == cut_frames && end == cut_end);
 
     let claimed = |bytes: &[u8]| Some(HEADER + u32::from_le_bytes(*bytes.first_chunk()?) as usize);
@@ -81,7 +96,10 @@ pub fn frames(input: &[u8]) {
         // An ack's body is ignored, and a duration in a control frame has several forms.
         assert!(frame == original || matches!(frame[4], 0 | 3));
     }
-    assert!(end.is_err() || claimed(rest).is_none_or(|len| len > rest.len()), "a whole frame was held back");
+    assert!(
+        end.is_err() || claimed(rest).is_none_or(|len| len > rest.len()),
+        "a whole frame was held back"
+    );
     assert!(deframe(&frames.concat(), std::iter::empty()) == (frames, Ok(())));
 }
 
@@ -99,15 +117,24 @@ struct Watched {
 impl Watched {
     fn send(&mut self, len: usize) {
         let bytes = NOISE.slice(self.sent.len()..self.sent.len() + len);
-        self.sent.push(if len > COPY_LIMIT { Payload::Shared(bytes) } else { bytes[..].into() });
-        let seq = self.session.send(Frame::Reply(0, self.sent[self.sent.len() - 1].clone()));
+        self.sent.push(if len > COPY_LIMIT {
+            Payload::Shared(bytes)
+        } else {
+            bytes[..].into()
+        });
+        let seq = self
+            .session
+            .send(Frame::Reply(0, self.sent[self.sent.len() - 1].clone()));
         assert_eq!(seq, self.sent.len() as u64);
     }
 
     /// The socket takes only part of what it is offered.
     fn write(&mut self, offer: usize, take: usize) {
         let output = self.session.output(offer).concat();
-        assert!(output.len() <= offer && output.is_empty() == (offer == 0 || !self.session.has_output()));
+        assert!(
+            output.len() <= offer
+                && output.is_empty() == (offer == 0 || !self.session.has_output())
+        );
         let mut taken = &output[..take.min(output.len())];
         self.session.wrote(taken.len());
         while !taken.is_empty() {
@@ -115,7 +142,10 @@ impl Watched {
             let check = |Numbered { seq, ack, frame }: Numbered<'_>| {
                 assert!(ack <= self.received && seq <= self.session.offered());
                 if let Frame::Reply(_, payload) = frame {
-                    assert!(seq > self.arrived && seq <= self.arrived.max(self.acked) + 1, "a repeat, or a gap");
+                    assert!(
+                        seq > self.arrived && seq <= self.arrived.max(self.acked) + 1,
+                        "a repeat, or a gap"
+                    );
                     assert!(*payload == *self.sent[seq as usize - 1]);
                     self.arrived = seq;
                 }
@@ -127,11 +157,17 @@ impl Watched {
 
     fn receive(&mut self, seq: u64, ack: u64) {
         let is_possible = seq <= self.received + 1 && ack <= self.session.offered();
-        assert_eq!(self.session.receive(seq, ack).ok(), is_possible.then_some(seq > self.received));
+        assert_eq!(
+            self.session.receive(seq, ack).ok(),
+            is_possible.then_some(seq > self.received)
+        );
         if is_possible {
             (self.received, self.acked) = (self.received.max(seq), self.acked.max(ack));
         }
-        assert_eq!(self.session.is_settled(), self.acked == self.sent.len() as u64);
+        assert_eq!(
+            self.session.is_settled(),
+            self.acked == self.sent.len() as u64
+        );
     }
 }
 
@@ -139,8 +175,17 @@ impl Watched {
 /// takes each frame once, and sends all that is not acked in order.
 pub fn session(input: &[u8]) {
     let (session, connection) = (Session::default(), Deframer::new());
-    let mut end = Watched { session, sent: Vec::new(), connection, arrived: 0, acked: 0, received: 0 };
-    let (mut budget, near) = (BUDGET / 2, |number: u64, by: u8| number.wrapping_add_signed((by as i8 / 32).into()));
+    let mut end = Watched {
+        session,
+        sent: Vec::new(),
+        connection,
+        arrived: 0,
+        acked: 0,
+        received: 0,
+    };
+    let (mut budget, near) = (BUDGET / 2, |number: u64, by: u8| {
+        number.wrapping_add_signed((by as i8 / 32).into())
+    });
     for &[step, first, second] in input.as_chunks().0 {
         match step % 8 {
             0 | 1 if size(first) < budget => {
@@ -149,7 +194,10 @@ pub fn session(input: &[u8]) {
             }
             2 => assert_eq!(end.session.send(Frame::Ack), 0),
             3 | 4 => end.write(size(first), size(second)),
-            5 => end.receive(near(end.received, first), near(end.session.offered(), second)),
+            5 => end.receive(
+                near(end.received, first),
+                near(end.session.offered(), second),
+            ),
             6 => end.receive(first.into(), second.into()),
             _ => {
                 (end.connection, end.arrived) = (Deframer::new(), 0);
@@ -168,7 +216,15 @@ fn seeded_streams_and_peers_break_no_promise() {
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..500 {
         let len = random.usize(..400);
-        let input: Vec<u8> = (0..len).map(|_| if random.bool() { random.u8(..4) } else { random.u8(..) }).collect();
+        let input: Vec<u8> = (0..len)
+            .map(|_| {
+                if random.bool() {
+                    random.u8(..4)
+                } else {
+                    random.u8(..)
+                }
+            })
+            .collect();
         frames(&input);
         session(&input);
     }

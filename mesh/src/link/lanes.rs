@@ -20,7 +20,10 @@ pub(crate) struct Credit {
 
 impl std::ops::AddAssign for Credit {
     fn add_assign(&mut self, more: Self) {
-        *self = Self { bytes: self.bytes + more.bytes, one_way: self.one_way + more.one_way };
+        *self = Self {
+            bytes: self.bytes + more.bytes,
+            one_way: self.one_way + more.one_way,
+        };
     }
 }
 
@@ -54,7 +57,14 @@ impl<T> Lanes<T> {
             Some(lane) if lane.backlog >= BACKLOG => return Room::Full,
             Some(lane) if lane.in_flight >= WINDOW => return Room::Later,
             Some(lane) => lane.in_flight += cost,
-            None => drop(self.0.insert(actor.clone(), Lane { in_flight: cost, waiting: VecDeque::new(), backlog: 0 })),
+            None => drop(self.0.insert(
+                actor.clone(),
+                Lane {
+                    in_flight: cost,
+                    waiting: VecDeque::new(),
+                    backlog: 0,
+                },
+            )),
         }
         Room::Now
     }
@@ -85,7 +95,11 @@ impl<T> Lanes<T> {
 
     pub fn withdraw(&mut self, actor: &str, is_it: impl Fn(&T) -> bool) -> Option<T> {
         let lane = self.0.get_mut(actor)?;
-        let (cost, message) = lane.waiting.remove(lane.waiting.iter().position(|(_, message)| is_it(message))?)?;
+        let (cost, message) = lane.waiting.remove(
+            lane.waiting
+                .iter()
+                .position(|(_, message)| is_it(message))?,
+        )?;
         lane.backlog -= cost;
         Some(message)
     }
@@ -95,6 +109,10 @@ impl<T> Lanes<T> {
     }
 
     pub fn into_held(self) -> impl Iterator<Item = (Arc<str>, T)> {
-        self.0.into_iter().flat_map(|(name, lane)| lane.waiting.into_iter().map(move |(_, held)| (name.clone(), held)))
+        self.0.into_iter().flat_map(|(name, lane)| {
+            lane.waiting
+                .into_iter()
+                .map(move |(_, held)| (name.clone(), held))
+        })
     }
 }

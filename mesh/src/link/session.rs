@@ -45,7 +45,11 @@ pub(crate) struct Session {
 impl Session {
     /// Queues a frame and returns its number.
     pub fn send(&mut self, frame: Frame<'_>) -> u64 {
-        let seq = if matches!(frame, Frame::Ack) { 0 } else { self.sent + 1 };
+        let seq = if matches!(frame, Frame::Ack) {
+            0
+        } else {
+            self.sent + 1
+        };
         self.sent = self.sent.max(seq);
         self.announced = self.received;
         if self.open.capacity() - self.open.len() < 256 {
@@ -60,7 +64,11 @@ impl Session {
     }
 
     fn seal(&mut self, tail: Bytes) {
-        self.unsent.push_back(Chunk { head: self.open.split().freeze(), tail, last_seq: self.sent });
+        self.unsent.push_back(Chunk {
+            head: self.open.split().freeze(),
+            tail,
+            last_seq: self.sent,
+        });
     }
 
     pub fn has_output(&self) -> bool {
@@ -115,7 +123,11 @@ impl Session {
             return Err(Malformed("a frame is out of sequence"));
         }
         self.acked = self.acked.max(ack);
-        while self.unacked.pop_front_if(|chunk| chunk.last_seq <= self.acked).is_some() {}
+        while self
+            .unacked
+            .pop_front_if(|chunk| chunk.last_seq <= self.acked)
+            .is_some()
+        {}
         let is_new = seq > self.received;
         self.received = self.received.max(seq);
         Ok(is_new)
@@ -173,7 +185,10 @@ mod tests {
 
     impl World {
         fn new() -> Self {
-            let mut world = Self { ends: Default::default(), connections: Vec::new() };
+            let mut world = Self {
+                ends: Default::default(),
+                connections: Vec::new(),
+            };
             world.step(0, Step::Redial);
             world
         }
@@ -184,7 +199,11 @@ mod tests {
                 Step::Send(size) => {
                     let mut bytes = vec![0; size];
                     fastrand::Rng::with_seed(end.sent.len() as u64).fill(&mut bytes);
-                    let payload = if size > 1000 { Payload::Shared(bytes.into()) } else { bytes[..].into() };
+                    let payload = if size > 1000 {
+                        Payload::Shared(bytes.into())
+                    } else {
+                        bytes[..].into()
+                    };
                     end.sent.push(payload.clone());
                     end.session.send(Frame::Reply(0, payload));
                 }
@@ -199,9 +218,10 @@ mod tests {
                     let (pipe, deframer) = &mut self.connections[end.connection][side];
                     let bytes: Vec<u8> = pipe.drain(..limit.min(pipe.len())).collect();
                     let fed = deframer.feed(&bytes, |numbered| {
-                        if let (true, Frame::Reply(_, payload)) =
-                            (end.session.receive(numbered.seq, numbered.ack)?, numbered.frame)
-                        {
+                        if let (true, Frame::Reply(_, payload)) = (
+                            end.session.receive(numbered.seq, numbered.ack)?,
+                            numbered.frame,
+                        ) {
                             end.got.push(payload);
                         }
                         Ok(())
@@ -210,11 +230,14 @@ mod tests {
                 }
                 Step::Redial => {
                     end.connection = self.connections.len();
-                    self.connections.push([(); 2].map(|()| (VecDeque::new(), Deframer::new())));
+                    self.connections
+                        .push([(); 2].map(|()| (VecDeque::new(), Deframer::new())));
                     end.session.reconnect();
                 }
                 Step::Accept(skip) if end.connection + 1 < self.connections.len() => {
-                    end.connection = (end.connection + 1).saturating_add(skip).min(self.connections.len() - 1);
+                    end.connection = (end.connection + 1)
+                        .saturating_add(skip)
+                        .min(self.connections.len() - 1);
                     end.session.reconnect();
                 }
                 Step::Accept(_) => {}
@@ -224,7 +247,10 @@ mod tests {
         fn arrived_in_order(&self, side: usize) -> bool {
             let (sender, got) = (&self.ends[1 - side], &self.ends[side].got);
             (sender.session.acked..=sender.session.offered()).contains(&(got.len() as u64))
-                && got.iter().zip(&sender.sent).all(|(got, sent)| **got == **sent)
+                && got
+                    .iter()
+                    .zip(&sender.sent)
+                    .all(|(got, sent)| **got == **sent)
         }
     }
 

@@ -70,7 +70,13 @@ pub(crate) trait Router: Send + Sync + 'static {
     type Arrivals: Default;
 
     fn credentials(&self) -> &Credentials;
-    fn deliver(&self, arrivals: &mut Self::Arrivals, link: &Arc<Link>, label: Label<'_>, payload: Payload);
+    fn deliver(
+        &self,
+        arrivals: &mut Self::Arrivals,
+        link: &Arc<Link>,
+        label: Label<'_>,
+        payload: Payload,
+    );
     fn cancel(&self, link: &Arc<Link>, actor: &str, call: u64);
     fn report(&self, error: SendError, count: u64);
     fn condemn(&self, peer: ProcId, cause: Cause) -> impl Future<Output = ()> + Send;
@@ -109,18 +115,42 @@ struct State {
 }
 
 impl State {
-    fn transmit(&mut self, actor: &Arc<str>, ticket: u64, Letter { message, trace, payload, mode }: Letter) {
+    fn transmit(
+        &mut self,
+        actor: &Arc<str>,
+        ticket: u64,
+        Letter {
+            message,
+            trace,
+            payload,
+            mode,
+        }: Letter,
+    ) {
         let call = if mode == Mode::Call { ticket } else { 0 };
-        let seq = self.session.send(Frame::Mail(Label { call, actor, message, trace: &trace }, payload));
+        let seq = self.session.send(Frame::Mail(
+            Label {
+                call,
+                actor,
+                message,
+                trace: &trace,
+            },
+            payload,
+        ));
         if mode == Mode::Call {
-            self.waiters.entry(ticket).and_modify(|waiter| waiter.seq = seq);
+            self.waiters
+                .entry(ticket)
+                .and_modify(|waiter| waiter.seq = seq);
         } else {
             self.one_way.add(actor, message, seq);
         }
     }
 
     fn credit(&mut self, actor: &str, Credit { bytes, one_way }: Credit) {
-        self.control(Control::Credit { actor: actor.to_owned(), bytes: bytes as u64, one_way });
+        self.control(Control::Credit {
+            actor: actor.to_owned(),
+            bytes: bytes as u64,
+            one_way,
+        });
     }
 
     fn note_flush(&mut self) {
@@ -170,7 +200,13 @@ impl Link {
             (Mode::Now, _) | (Mode::Post, Room::Now) => None,
             _ => {
                 let (sender, outcome) = oneshot::channel();
-                state.waiters.insert(ticket, Waiter { outcome: sender, seq: 0 });
+                state.waiters.insert(
+                    ticket,
+                    Waiter {
+                        outcome: sender,
+                        seq: 0,
+                    },
+                );
                 Some(Pending { ticket, outcome })
             }
         };
@@ -187,9 +223,15 @@ impl Link {
     pub fn withdraw(&self, actor: &str, ticket: u64) -> bool {
         let mut state = self.state.lock();
         match state.waiters.remove(&ticket) {
-            Some(Waiter { seq: 0, .. }) => state.lanes.withdraw(actor, |(held, _)| *held == ticket).is_some(),
+            Some(Waiter { seq: 0, .. }) => state
+                .lanes
+                .withdraw(actor, |(held, _)| *held == ticket)
+                .is_some(),
             Some(_) => {
-                state.control(Control::Cancel { actor: actor.to_owned(), call: ticket });
+                state.control(Control::Cancel {
+                    actor: actor.to_owned(),
+                    call: ticket,
+                });
                 self.flush(state);
                 false
             }
@@ -206,7 +248,11 @@ impl Link {
 
     /// Tells the peer that its one-way message failed.
     pub fn bounce(&self, actor: &str, message: &str, failure: Failure) {
-        self.queue(Frame::Control(Control::Bounce { actor: actor.to_owned(), message: message.to_owned(), failure }));
+        self.queue(Frame::Control(Control::Bounce {
+            actor: actor.to_owned(),
+            message: message.to_owned(),
+            failure,
+        }));
     }
 
     fn queue(&self, frame: Frame<'_>) {
@@ -246,7 +292,10 @@ impl Link {
     pub(super) fn settle(&self, heartbeat: bool) {
         let mut state = self.state.lock();
         state.settling = false;
-        for (actor, owed) in std::mem::take(&mut state.owed).into_iter().filter(|(_, owed)| owed.bytes > 0) {
+        for (actor, owed) in std::mem::take(&mut state.owed)
+            .into_iter()
+            .filter(|(_, owed)| owed.bytes > 0)
+        {
             state.credit(&actor, owed);
         }
         if (heartbeat || state.session.owes_ack()) && !state.session.has_output() {
@@ -261,13 +310,22 @@ impl Link {
         if state.writer.is_some() || !state.session.has_output() {
             return;
         }
-        let Some(stream) = state.stream.clone() else { return };
+        let Some(stream) = state.stream.clone() else {
+            return;
+        };
         let in_burst = state.last_write.is_some_and(|at| at.elapsed() < BURST_GAP);
-        state.burst = if in_burst { state.burst.saturating_add(1) } else { 0 };
+        state.burst = if in_burst {
+            state.burst.saturating_add(1)
+        } else {
+            0
+        };
         if state.burst < BURST {
             state.writer = Some(Writer::Sender);
             // An error is left for the I/O thread to meet again.
-            if matches!(Self::write_once(&mut state, &stream, SENDER_WRITE_LIMIT), Ok(true)) {
+            if matches!(
+                Self::write_once(&mut state, &stream, SENDER_WRITE_LIMIT),
+                Ok(true)
+            ) {
                 return;
             }
         }
@@ -279,15 +337,27 @@ impl Link {
     /// One write by the I/O thread, if it is its turn. True if it has no more to do.
     pub(super) fn write(&self, stream: &Arc<Stream>, limit: usize) -> io::Result<bool> {
         let mut state = self.state.lock();
-        if state.writer == Some(Writer::IoThread) { Self::write_once(&mut state, stream, limit) } else { Ok(true) }
+        if state.writer == Some(Writer::IoThread) {
+            Self::write_once(&mut state, stream, limit)
+        } else {
+            Ok(true)
+        }
     }
 
     /// True if the writer's turn is over.
-    fn write_once(state: &mut MutexGuard<'_, State>, stream: &Arc<Stream>, limit: usize) -> io::Result<bool> {
+    fn write_once(
+        state: &mut MutexGuard<'_, State>,
+        stream: &Arc<Stream>,
+        limit: usize,
+    ) -> io::Result<bool> {
         let output = state.session.output(limit);
         let slices: SmallVec<[_; 8]> = output.iter().map(|bytes| IoSlice::new(bytes)).collect();
         let written = MutexGuard::unlocked(state, || stream.try_write(&slices));
-        if !state.stream.as_ref().is_some_and(|current| Arc::ptr_eq(current, stream)) {
+        if !state
+            .stream
+            .as_ref()
+            .is_some_and(|current| Arc::ptr_eq(current, stream))
+        {
             // The link has moved on to another connection, which has its own writer.
             return Ok(true);
         }
@@ -340,20 +410,37 @@ impl Link {
             }
             Frame::Reply(call, payload) => finish(state, call, Ok(Body::Wire(payload))),
             Frame::Control(Control::Failed { call, failure }) => finish(state, call, Err(failure)),
-            Frame::Control(Control::Bounce { actor, message, failure }) => {
+            Frame::Control(Control::Bounce {
+                actor,
+                message,
+                failure,
+            }) => {
                 drop(state);
-                router.report(SendError::new(ActorId::new(self.peer, &actor), message, failure), 1);
+                router.report(
+                    SendError::new(ActorId::new(self.peer, &actor), message, failure),
+                    1,
+                );
             }
             Frame::Control(Control::Cancel { actor, call }) => {
                 drop(state);
                 router.cancel(self, &actor, call);
             }
-            Frame::Control(Control::Credit { actor, bytes, one_way }) => {
+            Frame::Control(Control::Credit {
+                actor,
+                bytes,
+                one_way,
+            }) => {
                 state.one_way.retire(&actor, one_way);
-                let (actor, admitted) = state.lanes.credit(&actor, bytes as usize).unwrap_or_default();
+                let (actor, admitted) = state
+                    .lanes
+                    .credit(&actor, bytes as usize)
+                    .unwrap_or_default();
                 for (ticket, letter) in admitted {
                     if letter.mode == Mode::Post {
-                        state.waiters.remove(&ticket).map(|post| post.outcome.send(Ok(Body::Wire(Payload::default()))));
+                        state
+                            .waiters
+                            .remove(&ticket)
+                            .map(|post| post.outcome.send(Ok(Body::Wire(Payload::default()))));
                     }
                     state.transmit(&actor, ticket, letter);
                 }
@@ -374,7 +461,8 @@ impl Link {
             let progress = self.progress.notified();
             {
                 let state = self.state.lock();
-                if state.ended.is_some() || (state.session.is_settled() && !state.lanes.holds_any()) {
+                if state.ended.is_some() || (state.session.is_settled() && !state.lanes.holds_any())
+                {
                     return;
                 }
             }
@@ -412,12 +500,25 @@ impl Link {
             if state.ended.is_some() {
                 return;
             }
-            std::mem::replace(&mut *state, State { ended: Some(cause.clone()), ..State::default() })
+            std::mem::replace(
+                &mut *state,
+                State {
+                    ended: Some(cause.clone()),
+                    ..State::default()
+                },
+            )
         };
         let (offered, is_settled) = (state.session.offered(), state.was_flushed);
-        let failure = |may_have_run| Failure { fault: Fault::Ended(cause.clone()), may_have_run };
+        let failure = |may_have_run| Failure {
+            fault: Fault::Ended(cause.clone()),
+            may_have_run,
+        };
         let mut lost = state.one_way.tally(offered);
-        for (actor, (_, letter)) in state.lanes.into_held().filter(|(_, (_, letter))| letter.mode == Mode::Now) {
+        for (actor, (_, letter)) in state
+            .lanes
+            .into_held()
+            .filter(|(_, (_, letter))| letter.mode == Mode::Now)
+        {
             *lost.entry((actor, letter.message, false)).or_default() += 1;
         }
         // A proc that leaves has flushed its mail, and simply won't be there to hear of it being handled.
@@ -425,7 +526,14 @@ impl Link {
             *count > 0 && !(*may_have_run && *cause == Cause::LocalStop && is_settled)
         });
         for ((actor, message, may_have_run), count) in lost {
-            router.report(SendError::new(ActorId::new(self.peer, &actor), message, failure(may_have_run)), count);
+            router.report(
+                SendError::new(
+                    ActorId::new(self.peer, &actor),
+                    message,
+                    failure(may_have_run),
+                ),
+                count,
+            );
         }
         for Waiter { outcome, seq } in state.waiters.into_values() {
             let _ = outcome.send(Err(failure((1..=offered).contains(&seq))));

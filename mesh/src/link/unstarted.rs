@@ -21,7 +21,9 @@ impl Unstarted {
     }
 
     pub fn retire(&mut self, actor: &str, mut count: u64) {
-        let Some(runs) = self.0.get_mut(actor) else { return };
+        let Some(runs) = self.0.get_mut(actor) else {
+            return;
+        };
         while let Some((_, seqs)) = runs.front_mut().filter(|_| count > 0) {
             let retired = count.min(seqs.end - seqs.start);
             (seqs.start, count) = (seqs.start + retired, count - retired);
@@ -38,8 +40,10 @@ impl Unstarted {
         for (actor, runs) in self.0 {
             for (message, seqs) in runs {
                 let first_unsent = (offered + 1).clamp(seqs.start, seqs.end);
-                *counts.entry((actor.clone(), message, true)).or_default() += first_unsent - seqs.start;
-                *counts.entry((actor.clone(), message, false)).or_default() += seqs.end - first_unsent;
+                *counts.entry((actor.clone(), message, true)).or_default() +=
+                    first_unsent - seqs.start;
+                *counts.entry((actor.clone(), message, false)).or_default() +=
+                    seqs.end - first_unsent;
             }
         }
         counts

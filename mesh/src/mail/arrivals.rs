@@ -23,7 +23,9 @@ impl Arrivals {
 
     #[inline]
     pub fn are_like(&self, actor: &str, message: &str) -> bool {
-        self.to.as_ref().is_some_and(|(inbox, known)| *known == message && inbox.id.name() == actor)
+        self.to
+            .as_ref()
+            .is_some_and(|(inbox, known)| *known == message && inbox.id.name() == actor)
     }
 
     /// For a message that is like the others.

@@ -80,11 +80,26 @@ fn wake(mut state: MutexGuard<'_, State>) {
 }
 
 impl Inbox {
-    pub(super) fn new(id: ActorId, messages: Vec<&'static str>, reports: Arc<Reports>, on_end: OnEnd) -> Self {
+    pub(super) fn new(
+        id: ActorId,
+        messages: Vec<&'static str>,
+        reports: Arc<Reports>,
+        on_end: OnEnd,
+    ) -> Self {
         // A request that outlives its actor must not match a ticket of the next one with that name.
         static INBOXES: AtomicU64 = AtomicU64::new(0);
-        let state = State { last_ticket: INBOXES.fetch_add(1, Relaxed) << 40, ..State::default() };
-        Self { id, messages, reports, on_end, state: Mutex::new(state), closed: CancellationToken::new() }
+        let state = State {
+            last_ticket: INBOXES.fetch_add(1, Relaxed) << 40,
+            ..State::default()
+        };
+        Self {
+            id,
+            messages,
+            reports,
+            on_end,
+            state: Mutex::new(state),
+            closed: CancellationToken::new(),
+        }
     }
 
     fn route(&self, message: &str) -> Option<usize> {
@@ -104,26 +119,43 @@ impl Inbox {
     pub(super) fn push(&self, message: &str, all: impl IntoIterator<Item = Mail>) {
         let mut state = self.state.lock();
         if let (None, Some(route)) = (&state.ended, self.route(message)) {
-            state.queue.extend(all.into_iter().map(|mail| Mail { route, ..mail }));
+            state
+                .queue
+                .extend(all.into_iter().map(|mail| Mail { route, ..mail }));
             return wake(state);
         }
         drop(state);
-        all.into_iter().for_each(|mail| self.enqueue(self.state.lock(), message, mail));
+        all.into_iter()
+            .for_each(|mail| self.enqueue(self.state.lock(), message, mail));
     }
 
     /// Takes a message from this proc. `None` means that the send has ended well.
-    pub fn push_local(&self, message: &str, body: Body, mode: Mode) -> Result<Option<Pending>, Failure> {
-        let span = Some(Span::current()).filter(|span| !span.is_none()).map(Box::new);
+    pub fn push_local(
+        &self,
+        message: &str,
+        body: Body,
+        mode: Mode,
+    ) -> Result<Option<Pending>, Failure> {
+        let span = Some(Span::current())
+            .filter(|span| !span.is_none())
+            .map(Box::new);
         let mut state = self.state.lock();
         if let Some(cause) = &state.ended {
             return Err(Failure::undelivered(Fault::Ended(cause.clone())));
         }
         state.last_ticket += 1;
         // Only a serialized message has a known size. Those before it are taken to be like it.
-        let cost = if let Body::Wire(payload) = &body { payload.len() } else { 0 };
-        let is_beyond = |count, bytes| state.queue.len() >= count || state.queue.len() * cost >= bytes;
+        let cost = if let Body::Wire(payload) = &body {
+            payload.len()
+        } else {
+            0
+        };
+        let is_beyond =
+            |count, bytes| state.queue.len() >= count || state.queue.len() * cost >= bytes;
         let (origin, pending) = match mode {
-            Mode::Now if is_beyond(LOCAL_BACKLOG, BACKLOG) => return Err(Failure::undelivered(Fault::Full)),
+            Mode::Now if is_beyond(LOCAL_BACKLOG, BACKLOG) => {
+                return Err(Failure::undelivered(Fault::Full));
+            }
             Mode::Now => (Origin::LocalOneWay, None),
             Mode::Post if !is_beyond(LOCAL_WINDOW, WINDOW) => (Origin::LocalOneWay, None),
             _ => {
@@ -132,10 +164,26 @@ impl Inbox {
                     Mode::Call => Origin::LocalCall { ticket, outcome },
                     _ => Origin::LocalPost { ticket, outcome },
                 };
-                (origin, Some(Pending { ticket, outcome: receiver }))
+                (
+                    origin,
+                    Some(Pending {
+                        ticket,
+                        outcome: receiver,
+                    }),
+                )
             }
         };
-        self.enqueue(state, message, Mail { route: 0, body, origin, cost, span });
+        self.enqueue(
+            state,
+            message,
+            Mail {
+                route: 0,
+                body,
+                origin,
+                cost,
+                span,
+            },
+        );
         Ok(pending)
     }
 
@@ -147,7 +195,9 @@ impl Inbox {
             }
             (None, None) if message == WATCH => {
                 mail.origin.repay(self.id.name(), mail.cost);
-                state.watchers.retain(|watcher| !matches!(watcher, Origin::Remote { link, .. } if link.has_ended()));
+                state.watchers.retain(
+                    |watcher| !matches!(watcher, Origin::Remote { link, .. } if link.has_ended()),
+                );
                 return state.watchers.push(mail.origin);
             }
             (None, None) => Fault::NoHandler,
@@ -156,8 +206,15 @@ impl Inbox {
         drop(state);
         mail.origin.repay(self.id.name(), mail.cost);
         match fault {
-            Fault::NoHandler if message == EXISTS => mail.origin.succeed(Body::Wire(Payload::default())),
-            fault => mail.origin.fail(&self.id, message, Failure::undelivered(fault), &self.reports),
+            Fault::NoHandler if message == EXISTS => {
+                mail.origin.succeed(Body::Wire(Payload::default()))
+            }
+            fault => mail.origin.fail(
+                &self.id,
+                message,
+                Failure::undelivered(fault),
+                &self.reports,
+            ),
         }
     }
 
@@ -168,7 +225,8 @@ impl Inbox {
         let position = state.queue.iter().position(|mail| mail.origin.is(from, id));
         let mail = position.and_then(|position| state.queue.remove(position));
         drop(state);
-        mail.map(|mail| mail.origin.repay(self.id.name(), mail.cost)).is_some()
+        mail.map(|mail| mail.origin.repay(self.id.name(), mail.cost))
+            .is_some()
     }
 
     /// The taker must repay the mail's cost.
@@ -176,7 +234,12 @@ impl Inbox {
         let mut state = self.state.lock();
         let has_room = state.running < MAX_RUNNING && state.running_bytes < MAX_RUNNING_BYTES;
         match state.queue.pop_front_if(|_| has_room) {
-            Some(Mail { route: STOP_ROUTE, origin, cost, .. }) => {
+            Some(Mail {
+                route: STOP_ROUTE,
+                origin,
+                cost,
+                ..
+            }) => {
                 origin.repay(self.id.name(), cost);
                 state.watchers.push(origin);
                 Poll::Ready(Next::Stop)
@@ -186,7 +249,9 @@ impl Inbox {
                 mail.origin.release();
                 Poll::Ready(Next::Mail(mail))
             }
-            None if state.ended.is_some() || (state.draining && state.running == 0) => Poll::Ready(Next::Done),
+            None if state.ended.is_some() || (state.draining && state.running == 0) => {
+                Poll::Ready(Next::Done)
+            }
             None => {
                 state.taker = Some(cx.waker().clone());
                 Poll::Pending
@@ -198,7 +263,11 @@ impl Inbox {
     pub fn poll_idle(&self, cx: &Context<'_>) -> Poll<()> {
         let mut state = self.state.lock();
         state.taker = Some(cx.waker().clone());
-        if state.running == 0 { Poll::Ready(()) } else { Poll::Pending }
+        if state.running == 0 {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        }
     }
 
     pub fn handler_began(&self, cost: usize) {
@@ -217,7 +286,12 @@ impl Inbox {
     }
 
     pub fn fail(&self, origin: Origin, route: usize, failure: Failure) {
-        origin.fail(&self.id, self.messages.get(route).unwrap_or(&STOP), failure, &self.reports);
+        origin.fail(
+            &self.id,
+            self.messages.get(route).unwrap_or(&STOP),
+            failure,
+            &self.reports,
+        );
     }
 
     /// Asks the taker to finish what is queued and running, and then to end the mailbox.
@@ -238,7 +312,10 @@ impl Inbox {
             return;
         }
         state.ended = Some(cause.clone());
-        let (queue, watchers) = (std::mem::take(&mut state.queue), std::mem::take(&mut state.watchers));
+        let (queue, watchers) = (
+            std::mem::take(&mut state.queue),
+            std::mem::take(&mut state.watchers),
+        );
         // The name is free before anyone can hear of the end.
         (self.on_end)(&cause);
         wake(state);
@@ -247,7 +324,9 @@ impl Inbox {
             mail.origin.repay(self.id.name(), mail.cost);
             self.fail(mail.origin, mail.route, failure.clone());
         }
-        watchers.into_iter().for_each(|watcher| watcher.fail(&self.id, WATCH, failure.clone(), &self.reports));
+        watchers
+            .into_iter()
+            .for_each(|watcher| watcher.fail(&self.id, WATCH, failure.clone(), &self.reports));
         self.closed.cancel();
     }
 }

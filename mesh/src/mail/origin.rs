@@ -22,7 +22,10 @@ pub(crate) struct Reports {
 
 impl Reports {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self { listeners: broadcast::Sender::new(256), total: AtomicU64::new(0) })
+        Arc::new(Self {
+            listeners: broadcast::Sender::new(256),
+            total: AtomicU64::new(0),
+        })
     }
 
     pub fn report(&self, error: SendError, count: u64) {
@@ -55,7 +58,10 @@ pub(crate) enum Origin {
 
 impl Origin {
     pub fn wants_reply(&self) -> bool {
-        matches!(self, Self::LocalCall { .. } | Self::Remote { call: 1.., .. })
+        matches!(
+            self,
+            Self::LocalCall { .. } | Self::Remote { call: 1.., .. }
+        )
     }
 
     pub fn is_remote(&self) -> bool {
@@ -66,21 +72,37 @@ impl Origin {
     pub fn is(&self, from: Option<&Arc<Link>>, id: u64) -> bool {
         match (self, from) {
             (Self::Remote { link, call }, Some(from)) => *call == id && Arc::ptr_eq(link, from),
-            (Self::LocalCall { ticket, .. } | Self::LocalPost { ticket, .. }, None) => *ticket == id,
+            (Self::LocalCall { ticket, .. } | Self::LocalPost { ticket, .. }, None) => {
+                *ticket == id
+            }
             _ => false,
         }
     }
 
     pub fn repay(&self, actor: &str, cost: usize) {
         if let Self::Remote { link, call } = self {
-            link.repay(actor, Credit { bytes: cost, one_way: u64::from(*call == 0) });
+            link.repay(
+                actor,
+                Credit {
+                    bytes: cost,
+                    one_way: u64::from(*call == 0),
+                },
+            );
         }
     }
 
     pub fn succeed(self, body: Body) {
         match (self, body) {
-            (Self::Remote { link, call: call @ 1.. }, Body::Wire(payload)) => link.reply(call, Ok(payload)),
-            (Self::LocalCall { outcome, .. } | Self::LocalPost { outcome, .. }, body) => drop(outcome.send(Ok(body))),
+            (
+                Self::Remote {
+                    link,
+                    call: call @ 1..,
+                },
+                Body::Wire(payload),
+            ) => link.reply(call, Ok(payload)),
+            (Self::LocalCall { outcome, .. } | Self::LocalPost { outcome, .. }, body) => {
+                drop(outcome.send(Ok(body)))
+            }
             _ => {}
         }
     }
@@ -96,8 +118,13 @@ impl Origin {
         match self {
             Self::Remote { link, call: 0 } => link.bounce(actor.name(), message, failure),
             Self::Remote { link, call } => link.reply(call, Err(failure)),
-            Self::LocalCall { outcome, .. } | Self::LocalPost { outcome, .. } => drop(outcome.send(Err(failure))),
-            Self::LocalOneWay => reports.report(SendError::new(actor.clone(), message.to_owned(), failure), 1),
+            Self::LocalCall { outcome, .. } | Self::LocalPost { outcome, .. } => {
+                drop(outcome.send(Err(failure)))
+            }
+            Self::LocalOneWay => reports.report(
+                SendError::new(actor.clone(), message.to_owned(), failure),
+                1,
+            ),
         }
     }
 }

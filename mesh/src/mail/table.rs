@@ -24,14 +24,20 @@ pub(crate) struct Mailboxes {
 
 impl Mailboxes {
     pub fn new(proc: ProcId) -> Self {
-        Self { proc, table: Arc::default(), reports: Reports::new() }
+        Self {
+            proc,
+            table: Arc::default(),
+            reports: Reports::new(),
+        }
     }
 
     pub fn open(&self, name: &str, messages: Vec<&'static str>) -> Result<Arc<Inbox>, Error> {
         let mut table = self.table.write();
         let reason = match name.len() {
             _ if table.closed => "the proc has stopped",
-            _ if table.open.contains_key(name) => "a running actor has that name; stop it, or pick another",
+            _ if table.open.contains_key(name) => {
+                "a running actor has that name; stop it, or pick another"
+            }
             1..=MAX_NAME => {
                 let id = ActorId::new(self.proc, name);
                 let (key, all) = (id.name.clone(), Arc::downgrade(&self.table));
@@ -42,13 +48,21 @@ impl Mailboxes {
                         all.ended.insert(key.clone(), cause.clone());
                     }
                 };
-                let inbox = Arc::new(Inbox::new(id, messages, self.reports.clone(), Box::new(on_end)));
+                let inbox = Arc::new(Inbox::new(
+                    id,
+                    messages,
+                    self.reports.clone(),
+                    Box::new(on_end),
+                ));
                 table.open.insert(inbox.id.name.clone(), inbox.clone());
                 return Ok(inbox);
             }
             _ => "a name takes 1 to 1024 bytes",
         };
-        Err(Error::Name { name: name.to_owned(), reason: reason.to_owned() })
+        Err(Error::Name {
+            name: name.to_owned(),
+            reason: reason.to_owned(),
+        })
     }
 
     /// A number for a name that has never been used here.
@@ -60,11 +74,15 @@ impl Mailboxes {
 
     pub fn find(&self, name: &str) -> Result<Arc<Inbox>, Fault> {
         let table = self.table.read();
-        table.open.get(name).cloned().ok_or_else(|| match table.ended.get(name) {
-            Some(cause) => Fault::Ended(cause.clone()),
-            None if table.closed => Fault::Ended(Cause::ShutDown),
-            None => Fault::NoSuchActor,
-        })
+        table
+            .open
+            .get(name)
+            .cloned()
+            .ok_or_else(|| match table.ended.get(name) {
+                Some(cause) => Fault::Ended(cause.clone()),
+                None if table.closed => Fault::Ended(Cause::ShutDown),
+                None => Fault::NoSuchActor,
+            })
     }
 
     pub fn all(&self) -> Vec<Arc<Inbox>> {
@@ -74,6 +92,8 @@ impl Mailboxes {
     /// Ends every mailbox, and opens no more.
     pub fn close(&self) {
         self.table.write().closed = true;
-        self.all().iter().for_each(|inbox| inbox.end(Cause::ShutDown));
+        self.all()
+            .iter()
+            .for_each(|inbox| inbox.end(Cause::ShutDown));
     }
 }

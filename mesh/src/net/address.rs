@@ -22,24 +22,37 @@ impl Endpoint {
 
     fn split(text: &str) -> Option<Self> {
         let text = text.trim().to_lowercase();
-        let text = text.strip_prefix("tcp://").unwrap_or(&text).trim_end_matches('/');
+        let text = text
+            .strip_prefix("tcp://")
+            .unwrap_or(&text)
+            .trim_end_matches('/');
         let (host, port) = match text.rsplit_once(':') {
             Some((host, port)) if !text.ends_with(']') && text.parse::<Ipv6Addr>().is_err() => {
                 (host.trim(), Some(port.trim().parse().ok()?))
             }
             _ => (text, None),
         };
-        let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+        let host = host
+            .strip_prefix('[')
+            .and_then(|host| host.strip_suffix(']'))
+            .unwrap_or(host);
         let is_name = !host.is_empty()
-            && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+            && host
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
             && host.chars().any(|c| c.is_ascii_alphabetic());
-        (is_name || host.parse::<IpAddr>().is_ok()).then(|| Self { host: host.to_owned(), port })
+        (is_name || host.parse::<IpAddr>().is_ok()).then(|| Self {
+            host: host.to_owned(),
+            port,
+        })
     }
 
     /// Asks the resolver, which may block. IPv4 comes first, so that all procs pick alike where a name has both kinds.
     pub fn resolve(&self) -> io::Result<SocketAddr> {
         let found = (self.host.as_str(), self.port.unwrap_or(0)).to_socket_addrs()?;
-        found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| io::Error::other("the name has no address"))
+        found
+            .min_by_key(SocketAddr::is_ipv6)
+            .ok_or_else(|| io::Error::other("the name has no address"))
     }
 }
 
@@ -55,7 +68,11 @@ impl fmt::Display for Endpoint {
 
 /// This host's address on the way to `target`. Connecting a datagram socket asks the routing table and sends nothing.
 fn route_to(target: IpAddr) -> io::Result<IpAddr> {
-    let any: IpAddr = if target.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let any: IpAddr = if target.is_ipv4() {
+        Ipv4Addr::UNSPECIFIED.into()
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    };
     let socket = UdpSocket::bind((any, 0))?;
     socket.connect((target, 9))?;
     Ok(socket.local_addr()?.ip())
@@ -74,10 +91,19 @@ pub(crate) fn announced(bound: SocketAddr, towards: Option<IpAddr>) -> SocketAdd
     }
     // Addresses set aside for documentation match no route but the default.
     let (elsewhere, loopback): (IpAddr, IpAddr) = match bound {
-        SocketAddr::V4(_) => (Ipv4Addr::new(203, 0, 113, 1).into(), Ipv4Addr::LOCALHOST.into()),
-        SocketAddr::V6(_) => (Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1).into(), Ipv6Addr::LOCALHOST.into()),
+        SocketAddr::V4(_) => (
+            Ipv4Addr::new(203, 0, 113, 1).into(),
+            Ipv4Addr::LOCALHOST.into(),
+        ),
+        SocketAddr::V6(_) => (
+            Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1).into(),
+            Ipv6Addr::LOCALHOST.into(),
+        ),
     };
-    SocketAddr::new(route_to(towards.unwrap_or(elsewhere)).unwrap_or(loopback), bound.port())
+    SocketAddr::new(
+        route_to(towards.unwrap_or(elsewhere)).unwrap_or(loopback),
+        bound.port(),
+    )
 }
 
 #[cfg(test)]
@@ -92,7 +118,10 @@ mod tests {
             ("[::]:4000", "127.0.0.1", "127.0.0.1:4000"),
             ("127.0.0.2:4000", "127.0.0.1", "127.0.0.2:4000"),
         ] {
-            assert_eq!(announced(bound.parse().unwrap(), towards.parse().ok()).to_string(), expected);
+            assert_eq!(
+                announced(bound.parse().unwrap(), towards.parse().ok()).to_string(),
+                expected
+            );
         }
     }
 
@@ -108,7 +137,14 @@ mod tests {
         ] {
             assert_eq!(Endpoint::split(text).unwrap().to_string(), shown);
         }
-        for bad in ["", "4000", "node:port", "node:70000", "two words", "10.0.0.256"] {
+        for bad in [
+            "",
+            "4000",
+            "node:port",
+            "node:70000",
+            "two words",
+            "10.0.0.256",
+        ] {
             assert_eq!(Endpoint::split(bad), None, "{bad}");
         }
     }

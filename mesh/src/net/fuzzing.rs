@@ -13,7 +13,12 @@ use crate::{Rejection, codec};
 
 fn credentials(secret: &str) -> Credentials {
     let id = "127.0.0.1:258#7".parse().unwrap();
-    Credentials { id, secret: Secret::new(secret), liveness: Duration::from_secs(30), tls: false }
+    Credentials {
+        id,
+        secret: Secret::new(secret),
+        liveness: Duration::from_secs(30),
+        tls: false,
+    }
 }
 
 fn pair() -> (Stream, Stream) {
@@ -27,9 +32,17 @@ async fn from_a_stranger(bytes: &[u8], side: Side) {
     theirs.write_all(bytes).await.unwrap();
     theirs.socket().shutdown(Shutdown::Write).unwrap();
     if side == Side::Accepting {
-        assert!(us.accept(ours, |_, _| panic!("a stranger got to the door")).await.is_err());
+        assert!(
+            us.accept(ours, |_, _| panic!("a stranger got to the door"))
+                .await
+                .is_err()
+        );
     } else if let Ok((mut ours, transcript)) = us.open(ours, side).await {
-        assert!(us.receive::<Answer>(&mut ours, Side::Accepting, &transcript).await.is_err());
+        assert!(
+            us.receive::<Answer>(&mut ours, Side::Accepting, &transcript)
+                .await
+                .is_err()
+        );
     }
     let mut heard = Vec::new();
     // Closing with bytes unread makes this end in a reset.
@@ -38,9 +51,18 @@ async fn from_a_stranger(bytes: &[u8], side: Side) {
 }
 
 /// Sends any body with a proof, as only a holder of `secret` could.
-async fn send_signed(secret: &Secret, stream: &mut Stream, side: Side, transcript: &[u8], body: &[u8]) {
+async fn send_signed(
+    secret: &Secret,
+    stream: &mut Stream,
+    side: Side,
+    transcript: &[u8],
+    body: &[u8],
+) {
     let signed = [&secret.sign(&[side.label(), transcript, body]), body].concat();
-    stream.write_all(&[&(signed.len() as u16).to_le_bytes()[..], &signed].concat()).await.unwrap();
+    stream
+        .write_all(&[&(signed.len() as u16).to_le_bytes()[..], &signed].concat())
+        .await
+        .unwrap();
 }
 
 /// A signed hello gets in exactly if the secret is right, it can be read, and it is for this run.
@@ -49,14 +71,26 @@ async fn signed_hello(body: &[u8], secret: &str) {
     let dial = async {
         let (mut stream, transcript) = them.open(theirs, Side::Dialling).await.unwrap();
         send_signed(&them.secret, &mut stream, Side::Dialling, &transcript, body).await;
-        them.receive::<Answer>(&mut stream, Side::Accepting, &transcript).await.ok()
+        them.receive::<Answer>(&mut stream, Side::Accepting, &transcript)
+            .await
+            .ok()
     };
     let (accepted, answer) = tokio::join!(us.accept(ours, |_, _| Ok(())), dial);
-    let accepted = accepted.ok().map(|(caller, purpose)| (caller.id, caller.liveness, purpose));
-    let expected = match codec::decode::<Hello>(body).ok().filter(|_| secret == "ours") {
+    let accepted = accepted
+        .ok()
+        .map(|(caller, purpose)| (caller.id, caller.liveness, purpose));
+    let expected = match codec::decode::<Hello>(body)
+        .ok()
+        .filter(|_| secret == "ours")
+    {
         None => (None, None),
-        Some(Hello { to: Some(run), .. }) if run != us.id.incarnation() => (None, Some(Err(Rejection::Replaced))),
-        Some(hello) => (Some((hello.from, hello.liveness, hello.purpose)), Some(Ok((us.id, us.liveness)))),
+        Some(Hello { to: Some(run), .. }) if run != us.id.incarnation() => {
+            (None, Some(Err(Rejection::Replaced)))
+        }
+        Some(hello) => (
+            Some((hello.from, hello.liveness, hello.purpose)),
+            Some(Ok((us.id, us.liveness))),
+        ),
     };
     assert_eq!((accepted, answer), expected);
 }
@@ -64,11 +98,22 @@ async fn signed_hello(body: &[u8], secret: &str) {
 /// An answer is believed only as the accepting side signed it, and it survives being sent again.
 async fn signed_answer(body: &[u8], signer: Side) {
     let (both, (ours, theirs)) = (credentials("ours"), pair());
-    let (ours, theirs) = tokio::join!(both.open(ours, Side::Dialling), both.open(theirs, Side::Accepting));
+    let (ours, theirs) = tokio::join!(
+        both.open(ours, Side::Dialling),
+        both.open(theirs, Side::Accepting)
+    );
     let ((mut ours, transcript), (mut theirs, their_transcript)) = (ours.unwrap(), theirs.unwrap());
     send_signed(&both.secret, &mut theirs, signer, &their_transcript, body).await;
-    let answer = both.receive::<Answer>(&mut ours, Side::Accepting, &transcript).await.ok();
-    assert_eq!(answer, codec::decode(body).ok().filter(|_| signer == Side::Accepting));
+    let answer = both
+        .receive::<Answer>(&mut ours, Side::Accepting, &transcript)
+        .await
+        .ok();
+    assert_eq!(
+        answer,
+        codec::decode(body)
+            .ok()
+            .filter(|_| signer == Side::Accepting)
+    );
     if let Some(answer) = answer {
         assert_eq!(codec::decode(&codec::encode(&answer).unwrap()), Ok(answer));
     }
@@ -76,30 +121,46 @@ async fn signed_answer(body: &[u8], signer: Side) {
 
 /// Panics if the handshake breaks a promise. The first byte picks who sends the rest, and how.
 pub fn handshake(input: &[u8]) {
-    let Some((part, bytes)) = input[..input.len().min(1024)].split_first() else { return };
+    let Some((part, bytes)) = input[..input.len().min(1024)].split_first() else {
+        return;
+    };
     let well_begun = [&MAGIC[..], &VERSION.to_le_bytes(), &[0], bytes].concat();
-    tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap().block_on(async {
-        match part % 8 {
-            0 => from_a_stranger(bytes, Side::Accepting).await,
-            1 => from_a_stranger(&well_begun, Side::Accepting).await,
-            2 => from_a_stranger(bytes, Side::Dialling).await,
-            3 => from_a_stranger(&well_begun, Side::Dialling).await,
-            4 => signed_hello(bytes, "ours").await,
-            5 => signed_hello(bytes, "theirs").await,
-            6 => signed_answer(bytes, Side::Accepting).await,
-            _ => signed_answer(bytes, Side::Dialling).await,
-        }
-    });
+    tokio::runtime::Builder::new_current_thread()
+        .enable_io()
+        .build()
+        .unwrap()
+        .block_on(async {
+            match part % 8 {
+                0 => from_a_stranger(bytes, Side::Accepting).await,
+                1 => from_a_stranger(&well_begun, Side::Accepting).await,
+                2 => from_a_stranger(bytes, Side::Dialling).await,
+                3 => from_a_stranger(&well_begun, Side::Dialling).await,
+                4 => signed_hello(bytes, "ours").await,
+                5 => signed_hello(bytes, "theirs").await,
+                6 => signed_answer(bytes, Side::Accepting).await,
+                _ => signed_answer(bytes, Side::Dialling).await,
+            }
+        });
 }
 
 #[test]
 fn damaged_handshakes_break_no_promise() {
     let Credentials { id, liveness, .. } = credentials("");
-    let hello = codec::encode(&Hello { from: id, to: Some(7), purpose: super::Purpose::Link, liveness }).unwrap();
+    let hello = codec::encode(&Hello {
+        from: id,
+        to: Some(7),
+        purpose: super::Purpose::Link,
+        liveness,
+    })
+    .unwrap();
     let answer = codec::encode(&Answer::Ok((id, liveness))).unwrap();
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..1000 {
-        let mut input = [&[random.u8(..)], &**random.choice([&hello, &answer]).unwrap()].concat();
+        let mut input = [
+            &[random.u8(..)],
+            &**random.choice([&hello, &answer]).unwrap(),
+        ]
+        .concat();
         for _ in 0..random.usize(..3) {
             let at = random.usize(..input.len());
             input[at] = random.u8(..);

@@ -69,18 +69,41 @@ pub(super) enum Side {
 
 impl Side {
     pub(super) fn label(self) -> &'static [u8] {
-        if self == Self::Dialling { b"dial" } else { b"accept" }
+        if self == Self::Dialling {
+            b"dial"
+        } else {
+            b"accept"
+        }
     }
 }
 
 impl Credentials {
     /// Connects to the run `to` of a proc, or to whichever listens at `address`.
-    pub async fn dial(&self, address: &SockAddr, to: Option<u64>, purpose: Purpose) -> Result<Caller, DialError> {
-        let (mut stream, transcript) = self.open(Stream::connect(address).await?, Side::Dialling).await?;
-        let hello = Hello { from: self.id, to, purpose, liveness: self.liveness };
-        self.send(&mut stream, Side::Dialling, &transcript, &hello).await?;
-        let (id, liveness) = self.receive::<Answer>(&mut stream, Side::Accepting, &transcript).await??;
-        Ok(Caller { id, liveness, stream })
+    pub async fn dial(
+        &self,
+        address: &SockAddr,
+        to: Option<u64>,
+        purpose: Purpose,
+    ) -> Result<Caller, DialError> {
+        let (mut stream, transcript) = self
+            .open(Stream::connect(address).await?, Side::Dialling)
+            .await?;
+        let hello = Hello {
+            from: self.id,
+            to,
+            purpose,
+            liveness: self.liveness,
+        };
+        self.send(&mut stream, Side::Dialling, &transcript, &hello)
+            .await?;
+        let (id, liveness) = self
+            .receive::<Answer>(&mut stream, Side::Accepting, &transcript)
+            .await??;
+        Ok(Caller {
+            id,
+            liveness,
+            stream,
+        })
     }
 
     /// Lets a holder of the secret in, if `admit` agrees.
@@ -90,7 +113,10 @@ impl Credentials {
         admit: impl FnOnce(ProcId, &Purpose) -> Result<(), Rejection>,
     ) -> Result<(Caller, Purpose), DialError> {
         let (mut stream, transcript) = self.open(stream, Side::Accepting).await?;
-        let hello = match self.receive::<Hello>(&mut stream, Side::Dialling, &transcript).await {
+        let hello = match self
+            .receive::<Hello>(&mut stream, Side::Dialling, &transcript)
+            .await
+        {
             Ok(hello) => hello,
             Err(error) => {
                 // Nothing signed goes to a stranger, who could guess at the secret with it.
@@ -103,15 +129,33 @@ impl Credentials {
             _ => admit(hello.from, &hello.purpose),
         };
         let answer: Answer = verdict.clone().map(|()| (self.id, self.liveness));
-        self.send(&mut stream, Side::Accepting, &transcript, &answer).await?;
+        self.send(&mut stream, Side::Accepting, &transcript, &answer)
+            .await?;
         verdict?;
-        Ok((Caller { id: hello.from, liveness: hello.liveness, stream }, hello.purpose))
+        Ok((
+            Caller {
+                id: hello.from,
+                liveness: hello.liveness,
+                stream,
+            },
+            hello.purpose,
+        ))
     }
 
     /// Swaps preambles and starts TLS. Returns what the signatures must cover.
-    pub(super) async fn open(&self, mut stream: Stream, side: Side) -> Result<(Stream, Vec<u8>), DialError> {
+    pub(super) async fn open(
+        &self,
+        mut stream: Stream,
+        side: Side,
+    ) -> Result<(Stream, Vec<u8>), DialError> {
         let tls = self.tls && !stream.socket().local_addr()?.is_unix();
-        let ours = [&MAGIC[..], &VERSION.to_le_bytes(), &[tls.into()], &random::<32>()?].concat();
+        let ours = [
+            &MAGIC[..],
+            &VERSION.to_le_bytes(),
+            &[tls.into()],
+            &random::<32>()?,
+        ]
+        .concat();
         stream.write_all(&ours).await?;
         let mut theirs = [0; PREAMBLE];
         stream.read_exact(&mut theirs[..MAGIC.len()]).await?;
@@ -122,9 +166,20 @@ impl Credentials {
         match u16::from_le_bytes([theirs[8], theirs[9]]) {
             VERSION if theirs[10] == u8::from(tls) => {}
             VERSION => return Err(Rejection::Tls.into()),
-            theirs => return Err(Rejection::Version { ours: VERSION, theirs }.into()),
+            theirs => {
+                return Err(Rejection::Version {
+                    ours: VERSION,
+                    theirs,
+                }
+                .into());
+            }
         }
-        let transcript = if side == Side::Dialling { [&ours[..], &theirs] } else { [&theirs, &ours[..]] }.concat();
+        let transcript = if side == Side::Dialling {
+            [&ours[..], &theirs]
+        } else {
+            [&theirs, &ours[..]]
+        }
+        .concat();
         #[cfg(feature = "tls")]
         if tls {
             let (stream, session_key) = super::tls::start(stream, side).await?;
@@ -133,10 +188,25 @@ impl Credentials {
         Ok((stream, transcript))
     }
 
-    async fn send(&self, stream: &mut Stream, side: Side, transcript: &[u8], value: &impl Serialize) -> io::Result<()> {
+    async fn send(
+        &self,
+        stream: &mut Stream,
+        side: Side,
+        transcript: &[u8],
+        value: &impl Serialize,
+    ) -> io::Result<()> {
         let body = codec::encode(value).map_err(io::Error::other)?;
         let proof = self.secret.sign(&[side.label(), transcript, &body]);
-        stream.write_all(&[&((PROOF + body.len()) as u16).to_le_bytes()[..], &proof, &body].concat()).await
+        stream
+            .write_all(
+                &[
+                    &((PROOF + body.len()) as u16).to_le_bytes()[..],
+                    &proof,
+                    &body,
+                ]
+                .concat(),
+            )
+            .await
     }
 
     pub(super) async fn receive<T: DeserializeOwned>(
@@ -164,13 +234,24 @@ mod tests {
 
     fn credentials() -> Credentials {
         let id = "127.0.0.1:258#0000000000000007".parse().unwrap();
-        Credentials { id, secret: Secret::new("open sesame"), liveness: Duration::from_secs(30), tls: false }
+        Credentials {
+            id,
+            secret: Secret::new("open sesame"),
+            liveness: Duration::from_secs(30),
+            tls: false,
+        }
     }
 
     #[test]
     fn the_hello_is_pinned() {
         let Credentials { id, liveness, .. } = credentials();
-        let hello = codec::encode(&Hello { from: id, to: Some(9), purpose: Purpose::Link, liveness }).unwrap();
+        let hello = codec::encode(&Hello {
+            from: id,
+            to: Some(9),
+            purpose: Purpose::Link,
+            liveness,
+        })
+        .unwrap();
         let golden =
             b"\0\0\0\0\x7f\0\0\x01\x02\x01\x07\0\0\0\0\0\0\0\x01\x09\0\0\0\0\0\0\0\x01\0\0\0\x1e\0\0\0\0\0\0\0\0\0\0\0";
         assert_eq!((VERSION, &*hello), (1, &golden[..]));

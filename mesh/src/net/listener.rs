@@ -27,7 +27,11 @@ pub(crate) struct Listener(AsyncFd<Socket>);
 
 impl Listener {
     pub fn bind(address: &SockAddr) -> io::Result<Self> {
-        let socket = CloseOnFork::new(socket2::Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?);
+        let socket = CloseOnFork::new(socket2::Socket::new(
+            address.domain(),
+            Type::STREAM.nonblocking(),
+            None,
+        )?);
         if !address.is_unix() {
             socket.set_reuse_address(true)?;
         }
@@ -37,7 +41,11 @@ impl Listener {
     }
 
     pub fn address(&self) -> io::Result<SocketAddr> {
-        self.0.get_ref().local_addr()?.as_socket().ok_or_else(|| io::Error::other("not an IP socket"))
+        self.0
+            .get_ref()
+            .local_addr()?
+            .as_socket()
+            .ok_or_else(|| io::Error::other("not an IP socket"))
     }
 
     /// Serves until it is dropped.
@@ -66,20 +74,31 @@ impl Listener {
 }
 
 fn accept(listener: &Socket) -> io::Result<(Stream, SockAddr)> {
-    let is_idle = || poll(&mut [PollFd::new(listener, PollFlags::IN)], Some(&Timespec::default())) == Ok(0);
+    let is_idle = || {
+        poll(
+            &mut [PollFd::new(listener, PollFlags::IN)],
+            Some(&Timespec::default()),
+        ) == Ok(0)
+    };
     match listener.accept() {
         Ok((socket, from)) => Ok((Stream::new(socket)?, from)),
         // With no descriptor to spare, it fails even when nobody is waiting for one.
-        Err(error) if error.kind() != io::ErrorKind::WouldBlock && is_idle() => Err(io::ErrorKind::WouldBlock.into()),
+        Err(error) if error.kind() != io::ErrorKind::WouldBlock && is_idle() => {
+            Err(io::ErrorKind::WouldBlock.into())
+        }
         Err(error) => Err(error),
     }
 }
 
 async fn greet(door: Arc<impl Door>, stream: Stream, from: SockAddr) {
-    let handshake = door.credentials().accept(stream, |caller, purpose| door.admit(caller, purpose));
+    let handshake = door
+        .credentials()
+        .accept(stream, |caller, purpose| door.admit(caller, purpose));
     match tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await {
         Ok(Ok((caller, purpose))) => door.enter(caller, purpose),
-        Ok(Err(error)) => tracing::debug!(from = ?from.as_socket(), %error, "turned a connection away"),
+        Ok(Err(error)) => {
+            tracing::debug!(from = ?from.as_socket(), %error, "turned a connection away")
+        }
         Err(_) => tracing::debug!(from = ?from.as_socket(), "closed a silent connection"),
     }
 }

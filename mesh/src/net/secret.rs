@@ -29,39 +29,70 @@ impl Secret {
     }
 
     pub fn random() -> io::Result<Self> {
-        Ok(Self(random::<32>()?.iter().flat_map(|byte| format!("{byte:02x}").into_bytes()).collect()))
+        Ok(Self(
+            random::<32>()?
+                .iter()
+                .flat_map(|byte| format!("{byte:02x}").into_bytes())
+                .collect(),
+        ))
     }
 
     /// The secret that this user's procs on this machine share, made on first use.
     pub fn of_user() -> Result<Self, Error> {
         // Not XDG_RUNTIME_DIR or TMPDIR: launchers give those different values in different ranks.
-        let path = PathBuf::from(format!("/tmp/actix-mesh-{}.secret", rustix::process::geteuid().as_raw()));
-        Self::from_file(&path)
-            .map_err(Error::io(format!("use the secret file {path:?} (remove it, or set ACTIX_MESH_SECRET)")))
+        let path = PathBuf::from(format!(
+            "/tmp/actix-mesh-{}.secret",
+            rustix::process::geteuid().as_raw()
+        ));
+        Self::from_file(&path).map_err(Error::io(format!(
+            "use the secret file {path:?} (remove it, or set ACTIX_MESH_SECRET)"
+        )))
     }
 
     fn from_file(path: &Path) -> io::Result<Self> {
         if fs::symlink_metadata(path).is_err() {
             // A link appears whole or not at all, so ranks that race here all read the winner's.
             let draft = path.with_extension(format!("{:x}", u64::from_le_bytes(random()?)));
-            let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
-            let linked = file.write_all(&Self::random()?.0).and_then(|()| fs::hard_link(&draft, path));
+            let mut file = OpenOptions::new()
+                .write(true)
+                .create_new(true)
+                .mode(0o600)
+                .open(&draft)?;
+            let linked = file
+                .write_all(&Self::random()?.0)
+                .and_then(|()| fs::hard_link(&draft, path));
             fs::remove_file(&draft)?;
-            linked.or_else(|error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })?;
+            linked.or_else(|error| {
+                if error.kind() == io::ErrorKind::AlreadyExists {
+                    Ok(())
+                } else {
+                    Err(error)
+                }
+            })?;
         }
-        let file = OpenOptions::new().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)?;
+        let file = OpenOptions::new()
+            .read(true)
+            .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
+            .open(path)?;
         let metadata = file.metadata()?;
-        if !metadata.is_file() || metadata.uid() != rustix::process::geteuid().as_raw() || metadata.mode() & 0o077 != 0
+        if !metadata.is_file()
+            || metadata.uid() != rustix::process::geteuid().as_raw()
+            || metadata.mode() & 0o077 != 0
         {
-            return Err(io::Error::other("it must be this user's own file, with mode 0600"));
+            return Err(io::Error::other(
+                "it must be this user's own file, with mode 0600",
+            ));
         }
         let mut text = String::new();
         file.take(4096).read_to_string(&mut text)?;
-        crate::settings::tidy(&text).map(Self::new).ok_or_else(|| io::Error::other("it is empty"))
+        crate::settings::tidy(&text)
+            .map(Self::new)
+            .ok_or_else(|| io::Error::other("it is empty"))
     }
 
     fn mac(&self, parts: &[&[u8]]) -> Hmac<Sha256> {
-        let mut mac = Hmac::<Sha256>::new_from_slice(&self.0).expect("HMAC takes keys of any length");
+        let mut mac =
+            Hmac::<Sha256>::new_from_slice(&self.0).expect("HMAC takes keys of any length");
         for part in parts {
             mac.update(&(part.len() as u64).to_le_bytes());
             mac.update(part);
@@ -95,12 +126,23 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("user.secret");
         let secrets = std::thread::scope(|scope| {
-            [(); 8].map(|()| scope.spawn(|| Secret::from_file(&path).unwrap().0)).map(|rank| rank.join().unwrap())
+            [(); 8]
+                .map(|()| scope.spawn(|| Secret::from_file(&path).unwrap().0))
+                .map(|rank| rank.join().unwrap())
         });
-        assert!(secrets.iter().all(|secret| *secret == secrets[0] && secret.len() == 64));
+        assert!(
+            secrets
+                .iter()
+                .all(|secret| *secret == secrets[0] && secret.len() == 64)
+        );
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
 
         fs::set_permissions(&path, fs::Permissions::from_mode(0o644)).unwrap();
-        assert!(Secret::from_file(&path).unwrap_err().to_string().contains("0600"));
+        assert!(
+            Secret::from_file(&path)
+                .unwrap_err()
+                .to_string()
+                .contains("0600")
+        );
     }
 }

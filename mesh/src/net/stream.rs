@@ -27,7 +27,10 @@ pub(crate) fn local_address(proc: ProcId) -> io::Result<SockAddr> {
 
 /// Both ends probe, since one that only waits would never learn of a reset that it missed.
 fn tune(socket: &socket2::Socket) -> io::Result<()> {
-    let probes = TcpKeepalive::new().with_time(PROBE_EVERY).with_interval(PROBE_EVERY).with_retries(UNANSWERED_PROBES);
+    let probes = TcpKeepalive::new()
+        .with_time(PROBE_EVERY)
+        .with_interval(PROBE_EVERY)
+        .with_retries(UNANSWERED_PROBES);
     socket.set_tcp_keepalive(&probes)?;
     socket.set_tcp_nodelay(true)
 }
@@ -45,7 +48,11 @@ impl Stream {
     }
 
     pub async fn connect(address: &SockAddr) -> io::Result<Self> {
-        let socket = CloseOnFork::new(socket2::Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?);
+        let socket = CloseOnFork::new(socket2::Socket::new(
+            address.domain(),
+            Type::STREAM.nonblocking(),
+            None,
+        )?);
         if !address.is_unix() {
             tune(&socket)?;
         }
@@ -77,7 +84,9 @@ impl Stream {
     pub fn try_write(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         match slices {
             [only] => self.socket().send_with_flags(only, libc::MSG_NOSIGNAL),
-            _ => self.socket().send_vectored_with_flags(slices, libc::MSG_NOSIGNAL),
+            _ => self
+                .socket()
+                .send_vectored_with_flags(slices, libc::MSG_NOSIGNAL),
         }
     }
 
@@ -91,7 +100,10 @@ impl Stream {
             let mut ready = ready!(self.0.poll_read_ready(cx))?;
             if let Ok(result) = ready.try_io(|_| self.socket().read(into)) {
                 // A short read emptied the socket: spare the call that would only say so.
-                if result.as_ref().is_ok_and(|count| (1..into.len()).contains(count)) {
+                if result
+                    .as_ref()
+                    .is_ok_and(|count| (1..into.len()).contains(count))
+                {
                     ready.clear_ready();
                 }
                 return Poll::Ready(result);
@@ -101,13 +113,22 @@ impl Stream {
 }
 
 impl AsyncRead for Stream {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        self.poll_recv(cx, into.initialize_unfilled()).map_ok(|count| into.advance(count))
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.poll_recv(cx, into.initialize_unfilled())
+            .map_ok(|count| into.advance(count))
     }
 }
 
 impl AsyncWrite for Stream {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         loop {
             let mut ready = ready!(self.0.poll_write_ready(cx))?;
             if let Ok(result) = ready.try_io(|_| self.try_write(&[IoSlice::new(bytes)])) {
@@ -132,7 +153,9 @@ mod tests {
     #[tokio::test]
     async fn both_ends_probe_a_quiet_connection() {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let dialled = Stream::connect(&listener.local_addr().unwrap().into()).await.unwrap();
+        let dialled = Stream::connect(&listener.local_addr().unwrap().into())
+            .await
+            .unwrap();
         let accepted = Stream::new(listener.accept().unwrap().0.into()).unwrap();
         for socket in [dialled.socket(), accepted.socket()] {
             assert!(socket.keepalive().unwrap());

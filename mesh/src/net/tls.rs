@@ -70,7 +70,9 @@ fn configure() -> Result<(TlsConnector, TlsAcceptor), BoxError> {
     let client = ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(AnyName(provider.signature_verification_algorithms)))
+        .with_custom_certificate_verifier(Arc::new(AnyName(
+            provider.signature_verification_algorithms,
+        )))
         .with_no_client_auth();
     let throwaway = rcgen::generate_simple_self_signed([NAME.to_owned()])?;
     let key = PrivatePkcs8KeyDer::from(throwaway.signing_key.serialize_der());
@@ -85,14 +87,32 @@ fn configure() -> Result<(TlsConnector, TlsAcceptor), BoxError> {
 /// Starts TLS on `stream`. Returns a plain local socket bridged to it, so that nothing above needs to know, and the
 /// session's exported key.
 pub(super) async fn start(stream: Stream, side: Side) -> io::Result<(Stream, [u8; 32])> {
-    static CONFIGS: LazyLock<Result<(TlsConnector, TlsAcceptor), BoxError>> = LazyLock::new(configure);
-    let (connector, acceptor) = CONFIGS.as_ref().map_err(|error| io::Error::other(error.to_string()))?;
+    static CONFIGS: LazyLock<Result<(TlsConnector, TlsAcceptor), BoxError>> =
+        LazyLock::new(configure);
+    let (connector, acceptor) = CONFIGS
+        .as_ref()
+        .map_err(|error| io::Error::other(error.to_string()))?;
     let (key, mut encrypted) = if side == Side::Dialling {
-        let tls = connector.connect(ServerName::try_from(NAME).map_err(io::Error::other)?, stream).await?;
-        (tls.get_ref().1.export_keying_material([0; 32], EXPORT_LABEL, None), TlsStream::from(tls))
+        let tls = connector
+            .connect(
+                ServerName::try_from(NAME).map_err(io::Error::other)?,
+                stream,
+            )
+            .await?;
+        (
+            tls.get_ref()
+                .1
+                .export_keying_material([0; 32], EXPORT_LABEL, None),
+            TlsStream::from(tls),
+        )
     } else {
         let tls = acceptor.accept(stream).await?;
-        (tls.get_ref().1.export_keying_material([0; 32], EXPORT_LABEL, None), TlsStream::from(tls))
+        (
+            tls.get_ref()
+                .1
+                .export_keying_material([0; 32], EXPORT_LABEL, None),
+            TlsStream::from(tls),
+        )
     };
     let (near, far) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
     let (near, far) = (Stream::new(near)?, Stream::new(far)?);

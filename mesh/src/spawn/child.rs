@@ -29,23 +29,38 @@ pub(super) type Started = Result<ProcId, String>;
 pub(crate) fn current_command() -> Vec<OsString> {
     let path = env::current_exe().unwrap_or_default();
     // Cargo ends a test binary's name with a hash.
-    let suffix = path.to_str().and_then(|path| Some(path.rsplit_once('-')?.1));
-    let is_cargo_test = suffix.is_some_and(|hash| hash.len() == 16 && u64::from_str_radix(hash, 16).is_ok());
+    let suffix = path
+        .to_str()
+        .and_then(|path| Some(path.rsplit_once('-')?.1));
+    let is_cargo_test =
+        suffix.is_some_and(|hash| hash.len() == 16 && u64::from_str_radix(hash, 16).is_ok());
     let args = match std::thread::current().name() {
-        Some(test) if is_cargo_test && test != "main" => {
-            [test, "--exact", "--nocapture", "--include-ignored", "--quiet"].map(OsString::from).to_vec()
-        }
+        Some(test) if is_cargo_test && test != "main" => [
+            test,
+            "--exact",
+            "--nocapture",
+            "--include-ignored",
+            "--quiet",
+        ]
+        .map(OsString::from)
+        .to_vec(),
         _ => env::args_os().skip(1).collect(),
     };
     // After a rebuild the path names another file, or none, while this link still names the running one.
-    let program = if path.exists() { path.into() } else { "/proc/self/exe".into() };
+    let program = if path.exists() {
+        path.into()
+    } else {
+        "/proc/self/exe".into()
+    };
     [program].into_iter().chain(args).collect()
 }
 
 /// In a child, the status to exit with.
 pub(crate) fn serve_if_child(program: &Program) -> Option<i32> {
     static SERVING: AtomicBool = AtomicBool::new(false);
-    let owner = env::var(OWNER_VARIABLE).ok().and_then(|pid| pid.parse().ok());
+    let owner = env::var(OWNER_VARIABLE)
+        .ok()
+        .and_then(|pid| pid.parse().ok());
     if owner != Some(std::os::unix::process::parent_id()) {
         // An orphan must not go on to run the owner's part of the program.
         return (owner.is_some() && !SERVING.load(SeqCst) && take_config().is_ok()).then_some(1);
@@ -86,18 +101,24 @@ fn serve(program: Program) -> Result<(), BoxError> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     let (lifeline, config) = take_config()?;
     let lifeline = CloseOnFork::new(lifeline);
-    tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
-        let proc = boot(config, program).await;
-        let started: Started = proc.as_ref().map(|proc| proc.id()).map_err(ToString::to_string);
-        let bytes = codec::encode(&started)?;
-        // Made first, so that a proc that has started opens nothing more unasked.
-        let mut watched = Stream::new(lifeline.try_clone()?.into())?;
-        (&*lifeline).write_all(&[&(bytes.len() as u32).to_le_bytes()[..], &bytes].concat())?;
-        let Ok(proc) = proc else { process::exit(1) };
-        tokio::select! {
-            _ = tokio::io::AsyncReadExt::read_u8(&mut watched) => proc.stop().await,
-            () = proc.stopped() => {}
-        }
-        Ok(())
-    })
+    tokio::runtime::Builder::new_current_thread()
+        .enable_io()
+        .build()?
+        .block_on(async {
+            let proc = boot(config, program).await;
+            let started: Started = proc
+                .as_ref()
+                .map(|proc| proc.id())
+                .map_err(ToString::to_string);
+            let bytes = codec::encode(&started)?;
+            // Made first, so that a proc that has started opens nothing more unasked.
+            let mut watched = Stream::new(lifeline.try_clone()?.into())?;
+            (&*lifeline).write_all(&[&(bytes.len() as u32).to_le_bytes()[..], &bytes].concat())?;
+            let Ok(proc) = proc else { process::exit(1) };
+            tokio::select! {
+                _ = tokio::io::AsyncReadExt::read_u8(&mut watched) => proc.stop().await,
+                () = proc.stopped() => {}
+            }
+            Ok(())
+        })
 }

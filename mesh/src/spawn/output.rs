@@ -14,16 +14,38 @@ pub(super) enum Sink {
 }
 
 /// Returns the last line that wasn't blank, which often says why a child died.
-pub(super) async fn forward(pipe: Option<impl AsyncRead + Unpin>, tag: &str, sink: Sink, in_test: bool) -> String {
-    let Some(mut pipe) = pipe.map(BufReader::new) else { return String::new() };
+pub(super) async fn forward(
+    pipe: Option<impl AsyncRead + Unpin>,
+    tag: &str,
+    sink: Sink,
+    in_test: bool,
+) -> String {
+    let Some(mut pipe) = pipe.map(BufReader::new) else {
+        return String::new();
+    };
     let (mut tagged, mut last) = (Vec::new(), Vec::new());
     let mut in_banner = in_test && sink == Sink::Stdout;
     loop {
         let mut line = Vec::new();
-        let ended = !matches!((&mut pipe).take(MAX_LINE).read_until(b'\n', &mut line).await, Ok(1..));
+        let ended = !matches!(
+            (&mut pipe)
+                .take(MAX_LINE)
+                .read_until(b'\n', &mut line)
+                .await,
+            Ok(1..)
+        );
         in_banner &= matches!(line.trim_ascii(), b"" | b"running 1 test");
         if !line.is_empty() && !in_banner {
-            tagged.extend([b"[", tag.as_bytes(), b"] ", line.strip_suffix(b"\n").unwrap_or(&line), b"\n"].concat());
+            tagged.extend(
+                [
+                    b"[",
+                    tag.as_bytes(),
+                    b"] ",
+                    line.strip_suffix(b"\n").unwrap_or(&line),
+                    b"\n",
+                ]
+                .concat(),
+            );
         }
         if !line.trim_ascii().is_empty() {
             last = line;

@@ -45,8 +45,15 @@ impl Proc {
     /// Starts a proc in a new process for each point of a shape, such as `[("hosts", 1), ("gpus", 4)]`.
     ///
     /// They run on this host, have this proc's plugins and settings, and never outlive it.
-    pub fn spawn<S: Into<String>>(&self, dimensions: impl IntoIterator<Item = (S, usize)>) -> SpawnProcs {
-        SpawnProcs { owner: self.borrowed(), shape: Shape::new(dimensions), environment: Vec::new() }
+    pub fn spawn<S: Into<String>>(
+        &self,
+        dimensions: impl IntoIterator<Item = (S, usize)>,
+    ) -> SpawnProcs {
+        SpawnProcs {
+            owner: self.borrowed(),
+            shape: Shape::new(dimensions),
+            environment: Vec::new(),
+        }
     }
 }
 
@@ -78,20 +85,36 @@ impl SpawnProcs {
 
     async fn start(&self, point: Point) -> Result<(ProcId, DropGuard), Error> {
         self.owner.check_running()?;
-        let ours = self.owner.extension::<Config>().ok_or(Error::NotRunning(Cause::LocalStop))?;
+        let ours = self
+            .owner
+            .extension::<Config>()
+            .ok_or(Error::NotRunning(Cause::LocalStop))?;
         let config = Config {
             bind: SocketAddr::new(ours.bind.ip(), 0),
             announce: SocketAddr::new(ours.announce.ip(), 0),
             device: point.get("gpus").map(|index| index as u32).or(ours.device),
             ..Config::clone(&ours)
         };
-        let (rank, dismiss, (report, started)) = (point.rank(), CancellationToken::new(), oneshot::channel());
+        let (rank, dismiss, (report, started)) =
+            (point.rank(), CancellationToken::new(), oneshot::channel());
         let guard = dismiss.clone().drop_guard();
-        let keeper = Keeper { node: self.owner.node.clone(), config, point, dismiss };
+        let keeper = Keeper {
+            node: self.owner.node.clone(),
+            config,
+            point,
+            dismiss,
+        };
         // The kernel ties a child to the thread that spawned it, so that must be one that lasts.
-        self.owner.node.io.spawn(keeper.run(self.environment.clone(), report));
-        let started = started.await.unwrap_or_else(|_| Err(Cause::LocalStop.to_string()));
-        started.map(|id| (id, guard)).map_err(|reason| Error::Spawn { rank, reason })
+        self.owner
+            .node
+            .io
+            .spawn(keeper.run(self.environment.clone(), report));
+        let started = started
+            .await
+            .unwrap_or_else(|_| Err(Cause::LocalStop.to_string()));
+        started
+            .map(|id| (id, guard))
+            .map_err(|reason| Error::Spawn { rank, reason })
     }
 }
 
@@ -103,7 +126,10 @@ impl IntoFuture for SpawnProcs {
         async move {
             let shape = self.shape.clone()?;
             let started = try_join_all(shape.points().map(|point| self.start(point))).await?;
-            let ids = started.into_iter().map(|(id, dismiss)| (id, dismiss.disarm()).0).collect();
+            let ids = started
+                .into_iter()
+                .map(|(id, dismiss)| (id, dismiss.disarm()).0)
+                .collect();
             Ok(ProcMesh::new(&self.owner, ValueMesh::new(shape, ids)?))
         }
         .boxed()
@@ -129,13 +155,24 @@ impl Keeper {
         let (mut process, mut lifeline) = match spawned {
             Ok(spawned) => spawned,
             Err(error) => {
-                return drop(report.send(Err(format!("can't run {:?}: {error}", self.config.command.first()))));
+                return drop(report.send(Err(format!(
+                    "can't run {:?}: {error}",
+                    self.config.command.first()
+                ))));
             }
         };
-        let (stdout, stderr, tag) = (process.stdout.take(), process.stderr.take(), self.point.to_string());
+        let (stdout, stderr, tag) = (
+            process.stdout.take(),
+            process.stderr.take(),
+            self.point.to_string(),
+        );
         let in_test = self.config.command.iter().any(|arg| arg == "--nocapture");
         let output = tokio::spawn(async move {
-            tokio::join!(forward(stdout, &tag, Sink::Stdout, in_test), forward(stderr, &tag, Sink::Stderr, in_test)).1
+            tokio::join!(
+                forward(stdout, &tag, Sink::Stdout, in_test),
+                forward(stderr, &tag, Sink::Stderr, in_test)
+            )
+            .1
         });
         let limit = self.config.start_timeout;
         let started = tokio::select! {
@@ -144,17 +181,40 @@ impl Keeper {
             () = self.dismiss.cancelled() => Some(Err("it was no longer wanted".to_owned())),
             () = self.node.stopping.cancelled() => Some(Err(Cause::LocalStop.to_string())),
         };
-        let Some(Ok(id)) = started.clone().filter(|_| !self.node.stopping.is_cancelled()) else {
-            let cause =
-                end(&mut process, if started.is_none() { Duration::from_secs(5) } else { Duration::ZERO }).await;
-            let last_line = timeout(OUTPUT_WAIT, output).await.ok().and_then(Result::ok).unwrap_or_default();
-            let early_end =
-                || format!("{cause} before it reached ProcBuilder::start; its last error output: {last_line:?}");
+        let Some(Ok(id)) = started
+            .clone()
+            .filter(|_| !self.node.stopping.is_cancelled())
+        else {
+            let cause = end(
+                &mut process,
+                if started.is_none() {
+                    Duration::from_secs(5)
+                } else {
+                    Duration::ZERO
+                },
+            )
+            .await;
+            let last_line = timeout(OUTPUT_WAIT, output)
+                .await
+                .ok()
+                .and_then(Result::ok)
+                .unwrap_or_default();
+            let early_end = || {
+                format!(
+                    "{cause} before it reached ProcBuilder::start; its last error output: {last_line:?}"
+                )
+            };
             return drop(report.send(Err(started.and_then(Result::err).unwrap_or_else(early_end))));
         };
 
         let (exited, exit) = watch::channel(None);
-        self.node.children.lock().insert(id, Child { dismiss: self.dismiss.clone(), exit });
+        self.node.children.lock().insert(
+            id,
+            Child {
+                dismiss: self.dismiss.clone(),
+                exit,
+            },
+        );
         let _ = report.send(Ok(id));
         let cause = tokio::select! {
             status = process.wait() => cause_of(status),
@@ -174,8 +234,15 @@ impl Keeper {
         self.node.children.lock().remove(&id);
     }
 
-    fn spawn(&self, environment: Vec<(OsString, OsString)>) -> Result<(process::Child, Stream), BoxError> {
-        let (program, args) = self.config.command.split_first().ok_or("there is no command")?;
+    fn spawn(
+        &self,
+        environment: Vec<(OsString, OsString)>,
+    ) -> Result<(process::Child, Stream), BoxError> {
+        let (program, args) = self
+            .config
+            .command
+            .split_first()
+            .ok_or("there is no command")?;
         let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
         // Written before the child exists, so that it can tell its lifeline from other input without waiting.
         let config = codec::encode(&self.config)?;
@@ -185,10 +252,19 @@ impl Keeper {
             return Err("its arguments are too long; use ProcBuilder::command to give children shorter ones".into());
         }
         let mut command = Command::new(program);
-        command.args(args).envs(environment).env(OWNER_VARIABLE, std::process::id().to_string());
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .args(args)
+            .envs(environment)
+            .env(OWNER_VARIABLE, std::process::id().to_string());
+        command
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         // In a group of its own, it doesn't get the terminal's Ctrl-C: its owner decides how it ends.
-        Ok((command.process_group(0).kill_on_drop(true).spawn()?, lifeline))
+        Ok((
+            command.process_group(0).kill_on_drop(true).spawn()?,
+            lifeline,
+        ))
     }
 }
 
@@ -208,7 +284,11 @@ async fn end(process: &mut process::Child, patience: Duration) -> Cause {
 
 fn cause_of(status: io::Result<ExitStatus>) -> Cause {
     match status {
-        Ok(status) => status.signal().map_or_else(|| Cause::Exited(status.code().unwrap_or(-1)), Cause::Killed),
-        Err(error) => Cause::Unreachable(format!("its process ended, and its status is lost ({error})")),
+        Ok(status) => status
+            .signal()
+            .map_or_else(|| Cause::Exited(status.code().unwrap_or(-1)), Cause::Killed),
+        Err(error) => Cause::Unreachable(format!(
+            "its process ended, and its status is lost ({error})"
+        )),
     }
 }

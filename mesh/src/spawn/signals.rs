@@ -7,7 +7,10 @@ use crate::{Error, Proc};
 pub(crate) fn stop_on_signals(proc: &Proc) -> Result<(), Error> {
     let (proc, _io) = (proc.borrowed(), proc.node.io.enter());
     let listen = |kind| signal(kind).map_err(Error::io("handle signals"));
-    let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    let (mut interrupt, mut terminate) = (
+        listen(SignalKind::interrupt())?,
+        listen(SignalKind::terminate())?,
+    );
     // Handlers can't be taken back, so this task stays to end the process even if the proc stops first.
     tokio::spawn(async move {
         let mut next = async || {

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use actix::prelude::*;
-use actix_mesh::{ActorId, ActorMesh, Cause, Fault, MAX_MESSAGE_SIZE, RemoteAddr, Shape, ValueMesh, remote};
+use actix_mesh::{
+    ActorId, ActorMesh, Cause, Fault, MAX_MESSAGE_SIZE, RemoteAddr, Shape, ValueMesh, remote,
+};
 use futures_util::{FutureExt, StreamExt, TryStreamExt, future::join_all};
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +16,11 @@ async fn every_way_of_sending_keeps_one_order() {
     for (client, server) in pairs().await {
         let (probe, mut gate) = probe_on(&server, "probe", &client).await;
         let mesh = ActorMesh::from(
-            ValueMesh::new(Shape::new([("x", 1)]).unwrap(), vec![client.addr::<Probe>(probe.id().clone())]).unwrap(),
+            ValueMesh::new(
+                Shape::new([("x", 1)]).unwrap(),
+                vec![client.addr::<Probe>(probe.id().clone())],
+            )
+            .unwrap(),
         );
         gate.hold(&probe).await;
         // More than one window's worth, and awaited in reverse.
@@ -25,13 +31,21 @@ async fn every_way_of_sending_keeps_one_order() {
                 1 => mesh.broadcast(&Record(number)),
                 2 => pending.push(probe.send(Record(number)).boxed()),
                 3 => pending.push(probe.post(Record(number)).boxed()),
-                _ => {
-                    pending.push(mesh.call(&Record(number)).into_future().map(|all| all.transpose().map(drop)).boxed())
-                }
+                _ => pending.push(
+                    mesh.call(&Record(number))
+                        .into_future()
+                        .map(|all| all.transpose().map(drop))
+                        .boxed(),
+                ),
             }
         }
         drop(gate);
-        assert!(join_all(pending.into_iter().rev()).await.iter().all(Result::is_ok));
+        assert!(
+            join_all(pending.into_iter().rev())
+                .await
+                .iter()
+                .all(Result::is_ok)
+        );
         assert!(probe.send(Take()).await.unwrap().into_iter().eq(0..50_000));
     }
 }
@@ -47,27 +61,48 @@ remote!(Mute:);
 #[actix::test]
 async fn three_mistakes_give_three_errors() {
     for (client, server) in pairs().await {
-        let ((good, _), (stopped, _)) =
-            (probe_on(&server, "good", &client).await, probe_on(&server, "stopped", &client).await);
+        let ((good, _), (stopped, _)) = (
+            probe_on(&server, "good", &client).await,
+            probe_on(&server, "stopped", &client).await,
+        );
         server.export("mute", Mute.start()).unwrap();
         stopped.do_send(Quit());
         assert_eq!(stopped.ended().await, Cause::Stopped);
 
         let mut reports = client.undelivered();
-        for (name, fault) in
-            [("nobody", Fault::NoSuchActor), ("stopped", Fault::Ended(Cause::Stopped)), ("mute", Fault::NoHandler)]
-        {
+        for (name, fault) in [
+            ("nobody", Fault::NoSuchActor),
+            ("stopped", Fault::Ended(Cause::Stopped)),
+            ("mute", Fault::NoHandler),
+        ] {
             let addr: RemoteAddr<Probe> = client.addr(ActorId::new(server.id(), name));
             let error = addr.send(Record(1)).await.unwrap_err();
-            assert_eq!((error.fault(), error.actor(), error.is_undelivered()), (&fault, addr.id(), true));
-            assert!(
-                error.to_string().starts_with(&format!("Record to \"{name}\" on {}: not delivered: ", server.id()))
+            assert_eq!(
+                (error.fault(), error.actor(), error.is_undelivered()),
+                (&fault, addr.id(), true)
             );
+            assert!(error.to_string().starts_with(&format!(
+                "Record to \"{name}\" on {}: not delivered: ",
+                server.id()
+            )));
             addr.do_send(Record(1));
             assert_eq!(reports.next().await.unwrap().error, error);
         }
-        assert_eq!(client.lookup::<Probe>(server.id(), "nobody").await.unwrap_err().fault(), &Fault::NoSuchActor);
-        assert!(server.export("good", Mute.start()).unwrap_err().to_string().contains("has that name"));
+        assert_eq!(
+            client
+                .lookup::<Probe>(server.id(), "nobody")
+                .await
+                .unwrap_err()
+                .fault(),
+            &Fault::NoSuchActor
+        );
+        assert!(
+            server
+                .export("good", Mute.start())
+                .unwrap_err()
+                .to_string()
+                .contains("has that name")
+        );
         assert_eq!(good.send(Take()).await, Ok(vec![]));
     }
 }
@@ -78,19 +113,36 @@ async fn a_timeout_says_whether_the_handler_may_run() {
     let limit = Duration::from_millis(20);
     let (probe, mut gate) = probe_on(&server, "probe", &client).await;
     let parked = probe.send(Park()).timeout(limit).await.unwrap_err();
-    assert_eq!((parked.fault(), parked.is_undelivered()), (&Fault::Timeout(limit), false));
+    assert_eq!(
+        (parked.fault(), parked.is_undelivered()),
+        (&Fault::Timeout(limit), false)
+    );
     assert!(parked.to_string().contains("outcome unknown"));
 
     gate.hold(&probe).await;
     let filler = probe.send(Checksum(random(5 << 20)));
-    assert!(probe.send(Record(1)).timeout(limit).await.unwrap_err().is_undelivered());
+    assert!(
+        probe
+            .send(Record(1))
+            .timeout(limit)
+            .await
+            .unwrap_err()
+            .is_undelivered()
+    );
     drop(gate);
     filler.await.unwrap();
     assert_eq!(probe.send(Take()).await, Ok(vec![]));
 
     let (local, mut gate) = probe_on(&same, "local", &same).await;
     gate.hold(&local).await;
-    assert!(local.send(Record(1)).timeout(limit).await.unwrap_err().is_undelivered());
+    assert!(
+        local
+            .send(Record(1))
+            .timeout(limit)
+            .await
+            .unwrap_err()
+            .is_undelivered()
+    );
     drop((local.send(Record(2)), gate));
     assert_eq!(local.send(Take()).await, Ok(vec![]));
 }
@@ -102,10 +154,17 @@ async fn the_largest_messages_pass_and_larger_ones_are_refused() {
     let bytes = random(MAX_MESSAGE_SIZE);
     let largest = bytes.slice(8..);
     assert!(largest.len() >= 256 << 20);
-    assert_eq!(probe.send(Checksum(largest.clone())).await, Ok(crc32fast::hash(&largest)));
+    assert_eq!(
+        probe.send(Checksum(largest.clone())).await,
+        Ok(crc32fast::hash(&largest))
+    );
 
     let error = probe.send(Checksum(bytes.slice(7..))).await.unwrap_err();
-    assert!(error.fault() == &Fault::TooLarge && error.is_undelivered() && error.to_string().contains("buffer"));
+    assert!(
+        error.fault() == &Fault::TooLarge
+            && error.is_undelivered()
+            && error.to_string().contains("buffer")
+    );
     let error = probe.send(Produce(MAX_MESSAGE_SIZE)).await.unwrap_err();
     assert!(error.fault() == &Fault::TooLarge && !error.is_undelivered());
     assert_eq!(probe.send(Produce(100_000)).await.unwrap().len(), 100_000);
@@ -115,13 +174,29 @@ async fn the_largest_messages_pass_and_larger_ones_are_refused() {
 async fn the_longest_name_works_and_longer_ones_are_refused() {
     let [(client, server), _] = pairs().await;
     let (probe, _) = probe_on(&server, &"é".repeat(512), &client).await;
-    for name in [String::new(), "é".repeat(512) + "x", "é".repeat(512) + &"x".repeat(100_000)] {
+    for name in [
+        String::new(),
+        "é".repeat(512) + "x",
+        "é".repeat(512) + &"x".repeat(100_000),
+    ] {
         let exported = server.export(&name, Home.start()).unwrap_err();
-        let started = server.start_actor(&name, || async { Ok(Home) }).await.unwrap_err();
+        let started = server
+            .start_actor(&name, || async { Ok(Home) })
+            .await
+            .unwrap_err();
         for error in [exported, started] {
-            assert!(matches!(error, actix_mesh::Error::Name { reason, .. } if reason.contains("1024")));
+            assert!(
+                matches!(error, actix_mesh::Error::Name { reason, .. } if reason.contains("1024"))
+            );
         }
-        assert_eq!(client.lookup::<Probe>(server.id(), &name).await.unwrap_err().fault(), &Fault::NoSuchActor);
+        assert_eq!(
+            client
+                .lookup::<Probe>(server.id(), &name)
+                .await
+                .unwrap_err()
+                .fault(),
+            &Fault::NoSuchActor
+        );
     }
     assert_eq!(probe.send(Take()).await, Ok(vec![]));
 }
@@ -154,35 +229,68 @@ remote!(Home: Homebound as "Record");
 async fn sends_within_a_proc_skip_the_serializer_and_the_socket() {
     let [(client, server), _] = pairs().await;
     let home = server.export("home", Home.start()).unwrap();
-    assert_eq!((home.send(Homebound).await, server.stats().links), (Ok(()), 0));
+    assert_eq!(
+        (home.send(Homebound).await, server.stats().links),
+        (Ok(()), 0)
+    );
 
-    let error = client.addr::<Home>(home.id().clone()).send(Homebound).await.unwrap_err();
+    let error = client
+        .addr::<Home>(home.id().clone())
+        .send(Homebound)
+        .await
+        .unwrap_err();
     assert!(error.to_string().contains("it stays at home"), "{error}");
     // Another program's idea of a message with that name.
-    let error = client.addr::<Probe>(home.id().clone()).send(Record(1)).await.unwrap_err();
-    assert!(matches!(error.fault(), Fault::Encoding(_)) && error.is_undelivered(), "{error}");
+    let error = client
+        .addr::<Probe>(home.id().clone())
+        .send(Record(1))
+        .await
+        .unwrap_err();
+    assert!(
+        matches!(error.fault(), Fault::Encoding(_)) && error.is_undelivered(),
+        "{error}"
+    );
 }
 
 #[actix::test]
 async fn a_port_streams_until_either_end_lets_go() {
     for (client, server) in pairs().await {
         let (probe, _) = probe_on(&server, "probe", &client).await;
-        let all: Vec<u64> = probe.stream(|port| Count(100_000, port)).try_collect().await.unwrap();
+        let all: Vec<u64> = probe
+            .stream(|port| Count(100_000, port))
+            .try_collect()
+            .await
+            .unwrap();
         assert!(all.into_iter().eq(0..100_000));
 
         let mailboxes = client.stats().actors;
         let endless = probe.stream(|port| Count(u64::MAX, port));
-        assert_eq!(endless.take(3).try_collect::<Vec<_>>().await, Ok(vec![0, 1, 2]));
+        assert_eq!(
+            endless.take(3).try_collect::<Vec<_>>().await,
+            Ok(vec![0, 1, 2])
+        );
         assert_eq!(client.stats().actors, mailboxes);
 
-        assert_eq!(probe.stream(Abandon).next().await.unwrap().unwrap_err().fault(), &Fault::NoReply);
+        assert_eq!(
+            probe
+                .stream(Abandon)
+                .next()
+                .await
+                .unwrap()
+                .unwrap_err()
+                .fault(),
+            &Fault::NoReply
+        );
 
         // A stop lets running handlers finish.
         let mut finishing = probe.stream(Finish);
         probe.stop().await;
         assert_eq!(finishing.next().await, None);
         let mut refused = probe.stream(|port| Count(1, port));
-        assert_eq!(refused.next().await.unwrap().unwrap_err().fault(), &Fault::Ended(Cause::Stopped));
+        assert_eq!(
+            refused.next().await.unwrap().unwrap_err().fault(),
+            &Fault::Ended(Cause::Stopped)
+        );
         assert_eq!(refused.next().await, None);
     }
 }

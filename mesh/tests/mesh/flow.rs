@@ -10,16 +10,23 @@ use crate::probe::*;
 #[actix::test]
 async fn a_flood_is_bounded_and_spares_other_actors() {
     for (client, server) in pairs().await {
-        let ((slow, mut gate), (quick, _)) =
-            (probe_on(&server, "slow", &client).await, probe_on(&server, "quick", &client).await);
+        let ((slow, mut gate), (quick, _)) = (
+            probe_on(&server, "slow", &client).await,
+            probe_on(&server, "quick", &client).await,
+        );
         gate.hold(&slow).await;
         let payload = random(4096);
-        let accepted = (0..100_000).take_while(|_| slow.try_send(Checksum(payload.clone())).is_ok()).count();
+        let accepted = (0..100_000)
+            .take_while(|_| slow.try_send(Checksum(payload.clone())).is_ok())
+            .count();
         assert!((1000..=65_536).contains(&accepted), "{accepted}");
         assert_eq!(slow.try_send(Record(0)).unwrap_err().fault(), &Fault::Full);
 
         let mut waiting = slow.post(Record(1));
-        assert_eq!(quick.send(Checksum(payload.clone())).await, Ok(crc32fast::hash(&payload)));
+        assert_eq!(
+            quick.send(Checksum(payload.clone())).await,
+            Ok(crc32fast::hash(&payload))
+        );
         assert!((&mut waiting).now_or_never().is_none());
         drop(gate);
         waiting.await.unwrap();
@@ -35,5 +42,8 @@ async fn async_handlers_are_capped() {
     assert_eq!(probe.send(Take()).await, Ok(vec![]));
     probe.do_send(Park());
     let limit = Duration::from_millis(100);
-    assert_eq!(probe.send(Take()).timeout(limit).await.unwrap_err().fault(), &Fault::Timeout(limit));
+    assert_eq!(
+        probe.send(Take()).timeout(limit).await.unwrap_err().fault(),
+        &Fault::Timeout(limit)
+    );
 }

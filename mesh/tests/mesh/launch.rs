@@ -9,7 +9,12 @@ use crate::probe::*;
 async fn be_a_rank() {
     match Proc::builder().actor::<Probe>().join().await {
         Ok((proc, world)) => {
-            println!("outcome {} rank {:?} device {:?}", world.shape(), world.own_rank(), proc.gpu());
+            println!(
+                "outcome {} rank {:?} device {:?}",
+                world.shape(),
+                world.own_rank(),
+                proc.gpu()
+            );
             if world.own_rank() == Some(0) {
                 let probes = world.spawn::<Probe>("probe", &None).await.unwrap();
                 assert!(probes.call(&Take()).await.transpose().is_ok());
@@ -34,7 +39,12 @@ async fn launch(ranks: &[String]) -> Vec<String> {
     };
     let mut processes: Vec<_> = ranks.iter().map(start).collect();
     let mut outputs: Vec<_> = processes.iter_mut().map(lines).collect();
-    let outcomes = join_all(outputs.iter_mut().map(|output| line_after(output, "outcome "))).await;
+    let outcomes = join_all(
+        outputs
+            .iter_mut()
+            .map(|output| line_after(output, "outcome ")),
+    )
+    .await;
     assert!(
         join_all(processes.iter_mut().map(|process| process.wait()))
             .await
@@ -49,11 +59,19 @@ async fn ranks_meet_with_no_set_up() {
     if role().is_some() {
         return be_a_rank().await;
     }
-    let slurm = |rank| format!("SLURM_PROCID={rank} SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID={}", rank % 2);
+    let slurm = |rank| {
+        format!(
+            "SLURM_PROCID={rank} SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID={}",
+            rank % 2
+        )
+    };
     let outcomes = launch(&[3, 1, 2, 0].map(slurm)).await;
     assert_eq!(
         outcomes,
-        [3, 1, 2, 0].map(|rank| format!("hosts=2, gpus=2 rank Some({rank}) device Some({})", rank % 2))
+        [3, 1, 2, 0].map(|rank| format!(
+            "hosts=2, gpus=2 rank Some({rank}) device Some({})",
+            rank % 2
+        ))
     );
 }
 
@@ -64,7 +82,12 @@ async fn a_duplicate_rank_is_named() {
     }
     // Rank 2 never comes, so the roll call can end only by the clash, which takes all three.
     let outcomes = launch(&[0, 1, 1].map(|rank| format!("RANK={rank} WORLD_SIZE=3"))).await;
-    assert!(outcomes.iter().all(|outcome| outcome.starts_with("rank 1 is claimed by both")), "{outcomes:?}");
+    assert!(
+        outcomes
+            .iter()
+            .all(|outcome| outcome.starts_with("rank 1 is claimed by both")),
+        "{outcomes:?}"
+    );
 }
 
 #[actix::test]
@@ -73,9 +96,15 @@ async fn absent_ranks_are_named() {
         return be_a_rank().await;
     }
     let outcomes = launch(&["RANK=0 WORLD_SIZE=3 ACTIX_MESH_START_TIMEOUT=200ms".into()]).await;
-    assert!(outcomes[0].starts_with("ranks 1, 2 never arrived"), "{outcomes:?}");
+    assert!(
+        outcomes[0].starts_with("ranks 1, 2 never arrived"),
+        "{outcomes:?}"
+    );
     let outcomes = launch(&["RANK=1 WORLD_SIZE=3 ACTIX_MESH_START_TIMEOUT=200ms".into()]).await;
-    assert!(outcomes[0].starts_with("rank 0 never answered at 127."), "{outcomes:?}");
+    assert!(
+        outcomes[0].starts_with("rank 0 never answered at 127."),
+        "{outcomes:?}"
+    );
     assert!(launch(&[String::new()]).await[0].starts_with("no launcher found"));
 }
 
@@ -86,9 +115,21 @@ async fn a_rank_with_the_wrong_secret_is_told() {
     }
     let address = private_address();
     let start = |rank: &str, secret| {
-        let variables = [("RANK", rank), ("WORLD_SIZE", "2"), ("ACTIX_MESH_SECRET", secret)];
-        rerun("rank").envs(variables).env("ACTIX_MESH_RENDEZVOUS", address.to_string()).spawn().unwrap()
+        let variables = [
+            ("RANK", rank),
+            ("WORLD_SIZE", "2"),
+            ("ACTIX_MESH_SECRET", secret),
+        ];
+        rerun("rank")
+            .envs(variables)
+            .env("ACTIX_MESH_RENDEZVOUS", address.to_string())
+            .spawn()
+            .unwrap()
     };
     let (_first, mut second) = (start("0", "one"), start("1", "another"));
-    assert!(line_after(&mut lines(&mut second), "outcome ").await.contains("the secrets differ"));
+    assert!(
+        line_after(&mut lines(&mut second), "outcome ")
+            .await
+            .contains("the secrets differ")
+    );
 }

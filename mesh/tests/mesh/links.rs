@@ -23,12 +23,14 @@ fn unreliable(
         while let Ok((mut near, _)) = listener.accept().await {
             let (report, budget) = (report.clone(), fastrand::u64(budget.clone()));
             tokio::spawn(async move {
-                let (mut far, mut seen, mut bytes) = (TcpStream::connect(target).await?, Vec::new(), [0; 4096]);
+                let (mut far, mut seen, mut bytes) =
+                    (TcpStream::connect(target).await?, Vec::new(), [0; 4096]);
                 for socket in [&near, &far] {
                     socket.set_zero_linger()?;
                     socket.set_nodelay(true)?;
                 }
-                let ((mut from_near, mut to_near), (mut from_far, mut to_far)) = (near.split(), far.split());
+                let ((mut from_near, mut to_near), (mut from_far, mut to_far)) =
+                    (near.split(), far.split());
                 let forward = async {
                     while let Ok(count @ 1..) = from_near.read(&mut bytes).await
                         && (seen.len() as u64) < budget
@@ -53,22 +55,38 @@ async fn behind_proxy(
     described: actix_mesh::ProcBuilder,
     budget: std::ops::Range<u64>,
 ) -> (Proc, mpsc::UnboundedReceiver<Vec<u8>>) {
-    let (listener, bound) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), private_address());
-    let proc = described.bind(bound).announce(listener.local_addr().unwrap()).start().await.unwrap();
+    let (listener, bound) = (
+        TcpListener::bind("127.0.0.1:0").await.unwrap(),
+        private_address(),
+    );
+    let proc = described
+        .bind(bound)
+        .announce(listener.local_addr().unwrap())
+        .start()
+        .await
+        .unwrap();
     (proc, unreliable(listener, bound, budget))
 }
 
 #[actix::test]
 async fn resets_lose_and_repeat_nothing_while_both_ends_dial() {
-    let ((first, resets), (second, _)) =
-        (behind_proxy(builder(), 20_000..200_000).await, behind_proxy(builder(), 20_000..200_000).await);
+    let ((first, resets), (second, _)) = (
+        behind_proxy(builder(), 20_000..200_000).await,
+        behind_proxy(builder(), 20_000..200_000).await,
+    );
     let flood = async |server, client| {
         let (probe, _) = probe_on(server, "probe", client).await;
         for round in 0..40 {
             let numbers = round * 1000..(round + 1) * 1000;
             let calls: Vec<_> = numbers
                 .clone()
-                .map(|number| if number % 3 == 0 { probe.send(Record(number)) } else { probe.post(Record(number)) })
+                .map(|number| {
+                    if number % 3 == 0 {
+                        probe.send(Record(number))
+                    } else {
+                        probe.post(Record(number))
+                    }
+                })
                 .collect();
             assert!(join_all(calls).await.iter().all(Result::is_ok));
             assert!(probe.send(Take()).await.unwrap().into_iter().eq(numbers));
@@ -83,7 +101,10 @@ async fn overheard(tls: bool, payload: &[u8]) -> Vec<u8> {
     let (server, mut seen) = behind_proxy(builder().tls(tls), u64::MAX - 1..u64::MAX).await;
     let client = builder().tls(tls).start().await.unwrap();
     let (probe, _) = probe_on(&server, "probe", &client).await;
-    assert_eq!(probe.send(Checksum(payload.to_vec().into())).await, Ok(crc32fast::hash(payload)));
+    assert_eq!(
+        probe.send(Checksum(payload.to_vec().into())).await,
+        Ok(crc32fast::hash(payload))
+    );
     client.stop().await;
     seen.recv().await.unwrap()
 }
@@ -108,10 +129,14 @@ async fn tls_hides_messages_and_checks_the_secret() {
     assert!(seen.len() > payload.len() && !contains(&seen, &payload[..16]));
 
     let server = builder().tls(true).start().await.unwrap();
-    for (client, expected) in
-        [(builder(), Rejection::Tls), (builder().tls(true).secret("other"), Rejection::WrongSecret)]
-    {
-        assert_eq!(rejection(&client.start().await.unwrap(), server.id().address()).await, expected);
+    for (client, expected) in [
+        (builder(), Rejection::Tls),
+        (builder().tls(true).secret("other"), Rejection::WrongSecret),
+    ] {
+        assert_eq!(
+            rejection(&client.start().await.unwrap(), server.id().address()).await,
+            expected
+        );
     }
 }
 
@@ -124,15 +149,25 @@ async fn rejection(client: &Proc, address: SocketAddr) -> Rejection {
 
 #[actix::test]
 async fn strangers_are_told_why() {
-    let (server, stranger) = (builder().start().await.unwrap(), Proc::builder().start().await.unwrap());
-    assert_eq!(rejection(&stranger, server.id().address()).await, Rejection::WrongSecret);
-    let error = stranger.lookup::<Probe>(server.id(), "probe").await.unwrap_err();
+    let (server, stranger) = (
+        builder().start().await.unwrap(),
+        Proc::builder().start().await.unwrap(),
+    );
+    assert_eq!(
+        rejection(&stranger, server.id().address()).await,
+        Rejection::WrongSecret
+    );
+    let error = stranger
+        .lookup::<Probe>(server.id(), "probe")
+        .await
+        .unwrap_err();
     assert!(error.is_undelivered() && error.to_string().contains("ACTIX_MESH_SECRET"));
 
     let later_release = [&b"actxmesh\x02\0\0"[..], &random(32)].concat();
-    for (greeting, expected) in
-        [(later_release, "Version { ours: 1, theirs: 2 }"), (b"SSH-2.0-x\r\n".into(), "NotAProc")]
-    {
+    for (greeting, expected) in [
+        (later_release, "Version { ours: 1, theirs: 2 }"),
+        (b"SSH-2.0-x\r\n".into(), "NotAProc"),
+    ] {
         let other = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let greet = async {
             let (mut socket, _) = other.accept().await.unwrap();
@@ -145,21 +180,65 @@ async fn strangers_are_told_why() {
 
 #[actix::test]
 async fn a_wildcard_is_never_announced_and_needs_a_secret() {
-    assert!(matches!(Proc::builder().bind("0.0.0.0").start().await, Err(Error::NoSecret(_))));
-    assert!(builder().announce("0.0.0.0").start().await.unwrap_err().to_string().contains("wildcard"));
-    assert!(builder().bind("4000").start().await.unwrap_err().to_string().contains("node1:4000"));
+    assert!(matches!(
+        Proc::builder().bind("0.0.0.0").start().await,
+        Err(Error::NoSecret(_))
+    ));
+    assert!(
+        builder()
+            .announce("0.0.0.0")
+            .start()
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("wildcard")
+    );
+    assert!(
+        builder()
+            .bind("4000")
+            .start()
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("node1:4000")
+    );
 
     let nowhere = private_address();
-    let (client, misannounced) = (builder().start().await.unwrap(), builder().announce(nowhere).start().await.unwrap());
-    let error = client.lookup::<Probe>(misannounced.id(), "probe").await.unwrap_err();
-    assert!(error.to_string().contains(&format!("nothing listens at {nowhere}")), "{error}");
-    assert!(client.connect(nowhere).await.unwrap_err().to_string().contains(&nowhere.to_string()));
+    let (client, misannounced) = (
+        builder().start().await.unwrap(),
+        builder().announce(nowhere).start().await.unwrap(),
+    );
+    let error = client
+        .lookup::<Probe>(misannounced.id(), "probe")
+        .await
+        .unwrap_err();
+    assert!(
+        error
+            .to_string()
+            .contains(&format!("nothing listens at {nowhere}")),
+        "{error}"
+    );
+    assert!(
+        client
+            .connect(nowhere)
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains(&nowhere.to_string())
+    );
 }
 
 #[actix::test]
 async fn ipv6_carries_messages() {
     let proc = builder().bind("::1").start().await.unwrap();
-    let probe = proc.spawn([("procs", 1)]).await.unwrap().spawn::<Probe>("probe", &None).at_rank(0).await.unwrap();
+    let probe = proc
+        .spawn([("procs", 1)])
+        .await
+        .unwrap()
+        .spawn::<Probe>("probe", &None)
+        .at_rank(0)
+        .await
+        .unwrap();
     assert!(probe.id().proc().address().is_ipv6());
     assert_eq!(probe.send(Take()).await, Ok(vec![]));
 }
@@ -177,13 +256,19 @@ async fn a_restarted_peer_is_a_new_peer() {
     for _ in 0..20 {
         let mut peer = rerun(&address.to_string()).spawn().unwrap();
         line_after(&mut lines(&mut peer), "ready").await;
-        let probe = client.lookup::<Probe>(client.connect(address).await.unwrap(), "probe").await.unwrap();
+        let probe = client
+            .lookup::<Probe>(client.connect(address).await.unwrap(), "probe")
+            .await
+            .unwrap();
         (0..1000).for_each(|number| probe.do_send(Record(number)));
         assert!(probe.send(Take()).await.unwrap().into_iter().eq(0..1000));
         for stale in &old {
             let error = stale.send(Take()).await.unwrap_err();
             assert!(
-                matches!(error.fault(), Fault::Ended(Cause::Unreachable(_) | Cause::Rejected(Rejection::Replaced))),
+                matches!(
+                    error.fault(),
+                    Fault::Ended(Cause::Unreachable(_) | Cause::Rejected(Rejection::Replaced))
+                ),
                 "{error}"
             );
         }
@@ -196,15 +281,32 @@ async fn a_restarted_peer_is_a_new_peer() {
 async fn a_silent_peer_is_dead_for_good() {
     let described = builder().enter();
     let owner = described.clone().start().await.unwrap();
-    let silent = owner.spawn([("procs", 1)]).await.unwrap().spawn::<Probe>("probe", &None).at_rank(0).await.unwrap();
+    let silent = owner
+        .spawn([("procs", 1)])
+        .await
+        .unwrap()
+        .spawn::<Probe>("probe", &None)
+        .at_rank(0)
+        .await
+        .unwrap();
     let (.., process) = silent.send(Locate()).await.unwrap();
     suspend(process).await;
 
-    let impatient = described.liveness(Duration::from_millis(300)).start().await.unwrap();
-    let (addr, mut reports) = (impatient.addr::<Probe>(silent.id().clone()), impatient.undelivered());
+    let impatient = described
+        .liveness(Duration::from_millis(300))
+        .start()
+        .await
+        .unwrap();
+    let (addr, mut reports) = (
+        impatient.addr::<Probe>(silent.id().clone()),
+        impatient.undelivered(),
+    );
     (0..7).for_each(|number| addr.do_send(Record(number)));
     let error = addr.send(Take()).await.unwrap_err();
-    assert!(error.is_undelivered() && error.to_string().contains("silent for the liveness limit"), "{error}");
+    assert!(
+        error.is_undelivered() && error.to_string().contains("silent for the liveness limit"),
+        "{error}"
+    );
     assert_eq!(reports.next().await.unwrap().error.fault(), error.fault());
     eventually(|| impatient.stats().undelivered == 7).await;
 

@@ -13,24 +13,56 @@ async fn actors_know_their_place_and_slices_travel() {
     let probes = procs.spawn::<Probe>("probe", &None).await.unwrap();
     let places = probes.call(&Locate()).await.transpose().unwrap();
     for (point, (its_point, device, _)) in places.iter() {
-        assert_eq!((its_point, device.map(|index| index as usize)), (&point, point.get("gpus")));
+        assert_eq!(
+            (its_point, device.map(|index| index as usize)),
+            (&point, point.get("gpus"))
+        );
     }
-    assert_eq!(places.item(&[("hosts", 1), ("gpus", 1)]).unwrap().0.rank(), 4);
-    assert!(probes.one().unwrap_err().to_string().contains("hosts=2, gpus=3"));
+    assert_eq!(
+        places.item(&[("hosts", 1), ("gpus", 1)]).unwrap().0.rank(),
+        4
+    );
+    assert!(
+        probes
+            .one()
+            .unwrap_err()
+            .to_string()
+            .contains("hosts=2, gpus=3")
+    );
 
     let first = probes.slice("hosts", 0).unwrap().slice("gpus", 0).unwrap();
-    assert_eq!(first.one().unwrap().send(Relay(probes.slice("gpus", 2..).unwrap(), 7)).await, Ok(true));
+    assert_eq!(
+        first
+            .one()
+            .unwrap()
+            .send(Relay(probes.slice("gpus", 2..).unwrap(), 7))
+            .await,
+        Ok(true)
+    );
     let seen = probes.call(&Take()).await.transpose().unwrap();
     assert_eq!(seen.map(|seen| seen.len()).values(), [0, 0, 1, 0, 0, 1]);
     // Only those that talked are connected.
-    assert_eq!(probes.call(&Links()).await.transpose().unwrap().values(), [3, 1, 2, 1, 1, 2]);
+    assert_eq!(
+        probes.call(&Links()).await.transpose().unwrap().values(),
+        [3, 1, 2, 1, 1, 2]
+    );
 
     probes.choose().send(Record(1)).await.unwrap();
-    let streamed: Vec<_> = probes.call(&Take()).stream().map(|(_, seen)| seen.unwrap().len()).collect().await;
+    let streamed: Vec<_> = probes
+        .call(&Take())
+        .stream()
+        .map(|(_, seen)| seen.unwrap().len())
+        .collect()
+        .await;
     assert_eq!((streamed.len(), streamed.iter().sum()), (6, 1));
 
     assert_eq!(procs.stop().await.values(), vec![Cause::ShutDown; 6]);
-    assert!(places.values().iter().all(|(.., process)| has_ended(*process)));
+    assert!(
+        places
+            .values()
+            .iter()
+            .all(|(.., process)| has_ended(*process))
+    );
     assert_eq!(proc.stats().links, 0);
 }
 
@@ -39,15 +71,34 @@ async fn a_dead_rank_fails_alone_and_is_replaced() {
     let proc = builder().start().await.unwrap();
     let mut procs = proc.spawn([("gpus", 3)]).await.unwrap();
     let mut probes = procs.spawn::<Probe>("probe", &None).await.unwrap();
-    signal(probes.values()[1].send(Locate()).await.unwrap().2, Signal::KILL);
+    signal(
+        probes.values()[1].send(Locate()).await.unwrap().2,
+        Signal::KILL,
+    );
     let replies = probes.call(&Take()).await;
-    assert_eq!(replies.clone().map(|reply| reply.is_ok()).values(), [true, false, true]);
-    assert_eq!(replies.transpose().unwrap_err().actor(), probes.values()[1].id());
-
-    procs.replace(1, proc.spawn([("gpus", 3)]).at_rank(1).await.unwrap()).unwrap();
-    probes.replace(1, procs.spawn("probe", &None).at_rank(1).await.unwrap()).unwrap();
     assert_eq!(
-        probes.call(&Locate()).await.transpose().unwrap().map(|(_, device, _)| device.unwrap()).values(),
+        replies.clone().map(|reply| reply.is_ok()).values(),
+        [true, false, true]
+    );
+    assert_eq!(
+        replies.transpose().unwrap_err().actor(),
+        probes.values()[1].id()
+    );
+
+    procs
+        .replace(1, proc.spawn([("gpus", 3)]).at_rank(1).await.unwrap())
+        .unwrap();
+    probes
+        .replace(1, procs.spawn("probe", &None).at_rank(1).await.unwrap())
+        .unwrap();
+    assert_eq!(
+        probes
+            .call(&Locate())
+            .await
+            .transpose()
+            .unwrap()
+            .map(|(_, device, _)| device.unwrap())
+            .values(),
         [0, 1, 2]
     );
 }
@@ -55,16 +106,32 @@ async fn a_dead_rank_fails_alone_and_is_replaced() {
 #[actix::test]
 async fn mail_that_a_dead_peer_held_is_reported() {
     let proc = builder().start().await.unwrap();
-    let probe = proc.spawn([("procs", 1)]).await.unwrap().spawn::<Probe>("probe", &None).at_rank(0).await.unwrap();
+    let probe = proc
+        .spawn([("procs", 1)])
+        .await
+        .unwrap()
+        .spawn::<Probe>("probe", &None)
+        .at_rank(0)
+        .await
+        .unwrap();
     let (process, mut reports) = (probe.send(Locate()).await.unwrap().2, proc.undelivered());
     let _stuck = probe.send(Freeze());
     (0..100).for_each(|number| probe.do_send(Record(number)));
     // Its answer shows that the proc has taken in all that came before.
-    proc.lookup::<Probe>(probe.id().proc(), "probe").await.unwrap();
+    proc.lookup::<Probe>(probe.id().proc(), "probe")
+        .await
+        .unwrap();
 
     signal(process, Signal::KILL);
     let report = reports.next().await.unwrap();
-    assert_eq!((report.count, report.error.is_undelivered(), report.error.actor()), (100, false, probe.id()));
+    assert_eq!(
+        (
+            report.count,
+            report.error.is_undelivered(),
+            report.error.actor()
+        ),
+        (100, false, probe.id())
+    );
 }
 
 #[actix::test]
@@ -76,7 +143,10 @@ async fn a_failed_spawn_says_why_and_leaves_nothing() {
         matches!(&error, Error::Actor { actor, reason, .. } if actor.proc() == procs.values()[1] && reason == "out of cheese")
     );
     procs.spawn::<Probe>("probe", &None).await.unwrap();
-    assert!(matches!(proc.spawn([("procs", 0)]).await, Err(Error::Shape(_))));
+    assert!(matches!(
+        proc.spawn([("procs", 0)]).await,
+        Err(Error::Shape(_))
+    ));
 
     let bare = Proc::builder()
         .secret("the tests' secret")
@@ -88,17 +158,42 @@ async fn a_failed_spawn_says_why_and_leaves_nothing() {
     assert!(error.contains("status 3"), "{error}");
     let mut mixed = procs.slice("procs", 0).unwrap();
     mixed.replace(0, bare.id()).unwrap();
-    assert!(mixed.spawn::<Probe>("probe", &None).await.unwrap_err().to_string().contains(".actor::<Probe>()"));
+    assert!(
+        mixed
+            .spawn::<Probe>("probe", &None)
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains(".actor::<Probe>()")
+    );
 }
 
 #[actix::test]
 async fn a_proc_joins_a_running_mesh() {
     let owner = builder().start().await.unwrap();
-    let probes = owner.spawn([("procs", 2)]).await.unwrap().spawn::<Probe>("probe", &None).await.unwrap();
+    let probes = owner
+        .spawn([("procs", 2)])
+        .await
+        .unwrap()
+        .spawn::<Probe>("probe", &None)
+        .await
+        .unwrap();
     let newcomer = builder().start().await.unwrap();
-    let member = newcomer.connect(probes.values()[1].id().proc().address()).await.unwrap();
-    newcomer.lookup::<Probe>(member, "probe").await.unwrap().send(Record(5)).await.unwrap();
-    assert_eq!(probes.call(&Take()).await.transpose().unwrap().values(), [vec![], vec![5]]);
+    let member = newcomer
+        .connect(probes.values()[1].id().proc().address())
+        .await
+        .unwrap();
+    newcomer
+        .lookup::<Probe>(member, "probe")
+        .await
+        .unwrap()
+        .send(Record(5))
+        .await
+        .unwrap();
+    assert_eq!(
+        probes.call(&Take()).await.transpose().unwrap().values(),
+        [vec![], vec![5]]
+    );
 
     newcomer.stop().await;
     let error = newcomer.lookup::<Probe>(member, "probe").await.unwrap_err();

@@ -7,7 +7,9 @@ use std::{
 };
 
 use actix::prelude::*;
-use actix_mesh::{ActorMesh, BoxError, Place, Point, Port, Proc, ProcBuilder, RemoteAddr, Spawnable, remote};
+use actix_mesh::{
+    ActorMesh, BoxError, Place, Point, Port, Proc, ProcBuilder, RemoteAddr, Spawnable, remote,
+};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -33,7 +35,10 @@ impl Spawnable for Probe {
         if refusing == Some(place.point().rank()) {
             return Err("out of cheese".into());
         }
-        Ok(Self { place: Some(place), ..Self::default() })
+        Ok(Self {
+            place: Some(place),
+            ..Self::default()
+        })
     }
 }
 
@@ -129,7 +134,10 @@ pub fn random(len: usize) -> Bytes {
 pub const SECRET: &str = "the tests' secret";
 
 pub fn builder() -> ProcBuilder {
-    Proc::builder().secret(SECRET).stop_timeout(Duration::from_secs(60)).actor::<Probe>()
+    Proc::builder()
+        .secret(SECRET)
+        .stop_timeout(Duration::from_secs(60))
+        .actor::<Probe>()
 }
 
 /// Keeps a probe's thread in its `Hold` handler, until this is dropped.
@@ -147,37 +155,68 @@ impl Gate {
 
 /// Starts a probe on a thread of `server`, and gives its address as seen from `client`.
 pub async fn probe_on(server: &Proc, name: &str, client: &Proc) -> (RemoteAddr<Probe>, Gate) {
-    let ((enter, entered), (_open, opened)) = (tokio::sync::mpsc::unbounded_channel(), mpsc::channel());
-    server.start_actor(name, || async { Ok(Probe { gate: Some((enter, opened)), ..Probe::default() }) }).await.unwrap();
-    (client.lookup(server.id(), name).await.unwrap(), Gate { entered, _open })
+    let ((enter, entered), (_open, opened)) =
+        (tokio::sync::mpsc::unbounded_channel(), mpsc::channel());
+    server
+        .start_actor(name, || async {
+            Ok(Probe {
+                gate: Some((enter, opened)),
+                ..Probe::default()
+            })
+        })
+        .await
+        .unwrap();
+    (
+        client.lookup(server.id(), name).await.unwrap(),
+        Gate { entered, _open },
+    )
 }
 
 /// A client and a server: two procs, and then one proc twice.
 pub async fn pairs() -> [(Proc, Proc); 2] {
-    let (first, second) = (builder().start().await.unwrap(), builder().start().await.unwrap());
+    let (first, second) = (
+        builder().start().await.unwrap(),
+        builder().start().await.unwrap(),
+    );
     [(first.clone(), second), (first.clone(), first)]
 }
 
 /// A loopback address that no other test uses, with a port that the kernel never hands out by itself.
 pub fn private_address() -> SocketAddr {
-    (Ipv4Addr::new(127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255)), fastrand::u16(20_000..29_000))
+    (
+        Ipv4Addr::new(
+            127,
+            fastrand::u8(1..),
+            fastrand::u8(..),
+            fastrand::u8(1..255),
+        ),
+        fastrand::u16(20_000..29_000),
+    )
         .into()
 }
 
 pub fn signal(process: u32, signal: rustix::process::Signal) {
-    rustix::process::kill_process(rustix::process::Pid::from_raw(process as i32).unwrap(), signal).unwrap();
+    rustix::process::kill_process(
+        rustix::process::Pid::from_raw(process as i32).unwrap(),
+        signal,
+    )
+    .unwrap();
 }
 
 /// Whether the process has ended. One whose parent is gone may stay a zombie.
 pub fn has_ended(process: u32) -> bool {
-    std::fs::read_to_string(format!("/proc/{process}/stat")).map_or(true, |stat| stat.contains(") Z "))
+    std::fs::read_to_string(format!("/proc/{process}/stat"))
+        .map_or(true, |stat| stat.contains(") Z "))
 }
 
 /// Waits for a condition that no event announces.
 pub async fn eventually(mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(120), "it never happened");
+        assert!(
+            start.elapsed() < Duration::from_secs(120),
+            "it never happened"
+        );
         tokio::time::sleep(Duration::from_millis(2)).await;
     }
 }
@@ -185,8 +224,17 @@ pub async fn eventually(mut holds: impl FnMut() -> bool) {
 /// A command that runs the calling test again, where [`role`] is `Some`.
 pub fn rerun(role: &str) -> tokio::process::Command {
     let mut command = tokio::process::Command::new(std::env::current_exe().unwrap());
-    command.args([std::thread::current().name().unwrap(), "--exact", "--nocapture", "--quiet"]).env("TEST_ROLE", role);
-    command.stdout(std::process::Stdio::piped()).kill_on_drop(true);
+    command
+        .args([
+            std::thread::current().name().unwrap(),
+            "--exact",
+            "--nocapture",
+            "--quiet",
+        ])
+        .env("TEST_ROLE", role);
+    command
+        .stdout(std::process::Stdio::piped())
+        .kill_on_drop(true);
     command
 }
 
@@ -203,7 +251,13 @@ pub fn lines(child: &mut tokio::process::Child) -> Lines {
 /// The rest of the next line that starts with `prefix`.
 pub async fn line_after(lines: &mut Lines, prefix: &str) -> String {
     loop {
-        if let Some(rest) = lines.next_line().await.unwrap().expect("the line comes").strip_prefix(prefix) {
+        if let Some(rest) = lines
+            .next_line()
+            .await
+            .unwrap()
+            .expect("the line comes")
+            .strip_prefix(prefix)
+        {
             return rest.to_owned();
         }
     }
@@ -215,5 +269,11 @@ pub async fn suspend(process: u32) {
     let runs = |task: std::fs::DirEntry| {
         std::fs::read_to_string(task.path().join("stat")).is_ok_and(|stat| !stat.contains(") T "))
     };
-    eventually(|| !std::fs::read_dir(format!("/proc/{process}/task")).unwrap().flatten().any(runs)).await;
+    eventually(|| {
+        !std::fs::read_dir(format!("/proc/{process}/task"))
+            .unwrap()
+            .flatten()
+            .any(runs)
+    })
+    .await;
 }

@@ -31,20 +31,35 @@ fn is_panic(cause: &Cause, message: &str) -> bool {
 #[actix::test]
 async fn a_panic_fails_the_queue_and_spares_other_actors() {
     for (client, server) in pairs().await {
-        let ((doomed, mut gate), (other, _)) =
-            (probe_on(&server, "doomed", &client).await, probe_on(&server, "other", &client).await);
+        let ((doomed, mut gate), (other, _)) = (
+            probe_on(&server, "doomed", &client).await,
+            probe_on(&server, "other", &client).await,
+        );
         gate.hold(&doomed).await;
-        let (exploding, queued) = (doomed.send(Explode()), [(); 10].map(|()| doomed.send(Take())));
+        let (exploding, queued) = (
+            doomed.send(Explode()),
+            [(); 10].map(|()| doomed.send(Take())),
+        );
         drop(gate);
         let error = exploding.await.unwrap_err();
         assert!(matches!(error.fault(), Fault::Panicked(_)) && !error.is_undelivered());
         for error in join_all(queued).await.into_iter().map(Result::unwrap_err) {
-            assert!(matches!(error.fault(), Fault::Ended(cause) if is_panic(cause, "the flux ran out")), "{error}");
+            assert!(
+                matches!(error.fault(), Fault::Ended(cause) if is_panic(cause, "the flux ran out")),
+                "{error}"
+            );
             assert!(error.is_undelivered() && error.actor() == doomed.id());
         }
 
         // A future of its own has none of the actor's state, so the actor lives on.
-        assert!(other.send(ExplodeLater()).await.unwrap_err().to_string().contains("the flux ran out later"));
+        assert!(
+            other
+                .send(ExplodeLater())
+                .await
+                .unwrap_err()
+                .to_string()
+                .contains("the flux ran out later")
+        );
         other.send(ExplodeInTimer()).await.unwrap();
         assert!(is_panic(&other.ended().await, "the timer ran out"));
     }
@@ -57,8 +72,13 @@ async fn watchers_get_the_cause() {
     let probes = procs.spawn::<Probe>("probe", &None).await.unwrap();
     let (tell, mut told) = mpsc::unbounded_channel();
     let watcher = Watcher(tell).start().recipient();
-    probes.values().iter().for_each(|probe| probe.watch(watcher.clone()));
-    let [stopping, panicking, exiting, killed] = probes.values() else { unreachable!() };
+    probes
+        .values()
+        .iter()
+        .for_each(|probe| probe.watch(watcher.clone()));
+    let [stopping, panicking, exiting, killed] = probes.values() else {
+        unreachable!()
+    };
     let mut next = async |probe: &actix_mesh::RemoteAddr<Probe>| {
         let ended = told.recv().await.unwrap();
         assert_eq!(ended.proc, probe.id().proc());
@@ -71,9 +91,15 @@ async fn watchers_get_the_cause() {
     assert!(is_panic(&next(panicking).await, "the flux ran out"));
     // On a machine so loaded that a status takes long to come, the verdict doesn't wait for it.
     exiting.do_send(Exit(7));
-    assert!(matches!(next(exiting).await, Cause::Exited(7) | Cause::Unreachable(_)));
+    assert!(matches!(
+        next(exiting).await,
+        Cause::Exited(7) | Cause::Unreachable(_)
+    ));
     signal(killed.send(Locate()).await.unwrap().2, Signal::KILL);
-    assert!(matches!(next(killed).await, Cause::Killed(9) | Cause::Unreachable(_)));
+    assert!(matches!(
+        next(killed).await,
+        Cause::Killed(9) | Cause::Unreachable(_)
+    ));
 
     proc.watch(stopping.id().proc(), watcher);
     procs.slice("procs", 0).unwrap().stop().await;
@@ -83,8 +109,15 @@ async fn watchers_get_the_cause() {
 #[actix::test]
 async fn restarts_keep_the_address_up_to_their_limit() {
     let proc = builder().start().await.unwrap();
-    let probe =
-        proc.spawn([("procs", 1)]).await.unwrap().spawn::<Probe>("probe", &None).restarts(2).at_rank(0).await.unwrap();
+    let probe = proc
+        .spawn([("procs", 1)])
+        .await
+        .unwrap()
+        .spawn::<Probe>("probe", &None)
+        .restarts(2)
+        .at_rank(0)
+        .await
+        .unwrap();
     for round in 0..2 {
         probe.do_send(Record(100));
         let exploding = probe.send(Explode());
@@ -99,7 +132,9 @@ async fn restarts_keep_the_address_up_to_their_limit() {
 #[actix::test]
 async fn a_supervised_actor_stays_exported() {
     let proc = builder().start().await.unwrap();
-    let probe = proc.export("probe", Supervisor::start(|_| Probe::default())).unwrap();
+    let probe = proc
+        .export("probe", Supervisor::start(|_| Probe::default()))
+        .unwrap();
     probe.do_send(Quit());
     probe.do_send(Record(1));
     assert!(probe.send(Explode()).await.is_err());
@@ -110,12 +145,20 @@ async fn a_supervised_actor_stays_exported() {
 #[actix::test]
 async fn a_shutdown_drains_both_ways() {
     let described = builder().stop_timeout(Duration::from_secs(60));
-    let (leaving, staying) = (described.clone().start().await.unwrap(), described.start().await.unwrap());
-    let ((outgoing, _), (incoming, mut gate)) =
-        (probe_on(&staying, "probe", &leaving).await, probe_on(&leaving, "probe", &staying).await);
+    let (leaving, staying) = (
+        described.clone().start().await.unwrap(),
+        described.start().await.unwrap(),
+    );
+    let ((outgoing, _), (incoming, mut gate)) = (
+        probe_on(&staying, "probe", &leaving).await,
+        probe_on(&leaving, "probe", &staying).await,
+    );
     gate.hold(&incoming).await;
     let queued = [1, 2, 3].map(|number| incoming.send(Record(number)));
-    staying.lookup::<Probe>(leaving.id(), "probe").await.unwrap();
+    staying
+        .lookup::<Probe>(leaving.id(), "probe")
+        .await
+        .unwrap();
     (0..60_000).for_each(|number| outgoing.do_send(Record(number)));
 
     let stopped = leaving.stop();
@@ -123,13 +166,32 @@ async fn a_shutdown_drains_both_ways() {
     stopped.await;
     assert_eq!(join_all(queued).await, [Ok(()), Ok(()), Ok(())]);
     assert_eq!(staying.ended(leaving.id()).await, Cause::ShutDown);
-    assert!(staying.addr::<Probe>(outgoing.id().clone()).send(Take()).await.unwrap().into_iter().eq(0..60_000));
+    assert!(
+        staying
+            .addr::<Probe>(outgoing.id().clone())
+            .send(Take())
+            .await
+            .unwrap()
+            .into_iter()
+            .eq(0..60_000)
+    );
 }
 
 /// Spawns two children that print their process ids, and waits to be ended.
 async fn be_an_owner() {
-    let proc = builder().stop_on_signals().stop_timeout(Duration::from_secs(60)).start().await.unwrap();
-    let probes = proc.spawn([("gpus", 2)]).await.unwrap().spawn::<Probe>("probe", &None).await.unwrap();
+    let proc = builder()
+        .stop_on_signals()
+        .stop_timeout(Duration::from_secs(60))
+        .start()
+        .await
+        .unwrap();
+    let probes = proc
+        .spawn([("gpus", 2)])
+        .await
+        .unwrap()
+        .spawn::<Probe>("probe", &None)
+        .await
+        .unwrap();
     let last = &probes.values()[1];
     last.send(Say(format!(
         "{} {}",
@@ -149,8 +211,11 @@ async fn children_are_heard_and_never_outlive_their_owner() {
     for (ending, status) in [(Signal::KILL, None), (Signal::INT, Some(130))] {
         let mut owner = rerun("owner").spawn().unwrap();
         let mut output = lines(&mut owner);
-        let children: Vec<u32> =
-            line_after(&mut output, "[gpus=1] ").await.split(' ').map(|id| id.parse().unwrap()).collect();
+        let children: Vec<u32> = line_after(&mut output, "[gpus=1] ")
+            .await
+            .split(' ')
+            .map(|id| id.parse().unwrap())
+            .collect();
         if ending == Signal::KILL {
             suspend(children[0]).await;
         }
@@ -178,11 +243,19 @@ async fn a_fork_hides_no_death() {
         }
         return proc.stopped().await;
     }
-    let mut peer = rerun("peer").stdin(std::process::Stdio::piped()).spawn().unwrap();
+    let mut peer = rerun("peer")
+        .stdin(std::process::Stdio::piped())
+        .spawn()
+        .unwrap();
     let (mut output, mut input) = (lines(&mut peer), peer.stdin.take().unwrap());
-    let (id, proc) = (line_after(&mut output, "id ").await.parse().unwrap(), builder().start().await.unwrap());
+    let (id, proc) = (
+        line_after(&mut output, "id ").await.parse().unwrap(),
+        builder().start().await.unwrap(),
+    );
     proc.lookup::<Probe>(id, "probe").await.unwrap();
-    tokio::io::AsyncWriteExt::write_all(&mut input, b"\n").await.unwrap();
+    tokio::io::AsyncWriteExt::write_all(&mut input, b"\n")
+        .await
+        .unwrap();
     line_after(&mut output, "forked").await;
 
     peer.kill().await.unwrap();

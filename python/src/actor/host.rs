@@ -71,14 +71,22 @@ impl Handler<StartActor> for Host {
         };
         // This is the I/O thread, which must not wait for the GIL.
         let handed_over = tokio::task::spawn_blocking(move || {
-            let start = |py: Python<'_>| call(&py.import("actix_mesh._serving")?.getattr("start")?, (order,)).map(drop);
+            let start = |py: Python<'_>| {
+                call(
+                    &py.import("actix_mesh._serving")?.getattr("start")?,
+                    (order,),
+                )
+                .map(drop)
+            };
             Python::try_attach(|py| start(py).map_err(|error| error.to_string()))
         });
         Box::pin(async {
             if let Ok(Some(Err(reason))) = handed_over.await {
                 return Err(Unbuilt::Refused(reason));
             }
-            built.await.unwrap_or_else(|_| Err(Unbuilt::Refused("its interpreter is exiting".to_owned())))
+            built
+                .await
+                .unwrap_or_else(|_| Err(Unbuilt::Refused("its interpreter is exiting".to_owned())))
         })
     }
 }
@@ -114,7 +122,9 @@ impl Order {
     /// Gives this thread the actor's mailbox. If that fails, the spawner is told why.
     fn open_mailbox(&self) -> bool {
         let opened = mailbox::open(&self.proc, &self.name, self.io.clone());
-        opened.map_err(|error| self.report(Err(Unbuilt::Refused(error.to_string())))).is_ok()
+        opened
+            .map_err(|error| self.report(Err(Unbuilt::Refused(error.to_string()))))
+            .is_ok()
     }
 
     fn succeed(&self) {
@@ -128,21 +138,34 @@ impl Order {
 
 /// Starts one actor on each proc. If any fails, the others are stopped again.
 #[pyfunction]
-pub(super) fn spawn_actors(py: Python<'_>, procs: &Procs, name: &str, recipe: &Bound<'_, PyAny>) -> PyResult<Future> {
+pub(super) fn spawn_actors(
+    py: Python<'_>,
+    procs: &Procs,
+    name: &str,
+    recipe: &Bound<'_, PyAny>,
+) -> PyResult<Future> {
     let (procs, proc, recipe) = (procs.mesh(py)?, proc(py)?, pickle::dumps(recipe)?);
     let starts = procs.values().iter().enumerate().map(|(rank, &id)| {
         let host = proc.addr::<Host>(ActorId::new(id, HOST));
-        let request = host.send(StartActor { name: name.to_owned(), rank, recipe: recipe.clone() });
+        let request = host.send(StartActor {
+            name: name.to_owned(),
+            rank,
+            recipe: recipe.clone(),
+        });
         let actor = proc.addr::<mailbox::PythonActor>(ActorId::new(id, name));
         async move {
             match request.await? {
                 Ok(()) => Ok(Ok(actor)),
                 Err(Unbuilt::Raised(raised)) => Ok(Err(CallError::Raised(raised))),
-                Err(Unbuilt::Refused(reason)) => Ok(Err(CallError::Refused(format!("on {id}: {reason}")))),
+                Err(Unbuilt::Refused(reason)) => {
+                    Ok(Err(CallError::Refused(format!("on {id}: {reason}"))))
+                }
             }
         }
     });
-    let flatten = |start: Result<_, _>| start.unwrap_or_else(|error| Err(CallError::Send(error, "__init__".into())));
+    let flatten = |start: Result<_, _>| {
+        start.unwrap_or_else(|error| Err(CallError::Send(error, "__init__".into())))
+    };
     let mut starts: FuturesUnordered<_> = starts.map(|start| start.map(flatten)).collect();
     let (report, spawned) = oneshot::channel();
     crate::process::background(py).spawn(async move {
@@ -156,19 +179,29 @@ pub(super) fn spawn_actors(py: Python<'_>, procs: &Procs, name: &str, recipe: &B
         };
         // A spawn that was cancelled leaves no actors either.
         if outcome.is_err() || report.is_closed() {
-            let stop_late =
-                |start: Result<RemoteAddr<_>, _>| OptionFuture::from(start.ok().map(|actor| actor.stop())).map(drop);
-            let stops = join(join_all(built.iter().map(RemoteAddr::stop)), starts.for_each_concurrent(None, stop_late));
+            let stop_late = |start: Result<RemoteAddr<_>, _>| {
+                OptionFuture::from(start.ok().map(|actor| actor.stop())).map(drop)
+            };
+            let stops = join(
+                join_all(built.iter().map(RemoteAddr::stop)),
+                starts.for_each_concurrent(None, stop_late),
+            );
             let mut stopped = tokio::spawn(stops);
             if timeout(QUIET_WAIT, &mut stopped).await.is_err()
                 && let Err(failure) = &outcome
             {
-                tracing::warn!("a spawn has failed, and is waiting for its other actors to stop: {failure}");
+                tracing::warn!(
+                    "a spawn has failed, and is waiting for its other actors to stop: {failure}"
+                );
                 let _goes_on = timeout(LAST_WAIT, stopped).await;
             }
         }
         let _cancelled = report.send(outcome);
     });
-    let spawned = async { spawned.await.unwrap_or_else(|lost| Err(CallError::Refused(lost.to_string()))) };
+    let spawned = async {
+        spawned
+            .await
+            .unwrap_or_else(|lost| Err(CallError::Refused(lost.to_string())))
+    };
     Ok(Future::watch(spawned, |py, ()| Ok(py.None())))
 }

@@ -59,7 +59,11 @@ impl Actor for PythonActor {
     fn stopping(&mut self, ctx: &mut Context<Self>) -> Running {
         self.0.stopping.set(true);
         ctx.wait(wrap_future(pending()));
-        if self.0.closed.get() { Running::Stop } else { Running::Continue }
+        if self.0.closed.get() {
+            Running::Stop
+        } else {
+            Running::Continue
+        }
     }
 }
 
@@ -68,9 +72,14 @@ pub(super) struct Handover(Call, Rc<Tray>);
 impl MessageResponse<PythonActor, Call> for Handover {
     fn handle(self, ctx: &mut Context<PythonActor>, reply: Option<OneshotSender<Reply>>) {
         let Self(call, tray) = self;
-        tray.delivery.set(Some(Delivery { call, reply: Mutex::new(reply) }));
+        tray.delivery.set(Some(Delivery {
+            call,
+            reply: Mutex::new(reply),
+        }));
         ctx.wait(wrap_future(poll_fn(move |cx| {
-            let Some(delivery) = tray.delivery.take() else { return Poll::Ready(()) };
+            let Some(delivery) = tray.delivery.take() else {
+                return Poll::Ready(());
+            };
             tray.delivery.set(Some(delivery));
             tray.emptied.set(Some(cx.waker().clone()));
             Poll::Pending
@@ -114,7 +123,12 @@ impl Alarm {
         let watch = |limit: Option<Duration>| {
             let fds = [self.event.as_fd(), io.unwrap_or(self.event.as_fd())];
             let mut fds = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            let _interrupted = poll(&mut fds, limit.and_then(|limit| Timespec::try_from(limit).ok()).as_ref());
+            let _interrupted = poll(
+                &mut fds,
+                limit
+                    .and_then(|limit| Timespec::try_from(limit).ok())
+                    .as_ref(),
+            );
             if !fds[0].revents().is_empty() {
                 self.event.clear();
             }
@@ -154,7 +168,8 @@ impl Mailbox {
     fn turn(&self) {
         while self.alarm.due.swap(false, SeqCst) {
             let _timers = self.timers.enter();
-            let _ = Pin::new(&mut *self.tasks.borrow_mut()).poll(&mut task::Context::from_waker(&self.waker));
+            let _ = Pin::new(&mut *self.tasks.borrow_mut())
+                .poll(&mut task::Context::from_waker(&self.waker));
         }
     }
 
@@ -168,14 +183,29 @@ impl Mailbox {
 
 pub(super) fn open(proc: &Proc, name: &str, timers: runtime::Handle) -> Result<(), BoxError> {
     let (tasks, tray) = (LocalSet::new(), Rc::<Tray>::default());
-    let alarm = Arc::new(Alarm { due: true.into(), asleep: false.into(), event: Event::new()? });
+    let alarm = Arc::new(Alarm {
+        due: true.into(),
+        asleep: false.into(),
+        event: Event::new()?,
+    });
     let addr = {
         let _entered = tasks.enter();
         PythonActor(tray.clone()).start()
     };
     proc.export(name, addr)?;
-    let (tasks, waker, last_io_turn) = (RefCell::new(tasks), alarm.clone().into(), Cell::new(Instant::now()));
-    MAILBOX.set(Some(Rc::new(Mailbox { tasks, timers, tray, alarm, waker, last_io_turn })));
+    let (tasks, waker, last_io_turn) = (
+        RefCell::new(tasks),
+        alarm.clone().into(),
+        Cell::new(Instant::now()),
+    );
+    MAILBOX.set(Some(Rc::new(Mailbox {
+        tasks,
+        timers,
+        tray,
+        alarm,
+        waker,
+        last_io_turn,
+    })));
     Ok(())
 }
 
@@ -194,10 +224,14 @@ pub(super) fn next_mail(
     io: Option<i32>,
     timeout: Option<f64>,
 ) -> PyResult<(Option<Delivery>, bool, bool)> {
-    let mailbox = MAILBOX.with_borrow(Clone::clone).ok_or_else(|| PyRuntimeError::new_err("not an actor's thread"))?;
+    let mailbox = MAILBOX
+        .with_borrow(Clone::clone)
+        .ok_or_else(|| PyRuntimeError::new_err("not an actor's thread"))?;
     // SAFETY: the caller is the event loop's selector, which keeps its own descriptor open during this call.
     #[allow(unsafe_code)]
-    let io = io.filter(|fd| *fd >= 0).map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
+    let io = io
+        .filter(|fd| *fd >= 0)
+        .map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
     let (alarm, limit) = (&*mailbox.alarm, seconds(timeout)?);
     let (mut delivery, mut io_turn) = (mailbox.take(), limit == Some(Duration::ZERO));
     if delivery.is_none() && !io_turn && !mailbox.tray.stopping.get() {
@@ -250,7 +284,11 @@ impl Delivery {
     }
 
     fn succeed(&self, result: &Bound<'_, PyAny>) -> PyResult<()> {
-        self.finish(Ok(if self.call.wants_reply { pickle::dumps(result)? } else { Bytes::new() }));
+        self.finish(Ok(if self.call.wants_reply {
+            pickle::dumps(result)?
+        } else {
+            Bytes::new()
+        }));
         Ok(())
     }
 

@@ -40,7 +40,13 @@ type Description = (String, String, String, String, Vec<u8>);
 
 impl From<Description> for Box<Raised> {
     fn from((place, type_name, message, traceback, pickled): Description) -> Self {
-        Box::new(Raised { place, type_name, message, traceback, pickled: pickled.into() })
+        Box::new(Raised {
+            place,
+            type_name,
+            message,
+            traceback,
+            pickled: pickled.into(),
+        })
     }
 }
 
@@ -58,8 +64,17 @@ impl fmt::Display for CallError {
         match self {
             Self::Raised(raised) => write!(f, "{} raised\n{}", raised.place, raised.traceback),
             Self::Send(error, endpoint) => {
-                let outcome = if error.is_undelivered() { "not delivered" } else { "outcome unknown" };
-                write!(f, "{endpoint}() of actor {}: {outcome}: {}", error.actor(), error.fault())
+                let outcome = if error.is_undelivered() {
+                    "not delivered"
+                } else {
+                    "outcome unknown"
+                };
+                write!(
+                    f,
+                    "{endpoint}() of actor {}: {outcome}: {}",
+                    error.actor(),
+                    error.fault()
+                )
             }
             Self::Refused(reason) => f.write_str(reason),
         }
@@ -70,8 +85,24 @@ impl Raise for CallError {
     fn raise(&self, py: Python<'_>) -> PyErr {
         match self {
             Self::Raised(raised) => {
-                let Raised { place, type_name, message, traceback, pickled } = &**raised;
-                exception_with(py, "ActorError", (place, type_name, message, traceback, PyBytes::new(py, pickled)))
+                let Raised {
+                    place,
+                    type_name,
+                    message,
+                    traceback,
+                    pickled,
+                } = &**raised;
+                exception_with(
+                    py,
+                    "ActorError",
+                    (
+                        place,
+                        type_name,
+                        message,
+                        traceback,
+                        PyBytes::new(py, pickled),
+                    ),
+                )
             }
             Self::Send(error, _) => crate::error::send_failure(py, error, self.to_string()),
             Self::Refused(reason) => crate::error::exception(py, "SpawnError", reason),

@@ -16,7 +16,10 @@ pub(crate) struct Event(OwnedFd);
 
 impl Event {
     pub fn new() -> io::Result<Self> {
-        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+        Ok(Self(eventfd(
+            0,
+            EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK,
+        )?))
     }
 
     pub fn set(&self) {
@@ -45,7 +48,11 @@ impl Doorbell {
     /// The running loop's doorbell, and a new asyncio future for a task to wait on.
     pub fn waiter(py: Python<'_>) -> PyResult<(Py<Self>, Py<PyAny>)> {
         static WAITER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        call(WAITER.import(py, "actix_mesh._asyncio", "waiter")?, (py.get_type::<Self>(),))?.extract()
+        call(
+            WAITER.import(py, "actix_mesh._asyncio", "waiter")?,
+            (py.get_type::<Self>(),),
+        )?
+        .extract()
     }
 
     pub fn ring(&self, waiter: Py<PyAny>) {
@@ -62,7 +69,10 @@ impl Doorbell {
 impl Doorbell {
     #[new]
     fn new() -> PyResult<Self> {
-        Ok(Self { event: Event::new()?, due: Mutex::default() })
+        Ok(Self {
+            event: Event::new()?,
+            due: Mutex::default(),
+        })
     }
 
     fn fileno(&self) -> i32 {
@@ -73,8 +83,14 @@ impl Doorbell {
         self.event.clear();
         let due = std::mem::take(&mut *self.due.lock());
         for waiter in due {
-            if !waiter.call_method0(py, intern!(py, "done"))?.is_truthy(py)? {
-                call(&waiter.bind(py).getattr(intern!(py, "set_result"))?, (py.None(),))?;
+            if !waiter
+                .call_method0(py, intern!(py, "done"))?
+                .is_truthy(py)?
+            {
+                call(
+                    &waiter.bind(py).getattr(intern!(py, "set_result"))?,
+                    (py.None(),),
+                )?;
             }
         }
         Ok(())

@@ -43,7 +43,9 @@ thread_local!(static AWAITS: Cell<u8> = const { Cell::new(0) });
 
 struct Ended<T, E, F>(Result<T, E>, F);
 
-impl<T: Send + 'static, E: Raise, F: FnOnce(Python<'_>, T) -> Outcome + Send + 'static> Ending for Ended<T, E, F> {
+impl<T: Send + 'static, E: Raise, F: FnOnce(Python<'_>, T) -> Outcome + Send + 'static> Ending
+    for Ended<T, E, F>
+{
     fn into_python(self: Box<Self>, py: Python<'_>) -> Result<Outcome, Interrupted> {
         match *self {
             Self(Ok(value), convert) => Ok(convert(py, value)),
@@ -85,12 +87,18 @@ impl Future {
         convert: impl FnOnce(Python<'_>, T) -> PyResult<V> + Send + 'static,
     ) -> Self {
         let convert = |py: Python<'_>, value| convert(py, value)?.into_py_any(py);
-        Self(State::Started(Work::new(future.map(|result| Box::new(Ended(result, convert)) as _).boxed())))
+        Self(State::Started(Work::new(
+            future
+                .map(|result| Box::new(Ended(result, convert)) as _)
+                .boxed(),
+        )))
     }
 
     /// [`Self::watch`] for a future that can't fail, and whose value is of no interest.
     pub fn after(future: impl RustFuture + Send + 'static) -> Self {
-        Self::watch(future.map(|_| Ok::<_, Infallible>(())), |py, ()| Ok(py.None()))
+        Self::watch(future.map(|_| Ok::<_, Infallible>(())), |py, ()| {
+            Ok(py.None())
+        })
     }
 
     /// For a future that needs polling to get on: the background thread runs it, with tokio's timers and I/O.
@@ -103,9 +111,13 @@ impl Future {
     ) -> Self {
         let task = background(py).spawn(future);
         let abort = task.abort_handle();
-        let joined = task.map(|joined| joined.map_or_else(|aborted| Ok(Err(aborted)), |result| result.map(Ok)));
+        let joined = task
+            .map(|joined| joined.map_or_else(|aborted| Ok(Err(aborted)), |result| result.map(Ok)));
         let convert = |py: Python<'_>, joined: Result<T, _>| {
-            convert(py, joined.map_err(|panic| exception(py, "MeshError", panic))?)
+            convert(
+                py,
+                joined.map_err(|panic| exception(py, "MeshError", panic))?,
+            )
         };
         Self::watch(joined, convert).on_cancel(move || abort.abort())
     }
@@ -134,13 +146,18 @@ impl Future {
             State::Ready(outcome) => return Ok(Some(outcome)),
             State::Started(work) => work,
         };
-        let (deadline, mut hopeful) = (limit.and_then(|limit| Instant::now().checked_add(limit)), true);
+        let (deadline, mut hopeful) = (
+            limit.and_then(|limit| Instant::now().checked_add(limit)),
+            true,
+        );
         loop {
             let seen = work.signal.wakes();
             if let Some(outcome) = work.poll(py)? {
                 return Ok(Some(outcome));
             }
-            let left = deadline.map_or(SIGNAL_CHECK, |deadline| deadline.saturating_duration_since(Instant::now()));
+            let left = deadline.map_or(SIGNAL_CHECK, |deadline| {
+                deadline.saturating_duration_since(Instant::now())
+            });
             if left.is_zero() {
                 return Ok(None);
             }
@@ -201,7 +218,9 @@ pub(crate) fn seconds(timeout: Option<f64>) -> PyResult<Option<Duration>> {
     const LONGEST: f64 = 1e9;
     let checked = |seconds: f64| match seconds >= 0.0 {
         true => Ok(Duration::from_secs_f64(seconds.min(LONGEST))),
-        false => Err(PyValueError::new_err(format!("a timeout is zero or more seconds, or None, but not {seconds}"))),
+        false => Err(PyValueError::new_err(format!(
+            "a timeout is zero or more seconds, or None, but not {seconds}"
+        ))),
     };
     timeout.map(checked).transpose()
 }
@@ -214,8 +233,15 @@ impl Future {
     #[pyo3(signature = (timeout=None))]
     pub fn get(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
         let limit = seconds(timeout)?;
-        let late = || format!("no result within {:?}; the operation goes on", limit.unwrap_or_default());
-        self.wait(py, limit)?.ok_or_else(|| exception(py, "DeadlineError", late()))?.outcome(py)
+        let late = || {
+            format!(
+                "no result within {:?}; the operation goes on",
+                limit.unwrap_or_default()
+            )
+        };
+        self.wait(py, limit)?
+            .ok_or_else(|| exception(py, "DeadlineError", late()))?
+            .outcome(py)
     }
 
     /// Whether the operation has ended.
@@ -248,7 +274,12 @@ impl Future {
     }
 
     #[pyo3(signature = (error, *_legacy))]
-    fn throw(&self, py: Python<'_>, error: Bound<'_, PyAny>, _legacy: &Bound<'_, PyTuple>) -> PyResult<Py<PyAny>> {
+    fn throw(
+        &self,
+        py: Python<'_>,
+        error: Bound<'_, PyAny>,
+        _legacy: &Bound<'_, PyTuple>,
+    ) -> PyResult<Py<PyAny>> {
         let error = PyErr::from_value(error);
         if let State::Started(work) = &self.0
             && error.is_instance_of::<CancelledError>(py)
@@ -271,7 +302,10 @@ impl Future {
     }
 
     #[classmethod]
-    fn __class_getitem__<'py>(class: &Bound<'py, PyType>, item: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    fn __class_getitem__<'py>(
+        class: &Bound<'py, PyType>,
+        item: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
         Ok(PyGenericAlias::new(class.py(), class, item)?.into_any())
     }
 
@@ -282,7 +316,9 @@ impl Future {
         match &this.get().0 {
             State::Ready(outcome) => {
                 let py = this.py();
-                let outcome = outcome.outcome(py).and_then(|value| call(function.bind(py), (value,)));
+                let outcome = outcome
+                    .outcome(py)
+                    .and_then(|value| call(function.bind(py), (value,)));
                 Bound::new(py, Self::ready(py, outcome.map(Bound::unbind)))
             }
             State::Started(work) => {

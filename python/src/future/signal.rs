@@ -45,7 +45,11 @@ impl Signal {
     /// Notifies `listener` once there are more wakes than `seen`.
     pub fn listen(&self, seen: u64, listener: Listener) {
         let mut listeners = self.listeners.lock();
-        if self.wakes() == seen { listeners.push(listener) } else { listener.notify() }
+        if self.wakes() == seen {
+            listeners.push(listener)
+        } else {
+            listener.notify()
+        }
     }
 
     /// Sleeps until there are more wakes than `seen`, or for `limit` at most.
@@ -53,9 +57,9 @@ impl Signal {
         let this = thread::current();
         self.listen(seen, Listener::Thread(this.clone()));
         thread::park_timeout(limit);
-        self.listeners
-            .lock()
-            .retain(|listener| !matches!(listener, Listener::Thread(other) if other.id() == this.id()));
+        self.listeners.lock().retain(
+            |listener| !matches!(listener, Listener::Thread(other) if other.id() == this.id()),
+        );
     }
 }
 

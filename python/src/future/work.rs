@@ -27,12 +27,19 @@ pub(super) struct Settled {
 
 impl Settled {
     pub fn new(py: Python<'_>, outcome: Outcome) -> Self {
-        Self { is_raised: outcome.is_err(), object: outcome.unwrap_or_else(|error| error.into_value(py).into_any()) }
+        Self {
+            is_raised: outcome.is_err(),
+            object: outcome.unwrap_or_else(|error| error.into_value(py).into_any()),
+        }
     }
 
     pub fn outcome(&self, py: Python<'_>) -> Outcome {
         let object = self.object.bind(py).clone();
-        if self.is_raised { Err(PyErr::from_value(object)) } else { Ok(object.unbind()) }
+        if self.is_raised {
+            Err(PyErr::from_value(object))
+        } else {
+            Ok(object.unbind())
+        }
     }
 }
 
@@ -53,7 +60,9 @@ pub(super) fn unless_interrupted(
     rest: impl FnOnce() -> Box<dyn Ending>,
 ) -> Result<Outcome, Interrupted> {
     match outcome {
-        Err(error) if error.is_instance_of::<PyKeyboardInterrupt>(py) => Err(Interrupted(error, rest())),
+        Err(error) if error.is_instance_of::<PyKeyboardInterrupt>(py) => {
+            Err(Interrupted(error, rest()))
+        }
         outcome => Ok(outcome),
     }
 }
@@ -77,7 +86,9 @@ impl Ending for Then {
                 unless_interrupted(py, outcome, || Box::new(Self(Box::new(value), function)))
             }
             Ok(failed) => Ok(failed),
-            Err(Interrupted(error, rest)) => Err(Interrupted(error, Box::new(Self(rest, function)))),
+            Err(Interrupted(error, rest)) => {
+                Err(Interrupted(error, Box::new(Self(rest, function))))
+            }
         }
     }
 
@@ -104,7 +115,11 @@ pub(super) struct Work {
 impl Work {
     pub fn new(future: BoxFuture<'static, Box<dyn Ending>>) -> Self {
         Self {
-            running: Mutex::new(Some(Running { future, stop: None, cancelled: false })),
+            running: Mutex::new(Some(Running {
+                future,
+                stop: None,
+                cancelled: false,
+            })),
             outcome: OnceLock::new(),
             signal: Arc::default(),
             birthplace: Birthplace::here(),
@@ -113,10 +128,22 @@ impl Work {
 
     pub fn then(&self, function: Py<PyAny>) {
         let mut running = self.running.lock();
-        *running = running.take().map(|Running { future, stop, cancelled }| {
-            let future = future.map(|ending| Box::new(Then(ending, function)) as _).boxed();
-            Running { future, stop, cancelled }
-        });
+        *running = running.take().map(
+            |Running {
+                 future,
+                 stop,
+                 cancelled,
+             }| {
+                let future = future
+                    .map(|ending| Box::new(Then(ending, function)) as _)
+                    .boxed();
+                Running {
+                    future,
+                    stop,
+                    cancelled,
+                }
+            },
+        );
     }
 
     pub fn poll(&self, py: Python<'_>) -> PyResult<Option<&Settled>> {
@@ -127,9 +154,15 @@ impl Work {
             return Err(forked(py));
         }
         let mut guard = self.running.lock();
-        let Some(running) = guard.as_mut() else { return Ok(None) };
+        let Some(running) = guard.as_mut() else {
+            return Ok(None);
+        };
         let waker = Waker::from(self.signal.clone());
-        let Poll::Ready(ending) = running.future.as_mut().poll(&mut Context::from_waker(&waker)) else {
+        let Poll::Ready(ending) = running
+            .future
+            .as_mut()
+            .poll(&mut Context::from_waker(&waker))
+        else {
             return Ok(None);
         };
         let (cancelled, ended) = (running.cancelled, guard.take());
@@ -140,7 +173,11 @@ impl Work {
             Ok(_) if cancelled => Ok(Some(self.settle(py, Err(CancelledError::new_err(()))))),
             Ok(outcome) => Ok(Some(self.settle(py, outcome))),
             Err(Interrupted(error, rest)) => {
-                *self.running.lock() = Some(Running { future: ready(rest).boxed(), stop: None, cancelled });
+                *self.running.lock() = Some(Running {
+                    future: ready(rest).boxed(),
+                    stop: None,
+                    cancelled,
+                });
                 self.signal.wake_by_ref();
                 Err(error)
             }
@@ -160,7 +197,9 @@ impl Work {
             return Ok(false);
         }
         let mut guard = self.running.lock();
-        let Some(running) = guard.as_mut() else { return Ok(false) };
+        let Some(running) = guard.as_mut() else {
+            return Ok(false);
+        };
         if std::mem::replace(&mut running.cancelled, true) {
             return Ok(true);
         }
@@ -181,7 +220,12 @@ impl Work {
 impl Drop for Work {
     /// An operation goes on when its future is dropped.
     fn drop(&mut self) {
-        let Some(Running { future, cancelled, .. }) = self.running.get_mut().take() else { return };
+        let Some(Running {
+            future, cancelled, ..
+        }) = self.running.get_mut().take()
+        else {
+            return;
+        };
         if self.birthplace.is_forked() {
             return std::mem::forget(future);
         }

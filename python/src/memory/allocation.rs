@@ -32,11 +32,22 @@ impl Drop for Allocation {
 
 #[pymethods]
 impl Allocation {
-    unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
+    unsafe fn __getbuffer__(
+        this: Bound<'_, Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
         let region = &this.get().0;
         // SAFETY: Python gives a view to fill. The view holds this object, and so the region.
         match unsafe {
-            ffi::PyBuffer_FillInfo(view, this.as_ptr(), region.as_ptr().cast(), region.len() as isize, 0, flags)
+            ffi::PyBuffer_FillInfo(
+                view,
+                this.as_ptr(),
+                region.as_ptr().cast(),
+                region.len() as isize,
+                0,
+                flags,
+            )
         } {
             0 => Ok(()),
             _ => Err(PyErr::fetch(this.py())),
@@ -50,7 +61,8 @@ impl Allocation {
 /// A forked process shares it with its parent, and gets no copy.
 #[pyfunction]
 pub(super) fn alloc(py: Python<'_>, nbytes: isize) -> PyResult<Bound<'_, PyMemoryView>> {
-    let len = usize::try_from(nbytes).map_err(|_| PyValueError::new_err(format!("can't allocate {nbytes} bytes")))?;
+    let len = usize::try_from(nbytes)
+        .map_err(|_| PyValueError::new_err(format!("can't allocate {nbytes} bytes")))?;
     let rdma = client(py)?;
     lend(py, py.detach(|| rdma.alloc(len)).or_raise(py)?.into())
 }
@@ -58,6 +70,8 @@ pub(super) fn alloc(py: Python<'_>, nbytes: isize) -> PyResult<Bound<'_, PyMemor
 /// Gives Python a view of writable host memory.
 pub(crate) fn lend(py: Python<'_>, region: Region) -> PyResult<Bound<'_, PyMemoryView>> {
     assert!(region.is_writable() && !region.is_on_device());
-    LIVE.get_or_init(py, Mutex::default).lock().insert(region.as_ptr().addr(), region.clone());
+    LIVE.get_or_init(py, Mutex::default)
+        .lock()
+        .insert(region.as_ptr().addr(), region.clone());
     PyMemoryView::from(Bound::new(py, Allocation(region))?.as_any())
 }

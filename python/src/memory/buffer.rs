@@ -42,10 +42,15 @@ pub(super) fn lease(object: &Bound<'_, PyAny>) -> PyResult<Option<(Found, Lease)
     if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 {
         return Ok(None);
     }
-    let pointers = || PyTypeError::new_err("the array holds Python objects, not values; convert it with astype");
+    let pointers = || {
+        PyTypeError::new_err("the array holds Python objects, not values; convert it with astype")
+    };
     // Numpy has dtypes, such as datetime64, that it exports only if no format is asked for.
     let lease = Lease::new(object, ffi::PyBUF_RECORDS_RO).or_else(|error| {
-        match object.getattr("dtype").and_then(|dtype| dtype.getattr("hasobject")?.is_truthy()) {
+        match object
+            .getattr("dtype")
+            .and_then(|dtype| dtype.getattr("hasobject")?.is_truthy())
+        {
             Ok(false) => Lease::new(object, ffi::PyBUF_STRIDES),
             Ok(true) => Err(pointers()),
             Err(_) => Err(error),
@@ -54,12 +59,22 @@ pub(super) fn lease(object: &Bound<'_, PyAny>) -> PyResult<Option<(Found, Lease)
     let (view, dimensions) = (&*lease.0, lease.0.ndim as usize);
     // SAFETY: where they aren't null, the format is a C string and the two arrays have `ndim` items, until the release.
     let (format, shape, strides) = unsafe {
-        let array = |start: *mut isize| (!start.is_null()).then(|| slice::from_raw_parts(start, dimensions));
-        let format = if view.format.is_null() { c"x" } else { CStr::from_ptr(view.format) };
+        let array = |start: *mut isize| {
+            (!start.is_null()).then(|| slice::from_raw_parts(start, dimensions))
+        };
+        let format = if view.format.is_null() {
+            c"x"
+        } else {
+            CStr::from_ptr(view.format)
+        };
         (format.to_bytes(), array(view.shape), array(view.strides))
     };
     // Field names stand between colons.
-    if format.split(|byte| *byte == b':').step_by(2).any(|types| types.contains(&b'O')) {
+    if format
+        .split(|byte| *byte == b':')
+        .step_by(2)
+        .any(|types| types.contains(&b'O'))
+    {
         return Err(pointers());
     }
     let item_size = view.itemsize as usize;
@@ -68,10 +83,23 @@ pub(super) fn lease(object: &Bound<'_, PyAny>) -> PyResult<Option<(Found, Lease)
         None if dimensions == 0 && view.len == view.itemsize => Default::default(),
         None => smallvec::smallvec![view.len as usize / item_size.max(1)],
     };
-    let strides = strides.filter(|strides| strides.len() == shape.len()).map(Into::into);
-    let layout = Layout::new(dtype_name(kind(format), item_size).into(), item_size, shape, strides);
+    let strides = strides
+        .filter(|strides| strides.len() == shape.len())
+        .map(Into::into);
+    let layout = Layout::new(
+        dtype_name(kind(format), item_size).into(),
+        item_size,
+        shape,
+        strides,
+    );
     Ok(Some((
-        Found { first_element: view.buf as usize, writable: view.readonly == 0, layout, on_gpu: false, stream: 0 },
+        Found {
+            first_element: view.buf as usize,
+            writable: view.readonly == 0,
+            layout,
+            on_gpu: false,
+            stream: 0,
+        },
         lease,
     )))
 }

@@ -45,8 +45,13 @@ struct Versioned {
 
 pub(super) fn export(object: &Bound<'_, PyAny>) -> PyResult<(Found, Py<PyAny>)> {
     let py = object.py();
-    let (method, versioned) = (object.getattr("__dlpack__")?, [("max_version", (1, 0))].into_py_dict(py)?);
-    let versioned = py.import("functools")?.call_method("partial", (&method,), Some(&versioned))?;
+    let (method, versioned) = (
+        object.getattr("__dlpack__")?,
+        [("max_version", (1, 0))].into_py_dict(py)?,
+    );
+    let versioned = py
+        .import("functools")?
+        .call_method("partial", (&method,), Some(&versioned))?;
     let invoke = py.import("operator")?.getattr("call")?;
     let capsule = match call(&invoke, (versioned,)) {
         Err(old) if old.is_instance_of::<PyTypeError>(py) => call(&invoke, (method,))?,
@@ -58,12 +63,23 @@ pub(super) fn export(object: &Bound<'_, PyAny>) -> PyResult<(Found, Py<PyAny>)> 
             // SAFETY: a capsule of this name holds this struct, which lives as long as it. Only version 1 was asked for.
             let versioned = unsafe { pointer.cast::<Versioned>().as_ref() };
             if versioned.major != 1 {
-                return Err(PyValueError::new_err(format!("DLPack {} is not supported; 1 is", versioned.major)));
+                return Err(PyValueError::new_err(format!(
+                    "DLPack {} is not supported; 1 is",
+                    versioned.major
+                )));
             }
             (&versioned.tensor, versioned.flags)
         }
         // SAFETY: a capsule of this name holds a struct that starts with the tensor.
-        Err(_) => (unsafe { capsule.pointer_checked(Some(c"dltensor"))?.cast::<Tensor>().as_ref() }, 0),
+        Err(_) => (
+            unsafe {
+                capsule
+                    .pointer_checked(Some(c"dltensor"))?
+                    .cast::<Tensor>()
+                    .as_ref()
+            },
+            0,
+        ),
     };
     let on_gpu = match tensor.device_type {
         CPU | CUDA_HOST => false,
@@ -76,18 +92,32 @@ pub(super) fn export(object: &Bound<'_, PyAny>) -> PyResult<(Found, Py<PyAny>)> 
     };
     let bits = usize::from(tensor.bits) * usize::from(tensor.lanes);
     if bits % 8 != 0 {
-        return Err(PyValueError::new_err(format!("{bits}-bit elements are not supported; view them as bytes")));
+        return Err(PyValueError::new_err(format!(
+            "{bits}-bit elements are not supported; view them as bytes"
+        )));
     }
     let item_size = bits / 8;
     // SAFETY: where they aren't null, the two arrays have `ndim` items.
-    let array =
-        |start: *const i64| (!start.is_null()).then(|| unsafe { slice::from_raw_parts(start, tensor.ndim as usize) });
-    let shape = array(tensor.shape).unwrap_or_default().iter().map(|size| *size as usize).collect();
-    let strides =
-        array(tensor.strides).map(|strides| strides.iter().map(|items| *items as isize * item_size as isize).collect());
+    let array = |start: *const i64| {
+        (!start.is_null()).then(|| unsafe { slice::from_raw_parts(start, tensor.ndim as usize) })
+    };
+    let shape = array(tensor.shape)
+        .unwrap_or_default()
+        .iter()
+        .map(|size| *size as usize)
+        .collect();
+    let strides = array(tensor.strides).map(|strides| {
+        strides
+            .iter()
+            .map(|items| *items as isize * item_size as isize)
+            .collect()
+    });
     let dtype = match (tensor.code, tensor.lanes) {
         (4, 1) => "bfloat16",
-        (code, 1) => dtype_name(*b"iufVVcb".get(usize::from(code)).unwrap_or(&b'V'), item_size),
+        (code, 1) => dtype_name(
+            *b"iufVVcb".get(usize::from(code)).unwrap_or(&b'V'),
+            item_size,
+        ),
         _ => "void",
     };
     let found = Found {

@@ -42,9 +42,17 @@ impl Layout {
         shape: SmallVec<[usize; 4]>,
         strides: Option<SmallVec<[isize; 4]>>,
     ) -> Self {
-        let dense =
-            || (1..=shape.len()).map(|dim| (shape[dim..].iter().product::<usize>() * item_size) as isize).collect();
-        Self { dtype, item_size, strides: strides.unwrap_or_else(dense), shape }
+        let dense = || {
+            (1..=shape.len())
+                .map(|dim| (shape[dim..].iter().product::<usize>() * item_size) as isize)
+                .collect()
+        };
+        Self {
+            dtype,
+            item_size,
+            strides: strides.unwrap_or_else(dense),
+            shape,
+        }
     }
 
     /// The size of the elements together.
@@ -68,12 +76,19 @@ impl Layout {
 
     /// Whether it is contiguous in some order of its dimensions.
     fn is_gapless(&self) -> bool {
-        let mut dimensions: Vec<_> = self.strides.iter().map(|stride| stride.unsigned_abs()).zip(&self.shape).collect();
+        let mut dimensions: Vec<_> = self
+            .strides
+            .iter()
+            .map(|stride| stride.unsigned_abs())
+            .zip(&self.shape)
+            .collect();
         dimensions.retain(|(_, size)| **size > 1);
         dimensions.sort();
         dimensions
             .into_iter()
-            .try_fold(self.item_size, |run, (stride, size)| (stride == run).then(|| run * size))
+            .try_fold(self.item_size, |run, (stride, size)| {
+                (stride == run).then(|| run * size)
+            })
             .is_some()
     }
 
@@ -82,9 +97,20 @@ impl Layout {
         if self.nbytes() == 0 {
             return (0, 0);
         }
-        let steps = || self.shape.iter().zip(&self.strides).map(|(size, stride)| (*size as isize - 1) * stride);
-        let before = steps().filter(|step| *step < 0).map(isize::unsigned_abs).sum();
-        (before, steps().map(isize::unsigned_abs).sum::<usize>() + self.item_size)
+        let steps = || {
+            self.shape
+                .iter()
+                .zip(&self.strides)
+                .map(|(size, stride)| (*size as isize - 1) * stride)
+        };
+        let before = steps()
+            .filter(|step| *step < 0)
+            .map(isize::unsigned_abs)
+            .sum();
+        (
+            before,
+            steps().map(isize::unsigned_abs).sum::<usize>() + self.item_size,
+        )
     }
 }
 
@@ -118,7 +144,9 @@ impl Local {
             return Self::new(py, found, || {
                 let lease = Py::new(py, lease)?.into_any();
                 match pin_under(object)? {
-                    Some(pin) => Kept::wrap(py, (pin, lease).into_pyobject(py)?.into_any().unbind()),
+                    Some(pin) => {
+                        Kept::wrap(py, (pin, lease).into_pyobject(py)?.into_any().unbind())
+                    }
                     None => Ok(lease),
                 }
             });
@@ -128,15 +156,28 @@ impl Local {
             None if object.hasattr(intern!(py, "__dlpack__"))? => dlpack::export(object)?,
             None => {
                 let kind = object.get_type().name()?;
-                let good = "a tensor, an array, or anything else with the buffer protocol or DLPack";
-                return Err(PyTypeError::new_err(format!("a {kind} is not memory; give {good}")));
+                let good =
+                    "a tensor, an array, or anything else with the buffer protocol or DLPack";
+                return Err(PyTypeError::new_err(format!(
+                    "a {kind} is not memory; give {good}"
+                )));
             }
         };
         Self::new(py, found, || Kept::wrap(py, keep_alive))
     }
 
-    fn new(py: Python<'_>, found: Found, keep_alive: impl FnOnce() -> PyResult<Py<PyAny>>) -> PyResult<Self> {
-        let Found { first_element, writable, layout, on_gpu, stream } = found;
+    fn new(
+        py: Python<'_>,
+        found: Found,
+        keep_alive: impl FnOnce() -> PyResult<Py<PyAny>>,
+    ) -> PyResult<Self> {
+        let Found {
+            first_element,
+            writable,
+            layout,
+            on_gpu,
+            stream,
+        } = found;
         let (first, len) = layout.reach();
         let start = first_element.wrapping_sub(first);
         let span = match allocation::find(start, len) {
@@ -148,20 +189,29 @@ impl Local {
             #[allow(unsafe_code)]
             None => unsafe {
                 let span = match on_gpu {
-                    true => Region::from_cuda(start as *mut u8, len, writable, keep_alive()?).or_raise(py)?,
+                    true => Region::from_cuda(start as *mut u8, len, writable, keep_alive()?)
+                        .or_raise(py)?,
                     false => Region::from_raw(start as *mut u8, len, writable, keep_alive()?),
                 };
                 span.set_stream(Stream::from_raw(stream));
                 span
             },
         };
-        Ok(Self { span, first, writable, layout })
+        Ok(Self {
+            span,
+            first,
+            writable,
+            layout,
+        })
     }
 
     /// [`Self::of`] for a destination.
     pub fn writable(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let read_only = "the destination is read-only; give writable memory, such as a bytearray or a copy";
-        Some(Self::of(object)?).filter(|local| local.writable).ok_or_else(|| PyValueError::new_err(read_only))
+        let read_only =
+            "the destination is read-only; give writable memory, such as a bytearray or a copy";
+        Some(Self::of(object)?)
+            .filter(|local| local.writable)
+            .ok_or_else(|| PyValueError::new_err(read_only))
     }
 
     /// The elements in row-major order, as one region. Strided ones need a stand-in, for their first `len` bytes.
@@ -169,7 +219,11 @@ impl Local {
         if self.layout.is_contiguous() {
             return Ok((self.span, None));
         }
-        let staging = Region::from(crate::rdma::client(py)?.alloc(len.min(self.layout.nbytes())).or_raise(py)?);
+        let staging = Region::from(
+            crate::rdma::client(py)?
+                .alloc(len.min(self.layout.nbytes()))
+                .or_raise(py)?,
+        );
         Ok((staging.clone(), Some(Staged::new(self, staging))))
     }
 
@@ -190,28 +244,68 @@ fn pin_under<'py>(view: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>
         return Ok(None);
     }
     let py = view.py();
-    let link = if view.is_instance_of::<PyMemoryView>() { intern!(py, "obj") } else { intern!(py, "base") };
-    let Some(lender) = view.getattr(link).ok().filter(|lender| !lender.is_none()) else { return Ok(None) };
-    let pin = call(PIN_UNDER.import(py, "actix_mesh._tensors", "pin_under")?, (lender,))?;
+    let link = if view.is_instance_of::<PyMemoryView>() {
+        intern!(py, "obj")
+    } else {
+        intern!(py, "base")
+    };
+    let Some(lender) = view.getattr(link).ok().filter(|lender| !lender.is_none()) else {
+        return Ok(None);
+    };
+    let pin = call(
+        PIN_UNDER.import(py, "actix_mesh._tensors", "pin_under")?,
+        (lender,),
+    )?;
     Ok(Some(pin).filter(|pin| !pin.is_none()))
 }
 
 /// Torch's own DLPack export refuses Parameters, and doesn't keep a storage from being resized.
 fn torch_tensor(object: &Bound<'_, PyAny>) -> PyResult<Option<(Found, Py<PyAny>)>> {
     static BORROW: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    type Borrowed = (usize, bool, String, usize, Vec<usize>, Vec<isize>, bool, usize, Py<PyAny>);
-    let borrowed = call(BORROW.import(object.py(), "actix_mesh._tensors", "borrow")?, (object,))?;
-    let Some(borrowed) = borrowed.extract::<Option<Borrowed>>()? else { return Ok(None) };
-    let (first_element, writable, dtype, item_size, shape, strides, on_gpu, stream, keep_alive) = borrowed;
-    let strides = strides.iter().map(|stride| stride * item_size as isize).collect();
+    type Borrowed = (
+        usize,
+        bool,
+        String,
+        usize,
+        Vec<usize>,
+        Vec<isize>,
+        bool,
+        usize,
+        Py<PyAny>,
+    );
+    let borrowed = call(
+        BORROW.import(object.py(), "actix_mesh._tensors", "borrow")?,
+        (object,),
+    )?;
+    let Some(borrowed) = borrowed.extract::<Option<Borrowed>>()? else {
+        return Ok(None);
+    };
+    let (first_element, writable, dtype, item_size, shape, strides, on_gpu, stream, keep_alive) =
+        borrowed;
+    let strides = strides
+        .iter()
+        .map(|stride| stride * item_size as isize)
+        .collect();
     let layout = Layout::new(dtype.into(), item_size, shape.into(), Some(strides));
-    Ok(Some((Found { first_element, writable, layout, on_gpu, stream }, keep_alive)))
+    Ok(Some((
+        Found {
+            first_element,
+            writable,
+            layout,
+            on_gpu,
+            stream,
+        },
+        keep_alive,
+    )))
 }
 
 /// The name that torch and numpy share for a kind of number and its size in bytes.
 fn dtype_name(kind: u8, size: usize) -> &'static str {
     let sized = |names: [&'static str; 5]| {
-        names.get(size.trailing_zeros() as usize).filter(|_| size.is_power_of_two()).copied()
+        names
+            .get(size.trailing_zeros() as usize)
+            .filter(|_| size.is_power_of_two())
+            .copied()
     };
     let name = match kind {
         b'i' => sized(["int8", "int16", "int32", "int64", "void"]),

@@ -19,12 +19,19 @@ impl Staged {
 
     /// Copies into the stand-in.
     pub fn gather(&self) -> Result<(), Error> {
-        let Self { local: Local { span, .. }, staging } = self;
+        let Self {
+            local: Local { span, .. },
+            staging,
+        } = self;
         if let Some(mirror) = self.mirror() {
             mirror.local.span.copy_from(span)?;
             mirror.gather()
         } else if span.is_on_device() {
-            self.runs(|at, dense, len| staging.slice(dense..)?.copy_from(&span.slice(at..at + len)?))
+            self.runs(|at, dense, len| {
+                staging
+                    .slice(dense..)?
+                    .copy_from(&span.slice(at..at + len)?)
+            })
         } else {
             let (from, to) = (span.as_ptr(), staging.as_ptr());
             span.synchronize()?;
@@ -35,13 +42,19 @@ impl Staged {
 
     /// Copies out of the stand-in.
     pub fn scatter(&self) -> Result<(), Error> {
-        let Self { local: Local { span, writable, .. }, staging } = self;
+        let Self {
+            local: Local { span, writable, .. },
+            staging,
+        } = self;
         assert!(writable);
         if let Some(mirror) = self.mirror() {
             mirror.scatter()?;
             span.copy_from(&mirror.local.span)
         } else if span.is_on_device() {
-            self.runs(|at, dense, len| span.slice(at..)?.copy_from(&staging.slice(dense..dense + len)?))
+            self.runs(|at, dense, len| {
+                span.slice(at..)?
+                    .copy_from(&staging.slice(dense..dense + len)?)
+            })
         } else {
             let (from, to) = (staging.as_ptr(), span.as_ptr());
             span.synchronize()?;
@@ -53,8 +66,14 @@ impl Staged {
     /// A host twin for GPU memory that has no gaps, such as a transposed tensor's, so that it crosses in one copy.
     fn mirror(&self) -> Option<Self> {
         let Self { local, staging } = self;
-        (local.span.is_on_device() && local.layout.is_gapless() && staging.len() == local.span.len()).then(|| Self {
-            local: Local { span: vec![0; staging.len()].into(), ..local.clone() },
+        (local.span.is_on_device()
+            && local.layout.is_gapless()
+            && staging.len() == local.span.len())
+        .then(|| Self {
+            local: Local {
+                span: vec![0; staging.len()].into(),
+                ..local.clone()
+            },
             staging: staging.clone(),
         })
     }

@@ -25,11 +25,16 @@ struct Plan {
 }
 
 impl Plan {
-    fn scatter(&self, ended: Result<Report, BatchFailed>) -> Result<Result<(), Error>, BatchFailed> {
+    fn scatter(
+        &self,
+        ended: Result<Report, BatchFailed>,
+    ) -> Result<Result<(), Error>, BatchFailed> {
         let report = ended.as_ref().unwrap_or_else(|failed| &failed.report);
         let succeeded: Vec<_> = report.outcomes().map(|outcome| outcome.is_ok()).collect();
         let arrived = self.scatters.iter().filter(|(index, _)| succeeded[*index]);
-        let scattered = arrived.map(|(_, staged)| staged.scatter()).fold(Ok(()), Result::and);
+        let scattered = arrived
+            .map(|(_, staged)| staged.scatter())
+            .fold(Ok(()), Result::and);
         ended.map(|_| scattered)
     }
 }
@@ -56,7 +61,10 @@ impl Action {
 impl Action {
     #[new]
     fn new() -> Self {
-        Self { plan: Default::default(), birthplace: actix_mesh::plugin::Birthplace::here() }
+        Self {
+            plan: Default::default(),
+            birthplace: actix_mesh::plugin::Birthplace::here(),
+        }
     }
 
     /// Adds a read of the buffer `src` into the start of `dst`.
@@ -69,7 +77,10 @@ impl Action {
         let staged = staged.map(Arc::new);
         let added = this.get().change(src, |plan| {
             let index = plan.batch.read(&src.handle, &region);
-            index.map(|index| plan.scatters.extend(staged.iter().map(|staged| (index, staged.clone()))))
+            index.map(|index| {
+                plan.scatters
+                    .extend(staged.iter().map(|staged| (index, staged.clone())))
+            })
         });
         added.or_raise(this.py()).map(|()| this)
     }
@@ -80,11 +91,16 @@ impl Action {
         dst: &RdmaBuffer,
         src: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, Self>> {
-        let (region, staged) = dst.rdma(this.py()).and_then(|_| dst.source(src))?.dense(this.py(), usize::MAX)?;
+        let (region, staged) = dst
+            .rdma(this.py())
+            .and_then(|_| dst.source(src))?
+            .dense(this.py(), usize::MAX)?;
         let staged = staged.map(Arc::new);
-        let added = this
-            .get()
-            .change(dst, |plan| plan.batch.write(&dst.handle, &region).map(|_| plan.gathers.extend(staged.clone())));
+        let added = this.get().change(dst, |plan| {
+            plan.batch
+                .write(&dst.handle, &region)
+                .map(|_| plan.gathers.extend(staged.clone()))
+        });
         added.or_raise(this.py()).map(|()| this)
     }
 
@@ -96,13 +112,18 @@ impl Action {
         }
         let (plan, limit) = (self.plan.lock().clone(), seconds(timeout)?);
         if !plan.gathers.is_empty() {
-            py.detach(|| plan.gathers.iter().try_for_each(|staged| staged.gather())).or_raise(py)?;
+            py.detach(|| plan.gathers.iter().try_for_each(|staged| staged.gather()))
+                .or_raise(py)?;
         }
-        let run = limit.into_iter().fold(client(py)?.run(&plan.batch), BatchRun::timeout).start();
+        let run = limit
+            .into_iter()
+            .fold(client(py)?.run(&plan.batch), BatchRun::timeout)
+            .start();
         let (run, cancel) = cancellable(run, BatchInFlight::cancel);
         let scattering = (!plan.scatters.is_empty()).then(|| plan.clone());
-        let finish =
-            move |py: Python<'_>, scattered: Result<(), Error>| scattered.or_raise(py).map(|()| (py.None(), plan).0);
+        let finish = move |py: Python<'_>, scattered: Result<(), Error>| {
+            scattered.or_raise(py).map(|()| (py.None(), plan).0)
+        };
         let future = match scattering {
             Some(plan) => Future::spawn(py, run.map(move |ended| plan.scatter(ended)), finish),
             None => Future::watch(run.map(|ended| ended.map(|_| Ok(()))), finish),
@@ -112,6 +133,10 @@ impl Action {
 
     fn __repr__(&self) -> String {
         let plan = self.plan.lock();
-        format!("RDMAAction({} ops, {} bytes)", plan.batch.len(), plan.batch.bytes())
+        format!(
+            "RDMAAction({} ops, {} bytes)",
+            plan.batch.len(),
+            plan.batch.bytes()
+        )
     }
 }

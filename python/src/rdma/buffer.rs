@@ -40,24 +40,53 @@ pub(crate) struct RdmaBuffer {
 
 impl RdmaBuffer {
     fn whole(py: Python<'_>, handle: Handle, exposed: Option<Arc<Exposed>>) -> PyResult<Self> {
-        Ok(Self { origin: (handle.clone(), 0), handle, exposed, birthplace: Birthplace::here(), rdma: client(py)? })
+        Ok(Self {
+            origin: (handle.clone(), 0),
+            handle,
+            exposed,
+            birthplace: Birthplace::here(),
+            rdma: client(py)?,
+        })
     }
 
     fn part(&self, py: Python<'_>, start: usize, len: usize) -> PyResult<Self> {
-        let handle = self.handle.slice(start..start.saturating_add(len)).or_raise(py)?;
+        let handle = self
+            .handle
+            .slice(start..start.saturating_add(len))
+            .or_raise(py)?;
         let origin = (self.origin.0.clone(), self.origin.1 + start);
-        Ok(Self { handle, origin, exposed: self.exposed.clone(), ..*self })
+        Ok(Self {
+            handle,
+            origin,
+            exposed: self.exposed.clone(),
+            ..*self
+        })
     }
 
     pub(super) fn rdma(&self, py: Python<'_>) -> PyResult<&'static RdmaClient> {
-        if self.birthplace.is_forked() { Err(forked(py)) } else { Ok(self.rdma) }
+        if self.birthplace.is_forked() {
+            Err(forked(py))
+        } else {
+            Ok(self.rdma)
+        }
     }
 
     fn owned(&self, py: Python<'_>) -> PyResult<&Arc<Exposed>> {
         let is_ours = self.rdma(py).and(crate::process::proc(py))?.id() == self.handle.owner();
-        let not_ours =
-            || crate::error::exception(py, "AccessError", "only the proc that exposed the buffer has its versions");
-        let missing = || if is_ours { Error::from(ErrorKind::Revoked).raise(py) } else { not_ours() };
+        let not_ours = || {
+            crate::error::exception(
+                py,
+                "AccessError",
+                "only the proc that exposed the buffer has its versions",
+            )
+        };
+        let missing = || {
+            if is_ours {
+                Error::from(ErrorKind::Revoked).raise(py)
+            } else {
+                not_ours()
+            }
+        };
         self.exposed.as_ref().ok_or_else(missing)
     }
 
@@ -106,7 +135,8 @@ impl RdmaBuffer {
                 // The waiting thread gets a share too, since it can let go of the destination at once.
                 let staged = Arc::new(staged);
                 let held = (exposed, staged.clone());
-                let op = op.map(move |ended| ended.map_err(Error::from).and_then(|_| staged.scatter()));
+                let op =
+                    op.map(move |ended| ended.map_err(Error::from).and_then(|_| staged.scatter()));
                 Future::spawn(py, op, move |py, ()| Ok((py.None(), held).0))
             }
             None => Future::watch(op, move |py, _| Ok((py.None(), exposed).0)),
@@ -125,9 +155,12 @@ impl RdmaBuffer {
         let exposed = self.exposed.clone();
         // Its first poll starts it.
         Ok(match (&mut op).now_or_never() {
-            Some(before) => {
-                Future::ready(py, before.or_raise(py).and_then(|before| pyo3::IntoPyObjectExt::into_py_any(before, py)))
-            }
+            Some(before) => Future::ready(
+                py,
+                before
+                    .or_raise(py)
+                    .and_then(|before| pyo3::IntoPyObjectExt::into_py_any(before, py)),
+            ),
             None => Future::watch(op, move |_, before| Ok((before, exposed).0)),
         })
     }
@@ -157,14 +190,24 @@ impl RdmaBuffer {
 
     /// Reads the buffer into the start of `dst`, which must be at least as large.
     #[pyo3(signature = (dst, timeout=None))]
-    fn read_into(&self, py: Python<'_>, dst: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<Future> {
+    fn read_into(
+        &self,
+        py: Python<'_>,
+        dst: &Bound<'_, PyAny>,
+        timeout: Option<f64>,
+    ) -> PyResult<Future> {
         let (rdma, (region, staged)) = (self.rdma(py)?, self.destination(dst)?);
         self.start(py, rdma.read(&self.handle, region), timeout, staged)
     }
 
     /// Writes `src` to the start of the buffer, which must be at least as large.
     #[pyo3(signature = (src, timeout=None))]
-    fn write_from(&self, py: Python<'_>, src: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<Future> {
+    fn write_from(
+        &self,
+        py: Python<'_>,
+        src: &Bound<'_, PyAny>,
+        timeout: Option<f64>,
+    ) -> PyResult<Future> {
         let (rdma, region) = (self.rdma(py)?, self.source(src)?.gathered(py)?);
         self.start(py, rdma.write(&self.handle, region), timeout, None)
     }
@@ -172,28 +215,49 @@ impl RdmaBuffer {
     /// Adds to the buffer's first 64-bit word, wrapping, and gives what it held, unsigned.
     #[pyo3(signature = (amount, timeout=None))]
     fn fetch_add(&self, py: Python<'_>, amount: i128, timeout: Option<f64>) -> PyResult<Future> {
-        self.apply(py, self.rdma(py)?.fetch_add(&self.handle, word(amount)?), timeout)
+        self.apply(
+            py,
+            self.rdma(py)?.fetch_add(&self.handle, word(amount)?),
+            timeout,
+        )
     }
 
     /// Stores `new` in the buffer's first 64-bit word if it holds `expected`, and gives what it held, unsigned.
     #[pyo3(signature = (expected, new, timeout=None))]
-    fn compare_and_swap(&self, py: Python<'_>, expected: i128, new: i128, timeout: Option<f64>) -> PyResult<Future> {
-        self.apply(py, self.rdma(py)?.compare_and_swap(&self.handle, word(expected)?, word(new)?), timeout)
+    fn compare_and_swap(
+        &self,
+        py: Python<'_>,
+        expected: i128,
+        new: i128,
+        timeout: Option<f64>,
+    ) -> PyResult<Future> {
+        self.apply(
+            py,
+            self.rdma(py)?
+                .compare_and_swap(&self.handle, word(expected)?, word(new)?),
+            timeout,
+        )
     }
 
     /// Ends the whole exposure, for all who hold it. Only its proc may. Once it has ended, nothing more lands.
     fn drop(&self, py: Python<'_>) -> PyResult<Future> {
         let (rdma, handle) = (self.rdma(py)?, self.handle.clone());
-        Ok(match self.exposed.as_ref().and_then(|exposed| exposed.revoke()) {
-            Some(revoked) => Future::watch(revoked, |py, _| Ok(py.None())),
-            None => Future::watch(async move { rdma.release(&handle).await }, |py, ()| Ok(py.None())),
-        })
+        Ok(
+            match self.exposed.as_ref().and_then(|exposed| exposed.revoke()) {
+                Some(revoked) => Future::watch(revoked, |py, _| Ok(py.None())),
+                None => Future::watch(async move { rdma.release(&handle).await }, |py, ()| {
+                    Ok(py.None())
+                }),
+            },
+        )
     }
 
     /// `with buffer.update():` around a change to a read-only buffer's memory commits it as the next version.
     fn update(&self, py: Python<'_>) -> PyResult<Update> {
         if self.handle.is_writable() {
-            return Err(PyValueError::new_err("a writable buffer has no versions; expose it with readonly=True"));
+            return Err(PyValueError::new_err(
+                "a writable buffer has no versions; expose it with readonly=True",
+            ));
         }
         Ok(Update(self.owned(py)?.clone()))
     }
@@ -219,28 +283,57 @@ impl RdmaBuffer {
     #[getter]
     fn transport(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         let (rdma, handle) = (self.rdma(py)?, self.handle.clone());
-        Future::watch(async move { rdma.transport_to(&handle).await }, |_, found| Ok(found.name())).get(py, None)
+        Future::watch(
+            async move { rdma.transport_to(&handle).await },
+            |_, found| Ok(found.name()),
+        )
+        .get(py, None)
     }
 
     fn __getitem__(&self, py: Python<'_>, bytes: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let not_a_range = |_| PyTypeError::new_err("a buffer is indexed by a range of bytes, such as buffer[16:32]");
-        match bytes.cast::<PySlice>().map_err(not_a_range)?.indices(self.handle.len() as isize)? {
+        let not_a_range = |_| {
+            PyTypeError::new_err("a buffer is indexed by a range of bytes, such as buffer[16:32]")
+        };
+        match bytes
+            .cast::<PySlice>()
+            .map_err(not_a_range)?
+            .indices(self.handle.len() as isize)?
+        {
             range if range.step == 1 => self.part(py, range.start as usize, range.slicelength),
-            _ => Err(PyValueError::new_err("a buffer's range can't have a step; read into a strided dst instead")),
+            _ => Err(PyValueError::new_err(
+                "a buffer's range can't have a step; read into a strided dst instead",
+            )),
         }
     }
 
-    fn __reduce__<'py>(this: &Bound<'py, Self>) -> PyResult<(Bound<'py, PyAny>, (String, usize, usize))> {
-        let Self { handle, origin: (whole, start), exposed, .. } = this.get();
+    fn __reduce__<'py>(
+        this: &Bound<'py, Self>,
+    ) -> PyResult<(Bound<'py, PyAny>, (String, usize, usize))> {
+        let Self {
+            handle,
+            origin: (whole, start),
+            exposed,
+            ..
+        } = this.get();
         this.get().rdma(this.py())?;
         exposed.iter().for_each(Exposed::mark_sent);
-        let whole = serde_json::to_string(whole).map_err(|error| PyValueError::new_err(error.to_string()))?;
-        Ok((this.get_type().getattr("_restore")?, (whole, *start, handle.len())))
+        let whole = serde_json::to_string(whole)
+            .map_err(|error| PyValueError::new_err(error.to_string()))?;
+        Ok((
+            this.get_type().getattr("_restore")?,
+            (whole, *start, handle.len()),
+        ))
     }
 
     #[classmethod]
-    fn _restore(class: &Bound<'_, PyType>, whole: &str, start: usize, len: usize) -> PyResult<Self> {
-        let whole = serde_json::from_str(whole).map_err(|error| PyValueError::new_err(error.to_string()))?;
+    fn _restore(
+        class: &Bound<'_, PyType>,
+        whole: &str,
+        start: usize,
+        len: usize,
+    ) -> PyResult<Self> {
+        let whole = serde_json::from_str(whole)
+            .map_err(|error| PyValueError::new_err(error.to_string()))?;
         let exposed = Exposed::find_sent(&whole);
         Self::whole(class.py(), whole, exposed)?.part(class.py(), start, len)
     }
@@ -263,7 +356,15 @@ impl RdmaBuffer {
     }
 
     fn __repr__(&self) -> String {
-        let rights = if self.readonly() { "read-only" } else { "writable" };
-        format!("RDMABuffer({} bytes, {rights}, on {})", self.size(), self.handle.owner())
+        let rights = if self.readonly() {
+            "read-only"
+        } else {
+            "writable"
+        };
+        format!(
+            "RDMABuffer({} bytes, {rights}, on {})",
+            self.size(),
+            self.handle.owner()
+        )
     }
 }

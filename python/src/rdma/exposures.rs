@@ -49,9 +49,16 @@ impl Exposed {
     /// Exposes the region for the running actor, unless that has done so already.
     pub fn share(py: Python<'_>, region: Region, writable: bool) -> PyResult<Arc<Self>> {
         static SCOPE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let scope = SCOPE.import(py, "actix_mesh._context", "current")?.call_method0(intern!(py, "get"))?;
+        let scope = SCOPE
+            .import(py, "actix_mesh._context", "current")?
+            .call_method0(intern!(py, "get"))?;
         let actor = scope.getattr(intern!(py, "number"))?.extract()?;
-        let key = Key { actor, address: region.as_ptr().addr(), len: region.len(), writable };
+        let key = Key {
+            actor,
+            address: region.as_ptr().addr(),
+            len: region.len(),
+            writable,
+        };
         if region.location() != Location::Host {
             // From here on the GIL is kept, so that two threads don't both expose it.
             py.detach(|| region.synchronize()).or_raise(py)?;
@@ -61,10 +68,19 @@ impl Exposed {
         if let Some(known) = known {
             return Ok(known);
         }
-        let exposure = if writable { block_on(rdma.expose_writable(region)) } else { block_on(rdma.expose(region)) };
+        let exposure = if writable {
+            block_on(rdma.expose_writable(region))
+        } else {
+            block_on(rdma.expose(region))
+        };
         let exposure = exposure.or_raise(py)?;
         let handle = exposure.handle();
-        let exposed = Arc::new(Self { handle, key, exposure: Mutex::new(Some(exposure)), is_updating: false.into() });
+        let exposed = Arc::new(Self {
+            handle,
+            key,
+            exposure: Mutex::new(Some(exposure)),
+            is_updating: false.into(),
+        });
         registry.lock().live.insert(key, Arc::downgrade(&exposed));
         Ok(exposed)
     }
@@ -77,27 +93,41 @@ impl Exposed {
     /// Keeps it from now on, though no object here may have it.
     pub fn mark_sent(self: &Arc<Self>) {
         if let Some(registry) = REGISTRY.get().filter(|_| self.exposure.lock().is_some()) {
-            registry.lock().sent.entry(self.handle.clone()).or_insert_with(|| self.clone());
+            registry
+                .lock()
+                .sent
+                .entry(self.handle.clone())
+                .or_insert_with(|| self.clone());
         }
     }
 
     fn unlist(&self) -> Option<Arc<Self>> {
         let mut registry = REGISTRY.get()?.lock();
-        if registry.live.get(&self.key).is_some_and(|listed| std::ptr::eq(listed.as_ptr(), self)) {
+        if registry
+            .live
+            .get(&self.key)
+            .is_some_and(|listed| std::ptr::eq(listed.as_ptr(), self))
+        {
             registry.live.remove(&self.key);
         }
         registry.sent.remove(&self.handle)
     }
 
     /// Ends it now. `None` if that has been done.
-    pub fn revoke(&self) -> Option<impl std::future::Future<Output = Result<Region, Error>> + use<>> {
+    pub fn revoke(
+        &self,
+    ) -> Option<impl std::future::Future<Output = Result<Region, Error>> + use<>> {
         self.unlist();
         let exposure = self.exposure.lock().take();
         exposure.map(Exposure::revoke)
     }
 
     fn with<T>(&self, act: impl FnOnce(&Exposure<Region>) -> T) -> Result<T, Error> {
-        self.exposure.lock().as_ref().map(act).ok_or_else(|| actix_rdma::ErrorKind::Revoked.into())
+        self.exposure
+            .lock()
+            .as_ref()
+            .map(act)
+            .ok_or_else(|| actix_rdma::ErrorKind::Revoked.into())
     }
 
     pub fn version(&self) -> Result<u64, Error> {
@@ -124,7 +154,11 @@ pub(super) fn drop_exposures(actor: u64) -> Future {
             .collect()
     };
     let exposures = REGISTRY.get().map(listed).unwrap_or_default();
-    Future::after(join_all(exposures.iter().map(|exposed| OptionFuture::from(exposed.revoke()))))
+    Future::after(join_all(
+        exposures
+            .iter()
+            .map(|exposed| OptionFuture::from(exposed.revoke())),
+    ))
 }
 
 /// A change to a read-only buffer. Readers get `StaleError` until it ends, and after it if it ends in an exception.
@@ -135,10 +169,14 @@ pub(super) struct Update(pub Arc<Exposed>);
 impl Update {
     fn __enter__(&self, py: Python<'_>) -> PyResult<()> {
         if self.0.is_updating.swap(true, SeqCst) {
-            return Err(PyRuntimeError::new_err("the buffer is being updated already; one update runs at a time"));
+            return Err(PyRuntimeError::new_err(
+                "the buffer is being updated already; one update runs at a time",
+            ));
         }
         let begun = py.detach(|| self.0.with(|exposure| block_on(exposure.begin_update())));
-        begun.inspect_err(|_| self.0.is_updating.store(false, SeqCst)).or_raise(py)
+        begun
+            .inspect_err(|_| self.0.is_updating.store(false, SeqCst))
+            .or_raise(py)
     }
 
     fn __exit__(
@@ -149,10 +187,18 @@ impl Update {
     ) -> PyResult<()> {
         let mut committed = Ok(());
         // If it was dropped meanwhile, there is nothing to commit.
-        if let (true, Ok(region)) = (kind.is_none(), self.0.with(|exposure| exposure.region().clone())) {
+        if let (true, Ok(region)) = (
+            kind.is_none(),
+            self.0.with(|exposure| exposure.region().clone()),
+        ) {
             committed = kind.py().detach(|| region.synchronize());
             // The wait above was made without the GIL, so this one is short.
-            committed = committed.and_then(|()| self.0.with(Exposure::commit_update).unwrap_or(Ok(0)).map(drop));
+            committed = committed.and_then(|()| {
+                self.0
+                    .with(Exposure::commit_update)
+                    .unwrap_or(Ok(0))
+                    .map(drop)
+            });
         }
         self.0.is_updating.store(false, SeqCst);
         committed.or_raise(kind.py())

@@ -30,7 +30,9 @@ impl Raise for Error {
     fn raise(&self, py: Python<'_>) -> PyErr {
         let class = match self.kind() {
             ErrorKind::NotRunning(Cause::Forked) => return forked(py),
-            ErrorKind::Range(_) | ErrorKind::Invalid(_) => return PyValueError::new_err(self.to_string()),
+            ErrorKind::Range(_) | ErrorKind::Invalid(_) => {
+                return PyValueError::new_err(self.to_string());
+            }
             ErrorKind::Exhausted(_) => return PyMemoryError::new_err(self.to_string()),
             ErrorKind::Revoked => "RevokedError",
             ErrorKind::Stale => "StaleError",
@@ -52,8 +54,15 @@ impl Raise for Failed<Region> {
 impl Raise for BatchFailed {
     fn raise(&self, py: Python<'_>) -> PyErr {
         let outcomes = || self.report.outcomes().enumerate();
-        let failed: Vec<_> = outcomes().filter(|(_, outcome)| outcome.is_err()).map(|(index, _)| index).collect();
-        let note = format!("{} of the action's {} ops failed; .failed_ops lists them", failed.len(), outcomes().len());
+        let failed: Vec<_> = outcomes()
+            .filter(|(_, outcome)| outcome.is_err())
+            .map(|(index, _)| index)
+            .collect();
+        let note = format!(
+            "{} of the action's {} ops failed; .failed_ops lists them",
+            failed.len(),
+            outcomes().len()
+        );
         let error = self.error.raise(py);
         let value = error.value(py);
         value
@@ -69,9 +78,19 @@ impl Raise for BatchFailed {
 fn transports(py: Python<'_>) -> PyResult<Vec<&'static str>> {
     let proc = match process::started() {
         Some(proc) => proc.clone(),
-        None => block_on(Proc::builder().bind("127.0.0.1:0").plugin(Rdma::default()).start()).or_raise(py)?,
+        None => block_on(
+            Proc::builder()
+                .bind("127.0.0.1:0")
+                .plugin(Rdma::default())
+                .start(),
+        )
+        .or_raise(py)?,
     };
-    Ok(Rdma::of(&proc).iter().flat_map(RdmaClient::transports).map(Transport::name).collect())
+    Ok(Rdma::of(&proc)
+        .iter()
+        .flat_map(RdmaClient::transports)
+        .map(Transport::name)
+        .collect())
 }
 
 #[pyfunction]

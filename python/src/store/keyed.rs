@@ -30,7 +30,11 @@ enum Request<'py> {
     Slice(Vec<(usize, Option<usize>)>),
 }
 
-async fn add_volumes(store: &store::Store, procs: Option<ProcMesh>, limit: Option<usize>) -> Result<(), Error> {
+async fn add_volumes(
+    store: &store::Store,
+    procs: Option<ProcMesh>,
+    limit: Option<usize>,
+) -> Result<(), Error> {
     match procs {
         Some(procs) => store.add_volumes(&procs, limit).await,
         None => store.add_volume(limit).await,
@@ -42,16 +46,26 @@ impl Store {
     #[new]
     fn new(py: Python<'_>, home: &str, timeout: Option<f64>) -> PyResult<Self> {
         let store = store::Store::at(proc(py)?, parse_id(home)?, STORE).or_raise(py)?;
-        Ok(Self(seconds(timeout)?.map_or(store.clone(), |limit| store.with_timeout(limit))))
+        Ok(Self(
+            seconds(timeout)?.map_or(store.clone(), |limit| store.with_timeout(limit)),
+        ))
     }
 
     /// Starts the controller in this proc first, if `first`. With no `procs`, the volume is here too.
-    fn add_volumes(&self, py: Python<'_>, procs: Option<&Procs>, limit: Option<Size>, first: bool) -> PyResult<Future> {
+    fn add_volumes(
+        &self,
+        py: Python<'_>,
+        procs: Option<&Procs>,
+        limit: Option<Size>,
+        first: bool,
+    ) -> PyResult<Future> {
         let (store, proc, limit) = (self.0.clone(), proc(py)?, memory_limit(limit)?);
         let procs = procs.map(|procs| procs.mesh(py).cloned()).transpose()?;
         let add = async move {
             if first && proc.lookup::<()>(proc.id(), STORE).await.is_ok() {
-                return Err(Error::Invalid("the store is running already; call store.shutdown() first".into()));
+                return Err(Error::Invalid(
+                    "the store is running already; call store.shutdown() first".into(),
+                ));
             } else if first {
                 store::Store::start(proc, STORE).await?;
             }
@@ -67,7 +81,9 @@ impl Store {
     fn volumes(&self, py: Python<'_>) -> Future {
         let store = self.0.clone();
         Future::spawn(py, async move { store.volumes().await }, |_, volumes| {
-            Ok(Vec::from_iter(volumes.iter().map(|usage| (usage.volume.to_string(), usage.used, usage.limit))))
+            Ok(Vec::from_iter(volumes.iter().map(|usage| {
+                (usage.volume.to_string(), usage.used, usage.limit)
+            })))
         })
     }
 
@@ -80,7 +96,10 @@ impl Store {
         seat: (usize, usize),
     ) -> PyResult<Future> {
         let store = self.0.with_rank(seat.0, seat.1).or_raise(py)?;
-        let values: Vec<_> = values.into_iter().map(|(name, given)| (name, Value::from(given))).collect();
+        let values: Vec<_> = values
+            .into_iter()
+            .map(|(name, given)| (name, Value::from(given)))
+            .collect();
         let put = async move {
             match key {
                 Some(key) => store.put_state_dict(&key, values).await,
@@ -98,41 +117,67 @@ impl Store {
             Some(Request::Into(view)) => Get::Into(view.get().0.clone()),
             Some(Request::Slice(ranges)) => Get::Slice(ranges.into_iter().map(range).collect()),
         };
-        let requests: Vec<_> = requests.into_iter().map(|(key, request)| (key, get(request))).collect();
-        let is_fresh: Vec<_> = requests.iter().map(|(_, get)| !matches!(get, Get::Into(_))).collect();
+        let requests: Vec<_> = requests
+            .into_iter()
+            .map(|(key, request)| (key, get(request)))
+            .collect();
+        let is_fresh: Vec<_> = requests
+            .iter()
+            .map(|(_, get)| !matches!(get, Get::Into(_)))
+            .collect();
         let store = self.0.clone();
-        writing(py, async move { store.get_batch(requests).await }, self.idle(), |py, values| {
-            let values = values.into_iter().zip(is_fresh);
-            values
-                .map(|(value, is_fresh)| is_fresh.then(|| fetched(py, value)).transpose())
-                .collect::<PyResult<Vec<_>>>()
-        })
+        writing(
+            py,
+            async move { store.get_batch(requests).await },
+            self.idle(),
+            |py, values| {
+                let values = values.into_iter().zip(is_fresh);
+                values
+                    .map(|(value, is_fresh)| is_fresh.then(|| fetched(py, value)).transpose())
+                    .collect::<PyResult<Vec<_>>>()
+            },
+        )
     }
 
     /// Gives all that didn't land in place.
     fn get_state_dict(&self, py: Python<'_>, key: String, into: Option<Views<'_>>) -> Future {
         let store = self.0.clone();
         match into.map(state_dict) {
-            Some(into) => {
-                writing(py, async move { store.get_state_dict_into(&key, &into).await }, self.idle(), all_fetched)
-            }
-            None => Future::spawn(py, async move { store.get_state_dict(&key).await }, all_fetched),
+            Some(into) => writing(
+                py,
+                async move { store.get_state_dict_into(&key, &into).await },
+                self.idle(),
+                all_fetched,
+            ),
+            None => Future::spawn(
+                py,
+                async move { store.get_state_dict(&key).await },
+                all_fetched,
+            ),
         }
     }
 
     fn delete(&self, py: Python<'_>, keys: Vec<String>) -> Future {
         let store = self.0.clone();
-        Future::spawn(py, async move { store.delete_batch(keys).await }, |_, count| Ok(count))
+        Future::spawn(
+            py,
+            async move { store.delete_batch(keys).await },
+            |_, count| Ok(count),
+        )
     }
 
     fn exists(&self, py: Python<'_>, key: String) -> Future {
         let store = self.0.clone();
-        Future::spawn(py, async move { store.exists(&key).await }, |_, exists| Ok(exists))
+        Future::spawn(py, async move { store.exists(&key).await }, |_, exists| {
+            Ok(exists)
+        })
     }
 
     fn keys(&self, py: Python<'_>, prefix: String) -> Future {
         let store = self.0.clone();
-        Future::spawn(py, async move { store.keys(&prefix).await }, |_, keys| Ok(keys))
+        Future::spawn(py, async move { store.keys(&prefix).await }, |_, keys| {
+            Ok(keys)
+        })
     }
 
     fn shutdown(&self, py: Python<'_>) -> Future {
@@ -149,7 +194,9 @@ impl Store {
 }
 
 async fn on_a_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|failed| std::panic::resume_unwind(failed.into_panic()))
+    tokio::task::spawn_blocking(work)
+        .await
+        .unwrap_or_else(|failed| std::panic::resume_unwind(failed.into_panic()))
 }
 
 #[pyfunction]
@@ -168,5 +215,7 @@ pub(super) fn save_checkpoint(
 pub(super) fn load_checkpoint(py: Python<'_>, path: PathBuf) -> PyResult<Future> {
     let rdma = client(py)?;
     let load = on_a_thread(move || Checkpoint::load(rdma, path));
-    Ok(Future::spawn(py, load, |py, loaded| Ok((all_fetched(py, loaded.tensors)?, loaded.metadata))))
+    Ok(Future::spawn(py, load, |py, loaded| {
+        Ok((all_fetched(py, loaded.tensors)?, loaded.metadata))
+    }))
 }

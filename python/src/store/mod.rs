@@ -24,14 +24,23 @@ impl Raise for Error {
     fn raise(&self, py: Python<'_>) -> PyErr {
         let class = match self {
             Self::MissingKey(key) => return PyKeyError::new_err(key.clone()),
-            Self::Mismatch { .. } | Self::Invalid(_) => return PyValueError::new_err(self.to_string()),
+            Self::Mismatch { .. } | Self::Invalid(_) => {
+                return PyValueError::new_err(self.to_string());
+            }
             Self::NotRunning(Cause::Forked) => return forked(py),
             Self::Rdma(error) => return error.raise(py),
             Self::Send(error)
                 if error.actor().name() == STORE
-                    && matches!(error.fault(), Fault::NoSuchActor | Fault::Ended(Cause::Stopped)) =>
+                    && matches!(
+                        error.fault(),
+                        Fault::NoSuchActor | Fault::Ended(Cause::Stopped)
+                    ) =>
             {
-                return exception(py, "StoreError", "no store is running; call store.initialize() in the main process");
+                return exception(
+                    py,
+                    "StoreError",
+                    "no store is running; call store.initialize() in the main process",
+                );
             }
             Self::Send(error) => return error.raise(py),
             Self::Mixed(cause) => {
@@ -88,8 +97,11 @@ fn memory_limit(limit: Option<Size>) -> PyResult<Option<usize>> {
         Size::Bytes(bytes) => usize::try_from(bytes).map_err(|_| bytes.to_string()),
         Size::Text(text) => actix_mesh::plugin::parse_size(text.trim()).ok_or(format!("{text:?}")),
     };
-    let refuse =
-        |given| PyValueError::new_err(format!("a memory limit is bytes, or text such as \"8 GiB\", not {given}"));
+    let refuse = |given| {
+        PyValueError::new_err(format!(
+            "a memory limit is bytes, or text such as \"8 GiB\", not {given}"
+        ))
+    };
     limit.map(bytes).transpose().map_err(refuse)
 }
 

@@ -39,20 +39,45 @@ pub(super) struct Publisher(Mutex<Option<(store::Publisher, Option<Update>)>>);
 #[pymethods]
 impl Publisher {
     #[staticmethod]
-    fn start(py: Python<'_>, store: &Store, name: String, views: Views<'_>, settings: Settings) -> PyResult<Future> {
+    fn start(
+        py: Python<'_>,
+        store: &Store,
+        name: String,
+        views: Views<'_>,
+        settings: Settings,
+    ) -> PyResult<Future> {
         let (store, proc, tensors) = (store.0.clone(), proc(py)?, state_dict(views));
-        let Settings { seat: (rank, ranks), snapshots, deltas, first_version, .. } = settings;
-        let (limit, cast) =
-            (memory_limit(settings.memory_limit)?, settings.cast.as_deref().map(dtype_named).transpose()?);
+        let Settings {
+            seat: (rank, ranks),
+            snapshots,
+            deltas,
+            first_version,
+            ..
+        } = settings;
+        let (limit, cast) = (
+            memory_limit(settings.memory_limit)?,
+            settings.cast.as_deref().map(dtype_named).transpose()?,
+        );
         let start = async move {
             let mut builder = store::Publisher::builder(&store.feed(&name).await?);
-            builder = builder.rank(rank, ranks).deltas(deltas).first_version(first_version);
-            builder = snapshots.into_iter().fold(builder, store::PublisherBuilder::snapshots);
-            builder = limit.into_iter().fold(builder, store::PublisherBuilder::memory_limit);
-            builder = cast.into_iter().fold(builder, store::PublisherBuilder::cast);
+            builder = builder
+                .rank(rank, ranks)
+                .deltas(deltas)
+                .first_version(first_version);
+            builder = snapshots
+                .into_iter()
+                .fold(builder, store::PublisherBuilder::snapshots);
+            builder = limit
+                .into_iter()
+                .fold(builder, store::PublisherBuilder::memory_limit);
+            builder = cast
+                .into_iter()
+                .fold(builder, store::PublisherBuilder::cast);
             builder.start(proc, &tensors).await
         };
-        Ok(Future::spawn(py, start, |_, publisher| Ok(Self(Mutex::new(Some((publisher, None)))))))
+        Ok(Future::spawn(py, start, |_, publisher| {
+            Ok(Self(Mutex::new(Some((publisher, None)))))
+        }))
     }
 
     fn begin(&self, py: Python<'_>) -> PyResult<()> {
@@ -74,7 +99,11 @@ impl Publisher {
     }
 
     fn version(&self) -> PyResult<u64> {
-        self.0.lock().as_ref().map(|(publisher, _)| publisher.version()).ok_or_else(closed)
+        self.0
+            .lock()
+            .as_ref()
+            .map(|(publisher, _)| publisher.version())
+            .ok_or_else(closed)
     }
 
     fn close(&self) {
@@ -105,22 +134,44 @@ impl Subscriber {
         let (store, proc, tensors) = (store.0.clone(), proc(py)?, state_dict(views));
         let start = async move {
             let builder = store::Subscriber::builder(&store.feed(&name).await?).cast(cast);
-            relay.into_iter().fold(builder, store::SubscriberBuilder::relay).start(proc, &tensors).await
+            relay
+                .into_iter()
+                .fold(builder, store::SubscriberBuilder::relay)
+                .start(proc, &tensors)
+                .await
         };
-        Ok(Future::spawn(py, start, |_, subscriber| Ok(Self(Mutex::new(Some(subscriber))))))
+        Ok(Future::spawn(py, start, |_, subscriber| {
+            Ok(Self(Mutex::new(Some(subscriber))))
+        }))
     }
 
     /// Gives the pull's report in JSON, and its transports.
-    fn pull(&self, py: Python<'_>, next: bool, version: Option<u64>, timeout: Option<f64>) -> PyResult<Future> {
+    fn pull(
+        &self,
+        py: Python<'_>,
+        next: bool,
+        version: Option<u64>,
+        timeout: Option<f64>,
+    ) -> PyResult<Future> {
         let (pull, subscriber) = (self.plan(next, version, timeout)?, self.open()?);
-        Ok(writing(py, pull, async move { subscriber.idle().await }, |py, pulled| {
-            Ok((json(py, &pulled)?, Vec::from_iter(pulled.transports().iter().map(|transport| transport.name()))))
-        }))
+        Ok(writing(
+            py,
+            pull,
+            async move { subscriber.idle().await },
+            |py, pulled| {
+                Ok((
+                    json(py, &pulled)?,
+                    Vec::from_iter(pulled.transports().iter().map(|transport| transport.name())),
+                ))
+            },
+        ))
     }
 
     fn next_available(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Future> {
         let available = self.plan(true, None, timeout)?.available();
-        Ok(Future::spawn::<_, Error, _>(py, available, |_, version| Ok(version)))
+        Ok(Future::spawn::<_, Error, _>(py, available, |_, version| {
+            Ok(version)
+        }))
     }
 
     fn version(&self) -> PyResult<Option<u64>> {
@@ -137,8 +188,17 @@ impl Subscriber {
         self.0.lock().clone().ok_or_else(closed)
     }
 
-    fn plan(&self, next: bool, version: Option<u64>, timeout: Option<f64>) -> PyResult<store::Pull> {
-        let pull = seconds(timeout)?.into_iter().fold(self.open()?.pull(), store::Pull::timeout);
-        Ok(version.into_iter().fold(if next { pull.next() } else { pull }, store::Pull::version))
+    fn plan(
+        &self,
+        next: bool,
+        version: Option<u64>,
+        timeout: Option<f64>,
+    ) -> PyResult<store::Pull> {
+        let pull = seconds(timeout)?
+            .into_iter()
+            .fold(self.open()?.pull(), store::Pull::timeout);
+        Ok(version
+            .into_iter()
+            .fold(if next { pull.next() } else { pull }, store::Pull::version))
     }
 }

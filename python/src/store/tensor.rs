@@ -40,9 +40,16 @@ const DTYPES: [(&str, Dtype); 20] = [
 ];
 
 pub(super) fn dtype_named(name: &str) -> PyResult<Dtype> {
-    let unknown =
-        || PyTypeError::new_err(format!("safetensors has no dtype {name}; convert it, or view it as another"));
-    DTYPES.iter().find(|(known, _)| *known == name).map(|(_, dtype)| *dtype).ok_or_else(unknown)
+    let unknown = || {
+        PyTypeError::new_err(format!(
+            "safetensors has no dtype {name}; convert it, or view it as another"
+        ))
+    };
+    DTYPES
+        .iter()
+        .find(|(known, _)| *known == name)
+        .map(|(_, dtype)| *dtype)
+        .ok_or_else(unknown)
 }
 
 /// Torch counts pairs of 4-bit elements in the last dimension, where safetensors counts each.
@@ -62,21 +69,48 @@ pub(super) struct View(pub Tensor);
 impl View {
     /// `place` is the whole tensor's shape, and this shard's offset in it.
     #[new]
-    fn new(data: &Bound<'_, PyAny>, place: Option<(Vec<usize>, Vec<usize>)>, tag: u8) -> PyResult<Self> {
-        let Local { span, first, layout, .. } = Local::of(data)?;
+    fn new(
+        data: &Bound<'_, PyAny>,
+        place: Option<(Vec<usize>, Vec<usize>)>,
+        tag: u8,
+    ) -> PyResult<Self> {
+        let Local {
+            span,
+            first,
+            layout,
+            ..
+        } = Local::of(data)?;
         let (dtype, item) = (dtype_named(&layout.dtype)?, layout.item_size);
         let in_elements = |(stride, size): (&isize, &usize)| match *size {
             1 => Some(0),
-            _ => usize::try_from(*stride).ok().filter(|stride| stride % item == 0).map(|stride| stride / item),
+            _ => usize::try_from(*stride)
+                .ok()
+                .filter(|stride| stride % item == 0)
+                .map(|stride| stride / item),
         };
-        let strides: Option<Vec<_>> = layout.strides.iter().zip(&layout.shape).map(in_elements).collect();
+        let strides: Option<Vec<_>> = layout
+            .strides
+            .iter()
+            .zip(&layout.shape)
+            .map(in_elements)
+            .collect();
         let tensor = match strides.filter(|_| first == 0) {
-            _ if layout.is_contiguous() => Tensor::new(span, dtype, &unpaired(dtype, &layout.shape)),
-            Some(strides) if dtype != Dtype::F4 => Tensor::strided(span, dtype, &layout.shape, &strides),
-            _ => return Err(PyValueError::new_err("its strides are negative or split elements; make it contiguous")),
+            _ if layout.is_contiguous() => {
+                Tensor::new(span, dtype, &unpaired(dtype, &layout.shape))
+            }
+            Some(strides) if dtype != Dtype::F4 => {
+                Tensor::strided(span, dtype, &layout.shape, &strides)
+            }
+            _ => {
+                return Err(PyValueError::new_err(
+                    "its strides are negative or split elements; make it contiguous",
+                ));
+            }
         };
         let placed = tensor.and_then(|tensor| match place {
-            Some((whole, offset)) => tensor.shard_of(&unpaired(dtype, &whole), &unpaired(dtype, &offset)),
+            Some((whole, offset)) => {
+                tensor.shard_of(&unpaired(dtype, &whole), &unpaired(dtype, &offset))
+            }
             None => Ok(tensor),
         });
         Ok(Self(placed.or_raise(data.py())?.with_tag(tag)))
@@ -86,7 +120,10 @@ impl View {
 pub(super) type Views<'py> = BTreeMap<String, Bound<'py, View>>;
 
 pub(super) fn state_dict(views: Views<'_>) -> StateDict {
-    views.into_iter().map(|(name, view)| (name, view.get().0.clone())).collect()
+    views
+        .into_iter()
+        .map(|(name, view)| (name, view.get().0.clone()))
+        .collect()
 }
 
 /// A tensor, or a pickle.
@@ -107,19 +144,41 @@ impl From<Given<'_>> for Value {
 
 /// Bytes as they are, and a tensor that the store allocated as its memory, dtype, shape and tag.
 pub(super) fn fetched(py: Python<'_>, value: Value) -> PyResult<Py<PyAny>> {
-    let Value::Tensor(tensor) = value else { return value.into_bytes().into_py_any(py) };
+    let Value::Tensor(tensor) = value else {
+        return value.into_bytes().into_py_any(py);
+    };
     let (dtype, mut shape) = (tensor.dtype(), tensor.shape().to_vec());
-    let lacking = || PyTypeError::new_err(format!("torch has no dtype for {dtype} of shape {:?}", tensor.shape()));
+    let lacking = || {
+        PyTypeError::new_err(format!(
+            "torch has no dtype for {dtype} of shape {:?}",
+            tensor.shape()
+        ))
+    };
     if let Some(last) = shape.last_mut().filter(|_| dtype == Dtype::F4) {
-        *last = last.is_multiple_of(2).then_some(*last / 2).ok_or_else(lacking)?;
+        *last = last
+            .is_multiple_of(2)
+            .then_some(*last / 2)
+            .ok_or_else(lacking)?;
     }
-    let (name, _) = DTYPES.iter().find(|(_, known)| *known == dtype).ok_or_else(lacking)?;
-    (lend(py, tensor.region().clone())?, *name, shape, tensor.tag()).into_py_any(py)
+    let (name, _) = DTYPES
+        .iter()
+        .find(|(_, known)| *known == dtype)
+        .ok_or_else(lacking)?;
+    (
+        lend(py, tensor.region().clone())?,
+        *name,
+        shape,
+        tensor.tag(),
+    )
+        .into_py_any(py)
 }
 
 pub(super) fn all_fetched(
     py: Python<'_>,
     values: impl IntoIterator<Item = (String, impl Into<Value>)>,
 ) -> PyResult<BTreeMap<String, Py<PyAny>>> {
-    values.into_iter().map(|(name, value)| Ok((name, fetched(py, value.into())?))).collect()
+    values
+        .into_iter()
+        .map(|(name, value)| Ok((name, fetched(py, value.into())?)))
+        .collect()
 }

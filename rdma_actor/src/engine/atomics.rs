@@ -19,11 +19,24 @@ impl Engine {
         let peer = self.peers.read().get(&word.owner).cloned()?;
         let (index, channel) = peer.first_channel().filter(|_| peer.fences.is_clear())?;
         let transport = self.backends[*index].0;
-        Some(channel.apply_now(word, op)?.map_err(|refusal| Error::with(refusal.into(), word.owner, Some(transport))))
+        Some(
+            channel
+                .apply_now(word, op)?
+                .map_err(|refusal| Error::with(refusal.into(), word.owner, Some(transport))),
+        )
     }
 
-    pub fn apply(self: &Arc<Self>, word: Handle, op: Atomic, limit: Option<Duration>) -> Running<Result<u64, Error>> {
-        let (engine, peer, cancel) = (self.clone(), self.peer(word.owner), CancellationToken::new());
+    pub fn apply(
+        self: &Arc<Self>,
+        word: Handle,
+        op: Atomic,
+        limit: Option<Duration>,
+    ) -> Running<Result<u64, Error>> {
+        let (engine, peer, cancel) = (
+            self.clone(),
+            self.peer(word.owner),
+            CancellationToken::new(),
+        );
         let (writes_to, cancelled) = (vec![peer.fences.clone()], cancel.clone());
         let limit = limit.unwrap_or(self.context.settings.default_timeout(0));
         let applied = async move {
@@ -38,7 +51,13 @@ impl Engine {
             }
             result.map_err(|kind| Error::with(kind, peer.id, None))
         };
-        Running::start(&self.context.runtime, Start::Here, cancel, writes_to, Box::pin(applied))
+        Running::start(
+            &self.context.runtime,
+            Start::Here,
+            cancel,
+            writes_to,
+            Box::pin(applied),
+        )
     }
 
     async fn apply_anywhere(
@@ -49,9 +68,16 @@ impl Engine {
         requested: &mut bool,
     ) -> Result<u64, ErrorKind> {
         peer.clear_fences().await?;
-        let can_map =
-            |(_, (transport, _)): &(_, &(Transport, _))| matches!(transport, Transport::Loopback | Transport::Shm);
-        for (index, (_, backend)) in self.backends.iter().enumerate().filter(can_map).collect::<Vec<_>>() {
+        let can_map = |(_, (transport, _)): &(_, &(Transport, _))| {
+            matches!(transport, Transport::Loopback | Transport::Shm)
+        };
+        for (index, (_, backend)) in self
+            .backends
+            .iter()
+            .enumerate()
+            .filter(can_map)
+            .collect::<Vec<_>>()
+        {
             if let Ok(channel) = peer.channel(index, backend).await {
                 channel.prepare(word).await;
                 if let Some(applied) = channel.apply_now(word, op) {
@@ -60,6 +86,10 @@ impl Engine {
             }
         }
         *requested = true;
-        Ok(peer.service.send(Apply(word.clone(), op)).await.map_err(|error| unanswered(&error))??)
+        Ok(peer
+            .service
+            .send(Apply(word.clone(), op))
+            .await
+            .map_err(|error| unanswered(&error))??)
     }
 }

@@ -49,13 +49,23 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub async fn start(proc: Proc, settings: Settings) -> Result<Arc<Self>, BoxError> {
-        let failed = |error| format!("can't start the transfer engine: {error}; see ulimit -n and -v");
+        let failed =
+            |error| format!("can't start the transfer engine: {error}; see ulimit -n and -v");
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         // A task may copy for a millisecond, so sockets are looked at often.
-        builder.worker_threads(settings.threads).event_interval(2).thread_name("rdma-engine");
-        let threads = Threads::start(builder.on_thread_start(crate::turn::mark_engine_thread)).map_err(failed)?;
+        builder
+            .worker_threads(settings.threads)
+            .event_interval(2)
+            .thread_name("rdma-engine");
+        let threads = Threads::start(builder.on_thread_start(crate::turn::mark_engine_thread))
+            .map_err(failed)?;
         let handle = threads.get().ok_or(Cause::Forked)?.handle().clone();
-        let context = Context { proc, table: Table::new().map_err(failed)?, settings, runtime: handle };
+        let context = Context {
+            proc,
+            table: Table::new().map_err(failed)?,
+            settings,
+            runtime: handle,
+        };
         let mut backends = Vec::new();
         for &transport in &context.settings.transports {
             backends.push((transport, transport::start(transport, &context).await?));
@@ -76,29 +86,50 @@ impl Engine {
     async fn outlive_proc(self: Arc<Self>) {
         let mut stopped = std::pin::pin!(self.context.proc.stopped());
         // With a timer always due sooner, setting an op's deadline needn't wake a thread.
-        while tokio::time::timeout(Duration::from_secs(2), &mut stopped).await.is_err() {}
-        self.context.table.close().iter().for_each(|entry| self.retire(entry));
+        while tokio::time::timeout(Duration::from_secs(2), &mut stopped)
+            .await
+            .is_err()
+        {}
+        self.context
+            .table
+            .close()
+            .iter()
+            .for_each(|entry| self.retire(entry));
     }
 
     /// Why no allowed transport exists on this machine, if none does.
     pub fn absence(&self) -> Option<String> {
-        let reasons =
-            self.backends.iter().map(|(transport, started)| Some(format!("{transport}: {}", started.as_ref().err()?)));
-        reasons.collect::<Option<Vec<_>>>().map(|reasons| reasons.join("; "))
+        let reasons = self
+            .backends
+            .iter()
+            .map(|(transport, started)| Some(format!("{transport}: {}", started.as_ref().err()?)));
+        reasons
+            .collect::<Option<Vec<_>>>()
+            .map(|reasons| reasons.join("; "))
     }
 
     pub fn transports(&self) -> Vec<Transport> {
-        self.backends.iter().filter(|(_, started)| started.is_ok()).map(|(transport, _)| *transport).collect()
+        self.backends
+            .iter()
+            .filter(|(_, started)| started.is_ok())
+            .map(|(transport, _)| *transport)
+            .collect()
     }
 
     fn started(&self) -> impl Iterator<Item = &Arc<dyn transport::Backend>> {
-        self.backends.iter().filter_map(|(_, started)| started.as_ref().ok())
+        self.backends
+            .iter()
+            .filter_map(|(_, started)| started.as_ref().ok())
     }
 
     /// A fork has the engine's memory, but none of its threads or sockets.
     #[inline]
     pub fn check_not_forked(&self) -> Result<(), Error> {
-        if self.threads.get().is_none() { Err(ErrorKind::NotRunning(Cause::Forked).into()) } else { Ok(()) }
+        if self.threads.get().is_none() {
+            Err(ErrorKind::NotRunning(Cause::Forked).into())
+        } else {
+            Ok(())
+        }
     }
 
     fn peer(self: &Arc<Self>, id: ProcId) -> Arc<Peer> {
@@ -126,12 +157,21 @@ impl Engine {
             return Ok(());
         }
         self.check_not_forked()?;
-        let (pending, limit) = (Pending::on([region])?, self.context.settings.default_timeout(0));
+        let (pending, limit) = (
+            Pending::on([region])?,
+            self.context.settings.default_timeout(0),
+        );
         if pending.is_empty() {
             return Ok(());
         }
-        let waiting = self.context.runtime.spawn(async move { tokio::time::timeout(limit, pending.finished()).await });
-        Ok(waiting.await.map_err(|_| ErrorKind::Cancelled)?.map_err(|_| ErrorKind::Timeout(limit))??)
+        let waiting = self
+            .context
+            .runtime
+            .spawn(async move { tokio::time::timeout(limit, pending.finished()).await });
+        Ok(waiting
+            .await
+            .map_err(|_| ErrorKind::Cancelled)?
+            .map_err(|_| ErrorKind::Timeout(limit))??)
     }
 
     /// Revokes an exposure now. Its memory is released once nothing can reach it, which is usually at once.
@@ -146,7 +186,8 @@ impl Engine {
         }
         let (engine, entry) = (self.clone(), entry.clone());
         self.context.runtime.spawn(async move {
-            futures_util::future::join_all(engine.started().map(|backend| backend.release(&entry))).await;
+            futures_util::future::join_all(engine.started().map(|backend| backend.release(&entry)))
+                .await;
             entry.unpinned().await;
             engine.context.table.remove(&entry);
             entry.release();

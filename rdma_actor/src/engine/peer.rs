@@ -53,7 +53,9 @@ impl Peer {
             id,
             this_proc: proc.id(),
             service: proc.addr(ActorId::new(id, SERVICE)),
-            routes: std::iter::repeat_with(Route::default).take(transports).collect(),
+            routes: std::iter::repeat_with(Route::default)
+                .take(transports)
+                .collect(),
             fences: Arc::default(),
             lanes: Lanes::default(),
             gone: SetOnce::new(),
@@ -69,7 +71,11 @@ impl Peer {
         self.gone.wait().await.clone()
     }
 
-    pub async fn channel(&self, index: usize, backend: &Started) -> Result<Arc<dyn Channel>, Trouble> {
+    pub async fn channel(
+        &self,
+        index: usize,
+        backend: &Started,
+    ) -> Result<Arc<dyn Channel>, Trouble> {
         let connect = || async {
             match backend {
                 Err(absence) => Ok(Err(absence.as_str().into())),
@@ -79,13 +85,21 @@ impl Peer {
                 },
             }
         };
-        self.routes[index].channel.get_or_try_init(connect).await?.clone().map_err(Trouble::Unsupported)
+        self.routes[index]
+            .channel
+            .get_or_try_init(connect)
+            .await?
+            .clone()
+            .map_err(Trouble::Unsupported)
     }
 
     #[inline]
     pub fn first_channel(&self) -> Option<&(usize, Arc<dyn Channel>)> {
         self.first.get().or_else(|| {
-            let index = self.routes.iter().position(|route| !matches!(route.channel.get(), Some(Err(_))))?;
+            let index = self
+                .routes
+                .iter()
+                .position(|route| !matches!(route.channel.get(), Some(Err(_))))?;
             let channel = self.routes[index].channel.get()?.as_ref().ok()?;
             Some(self.first.get_or_init(|| (index, channel.clone())))
         })
@@ -94,7 +108,10 @@ impl Peer {
     /// Fails if the owner's engine doesn't answer.
     pub async fn ping(&self) -> Result<(), ErrorKind> {
         self.service
-            .send(Confirm { writer: self.this_proc, fences: Vec::new() })
+            .send(Confirm {
+                writer: self.this_proc,
+                fences: Vec::new(),
+            })
             .await
             .map_err(|error| unanswered(&error))
     }
@@ -106,8 +123,14 @@ impl Peer {
         }
         let fences = self.fences.unconfirmed().await;
         if !fences.is_empty() {
-            let confirm = Confirm { writer: self.this_proc, fences: fences.clone() };
-            self.service.send(confirm).await.map_err(|error| unanswered(&error))?;
+            let confirm = Confirm {
+                writer: self.this_proc,
+                fences: fences.clone(),
+            };
+            self.service
+                .send(confirm)
+                .await
+                .map_err(|error| unanswered(&error))?;
             self.fences.confirm(&fences);
         }
         Ok(())

@@ -110,7 +110,12 @@ impl Group {
     }
 
     fn pending(&self) -> Result<Pending, CudaError> {
-        Pending::on(self.ops.iter().take_while(|_| self.uses_cuda).map(|op| &op.local))
+        Pending::on(
+            self.ops
+                .iter()
+                .take_while(|_| self.uses_cuda)
+                .map(|op| &op.local),
+        )
     }
 }
 
@@ -121,25 +126,45 @@ impl From<Refusal> for ErrorKind {
             Refusal::Stale => Self::Stale,
             Refusal::ReadOnly => Self::ReadOnly,
             Refusal::OutOfRange => Self::Range("the handle reaches beyond its exposure".into()),
-            Refusal::Unaligned => Self::Invalid("an atomic needs a word whose address is a multiple of 8".into()),
+            Refusal::Unaligned => {
+                Self::Invalid("an atomic needs a word whose address is a multiple of 8".into())
+            }
         }
     }
 }
 
 #[inline]
-fn conclude(op: &Op, transport: Transport, outcome: Result<u64, Refusal>) -> Result<Completion, Error> {
+fn conclude(
+    op: &Op,
+    transport: Transport,
+    outcome: Result<u64, Refusal>,
+) -> Result<Completion, Error> {
     match outcome.and_then(|version| {
-        if op.demand.is_some_and(|demand| demand != version) { Err(Refusal::Stale) } else { Ok(version) }
-    }) {
-        Ok(version) => {
-            Ok(Completion { transport, path: Path::Host, version: (!op.remote.writable).then_some(version) })
+        if op.demand.is_some_and(|demand| demand != version) {
+            Err(Refusal::Stale)
+        } else {
+            Ok(version)
         }
-        Err(refusal) => Err(Error::with(refusal.into(), op.remote.owner, Some(transport))),
+    }) {
+        Ok(version) => Ok(Completion {
+            transport,
+            path: Path::Host,
+            version: (!op.remote.writable).then_some(version),
+        }),
+        Err(refusal) => Err(Error::with(
+            refusal.into(),
+            op.remote.owner,
+            Some(transport),
+        )),
     }
 }
 
 /// Ends with the reason why work for `peer` must stop.
-pub(super) async fn interruption(peer: &Peer, limit: Duration, cancel: &CancellationToken) -> ErrorKind {
+pub(super) async fn interruption(
+    peer: &Peer,
+    limit: Duration,
+    cancel: &CancellationToken,
+) -> ErrorKind {
     tokio::select! {
         biased;
         () = cancel.cancelled() => ErrorKind::Cancelled,
@@ -158,7 +183,9 @@ impl Engine {
             .get(&op.remote.owner)
             .cloned()
             .filter(|_| op.local.len() <= INLINE_LIMIT && !op.uses_cuda())?;
-        let (index, channel) = peer.first_channel().filter(|_| !op.write || peer.fences.is_clear())?;
+        let (index, channel) = peer
+            .first_channel()
+            .filter(|_| !op.write || peer.fences.is_clear())?;
         let outcome = match channel.run_now(op)? {
             Ok(version) => Ok(version),
             Err(Trouble::Refused(refusal)) => Err(refusal),
@@ -174,39 +201,64 @@ impl Engine {
         match result {
             Ok(Completion { transport, .. }) => {
                 self.counters[*transport as usize].ops.fetch_add(1, Relaxed);
-                self.counters[*transport as usize].bytes.fetch_add(op.local.len() as u64, Relaxed);
+                self.counters[*transport as usize]
+                    .bytes
+                    .fetch_add(op.local.len() as u64, Relaxed);
             }
             Err(error) => {
                 if let Some(transport) = error.transport() {
-                    self.counters[transport as usize].errors.fetch_add(1, Relaxed);
+                    self.counters[transport as usize]
+                        .errors
+                        .fetch_add(1, Relaxed);
                 }
             }
         }
     }
 
     /// Starts the groups, side by side.
-    pub fn run(self: &Arc<Self>, groups: Vec<Group>, limit: Option<Duration>) -> Running<Vec<Outcomes>> {
+    pub fn run(
+        self: &Arc<Self>,
+        groups: Vec<Group>,
+        limit: Option<Duration>,
+    ) -> Running<Vec<Outcomes>> {
         let bytes = groups.iter().map(|group| group.bytes).sum();
-        let start = match groups.iter().map(|group| group.ops.len() * 64).fold(bytes, usize::max) {
+        let start = match groups
+            .iter()
+            .map(|group| group.ops.len() * 64)
+            .fold(bytes, usize::max)
+        {
             ..=SPIN_LIMIT => Start::HereAndSpin,
             weight if weight <= INLINE_LIMIT => Start::Here,
             _ => Start::OnEngine,
         };
-        let (limit, cancel) = (limit.unwrap_or(self.context.settings.default_timeout(bytes)), CancellationToken::new());
+        let (limit, cancel) = (
+            limit.unwrap_or(self.context.settings.default_timeout(bytes)),
+            CancellationToken::new(),
+        );
         // Streams are marked now, and by this thread, whose own default stream may be meant.
         let prepare = |group: Group| (self.peer(group.owner), group.pending(), group);
         let groups: SmallVec<[_; 1]> = groups.into_iter().map(prepare).collect();
-        let writes_to =
-            groups.iter().filter(|(.., group)| group.writes).map(|(peer, ..)| peer.fences.clone()).collect();
+        let writes_to = groups
+            .iter()
+            .filter(|(.., group)| group.writes)
+            .map(|(peer, ..)| peer.fences.clone())
+            .collect();
         let (engine, cancelled) = (self.clone(), cancel.clone());
         let all = async move {
-            let run = |(peer, pending, group)| engine.run_group(peer, group, pending, limit, &cancelled);
+            let run =
+                |(peer, pending, group)| engine.run_group(peer, group, pending, limit, &cancelled);
             match groups.into_inner() {
                 Ok([only]) => vec![run(only).await],
                 Err(several) => Box::pin(join_all(several.into_iter().map(run))).await,
             }
         };
-        Running::start(&self.context.runtime, start, cancel, writes_to, Box::pin(all))
+        Running::start(
+            &self.context.runtime,
+            start,
+            cancel,
+            writes_to,
+            Box::pin(all),
+        )
     }
 
     async fn run_group(
@@ -218,8 +270,14 @@ impl Engine {
         cancel: &CancellationToken,
     ) -> Outcomes {
         let (peer, group, stop) = (&peer, &group, CancellationToken::new());
-        let mut run =
-            Run { engine: self, peer, group, stop: &stop, results: vec![None; group.ops.len()], transport: None };
+        let mut run = Run {
+            engine: self,
+            peer,
+            group,
+            stop: &stop,
+            results: vec![None; group.ops.len()],
+            transport: None,
+        };
         let failure = {
             let mut carrying = pin!(run.carry(pending));
             tokio::select! {
@@ -234,22 +292,45 @@ impl Engine {
             }
         };
         let mut error = None;
-        let mut unfinished = || Error::with(failure.clone().unwrap_or(ErrorKind::Cancelled), peer.id, run.transport);
-        let finish =
-            |result: Option<_>| result.unwrap_or_else(|| Err(error.get_or_insert_with(&mut unfinished).clone()));
+        let mut unfinished = || {
+            Error::with(
+                failure.clone().unwrap_or(ErrorKind::Cancelled),
+                peer.id,
+                run.transport,
+            )
+        };
+        let finish = |result: Option<_>| {
+            result.unwrap_or_else(|| Err(error.get_or_insert_with(&mut unfinished).clone()))
+        };
         let mut outcomes: Outcomes = run.results.into_iter().map(finish).collect();
         require_one_version(group, &mut outcomes);
-        group.ops.iter().zip(&outcomes).for_each(|(op, result)| self.count(op, result));
+        group
+            .ops
+            .iter()
+            .zip(&outcomes)
+            .for_each(|(op, result)| self.count(op, result));
         outcomes
     }
 
     /// The transport that a read of `op`'s kind takes to its owner.
-    pub fn route(self: &Arc<Self>, op: Op) -> impl Future<Output = Result<Transport, Error>> + Send + use<> {
+    pub fn route(
+        self: &Arc<Self>,
+        op: Op,
+    ) -> impl Future<Output = Result<Transport, Error>> + Send + use<> {
         let running = self.run(vec![Group::of(op)], None);
         async {
-            match running.await.into_iter().flatten().next().unwrap_or(Err(ErrorKind::Cancelled.into())) {
+            match running
+                .await
+                .into_iter()
+                .flatten()
+                .next()
+                .unwrap_or(Err(ErrorKind::Cancelled.into()))
+            {
                 Ok(completion) => Ok(completion.transport),
-                Err(error) => error.transport().filter(|_| *error.kind() == ErrorKind::Stale).ok_or(error),
+                Err(error) => error
+                    .transport()
+                    .filter(|_| *error.kind() == ErrorKind::Stale)
+                    .ok_or(error),
             }
         }
     }
@@ -258,14 +339,21 @@ impl Engine {
 /// Fails the reads of any exposure that they didn't all find at one version.
 fn require_one_version(group: &Group, outcomes: &mut Outcomes) {
     let mut seen = rustc_hash::FxHashMap::default();
-    let members = || group.twins.iter().flat_map(|&(op, first)| [(first, first), (op, first)]);
+    let members = || {
+        group
+            .twins
+            .iter()
+            .flat_map(|&(op, first)| [(first, first), (op, first)])
+    };
     for (op, first) in members() {
         if let Ok(completion) = &outcomes[op] {
             let (version, is_mixed) = seen.entry(first).or_insert((completion.version, false));
             *is_mixed |= *version != completion.version;
         }
     }
-    for (op, _) in members().filter(|(_, first)| seen.get(first).is_some_and(|(_, is_mixed)| *is_mixed)) {
+    for (op, _) in
+        members().filter(|(_, first)| seen.get(first).is_some_and(|(_, is_mixed)| *is_mixed))
+    {
         if let Ok(completion) = outcomes[op] {
             outcomes[op] = conclude(&group.ops[op], completion.transport, Err(Refusal::Stale));
         }
@@ -284,14 +372,19 @@ struct Run<'a> {
 
 impl Run<'_> {
     async fn unless_stopped<T>(&self, future: impl Future<Output = T>) -> Result<T, ErrorKind> {
-        self.stop.run_until_cancelled(future).await.ok_or(ErrorKind::Cancelled)
+        self.stop
+            .run_until_cancelled(future)
+            .await
+            .ok_or(ErrorKind::Cancelled)
     }
 
     /// The error is that of the ops that have no result.
     async fn carry(&mut self, pending: Result<Pending, CudaError>) -> Result<(), ErrorKind> {
         if self.group.uses_cuda {
             let finished = Box::pin(async { pending?.finished().await });
-            self.unless_stopped(finished).await?.map_err(ErrorKind::Cuda)?;
+            self.unless_stopped(finished)
+                .await?
+                .map_err(ErrorKind::Cuda)?;
         }
         let mut reasons = Vec::new();
         for round in 0..ROUNDS {
@@ -305,16 +398,25 @@ impl Run<'_> {
                     }
                 }
             }
-            if !reasons.iter().any(|(_, trouble)| matches!(trouble, Trouble::Broken(_))) {
+            if !reasons
+                .iter()
+                .any(|(_, trouble)| matches!(trouble, Trouble::Broken(_)))
+            {
                 break;
             }
-            self.unless_stopped(tokio::time::sleep(Duration::from_millis(5) * ((1 << round) - 1))).await?;
+            self.unless_stopped(tokio::time::sleep(
+                Duration::from_millis(5) * ((1 << round) - 1),
+            ))
+            .await?;
         }
         // A dead owner looks like any other that can't be reached.
         self.unless_stopped(Box::pin(self.peer.ping())).await??;
-        let reasons =
-            reasons.iter().map(|(index, trouble)| format!("{}: {}", self.engine.backends[*index].0, trouble.reason()));
-        Err(ErrorKind::NoTransport(reasons.collect::<Vec<_>>().join("; ")))
+        let reasons = reasons.iter().map(|(index, trouble)| {
+            format!("{}: {}", self.engine.backends[*index].0, trouble.reason())
+        });
+        Err(ErrorKind::NoTransport(
+            reasons.collect::<Vec<_>>().join("; "),
+        ))
     }
 
     /// Gives the unfinished ops to one transport. Returns why, if some are still unfinished.
@@ -323,17 +425,22 @@ impl Run<'_> {
         let before = self.transport.replace(*transport);
         let connected = match self.peer.routes[index].channel.get() {
             Some(known) => known.clone().map_err(Trouble::Unsupported),
-            None => self.unless_stopped(Box::pin(self.peer.channel(index, backend))).await?,
+            None => {
+                self.unless_stopped(Box::pin(self.peer.channel(index, backend)))
+                    .await?
+            }
         };
         let channel = match connected {
             Ok(channel) => channel,
             Err(trouble) => {
-                self.transport = before.or(Some(*transport).filter(|_| self.engine.backends.len() == 1));
+                self.transport =
+                    before.or(Some(*transport).filter(|_| self.engine.backends.len() == 1));
                 return Ok(Some(trouble));
             }
         };
         if self.group.writes && !self.peer.fences.is_clear() {
-            self.unless_stopped(Box::pin(self.peer.clear_fences())).await??;
+            self.unless_stopped(Box::pin(self.peer.clear_fences()))
+                .await??;
         }
         let all = &self.group.ops;
         let ops = match self.results.iter().all(Option::is_none) {
@@ -348,25 +455,47 @@ impl Run<'_> {
         };
         let (outcomes, paths) = match self.group.uses_cuda {
             false => (channel.run(ops, self.stop.clone()).await, Vec::new()),
-            true => Box::pin(self.engine.run_on_devices(self.peer, (*transport, channel), ops, self.stop)).await,
+            true => {
+                Box::pin(self.engine.run_on_devices(
+                    self.peer,
+                    (*transport, channel),
+                    ops,
+                    self.stop,
+                ))
+                .await
+            }
         };
         let mut paths = paths.into_iter();
         let (mut worst, mut passed_on) = (None, 0);
-        for ((op, result), outcome) in
-            all.iter().zip(&mut self.results).filter(|(_, result)| result.is_none()).zip(outcomes)
+        for ((op, result), outcome) in all
+            .iter()
+            .zip(&mut self.results)
+            .filter(|(_, result)| result.is_none())
+            .zip(outcomes)
         {
             let path = paths.next().unwrap_or(Path::Host);
             match outcome {
                 Ok(version) => {
-                    *result = Some(conclude(op, *transport, Ok(version)).map(|done| Completion { path, ..done }))
+                    *result = Some(
+                        conclude(op, *transport, Ok(version))
+                            .map(|done| Completion { path, ..done }),
+                    )
                 }
                 Err(Trouble::Failed(kind)) => {
-                    *result = Some(Err(Error::with((*kind).clone(), self.peer.id, Some(*transport))))
+                    *result = Some(Err(Error::with(
+                        (*kind).clone(),
+                        self.peer.id,
+                        Some(*transport),
+                    )))
                 }
-                Err(Trouble::Refused(refusal)) => *result = Some(conclude(op, *transport, Err(refusal))),
+                Err(Trouble::Refused(refusal)) => {
+                    *result = Some(conclude(op, *transport, Err(refusal)))
+                }
                 Err(trouble) => {
                     passed_on += 1;
-                    worst = worst.filter(|worst| matches!(worst, Trouble::Broken(_))).or(Some(trouble));
+                    worst = worst
+                        .filter(|worst| matches!(worst, Trouble::Broken(_)))
+                        .or(Some(trouble));
                 }
             }
         }
@@ -374,7 +503,9 @@ impl Run<'_> {
             return Err(ErrorKind::Cancelled);
         }
         if passed_on > 0 && index + 1 < self.engine.backends.len() {
-            self.engine.counters[*transport as usize].fallbacks.fetch_add(passed_on, Relaxed);
+            self.engine.counters[*transport as usize]
+                .fallbacks
+                .fetch_add(passed_on, Relaxed);
         }
         Ok(worst)
     }
@@ -385,13 +516,21 @@ impl Run<'_> {
             if route.fallback_logged.load(Relaxed) || route.fallback_logged.swap(true, Relaxed) {
                 continue;
             }
-            let (peer, from, to) = (self.peer.id, self.engine.backends[*index].0, self.transport.map(Transport::name));
+            let (peer, from, to) = (
+                self.peer.id,
+                self.engine.backends[*index].0,
+                self.transport.map(Transport::name),
+            );
             // That another host has no shared memory with this one is no news.
             match route.channel.get() {
-                Some(Err(_)) if from != Transport::Verbs || self.engine.backends[*index].1.is_err() => {
+                Some(Err(_))
+                    if from != Transport::Verbs || self.engine.backends[*index].1.is_err() =>
+                {
                     tracing::debug!(%peer, %from, to, reason = trouble.reason(), "a transport doesn't reach this peer");
                 }
-                _ => tracing::warn!(%peer, %from, to, reason = trouble.reason(), "falling back to another transport"),
+                _ => {
+                    tracing::warn!(%peer, %from, to, reason = trouble.reason(), "falling back to another transport")
+                }
             }
         }
     }

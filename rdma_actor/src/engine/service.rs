@@ -31,12 +31,19 @@ pub(super) struct Confirm {
 impl Handler<Confirm> for Service {
     type Result = ResponseFuture<()>;
 
-    fn handle(&mut self, Confirm { writer, fences }: Confirm, _: &mut Context<Self>) -> Self::Result {
+    fn handle(
+        &mut self,
+        Confirm { writer, fences }: Confirm,
+        _: &mut Context<Self>,
+    ) -> Self::Result {
         let engine = self.0.clone();
         Box::pin(async move {
             for fence in fences {
                 if let Fence::Connection(transport, connection) = fence
-                    && let Some((_, Ok(backend))) = engine.backends.iter().find(|(known, _)| *known == transport)
+                    && let Some((_, Ok(backend))) = engine
+                        .backends
+                        .iter()
+                        .find(|(known, _)| *known == transport)
                 {
                     backend.fence(writer, connection).await;
                 }
@@ -53,7 +60,11 @@ impl Handler<Apply> for Service {
     type Result = Result<u64, Refusal>;
 
     fn handle(&mut self, Apply(word, op): Apply, _: &mut Context<Self>) -> Self::Result {
-        self.0.context.table.find(word.slot, word.key)?.apply(word.offset, op)
+        self.0
+            .context
+            .table
+            .find(word.slot, word.key)?
+            .apply(word.offset, op)
     }
 }
 

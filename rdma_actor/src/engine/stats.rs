@@ -61,12 +61,27 @@ pub(super) type Counters = [Tally; 4];
 impl Engine {
     pub fn stats(&self) -> Stats {
         let (allocated, pooled) = self.context.table.heap.usage();
-        let read = |Tally { ops, bytes, errors, fallbacks }: &Tally| {
-            let [ops, bytes, errors, fallbacks] = [ops, bytes, errors, fallbacks].map(|counter| counter.load(Relaxed));
-            TransportStats { ops, bytes, errors, fallbacks }
+        let read = |Tally {
+                        ops,
+                        bytes,
+                        errors,
+                        fallbacks,
+                    }: &Tally| {
+            let [ops, bytes, errors, fallbacks] =
+                [ops, bytes, errors, fallbacks].map(|counter| counter.load(Relaxed));
+            TransportStats {
+                ops,
+                bytes,
+                errors,
+                fallbacks,
+            }
         };
         Stats {
-            transports: Transport::ALL.iter().copied().zip(self.counters.iter().map(read)).collect(),
+            transports: Transport::ALL
+                .iter()
+                .copied()
+                .zip(self.counters.iter().map(read))
+                .collect(),
             exposures: self.context.table.len(),
             registrations: self.started().map(|backend| backend.registrations()).sum(),
             peers: self.peers.read().len(),

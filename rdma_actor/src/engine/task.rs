@@ -43,15 +43,21 @@ struct Task<T> {
 impl<T: Send + 'static> Task<T> {
     fn step(self: &Arc<Self>, mut future: MutexGuard<'_, Option<BoxFuture<'static, T>>>) {
         let waker = Waker::from(self.clone());
-        let Some(running) = future.as_mut() else { return };
+        let Some(running) = future.as_mut() else {
+            return;
+        };
         // A caller's budget must not hold the op up, since that caller may never poll again.
         let mut running = tokio::task::unconstrained(AssertUnwindSafe(running).catch_unwind());
-        let Poll::Ready(output) = running.poll_unpin(&mut Context::from_waker(&waker)) else { return };
+        let Poll::Ready(output) = running.poll_unpin(&mut Context::from_waker(&waker)) else {
+            return;
+        };
         // It lets go of the op's memory before anyone hears of the end. That can run the memory's owner's code.
         let output = catch_unwind(AssertUnwindSafe(|| *future = None)).and(output);
         let mut end = self.end.lock();
         (end.output, end.is_done) = (Some(output), true);
-        end.winding_up.drain(..).for_each(|fences| fences.end_winding_up());
+        end.winding_up
+            .drain(..)
+            .for_each(|fences| fences.end_winding_up());
         let waiter = end.waiter.take();
         drop((end, future));
         waiter.into_iter().for_each(Waker::wake);
@@ -101,7 +107,12 @@ impl<T: Send + 'static> Running<T> {
         writes_to: Vec<Arc<Fences>>,
         future: BoxFuture<'static, T>,
     ) -> Self {
-        let end = Mutex::new(End { output: None, is_done: false, waiter: None, winding_up: Vec::new() });
+        let end = Mutex::new(End {
+            output: None,
+            is_done: false,
+            waiter: None,
+            winding_up: Vec::new(),
+        });
         let task = Arc::new(Task {
             future: Mutex::new(Some(future)),
             end,
@@ -113,7 +124,12 @@ impl<T: Send + 'static> Running<T> {
         } else {
             task.step_here()
         }
-        Self { task, cancel, writes_to, spin_until: (start == Start::HereAndSpin).then(|| Instant::now() + SPIN) }
+        Self {
+            task,
+            cancel,
+            writes_to,
+            spin_until: (start == Start::HereAndSpin).then(|| Instant::now() + SPIN),
+        }
     }
 }
 
@@ -122,7 +138,9 @@ impl<T> Running<T> {
     pub fn cancel(&self) {
         let mut end = self.task.end.lock();
         if !end.is_done && end.winding_up.is_empty() {
-            self.writes_to.iter().for_each(|fences| fences.begin_winding_up());
+            self.writes_to
+                .iter()
+                .for_each(|fences| fences.begin_winding_up());
             end.winding_up.clone_from(&self.writes_to);
             drop(end);
             self.cancel.cancel();

@@ -77,7 +77,11 @@ impl TryFrom<Region> for Buffer {
 
     /// Succeeds if the region came from a buffer or a `Vec`, and no clone, batch, op or exposure has it any more.
     fn try_from(mut region: Region) -> Result<Self, Region> {
-        if region.is_sole_owner() { Ok(Self(region)) } else { Err(region) }
+        if region.is_sole_owner() {
+            Ok(Self(region))
+        } else {
+            Err(region)
+        }
     }
 }
 

@@ -29,8 +29,15 @@ impl Extents {
         if range.is_empty() {
             return range;
         }
-        let before = self.ends.range(..range.start).next_back().filter(|(_, end)| **end == range.start);
-        if let Some(before) = before.map(|(start, _)| *start).and_then(|start| self.remove(start)) {
+        let before = self
+            .ends
+            .range(..range.start)
+            .next_back()
+            .filter(|(_, end)| **end == range.start);
+        if let Some(before) = before
+            .map(|(start, _)| *start)
+            .and_then(|start| self.remove(start))
+        {
             range.start = before.start;
         }
         if let Some(after) = self.remove(range.end) {
@@ -43,7 +50,8 @@ impl Extents {
     }
 
     pub fn take(&mut self, len: usize, align: usize) -> Option<Range<usize>> {
-        let fits = |(size, start): &&(usize, usize)| start.next_multiple_of(align) + len <= start + size;
+        let fits =
+            |(size, start): &&(usize, usize)| start.next_multiple_of(align) + len <= start + size;
         // The tightest few may be spoilt by alignment; any that is larger by `align` is not.
         let tight = self.by_len.range((len, 0)..).take(8).find(fits);
         let (_, start) = *tight.or_else(|| self.by_len.range((len + align, 0)..).next())?;
@@ -64,8 +72,11 @@ mod tests {
 
     #[test]
     fn blocks_never_overlap_and_merge_back() {
-        let (mut random, mut free, mut taken) =
-            (fastrand::Rng::with_seed(1), Extents::default(), Vec::<Range<usize>>::new());
+        let (mut random, mut free, mut taken) = (
+            fastrand::Rng::with_seed(1),
+            Extents::default(),
+            Vec::<Range<usize>>::new(),
+        );
         free.insert(64..1 << 22);
         for _ in 0..5000 {
             let align = [64, 4096][random.usize(..2)];
@@ -73,11 +84,14 @@ mod tests {
                 Some(block) => {
                     assert!(
                         block.start % align == 0
-                            && taken.iter().all(|old| old.end <= block.start || block.end <= old.start)
+                            && taken
+                                .iter()
+                                .all(|old| old.end <= block.start || block.end <= old.start)
                     );
                     taken.push(block);
                 }
-                None => (0..50).for_each(|_| _ = free.insert(taken.swap_remove(random.usize(..taken.len())))),
+                None => (0..50)
+                    .for_each(|_| _ = free.insert(taken.swap_remove(random.usize(..taken.len())))),
             }
         }
         taken.into_iter().for_each(|block| _ = free.insert(block));

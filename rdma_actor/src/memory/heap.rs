@@ -29,7 +29,10 @@ struct Arena {
 impl Arena {
     fn new(len: usize) -> io::Result<Self> {
         let file = sealed_file("actix-rdma-heap", len)?;
-        Ok(Self { mapping: Mapping::of(&file)?, file })
+        Ok(Self {
+            mapping: Mapping::of(&file)?,
+            file,
+        })
     }
 }
 
@@ -77,7 +80,10 @@ impl Heap {
         };
         free.in_use += size;
         drop(free);
-        let block = Block { heap: self.clone(), addresses };
+        let block = Block {
+            heap: self.clone(),
+            addresses,
+        };
         if is_used {
             block.span().zero();
         }
@@ -89,18 +95,24 @@ impl Heap {
             if let Some(addresses) = free.clean.take(size, align) {
                 return Ok(addresses);
             }
-            let place = self.arenas.get(free.arenas).ok_or_else(|| io::Error::other("the heap is too fragmented"))?;
+            let place = self
+                .arenas
+                .get(free.arenas)
+                .ok_or_else(|| io::Error::other("the heap is too fragmented"))?;
             let needed = size.next_multiple_of(PAGE) + PAGE;
             let mut usable = (FIRST_ARENA << (2 * free.arenas).min(12)).max(needed);
             let Arena { file, mapping } = loop {
                 // The spare page keeps the free ranges of neighbouring arenas from merging.
                 match Arena::new(usable + PAGE) {
                     // A limit on address space may leave room for a smaller one.
-                    Err(_) if usable > needed => usable = (usable / 2).next_multiple_of(PAGE).max(needed),
+                    Err(_) if usable > needed => {
+                        usable = (usable / 2).next_multiple_of(PAGE).max(needed)
+                    }
                     arena => break arena?,
                 }
             };
-            free.clean.insert(mapping.span().address()..mapping.span().address() + usable);
+            free.clean
+                .insert(mapping.span().address()..mapping.span().address() + usable);
             free.arenas += 1;
             let _ = place.set(Arena { file, mapping });
         }
@@ -123,7 +135,9 @@ impl Heap {
     }
 
     fn punch(&self, addresses: &Range<usize>) -> io::Result<()> {
-        let (arena, offset) = self.locate(addresses.start, addresses.len()).ok_or(io::ErrorKind::NotFound)?;
+        let (arena, offset) = self
+            .locate(addresses.start, addresses.len())
+            .ok_or(io::ErrorKind::NotFound)?;
         let file = self.file(arena).ok_or(io::ErrorKind::NotFound)?;
         Ok(fallocate(
             file,
@@ -135,10 +149,18 @@ impl Heap {
 
     /// The arena that holds these addresses, and their offset in it. So any view of a buffer is recognised.
     pub fn locate(&self, address: usize, len: usize) -> Option<(usize, usize)> {
-        self.arenas.iter().map_while(OnceLock::get).enumerate().find_map(|(index, arena)| {
-            let offset = address.checked_sub(arena.mapping.span().address())?;
-            arena.mapping.span().get(offset, len).map(|_| (index, offset))
-        })
+        self.arenas
+            .iter()
+            .map_while(OnceLock::get)
+            .enumerate()
+            .find_map(|(index, arena)| {
+                let offset = address.checked_sub(arena.mapping.span().address())?;
+                arena
+                    .mapping
+                    .span()
+                    .get(offset, len)
+                    .map(|_| (index, offset))
+            })
     }
 
     pub fn file(&self, arena: usize) -> Option<BorrowedFd<'_>> {

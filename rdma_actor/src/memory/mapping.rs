@@ -19,8 +19,13 @@ use super::Span;
 /// A sparse file of zeros whose size nobody can change, so that no mapping of it can lose its end.
 pub(crate) fn sealed_file(name: &str, len: usize) -> io::Result<OwnedFd> {
     // The kernel would answer with a signal that ends the process.
-    if getrlimit(Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {
-        return Err(io::Error::other(format!("shared memory needs a file of {len} bytes, which ulimit -f forbids")));
+    if getrlimit(Resource::Fsize)
+        .current
+        .is_some_and(|limit| len as u64 > limit)
+    {
+        return Err(io::Error::other(format!(
+            "shared memory needs a file of {len} bytes, which ulimit -f forbids"
+        )));
     }
     let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     fs::ftruncate(&file, len as u64)?;
@@ -46,12 +51,23 @@ impl Mapping {
         }
         let len = fs::fstat(&file)?.st_size as usize;
         // SAFETY: a new mapping at an address of the kernel's choice disturbs no other.
-        let start =
-            unsafe { mm::mmap(null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, file, 0)? };
+        let start = unsafe {
+            mm::mmap(
+                null_mut(),
+                len,
+                ProtFlags::READ | ProtFlags::WRITE,
+                MapFlags::SHARED,
+                file,
+                0,
+            )?
+        };
         // A core dump would fill in every hole of the file. Failing to prevent that harms nothing else.
         // SAFETY: the advice changes no contents.
         let _ = unsafe { mm::madvise(start, len, mm::Advice::LinuxDontDump) };
-        Ok(Self { start: start.cast(), len })
+        Ok(Self {
+            start: start.cast(),
+            len,
+        })
     }
 
     pub fn start(&self) -> *mut u8 {

@@ -56,5 +56,8 @@ pub(crate) fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<Rang
     if start <= end && end <= len {
         return Ok(start..end);
     }
-    Err(ErrorKind::Range(format!("the range {start}..{end} is not within {len} bytes")).into())
+    Err(ErrorKind::Range(format!(
+        "the range {start}..{end} is not within {len} bytes"
+    ))
+    .into())
 }

@@ -54,7 +54,11 @@ impl Region {
         exclusive: bool,
         keep_alive: Box<dyn Send + Sync>,
     ) -> Self {
-        let start = if len == 0 { std::ptr::dangling_mut() } else { start };
+        let start = if len == 0 {
+            std::ptr::dangling_mut()
+        } else {
+            start
+        };
         let backing = Backing {
             attachments: Mutex::default(),
             start,
@@ -64,12 +68,18 @@ impl Region {
             cuda: None,
             _keep_alive: keep_alive,
         };
-        Self { backing: Arc::new(backing), offset: 0, len }
+        Self {
+            backing: Arc::new(backing),
+            offset: 0,
+            len,
+        }
     }
 
     /// To be called on a region that was just made.
     pub(super) fn known_to_cuda(mut self, cuda: Option<Allocation>) -> Self {
-        Arc::get_mut(&mut self.backing).expect("it has no clone yet").cuda = cuda.map(Box::new);
+        Arc::get_mut(&mut self.backing)
+            .expect("it has no clone yet")
+            .cuda = cuda.map(Box::new);
         self
     }
 
@@ -79,7 +89,11 @@ impl Region {
     }
 
     pub(super) fn alloc(heap: &Arc<Heap>, len: usize) -> Result<Self, Error> {
-        let failed = |error| ErrorKind::Exhausted(format!("can't allocate {len} bytes: {error}; see ulimit -v and -n"));
+        let failed = |error| {
+            ErrorKind::Exhausted(format!(
+                "can't allocate {len} bytes: {error}; see ulimit -v and -n"
+            ))
+        };
         let block = heap.alloc(len).map_err(failed)?;
         Ok(Self::new(block.start(), len, true, true, Box::new(block)))
     }
@@ -95,8 +109,16 @@ impl Region {
     /// `start` must stay mapped for the host and initialised, and writable if `writable` says so. No Rust reference
     /// to them may be used while an op, a peer or [`write_at`](Self::write_at) may write them, nor a mutable one while
     /// one may read.
-    pub unsafe fn from_raw(start: *mut u8, len: usize, writable: bool, keep_alive: impl Send + Sync + 'static) -> Self {
-        let cuda = Allocation::recognise(start.addr()).ok().flatten().filter(|_| len > 0);
+    pub unsafe fn from_raw(
+        start: *mut u8,
+        len: usize,
+        writable: bool,
+        keep_alive: impl Send + Sync + 'static,
+    ) -> Self {
+        let cuda = Allocation::recognise(start.addr())
+            .ok()
+            .flatten()
+            .filter(|_| len > 0);
         Self::new(start, len, writable, false, Box::new(keep_alive)).known_to_cuda(cuda)
     }
 
@@ -123,15 +145,24 @@ impl Region {
     /// A view of a range of it.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self, Error> {
         let range = resolve(range, self.len)?;
-        Ok(Self { backing: self.backing.clone(), offset: self.offset + range.start, len: range.len() })
+        Ok(Self {
+            backing: self.backing.clone(),
+            offset: self.offset + range.start,
+            len: range.len(),
+        })
     }
 
     fn span_at(&self, offset: usize, len: usize) -> Result<Span<'_>, Error> {
-        resolve(offset..offset.saturating_add(len), self.len).map(|_| self.span().slice(offset, len))
+        resolve(offset..offset.saturating_add(len), self.len)
+            .map(|_| self.span().slice(offset, len))
     }
 
     fn check_writable(&self) -> Result<(), Error> {
-        if self.is_writable() { Ok(()) } else { Err(ErrorKind::ReadOnly.into()) }
+        if self.is_writable() {
+            Ok(())
+        } else {
+            Err(ErrorKind::ReadOnly.into())
+        }
     }
 
     /// Copies between spans of this region and, if there is one, another, after the work on their streams.
@@ -147,19 +178,22 @@ impl Region {
 
     /// Fills `into` from the bytes at `offset`.
     pub fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
-        self.span_at(offset, into.len()).and_then(|source| self.copy(None, into.into(), source))
+        self.span_at(offset, into.len())
+            .and_then(|source| self.copy(None, into.into(), source))
     }
 
     /// Copies `bytes` to `offset`.
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         self.check_writable()?;
-        self.span_at(offset, bytes.len()).and_then(|target| self.copy(None, target, bytes.into()))
+        self.span_at(offset, bytes.len())
+            .and_then(|target| self.copy(None, target, bytes.into()))
     }
 
     /// Copies all of `source` to the start of this region, on the calling thread. The two may overlap.
     pub fn copy_from(&self, source: &Self) -> Result<(), Error> {
         self.check_writable()?;
-        self.span_at(0, source.len).and_then(|target| self.copy(Some(source), target, source.span()))
+        self.span_at(0, source.len)
+            .and_then(|target| self.copy(Some(source), target, source.span()))
     }
 
     /// Like [`copy_from`](Self::copy_from), but past the cache, which is faster when far more is copied than fits there.
@@ -169,13 +203,19 @@ impl Region {
             return self.copy_from(source);
         }
         self.check_writable()?;
-        self.span_at(0, source.len).map(|target| target.stream_from(source.span()))
+        self.span_at(0, source.len)
+            .map(|target| target.stream_from(source.span()))
     }
 
     /// A copy of its bytes.
     pub fn to_vec(&self) -> Result<Vec<u8>, Error> {
         let mut bytes = Vec::new();
-        let no_room = |_| ErrorKind::Exhausted(format!("can't allocate {} bytes; copy it in parts", self.len));
+        let no_room = |_| {
+            ErrorKind::Exhausted(format!(
+                "can't allocate {} bytes; copy it in parts",
+                self.len
+            ))
+        };
         bytes.try_reserve_exact(self.len).map_err(no_room)?;
         bytes.resize(self.len, 0);
         self.read_at(0, &mut bytes).map(|()| bytes)
@@ -192,7 +232,11 @@ impl Region {
 
     /// The whole allocation that this is a view of.
     pub(crate) fn whole(&self) -> Self {
-        Self { backing: self.backing.clone(), offset: 0, len: self.backing.len }
+        Self {
+            backing: self.backing.clone(),
+            offset: 0,
+            len: self.backing.len,
+        }
     }
 
     /// Where it starts in [`whole`](Self::whole).
@@ -203,11 +247,14 @@ impl Region {
     /// The allocation's one value of type `T`. It is dropped just before the memory, so it must not hold a region.
     pub(crate) fn attachment<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
         let mut attachments = self.backing.attachments.lock();
-        attachments.iter().find_map(|attached| attached.clone().downcast().ok()).unwrap_or_else(|| {
-            let fresh = Arc::<T>::default();
-            attachments.push(fresh.clone());
-            fresh
-        })
+        attachments
+            .iter()
+            .find_map(|attached| attached.clone().downcast().ok())
+            .unwrap_or_else(|| {
+                let fresh = Arc::<T>::default();
+                attachments.push(fresh.clone());
+                fresh
+            })
     }
 
     /// Whether nothing else can reach its bytes.

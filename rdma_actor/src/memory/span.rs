@@ -35,13 +35,23 @@ unsafe impl Sync for Span<'_> {}
 
 impl<'a> From<&'a [u8]> for Span<'a> {
     fn from(bytes: &'a [u8]) -> Self {
-        Self { start: bytes.as_ptr().cast_mut(), len: bytes.len(), writable: false, memory: PhantomData }
+        Self {
+            start: bytes.as_ptr().cast_mut(),
+            len: bytes.len(),
+            writable: false,
+            memory: PhantomData,
+        }
     }
 }
 
 impl<'a> From<&'a mut [u8]> for Span<'a> {
     fn from(bytes: &'a mut [u8]) -> Self {
-        Self { start: bytes.as_mut_ptr(), len: bytes.len(), writable: true, memory: PhantomData }
+        Self {
+            start: bytes.as_mut_ptr(),
+            len: bytes.len(),
+            writable: true,
+            memory: PhantomData,
+        }
     }
 }
 
@@ -55,7 +65,12 @@ impl Span<'_> {
     /// For the span's lifetime the bytes must be readable and, if `writable`, writable. While the span is used to
     /// write, no Rust reference to them may exist; while it is used to read, no mutable one.
     pub unsafe fn new(start: *mut u8, len: usize, writable: bool) -> Self {
-        Self { start, len, writable, memory: PhantomData }
+        Self {
+            start,
+            len,
+            writable,
+            memory: PhantomData,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -73,12 +88,17 @@ impl Span<'_> {
 
     #[inline]
     pub fn get(self, offset: usize, len: usize) -> Option<Self> {
-        (offset.checked_add(len)? <= self.len).then(|| Self { start: self.start.wrapping_add(offset), len, ..self })
+        (offset.checked_add(len)? <= self.len).then(|| Self {
+            start: self.start.wrapping_add(offset),
+            len,
+            ..self
+        })
     }
 
     #[inline]
     pub fn slice(self, offset: usize, len: usize) -> Self {
-        self.get(offset, len).expect("ranges are checked before a transfer starts")
+        self.get(offset, len)
+            .expect("ranges are checked before a transfer starts")
     }
 
     pub fn skip(self, count: usize) -> Self {
@@ -98,7 +118,13 @@ impl Span<'_> {
         let memmove = std::hint::black_box(libc::memmove as unsafe extern "C" fn(_, _, _) -> _);
         // SAFETY: both are valid for `len` bytes, and this one for writes. A racing writer can only make the copy a
         // mix of old and new bytes, which are all valid, and which the version check then discards.
-        unsafe { memmove(self.start.cast(), source.start.cast_const().cast(), self.len) };
+        unsafe {
+            memmove(
+                self.start.cast(),
+                source.start.cast_const().cast(),
+                self.len,
+            )
+        };
     }
 
     /// Copies past the cache, which is faster for a transfer that is too large to stay in it.
@@ -110,7 +136,8 @@ impl Span<'_> {
             let body = (self.len - head) / 128 * 128;
             self.slice(0, head).copy_from(source.slice(0, head));
             // Opaque to the compiler, as in `copy_from`.
-            let stream_avx2 = std::hint::black_box(stream_avx2 as unsafe fn(*const u8, *mut u8, usize));
+            let stream_avx2 =
+                std::hint::black_box(stream_avx2 as unsafe fn(*const u8, *mut u8, usize));
             // SAFETY: AVX2 is there, and `body` bytes after `head` lie within both spans, this one's aligned.
             unsafe { stream_avx2(source.start.add(head), self.start.add(head), body) };
             return self.skip(head + body).copy_from(source.skip(head + body));
@@ -126,26 +153,42 @@ impl Span<'_> {
 
     /// Applies `op` to the first eight bytes and returns what they held. `None` if they are not an aligned word.
     pub fn apply(self, op: Atomic) -> Option<u64> {
-        let word = self.get(0, 8).filter(|word| word.writable)?.start.cast::<u64>();
+        let word = self
+            .get(0, 8)
+            .filter(|word| word.writable)?
+            .start
+            .cast::<u64>();
         // SAFETY: the word is in bounds, writable and aligned, and the reference ends with this call.
-        let word = word.is_aligned().then(|| unsafe { AtomicU64::from_ptr(word) })?;
+        let word = word
+            .is_aligned()
+            .then(|| unsafe { AtomicU64::from_ptr(word) })?;
         Some(match op {
             Atomic::Add(amount) => word.fetch_add(amount, SeqCst),
-            Atomic::CompareAndSwap { expected, new } => {
-                word.compare_exchange(expected, new, SeqCst, SeqCst).unwrap_or_else(|old| old)
-            }
+            Atomic::CompareAndSwap { expected, new } => word
+                .compare_exchange(expected, new, SeqCst, SeqCst)
+                .unwrap_or_else(|old| old),
         })
     }
 
     /// Sends what fits now.
     pub fn send_to(self, socket: BorrowedFd<'_>) -> io::Result<usize> {
         // SAFETY: the kernel reads at most `len` bytes, which are valid.
-        counted(unsafe { libc::send(socket.as_raw_fd(), self.start.cast(), self.len, libc::MSG_NOSIGNAL) })
+        counted(unsafe {
+            libc::send(
+                socket.as_raw_fd(),
+                self.start.cast(),
+                self.len,
+                libc::MSG_NOSIGNAL,
+            )
+        })
     }
 
     /// Puts references to as many of its pages as fit in a pipe. Whoever drains it reads them as they are by then.
     pub fn lend_pages_to(self, pipe: &io::PipeWriter) -> io::Result<usize> {
-        let bytes = libc::iovec { iov_base: self.start.cast(), iov_len: self.len };
+        let bytes = libc::iovec {
+            iov_base: self.start.cast(),
+            iov_len: self.len,
+        };
         // SAFETY: the range is valid now, and the kernel keeps its pages alive for as long as it needs them. It never
         // writes to them, since this is the pipe's writing end.
         counted(unsafe { libc::vmsplice(pipe.as_raw_fd(), &bytes, 1, libc::SPLICE_F_NONBLOCK) })
@@ -178,8 +221,14 @@ impl Span<'_> {
     unsafe fn cross(self, call: CrossCall, process: Pid, address: usize) -> io::Result<()> {
         let mut done = 0;
         while done < self.len {
-            let local = libc::iovec { iov_base: self.skip(done).start.cast(), iov_len: self.len - done };
-            let remote = libc::iovec { iov_base: std::ptr::without_provenance_mut(address + done), ..local };
+            let local = libc::iovec {
+                iov_base: self.skip(done).start.cast(),
+                iov_len: self.len - done,
+            };
+            let remote = libc::iovec {
+                iov_base: std::ptr::without_provenance_mut(address + done),
+                ..local
+            };
             // SAFETY: each list is one live iovec; the callers answer for what they point to.
             match counted(unsafe { call(process.as_raw_pid(), &local, 1, &remote, 1, 0) })? {
                 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
@@ -223,7 +272,9 @@ mod tests {
 
     #[test]
     fn streaming_copies_any_alignment_exactly() {
-        let source: Vec<u8> = std::iter::repeat_with(|| fastrand::u8(1..)).take(10_000).collect();
+        let source: Vec<u8> = std::iter::repeat_with(|| fastrand::u8(1..))
+            .take(10_000)
+            .collect();
         for (offset, len) in [(0, 8192), (1, 4096), (63, 4097), (17, 9001), (5, 100)] {
             let mut target = vec![0; 10_000];
             Span::from(&mut target[offset..offset + len]).stream_from(source[3..3 + len].into());

@@ -89,12 +89,29 @@ impl Entry {
 
     #[inline]
     fn slot(&self) -> Slot<'_, AtomicU64> {
-        self.control.slot(self.index).expect("the table hands out only slots that it has")
+        self.control
+            .slot(self.index)
+            .expect("the table hands out only slots that it has")
     }
 
     pub fn handle(&self, owner: ProcId) -> Handle {
-        let Self { index, key, len, writable, on_device, .. } = *self;
-        Handle { owner, slot: index, key, offset: 0, len, writable, on_device }
+        let Self {
+            index,
+            key,
+            len,
+            writable,
+            on_device,
+            ..
+        } = *self;
+        Handle {
+            owner,
+            slot: index,
+            key,
+            offset: 0,
+            len,
+            writable,
+            on_device,
+        }
     }
 
     /// The committed version, unless it is revoked or being updated.
@@ -112,12 +129,21 @@ impl Entry {
     #[inline]
     pub fn pin(&self, write: bool, offset: usize, len: usize) -> Result<Pinned<'_>, Refusal> {
         // Only a damaged handle leads here with device memory.
-        if self.on_device { Err(Refusal::OutOfRange) } else { self.pin_anywhere(write, offset, len) }
+        if self.on_device {
+            Err(Refusal::OutOfRange)
+        } else {
+            self.pin_anywhere(write, offset, len)
+        }
     }
 
     /// [`pin`](Self::pin) for a caller that copies through the CUDA driver.
     #[inline]
-    pub fn pin_anywhere(&self, write: bool, offset: usize, len: usize) -> Result<Pinned<'_>, Refusal> {
+    pub fn pin_anywhere(
+        &self,
+        write: bool,
+        offset: usize,
+        len: usize,
+    ) -> Result<Pinned<'_>, Refusal> {
         // Looking first keeps a stream of refused readers from holding up an update.
         self.version()?;
         if write && !self.writable {
@@ -127,12 +153,24 @@ impl Entry {
         let pin = Pin(self);
         fence(SeqCst);
         let version = self.version()?;
-        let region = self.region.lock().as_ref().ok_or(Refusal::Revoked)?.slice(offset..offset.saturating_add(len));
-        Ok(Pinned { region: region.map_err(|_| Refusal::OutOfRange)?, version, _pin: pin })
+        let region = self
+            .region
+            .lock()
+            .as_ref()
+            .ok_or(Refusal::Revoked)?
+            .slice(offset..offset.saturating_add(len));
+        Ok(Pinned {
+            region: region.map_err(|_| Refusal::OutOfRange)?,
+            version,
+            _pin: pin,
+        })
     }
 
     pub fn apply(&self, offset: usize, op: Atomic) -> Result<u64, Refusal> {
-        self.pin(true, offset, 8)?.span().apply(op).ok_or(Refusal::Unaligned)
+        self.pin(true, offset, 8)?
+            .span()
+            .apply(op)
+            .ok_or(Refusal::Unaligned)
     }
 
     pub fn is_pinned(&self) -> bool {

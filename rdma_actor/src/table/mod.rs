@@ -28,7 +28,12 @@ pub(crate) struct Control(pub Mapping);
 impl Control {
     #[inline]
     pub fn slot(&self, index: u32) -> Option<Slot<'_, AtomicU64>> {
-        self.0.words().as_chunks::<SLOT_WORDS>().0.get(index as usize).map(Slot)
+        self.0
+            .words()
+            .as_chunks::<SLOT_WORDS>()
+            .0
+            .get(index as usize)
+            .map(Slot)
     }
 }
 
@@ -50,7 +55,12 @@ impl Table {
     pub fn new() -> io::Result<Arc<Self>> {
         let file = sealed_file("actix-rdma-control", MAX_EXPOSURES * SLOT_WORDS * 8)?;
         let control = Arc::new(Control(Mapping::of(&file)?));
-        Ok(Arc::new(Self { file, control, heap: Heap::new(), entries: RwLock::default() }))
+        Ok(Arc::new(Self {
+            file,
+            control,
+            heap: Heap::new(),
+            entries: RwLock::default(),
+        }))
     }
 
     pub fn control_file(&self) -> BorrowedFd<'_> {
@@ -58,7 +68,8 @@ impl Table {
     }
 
     pub fn insert(&self, region: Region, writable: bool) -> Result<Arc<Entry>, Error> {
-        let key = getrandom::u64().map_err(|error| ErrorKind::Exhausted(format!("can't get a random key: {error}")))?;
+        let key = getrandom::u64()
+            .map_err(|error| ErrorKind::Exhausted(format!("can't get a random key: {error}")))?;
         let address = region.as_ptr().expose_provenance();
         let place = match self.heap.locate(address, region.len()) {
             Some((arena, offset)) => Place::Arena { arena, offset },
@@ -81,7 +92,14 @@ impl Table {
                 entries.by_slot.len() as u32 - 1
             }
         };
-        let entry = Arc::new(Entry::open(self.control.clone(), index, key.max(1), region, writable, place));
+        let entry = Arc::new(Entry::open(
+            self.control.clone(),
+            index,
+            key.max(1),
+            region,
+            writable,
+            place,
+        ));
         entries.by_slot[index as usize] = Some(entry.clone());
         Ok(entry)
     }

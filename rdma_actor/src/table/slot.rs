@@ -37,7 +37,8 @@ impl Word for std::sync::atomic::AtomicU64 {
 
     #[inline]
     fn replace_if(&self, expected: u64, new: u64) -> bool {
-        self.compare_exchange(expected, new, SeqCst, Relaxed).is_ok()
+        self.compare_exchange(expected, new, SeqCst, Relaxed)
+            .is_ok()
     }
 
     #[inline]
@@ -92,7 +93,13 @@ impl<W: Word> Slot<'_, W> {
         };
         // A reader that sees any of these also sees that the slot's last key is gone.
         W::fence(Release);
-        for (word, value) in [(VERSION, 0), (LEN, len), (WRITABLE, writable.into()), (ARENA, arena), (OFFSET, offset)] {
+        for (word, value) in [
+            (VERSION, 0),
+            (LEN, len),
+            (WRITABLE, writable.into()),
+            (ARENA, arena),
+            (OFFSET, offset),
+        ] {
             self.0[word].set(value as u64, Relaxed);
         }
         self.0[KEY].set(key, Release);
@@ -127,20 +134,37 @@ impl<W: Word> Slot<'_, W> {
         }
         let [len, writable, arena, offset] =
             [LEN, WRITABLE, ARENA, OFFSET].map(|word| self.0[word].get(Relaxed) as usize);
-        let place = arena.checked_sub(1).map_or(Place::Address(offset), |arena| Place::Arena { arena, offset });
-        Ok(Sighting { version: self.version(key)?, len, writable: writable != 0, place })
+        let place = arena
+            .checked_sub(1)
+            .map_or(Place::Address(offset), |arena| Place::Arena {
+                arena,
+                offset,
+            });
+        Ok(Sighting {
+            version: self.version(key)?,
+            len,
+            writable: writable != 0,
+            place,
+        })
     }
 
     /// The arena that its memory is in, whether or not it is being updated. It is only a hint.
     pub fn arena(&self, key: u64) -> Option<usize> {
-        (self.0[KEY].get(Acquire) == key).then(|| self.0[ARENA].get(Relaxed) as usize)?.checked_sub(1)
+        (self.0[KEY].get(Acquire) == key)
+            .then(|| self.0[ARENA].get(Relaxed) as usize)?
+            .checked_sub(1)
     }
 
     /// Whether what was copied since `sighting` is all of that version.
     #[inline]
     pub fn confirm(&self, key: u64, sighting: &Sighting) -> Result<u64, Refusal> {
-        self.version(key)
-            .and_then(|version| if version == sighting.version { Ok(version) } else { Err(Refusal::Stale) })
+        self.version(key).and_then(|version| {
+            if version == sighting.version {
+                Ok(version)
+            } else {
+                Err(Refusal::Stale)
+            }
+        })
     }
 }
 
@@ -151,13 +175,17 @@ impl<'a, W: Word> Lease<'a, W> {
     /// `None` if all of this writer's words are in use.
     #[inline]
     pub fn take(words: &'a [W], slot: u32) -> Option<Self> {
-        let word = words.iter().find(|word| word.replace_if(0, u64::from(slot) + 1))?;
+        let word = words
+            .iter()
+            .find(|word| word.replace_if(0, u64::from(slot) + 1))?;
         W::fence(SeqCst);
         Some(Self(word))
     }
 
     pub fn is_held(words: &[W], slot: u32) -> bool {
-        words.iter().any(|word| word.get(Acquire) == u64::from(slot) + 1)
+        words
+            .iter()
+            .any(|word| word.get(Acquire) == u64::from(slot) + 1)
     }
 }
 

@@ -35,7 +35,8 @@ impl Fences {
     fn change(&self, change: impl FnOnce(&mut State)) {
         let mut state = self.state.lock();
         change(&mut state);
-        self.any.store(state.winding_up > 0 || !state.fences.is_empty(), SeqCst);
+        self.any
+            .store(state.winding_up > 0 || !state.fences.is_empty(), SeqCst);
         self.changed.notify_waiters();
     }
 

@@ -36,7 +36,11 @@ pub(crate) struct Piece {
 
 impl Piece {
     pub fn all_of(op: &Op) -> Self {
-        Self { index: 0, offset: 0, len: op.local.len() }
+        Self {
+            index: 0,
+            offset: 0,
+            len: op.local.len(),
+        }
     }
 
     pub fn local<'a>(&self, op: &'a Op) -> Span<'a> {
@@ -51,8 +55,16 @@ impl Piece {
     /// Copies between the op's local memory and the piece's place in the exposure.
     #[inline]
     pub fn copy(&self, op: &Op, remote: Span<'_>, streaming: bool) {
-        let (to, from) = if op.write { (remote, self.local(op)) } else { (self.local(op), remote) };
-        if streaming { to.stream_from(from) } else { to.copy_from(from) }
+        let (to, from) = if op.write {
+            (remote, self.local(op))
+        } else {
+            (self.local(op), remote)
+        };
+        if streaming {
+            to.stream_from(from)
+        } else {
+            to.copy_from(from)
+        }
     }
 }
 
@@ -79,13 +91,36 @@ impl Drop for Job {
 
 impl Job {
     /// A job that weighs up to `solo_limit` gets one worker.
-    pub fn new(ops: Ops, stop: CancellationToken, settings: &Settings, workers: usize, solo_limit: usize) -> Arc<Self> {
+    pub fn new(
+        ops: Ops,
+        stop: CancellationToken,
+        settings: &Settings,
+        workers: usize,
+        solo_limit: usize,
+    ) -> Arc<Self> {
         let weight: usize = ops.iter().map(|op| op.local.len().max(PIECE_COST)).sum();
-        let workers = if weight <= solo_limit { 1 } else { workers.min(weight.div_ceil(SMALLEST_SHARE)) };
-        let bundle_weight = weight.div_ceil(workers).next_multiple_of(4096).min(settings.chunk_size);
-        let progress = Progress { next: (0, 0), ops: ops.iter().map(|op| (None, op.local.len())).collect() };
+        let workers = if weight <= solo_limit {
+            1
+        } else {
+            workers.min(weight.div_ceil(SMALLEST_SHARE))
+        };
+        let bundle_weight = weight
+            .div_ceil(workers)
+            .next_multiple_of(4096)
+            .min(settings.chunk_size);
+        let progress = Progress {
+            next: (0, 0),
+            ops: ops.iter().map(|op| (None, op.local.len())).collect(),
+        };
         UNDER_WAY.fetch_add(weight, Relaxed);
-        Arc::new(Self { ops, stop, weight, bundle_weight, workers, progress: Mutex::new(progress) })
+        Arc::new(Self {
+            ops,
+            stop,
+            weight,
+            bundle_weight,
+            workers,
+            progress: Mutex::new(progress),
+        })
     }
 
     /// Its bytes, with a little added for tiny ops.
@@ -102,16 +137,25 @@ impl Job {
         bundle.clear();
         let (mut progress, mut room) = (self.progress.lock(), self.bundle_weight);
         while let (index, offset) = progress.next
-            && let Some(op) = self.ops.get(index).filter(|_| room > 0 && bundle.len() < MAX_PIECES)
+            && let Some(op) = self
+                .ops
+                .get(index)
+                .filter(|_| room > 0 && bundle.len() < MAX_PIECES)
         {
-            let (has_failed, len) =
-                (matches!(progress.ops[index].0, Some(Err(_))), (op.local.len() - offset).min(room));
+            let (has_failed, len) = (
+                matches!(progress.ops[index].0, Some(Err(_))),
+                (op.local.len() - offset).min(room),
+            );
             if !has_failed {
                 bundle.push(Piece { index, offset, len });
                 room = room.saturating_sub(len.max(PIECE_COST));
             }
             let is_last = has_failed || offset + len == op.local.len();
-            progress.next = if is_last { (index + 1, 0) } else { (index, offset + len) };
+            progress.next = if is_last {
+                (index + 1, 0)
+            } else {
+                (index, offset + len)
+            };
         }
         !bundle.is_empty() && !self.stop.is_cancelled()
     }
@@ -136,7 +180,10 @@ impl Job {
     pub fn abandon(&self, trouble: &Trouble) {
         let mut progress = self.progress.lock();
         let (first, _) = std::mem::replace(&mut progress.next, (self.ops.len(), 0));
-        for (outcome, _) in progress.ops[first..].iter_mut().filter(|(outcome, _)| !matches!(outcome, Some(Err(_)))) {
+        for (outcome, _) in progress.ops[first..]
+            .iter_mut()
+            .filter(|(outcome, _)| !matches!(outcome, Some(Err(_))))
+        {
             *outcome = Some(Err(trouble.clone()));
         }
     }
@@ -146,7 +193,9 @@ impl Job {
         self: Arc<Self>,
         worker: impl Fn(Arc<Self>) -> F,
     ) -> Vec<Outcome> {
-        let others: Vec<_> = (1..self.workers).map(|_| tokio::spawn(worker(self.clone()))).collect();
+        let others: Vec<_> = (1..self.workers)
+            .map(|_| tokio::spawn(worker(self.clone())))
+            .collect();
         if !others.is_empty() {
             // The newest task waits in a slot that idle threads can't steal from, until another takes its place.
             tokio::spawn(async {});
@@ -159,7 +208,10 @@ impl Job {
             Some(Ok(_)) if left > 0 => Err(Trouble::Stopped),
             outcome => outcome.unwrap_or(Err(Trouble::Stopped)),
         };
-        std::mem::take(&mut self.progress.lock().ops).into_iter().map(finish).collect()
+        std::mem::take(&mut self.progress.lock().ops)
+            .into_iter()
+            .map(finish)
+            .collect()
     }
 
     /// A worker for transports that copy with the processor.
@@ -168,9 +220,17 @@ impl Job {
         while self.next_bundle(&mut bundle) {
             for piece in &bundle {
                 let op = &self.ops[piece.index];
-                let step = if self.workers == 1 || op.is_on_device() { usize::MAX } else { COPY_STEP };
+                let step = if self.workers == 1 || op.is_on_device() {
+                    usize::MAX
+                } else {
+                    COPY_STEP
+                };
                 for done in (0..piece.len.max(1)).step_by(step) {
-                    let part = Piece { offset: piece.offset + done, len: (piece.len - done).min(step), ..*piece };
+                    let part = Piece {
+                        offset: piece.offset + done,
+                        len: (piece.len - done).min(step),
+                        ..*piece
+                    };
                     self.record(&part, copy(op, &part, self.is_streaming()));
                     since_offer += part.len.max(PIECE_COST);
                     if since_offer >= step {

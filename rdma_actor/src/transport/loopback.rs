@@ -24,7 +24,11 @@ pub(super) fn start(context: &Context) -> Arc<dyn Backend> {
 }
 
 impl Backend for Loopback {
-    fn connect(&self, owner: ProcId, _: Arc<Fences>) -> BoxFuture<'_, Result<Arc<dyn Channel>, Trouble>> {
+    fn connect(
+        &self,
+        owner: ProcId,
+        _: Arc<Fences>,
+    ) -> BoxFuture<'_, Result<Arc<dyn Channel>, Trouble>> {
         Box::pin(async move {
             match owner == self.0.proc.id() {
                 true => Ok(Arc::new(self.clone()) as _),
@@ -59,10 +63,19 @@ impl Loopback {
 
 impl Channel for Loopback {
     fn run(self: Arc<Self>, ops: Ops, stop: CancellationToken) -> BoxFuture<'static, Vec<Outcome>> {
-        let job = Job::new(ops, stop, &self.0.settings, self.0.settings.threads, INLINE_LIMIT);
+        let job = Job::new(
+            ops,
+            stop,
+            &self.0.settings,
+            self.0.settings.threads,
+            INLINE_LIMIT,
+        );
         Box::pin(job.run(move |job| {
             let this = self.clone();
-            async move { job.copy_each(|op, piece, streaming| this.copy(op, piece, streaming)).await }
+            async move {
+                job.copy_each(|op, piece, streaming| this.copy(op, piece, streaming))
+                    .await
+            }
         }))
     }
 
@@ -75,6 +88,11 @@ impl Channel for Loopback {
     }
 
     fn apply_now(&self, word: &Handle, op: Atomic) -> Option<Result<u64, Refusal>> {
-        Some(self.0.table.find(word.slot, word.key).and_then(|entry| entry.apply(word.offset, op)))
+        Some(
+            self.0
+                .table
+                .find(word.slot, word.key)
+                .and_then(|entry| entry.apply(word.offset, op)),
+        )
     }
 }

@@ -121,7 +121,11 @@ pub(crate) struct Context {
 /// A transport in one proc: it reaches peers, and serves them.
 pub(crate) trait Backend: Send + Sync + 'static {
     /// Called once for each peer, or again after `Broken`. The future may be dropped.
-    fn connect(&self, owner: ProcId, fences: Arc<Fences>) -> BoxFuture<'_, Result<Arc<dyn Channel>, Trouble>>;
+    fn connect(
+        &self,
+        owner: ProcId,
+        fences: Arc<Fences>,
+    ) -> BoxFuture<'_, Result<Arc<dyn Channel>, Trouble>>;
 
     /// Ends once nothing more can land from the connection that `writer` has abandoned.
     fn fence(&self, _writer: ProcId, _connection: u64) -> BoxFuture<'_, ()> {
@@ -176,7 +180,10 @@ pub(crate) trait Channel: Send + Sync + 'static {
 /// A started transport, or why this machine lacks it.
 pub(crate) type Started = Result<Arc<dyn Backend>, String>;
 
-pub(crate) async fn start(transport: Transport, context: &Context) -> Result<Started, SettingError> {
+pub(crate) async fn start(
+    transport: Transport,
+    context: &Context,
+) -> Result<Started, SettingError> {
     Ok(match transport {
         Transport::Loopback => Ok(loopback::start(context)),
         Transport::Shm => Ok(shm::start(context)),
@@ -188,9 +195,10 @@ pub(crate) async fn start(transport: Transport, context: &Context) -> Result<Sta
 /// Judges a failure to open a stream to a peer.
 fn stream_trouble(error: actix_mesh::Error) -> Trouble {
     match error {
-        actix_mesh::Error::Rejected { reason: actix_mesh::Rejection::NoService(_), .. } => {
-            Trouble::unsupported("the owner doesn't allow it")
-        }
+        actix_mesh::Error::Rejected {
+            reason: actix_mesh::Rejection::NoService(_),
+            ..
+        } => Trouble::unsupported("the owner doesn't allow it"),
         other => Trouble::broken(other),
     }
 }

@@ -16,13 +16,22 @@ pub(crate) struct Turn<'a, T> {
 
 impl<T> Pool<T> {
     pub fn new(size: usize) -> Self {
-        Self { turns: Semaphore::new(size), idle: Mutex::default() }
+        Self {
+            turns: Semaphore::new(size),
+            idle: Mutex::default(),
+        }
     }
 
     /// Waits for a turn, first come first served. With no idle connection, the caller makes one.
     pub async fn take(&self) -> (Turn<'_, T>, Option<T>) {
         let permit = self.turns.acquire().await.expect("it is never closed");
-        (Turn { pool: self, _permit: permit }, self.idle.lock().pop())
+        (
+            Turn {
+                pool: self,
+                _permit: permit,
+            },
+            self.idle.lock().pop(),
+        )
     }
 
     /// Drops the idle connections: what broke one has likely broken all.

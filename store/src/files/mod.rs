@@ -44,8 +44,14 @@ impl Checkpoint {
         for (file, listed) in locate::shards(path.as_ref())? {
             let mut shard = read::load(rdma, &file)?;
             for name in listed {
-                let lacking =
-                    || problem(&file, format!("it lacks {name:?}, which the index says it has; download both again"));
+                let lacking = || {
+                    problem(
+                        &file,
+                        format!(
+                            "it lacks {name:?}, which the index says it has; download both again"
+                        ),
+                    )
+                };
                 let tensor = shard.tensors.remove(&name).ok_or_else(lacking)?;
                 whole.tensors.insert(name, tensor);
             }
@@ -66,13 +72,19 @@ impl Checkpoint {
 
 impl From<StateDict> for Checkpoint {
     fn from(tensors: StateDict) -> Self {
-        Self { tensors, metadata: BTreeMap::new() }
+        Self {
+            tensors,
+            metadata: BTreeMap::new(),
+        }
     }
 }
 
 fn problem(path: &Path, reason: impl Display) -> Error {
     // A file's own text can be in the reason, and must not break the line.
-    Error::File { path: path.to_owned(), reason: reason.to_string().replace(char::is_control, " ") }
+    Error::File {
+        path: path.to_owned(),
+        reason: reason.to_string().replace(char::is_control, " "),
+    }
 }
 
 fn unreadable(path: &Path) -> impl Fn(std::io::Error) -> Error {
@@ -88,15 +100,34 @@ fn unreadable(path: &Path) -> impl Fn(std::io::Error) -> Error {
 /// Recognises what people get in place of the file that they wanted.
 fn impostor(start: &[u8]) -> Option<&'static str> {
     const KNOWN: [(&[u8], &str); 6] = [
-        (b"version https://git-lfs", "it is a Git LFS pointer, not the file itself; run `git lfs pull`"),
-        (b"PK\x03\x04", "it is a zip archive, such as torch.save writes, not a safetensors file; convert it"),
-        (b"GGUF", "it is a GGUF file, not a safetensors file; convert it"),
+        (
+            b"version https://git-lfs",
+            "it is a Git LFS pointer, not the file itself; run `git lfs pull`",
+        ),
+        (
+            b"PK\x03\x04",
+            "it is a zip archive, such as torch.save writes, not a safetensors file; convert it",
+        ),
+        (
+            b"GGUF",
+            "it is a GGUF file, not a safetensors file; convert it",
+        ),
         (b"\x1f\x8b\x08", "it is compressed with gzip; unpack it"),
-        (b"<!doctype", "it is a web page, not the file itself; download the raw file"),
-        (b"<html", "it is a web page, not the file itself; download the raw file"),
+        (
+            b"<!doctype",
+            "it is a web page, not the file itself; download the raw file",
+        ),
+        (
+            b"<html",
+            "it is a web page, not the file itself; download the raw file",
+        ),
     ];
     let start = start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(start);
-    let begins = |magic: &[u8]| start.get(..magic.len()).is_some_and(|start| start.eq_ignore_ascii_case(magic));
+    let begins = |magic: &[u8]| {
+        start
+            .get(..magic.len())
+            .is_some_and(|start| start.eq_ignore_ascii_case(magic))
+    };
     match KNOWN.iter().find(|(magic, _)| begins(magic)) {
         None if start.is_empty() => Some("it is empty; download it again"),
         found => found.map(|(_, reason)| *reason),

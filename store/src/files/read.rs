@@ -19,24 +19,52 @@ pub(super) fn load(rdma: &RdmaClient, path: &Path) -> Result<Checkpoint> {
     let tensors = in_parallel(&entries, header.data_len(), |(name, info)| {
         let (start, end) = info.data_offsets;
         let mut buffer = rdma.alloc(end - start)?;
-        file.read_exact_at(&mut buffer, data_start + start as u64).map_err(unreadable(path))?;
-        let unknown = || problem(path, format!("{name:?} has the dtype {}, which is not supported", info.dtype));
-        let tensor = Tensor::new(buffer, Dtype::from_file(info.dtype).ok_or_else(unknown)?, &info.shape);
-        Ok((name.clone(), tensor.map_err(|error| problem(path, format!("{name:?}: {error}")))?))
+        file.read_exact_at(&mut buffer, data_start + start as u64)
+            .map_err(unreadable(path))?;
+        let unknown = || {
+            problem(
+                path,
+                format!(
+                    "{name:?} has the dtype {}, which is not supported",
+                    info.dtype
+                ),
+            )
+        };
+        let tensor = Tensor::new(
+            buffer,
+            Dtype::from_file(info.dtype).ok_or_else(unknown)?,
+            &info.shape,
+        );
+        Ok((
+            name.clone(),
+            tensor.map_err(|error| problem(path, format!("{name:?}: {error}")))?,
+        ))
     })?;
     let metadata = header.metadata().clone().into_iter().flatten().collect();
-    Ok(Checkpoint { tensors: tensors.into_iter().collect(), metadata })
+    Ok(Checkpoint {
+        tensors: tensors.into_iter().collect(),
+        metadata,
+    })
 }
 
 fn read_header(file: &File, path: &Path) -> Result<(Metadata, u64)> {
     let len = file.metadata().map_err(unreadable(path))?.len();
-    let truncated =
-        |needed: u64| problem(path, format!("it is truncated: {len} bytes of at least {needed}; download it again"));
+    let truncated = |needed: u64| {
+        problem(
+            path,
+            format!("it is truncated: {len} bytes of at least {needed}; download it again"),
+        )
+    };
     let mut start = Vec::new();
-    file.take(64).read_to_end(&mut start).map_err(unreadable(path))?;
-    let plausible = start.split_first_chunk().map(|(size, json)| (u64::from_le_bytes(*size), json.trim_ascii_start()));
-    let plausible =
-        plausible.filter(|(size, json)| *size <= MAX_HEADER && json.first().is_none_or(|first| *first == b'{'));
+    file.take(64)
+        .read_to_end(&mut start)
+        .map_err(unreadable(path))?;
+    let plausible = start
+        .split_first_chunk()
+        .map(|(size, json)| (u64::from_le_bytes(*size), json.trim_ascii_start()));
+    let plausible = plausible.filter(|(size, json)| {
+        *size <= MAX_HEADER && json.first().is_none_or(|first| *first == b'{')
+    });
     let Some((header_len, _)) = plausible else {
         return Err(match impostor(&start) {
             None if len < 8 => truncated(8),
@@ -53,9 +81,13 @@ fn read_header(file: &File, path: &Path) -> Result<(Metadata, u64)> {
         .map_err(|error| problem(path, format!("its safetensors header is invalid: {error}")))?;
     match data_start.saturating_add(header.data_len() as u64) {
         needed if len < needed => Err(truncated(needed)),
-        needed if len > needed => {
-            Err(problem(path, format!("it has {} bytes more than its header says; download it again", len - needed)))
-        }
+        needed if len > needed => Err(problem(
+            path,
+            format!(
+                "it has {} bytes more than its header says; download it again",
+                len - needed
+            ),
+        )),
         _ => Ok((header, data_start)),
     }
 }

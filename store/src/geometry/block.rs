@@ -12,7 +12,10 @@ pub(crate) struct Block {
 
 impl Block {
     pub fn whole(shape: &[usize]) -> Self {
-        Self { offset: vec![0; shape.len()], shape: shape.to_vec() }
+        Self {
+            offset: vec![0; shape.len()],
+            shape: shape.to_vec(),
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -32,7 +35,12 @@ impl Block {
     /// The elements that are in both, if there are any.
     pub fn intersect(&self, other: &Self) -> Option<Self> {
         let dims = 0..self.shape.len();
-        let bounds = dims.map(|dim| (self.offset[dim].max(other.offset[dim]), self.end(dim).min(other.end(dim))));
+        let bounds = dims.map(|dim| {
+            (
+                self.offset[dim].max(other.offset[dim]),
+                self.end(dim).min(other.end(dim)),
+            )
+        });
         if bounds.clone().any(|(start, end)| start >= end) {
             return None;
         }
@@ -43,7 +51,10 @@ impl Block {
     /// Adds to `rest` what remains without `hole`, which lies inside this block.
     fn subtract(mut self, hole: &Self, rest: &mut Vec<Self>) {
         for dim in 0..self.shape.len() {
-            for (start, end) in [(self.offset[dim], hole.offset[dim]), (hole.end(dim), self.end(dim))] {
+            for (start, end) in [
+                (self.offset[dim], hole.offset[dim]),
+                (hole.end(dim), self.end(dim)),
+            ] {
                 if start < end {
                     rest.push(self.narrowed(dim, start, end));
                 }
@@ -53,8 +64,15 @@ impl Block {
     }
 
     /// Shares this block out among `offers`, each element to the first that has it. The error is a block that none has.
-    pub fn cover<'a, T: Copy>(&self, offers: impl IntoIterator<Item = (T, &'a Self)>) -> Result<Vec<(T, Self)>, Self> {
-        let mut missing = if self.len() == 0 { vec![] } else { vec![self.clone()] };
+    pub fn cover<'a, T: Copy>(
+        &self,
+        offers: impl IntoIterator<Item = (T, &'a Self)>,
+    ) -> Result<Vec<(T, Self)>, Self> {
+        let mut missing = if self.len() == 0 {
+            vec![]
+        } else {
+            vec![self.clone()]
+        };
         let mut shares = Vec::new();
         for (owner, offer) in offers {
             for gap in std::mem::take(&mut missing) {
@@ -73,19 +91,30 @@ impl Block {
     /// Cuts it into pieces of at most `limit` elements that follow each other in row-major order.
     pub fn split(&self, limit: usize) -> Vec<Self> {
         let len = self.len();
-        let Some(dim) = self.shape.iter().position(|size| *size > 1).filter(|_| len > limit) else {
+        let Some(dim) = self
+            .shape
+            .iter()
+            .position(|size| *size > 1)
+            .filter(|_| len > limit)
+        else {
             return if len == 0 { vec![] } else { vec![self.clone()] };
         };
         let step = (limit / (len / self.shape[dim])).max(1);
         let starts = (self.offset[dim]..self.end(dim)).step_by(step);
-        starts.flat_map(|start| self.narrowed(dim, start, self.end(dim).min(start + step)).split(limit)).collect()
+        starts
+            .flat_map(|start| {
+                self.narrowed(dim, start, self.end(dim).min(start + step))
+                    .split(limit)
+            })
+            .collect()
     }
 
     /// Where this block's element number `index` is in `inner`, with both counted in row-major order.
     pub fn index_in(&self, inner: &Self, mut index: usize) -> Option<usize> {
         let (mut position, mut stride) = (0, 1);
         for dim in (0..self.shape.len()).rev() {
-            let coordinate = (self.offset[dim] + index % self.shape[dim]).checked_sub(inner.offset[dim])?;
+            let coordinate =
+                (self.offset[dim] + index % self.shape[dim]).checked_sub(inner.offset[dim])?;
             if coordinate >= inner.shape[dim] {
                 return None;
             }
@@ -99,6 +128,8 @@ impl Block {
 
 impl fmt::Display for Block {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries((0..self.shape.len()).map(|dim| self.offset[dim]..self.end(dim))).finish()
+        f.debug_list()
+            .entries((0..self.shape.len()).map(|dim| self.offset[dim]..self.end(dim)))
+            .finish()
     }
 }

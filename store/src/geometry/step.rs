@@ -33,10 +33,21 @@ impl Step {
             len *= fetched.size;
         }
         if len.max(walk.len()) * width > STAGED_BYTES {
-            return walk.halves().into_iter().for_each(|half| Self::plan(half, width, converts, emit));
+            return walk
+                .halves()
+                .into_iter()
+                .for_each(|half| Self::plan(half, width, converts, emit));
         }
-        let fetch = Walk { from: walk.from, to: 0, axes: fetched, run: span };
-        emit(Self::Staged { fetch, unpack: Box::new(Unpack::new(&Walk::new(0, walk.to, staged))) });
+        let fetch = Walk {
+            from: walk.from,
+            to: 0,
+            axes: fetched,
+            run: span,
+        };
+        emit(Self::Staged {
+            fetch,
+            unpack: Box::new(Unpack::new(&Walk::new(0, walk.to, staged))),
+        });
     }
 }
 
@@ -74,7 +85,10 @@ impl Unpack {
             (*to, *from) = (len, len);
             len *= *size;
         }
-        Self { arrange: Walk::new(walk.from, 0, arrange), land: Walk::new(0, walk.to, land) }
+        Self {
+            arrange: Walk::new(walk.from, 0, arrange),
+            land: Walk::new(0, walk.to, land),
+        }
     }
 
     /// The wanted cells of `source`, in the destination's order.
@@ -91,7 +105,16 @@ impl Unpack {
     }
 
     /// Each run of the arranged cells, with its place in the destination in bytes.
-    pub fn land<'a>(&'a self, arranged: &'a [u8], width: usize) -> impl Iterator<Item = (usize, &'a [u8])> {
-        self.land.runs().map(move |(from, to)| (to * width, &arranged[from * width..][..self.land.run * width]))
+    pub fn land<'a>(
+        &'a self,
+        arranged: &'a [u8],
+        width: usize,
+    ) -> impl Iterator<Item = (usize, &'a [u8])> {
+        self.land.runs().map(move |(from, to)| {
+            (
+                to * width,
+                &arranged[from * width..][..self.land.run * width],
+            )
+        })
     }
 }

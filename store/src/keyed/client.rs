@@ -72,7 +72,8 @@ impl Store {
     /// Starts a store's controller on `proc`, as the actor `name`. It needs a volume before anything can be put.
     pub async fn start(proc: &Proc, name: &str) -> Result<Self> {
         let (store, home) = (Self::at(proc, proc.id(), name)?, proc.downgrade());
-        proc.start_actor(name, || async { Ok(Controller::new(home)) }).await?;
+        proc.start_actor(name, || async { Ok(Controller::new(home)) })
+            .await?;
         Ok(store)
     }
 
@@ -84,7 +85,12 @@ impl Store {
     /// The store that `id` names. Nothing is checked until it is used.
     pub fn connect(proc: &Proc, id: &StoreId) -> Result<Self> {
         let controller = proc.addr(id.0.clone());
-        Ok(Self { worker: Worker::of(proc)?, controller, seat: Seat::ALONE, timeout: Deadline::DEFAULT })
+        Ok(Self {
+            worker: Worker::of(proc)?,
+            controller,
+            seat: Seat::ALONE,
+            timeout: Deadline::DEFAULT,
+        })
     }
 
     /// What other procs connect to.
@@ -95,7 +101,10 @@ impl Store {
     /// A client whose calls each give up after `limit`. The default is 5 minutes.
     #[must_use]
     pub fn with_timeout(&self, limit: Duration) -> Self {
-        Self { timeout: limit, ..self.clone() }
+        Self {
+            timeout: limit,
+            ..self.clone()
+        }
     }
 
     /// A client that puts shards. Each of its puts waits for the same put from the other ranks, and all land as one.
@@ -103,23 +112,37 @@ impl Store {
     /// As in a collective, every rank must make the same puts of a key, failed ones too. Replicas each take room until
     /// the put lands.
     pub fn with_rank(&self, rank: usize, ranks: usize) -> Result<Self> {
-        Ok(Self { seat: Seat { rank, ranks }.check()?, ..self.clone() })
+        Ok(Self {
+            seat: Seat { rank, ranks }.check()?,
+            ..self.clone()
+        })
     }
 
     /// Starts a volume in this proc. With no `limit`, it takes up to half of the host's or the container's memory.
     pub async fn add_volume(&self, limit: Option<usize>) -> Result<()> {
         let volume = Volume::new(&self.worker.proc, limit)?;
-        let addr = self.worker.proc.start_actor(&volume_name(), || async { Ok(volume) }).await?;
+        let addr = self
+            .worker
+            .proc
+            .start_actor(&volume_name(), || async { Ok(volume) })
+            .await?;
         self.ask(AddVolume(addr.id().clone())).await?
     }
 
     /// Starts one volume on each host of `procs`, in its first proc there. Their program must list [`Volume`].
     pub async fn add_volumes(&self, procs: &ProcMesh, limit: Option<usize>) -> Result<()> {
         let mut hosts = HashSet::new();
-        let firsts = procs.values().iter().enumerate().filter(|(_, proc)| hosts.insert(proc.address().ip()));
+        let firsts = procs
+            .values()
+            .iter()
+            .enumerate()
+            .filter(|(_, proc)| hosts.insert(proc.address().ip()));
         let ranks: Vec<_> = firsts.map(|(rank, _)| rank).collect();
         let add = |rank| async move {
-            let addr = procs.spawn::<Volume>(&volume_name(), &super::volume::Settings { limit }).at_rank(rank).await?;
+            let addr = procs
+                .spawn::<Volume>(&volume_name(), &super::volume::Settings { limit })
+                .at_rank(rank)
+                .await?;
             self.ask(AddVolume(addr.id().clone())).await?
         };
         try_join_all(ranks.into_iter().map(add)).await.map(drop)
@@ -154,7 +177,8 @@ impl Store {
         key: &str,
         members: impl IntoIterator<Item = (impl Into<String>, impl Into<Value>)>,
     ) -> Result<()> {
-        self.put_values(Scope::Dict(key.to_owned()), by_name(members)).await
+        self.put_values(Scope::Dict(key.to_owned()), by_name(members))
+            .await
     }
 
     /// The value of `key`, in new memory.
@@ -164,31 +188,63 @@ impl Store {
 
     /// Fills `tensor` from `key`. If it is a shard, only its part is read.
     pub async fn get_into(&self, key: &str, tensor: &Tensor) -> Result<()> {
-        self.get_batch([(key, Get::Into(tensor.clone()))]).await.map(drop)
+        self.get_batch([(key, Get::Into(tensor.clone()))])
+            .await
+            .map(drop)
     }
 
     /// Part of the tensor at `key`, in new memory. Dimensions that are left out are taken whole.
     pub async fn get_slice(&self, key: &str, ranges: &[Range<usize>]) -> Result<Tensor> {
-        let value = self.get_batch([(key, Get::Slice(ranges.to_vec()))]).await?.remove(0);
+        let value = self
+            .get_batch([(key, Get::Slice(ranges.to_vec()))])
+            .await?
+            .remove(0);
         value.into_tensor().ok_or_else(|| get::not_a_tensor(key))
     }
 
     /// One value for each request, in their order.
-    pub async fn get_batch(&self, requests: impl IntoIterator<Item = (impl Into<String>, Get)>) -> Result<Vec<Value>> {
-        let (keys, gets) = requests.into_iter().map(|(key, get)| (key.into(), get)).unzip();
-        Ok(self.get_values(Scope::Keys, Some(keys), gets).await?.into_iter().map(|(_, value)| value).collect())
+    pub async fn get_batch(
+        &self,
+        requests: impl IntoIterator<Item = (impl Into<String>, Get)>,
+    ) -> Result<Vec<Value>> {
+        let (keys, gets) = requests
+            .into_iter()
+            .map(|(key, get)| (key.into(), get))
+            .unzip();
+        Ok(self
+            .get_values(Scope::Keys, Some(keys), gets)
+            .await?
+            .into_iter()
+            .map(|(_, value)| value)
+            .collect())
     }
 
     /// All of a state dict, in new memory. Tensors that were tied come back tied.
     pub async fn get_state_dict(&self, key: &str) -> Result<BTreeMap<String, Value>> {
-        Ok(self.get_values(Scope::Dict(key.to_owned()), None, Vec::new()).await?.into_iter().collect())
+        Ok(self
+            .get_values(Scope::Dict(key.to_owned()), None, Vec::new())
+            .await?
+            .into_iter()
+            .collect())
     }
 
     /// Fills `tensors`, which may be shards, from the members of those names. Gives the members that are no tensors.
-    pub async fn get_state_dict_into(&self, key: &str, tensors: &StateDict) -> Result<BTreeMap<String, Vec<u8>>> {
-        let (names, gets) = tensors.iter().map(|(name, tensor)| (name.clone(), Get::Into(tensor.clone()))).unzip();
-        let values = self.get_values(Scope::Dict(key.to_owned()), Some(names), gets).await?;
-        Ok(values.into_iter().filter_map(|(name, value)| Some((name, value.into_bytes()?))).collect())
+    pub async fn get_state_dict_into(
+        &self,
+        key: &str,
+        tensors: &StateDict,
+    ) -> Result<BTreeMap<String, Vec<u8>>> {
+        let (names, gets) = tensors
+            .iter()
+            .map(|(name, tensor)| (name.clone(), Get::Into(tensor.clone())))
+            .unzip();
+        let values = self
+            .get_values(Scope::Dict(key.to_owned()), Some(names), gets)
+            .await?;
+        Ok(values
+            .into_iter()
+            .filter_map(|(name, value)| Some((name, value.into_bytes()?)))
+            .collect())
     }
 
     /// Removes `key`, and tells whether it was there.
@@ -197,8 +253,12 @@ impl Store {
     }
 
     /// Removes the keys, and tells how many were there.
-    pub async fn delete_batch(&self, keys: impl IntoIterator<Item = impl Into<String>>) -> Result<usize> {
-        self.ask(Delete(keys.into_iter().map(Into::into).collect())).await
+    pub async fn delete_batch(
+        &self,
+        keys: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<usize> {
+        self.ask(Delete(keys.into_iter().map(Into::into).collect()))
+            .await
     }
 
     /// Whether `key` was put and not deleted.
@@ -221,7 +281,9 @@ impl Store {
         let dismantled = self.ask(Dismantle).await;
         let (stopped, deadline) = (self.controller.stop(), Deadline::after(self.timeout));
         let stopped = async move {
-            tokio::time::timeout(deadline.left(), stopped).await.map_err(|_| deadline.missed("the store to stop"))
+            tokio::time::timeout(deadline.left(), stopped)
+                .await
+                .map_err(|_| deadline.missed("the store to stop"))
         };
         dismantled.and(outcome(self.worker.detach(stopped)?).await.map(drop))
     }
@@ -230,23 +292,44 @@ impl Store {
     where
         Controller: Accepts<M>,
     {
-        self.ask_by(message, Deadline::after(self.timeout), Duration::ZERO).await
+        self.ask_by(message, Deadline::after(self.timeout), Duration::ZERO)
+            .await
     }
 
-    async fn ask_by<M: RemoteMessage>(&self, message: M, deadline: Deadline, grace: Duration) -> Result<M::Result>
+    async fn ask_by<M: RemoteMessage>(
+        &self,
+        message: M,
+        deadline: Deadline,
+        grace: Duration,
+    ) -> Result<M::Result>
     where
         Controller: Accepts<M>,
     {
-        let answer = self.controller.send(message).timeout(deadline.left() + grace).await;
+        let answer = self
+            .controller
+            .send(message)
+            .timeout(deadline.left() + grace)
+            .await;
         answer.map_err(|error| deadline.unanswered("the store's controller", error))
     }
 
     fn ticket(&self, deadline: Deadline) -> Closer<'_> {
-        Closer(&self.controller, Ticket { id: fresh_id(), client: self.worker.proc.id(), limit: deadline.left() })
+        Closer(
+            &self.controller,
+            Ticket {
+                id: fresh_id(),
+                client: self.worker.proc.id(),
+                limit: deadline.left(),
+            },
+        )
     }
 
     async fn put_values(&self, scope: Scope, values: BTreeMap<String, Value>) -> Result<()> {
-        let (deadline, mut tensors, mut opaque) = (Deadline::after(self.timeout), StateDict::new(), HashSet::new());
+        let (deadline, mut tensors, mut opaque) = (
+            Deadline::after(self.timeout),
+            StateDict::new(),
+            HashSet::new(),
+        );
         for (name, value) in values {
             let tensor = match value {
                 Value::Tensor(tensor) => tensor,
@@ -259,14 +342,31 @@ impl Store {
         }
         let (names, tensors): (Vec<_>, Vec<_>) = untie(&tensors).into_iter().unzip();
         let exposures = self.worker.expose(&tensors).await?;
-        let uploads = names.into_iter().zip(tensors).zip(&exposures).map(|((names, tensor), exposure)| Upload {
-            opaque: opaque.contains(&names[0]),
-            names,
-            layout: tensor.layout,
-            handle: exposure.handle(),
-        });
+        let uploads =
+            names
+                .into_iter()
+                .zip(tensors)
+                .zip(&exposures)
+                .map(|((names, tensor), exposure)| Upload {
+                    opaque: opaque.contains(&names[0]),
+                    names,
+                    layout: tensor.layout,
+                    handle: exposure.handle(),
+                });
         let (uploads, ticket) = (uploads.collect(), self.ticket(deadline));
-        match self.ask_by(Put { ticket: ticket.1, seat: self.seat, scope, uploads }, deadline, GRACE).await? {
+        match self
+            .ask_by(
+                Put {
+                    ticket: ticket.1,
+                    seat: self.seat,
+                    scope,
+                    uploads,
+                },
+                deadline,
+                GRACE,
+            )
+            .await?
+        {
             Err(Error::Timeout { waiting_for, .. }) => Err(deadline.missed(waiting_for)),
             outcome => outcome,
         }
@@ -280,14 +380,25 @@ impl Store {
     ) -> Result<Vec<(String, Value)>> {
         let deadline = Deadline::after(self.timeout);
         let ticket = self.ticket(deadline);
-        let lookup = Lookup { ticket: ticket.1, scope: scope.clone(), names };
+        let lookup = Lookup {
+            ticket: ticket.1,
+            scope: scope.clone(),
+            names,
+        };
         let found = self.ask_by(lookup, deadline, Duration::ZERO).await??;
-        self.worker.run(|cancel| get::read(self.worker.clone(), scope, found, gets, deadline, cancel)).await
+        self.worker
+            .run(|cancel| get::read(self.worker.clone(), scope, found, gets, deadline, cancel))
+            .await
     }
 }
 
-fn by_name(values: impl IntoIterator<Item = (impl Into<String>, impl Into<Value>)>) -> BTreeMap<String, Value> {
-    values.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
+fn by_name(
+    values: impl IntoIterator<Item = (impl Into<String>, impl Into<Value>)>,
+) -> BTreeMap<String, Value> {
+    values
+        .into_iter()
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect()
 }
 
 fn volume_name() -> String {

@@ -60,13 +60,23 @@ struct Arrival {
 
 impl Controller {
     pub fn new(proc: Proc) -> Self {
-        Self { proc, state: Rc::default(), feeds: HashMap::new() }
+        Self {
+            proc,
+            state: Rc::default(),
+            feeds: HashMap::new(),
+        }
     }
 
     /// Gives a future that ends when the ticket does, for whatever reason.
     fn open(&self, ticket: Ticket, lease: Vec<Rc<Blob>>) -> impl Future<Output = ()> + use<> {
         let (closer, closed) = oneshot::channel();
-        self.state.borrow_mut().tickets.insert(ticket.id, Open { _lease: lease, _closer: closer });
+        self.state.borrow_mut().tickets.insert(
+            ticket.id,
+            Open {
+                _lease: lease,
+                _closer: closer,
+            },
+        );
         let client_gone = self.proc.ended(ticket.client);
         async move {
             tokio::select! {
@@ -83,7 +93,12 @@ impl State {
         if seat.ranks == 1 {
             return 0;
         }
-        let round = self.rounds.entry(topic.clone()).or_default().entry(seat.rank).or_default();
+        let round = self
+            .rounds
+            .entry(topic.clone())
+            .or_default()
+            .entry(seat.rank)
+            .or_default();
         *round += 1;
         *round
     }
@@ -92,9 +107,13 @@ impl State {
     fn arrive(&mut self, topic: &Topic, seat: Seat, arrival: Arrival) {
         let gathering = self.gatherings.entry(topic.clone()).or_default();
         let rounds = self.rounds.get(topic).into_iter().flatten();
-        let (ahead, newest) = rounds.max_by_key(|(_, round)| **round).map_or((0, 0), |(rank, round)| (*rank, *round));
-        let mut behind: Vec<_> =
-            gathering.extract_if(.., |_, early| early.round != newest).map(|(_, early)| early).collect();
+        let (ahead, newest) = rounds
+            .max_by_key(|(_, round)| **round)
+            .map_or((0, 0), |(rank, round)| (*rank, *round));
+        let mut behind: Vec<_> = gathering
+            .extract_if(.., |_, early| early.round != newest)
+            .map(|(_, early)| early)
+            .collect();
         match arrival.round == newest {
             true => drop(gathering.insert(seat.rank, arrival)),
             false => behind.push(arrival),
@@ -111,16 +130,29 @@ impl State {
         }
         self.rounds.remove(topic);
         let arrivals = std::mem::take(gathering).into_values();
-        let (items, outcomes): (Vec<_>, Vec<_>) = arrivals.map(|arrival| (arrival.items, arrival.outcome)).unzip();
-        let committed =
-            items.into_iter().collect::<Result<Vec<_>>>().and_then(|items| self.catalog.commit(&topic.0, items));
-        outcomes.into_iter().for_each(|outcome| drop(outcome.send(committed.clone())));
+        let (items, outcomes): (Vec<_>, Vec<_>) = arrivals
+            .map(|arrival| (arrival.items, arrival.outcome))
+            .unzip();
+        let committed = items
+            .into_iter()
+            .collect::<Result<Vec<_>>>()
+            .and_then(|items| self.catalog.commit(&topic.0, items));
+        outcomes
+            .into_iter()
+            .for_each(|outcome| drop(outcome.send(committed.clone())));
     }
 
     fn awaited(&self, topic: &Topic, seat: Seat) -> String {
-        match self.gatherings.get(topic).filter(|gathering| gathering.contains_key(&seat.rank)) {
+        match self
+            .gatherings
+            .get(topic)
+            .filter(|gathering| gathering.contains_key(&seat.rank))
+        {
             Some(gathering) => {
-                format!("the same put from {}", absent(seat.ranks, |rank| gathering.contains_key(&rank)))
+                format!(
+                    "the same put from {}",
+                    absent(seat.ranks, |rank| gathering.contains_key(&rank))
+                )
             }
             None => "a volume to take the put".to_owned(),
         }
@@ -128,7 +160,9 @@ impl State {
 
     fn leave(&mut self, topic: &Topic, ticket: u64) {
         self.tickets.remove(&ticket);
-        let Some(gathering) = self.gatherings.get_mut(topic) else { return };
+        let Some(gathering) = self.gatherings.get_mut(topic) else {
+            return;
+        };
         gathering.retain(|_, arrival| arrival.ticket != ticket);
         if gathering.is_empty() {
             self.gatherings.remove(topic);
@@ -147,7 +181,10 @@ impl Put {
     fn items(&self, blobs: Vec<Blob>) -> Items {
         let mut items = Items::new();
         for (upload, blob) in self.uploads.iter().zip(blobs) {
-            let item = Item { opaque: upload.opaque, blobs: vec![Rc::new(blob)] };
+            let item = Item {
+                opaque: upload.opaque,
+                blobs: vec![Rc::new(blob)],
+            };
             items.extend(upload.names.iter().map(|name| (name.clone(), item.clone())));
         }
         items
@@ -168,9 +205,20 @@ impl Handler<Put> for Controller {
         Box::pin(async move {
             let spaces = state.borrow().spaces.clone();
             let committed = async {
-                let items = space::store(&put, &spaces).await.map(|blobs| put.items(blobs));
+                let items = space::store(&put, &spaces)
+                    .await
+                    .map(|blobs| put.items(blobs));
                 let (outcome, decided) = oneshot::channel();
-                state.borrow_mut().arrive(&topic, put.seat, Arrival { ticket: put.ticket.id, round, items, outcome });
+                state.borrow_mut().arrive(
+                    &topic,
+                    put.seat,
+                    Arrival {
+                        ticket: put.ticket.id,
+                        round,
+                        items,
+                        outcome,
+                    },
+                );
                 decided.await.ok()
             };
             let outcome = tokio::select! {
@@ -179,7 +227,8 @@ impl Handler<Put> for Controller {
                 () = closed => None,
             };
             let mut state = state.borrow_mut();
-            let missed = || Err(Deadline::after(put.ticket.limit).missed(state.awaited(&topic, put.seat)));
+            let missed =
+                || Err(Deadline::after(put.ticket.limit).missed(state.awaited(&topic, put.seat)));
             let outcome = outcome.unwrap_or_else(missed);
             state.leave(&topic, put.ticket.id);
             outcome
@@ -190,7 +239,15 @@ impl Handler<Put> for Controller {
 impl Handler<Lookup> for Controller {
     type Result = Result<Vec<Found>>;
 
-    fn handle(&mut self, Lookup { ticket, scope, names }: Lookup, _: &mut Context<Self>) -> Self::Result {
+    fn handle(
+        &mut self,
+        Lookup {
+            ticket,
+            scope,
+            names,
+        }: Lookup,
+        _: &mut Context<Self>,
+    ) -> Self::Result {
         let (found, lease) = self.state.borrow().catalog.find(&scope, names)?;
         let (state, closed) = (self.state.clone(), self.open(ticket, lease));
         actix::spawn(async move {
@@ -213,7 +270,9 @@ impl Handler<Delete> for Controller {
     type Result = usize;
 
     fn handle(&mut self, Delete(keys): Delete, _: &mut Context<Self>) -> usize {
-        keys.iter().filter(|key| self.state.borrow_mut().catalog.delete(key)).count()
+        keys.iter()
+            .filter(|key| self.state.borrow_mut().catalog.delete(key))
+            .count()
     }
 }
 
@@ -253,7 +312,13 @@ impl Handler<Usage> for Controller {
 
     fn handle(&mut self, _: Usage, _: &mut Context<Self>) -> Self::Result {
         MessageResult(
-            self.state.borrow().spaces.iter().filter(|space| space.is_alive()).map(|space| space.usage()).collect(),
+            self.state
+                .borrow()
+                .spaces
+                .iter()
+                .filter(|space| space.is_alive())
+                .map(|space| space.usage())
+                .collect(),
         )
     }
 }
@@ -263,7 +328,9 @@ impl Handler<FindFeed> for Controller {
 
     fn handle(&mut self, FindFeed(name): FindFeed, _: &mut Context<Self>) -> Self::Result {
         if !self.feeds.contains_key(&name) {
-            let hub = self.proc.export(&Hub::fresh_name(), Hub::new(self.proc.clone()).start())?;
+            let hub = self
+                .proc
+                .export(&Hub::fresh_name(), Hub::new(self.proc.clone()).start())?;
             self.feeds.insert(name.clone(), hub);
         }
         Ok(self.feeds[&name].id().clone())
@@ -274,7 +341,13 @@ impl Handler<Dismantle> for Controller {
     type Result = ResponseFuture<()>;
 
     fn handle(&mut self, _: Dismantle, _: &mut Context<Self>) -> Self::Result {
-        let volumes = join_all(self.state.take().spaces.iter().map(|space| space.addr.stop()));
+        let volumes = join_all(
+            self.state
+                .take()
+                .spaces
+                .iter()
+                .map(|space| space.addr.stop()),
+        );
         let feeds = join_all(self.feeds.drain().map(|(_, hub)| hub.stop()));
         Box::pin(async { drop(tokio::join!(volumes, feeds)) })
     }

@@ -42,25 +42,48 @@ impl Plan {
     /// Gives the tensor that will hold the value.
     fn add(&mut self, worker: &Worker, key: &str, found: &Found, get: Get) -> Result<Tensor> {
         let stored = &found.shards[0].layout;
-        let whole = Layout::whole(stored.dtype, &stored.global).map_err(|reason| Error::mismatch(key, reason))?;
-        let whole = Layout { tag: stored.tag, ..whole };
+        let whole = Layout::whole(stored.dtype, &stored.global)
+            .map_err(|reason| Error::mismatch(key, reason))?;
+        let whole = Layout {
+            tag: stored.tag,
+            ..whole
+        };
         let (layout, given) = match get {
             Get::Whole => (whole, None),
             _ if found.opaque => return Err(not_a_tensor(key)),
-            Get::Slice(ranges) => (whole.slice(&ranges).map_err(|reason| Error::mismatch(key, reason))?, None),
-            Get::Into(tensor) => (tensor.layout.clone(), Some(tensor.check_destination(key).map(|()| tensor)?)),
+            Get::Slice(ranges) => (
+                whole
+                    .slice(&ranges)
+                    .map_err(|reason| Error::mismatch(key, reason))?,
+                None,
+            ),
+            Get::Into(tensor) => (
+                tensor.layout.clone(),
+                Some(tensor.check_destination(key).map(|()| tensor)?),
+            ),
         };
         let blobs = found.shards.iter().map(|shard| shard.blob).collect();
-        let identity = (blobs, layout.clone(), given.as_ref().map(|tensor| tensor.region().as_ptr().addr()));
+        let identity = (
+            blobs,
+            layout.clone(),
+            given.as_ref().map(|tensor| tensor.region().as_ptr().addr()),
+        );
         if let Some(dest) = self.planned.get(&identity) {
             return Ok(self.dests[*dest].clone());
         }
         if let Some(address) = identity.2.filter(|_| layout.block.len() > 0)
-            && let Some(other) = self.claimed.insert((address, layout.clone()), key.to_owned())
+            && let Some(other) = self
+                .claimed
+                .insert((address, layout.clone()), key.to_owned())
         {
             return Err(Error::tied_only_here(key, &other));
         }
-        let offers: Vec<_> = found.shards.iter().map(|shard| &shard.layout).enumerate().collect();
+        let offers: Vec<_> = found
+            .shards
+            .iter()
+            .map(|shard| &shard.layout)
+            .enumerate()
+            .collect();
         for mut share in share_out(key, (self.dests.len(), &layout), &offers, false)? {
             let shard = &found.shards[share.source];
             share.source = self.sources.len();
@@ -85,11 +108,21 @@ pub(super) async fn read(
 ) -> Result<Vec<(String, Value)>> {
     let (mut plan, mut gets, mut tensors) = (Plan::default(), gets.into_iter(), Vec::new());
     for found in &found {
-        tensors.push(plan.add(&worker, &scope.label(&found.name), found, gets.next().unwrap_or(Get::Whole))?);
+        tensors.push(plan.add(
+            &worker,
+            &scope.label(&found.name),
+            found,
+            gets.next().unwrap_or(Get::Whole),
+        )?);
     }
     let mut reader = Reader::new(&worker, deadline, cancel.clone());
-    if let Err(error) = reader.read(&plan.moves, &plan.sources, &plan.dests.into()).await {
-        let lost = cancel.run_until_cancelled(lost_volume(&worker, &scope, &found, deadline)).await;
+    if let Err(error) = reader
+        .read(&plan.moves, &plan.sources, &plan.dests.into())
+        .await
+    {
+        let lost = cancel
+            .run_until_cancelled(lost_volume(&worker, &scope, &found, deadline))
+            .await;
         return Err(lost.flatten().unwrap_or(error));
     }
     let value = |(found, tensor): (Found, Tensor)| match found.opaque {
@@ -100,11 +133,24 @@ pub(super) async fn read(
 }
 
 /// A read can fail for a volume's end before the controller knows of it.
-async fn lost_volume(worker: &Worker, scope: &Scope, found: &[Found], deadline: Deadline) -> Option<Error> {
+async fn lost_volume(
+    worker: &Worker,
+    scope: &Scope,
+    found: &[Found],
+    deadline: Deadline,
+) -> Option<Error> {
     let (mut asked, mut answers) = (HashSet::new(), FuturesUnordered::new());
     for found in found {
-        for shard in found.shards.iter().filter(|shard| asked.insert(&shard.volume)) {
-            let answer = worker.proc.addr::<Volume>(shard.volume.clone()).send(Limit).timeout(deadline.left());
+        for shard in found
+            .shards
+            .iter()
+            .filter(|shard| asked.insert(&shard.volume))
+        {
+            let answer = worker
+                .proc
+                .addr::<Volume>(shard.volume.clone())
+                .send(Limit)
+                .timeout(deadline.left());
             answers.push(async move { (found, answer.await) });
         }
     }
@@ -113,7 +159,11 @@ async fn lost_volume(worker: &Worker, scope: &Scope, found: &[Found], deadline: 
             && let Fault::Ended(cause) = error.fault()
         {
             let (key, volume) = (scope.label(&found.name), error.actor().clone().into());
-            return Some(Error::VolumeGone { key, volume, cause: cause.clone() });
+            return Some(Error::VolumeGone {
+                key,
+                volume,
+                cause: cause.clone(),
+            });
         }
     }
     None

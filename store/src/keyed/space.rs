@@ -30,7 +30,13 @@ pub(super) struct Space {
 impl Space {
     pub fn new(addr: RemoteAddr<Volume>, limit: usize) -> Rc<Self> {
         let (garbage, mut freed) = unbounded_channel();
-        let space = Rc::new(Self { addr: addr.clone(), limit, used: Cell::new(0), lost: OnceCell::new(), garbage });
+        let space = Rc::new(Self {
+            addr: addr.clone(),
+            limit,
+            used: Cell::new(0),
+            lost: OnceCell::new(),
+            garbage,
+        });
         let (watched, ended) = (space.clone(), addr.ended());
         actix::spawn(async move {
             let cause = ended.await;
@@ -54,7 +60,11 @@ impl Space {
     }
 
     pub fn usage(&self) -> VolumeUsage {
-        VolumeUsage { volume: self.addr.id().clone(), used: self.used.get(), limit: self.limit }
+        VolumeUsage {
+            volume: self.addr.id().clone(),
+            used: self.used.get(),
+            limit: self.limit,
+        }
     }
 
     fn is_beside(&self, proc: ProcId) -> bool {
@@ -87,8 +97,17 @@ impl Blob {
     pub fn locate(&self, label: impl FnOnce() -> String) -> Result<Shard> {
         let volume = self.room.space.addr.id().clone();
         match self.room.space.lost.get() {
-            Some(cause) => Err(Error::VolumeGone { key: label(), volume: volume.into(), cause: cause.clone() }),
-            None => Ok(Shard { blob: self.room.id, volume, layout: self.layout.clone(), handle: self.handle.clone() }),
+            Some(cause) => Err(Error::VolumeGone {
+                key: label(),
+                volume: volume.into(),
+                cause: cause.clone(),
+            }),
+            None => Ok(Shard {
+                blob: self.room.id,
+                volume,
+                layout: self.layout.clone(),
+                handle: self.handle.clone(),
+            }),
         }
     }
 }
@@ -98,44 +117,94 @@ pub(super) async fn store(put: &Put, spaces: &[Rc<Space>]) -> Result<Vec<Blob>> 
     loop {
         let alive: Vec<_> = spaces.iter().filter(|space| space.is_alive()).collect();
         let rooms = reserve(put, &alive)?;
-        let filled = try_join_all(alive.iter().map(|space| fill(put, space, &rooms, put.ticket.limit))).await;
+        let filled = try_join_all(
+            alive
+                .iter()
+                .map(|space| fill(put, space, &rooms, put.ticket.limit)),
+        )
+        .await;
         let mut handles: Vec<_> = match filled {
             Ok(handles) => handles.into_iter().flatten().collect(),
             Err(_) if alive.iter().any(|space| !space.is_alive()) => continue,
             Err(error) => return Err(error),
         };
         handles.sort_unstable_by_key(|(index, _)| *index);
-        let layouts = put.uploads.iter().map(|upload| upload.layout.repacked(upload.layout.dtype));
-        let blobs = layouts.zip(handles).zip(rooms).map(|((layout, (_, handle)), room)| Blob { layout, handle, room });
+        let layouts = put
+            .uploads
+            .iter()
+            .map(|upload| upload.layout.repacked(upload.layout.dtype));
+        let blobs = layouts
+            .zip(handles)
+            .zip(rooms)
+            .map(|((layout, (_, handle)), room)| Blob {
+                layout,
+                handle,
+                room,
+            });
         return Ok(blobs.collect());
     }
 }
 
 fn reserve(put: &Put, alive: &[&Rc<Space>]) -> Result<Vec<Room>> {
     if alive.is_empty() {
-        return Err(Error::Invalid("the store has no running volume; add one".into()));
+        return Err(Error::Invalid(
+            "the store has no running volume; add one".into(),
+        ));
     }
     let rooms = put.uploads.iter().map(|upload| {
         let len = upload.layout.grid.byte_len();
         let roomy = alive.iter().filter(|space| space.free() >= len);
-        let Some(space) = roomy.min_by_key(|space| (Reverse(space.is_beside(put.ticket.client)), space.used.get()))
-        else {
+        let Some(space) = roomy.min_by_key(|space| {
+            (
+                Reverse(space.is_beside(put.ticket.client)),
+                space.used.get(),
+            )
+        }) else {
             let free = alive.iter().map(|space| space.free()).max().unwrap_or(0);
-            return Err(Error::Full { key: put.scope.label(&upload.names[0]), needed: len, free });
+            return Err(Error::Full {
+                key: put.scope.label(&upload.names[0]),
+                needed: len,
+                free,
+            });
         };
         space.used.update(|used| used + len);
-        Ok(Room { id: fresh_id(), len, space: Rc::clone(space) })
+        Ok(Room {
+            id: fresh_id(),
+            len,
+            space: Rc::clone(space),
+        })
     });
     rooms.collect()
 }
 
 /// Fills the rooms that are on `space`, and gives their indices with their handles.
-async fn fill(put: &Put, space: &Rc<Space>, rooms: &[Room], limit: Duration) -> Result<Vec<(usize, Handle)>> {
-    let here: Vec<_> = (0..rooms.len()).filter(|index| Rc::ptr_eq(&rooms[*index].space, space)).collect();
-    let Some(first) = here.first().map(|index| &put.uploads[*index]) else { return Ok(Vec::new()) };
-    let order =
-        |index: &usize| (rooms[*index].id, put.uploads[*index].layout.clone(), put.uploads[*index].handle.clone());
-    let reason = match space.addr.send(Fill { blobs: here.iter().map(order).collect(), limit }).await {
+async fn fill(
+    put: &Put,
+    space: &Rc<Space>,
+    rooms: &[Room],
+    limit: Duration,
+) -> Result<Vec<(usize, Handle)>> {
+    let here: Vec<_> = (0..rooms.len())
+        .filter(|index| Rc::ptr_eq(&rooms[*index].space, space))
+        .collect();
+    let Some(first) = here.first().map(|index| &put.uploads[*index]) else {
+        return Ok(Vec::new());
+    };
+    let order = |index: &usize| {
+        (
+            rooms[*index].id,
+            put.uploads[*index].layout.clone(),
+            put.uploads[*index].handle.clone(),
+        )
+    };
+    let reason = match space
+        .addr
+        .send(Fill {
+            blobs: here.iter().map(order).collect(),
+            limit,
+        })
+        .await
+    {
         Ok(Ok(handles)) => return Ok(here.into_iter().zip(handles).collect()),
         Ok(Err(error)) => error.to_string(),
         Err(error) => {
@@ -145,5 +214,9 @@ async fn fill(put: &Put, space: &Rc<Space>, rooms: &[Room], limit: Duration) -> 
             error.fault().to_string()
         }
     };
-    Err(Error::PutFailed { key: put.scope.label(&first.names[0]), volume: space.addr.id().clone().into(), reason })
+    Err(Error::PutFailed {
+        key: put.scope.label(&first.names[0]),
+        volume: space.addr.id().clone().into(),
+        reason,
+    })
 }

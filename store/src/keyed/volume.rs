@@ -27,16 +27,28 @@ pub struct Volume {
 
 impl Volume {
     pub(super) fn new(proc: &Proc, limit: Option<usize>) -> Result<Self> {
-        Ok(Self { worker: Worker::of(proc)?, limit: limit.unwrap_or_else(|| host_memory() / 2), blobs: HashMap::new() })
+        Ok(Self {
+            worker: Worker::of(proc)?,
+            limit: limit.unwrap_or_else(|| host_memory() / 2),
+            blobs: HashMap::new(),
+        })
     }
 }
 
 /// The host's memory, or the container's if that is less.
 fn host_memory() -> usize {
     let system = rustix::system::sysinfo();
-    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    let limits = limits.into_iter().filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok());
-    limits.fold((system.totalram as usize).saturating_mul(system.mem_unit as usize), usize::min)
+    let limits = [
+        "/sys/fs/cgroup/memory.max",
+        "/sys/fs/cgroup/memory/memory.limit_in_bytes",
+    ];
+    let limits = limits
+        .into_iter()
+        .filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok());
+    limits.fold(
+        (system.totalram as usize).saturating_mul(system.mem_unit as usize),
+        usize::min,
+    )
 }
 
 impl Actor for Volume {
@@ -83,15 +95,22 @@ impl Handler<Fill> for Volume {
     fn handle(&mut self, order: Fill, _: &mut Context<Self>) -> Self::Result {
         let ids: Vec<_> = order.blobs.iter().map(|(id, ..)| *id).collect();
         self.blobs.extend(ids.iter().map(|id| (*id, None)));
-        Box::pin(fill(self.worker.clone(), order).into_actor(self).map(|filled, volume, _| {
-            let keep = |(id, exposure): (u64, Exposure<Region>)| {
-                let handle = exposure.handle();
-                // A blob that was freed meanwhile is dropped here.
-                volume.blobs.entry(id).and_modify(|blob| *blob = Some(exposure));
-                handle
-            };
-            Ok(ids.into_iter().zip(filled?).map(keep).collect())
-        }))
+        Box::pin(
+            fill(self.worker.clone(), order)
+                .into_actor(self)
+                .map(|filled, volume, _| {
+                    let keep = |(id, exposure): (u64, Exposure<Region>)| {
+                        let handle = exposure.handle();
+                        // A blob that was freed meanwhile is dropped here.
+                        volume
+                            .blobs
+                            .entry(id)
+                            .and_modify(|blob| *blob = Some(exposure));
+                        handle
+                    };
+                    Ok(ids.into_iter().zip(filled?).map(keep).collect())
+                }),
+        )
     }
 }
 
@@ -100,17 +119,20 @@ async fn fill(worker: Arc<Worker>, Fill { blobs, limit }: Fill) -> Result<Vec<Ex
     for (index, (_, layout, handle)) in blobs.into_iter().enumerate() {
         let copy = Tensor::alloc_as(&worker.rdma, layout.repacked(layout.dtype))?;
         if copy.byte_len() > 0 {
-            Share { source: index, dest: index, block: layout.grid.block.clone() }.plan(
-                &layout,
-                &copy.layout,
-                &mut moves,
-            );
+            Share {
+                source: index,
+                dest: index,
+                block: layout.grid.block.clone(),
+            }
+            .plan(&layout, &copy.layout, &mut moves);
         }
         sources.push(handle);
         copies.push(copy);
     }
     let copies = copies.into();
-    Reader::new(&worker, Deadline::after(limit), CancellationToken::new()).read(&moves, &sources, &copies).await?;
+    Reader::new(&worker, Deadline::after(limit), CancellationToken::new())
+        .read(&moves, &sources, &copies)
+        .await?;
     worker.expose(&copies).await
 }
 

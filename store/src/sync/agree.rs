@@ -30,9 +30,18 @@ where
         let answer = source.send(message()).timeout(deadline.left());
         answers.push(async move {
             answer.await.map_err(|error| match error.fault() {
-                Fault::Ended(cause) => Error::PublisherGone { rank, cause: cause.clone() },
-                Fault::NoSuchActor => Error::PublisherGone { rank, cause: actix_mesh::Cause::Stopped },
-                Fault::Timeout(_) => deadline.missed(format!("{what} from rank {rank}, on {}", error.actor().proc())),
+                Fault::Ended(cause) => Error::PublisherGone {
+                    rank,
+                    cause: cause.clone(),
+                },
+                Fault::NoSuchActor => Error::PublisherGone {
+                    rank,
+                    cause: actix_mesh::Cause::Stopped,
+                },
+                Fault::Timeout(_) => deadline.missed(format!(
+                    "{what} from rank {rank}, on {}",
+                    error.actor().proc()
+                )),
                 _ => error.into(),
             })?
         });
@@ -49,15 +58,25 @@ pub(super) struct Pins {
 
 impl Pins {
     pub fn new(ranks: &[RemoteAddr<Source>], deadline: Deadline) -> Self {
-        Self { ranks: ranks.to_vec(), deadline, ticket: fresh_id() }
+        Self {
+            ranks: ranks.to_vec(),
+            deadline,
+            ticket: fresh_id(),
+        }
     }
 
     /// A grant from each rank, all of one version.
     pub async fn agree(&self, mut want: Want) -> Result<Vec<Grant>> {
         loop {
-            let grants = self.pin(want).await?.ok_or(Error::VersionGone(want.lowest()))?;
+            let grants = self
+                .pin(want)
+                .await?
+                .ok_or(Error::VersionGone(want.lowest()))?;
             let versions = grants.iter().map(|grant| grant.version);
-            let (oldest, newest) = (versions.clone().min().unwrap_or(0), versions.max().unwrap_or(0));
+            let (oldest, newest) = (
+                versions.clone().min().unwrap_or(0),
+                versions.max().unwrap_or(0),
+            );
             if oldest == newest {
                 return Ok(grants);
             }
@@ -76,22 +95,36 @@ impl Pins {
             Want::AtLeast(0) => "a committed version".to_owned(),
             Want::AtLeast(version) | Want::Exactly(version) => format!("version {version}"),
         };
-        let pin = || Pin { ticket: self.ticket, want, limit: self.deadline.left() };
+        let pin = || Pin {
+            ticket: self.ticket,
+            want,
+            limit: self.deadline.left(),
+        };
         let grants = ask_all(&self.ranks, pin, self.deadline, &what).await?;
         match grants.iter().position(Option::is_none) {
-            Some(rank) if self.deadline.has_passed() => Err(self.deadline.missed(format!("{what} from rank {rank}"))),
+            Some(rank) if self.deadline.has_passed() => {
+                Err(self.deadline.missed(format!("{what} from rank {rank}")))
+            }
             _ => Ok(grants.into_iter().collect()),
         }
     }
 
     /// For each rank, whether it still has `version`.
     pub async fn confirm(&self, version: u64) -> Result<Vec<bool>> {
-        ask_all(&self.ranks, || Confirm(version), self.deadline, "word that the version was intact").await
+        ask_all(
+            &self.ranks,
+            || Confirm(version),
+            self.deadline,
+            "word that the version was intact",
+        )
+        .await
     }
 }
 
 impl Drop for Pins {
     fn drop(&mut self) {
-        self.ranks.iter().for_each(|source| drop(source.try_send(Release(self.ticket))));
+        self.ranks
+            .iter()
+            .for_each(|source| drop(source.try_send(Release(self.ticket))));
     }
 }

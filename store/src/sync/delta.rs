@@ -4,11 +4,26 @@
 //! cell's new bytes.
 
 /// Appends the changes to `delta`. Gives up, with false, once they would take more than `limit` bytes.
-pub(super) fn encode(old: &[u8], new: &[u8], width: usize, limit: usize, delta: &mut Vec<u8>) -> bool {
+pub(super) fn encode(
+    old: &[u8],
+    new: &[u8],
+    width: usize,
+    limit: usize,
+    delta: &mut Vec<u8>,
+) -> bool {
     // Every width divides a word, so a cell never straddles two.
-    let ((old_words, old_tail), (new_words, new_tail)) = (old.as_chunks::<8>(), new.as_chunks::<8>());
-    let word = |bytes: &[u8]| bytes.iter().rev().fold(0, |word, byte| word << 8 | u64::from(*byte));
-    let words = old_words.iter().zip(new_words).map(|(old, new)| u64::from_le_bytes(*old) ^ u64::from_le_bytes(*new));
+    let ((old_words, old_tail), (new_words, new_tail)) =
+        (old.as_chunks::<8>(), new.as_chunks::<8>());
+    let word = |bytes: &[u8]| {
+        bytes
+            .iter()
+            .rev()
+            .fold(0, |word, byte| word << 8 | u64::from(*byte))
+    };
+    let words = old_words
+        .iter()
+        .zip(new_words)
+        .map(|(old, new)| u64::from_le_bytes(*old) ^ u64::from_le_bytes(*new));
     let (shift, mask) = (width.ilog2(), u64::MAX >> (64 - 8 * width));
     let mut next = 0;
     for (index, mut differing) in words.chain([word(old_tail) ^ word(new_tail)]).enumerate() {
@@ -47,7 +62,11 @@ pub(super) fn decode(mut delta: &[u8], width: usize, cells: usize) -> Option<Cha
         // Four bytes count further than any piece goes.
         let last = delta.iter().take(4).position(|byte| *byte < 0x80)?;
         let (gap, rest) = delta.split_at(last + 1);
-        let position = next + gap.iter().rev().fold(0, |gap, byte| gap << 7 | usize::from(byte & 0x7f));
+        let position = next
+            + gap
+                .iter()
+                .rev()
+                .fold(0, |gap, byte| gap << 7 | usize::from(byte & 0x7f));
         let (value, rest) = rest.split_at_checked(width).filter(|_| position < cells)?;
         changes.positions.push(position);
         changes.values.extend_from_slice(value);
@@ -63,7 +82,11 @@ mod tests {
     use super::*;
 
     fn seeded() -> ProptestConfig {
-        ProptestConfig { rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..ProptestConfig::with_cases(512) }
+        ProptestConfig {
+            rng_seed: RngSeed::Fixed(5),
+            failure_persistence: None,
+            ..ProptestConfig::with_cases(512)
+        }
     }
 
     fn widths() -> impl Strategy<Value = usize> {

@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, Message, ResponseFuture, WrapFuture};
+use actix::{
+    Actor, ActorFutureExt, AsyncContext, Context, Handler, Message, ResponseFuture, WrapFuture,
+};
 use actix_mesh::{Accepts, ActorId, Proc, ProcId, RemoteMessage, remote};
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -40,7 +42,12 @@ impl Feed {
     /// Starts a feed on `proc`, as the actor `name`. [`Store::feed`](crate::Store::feed) keeps feeds by name too.
     pub async fn start(proc: &Proc, name: &str) -> Result<Self> {
         let home = actix_mesh::plugin::ProcExt::downgrade(proc);
-        Ok(Self(proc.start_actor(name, || async { Ok(Hub::new(home)) }).await?.id().clone()))
+        Ok(Self(
+            proc.start_actor(name, || async { Ok(Hub::new(home)) })
+                .await?
+                .id()
+                .clone(),
+        ))
     }
 
     /// The feed that was started on `home` as `name`. Nothing is checked until it is used.
@@ -53,11 +60,20 @@ impl Feed {
         proc.addr::<Hub>(self.0.clone()).stop().await;
     }
 
-    pub(super) async fn ask<M: RemoteMessage>(&self, proc: &Proc, message: M, deadline: Deadline) -> Result<M::Result>
+    pub(super) async fn ask<M: RemoteMessage>(
+        &self,
+        proc: &Proc,
+        message: M,
+        deadline: Deadline,
+    ) -> Result<M::Result>
     where
         Hub: Accepts<M>,
     {
-        let answer = proc.addr::<Hub>(self.0.clone()).send(message).timeout(deadline.left()).await;
+        let answer = proc
+            .addr::<Hub>(self.0.clone())
+            .send(message)
+            .timeout(deadline.left())
+            .await;
         answer.map_err(|error| deadline.unanswered("the feed", error))
     }
 }
@@ -74,7 +90,10 @@ impl Seats {
     }
 
     fn clash(&self, seat: Seat) -> Option<String> {
-        let (rank, other) = self.taken.iter().find(|(rank, _)| **rank == seat.rank || self.ranks != seat.ranks)?;
+        let (rank, other) = self
+            .taken
+            .iter()
+            .find(|(rank, _)| **rank == seat.rank || self.ranks != seat.ranks)?;
         let (ranks, proc) = (self.ranks, other.proc());
         Some(format!(
             "can't publish as rank {} of {}: rank {rank} of {ranks} is publishing from {proc}; \
@@ -101,7 +120,11 @@ pub(crate) struct Hub {
 
 impl Hub {
     pub fn new(proc: Proc) -> Self {
-        Self { proc, seats: watch::Sender::default(), members: Vec::new() }
+        Self {
+            proc,
+            seats: watch::Sender::default(),
+            members: Vec::new(),
+        }
     }
 
     pub fn fresh_name() -> String {
@@ -131,7 +154,11 @@ impl Handler<Join> for Hub {
                 // All the dead go at once, so that a pull waits for the whole of a trainer that is restarting.
                 let is_gone = |id: &ActorId| proc.addr::<Source>(id.clone()).send(Confirm(0));
                 let answers = join_all(before.taken.values().map(is_gone)).await;
-                let gone = before.taken.values().zip(answers).filter(|(_, answer)| !matches!(answer, Ok(Ok(_))));
+                let gone = before
+                    .taken
+                    .values()
+                    .zip(answers)
+                    .filter(|(_, answer)| !matches!(answer, Ok(Ok(_))));
                 let gone: Vec<_> = gone.map(|(id, _)| id).collect();
                 seats.send_modify(|seats| seats.taken.retain(|_, id| !gone.contains(&&*id)));
             }
@@ -162,9 +189,10 @@ impl Handler<Roster> for Hub {
             match &*seats.borrow() {
                 seats if seats.are_full() => Ok(seats.taken.values().cloned().collect()),
                 Seats { ranks: 0, .. } => Err("a publisher to start".to_owned()),
-                Seats { ranks, taken } => {
-                    Err(format!("{} to publish", absent(*ranks, |rank| taken.contains_key(&rank))))
-                }
+                Seats { ranks, taken } => Err(format!(
+                    "{} to publish",
+                    absent(*ranks, |rank| taken.contains_key(&rank))
+                )),
             }
         })
     }
@@ -181,7 +209,11 @@ impl Handler<Subscribe> for Hub {
     type Result = ();
 
     fn handle(&mut self, Subscribe { relay, layout }: Subscribe, ctx: &mut Context<Self>) {
-        self.members.push(Member { relay: relay.clone(), layout, pull: None });
+        self.members.push(Member {
+            relay: relay.clone(),
+            layout,
+            pull: None,
+        });
         let ended = self.proc.addr::<()>(relay.clone()).ended().into_actor(self);
         ctx.spawn(ended.map(move |_, hub, _| hub.members.retain(|member| member.relay != relay)));
     }
@@ -207,13 +239,34 @@ pub(super) struct Enlist {
 impl Handler<Enlist> for Hub {
     type Result = Option<Vec<(ActorId, u64)>>;
 
-    fn handle(&mut self, Enlist { relay, edition, ticket }: Enlist, _: &mut Context<Self>) -> Self::Result {
-        let mut asker = self.members.remove(self.members.iter().position(|member| member.relay == relay)?);
-        let mut alike = self.members.iter().rev().filter(|member| member.layout == asker.layout).peekable();
+    fn handle(
+        &mut self,
+        Enlist {
+            relay,
+            edition,
+            ticket,
+        }: Enlist,
+        _: &mut Context<Self>,
+    ) -> Self::Result {
+        let mut asker = self.members.remove(
+            self.members
+                .iter()
+                .position(|member| member.relay == relay)?,
+        );
+        let mut alike = self
+            .members
+            .iter()
+            .rev()
+            .filter(|member| member.layout == asker.layout)
+            .peekable();
         let has_peers = alike.peek().is_some();
         // Only earlier pulls are offered, so no two can wait for each other.
-        let ahead =
-            alike.filter_map(|member| Some((member.relay.clone(), member.pull.filter(|pull| pull.0 == edition)?.1)));
+        let ahead = alike.filter_map(|member| {
+            Some((
+                member.relay.clone(),
+                member.pull.filter(|pull| pull.0 == edition)?.1,
+            ))
+        });
         let mut ahead: Vec<_> = ahead.collect();
         ahead.sort_by_key(|(other, _)| other.proc().address().ip() != relay.proc().address().ip());
         ahead.truncate(UPSTREAMS);

@@ -53,20 +53,38 @@ pub(super) struct Grant {
 }
 
 impl Manifest {
-    pub fn new(parts: impl Iterator<Item = (Vec<String>, Layout)>, live: Option<Vec<Handle>>, deltas: bool) -> Self {
+    pub fn new(
+        parts: impl Iterator<Item = (Vec<String>, Layout)>,
+        live: Option<Vec<Handle>>,
+        deltas: bool,
+    ) -> Self {
         let mut packed_len = 0usize;
         let place = |(names, layout): (_, Layout)| {
             let start = packed_len.next_multiple_of(64);
             packed_len = start + layout.grid.byte_len();
-            Part { names, layout, bytes: start..packed_len }
+            Part {
+                names,
+                layout,
+                bytes: start..packed_len,
+            }
         };
         let parts = parts.map(place).collect();
-        Self { parts, live, packed_len, deltas }
+        Self {
+            parts,
+            live,
+            packed_len,
+            deltas,
+        }
     }
 
     /// The memory that one snapshot takes at most.
     pub fn snapshot_len(&self) -> usize {
-        self.packed_len + if self.deltas { self.packed_len / DELTA_DIVISOR } else { 0 }
+        self.packed_len
+            + if self.deltas {
+                self.packed_len / DELTA_DIVISOR
+            } else {
+                0
+            }
     }
 
     /// In the order of the parts.
@@ -77,7 +95,11 @@ impl Manifest {
             for block in layout.grid.block.split(PIECE / width) {
                 let start = end;
                 end += block.len() * width;
-                pieces.push(Piece { part, block, bytes: start..end });
+                pieces.push(Piece {
+                    part,
+                    block,
+                    bytes: start..end,
+                });
             }
         }
         pieces

@@ -26,13 +26,26 @@ pub(super) struct Patch {
 }
 
 pub(super) fn plan(route: &Route) -> Arc<[Patch]> {
-    let pieces: Vec<_> = route.manifests.iter().map(|manifest| manifest.pieces()).collect();
+    let pieces: Vec<_> = route
+        .manifests
+        .iter()
+        .map(|manifest| manifest.pieces())
+        .collect();
     let mut patches = Vec::new();
     for share in &route.shares {
         let (rank, part) = route.sources[share.source];
         let first = pieces[rank].partition_point(|piece| piece.part < part);
-        for (number, piece) in pieces[rank].iter().enumerate().skip(first).take_while(|(_, piece)| piece.part == part) {
-            patches.extend(share.within(&piece.block).map(|share| Patch { share, piece: piece.clone(), number }));
+        for (number, piece) in pieces[rank]
+            .iter()
+            .enumerate()
+            .skip(first)
+            .take_while(|(_, piece)| piece.part == part)
+        {
+            patches.extend(share.within(&piece.block).map(|share| Patch {
+                share,
+                piece: piece.clone(),
+                number,
+            }));
         }
     }
     patches.into()
@@ -47,11 +60,24 @@ pub(super) async fn read(
     handles: &[Handle],
 ) -> Result<bool> {
     let (mut moves, mut sparse, mut saved) = (Vec::new(), Vec::new(), false);
-    for (index, Patch { share, piece, number }) in patches.iter().enumerate() {
+    for (
+        index,
+        Patch {
+            share,
+            piece,
+            number,
+        },
+    ) in patches.iter().enumerate()
+    {
         let rank = route.sources[share.source].0;
         let whole = share.block.len() * route.part(share.source).layout.grid.width;
-        let len = grants[rank].deltas.as_ref().and_then(|deltas| *deltas.get(*number)?).map(|len| len as usize);
-        let (Some(len), Some(snapshot)) = (len.filter(|len| *len < whole), &grants[rank].snapshot) else {
+        let len = grants[rank]
+            .deltas
+            .as_ref()
+            .and_then(|deltas| *deltas.get(*number)?)
+            .map(|len| len as usize);
+        let (Some(len), Some(snapshot)) = (len.filter(|len| *len < whole), &grants[rank].snapshot)
+        else {
             route.plan_share(share, &mut moves);
             continue;
         };
@@ -60,7 +86,12 @@ pub(super) async fn read(
             let fetch = Walk::single(route.manifests[rank].delta_room(piece).start, len);
             let (route, patches) = (route.clone(), patches.clone());
             let finish = Box::new(move |delta: &[u8]| patches[index].apply(&route, delta));
-            sparse.push(Staged { source: snapshot.clone(), fetch, width: 1, finish });
+            sparse.push(Staged {
+                source: snapshot.clone(),
+                fetch,
+                width: 1,
+                finish,
+            });
         }
     }
     reader.read(&moves, handles, &route.tensors).await?;
@@ -69,15 +100,27 @@ pub(super) async fn read(
 
 impl Patch {
     fn apply(&self, route: &Route, delta: &[u8]) -> Result<()> {
-        let (part, tensor) = (route.part(self.share.source), &route.tensors[self.share.dest]);
-        let (piece, block, width) = (&self.piece.block, &self.share.block, tensor.layout.grid.width);
+        let (part, tensor) = (
+            route.part(self.share.source),
+            &route.tensors[self.share.dest],
+        );
+        let (piece, block, width) = (
+            &self.piece.block,
+            &self.share.block,
+            tensor.layout.grid.width,
+        );
         // A snapshot that was given up for a later version can hold anything.
         let changes = delta::decode(delta, part.layout.grid.width, piece.len());
-        let changes = changes.ok_or_else(|| Error::mismatch(&part.names[0], "its delta is damaged; pull again"))?;
+        let changes = changes
+            .ok_or_else(|| Error::mismatch(&part.names[0], "its delta is damaged; pull again"))?;
         let values = cast(changes.values.into(), part.layout.dtype, tensor.dtype());
         let (mut cells, is_whole) = (tensor.gather(block)?, piece == block);
         for (position, value) in changes.positions.into_iter().zip(values.chunks(width)) {
-            if let Some(position) = if is_whole { Some(position) } else { piece.index_in(block, position) } {
+            if let Some(position) = if is_whole {
+                Some(position)
+            } else {
+                piece.index_in(block, position)
+            } {
                 cells[position * width..][..width].copy_from_slice(value);
             }
         }

@@ -44,7 +44,11 @@ pub struct Pulled {
 
 impl Pulled {
     fn of(traffic: Traffic) -> Self {
-        Self { bytes: traffic.bytes, transports: traffic.transports, ..Self::default() }
+        Self {
+            bytes: traffic.bytes,
+            transports: traffic.transports,
+            ..Self::default()
+        }
     }
 
     /// The version that every tensor now holds.
@@ -95,7 +99,10 @@ pub(super) struct Order {
 impl Order {
     /// For steps that write nothing, and so can be dropped.
     pub async fn unless_cancelled<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
-        self.cancel.run_until_cancelled(step).await.unwrap_or_else(|| Err(cancelled()))
+        self.cancel
+            .run_until_cancelled(step)
+            .await
+            .unwrap_or_else(|| Err(cancelled()))
     }
 }
 
@@ -141,7 +148,9 @@ impl Puller {
                 Ok(None) => retries += 1,
                 Err(error) if *self.contents.borrow() != Contents::Mixed => return Err(error),
                 Err(_) if retries > 0 && order.deadline.has_passed() => {
-                    let cure = format!("a pause between updates, after {retries} tries; snapshots need none");
+                    let cure = format!(
+                        "a pause between updates, after {retries} tries; snapshots need none"
+                    );
                     return Err(Error::Mixed(Box::new(order.deadline.missed(cure))));
                 }
                 Err(error) => return Err(Error::Mixed(Box::new(error))),
@@ -154,7 +163,8 @@ impl Puller {
         let (route, pins, grants) = order.unless_cancelled(self.pin(order)).await?;
         let version = grants[0].version;
         // Followers may ask as soon as the feed has heard of this pull.
-        self.board.send_modify(|board| (board.ticket, board.sums) = (Some(pins.ticket), Vec::new()));
+        self.board
+            .send_modify(|board| (board.ticket, board.sums) = (Some(pins.ticket), Vec::new()));
         let before = self.contents.send_replace(Contents::Mixed);
         let read = self.read(order, &grants, pins.ticket, before).await;
         if read.is_err() {
@@ -165,7 +175,10 @@ impl Puller {
             // A read fails too when its version goes, and the publishers can name that cause.
             _ => order.unless_cancelled(pins.confirm(version)).await?,
         };
-        let lost = intact.iter().zip(&route.manifests).filter(|(intact, _)| !**intact);
+        let lost = intact
+            .iter()
+            .zip(&route.manifests)
+            .filter(|(intact, _)| !**intact);
         match lost.map(|(_, manifest)| manifest.live.is_some()).min() {
             Some(true) => return Ok(None),
             Some(false) => return Err(Error::VersionGone(version)),
@@ -180,9 +193,9 @@ impl Puller {
         if order.cancel.is_cancelled() {
             return Err(cancelled());
         }
-        self.session
-            .iter_mut()
-            .for_each(|session| (session.last_version, session.sums) = (Some(version), sums.clone()));
+        self.session.iter_mut().for_each(|session| {
+            (session.last_version, session.sums) = (Some(version), sums.clone())
+        });
         self.contents.send_replace(Contents::Version(version));
         Ok(Some(pulled))
     }
@@ -212,7 +225,10 @@ impl Puller {
     async fn connect(&mut self, deadline: Deadline, lost: Option<Error>) -> Result<&Session> {
         let worker = &self.relay.worker;
         let roster = loop {
-            let (ask, limit) = (Roster(deadline.left().min(ROSTER_WAIT)), Deadline::after(deadline.left() + GRACE));
+            let (ask, limit) = (
+                Roster(deadline.left().min(ROSTER_WAIT)),
+                Deadline::after(deadline.left() + GRACE),
+            );
             match self.feed.ask(&worker.proc, ask, limit).await {
                 Ok(Ok(roster)) => break roster,
                 Ok(Err(missing)) if deadline.has_passed() => return Err(deadline.missed(missing)),
@@ -220,42 +236,71 @@ impl Puller {
                 Err(error) => return Err(lost.unwrap_or(error)),
             }
         };
-        let ranks: Vec<RemoteAddr<Source>> = roster.into_iter().map(|id| worker.proc.addr(id)).collect();
-        if let Some(error) = lost.filter(|_| self.session.as_ref().is_some_and(|old| old.route.ranks == ranks)) {
+        let ranks: Vec<RemoteAddr<Source>> =
+            roster.into_iter().map(|id| worker.proc.addr(id)).collect();
+        if let Some(error) = lost.filter(|_| {
+            self.session
+                .as_ref()
+                .is_some_and(|old| old.route.ranks == ranks)
+        }) {
             return Err(error);
         }
         let manifests = ask_all(&ranks, || Describe, deadline, "the list of tensors").await?;
         let (dest, home, relays) = (self.dest.clone(), worker.proc.id(), self.relays);
         let plan = move || {
             let route = Route::plan(&dest, (ranks, manifests), home, relays)?;
-            let patches = if route.has_deltas() { patch::plan(&route) } else { Arc::default() };
-            Ok(Session { route: Arc::new(route), patches, last_version: None, sums: Vec::new() })
+            let patches = if route.has_deltas() {
+                patch::plan(&route)
+            } else {
+                Arc::default()
+            };
+            Ok(Session {
+                route: Arc::new(route),
+                patches,
+                last_version: None,
+                sums: Vec::new(),
+            })
         };
         let session = worker.compute(plan).await?;
         Ok(self.session.insert(session))
     }
 
     /// Reads by the cheapest way that is open: deltas, then relays, then the trainer alone.
-    async fn read(&self, order: &Order, grants: &[Grant], ticket: u64, before: Contents) -> Result<Pulled> {
+    async fn read(
+        &self,
+        order: &Order,
+        grants: &[Grant],
+        ticket: u64,
+        before: Contents,
+    ) -> Result<Pulled> {
         let session = self.session.as_ref().expect("grants come from a session");
         let (worker, route, version) = (&self.relay.worker, &session.route, grants[0].version);
         let handles = route.handles(grants)?;
         let mut reader = Reader::new(worker, order.deadline, order.cancel.clone());
 
-        let holds_base =
-            session.last_version.is_some_and(|last| last + 1 == version && before == Contents::Version(last));
-        let is_sparse =
-            grants.iter().flat_map(|grant| &grant.deltas).any(|deltas| is_mostly_sparse(deltas, route.relays));
+        let holds_base = session
+            .last_version
+            .is_some_and(|last| last + 1 == version && before == Contents::Version(last));
+        let is_sparse = grants
+            .iter()
+            .flat_map(|grant| &grant.deltas)
+            .any(|deltas| is_mostly_sparse(deltas, route.relays));
         if holds_base && is_sparse {
             // The owner may have changed its tensors since.
             let checked = route.clone();
             if worker.compute(move || checked.checksums()).await? == session.sums {
-                let is_delta = patch::read(&mut reader, (route, &session.patches), grants, &handles).await?;
-                return Ok(Pulled { is_delta, ..Pulled::of(reader.traffic) });
+                let is_delta =
+                    patch::read(&mut reader, (route, &session.patches), grants, &handles).await?;
+                return Ok(Pulled {
+                    is_delta,
+                    ..Pulled::of(reader.traffic)
+                });
             }
         }
         if route.relays
-            && let Some(pulled) = self.read_relayed(order, route, &handles, (version, ticket)).await?
+            && let Some(pulled) = self
+                .read_relayed(order, route, &handles, (version, ticket))
+                .await?
         {
             return Ok(pulled);
         }
@@ -271,9 +316,23 @@ impl Puller {
         handles: &[Handle],
         (version, ticket): (u64, u64),
     ) -> Result<Option<Pulled>> {
-        let (worker, edition) = (&self.relay.worker, Edition { roster: fingerprint(&route.ranks), version });
-        let enlist = Enlist { relay: self.relay.addr.id().clone(), edition, ticket };
-        let enlisted = self.feed.ask(&worker.proc, enlist, Deadline::after(self.patience.min(order.deadline.left())));
+        let (worker, edition) = (
+            &self.relay.worker,
+            Edition {
+                roster: fingerprint(&route.ranks),
+                version,
+            },
+        );
+        let enlist = Enlist {
+            relay: self.relay.addr.id().clone(),
+            edition,
+            ticket,
+        };
+        let enlisted = self.feed.ask(
+            &worker.proc,
+            enlist,
+            Deadline::after(self.patience.min(order.deadline.left())),
+        );
         // The trainer can be read with no feed.
         let Ok(Some(ahead)) = order.unless_cancelled(enlisted).await else {
             self.board.send_modify(|board| board.ticket = None);
@@ -284,9 +343,19 @@ impl Puller {
             self.board.send_modify(|board| board.exposures = exposures);
         }
         let (deadline, cancel) = (order.deadline, order.cancel.child_token());
-        let chain = Chain { worker, route, handles, deadline, patience: self.patience, cancel };
+        let chain = Chain {
+            worker,
+            route,
+            handles,
+            deadline,
+            patience: self.patience,
+            cancel,
+        };
         let (traffic, relayed_bytes) = chain.read(ahead, &self.board).await?;
-        Ok(Some(Pulled { relayed_bytes, ..Pulled::of(traffic) }))
+        Ok(Some(Pulled {
+            relayed_bytes,
+            ..Pulled::of(traffic)
+        }))
     }
 }
 
@@ -299,5 +368,9 @@ fn is_mostly_sparse(deltas: &[Option<u32>], relays: bool) -> bool {
 /// Completes the destination, and gives the checksums that the next delta is held against.
 fn finish(route: &Route) -> Result<Vec<u32>> {
     route.echo()?;
-    if route.has_deltas() { route.checksums() } else { Ok(Vec::new()) }
+    if route.has_deltas() {
+        route.checksums()
+    } else {
+        Ok(Vec::new())
+    }
 }

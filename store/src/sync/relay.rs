@@ -69,13 +69,22 @@ impl Handler<Follow> for Relay {
     fn handle(&mut self, follow: Follow, _: &mut Context<Self>) -> Self::Result {
         let mut board = self.0.clone();
         Box::pin(async move {
-            let is_news = |board: &Board| board.ticket != Some(follow.ticket) || board.sums.len() > follow.needed;
+            let is_news = |board: &Board| {
+                board.ticket != Some(follow.ticket) || board.sums.len() > follow.needed
+            };
             drop(tokio::time::timeout(follow.limit, board.wait_for(is_news)).await);
             board.has_changed().ok()?;
             let board = board.borrow();
-            let sums = board.sums.get(follow.known..).filter(|_| board.ticket == Some(follow.ticket))?.to_vec();
+            let sums = board
+                .sums
+                .get(follow.known..)
+                .filter(|_| board.ticket == Some(follow.ticket))?
+                .to_vec();
             let handles = follow.with_handles && !board.sums.is_empty();
-            Some(Progress { sums, handles: handles.then(|| board.exposures.iter().map(Exposure::handle).collect()) })
+            Some(Progress {
+                sums,
+                handles: handles.then(|| board.exposures.iter().map(Exposure::handle).collect()),
+            })
         })
     }
 }
@@ -109,9 +118,17 @@ pub(super) struct Chain<'a> {
 
 impl Chain<'_> {
     /// Reads every chunk, and posts each on `board`. Gives what was read in all, and how many bytes of it from relays.
-    pub async fn read(&self, ahead: Vec<(ActorId, u64)>, board: &watch::Sender<Board>) -> Result<(Traffic, usize)> {
-        let upstream =
-            |(id, ticket)| Upstream { addr: self.worker.proc.addr(id), ticket, sums: Vec::new(), handles: None };
+    pub async fn read(
+        &self,
+        ahead: Vec<(ActorId, u64)>,
+        board: &watch::Sender<Board>,
+    ) -> Result<(Traffic, usize)> {
+        let upstream = |(id, ticket)| Upstream {
+            addr: self.worker.proc.addr(id),
+            ticket,
+            sums: Vec::new(),
+            handles: None,
+        };
         let upstreams = Mutex::new(ahead.into_iter().map(upstream).collect());
         let (mut traffic, mut relayed, mut failure) = (Traffic::default(), 0, None);
         let (mut chunks, mut running) = (0..self.route.chunks.len(), FuturesOrdered::new());
@@ -139,21 +156,44 @@ impl Chain<'_> {
         }
     }
 
-    async fn read_chunk(&self, index: usize, upstreams: &Mutex<VecDeque<Upstream>>) -> Result<(u32, Traffic, bool)> {
+    async fn read_chunk(
+        &self,
+        index: usize,
+        upstreams: &Mutex<VecDeque<Upstream>>,
+    ) -> Result<(u32, Traffic, bool)> {
         let (chunk, tensors) = (&self.route.chunks[index], &self.route.tensors);
-        while let Some(Some(offer)) = self.cancel.run_until_cancelled(self.offer(index, upstreams)).await {
-            let mut reader = Reader::new(self.worker, Deadline::after(self.limit()), self.cancel.clone());
-            let reason = match reader.read(&chunk.from_relay, &offer.handles, tensors).await {
-                Ok(()) if self.checksum(index).await? == offer.sum => return Ok((offer.sum, reader.traffic, true)),
+        while let Some(Some(offer)) = self
+            .cancel
+            .run_until_cancelled(self.offer(index, upstreams))
+            .await
+        {
+            let mut reader = Reader::new(
+                self.worker,
+                Deadline::after(self.limit()),
+                self.cancel.clone(),
+            );
+            let reason = match reader
+                .read(&chunk.from_relay, &offer.handles, tensors)
+                .await
+            {
+                Ok(()) if self.checksum(index).await? == offer.sum => {
+                    return Ok((offer.sum, reader.traffic, true));
+                }
                 Ok(()) => "its tensors have changed".to_owned(),
                 Err(error) => error.to_string(),
             };
-            if let Some(failed) = upstreams.lock().await.pop_front_if(|upstream| upstream.ticket == offer.ticket) {
+            if let Some(failed) = upstreams
+                .lock()
+                .await
+                .pop_front_if(|upstream| upstream.ticket == offer.ticket)
+            {
                 tracing::info!(relay = %failed.addr.id(), reason, "routing around a relay");
             }
         }
         let mut reader = Reader::new(self.worker, self.deadline, self.cancel.clone());
-        reader.read(&chunk.from_trainer, self.handles, tensors).await?;
+        reader
+            .read(&chunk.from_trainer, self.handles, tensors)
+            .await?;
         Ok((self.checksum(index).await?, reader.traffic, false))
     }
 
@@ -163,9 +203,16 @@ impl Chain<'_> {
 
     async fn checksum(&self, index: usize) -> Result<u32> {
         let route = self.route.clone();
-        let sum = self.worker.compute(move || route.checksum(&route.chunks[index])).await;
+        let sum = self
+            .worker
+            .compute(move || route.checksum(&route.chunks[index]))
+            .await;
         // The owner of a dropped pull may be writing to its tensors already.
-        if self.cancel.is_cancelled() { Err(cancelled()) } else { sum }
+        if self.cancel.is_cancelled() {
+            Err(cancelled())
+        } else {
+            sum
+        }
     }
 
     /// Waits until the first relay that is still of use has the chunk.
@@ -175,7 +222,9 @@ impl Chain<'_> {
             let upstream = upstreams.front_mut()?;
             match self.follow(upstream, index).await {
                 Ok(offer) => return Some(offer),
-                Err(reason) => tracing::info!(relay = %upstream.addr.id(), reason, "routing around a relay"),
+                Err(reason) => {
+                    tracing::info!(relay = %upstream.addr.id(), reason, "routing around a relay")
+                }
             }
             upstreams.pop_front();
         }
@@ -185,15 +234,33 @@ impl Chain<'_> {
         let (ticket, mut last_news) = (upstream.ticket, Instant::now());
         loop {
             if let (Some(sum), Some(handles)) = (upstream.sums.get(needed), &upstream.handles) {
-                return Ok(Offer { ticket, sum: *sum, handles: handles.clone() });
+                return Ok(Offer {
+                    ticket,
+                    sum: *sum,
+                    handles: handles.clone(),
+                });
             }
-            if last_news.elapsed() > self.patience.saturating_mul(IDLE_PATIENCE) || self.deadline.has_passed() {
+            if last_news.elapsed() > self.patience.saturating_mul(IDLE_PATIENCE)
+                || self.deadline.has_passed()
+            {
                 return Err("it has stalled".to_owned());
             }
             let (known, with_handles) = (upstream.sums.len(), upstream.handles.is_none());
-            let follow = Follow { ticket, known, needed, limit: self.limit() / 4, with_handles };
-            let progress = upstream.addr.send(follow).timeout(self.limit()).await.map_err(|error| error.to_string())?;
-            let Progress { sums, handles } = progress.ok_or("its own pull has failed or been replaced")?;
+            let follow = Follow {
+                ticket,
+                known,
+                needed,
+                limit: self.limit() / 4,
+                with_handles,
+            };
+            let progress = upstream
+                .addr
+                .send(follow)
+                .timeout(self.limit())
+                .await
+                .map_err(|error| error.to_string())?;
+            let Progress { sums, handles } =
+                progress.ok_or("its own pull has failed or been replaced")?;
             if !sums.is_empty() {
                 last_news = Instant::now();
             }

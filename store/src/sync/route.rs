@@ -41,13 +41,25 @@ pub(super) struct Destination {
 
 impl Destination {
     pub fn new(tensors: &StateDict, may_cast: bool) -> Result<Self> {
-        tensors.iter().try_for_each(|(name, tensor)| tensor.check_destination(name))?;
+        tensors
+            .iter()
+            .try_for_each(|(name, tensor)| tensor.check_destination(name))?;
         let (names, tensors): (_, Vec<_>) = untie(tensors).into_iter().unzip();
-        Ok(Self { names, tensors: tensors.into(), may_cast })
+        Ok(Self {
+            names,
+            tensors: tensors.into(),
+            may_cast,
+        })
     }
 
     pub fn layout(&self) -> u64 {
-        fingerprint((&self.names, self.tensors.iter().map(|tensor| &tensor.layout).collect::<Vec<_>>()))
+        fingerprint((
+            &self.names,
+            self.tensors
+                .iter()
+                .map(|tensor| &tensor.layout)
+                .collect::<Vec<_>>(),
+        ))
     }
 }
 
@@ -85,9 +97,13 @@ impl Route {
         home: ProcId,
         relays: Option<bool>,
     ) -> Result<Self> {
-        let is_far: Vec<_> = ranks.iter().map(|rank| rank.id().proc().address().ip() != home.address().ip()).collect();
+        let is_far: Vec<_> = ranks
+            .iter()
+            .map(|rank| rank.id().proc().address().ip() != home.address().ip())
+            .collect();
         let sources = manifests.iter().enumerate();
-        let sources = sources.flat_map(|(rank, manifest)| (0..manifest.parts.len()).map(move |part| (rank, part)));
+        let sources = sources
+            .flat_map(|(rank, manifest)| (0..manifest.parts.len()).map(move |part| (rank, part)));
         let mut route = Self {
             relays: relays.unwrap_or(is_far.contains(&true)),
             sources: sources.collect(),
@@ -101,7 +117,10 @@ impl Route {
         };
         (route.shares, route.echoes) = route.share_out(dest, &is_far)?;
         let mut moves = Vec::new();
-        route.shares.iter().for_each(|share| route.plan_share(share, &mut moves));
+        route
+            .shares
+            .iter()
+            .for_each(|share| route.plan_share(share, &mut moves));
         route.moves = moves;
         if route.relays || route.has_deltas() {
             route.chunks = route.cut();
@@ -119,23 +138,42 @@ impl Route {
     }
 
     pub fn plan_share(&self, share: &Share, moves: &mut Vec<Move>) {
-        share.plan(&self.part(share.source).layout, &self.tensors[share.dest].layout, moves);
+        share.plan(
+            &self.part(share.source).layout,
+            &self.tensors[share.dest].layout,
+            moves,
+        );
     }
 
     #[expect(clippy::type_complexity)]
-    fn share_out(&self, dest: &Destination, is_far: &[bool]) -> Result<(Vec<Share>, Vec<(usize, usize)>)> {
+    fn share_out(
+        &self,
+        dest: &Destination,
+        is_far: &[bool],
+    ) -> Result<(Vec<Share>, Vec<(usize, usize)>)> {
         let mut published = HashMap::<_, Vec<_>>::new();
         for source in 0..self.sources.len() {
-            self.part(source).names.iter().for_each(|name| published.entry(name).or_default().push(source));
+            self.part(source)
+                .names
+                .iter()
+                .for_each(|name| published.entry(name).or_default().push(source));
         }
-        let (mut shares, mut echoes, mut read, spread) = (Vec::new(), Vec::new(), HashMap::new(), fresh_id() as usize);
+        let (mut shares, mut echoes, mut read, spread) =
+            (Vec::new(), Vec::new(), HashMap::new(), fresh_id() as usize);
         for (index, (names, tensor)) in dest.names.iter().zip(&*dest.tensors).enumerate() {
-            let mut found = names.iter().filter_map(|name| published.get_key_value(name));
-            let (name, sources) = found.next().ok_or_else(|| Error::MissingKey(names[0].clone()))?;
+            let mut found = names
+                .iter()
+                .filter_map(|name| published.get_key_value(name));
+            let (name, sources) = found
+                .next()
+                .ok_or_else(|| Error::MissingKey(names[0].clone()))?;
             if let Some((other, _)) = found.find(|(_, others)| *others != sources) {
                 return Err(Error::tied_only_here(name, other));
             }
-            let mut offers: Vec<_> = sources.iter().map(|source| (*source, &self.part(*source).layout)).collect();
+            let mut offers: Vec<_> = sources
+                .iter()
+                .map(|source| (*source, &self.part(*source).layout))
+                .collect();
             // Replicas on this host come first, and among equals each takes its turn.
             offers.rotate_left(spread.wrapping_add(index) % sources.len());
             offers.sort_by_key(|(source, _)| is_far[self.sources[*source].0]);
@@ -166,7 +204,12 @@ impl Route {
                 for share in shares.iter().filter_map(|share| share.within(&block)) {
                     self.plan_share(&share, &mut chunk.from_trainer);
                 }
-                Share { source: dest, dest, block: block.clone() }.plan(layout, layout, &mut chunk.from_relay);
+                Share {
+                    source: dest,
+                    dest,
+                    block: block.clone(),
+                }
+                .plan(layout, layout, &mut chunk.from_relay);
                 chunk.pieces.push((dest, block));
                 chunk.len += len;
             }
@@ -178,7 +221,10 @@ impl Route {
     /// A handle to each source.
     pub fn handles(&self, grants: &[Grant]) -> Result<Vec<Handle>> {
         let mut handles = Vec::with_capacity(self.sources.len());
-        self.manifests.iter().zip(grants).try_for_each(|(manifest, grant)| manifest.locate(grant, &mut handles))?;
+        self.manifests
+            .iter()
+            .zip(grants)
+            .try_for_each(|(manifest, grant)| manifest.locate(grant, &mut handles))?;
         Ok(handles)
     }
 
@@ -191,7 +237,11 @@ impl Route {
     }
 
     pub fn checksums(&self) -> Result<Vec<u32>> {
-        in_parallel(&self.chunks, self.chunks.iter().map(|chunk| chunk.len).sum(), |chunk| self.checksum(chunk))
+        in_parallel(
+            &self.chunks,
+            self.chunks.iter().map(|chunk| chunk.len).sum(),
+            |chunk| self.checksum(chunk),
+        )
     }
 
     pub fn has_echoes(&self) -> bool {
@@ -199,6 +249,8 @@ impl Route {
     }
 
     pub fn echo(&self) -> Result<()> {
-        self.echoes.iter().try_for_each(|(read, twin)| self.tensors[*twin].copy_from(&self.tensors[*read]))
+        self.echoes
+            .iter()
+            .try_for_each(|(read, twin)| self.tensors[*twin].copy_from(&self.tensors[*read]))
     }
 }

@@ -59,25 +59,45 @@ impl<M> Shelf<M> {
     }
 
     pub fn has(&self, version: u64) -> bool {
-        self.versions.iter().any(|(grant, _)| grant.version == version)
+        self.versions
+            .iter()
+            .any(|(grant, _)| grant.version == version)
     }
 
     /// The memory of the version just before the next.
     pub fn base(&self) -> Option<&M> {
-        self.versions.back().filter(|(grant, _)| grant.version + 1 == self.next_version).map(|(_, memory)| memory)
+        self.versions
+            .back()
+            .filter(|(grant, _)| grant.version + 1 == self.next_version)
+            .map(|(_, memory)| memory)
     }
 
     /// Replaces the claim of `ticket`. The answer is `None` if the version has come and gone.
-    pub fn pin(&mut self, ticket: u64, want: Want, until: Instant) -> oneshot::Receiver<Option<Grant>> {
+    pub fn pin(
+        &mut self,
+        ticket: u64,
+        want: Want,
+        until: Instant,
+    ) -> oneshot::Receiver<Option<Grant>> {
         let (answer, answered) = oneshot::channel();
-        self.claims.insert(ticket, Claim { until, state: ClaimState::Waiting(want, answer) });
+        self.claims.insert(
+            ticket,
+            Claim {
+                until,
+                state: ClaimState::Waiting(want, answer),
+            },
+        );
         self.settle(ticket);
         answered
     }
 
     fn settle(&mut self, ticket: u64) {
-        let Some(claim) = self.claims.get_mut(&ticket) else { return };
-        let ClaimState::Waiting(want, _) = claim.state else { return };
+        let Some(claim) = self.claims.get_mut(&ticket) else {
+            return;
+        };
+        let ClaimState::Waiting(want, _) = claim.state else {
+            return;
+        };
         let mut grants = self.versions.iter().map(|(grant, _)| grant);
         let grant = match want {
             Want::AtLeast(lowest) => grants.next_back().filter(|grant| grant.version >= lowest),
@@ -88,7 +108,9 @@ impl<M> Shelf<M> {
             (None, Want::Exactly(version)) if version < self.next_version => version,
             (None, _) => return,
         };
-        if let ClaimState::Waiting(_, answer) = std::mem::replace(&mut claim.state, ClaimState::Pinned(version)) {
+        if let ClaimState::Waiting(_, answer) =
+            std::mem::replace(&mut claim.state, ClaimState::Pinned(version))
+        {
             let _ = answer.send(grant.cloned());
         }
     }
@@ -104,11 +126,17 @@ impl<M> Shelf<M> {
     /// Takes off the versions that must go for one more to fit: all but the last `keep`, the new one counted, unless
     /// they are pinned; and then the oldest, until there are fewer than `capacity`.
     pub fn make_room(&mut self, keep: usize, capacity: usize) -> Vec<M> {
-        let is_pinned =
-            |version| self.claims.values().any(|claim| matches!(claim.state, ClaimState::Pinned(v) if v == version));
-        let is_kept = |version: u64| self.next_version - version < keep as u64 || is_pinned(version);
-        let (mut kept, mut freed): (VecDeque<_>, _) =
-            self.versions.drain(..).partition(|(grant, _)| is_kept(grant.version));
+        let is_pinned = |version| {
+            self.claims
+                .values()
+                .any(|claim| matches!(claim.state, ClaimState::Pinned(v) if v == version))
+        };
+        let is_kept =
+            |version: u64| self.next_version - version < keep as u64 || is_pinned(version);
+        let (mut kept, mut freed): (VecDeque<_>, _) = self
+            .versions
+            .drain(..)
+            .partition(|(grant, _)| is_kept(grant.version));
         freed.extend(kept.drain(..(kept.len() + 1).saturating_sub(capacity)));
         self.versions = kept;
         freed.into_iter().map(|(_, memory)| memory).collect()
@@ -129,7 +157,12 @@ impl<M> Shelf<M> {
     /// Uses up the next version's number.
     pub fn advance(&mut self) {
         self.next_version += 1;
-        self.claims.keys().copied().collect::<Vec<_>>().into_iter().for_each(|ticket| self.settle(ticket));
+        self.claims
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|ticket| self.settle(ticket));
     }
 }
 
@@ -142,12 +175,23 @@ mod tests {
     /// Keeps two versions, has room for three, and tells which made way.
     fn publish(shelf: &mut Shelf<u64>) -> Vec<u64> {
         let (freed, version) = (shelf.make_room(2, 3), shelf.next_version());
-        shelf.publish(Grant { version, snapshot: None, deltas: None }, version);
+        shelf.publish(
+            Grant {
+                version,
+                snapshot: None,
+                deltas: None,
+            },
+            version,
+        );
         freed
     }
 
     fn pin(shelf: &mut Shelf<u64>, ticket: u64, want: Want, until: Instant) -> Option<u64> {
-        shelf.pin(ticket, want, until).try_recv().unwrap().map(|grant| grant.version)
+        shelf
+            .pin(ticket, want, until)
+            .try_recv()
+            .unwrap()
+            .map(|grant| grant.version)
     }
 
     #[test]
@@ -156,10 +200,21 @@ mod tests {
         let later = soon + Duration::from_secs(1);
         publish(&mut shelf);
         assert_eq!(pin(&mut shelf, 1, Want::AtLeast(0), later), Some(0));
-        assert_eq!([publish(&mut shelf), publish(&mut shelf), publish(&mut shelf)], [vec![], vec![], vec![1]]);
+        assert_eq!(
+            [
+                publish(&mut shelf),
+                publish(&mut shelf),
+                publish(&mut shelf)
+            ],
+            [vec![], vec![], vec![1]]
+        );
         assert_eq!(pin(&mut shelf, 2, Want::Exactly(1), later), None);
         assert_eq!(pin(&mut shelf, 2, Want::Exactly(2), soon), Some(2));
-        assert_eq!(publish(&mut shelf), [0], "the oldest pull loses its version");
+        assert_eq!(
+            publish(&mut shelf),
+            [0],
+            "the oldest pull loses its version"
+        );
         shelf.expire(soon);
         assert_eq!(publish(&mut shelf), [2, 3]);
     }

@@ -22,25 +22,48 @@ pub(super) struct Camera {
 
 impl Camera {
     pub fn new(manifest: Arc<Manifest>, tensors: Vec<Tensor>) -> Self {
-        Self { pieces: manifest.pieces(), manifest, tensors }
+        Self {
+            pieces: manifest.pieces(),
+            manifest,
+            tensors,
+        }
     }
 
     /// Fills `target`. Given the snapshot of the version before, it adds deltas, and returns their lengths.
-    pub fn shoot(&self, target: &Region, base: Option<&Region>) -> Result<Option<Arc<[Option<u32>]>>> {
-        let deltas = in_parallel(&self.pieces, self.manifest.packed_len, |piece| self.copy(piece, target, base))?;
+    pub fn shoot(
+        &self,
+        target: &Region,
+        base: Option<&Region>,
+    ) -> Result<Option<Arc<[Option<u32>]>>> {
+        let deltas = in_parallel(&self.pieces, self.manifest.packed_len, |piece| {
+            self.copy(piece, target, base)
+        })?;
         Ok(base.map(|_| deltas.into()))
     }
 
     fn copy(&self, piece: &Piece, target: &Region, base: Option<&Region>) -> Result<Option<u32>> {
-        let (tensor, layout) = (&self.tensors[piece.part], &self.manifest.parts[piece.part].layout);
+        let (tensor, layout) = (
+            &self.tensors[piece.part],
+            &self.manifest.parts[piece.part].layout,
+        );
         let place = target.slice(piece.bytes.clone())?;
-        if let Some(run) = tensor.run_of(&piece.block).filter(|_| base.is_none() && tensor.dtype() == layout.dtype) {
+        if let Some(run) = tensor
+            .run_of(&piece.block)
+            .filter(|_| base.is_none() && tensor.dtype() == layout.dtype)
+        {
             return Ok(place.stream_from(&run).map(|()| None)?);
         }
-        let new = cast(Cow::Owned(tensor.gather(&piece.block)?), tensor.dtype(), layout.dtype);
+        let new = cast(
+            Cow::Owned(tensor.gather(&piece.block)?),
+            tensor.dtype(),
+            layout.dtype,
+        );
         place.write_at(0, &new)?;
         let Some(base) = base else { return Ok(None) };
-        let (old, room) = (base.slice(piece.bytes.clone())?.to_vec()?, self.manifest.delta_room(piece));
+        let (old, room) = (
+            base.slice(piece.bytes.clone())?.to_vec()?,
+            self.manifest.delta_room(piece),
+        );
         let mut delta = Vec::new();
         if !delta::encode(&old, &new, layout.grid.width, room.len(), &mut delta) {
             return Ok(None);

@@ -32,7 +32,10 @@ pub(super) struct Source {
 
 impl Source {
     pub fn shelf(&self) -> Result<MappedMutexGuard<'_, Versions>> {
-        let lost = |_| Error::PublisherGone { rank: self.rank, cause: Cause::Stopped };
+        let lost = |_| Error::PublisherGone {
+            rank: self.rank,
+            cause: Cause::Stopped,
+        };
         let mut shelf = MutexGuard::try_map(self.shelf.lock(), Option::as_mut).map_err(lost)?;
         shelf.expire(Instant::now());
         Ok(shelf)
@@ -67,8 +70,18 @@ pub(super) struct Pin {
 impl Handler<Pin> for Source {
     type Result = ResponseFuture<Result<Option<Grant>>>;
 
-    fn handle(&mut self, Pin { ticket, want, limit }: Pin, _: &mut Context<Self>) -> Self::Result {
-        let answered = self.shelf().map(|mut shelf| shelf.pin(ticket, want, Instant::now() + limit));
+    fn handle(
+        &mut self,
+        Pin {
+            ticket,
+            want,
+            limit,
+        }: Pin,
+        _: &mut Context<Self>,
+    ) -> Self::Result {
+        let answered = self
+            .shelf()
+            .map(|mut shelf| shelf.pin(ticket, want, Instant::now() + limit));
         let source = self.clone();
         Box::pin(async move {
             match tokio::time::timeout(limit, answered?).await {

@@ -38,27 +38,67 @@ impl SubscriberBuilder {
     /// Whether it reads from, and serves, subscribers that have the same tensors and shards. By default it does if any
     /// publisher is on another host.
     pub fn relay(self, on: bool) -> Self {
-        Self { relays: Some(on), ..self }
+        Self {
+            relays: Some(on),
+            ..self
+        }
     }
 
     /// How long a relay may be silent, or take over one chunk, before it is routed around. The default is 1 s.
     pub fn relay_patience(self, limit: Duration) -> Self {
-        Self { patience: limit, ..self }
+        Self {
+            patience: limit,
+            ..self
+        }
     }
 
     /// Pulls will land in `tensors`, which may be shards, and any subset of what is published. Nothing is read yet,
     /// and the publishers may start later.
     pub async fn start(self, proc: &Proc, tensors: &StateDict) -> Result<Subscriber> {
-        let Self { feed, cast, relays, patience } = self;
-        let (worker, dest) = (Worker::of(proc)?, Arc::new(Destination::new(tensors, cast)?));
-        let ((board, posted), (contents, held)) =
-            (watch::channel(Default::default()), watch::channel(Contents::Untouched));
-        let addr = proc.start_actor(&format!("subscriber-{:016x}", fresh_id()), || async { Ok(Relay(posted)) }).await?;
-        let relay = Owned { addr, worker: worker.clone() };
-        let subscribe = Subscribe { relay: relay.addr.id().clone(), layout: dest.layout() };
-        feed.ask(proc, subscribe, Deadline::after(Deadline::DEFAULT)).await?;
-        let puller = Puller { feed, dest, relay, relays, patience, board, contents, session: None };
-        Ok(Subscriber { worker, puller: Arc::new(Mutex::new(puller)), held })
+        let Self {
+            feed,
+            cast,
+            relays,
+            patience,
+        } = self;
+        let (worker, dest) = (
+            Worker::of(proc)?,
+            Arc::new(Destination::new(tensors, cast)?),
+        );
+        let ((board, posted), (contents, held)) = (
+            watch::channel(Default::default()),
+            watch::channel(Contents::Untouched),
+        );
+        let addr = proc
+            .start_actor(&format!("subscriber-{:016x}", fresh_id()), || async {
+                Ok(Relay(posted))
+            })
+            .await?;
+        let relay = Owned {
+            addr,
+            worker: worker.clone(),
+        };
+        let subscribe = Subscribe {
+            relay: relay.addr.id().clone(),
+            layout: dest.layout(),
+        };
+        feed.ask(proc, subscribe, Deadline::after(Deadline::DEFAULT))
+            .await?;
+        let puller = Puller {
+            feed,
+            dest,
+            relay,
+            relays,
+            patience,
+            board,
+            contents,
+            session: None,
+        };
+        Ok(Subscriber {
+            worker,
+            puller: Arc::new(Mutex::new(puller)),
+            held,
+        })
     }
 }
 
@@ -89,12 +129,21 @@ pub struct Subscriber {
 impl Subscriber {
     /// Starts describing a subscriber to `feed`.
     pub fn builder(feed: &Feed) -> SubscriberBuilder {
-        SubscriberBuilder { feed: feed.clone(), cast: false, relays: None, patience: Duration::from_secs(1) }
+        SubscriberBuilder {
+            feed: feed.clone(),
+            cast: false,
+            relays: None,
+            patience: Duration::from_secs(1),
+        }
     }
 
     /// Pulls the latest version that all the trainer's ranks have, once it is awaited.
     pub fn pull(&self) -> Pull {
-        Pull { subscriber: self.clone(), wish: Wish::Latest, limit: Deadline::DEFAULT }
+        Pull {
+            subscriber: self.clone(),
+            wish: Wish::Latest,
+            limit: Deadline::DEFAULT,
+        }
     }
 
     /// Waits until the pulls that this proc has dropped have stopped writing.
@@ -135,12 +184,18 @@ pub struct Pull {
 impl Pull {
     /// Waits for a later version than the last that was pulled from these publishers.
     pub fn next(self) -> Self {
-        Self { wish: Wish::Next, ..self }
+        Self {
+            wish: Wish::Next,
+            ..self
+        }
     }
 
     /// Takes this version and no other, and waits for it if it is still to come.
     pub fn version(self, version: u64) -> Self {
-        Self { wish: Wish::Version(version), ..self }
+        Self {
+            wish: Wish::Version(version),
+            ..self
+        }
     }
 
     /// Sets the deadline, which covers waiting too. The default is 5 minutes.
@@ -150,7 +205,8 @@ impl Pull {
 
     /// Only waits until there is such a version, and gives its number. The tensors can be used meanwhile.
     pub async fn available(self) -> Result<u64> {
-        self.run(|mut puller, order| async move { puller.wait(&order).await }).await
+        self.run(|mut puller, order| async move { puller.wait(&order).await })
+            .await
     }
 
     /// The work is never dropped midway, so the next pull can't meet this one's bytes still landing.
@@ -158,9 +214,14 @@ impl Pull {
         self,
         work: impl FnOnce(OwnedMutexGuard<Puller>, Order) -> F + Send + 'static,
     ) -> Result<T> {
-        let (Subscriber { worker, puller, .. }, deadline) = (self.subscriber, Deadline::after(self.limit));
+        let (Subscriber { worker, puller, .. }, deadline) =
+            (self.subscriber, Deadline::after(self.limit));
         let in_turn = move |cancel| async move {
-            let order = Order { wish: self.wish, deadline, cancel };
+            let order = Order {
+                wish: self.wish,
+                deadline,
+                cancel,
+            };
             let turn = async {
                 let turn = tokio::time::timeout(deadline.left(), puller.lock_owned()).await;
                 turn.map_err(|_| deadline.missed("this subscriber's earlier pull to end"))
@@ -176,6 +237,7 @@ impl IntoFuture for Pull {
     type IntoFuture = BoxFuture<'static, Result<Pulled>>;
 
     fn into_future(self) -> Self::IntoFuture {
-        self.run(|mut puller, order| async move { puller.pull(&order).await }).boxed()
+        self.run(|mut puller, order| async move { puller.pull(&order).await })
+            .boxed()
     }
 }

@@ -62,19 +62,45 @@ pub(crate) struct Reader {
 impl Reader {
     /// Once `cancel` is set, its reads end soon, with an error.
     pub fn new(worker: &Arc<Worker>, deadline: Deadline, cancel: CancellationToken) -> Self {
-        Self { worker: worker.clone(), deadline, cancel, batch: Batch::new(), traffic: Traffic::default() }
+        Self {
+            worker: worker.clone(),
+            deadline,
+            cancel,
+            batch: Batch::new(),
+            traffic: Traffic::default(),
+        }
     }
 
-    pub async fn read(&mut self, moves: &[Move], sources: &[Handle], dests: &Arc<[Tensor]>) -> Result<()> {
+    pub async fn read(
+        &mut self,
+        moves: &[Move],
+        sources: &[Handle],
+        dests: &Arc<[Tensor]>,
+    ) -> Result<()> {
         let mut staged = Vec::new();
-        for &Move { source, dest, dtype, ref step } in moves {
+        for &Move {
+            source,
+            dest,
+            dtype,
+            ref step,
+        } in moves
+        {
             let (source, width) = (&sources[source], dtype.bitsize().div_ceil(8));
             match step {
-                Step::Direct(walk) => self.queue(source, walk, width, dests[dest].region()).await?,
+                Step::Direct(walk) => {
+                    self.queue(source, walk, width, dests[dest].region())
+                        .await?
+                }
                 Step::Staged { fetch, unpack } => {
                     let (dests, unpack) = (dests.clone(), unpack.clone());
-                    let finish = Box::new(move |bytes: &[u8]| dests[dest].unpack(&unpack, bytes, dtype));
-                    staged.push(Staged { source: source.clone(), fetch: fetch.clone(), width, finish });
+                    let finish =
+                        Box::new(move |bytes: &[u8]| dests[dest].unpack(&unpack, bytes, dtype));
+                    staged.push(Staged {
+                        source: source.clone(),
+                        fetch: fetch.clone(),
+                        width,
+                        finish,
+                    });
                 }
             }
         }
@@ -86,30 +112,44 @@ impl Reader {
         if jobs.is_empty() {
             return Ok(());
         }
-        let capacity = jobs.iter().map(Staged::len).sum::<usize>().min(STAGING_BYTES);
+        let capacity = jobs
+            .iter()
+            .map(Staged::len)
+            .sum::<usize>()
+            .min(STAGING_BYTES);
         let staging = Region::from(self.worker.rdma.alloc(capacity)?);
         let mut jobs = jobs.into_iter().peekable();
         while let Some(first) = jobs.next() {
             let (mut wave, mut used, mut next) = (Vec::new(), 0, Some(first));
             while let Some(job) = next {
                 let place = staging.slice(used..used + job.len())?;
-                self.queue(&job.source, &job.fetch, job.width, &place).await?;
+                self.queue(&job.source, &job.fetch, job.width, &place)
+                    .await?;
                 used += job.len();
                 wave.push((job.finish, place));
                 next = jobs.next_if(|job| used + job.len() <= capacity);
             }
             self.flush().await?;
             let finish = |(finish, place): &(Finish, Region)| finish(&place.to_vec()?);
-            self.worker.compute(move || in_parallel(&wave, used, finish)).await?;
+            self.worker
+                .compute(move || in_parallel(&wave, used, finish))
+                .await?;
         }
         Ok(())
     }
 
-    async fn queue(&mut self, source: &Handle, walk: &Walk, width: usize, dest: &Region) -> Result<()> {
+    async fn queue(
+        &mut self,
+        source: &Handle,
+        walk: &Walk,
+        width: usize,
+        dest: &Region,
+    ) -> Result<()> {
         let len = walk.run * width;
         for (from, to) in walk.runs() {
             let (from, to) = (from * width, to * width);
-            self.batch.read(&source.slice(from..from + len)?, dest.slice(to..to + len)?)?;
+            self.batch
+                .read(&source.slice(from..from + len)?, dest.slice(to..to + len)?)?;
             if self.batch.len() == OPS_A_BATCH {
                 self.flush().await?;
             }
@@ -125,7 +165,12 @@ impl Reader {
         if self.cancel.is_cancelled() {
             return Err(cancelled());
         }
-        let mut running = self.worker.rdma.run(&batch).timeout(self.deadline.left()).start();
+        let mut running = self
+            .worker
+            .rdma
+            .run(&batch)
+            .timeout(self.deadline.left())
+            .start();
         let ended = match self.cancel.run_until_cancelled(&mut running).await {
             Some(ended) => ended,
             None => {
@@ -133,7 +178,10 @@ impl Reader {
                 running.await
             }
         };
-        self.traffic.add(batch.bytes(), ended.map_err(|failed| failed.error)?.transports());
+        self.traffic.add(
+            batch.bytes(),
+            ended.map_err(|failed| failed.error)?.transports(),
+        );
         Ok(())
     }
 }

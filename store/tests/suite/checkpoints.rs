@@ -7,43 +7,91 @@ use crate::{DTYPES, Home, assert_says, bytes, dict};
 #[actix::test]
 async fn what_is_saved_loads_here_and_in_the_reference_reader() {
     let (home, folder) = (Home::start().await, tempfile::tempdir().unwrap());
-    let mut tensors: StateDict =
-        (0..).zip(DTYPES).map(|(seed, dtype)| (dtype.to_string(), home.random(dtype, &[3, 4], seed))).collect();
-    let transposed =
-        Tensor::strided(home.random(Dtype::F32, &[400_000], 1).region(), Dtype::F32, &[500, 800], &[1, 500]);
-    let (scalar, empty) = (home.random(Dtype::F64, &[], 1), home.random(Dtype::F32, &[0, 2], 1));
-    tensors.extend(dict([("a \"scalar\" é", &scalar), ("empty", &empty), ("transposed", &transposed.unwrap())]));
-    let (mut checkpoint, path) = (Checkpoint::from(tensors), folder.path().join("model.safetensors"));
+    let mut tensors: StateDict = (0..)
+        .zip(DTYPES)
+        .map(|(seed, dtype)| (dtype.to_string(), home.random(dtype, &[3, 4], seed)))
+        .collect();
+    let transposed = Tensor::strided(
+        home.random(Dtype::F32, &[400_000], 1).region(),
+        Dtype::F32,
+        &[500, 800],
+        &[1, 500],
+    );
+    let (scalar, empty) = (
+        home.random(Dtype::F64, &[], 1),
+        home.random(Dtype::F32, &[0, 2], 1),
+    );
+    tensors.extend(dict([
+        ("a \"scalar\" é", &scalar),
+        ("empty", &empty),
+        ("transposed", &transposed.unwrap()),
+    ]));
+    let (mut checkpoint, path) = (
+        Checkpoint::from(tensors),
+        folder.path().join("model.safetensors"),
+    );
     checkpoint.metadata.insert("step".into(), "7".into());
     checkpoint.save(&path).unwrap();
 
-    let (loaded, file) = (Checkpoint::load(&home.rdma, &path).unwrap(), fs::read(&path).unwrap());
+    let (loaded, file) = (
+        Checkpoint::load(&home.rdma, &path).unwrap(),
+        fs::read(&path).unwrap(),
+    );
     let reference = safetensors::SafeTensors::deserialize(&file).unwrap();
-    assert_eq!((&loaded.metadata, loaded.tensors.len()), (&checkpoint.metadata, checkpoint.tensors.len()));
+    assert_eq!(
+        (&loaded.metadata, loaded.tensors.len()),
+        (&checkpoint.metadata, checkpoint.tensors.len())
+    );
     for (name, tensor) in &checkpoint.tensors {
         let (ours, theirs) = (&loaded.tensors[name], reference.tensor(name).unwrap());
         assert_eq!(
-            [(ours.dtype().to_string(), ours.shape()), (theirs.dtype().to_string(), theirs.shape())],
+            [
+                (ours.dtype().to_string(), ours.shape()),
+                (theirs.dtype().to_string(), theirs.shape())
+            ],
             [(); 2].map(|()| (tensor.dtype().to_string(), tensor.shape()))
         );
-        assert!(bytes(ours) == bytes(tensor) && theirs.data() == bytes(tensor), "{name}");
+        assert!(
+            bytes(ours) == bytes(tensor) && theirs.data() == bytes(tensor),
+            "{name}"
+        );
     }
 }
 
 #[actix::test]
 async fn a_save_that_fails_leaves_what_was_there() {
     let (home, folder) = (Home::start().await, tempfile::tempdir().unwrap());
-    let (tensor, path) = (home.random(Dtype::U8, &[4, 4], 1), folder.path().join("model.safetensors"));
+    let (tensor, path) = (
+        home.random(Dtype::U8, &[4, 4], 1),
+        folder.path().join("model.safetensors"),
+    );
     let save = |tensor: &Tensor, path| Checkpoint::from(dict([("w", tensor)])).save(path);
     save(&tensor, path.clone()).unwrap();
     let before = fs::read(&path).unwrap();
     fs::create_dir(folder.path().join("taken")).unwrap();
 
-    assert_says(save(&tensor.slice(&[0..2, 0..4]).unwrap(), path.clone()), "\"w\": it is one shard");
-    assert_says(save(&tensor, folder.path().join("taken")), "can't be written");
-    assert_says(save(&tensor, folder.path().join("missing/model.safetensors")), "can't be written");
+    assert_says(
+        save(&tensor.slice(&[0..2, 0..4]).unwrap(), path.clone()),
+        "\"w\": it is one shard",
+    );
+    assert_says(
+        save(&tensor, folder.path().join("taken")),
+        "can't be written",
+    );
+    assert_says(
+        save(&tensor, folder.path().join("missing/model.safetensors")),
+        "can't be written",
+    );
     let mut wordy = Checkpoint::from(dict([("w", &tensor)]));
-    wordy.metadata.insert("notes".into(), "x".repeat(100_000_000));
+    wordy
+        .metadata
+        .insert("notes".into(), "x".repeat(100_000_000));
     assert_says(wordy.save(&path), "safetensors allows 100000000");
-    assert_eq!((fs::read(&path).unwrap(), folder.path().read_dir().unwrap().count()), (before, 2));
+    assert_eq!(
+        (
+            fs::read(&path).unwrap(),
+            folder.path().read_dir().unwrap().count()
+        ),
+        (before, 2)
+    );
 }

@@ -17,9 +17,15 @@ pub struct Whole {
 
 /// Where each element of `ranges` is, given the strides.
 fn positions(ranges: &Ranges, strides: &[usize]) -> Vec<usize> {
-    ranges.iter().zip(strides).fold(vec![0], |outer, (range, stride)| {
-        outer.iter().flat_map(|outer| range.clone().map(move |index| outer + index * stride)).collect()
-    })
+    ranges
+        .iter()
+        .zip(strides)
+        .fold(vec![0], |outer, (range, stride)| {
+            outer
+                .iter()
+                .flat_map(|outer| range.clone().map(move |index| outer + index * stride))
+                .collect()
+        })
 }
 
 impl Whole {
@@ -34,14 +40,27 @@ impl Whole {
     pub fn random(rng: &mut Rng) -> Self {
         let dims = rng.usize(0..=4);
         let longest = [1, 3000, 700, 40, 12][dims];
-        let shape: Vec<_> = (0..dims).map(|_| rng.usize(1..=longest) >> rng.usize(0..3)).collect();
-        Self::new(rng.choice([Dtype::U8, Dtype::BF16, Dtype::F32, Dtype::I64]).unwrap(), &shape, rng.u64(..))
+        let shape: Vec<_> = (0..dims)
+            .map(|_| rng.usize(1..=longest) >> rng.usize(0..3))
+            .collect();
+        Self::new(
+            rng.choice([Dtype::U8, Dtype::BF16, Dtype::F32, Dtype::I64])
+                .unwrap(),
+            &shape,
+            rng.u64(..),
+        )
     }
 
     pub fn slice(&self, ranges: &Ranges) -> Vec<u8> {
-        let strides: Vec<_> = (0..self.shape.len()).map(|dim| self.shape[dim + 1..].iter().product()).collect();
+        let strides: Vec<_> = (0..self.shape.len())
+            .map(|dim| self.shape[dim + 1..].iter().product())
+            .collect();
         let width = self.dtype.bitsize() / 8;
-        positions(ranges, &strides).into_iter().flat_map(|at| &self.bytes[at * width..][..width]).copied().collect()
+        positions(ranges, &strides)
+            .into_iter()
+            .flat_map(|at| &self.bytes[at * width..][..width])
+            .copied()
+            .collect()
     }
 
     /// Cuts it into one part for each rank: unevenly, along any dimensions, some parts empty and some replicated.
@@ -50,7 +69,10 @@ impl Whole {
         while parts.len() < ranks {
             let mut twin = rng.choice(&parts).unwrap().clone();
             if !twin.is_empty() && rng.u8(..5) > 0 {
-                let (dim, index) = (rng.usize(..twin.len()), parts.iter().position(|part| *part == twin).unwrap());
+                let (dim, index) = (
+                    rng.usize(..twin.len()),
+                    parts.iter().position(|part| *part == twin).unwrap(),
+                );
                 let cut = rng.usize(twin[dim].start..=twin[dim].end);
                 (parts[index][dim].end, twin[dim].start) = (cut, cut);
             }
@@ -72,7 +94,10 @@ pub struct Shard {
 impl Shard {
     /// It holds only noise.
     pub fn new(whole: &Whole, ranges: Ranges, rng: &mut Rng) -> Self {
-        let (offset, shape): (Vec<_>, Vec<_>) = ranges.iter().map(|range| (range.start, range.len())).unzip();
+        let (offset, shape): (Vec<_>, Vec<_>) = ranges
+            .iter()
+            .map(|range| (range.start, range.len()))
+            .unzip();
         let (mut order, mut strides, mut span): (Vec<_>, _, _) =
             ((0..shape.len()).rev().collect(), vec![0; shape.len()], 1);
         let is_plain = rng.bool();
@@ -80,26 +105,46 @@ impl Shard {
             rng.shuffle(&mut order);
         }
         for dim in order {
-            strides[dim] = span + if is_plain { 0 } else { rng.choice([0, 0, 1, span.min(300)]).unwrap() };
+            strides[dim] = span
+                + if is_plain {
+                    0
+                } else {
+                    rng.choice([0, 0, 1, span.min(300)]).unwrap()
+                };
             span = strides[dim] * shape[dim].max(1);
         }
         let noise = random(span * whole.dtype.bitsize() / 8, rng.u64(..));
         let tensor = Tensor::strided(noise.clone(), whole.dtype, &shape, &strides).unwrap();
         let positions = positions(&shape.iter().map(|size| 0..*size).collect(), &strides);
-        Self { tensor: tensor.shard_of(&whole.shape, &offset).unwrap(), ranges, positions, noise }
+        Self {
+            tensor: tensor.shard_of(&whole.shape, &offset).unwrap(),
+            ranges,
+            positions,
+            noise,
+        }
     }
 
     /// What its memory, gaps and all, is when it holds its part of `whole`.
     fn image(&self, whole: &Whole) -> Vec<u8> {
-        let (mut image, width) = (self.noise[..self.tensor.region().len()].to_vec(), whole.dtype.bitsize() / 8);
-        for (at, element) in self.positions.iter().zip(whole.slice(&self.ranges).chunks(width)) {
+        let (mut image, width) = (
+            self.noise[..self.tensor.region().len()].to_vec(),
+            whole.dtype.bitsize() / 8,
+        );
+        for (at, element) in self
+            .positions
+            .iter()
+            .zip(whole.slice(&self.ranges).chunks(width))
+        {
             image[at * width..][..width].copy_from_slice(element);
         }
         image
     }
 
     pub fn fill(&self, whole: &Whole) {
-        self.tensor.region().write_at(0, &self.image(whole)).unwrap();
+        self.tensor
+            .region()
+            .write_at(0, &self.image(whole))
+            .unwrap();
     }
 
     pub fn holds(&self, whole: &Whole) -> bool {

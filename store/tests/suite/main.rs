@@ -52,7 +52,12 @@ impl Home {
         // A child takes its transports from its environment.
         let _ = builder(Rdma::default()).enter();
         let proc = builder(rdma).start().await.unwrap();
-        Self { rdma: Rdma::of(&proc).unwrap(), feed: Feed::start(&proc, "feed").await.unwrap(), proc, transports }
+        Self {
+            rdma: Rdma::of(&proc).unwrap(),
+            feed: Feed::start(&proc, "feed").await.unwrap(),
+            proc,
+            transports,
+        }
     }
 
     fn random(&self, dtype: Dtype, shape: &[usize], seed: u64) -> Tensor {
@@ -68,15 +73,41 @@ impl Home {
         self.trainer_at(model, mode, (0, 1), 0).await
     }
 
-    async fn trainer_at(&self, model: &Model, mode: Mode, seat: (usize, usize), step: u64) -> RemoteAddr<Member> {
+    async fn trainer_at(
+        &self,
+        model: &Model,
+        mode: Mode,
+        seat: (usize, usize),
+        step: u64,
+    ) -> RemoteAddr<Member> {
         let trainer = self.member(model, step).await;
-        trainer.send(Publish { feed: self.feed.clone(), mode, seat, step }).await.unwrap().unwrap();
+        trainer
+            .send(Publish {
+                feed: self.feed.clone(),
+                mode,
+                seat,
+                step,
+            })
+            .await
+            .unwrap()
+            .unwrap();
         trainer
     }
 
-    async fn generator(&self, model: &Model, relay_patience: Option<Duration>) -> RemoteAddr<Member> {
+    async fn generator(
+        &self,
+        model: &Model,
+        relay_patience: Option<Duration>,
+    ) -> RemoteAddr<Member> {
         let generator = self.member(model, UNTRAINED).await;
-        generator.send(Subscribe { feed: self.feed.clone(), relay_patience }).await.unwrap().unwrap();
+        generator
+            .send(Subscribe {
+                feed: self.feed.clone(),
+                relay_patience,
+            })
+            .await
+            .unwrap()
+            .unwrap();
         generator
     }
 
@@ -89,7 +120,13 @@ impl Home {
 
     async fn volume(&self, store: &Store, limit: Option<usize>) -> RemoteAddr<Member> {
         let host = self.member(&Model::new([]), 0).await;
-        host.send(HostVolume { store: store.id(), limit }).await.unwrap().unwrap();
+        host.send(HostVolume {
+            store: store.id(),
+            limit,
+        })
+        .await
+        .unwrap()
+        .unwrap();
         host
     }
 
@@ -98,7 +135,11 @@ impl Home {
     }
 
     async fn assert_holds(&self, member: &RemoteAddr<Member>, model: &Model, step: u64) {
-        assert_eq!(member.send(Checksums {}).await.unwrap(), self.sums_at(model, step), "step {step}");
+        assert_eq!(
+            member.send(Checksums {}).await.unwrap(),
+            self.sums_at(model, step),
+            "step {step}"
+        );
     }
 }
 
@@ -110,7 +151,10 @@ async fn process_of(member: &RemoteAddr<Member>) -> Process {
 }
 
 fn dict<const N: usize>(tensors: [(&str, &Tensor); N]) -> StateDict {
-    tensors.into_iter().map(|(name, tensor)| (name.to_owned(), tensor.clone())).collect()
+    tensors
+        .into_iter()
+        .map(|(name, tensor)| (name.to_owned(), tensor.clone()))
+        .collect()
 }
 
 fn bytes(tensor: &Tensor) -> Vec<u8> {

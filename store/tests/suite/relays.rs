@@ -21,7 +21,8 @@ fn model() -> Model {
 
 async fn pull(home: &Home, generator: &RemoteAddr<Member>) -> Pulled {
     let pulled = generator.send(Pull { next: false }).await.unwrap().unwrap();
-    home.assert_holds(generator, &model(), pulled.version()).await;
+    home.assert_holds(generator, &model(), pulled.version())
+        .await;
     pulled
 }
 
@@ -30,11 +31,27 @@ async fn generators(home: &Home, count: usize, patience: Duration) -> Vec<Remote
 }
 
 pub async fn the_trainer_sends_each_version_once(home: &Home, count: usize) {
-    let (trainer, generators) = (home.trainer(&model(), Mode::Direct).await, generators(home, count, PATIENCE).await);
+    let (trainer, generators) = (
+        home.trainer(&model(), Mode::Direct).await,
+        generators(home, count, PATIENCE).await,
+    );
     for _ in 0..2 {
-        trainer.send(Train { change: Change::Step, times: 1 }).await.unwrap().unwrap();
+        trainer
+            .send(Train {
+                change: Change::Step,
+                times: 1,
+            })
+            .await
+            .unwrap()
+            .unwrap();
         let pulls = join_all(generators.iter().map(|generator| pull(home, generator))).await;
-        assert_eq!(pulls.iter().map(|pulled| pulled.bytes() - pulled.relayed_bytes()).sum::<usize>(), model().bytes());
+        assert_eq!(
+            pulls
+                .iter()
+                .map(|pulled| pulled.bytes() - pulled.relayed_bytes())
+                .sum::<usize>(),
+            model().bytes()
+        );
     }
 }
 
@@ -46,22 +63,37 @@ async fn the_trainer_sends_each_version_once_to_five_generators() {
 #[actix::test]
 async fn a_relay_that_is_dead_or_has_changed_its_tensors_is_routed_around() {
     let home = Home::on(Transport::Tcp).await;
-    let (_trainer, generators) = (home.trainer(&model(), Mode::Snapshots).await, generators(&home, 4, PATIENCE).await);
+    let (_trainer, generators) = (
+        home.trainer(&model(), Mode::Snapshots).await,
+        generators(&home, 4, PATIENCE).await,
+    );
     for generator in &generators[..3] {
         pull(&home, generator).await;
     }
     process_of(&generators[2]).await.kill();
-    generators[1].send(Overwrite { step: UNTRAINED }).await.unwrap();
-    assert_eq!(pull(&home, &generators[3]).await.relayed_bytes(), model().bytes(), "the first still serves");
+    generators[1]
+        .send(Overwrite { step: UNTRAINED })
+        .await
+        .unwrap();
+    assert_eq!(
+        pull(&home, &generators[3]).await.relayed_bytes(),
+        model().bytes(),
+        "the first still serves"
+    );
 }
 
 /// Holds a pull of version 1 on a stopped relay, and publishes version 2 meanwhile.
 async fn overtaken(home: &Home, publisher: PublisherBuilder) -> Result<Pulled, Error> {
     let (source, dest) = (model().at(&home.rdma, 0), model().at(&home.rdma, UNTRAINED));
-    let (publisher, relay) =
-        (publisher.start(&home.proc, &source).await?, home.generator(&model(), Some(PATIENCE)).await);
-    let subscriber =
-        Subscriber::builder(&home.feed).relay(true).relay_patience(PATIENCE).start(&home.proc, &dest).await?;
+    let (publisher, relay) = (
+        publisher.start(&home.proc, &source).await?,
+        home.generator(&model(), Some(PATIENCE)).await,
+    );
+    let subscriber = Subscriber::builder(&home.feed)
+        .relay(true)
+        .relay_patience(PATIENCE)
+        .start(&home.proc, &dest)
+        .await?;
     let train = async |step| {
         let update = publisher.update().unwrap();
         set_step(&source, step);
@@ -83,7 +115,9 @@ async fn overtaken(home: &Home, publisher: PublisherBuilder) -> Result<Pulled, E
 #[actix::test]
 async fn a_direct_pull_that_overlaps_an_update_starts_again() {
     let home = Home::start().await;
-    let pulled = overtaken(&home, Publisher::builder(&home.feed)).await.unwrap();
+    let pulled = overtaken(&home, Publisher::builder(&home.feed))
+        .await
+        .unwrap();
     assert_eq!((pulled.version(), pulled.retries()), (2, 1));
 }
 
@@ -91,15 +125,24 @@ async fn a_direct_pull_that_overlaps_an_update_starts_again() {
 async fn a_pull_keeps_its_snapshot_unless_the_memory_limit_takes_it() {
     let home = Home::start().await;
     let publisher = Publisher::builder(&home.feed).snapshots(1);
-    assert_eq!(overtaken(&home, publisher.clone()).await.unwrap().version(), 1);
+    assert_eq!(
+        overtaken(&home, publisher.clone()).await.unwrap().version(),
+        1
+    );
     let failed = overtaken(&home, publisher.memory_limit(model().bytes() * 3 / 2)).await;
-    assert!(matches!(&failed, Err(Error::Mixed(cause)) if matches!(**cause, Error::VersionGone(1))), "{failed:?}");
+    assert!(
+        matches!(&failed, Err(Error::Mixed(cause)) if matches!(**cause, Error::VersionGone(1))),
+        "{failed:?}"
+    );
 }
 
 #[actix::test]
 async fn a_stopped_relay_is_routed_around() {
     let home = Home::on(Transport::Tcp).await;
-    let (_trainer, generators) = (home.trainer(&model(), Mode::Snapshots).await, generators(&home, 2, BRIEF).await);
+    let (_trainer, generators) = (
+        home.trainer(&model(), Mode::Snapshots).await,
+        generators(&home, 2, BRIEF).await,
+    );
     pull(&home, &generators[0]).await;
     let stopped = process_of(&generators[0]).await;
     stopped.suspend().await;
@@ -110,30 +153,60 @@ async fn a_stopped_relay_is_routed_around() {
 #[actix::test]
 async fn the_others_finish_when_one_of_a_chain_stops_at_any_point() {
     let home = Home::on(Transport::Tcp).await;
-    let (trainer, generators) = (home.trainer(&model(), Mode::Snapshots).await, generators(&home, 4, BRIEF).await);
+    let (trainer, generators) = (
+        home.trainer(&model(), Mode::Snapshots).await,
+        generators(&home, 4, BRIEF).await,
+    );
     let victim = process_of(&generators[0]).await;
     for millis in [0, 2, 5] {
-        trainer.send(Train { change: Change::Step, times: 1 }).await.unwrap().unwrap();
+        trainer
+            .send(Train {
+                change: Change::Step,
+                times: 1,
+            })
+            .await
+            .unwrap()
+            .unwrap();
         let stalled = generators[0].send(Pull { next: false });
         let stop = async {
             // This only varies the point; the test holds wherever it falls.
             tokio::time::sleep(Duration::from_millis(millis)).await;
             victim.suspend().await;
         };
-        tokio::join!(stop, join_all(generators[1..].iter().map(|generator| pull(&home, generator))));
+        tokio::join!(
+            stop,
+            join_all(
+                generators[1..]
+                    .iter()
+                    .map(|generator| pull(&home, generator))
+            )
+        );
         victim.resume();
-        home.assert_holds(&generators[0], &model(), stalled.await.unwrap().unwrap().version()).await;
+        home.assert_holds(
+            &generators[0],
+            &model(),
+            stalled.await.unwrap().unwrap().version(),
+        )
+        .await;
     }
 }
 
 #[actix::test]
 #[ignore = "needs root and iproute2, to make network namespaces"]
 async fn behind_shaped_links_eight_generators_cost_the_trainer_one_copy() {
-    let (model, name) = (Model::new([4 << 20; 8]), std::thread::current().name().unwrap().to_owned());
+    let (model, name) = (
+        Model::new([4 << 20; 8]),
+        std::thread::current().name().unwrap().to_owned(),
+    );
     let arguments = [&name, "--exact", "--ignored", "--nocapture", "--quiet"];
-    let rounds = shaped::measure(builder(Rdma::default()), &arguments, &model, 1).await.unwrap();
+    let rounds = shaped::measure(builder(Rdma::default()), &arguments, &model, 1)
+        .await
+        .unwrap();
     for [to_one, to_all, sparse] in rounds.into_iter().flatten() {
-        println!("{} bytes: to one {to_one:?}, to all {to_all:?}, 2% changed {sparse:?}", model.bytes());
+        println!(
+            "{} bytes: to one {to_one:?}, to all {to_all:?}, 2% changed {sparse:?}",
+            model.bytes()
+        );
         assert!(to_one.sent >= model.bytes() && to_all.sent <= model.bytes() * 3 / 2);
         assert!(sparse.sent <= model.bytes() / 20);
     }

@@ -20,52 +20,102 @@ fn shard(model: &[Whole], ranks: usize, rng: &mut Rng) -> Vec<Vec<Shard>> {
 }
 
 fn named(shards: &[Shard]) -> StateDict {
-    shards.iter().enumerate().map(|(index, shard)| (index.to_string(), shard.tensor.clone())).collect()
+    shards
+        .iter()
+        .enumerate()
+        .map(|(index, shard)| (index.to_string(), shard.tensor.clone()))
+        .collect()
 }
 
 fn fill(ranks: &[Vec<Shard>], model: &[Whole]) {
-    ranks.iter().for_each(|shards| shards.iter().zip(model).for_each(|(shard, whole)| shard.fill(whole)));
+    ranks.iter().for_each(|shards| {
+        shards
+            .iter()
+            .zip(model)
+            .for_each(|(shard, whole)| shard.fill(whole))
+    });
 }
 
 fn holds(shards: &[Shard], model: &[Whole]) -> bool {
-    shards.iter().zip(model).all(|(shard, whole)| shard.holds(whole))
+    shards
+        .iter()
+        .zip(model)
+        .all(|(shard, whole)| shard.holds(whole))
 }
 
 /// Direct, snapshot and delta pulls in turn, with and without relays.
 pub async fn sync_agrees_with_plain_slicing(home: &Home, seeds: std::ops::Range<u64>) {
     for seed in seeds {
-        let (rng, feed) = (&mut Rng::with_seed(seed), Feed::start(&home.proc, &format!("feed-{seed}")).await.unwrap());
+        let (rng, feed) = (
+            &mut Rng::with_seed(seed),
+            Feed::start(&home.proc, &format!("feed-{seed}"))
+                .await
+                .unwrap(),
+        );
         let mut model: Vec<_> = (0..4).map(|_| Whole::random(rng)).collect();
-        let (trainers, mut generators) = (shard(&model, rng.usize(1..=5), rng), shard(&model, rng.usize(1..=4), rng));
+        let (trainers, mut generators) = (
+            shard(&model, rng.usize(1..=5), rng),
+            shard(&model, rng.usize(1..=4), rng),
+        );
         let relay = seed % 2 == 0;
         if relay {
             // Replicas of one generator, in memory of their own.
-            generators = (0..3).map(|_| shard(&model, 2, &mut Rng::with_seed(seed)).remove(0)).collect();
+            generators = (0..3)
+                .map(|_| shard(&model, 2, &mut Rng::with_seed(seed)).remove(0))
+                .collect();
         }
         fill(&trainers, &model);
         let (mut publishers, mut subscribers) = (Vec::new(), Vec::new());
         for (rank, shards) in trainers.iter().enumerate() {
-            let builder = Publisher::builder(&feed).rank(rank, trainers.len()).deltas(seed % 3 == 2);
-            let builder = if seed % 3 == 1 { builder.snapshots(1) } else { builder };
+            let builder = Publisher::builder(&feed)
+                .rank(rank, trainers.len())
+                .deltas(seed % 3 == 2);
+            let builder = if seed % 3 == 1 {
+                builder.snapshots(1)
+            } else {
+                builder
+            };
             publishers.push(builder.start(&home.proc, &named(shards)).await.unwrap());
         }
         for shards in &generators {
-            subscribers.push(Subscriber::builder(&feed).relay(relay).start(&home.proc, &named(shards)).await.unwrap());
+            subscribers.push(
+                Subscriber::builder(&feed)
+                    .relay(relay)
+                    .start(&home.proc, &named(shards))
+                    .await
+                    .unwrap(),
+            );
         }
         for version in 0..2 {
-            let pulls =
-                try_join_all(subscribers.iter().map(|subscriber| subscriber.pull().into_future())).await.unwrap();
-            assert!(pulls.iter().all(|pulled| pulled.version() == version), "seed {seed}");
-            assert!(generators.iter().all(|shards| holds(shards, &model)), "seed {seed}, version {version}");
+            let pulls = try_join_all(
+                subscribers
+                    .iter()
+                    .map(|subscriber| subscriber.pull().into_future()),
+            )
+            .await
+            .unwrap();
+            assert!(
+                pulls.iter().all(|pulled| pulled.version() == version),
+                "seed {seed}"
+            );
+            assert!(
+                generators.iter().all(|shards| holds(shards, &model)),
+                "seed {seed}, version {version}"
+            );
 
-            let updates: Vec<_> = publishers.iter().map(|publisher| publisher.update().unwrap()).collect();
+            let updates: Vec<_> = publishers
+                .iter()
+                .map(|publisher| publisher.update().unwrap())
+                .collect();
             for whole in &mut model {
                 let tensor = Tensor::new(whole.bytes.clone(), whole.dtype, &whole.shape).unwrap();
                 perturb(&dict([("", &tensor)]), 3, seed);
                 whole.bytes = bytes(&tensor);
             }
             fill(&trainers, &model);
-            try_join_all(updates.into_iter().map(|update| update.commit())).await.unwrap();
+            try_join_all(updates.into_iter().map(|update| update.commit()))
+                .await
+                .unwrap();
         }
     }
 }
@@ -79,17 +129,36 @@ pub async fn store_agrees_with_plain_slicing(store: &Store, seeds: std::ops::Ran
     for seed in seeds {
         let rng = &mut Rng::with_seed(seed);
         let model: Vec<_> = (0..4).map(|_| Whole::random(rng)).collect();
-        let (writers, readers) = (shard(&model, rng.usize(1..=5), rng), shard(&model, rng.usize(1..=4), rng));
+        let (writers, readers) = (
+            shard(&model, rng.usize(1..=5), rng),
+            shard(&model, rng.usize(1..=4), rng),
+        );
         fill(&writers, &model);
-        let put =
-            async |rank| store.with_rank(rank, writers.len())?.put_state_dict("model", named(&writers[rank])).await;
+        let put = async |rank| {
+            store
+                .with_rank(rank, writers.len())?
+                .put_state_dict("model", named(&writers[rank]))
+                .await
+        };
         try_join_all((0..writers.len()).map(put)).await.unwrap();
         for shards in &readers {
-            store.get_state_dict_into("model", &named(shards)).await.unwrap();
+            store
+                .get_state_dict_into("model", &named(shards))
+                .await
+                .unwrap();
             assert!(holds(shards, &model), "seed {seed}");
         }
-        for (value, whole) in store.get_state_dict("model").await.unwrap().into_values().zip(&model) {
-            assert!(bytes(&value.into_tensor().unwrap()) == whole.bytes, "seed {seed}");
+        for (value, whole) in store
+            .get_state_dict("model")
+            .await
+            .unwrap()
+            .into_values()
+            .zip(&model)
+        {
+            assert!(
+                bytes(&value.into_tensor().unwrap()) == whole.bytes,
+                "seed {seed}"
+            );
         }
     }
 }
@@ -106,24 +175,51 @@ async fn with_runs_of_a_kibibyte_only_the_bytes_needed_move() {
     let whole = Whole::new(Dtype::BF16, &shape, 1);
     let source = Tensor::new(whole.bytes.clone(), whole.dtype, &shape).unwrap();
     // Rows, columns, both, and replicas. Cuts between columns fall on multiples of 512 elements.
-    let layouts = [(1, 1, 3), (5, 1, 1), (1, 2, 1), (1, 3, 2), (2, 6, 1)].map(|(rows, columns, replicas)| {
-        let cut = |dim: usize, parts: usize, index: usize| shape[dim] * index / parts..shape[dim] * (index + 1) / parts;
-        let part = |rank| vec![cut(0, rows, rank / columns % rows), cut(1, columns, rank % columns)];
-        (0..rows * columns * replicas).map(part).collect::<Vec<_>>()
-    });
+    let layouts =
+        [(1, 1, 3), (5, 1, 1), (1, 2, 1), (1, 3, 2), (2, 6, 1)].map(|(rows, columns, replicas)| {
+            let cut = |dim: usize, parts: usize, index: usize| {
+                shape[dim] * index / parts..shape[dim] * (index + 1) / parts
+            };
+            let part = |rank| {
+                vec![
+                    cut(0, rows, rank / columns % rows),
+                    cut(1, columns, rank % columns),
+                ]
+            };
+            (0..rows * columns * replicas).map(part).collect::<Vec<_>>()
+        });
     for (index, from) in layouts.iter().enumerate() {
-        let (feed, mut publishers) = (Feed::start(&home.proc, &index.to_string()).await.unwrap(), Vec::new());
+        let (feed, mut publishers) = (
+            Feed::start(&home.proc, &index.to_string()).await.unwrap(),
+            Vec::new(),
+        );
         for (rank, ranges) in from.iter().enumerate() {
             let tensors = dict([("w", &source.slice(ranges).unwrap())]);
-            publishers
-                .push(Publisher::builder(&feed).rank(rank, from.len()).start(&home.proc, &tensors).await.unwrap());
+            publishers.push(
+                Publisher::builder(&feed)
+                    .rank(rank, from.len())
+                    .start(&home.proc, &tensors)
+                    .await
+                    .unwrap(),
+            );
         }
         for (seed, ranges) in layouts.iter().flatten().enumerate() {
             let shard = Shard::new(&whole, ranges.clone(), &mut Rng::with_seed(seed as u64));
-            let subscriber = Subscriber::builder(&feed).start(&home.proc, &dict([("w", &shard.tensor)])).await.unwrap();
-            let moved = || home.rdma.stats().transport(actix_rdma::Transport::Loopback).bytes as usize;
+            let subscriber = Subscriber::builder(&feed)
+                .start(&home.proc, &dict([("w", &shard.tensor)]))
+                .await
+                .unwrap();
+            let moved = || {
+                home.rdma
+                    .stats()
+                    .transport(actix_rdma::Transport::Loopback)
+                    .bytes as usize
+            };
             let (before, pulled) = (moved(), subscriber.pull().await.unwrap());
-            assert_eq!([pulled.bytes(), moved() - before], [shard.tensor.byte_len(); 2]);
+            assert_eq!(
+                [pulled.bytes(), moved() - before],
+                [shard.tensor.byte_len(); 2]
+            );
             assert!(shard.holds(&whole));
         }
     }
@@ -132,18 +228,36 @@ async fn with_runs_of_a_kibibyte_only_the_bytes_needed_move() {
 #[actix::test]
 async fn tied_weights_move_once() {
     let home = Home::start().await;
-    let [embedding, tied, first, second] = [1, 2, 3, 4].map(|seed| home.random(Dtype::BF16, &[700, 500], seed));
-    let published =
-        dict([("embed", &embedding), ("head", &embedding), ("other", &home.random(Dtype::BF16, &[700, 500], 5))]);
-    let _publisher = Publisher::builder(&home.feed).start(&home.proc, &published).await.unwrap();
+    let [embedding, tied, first, second] =
+        [1, 2, 3, 4].map(|seed| home.random(Dtype::BF16, &[700, 500], seed));
+    let published = dict([
+        ("embed", &embedding),
+        ("head", &embedding),
+        ("other", &home.random(Dtype::BF16, &[700, 500], 5)),
+    ]);
+    let _publisher = Publisher::builder(&home.feed)
+        .start(&home.proc, &published)
+        .await
+        .unwrap();
     let also_tied = dict([("alias", &tied), ("embed", &tied), ("head", &tied)]);
     for tensors in [also_tied, dict([("embed", &first), ("head", &second)])] {
-        let subscriber = Subscriber::builder(&home.feed).start(&home.proc, &tensors).await.unwrap();
-        assert_eq!(subscriber.pull().await.unwrap().bytes(), embedding.byte_len());
-        assert!(tensors.values().all(|tensor| bytes(tensor) == bytes(&embedding)));
+        let subscriber = Subscriber::builder(&home.feed)
+            .start(&home.proc, &tensors)
+            .await
+            .unwrap();
+        assert_eq!(
+            subscriber.pull().await.unwrap().bytes(),
+            embedding.byte_len()
+        );
+        assert!(
+            tensors
+                .values()
+                .all(|tensor| bytes(tensor) == bytes(&embedding))
+        );
     }
-    let wrongly_tied =
-        Subscriber::builder(&home.feed).start(&home.proc, &dict([("embed", &tied), ("other", &tied)])).await;
+    let wrongly_tied = Subscriber::builder(&home.feed)
+        .start(&home.proc, &dict([("embed", &tied), ("other", &tied)]))
+        .await;
     assert_says(wrongly_tied.unwrap().pull().await, "but not at the source");
 }
 
@@ -160,16 +274,38 @@ async fn a_cast_rounds_to_the_nearest_even_on_either_side() {
         (0x7f80_0001, 0x7fc0), // a NaN whose only set bit is cut off stays one
     ];
     let (home, repeats) = (Home::start().await, 600_000);
-    let wide = CASES.map(|(wide, _)| wide.to_le_bytes()).as_flattened().repeat(repeats);
-    let narrow = CASES.map(|(_, narrow)| narrow.to_le_bytes()).as_flattened().repeat(repeats);
+    let wide = CASES
+        .map(|(wide, _)| wide.to_le_bytes())
+        .as_flattened()
+        .repeat(repeats);
+    let narrow = CASES
+        .map(|(_, narrow)| narrow.to_le_bytes())
+        .as_flattened()
+        .repeat(repeats);
     let published = dict([("w", &Tensor::new(wide, Dtype::F32, &[repeats, 8]).unwrap())]);
     for at_publisher in [false, true] {
-        let (builder, dest) = (Publisher::builder(&home.feed), home.random(Dtype::BF16, &[repeats, 8], 1));
-        let builder = if at_publisher { builder.cast(Dtype::BF16) } else { builder };
+        let (builder, dest) = (
+            Publisher::builder(&home.feed),
+            home.random(Dtype::BF16, &[repeats, 8], 1),
+        );
+        let builder = if at_publisher {
+            builder.cast(Dtype::BF16)
+        } else {
+            builder
+        };
         let _publisher = builder.start(&home.proc, &published).await.unwrap();
         let subscriber = Subscriber::builder(&home.feed).cast(!at_publisher);
-        let pulled = subscriber.start(&home.proc, &dict([("w", &dest)])).await.unwrap().pull().await.unwrap();
-        assert_eq!(pulled.bytes(), narrow.len() * if at_publisher { 1 } else { 2 });
+        let pulled = subscriber
+            .start(&home.proc, &dict([("w", &dest)]))
+            .await
+            .unwrap()
+            .pull()
+            .await
+            .unwrap();
+        assert_eq!(
+            pulled.bytes(),
+            narrow.len() * if at_publisher { 1 } else { 2 }
+        );
         assert!(bytes(&dest) == narrow);
     }
 }
@@ -177,23 +313,61 @@ async fn a_cast_rounds_to_the_nearest_even_on_either_side() {
 #[actix::test]
 async fn a_destination_that_does_not_fit_is_named_and_left_alone() {
     let home = Home::start().await;
-    let top = home.random(Dtype::F32, &[2, 4], 1).shard_of(&[4, 4], &[0, 0]).unwrap();
-    let _publisher = Publisher::builder(&home.feed).start(&home.proc, &dict([("w", &top)])).await.unwrap();
+    let top = home
+        .random(Dtype::F32, &[2, 4], 1)
+        .shard_of(&[4, 4], &[0, 0])
+        .unwrap();
+    let _publisher = Publisher::builder(&home.feed)
+        .start(&home.proc, &dict([("w", &top)]))
+        .await
+        .unwrap();
     for (name, dtype, shape, words) in [
         ("other", Dtype::F32, [4, 4], "there is no \"other\""),
-        ("w", Dtype::F32, [2, 8], "\"w\": its shape is [4, 4], but the destination's is [2, 8]"),
-        ("w", Dtype::BF16, [4, 4], "\"w\": its dtype is F32, but the destination's is BF16"),
-        ("w", Dtype::F32, [4, 4], "\"w\": no rank has its part [2..4, 0..4]"),
+        (
+            "w",
+            Dtype::F32,
+            [2, 8],
+            "\"w\": its shape is [4, 4], but the destination's is [2, 8]",
+        ),
+        (
+            "w",
+            Dtype::BF16,
+            [4, 4],
+            "\"w\": its dtype is F32, but the destination's is BF16",
+        ),
+        (
+            "w",
+            Dtype::F32,
+            [4, 4],
+            "\"w\": no rank has its part [2..4, 0..4]",
+        ),
     ] {
         let dest = home.random(dtype, &shape, 2);
-        let subscriber = Subscriber::builder(&home.feed).start(&home.proc, &dict([(name, &dest)])).await.unwrap();
+        let subscriber = Subscriber::builder(&home.feed)
+            .start(&home.proc, &dict([(name, &dest)]))
+            .await
+            .unwrap();
         let outcome = subscriber.pull().await;
-        assert!(!matches!(outcome, Err(Error::Mixed(_))) && bytes(&dest) == bytes(&home.random(dtype, &shape, 2)));
+        assert!(
+            !matches!(outcome, Err(Error::Mixed(_)))
+                && bytes(&dest) == bytes(&home.random(dtype, &shape, 2))
+        );
         assert_says(outcome, words);
     }
     let broadcast = Tensor::strided(vec![0; 16], Dtype::F32, &[4, 4], &[0, 1]).unwrap();
-    assert_says(Subscriber::builder(&home.feed).start(&home.proc, &dict([("w", &broadcast)])).await, "share memory");
-    assert_says(Tensor::new(vec![0; 15], Dtype::F32, &[4]), "15 bytes can't hold");
-    assert_says(Tensor::new(vec![], Dtype::F32, &[usize::MAX, 2]), "too large");
+    assert_says(
+        Subscriber::builder(&home.feed)
+            .start(&home.proc, &dict([("w", &broadcast)]))
+            .await,
+        "share memory",
+    );
+    assert_says(
+        Tensor::new(vec![0; 15], Dtype::F32, &[4]),
+        "15 bytes can't hold",
+    );
+    assert_says(
+        Tensor::new(vec![], Dtype::F32, &[usize::MAX, 2]),
+        "too large",
+    );
     assert_says(top.shard_of(&[4, 4], &[3, 0]), "not inside");
 }

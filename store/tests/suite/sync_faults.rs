@@ -24,14 +24,29 @@ async fn a_stopped_generator_delays_neither_the_others_nor_the_trainer() {
     process_of(&generators[0]).await.suspend().await;
 
     for step in 1..=6 {
-        trainer.send(Train { change: Change::Step, times: 1 }).await.unwrap().unwrap();
+        trainer
+            .send(Train {
+                change: Change::Step,
+                times: 1,
+            })
+            .await
+            .unwrap()
+            .unwrap();
         for generator in &generators[1..] {
-            assert_eq!(generator.send(pull()).await.unwrap().unwrap().version(), step);
+            assert_eq!(
+                generator.send(pull()).await.unwrap().unwrap().version(),
+                step
+            );
             home.assert_holds(generator, &model, step).await;
         }
     }
     process.resume();
-    home.assert_holds(&generators[0], &model, stalled.await.unwrap().unwrap().version()).await;
+    home.assert_holds(
+        &generators[0],
+        &model,
+        stalled.await.unwrap().unwrap().version(),
+    )
+    .await;
 }
 
 #[actix::test]
@@ -39,15 +54,29 @@ async fn a_pull_that_fails_midway_says_that_the_destination_is_mixed() {
     let (home, model) = (Home::on(Transport::Tcp).await, Model::new([1000; 8]));
     // This one answers messages, but shares no transport with the subscriber.
     let unreadable = spawn_member(&home.proc, &model, 0, "shm").await;
-    let publish = Publish { feed: home.feed.clone(), mode: Mode::Direct, seat: (1, 2), step: 0 };
+    let publish = Publish {
+        feed: home.feed.clone(),
+        mode: Mode::Direct,
+        seat: (1, 2),
+        step: 0,
+    };
     unreadable.send(publish).await.unwrap().unwrap();
     let _readable = home.trainer_at(&model, Mode::Direct, (0, 2), 0).await;
 
     let dest = model.at(&home.rdma, UNTRAINED);
-    let subscriber = Subscriber::builder(&home.feed).start(&home.proc, &dest).await.unwrap();
+    let subscriber = Subscriber::builder(&home.feed)
+        .start(&home.proc, &dest)
+        .await
+        .unwrap();
     assert_says(subscriber.pull().await, "the destination is mixed");
     let (held, published) = (checksums(&dest), home.sums_at(&model, 0));
-    assert_eq!((subscriber.version(), held.iter().filter(|sum| published.contains(sum)).count()), (None, 4));
+    assert_eq!(
+        (
+            subscriber.version(),
+            held.iter().filter(|sum| published.contains(sum)).count()
+        ),
+        (None, 4)
+    );
 
     process_of(&unreadable).await.kill();
     let still = subscriber.pull().await;
@@ -57,40 +86,86 @@ async fn a_pull_that_fails_midway_says_that_the_destination_is_mixed() {
     );
     let _replacement = home.trainer_at(&model, Mode::Direct, (1, 2), 0).await;
     subscriber.pull().await.unwrap();
-    assert_eq!((subscriber.version(), checksums(&dest)), (Some(0), published));
+    assert_eq!(
+        (subscriber.version(), checksums(&dest)),
+        (Some(0), published)
+    );
 }
 
 #[actix::test]
 async fn a_dead_trainer_is_named_and_its_successor_followed() {
     let (home, model) = (Home::start().await, Model::new([1000; 3]));
-    let (trainer, generator) =
-        (home.trainer_at(&model, Mode::Direct, (0, 1), 7).await, home.generator(&model, None).await);
-    assert_eq!(generator.send(Pull { next: true }).await.unwrap().unwrap().version(), 7);
+    let (trainer, generator) = (
+        home.trainer_at(&model, Mode::Direct, (0, 1), 7).await,
+        home.generator(&model, None).await,
+    );
+    assert_eq!(
+        generator
+            .send(Pull { next: true })
+            .await
+            .unwrap()
+            .unwrap()
+            .version(),
+        7
+    );
     let waiting = generator.send(Pull { next: true });
     process_of(&trainer).await.kill();
-    assert!(matches!(waiting.await.unwrap(), Err(Error::PublisherGone { rank: 0, .. })));
+    assert!(matches!(
+        waiting.await.unwrap(),
+        Err(Error::PublisherGone { rank: 0, .. })
+    ));
     home.assert_holds(&generator, &model, 7).await;
 
     // It counts from 0 again, in another mode.
     let _successor = home.trainer(&model, Mode::Snapshots).await;
-    assert_eq!(generator.send(Pull { next: true }).await.unwrap().unwrap().version(), 0);
+    assert_eq!(
+        generator
+            .send(Pull { next: true })
+            .await
+            .unwrap()
+            .unwrap()
+            .version(),
+        0
+    );
     home.assert_holds(&generator, &model, 0).await;
 }
 
 #[actix::test]
 async fn a_dropped_pull_never_disturbs_the_next_and_a_dropped_subscriber_leaves_nothing() {
-    let (home, model) =
-        (Home::start_with(Rdma::default().transports([Transport::Tcp]), "").await, Model::new([1 << 20; 8]));
-    let (trainer, dest) = (home.trainer(&model, Mode::Snapshots).await, model.at(&home.rdma, UNTRAINED));
+    let (home, model) = (
+        Home::start_with(Rdma::default().transports([Transport::Tcp]), "").await,
+        Model::new([1 << 20; 8]),
+    );
+    let (trainer, dest) = (
+        home.trainer(&model, Mode::Snapshots).await,
+        model.at(&home.rdma, UNTRAINED),
+    );
     let actors = home.proc.stats().actors;
-    let subscriber = Subscriber::builder(&home.feed).start(&home.proc, &dest).await.unwrap();
-    trainer.send(Train { change: Change::Step, times: 1 }).await.unwrap().unwrap();
+    let subscriber = Subscriber::builder(&home.feed)
+        .start(&home.proc, &dest)
+        .await
+        .unwrap();
+    trainer
+        .send(Train {
+            change: Change::Step,
+            times: 1,
+        })
+        .await
+        .unwrap()
+        .unwrap();
     let expected = home.sums_at(&model, 1);
     for millis in 0..12 {
-        let _ = tokio::time::timeout(std::time::Duration::from_millis(millis), subscriber.pull().version(0)).await;
+        let _ = tokio::time::timeout(
+            std::time::Duration::from_millis(millis),
+            subscriber.pull().version(0),
+        )
+        .await;
         subscriber.pull().version(1).await.unwrap();
         assert_eq!(checksums(&dest), expected);
     }
     drop(subscriber);
-    eventually("its actor stopped", async || home.proc.stats().actors == actors).await;
+    eventually("its actor stopped", async || {
+        home.proc.stats().actors == actors
+    })
+    .await;
 }

@@ -21,26 +21,56 @@ pub struct Peer {
 
 impl Peer {
     pub fn new(addr: RemoteAddr<Worker>) -> Self {
-        let mesh = Shape::new([("workers", 1)]).and_then(|shape| ValueMesh::new(shape, vec![addr.clone()]));
+        let mesh = Shape::new([("workers", 1)])
+            .and_then(|shape| ValueMesh::new(shape, vec![addr.clone()]));
         let mesh = mesh.expect("one actor fills one rank").into();
-        Self { id: addr.id().proc(), addr, mesh, sent: 0.into(), patient_sent: 0.into() }
+        Self {
+            id: addr.id().proc(),
+            addr,
+            mesh,
+            sent: 0.into(),
+            patient_sent: 0.into(),
+        }
     }
 }
 
 impl Shared {
-    pub(super) fn stamp(&self, Peer { sent, patient_sent, .. }: &Peer, haste: Haste) -> Stamp {
-        let patient_before = patient_sent.replace(patient_sent.get() + u64::from(haste == Haste::Patient));
-        Stamp { from: self.proc.id(), number: sent.replace(sent.get() + 1), patient_before, haste }
+    pub(super) fn stamp(
+        &self,
+        Peer {
+            sent, patient_sent, ..
+        }: &Peer,
+        haste: Haste,
+    ) -> Stamp {
+        let patient_before =
+            patient_sent.replace(patient_sent.get() + u64::from(haste == Haste::Patient));
+        Stamp {
+            from: self.proc.id(),
+            number: sent.replace(sent.get() + 1),
+            patient_before,
+            haste,
+        }
     }
 
     pub(super) fn call(&self, peer: &Peer, haste: Haste) -> (Stamp, Request<u64>) {
         let stamp = self.stamp(peer, haste);
         let call = peer.addr.send(Call(stamp));
-        (stamp, if haste == Haste::Hasty { call.timeout(self.short_deadline()) } else { call })
+        (
+            stamp,
+            if haste == Haste::Hasty {
+                call.timeout(self.short_deadline())
+            } else {
+                call
+            },
+        )
     }
 
     pub(super) fn answered(&self, peer: &Peer, stamp: Stamp, outcome: Result<u64, SendError>) {
-        self.note(Event::Answered { to: peer.id, stamp, outcome });
+        self.note(Event::Answered {
+            to: peer.id,
+            stamp,
+            outcome,
+        });
     }
 
     pub(super) async fn talk(&self, peer: &Peer) {

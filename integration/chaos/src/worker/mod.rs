@@ -77,7 +77,14 @@ impl Actor for Worker {
 impl Spawnable for Worker {
     type Args = Setup;
 
-    async fn build(Setup { seed, slowness, most_watched }: Setup, place: actix_mesh::Place) -> Result<Self, BoxError> {
+    async fn build(
+        Setup {
+            seed,
+            slowness,
+            most_watched,
+        }: Setup,
+        place: actix_mesh::Place,
+    ) -> Result<Self, BoxError> {
         let (proc, rdma) = (place.proc().clone(), Rdma::of(place.proc())?);
         let shared = Rc::new(Shared {
             owned: Owned::new(&proc, &rdma, seed).await?,
@@ -164,7 +171,11 @@ impl Shared {
     }
 
     fn compare(&self, place: Place, region: &Region, seed: u64, start: usize) {
-        self.note(Event::Compared { place, len: region.len(), first_wrong: first_wrong(region, seed, start) });
+        self.note(Event::Compared {
+            place,
+            len: region.len(),
+            first_wrong: first_wrong(region, seed, start),
+        });
     }
 
     /// Puts memory to another use at once, as its owner may, and later sees whether it was left alone.
@@ -172,7 +183,11 @@ impl Shared {
         let seed = self.seed();
         fill(&region, seed);
         watched.push_back((region, seed));
-        while watched.iter().map(|(region, _)| region.len()).sum::<usize>() > WATCHED_BYTES
+        while watched
+            .iter()
+            .map(|(region, _)| region.len())
+            .sum::<usize>()
+            > WATCHED_BYTES
             || watched.len() > self.most_watched
         {
             let (oldest, seed) = watched.pop_front().expect("it is over its limit");
@@ -244,7 +259,10 @@ impl Handler<Retire> for Worker {
         let (was_retired, events) = (self.0.is_retired.send_replace(true), self.0.events.take());
         self.0.owned.drop_all();
         // Until now, a peer that retired first may have caused anything.
-        match events.into_iter().find(|event| was_retired && matches!(event, Event::Crashed(_))) {
+        match events
+            .into_iter()
+            .find(|event| was_retired && matches!(event, Event::Crashed(_)))
+        {
             Some(crash) => Err(format!("dropping its work: {crash:?}")),
             None => Ok(self.0.rdma.stats()),
         }

@@ -19,8 +19,10 @@ pub const LANE: usize = 300_001;
 pub const INBOX: usize = 512 << 10;
 const MARGIN: usize = 5000;
 /// For each of the two changing exposures: its lengths, and its longest pauses between versions, in milliseconds.
-const CHANGING: [(&[usize], &[usize]); 2] =
-    [(&[0, 1, 4099, 100_000, 256 << 10, 700_001], &[2, 8]), (&[2 << 20, 3_500_000, LARGEST], &[15, 80])];
+const CHANGING: [(&[usize], &[usize]); 2] = [
+    (&[0, 1, 4099, 100_000, 256 << 10, 700_001], &[2, 8]),
+    (&[2 << 20, 3_500_000, LARGEST], &[15, 80]),
+];
 
 /// Read-only memory. At version `v` it holds the bytes of `seed + v`.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -67,17 +69,34 @@ pub struct Owned {
 
 impl Owned {
     pub async fn new(proc: &Proc, rdma: &RdmaClient, seed: u64) -> Result<Self, BoxError> {
-        let (steady, scratch) = (Region::from(rdma.alloc(LARGEST)?), Region::from(rdma.alloc(LANE)?));
-        [&steady, &scratch].into_iter().for_each(|region| fill(region, seed));
-        let (steady, scratch) = (rdma.expose(steady).await?, rdma.expose_writable(scratch).await?);
+        let (steady, scratch) = (
+            Region::from(rdma.alloc(LARGEST)?),
+            Region::from(rdma.alloc(LANE)?),
+        );
+        [&steady, &scratch]
+            .into_iter()
+            .for_each(|region| fill(region, seed));
+        let (steady, scratch) = (
+            rdma.expose(steady).await?,
+            rdma.expose_writable(scratch).await?,
+        );
         let fixtures = Fixtures {
-            steady: Versioned { handle: steady.handle(), seed, version: 0 },
+            steady: Versioned {
+                handle: steady.handle(),
+                seed,
+                version: 0,
+            },
             scratch: scratch.handle(),
             feed: Feed::start(proc, "weights").await?,
             seed,
         };
         let exposures = vec![steady, scratch].into();
-        Ok(Self { fixtures, current: Default::default(), lanes: RefCell::default(), exposures })
+        Ok(Self {
+            fixtures,
+            current: Default::default(),
+            lanes: RefCell::default(),
+            exposures,
+        })
     }
 
     pub fn drop_all(&self) {
@@ -86,7 +105,9 @@ impl Owned {
     }
 
     pub fn keep_lanes(&self, is_alive: impl Fn(&ProcId) -> bool) {
-        self.lanes.borrow_mut().retain(|visitor, _| is_alive(visitor));
+        self.lanes
+            .borrow_mut()
+            .retain(|visitor, _| is_alive(visitor));
     }
 }
 
@@ -94,11 +115,20 @@ impl Shared {
     pub(super) async fn keep_updating(&self, index: usize) -> Result<(), BoxError> {
         loop {
             let (seed, pace) = (self.seed(), self.choose(CHANGING[index].1));
-            let mut exposure = self.rdma.expose(self.memory(self.choose(CHANGING[index].0), seed)).await?;
+            let mut exposure = self
+                .rdma
+                .expose(self.memory(self.choose(CHANGING[index].0), seed))
+                .await?;
             for _ in 0..2 + self.pick(10) {
                 let (handle, version) = (exposure.handle(), exposure.version());
-                let offered = Some(Versioned { handle, seed, version });
-                self.owned.current.send_modify(|current| current.changing[index] = offered);
+                let offered = Some(Versioned {
+                    handle,
+                    seed,
+                    version,
+                });
+                self.owned
+                    .current
+                    .send_modify(|current| current.changing[index] = offered);
                 self.pause(pace).await;
                 let _round = self.rounds.read().await;
                 if self.pick(8) == 0 {
@@ -120,20 +150,30 @@ impl Shared {
     pub(super) async fn keep_revoking(&self) -> Result<(), BoxError> {
         let mut watched = Watched::default();
         loop {
-            let inbox = self.rdma.expose_writable(self.memory(INBOX, self.seed())).await?;
+            let inbox = self
+                .rdma
+                .expose_writable(self.memory(INBOX, self.seed()))
+                .await?;
             let handle = inbox.handle();
-            self.owned.current.send_modify(|current| current.inbox = Some(handle.clone()));
+            self.owned
+                .current
+                .send_modify(|current| current.inbox = Some(handle.clone()));
             self.pause(30).await;
             if let Some(region) = self.revoke(inbox).await? {
                 self.reuse(&mut watched, Place::Revoked, region);
-                self.owned.current.send_modify(|current| current.revoked = Some(handle));
+                self.owned
+                    .current
+                    .send_modify(|current| current.revoked = Some(handle));
             }
         }
     }
 
     async fn revoke(&self, exposure: Exposure<Region>) -> Result<Option<Region>, BoxError> {
         let _round = self.rounds.read().await;
-        match exposure.revoke_within(Duration::from_millis(20) * self.slowness).await {
+        match exposure
+            .revoke_within(Duration::from_millis(20) * self.slowness)
+            .await
+        {
             Err(error) if *error.kind() == ErrorKind::Quarantined => {
                 self.note(Event::Quarantined);
                 Ok(None)
@@ -149,9 +189,20 @@ impl Shared {
         let seed = self.seed();
         let whole = self.memory(LANE + 2 * MARGIN, seed);
         let middle = whole.slice(MARGIN..MARGIN + LANE).expect("it has margins");
-        let exposure = self.rdma.expose_writable(middle).await.expect("it is writable");
+        let exposure = self
+            .rdma
+            .expose_writable(middle)
+            .await
+            .expect("it is writable");
         let handle = exposure.handle();
-        self.owned.lanes.borrow_mut().insert(visitor, Lane { whole, seed, exposure });
+        self.owned.lanes.borrow_mut().insert(
+            visitor,
+            Lane {
+                whole,
+                seed,
+                exposure,
+            },
+        );
         handle
     }
 }
@@ -175,7 +226,11 @@ impl Handler<Visit> for Worker {
         let this = self.0.clone();
         Box::pin(async move {
             let lane = this.lane_of(visitor).await;
-            Offer { fixtures: this.owned.fixtures.clone(), current: this.owned.current.borrow().clone(), lane }
+            Offer {
+                fixtures: this.owned.fixtures.clone(),
+                current: this.owned.current.borrow().clone(),
+                lane,
+            }
         })
     }
 }
@@ -193,13 +248,29 @@ pub struct Inspect {
 impl Handler<Inspect> for Worker {
     type Result = ();
 
-    fn handle(&mut self, Inspect { visitor, place, len, seed }: Inspect, _: &mut Context<Self>) {
+    fn handle(
+        &mut self,
+        Inspect {
+            visitor,
+            place,
+            len,
+            seed,
+        }: Inspect,
+        _: &mut Context<Self>,
+    ) {
         let lanes = self.0.owned.lanes.borrow();
-        let Some(lane) = lanes.get(&visitor) else { return };
-        let part = |start: usize, len: usize| lane.whole.slice(start..start + len).expect("it is in the lane");
+        let Some(lane) = lanes.get(&visitor) else {
+            return;
+        };
+        let part = |start: usize, len: usize| {
+            lane.whole
+                .slice(start..start + len)
+                .expect("it is in the lane")
+        };
         self.0.compare(place, &part(MARGIN, len), seed, 0);
         for start in [0, MARGIN + LANE] {
-            self.0.compare(Place::Margin, &part(start, MARGIN), lane.seed, start);
+            self.0
+                .compare(Place::Margin, &part(start, MARGIN), lane.seed, start);
         }
     }
 }

@@ -33,7 +33,10 @@ impl Handler<Probe> for Worker {
     type Result = ResponseFuture<()>;
 
     fn handle(&mut self, Probe(trouble, theirs): Probe, _: &mut Context<Self>) -> Self::Result {
-        let (this, peer) = (self.0.clone(), self.0.peers.borrow()[&theirs.steady.handle.owner()].clone());
+        let (this, peer) = (
+            self.0.clone(),
+            self.0.peers.borrow()[&theirs.steady.handle.owner()].clone(),
+        );
         Box::pin(async move {
             let haste = match trouble {
                 Trouble::Unreachable => Haste::Hasty,
@@ -42,8 +45,22 @@ impl Handler<Probe> for Worker {
             let (stamp, call) = this.call(&peer, Haste::Hasty);
             this.answered(&peer, stamp, call.await);
             let handle = theirs.steady.handle.slice(..1 << 20).expect("it is longer");
-            this.read(&Versioned { handle, ..theirs.steady }, Target::Steady, haste).await;
-            this.write(&theirs.scratch, &this.memory(LANE, this.seed()), Target::Steady, haste).await;
+            this.read(
+                &Versioned {
+                    handle,
+                    ..theirs.steady
+                },
+                Target::Steady,
+                haste,
+            )
+            .await;
+            this.write(
+                &theirs.scratch,
+                &this.memory(LANE, this.seed()),
+                Target::Steady,
+                haste,
+            )
+            .await;
             match trouble {
                 Trouble::Unreachable => this.see_updates().await,
                 Trouble::Stalled => this.flood(&peer).await,
@@ -62,11 +79,19 @@ impl Shared {
 
     /// Posts until there is no room, or far more than the limit.
     async fn flood(&self, peer: &Peer) {
-        let load = std::iter::repeat_with(fastrand::alphanumeric).take(1024).collect::<String>().repeat(LOAD / 1024);
+        let load = std::iter::repeat_with(fastrand::alphanumeric)
+            .take(1024)
+            .collect::<String>()
+            .repeat(LOAD / 1024);
         let mut admitted = 0;
         while admitted < 32 * LOAD {
             let stamp = self.stamp(peer, Haste::Hasty);
-            if let Err(error) = peer.addr.post(Note(stamp, load.clone())).timeout(self.short_deadline()).await {
+            if let Err(error) = peer
+                .addr
+                .post(Note(stamp, load.clone()))
+                .timeout(self.short_deadline())
+                .await
+            {
                 self.answered(peer, stamp, Err(error));
                 break;
             }
@@ -95,17 +120,35 @@ pub struct Mourn {
 impl Handler<Mourn> for Worker {
     type Result = ResponseFuture<()>;
 
-    fn handle(&mut self, Mourn { theirs, was_silent }: Mourn, _: &mut Context<Self>) -> Self::Result {
-        let (this, peer) = (self.0.clone(), self.0.peers.borrow()[&theirs.steady.handle.owner()].clone());
+    fn handle(
+        &mut self,
+        Mourn { theirs, was_silent }: Mourn,
+        _: &mut Context<Self>,
+    ) -> Self::Result {
+        let (this, peer) = (
+            self.0.clone(),
+            self.0.peers.borrow()[&theirs.steady.handle.owner()].clone(),
+        );
         Box::pin(async move {
             let start = Instant::now();
             let (ticks, waited) = (this.ticks_until_gone(peer.id).await, start.elapsed());
             let later_call = this.call(&peer, Haste::Patient).1.await;
-            this.note(Event::Verdict { peer: peer.id, was_silent, waited, ticks, later_call });
+            this.note(Event::Verdict {
+                peer: peer.id,
+                was_silent,
+                waited,
+                ticks,
+                later_call,
+            });
 
             let mut reports = this.proc.undelivered();
-            peer.addr.do_send(Note(this.stamp(&peer, Haste::Patient), String::new()));
-            while reports.next().await.is_some_and(|report| report.error.actor() != peer.addr.id()) {}
+            peer.addr
+                .do_send(Note(this.stamp(&peer, Haste::Patient), String::new()));
+            while reports
+                .next()
+                .await
+                .is_some_and(|report| report.error.actor() != peer.addr.id())
+            {}
 
             // The engine hears the verdict a moment after this task, and mapped memory can be read until then.
             while this.touch(&theirs.steady.handle, Target::Steady).await {

@@ -17,19 +17,26 @@ pub struct Subscription(Subscriber, StateDict);
 
 /// Each version changes one tensor, in turn, so that a delta is worth sending.
 fn contents(model: &StateDict, seed: u64, version: u64) -> impl Iterator<Item = (&Tensor, u64)> {
-    let seed_of = move |index: u64| seed + index * 100_000 + (version + index) / TENSORS.len() as u64;
+    let seed_of =
+        move |index: u64| seed + index * 100_000 + (version + index) / TENSORS.len() as u64;
     model.values().zip((0..).map(seed_of))
 }
 
 impl Shared {
     fn model(&self) -> Result<StateDict, Error> {
         let tensor = |len: usize| Tensor::new(self.memory(len, self.seed()), Dtype::U8, &[len]);
-        TENSORS.iter().enumerate().map(|(index, len)| Ok((index.to_string(), tensor(*len)?))).collect()
+        TENSORS
+            .iter()
+            .enumerate()
+            .map(|(index, len)| Ok((index.to_string(), tensor(*len)?)))
+            .collect()
     }
 
     pub(super) async fn keep_publishing(&self) -> Result<(), BoxError> {
         let (Fixtures { feed, seed, .. }, model) = (&self.owned.fixtures, self.model()?);
-        let train = |version| contents(&model, *seed, version).for_each(|(tensor, seed)| fill(tensor.region(), seed));
+        let train = |version| {
+            contents(&model, *seed, version).for_each(|(tensor, seed)| fill(tensor.region(), seed))
+        };
         train(0);
         let builder = match self.pick(3) {
             0 => Publisher::builder(feed),
@@ -56,23 +63,37 @@ impl Shared {
             Some(subscription) => subscription,
             None => {
                 let model = self.model()?;
-                match Subscriber::builder(feed).relay(self.pick(2) == 0).start(&self.proc, &model).await {
+                match Subscriber::builder(feed)
+                    .relay(self.pick(2) == 0)
+                    .start(&self.proc, &model)
+                    .await
+                {
                     Ok(subscriber) => subscription.insert(Subscription(subscriber, model)),
                     Err(error) => {
-                        self.note(Event::Pulled { from, outcome: Err(error) });
+                        self.note(Event::Pulled {
+                            from,
+                            outcome: Err(error),
+                        });
                         return Ok(());
                     }
                 }
             }
         };
         // The second often waits for the very next version, which can come as a delta.
-        for pull in [subscriber.pull(), subscriber.pull().next()].into_iter().take(1 + self.pick(2)) {
-            let limit = self.choose(&[self.short_deadline(), Duration::from_millis(200) * self.slowness.min(15)]);
+        for pull in [subscriber.pull(), subscriber.pull().next()]
+            .into_iter()
+            .take(1 + self.pick(2))
+        {
+            let limit = self.choose(&[
+                self.short_deadline(),
+                Duration::from_millis(200) * self.slowness.min(15),
+            ]);
             let outcome = pull.timeout(limit).await.map(|pulled| pulled.version());
             // A pull that fails must either leave the last version whole, or name none.
             if let Some(version) = outcome.as_ref().ok().copied().or(subscriber.version()) {
-                contents(model, *seed, version)
-                    .for_each(|(tensor, seed)| self.compare(Place::Weights, tensor.region(), seed, 0));
+                contents(model, *seed, version).for_each(|(tensor, seed)| {
+                    self.compare(Place::Weights, tensor.region(), seed, 0)
+                });
             }
             self.note(Event::Pulled { from, outcome });
         }

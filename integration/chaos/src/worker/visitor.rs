@@ -48,9 +48,17 @@ impl Shared {
 
     async fn visit(&self, peer: &Peer, memory: &mut Memory) -> Result<(), BoxError> {
         self.talk(peer).await;
-        let Offer { fixtures, current, lane } = peer.addr.send(Visit(self.proc.id())).await?;
-        let [Some(small), Some(large)] = &current.changing else { return Ok(()) };
-        let (Some(inbox), Some(revoked)) = (&current.inbox, &current.revoked) else { return Ok(()) };
+        let Offer {
+            fixtures,
+            current,
+            lane,
+        } = peer.addr.send(Visit(self.proc.id())).await?;
+        let [Some(small), Some(large)] = &current.changing else {
+            return Ok(());
+        };
+        let (Some(inbox), Some(revoked)) = (&current.inbox, &current.revoked) else {
+            return Ok(());
+        };
         match self.pick(10) {
             0 | 1 => {
                 for _ in 0..4 {
@@ -67,45 +75,91 @@ impl Shared {
                 let local = self.read(from, target, self.haste()).await;
                 self.reuse(&mut memory.destinations, Place::Returned, local);
             }
-            4 => self.read_batch(self.choose(&[small, small, large]), &fixtures.steady, revoked).await?,
+            4 => {
+                self.read_batch(
+                    self.choose(&[small, small, large]),
+                    &fixtures.steady,
+                    revoked,
+                )
+                .await?
+            }
             5 => self.write_lane(peer, &lane, &mut memory.last_write).await?,
             6 | 7 => {
                 // A run of writes, so that the revocation often comes in the middle of one.
                 let source = self.memory(INBOX, self.seed());
                 for _ in 0..(24 / self.slowness).max(3) {
-                    if !self.write(inbox, &source, Target::Changing, Haste::Patient).await {
+                    if !self
+                        .write(inbox, &source, Target::Changing, Haste::Patient)
+                        .await
+                    {
                         break;
                     }
                 }
             }
             8 => {
                 let source = self.memory(1000, self.seed());
-                self.write(revoked, &source, Target::Revoked, Haste::Patient).await;
+                self.write(revoked, &source, Target::Revoked, Haste::Patient)
+                    .await;
                 self.touch(revoked, Target::Revoked).await;
-                self.write(&fixtures.steady.handle, &source, Target::Forbidden, Haste::Patient).await;
+                self.write(
+                    &fixtures.steady.handle,
+                    &source,
+                    Target::Forbidden,
+                    Haste::Patient,
+                )
+                .await;
                 if peer.id != self.proc.id() {
-                    self.note(Event::Released(self.rdma.release(&fixtures.steady.handle).await));
+                    self.note(Event::Released(
+                        self.rdma.release(&fixtures.steady.handle).await,
+                    ));
                 }
             }
-            _ => self.pull(peer.id, &fixtures, &mut memory.subscription).await?,
+            _ => {
+                self.pull(peer.id, &fixtures, &mut memory.subscription)
+                    .await?
+            }
         }
         Ok(())
     }
 
     /// Writes that may fail, and then one that must win over them, now and later.
-    async fn write_lane(&self, peer: &Peer, lane: &Handle, last: &mut Option<Inspect>) -> Result<(), SendError> {
+    async fn write_lane(
+        &self,
+        peer: &Peer,
+        lane: &Handle,
+        last: &mut Option<Inspect>,
+    ) -> Result<(), SendError> {
         if let Some(last) = last.take() {
-            peer.addr.send(Inspect { place: Place::WrittenEarlier, ..last }).await?;
+            peer.addr
+                .send(Inspect {
+                    place: Place::WrittenEarlier,
+                    ..last
+                })
+                .await?;
         }
         for _ in 0..self.pick(6) {
-            self.write(lane, &self.memory(LANE, self.seed()), Target::Steady, Haste::Hasty).await;
+            self.write(
+                lane,
+                &self.memory(LANE, self.seed()),
+                Target::Steady,
+                Haste::Hasty,
+            )
+            .await;
         }
         let (len, seed) = (self.choose(&[0, 1, 5000, LANE, LANE, LANE]), self.seed());
         let source = self.memory(len, seed);
-        if self.write(lane, &source, Target::Steady, Haste::Patient).await {
+        if self
+            .write(lane, &source, Target::Steady, Haste::Patient)
+            .await
+        {
             // An engine that still read the source would now send these.
             fill(&source, self.seed());
-            let inspect = Inspect { visitor: self.proc.id(), place: Place::Written, len, seed };
+            let inspect = Inspect {
+                visitor: self.proc.id(),
+                place: Place::Written,
+                len,
+                seed,
+            };
             peer.addr.send(*last.insert(inspect)).await?;
         }
         Ok(())

@@ -12,7 +12,9 @@ thread_local!(static STACK: RefCell<Vec<i32>> = const { RefCell::new(Vec::new())
 
 /// The device whose context is current on this thread.
 pub(super) fn current() -> Result<i32> {
-    STACK.with_borrow(|stack| stack.last().copied()).ok_or(Code::InvalidContext)
+    STACK
+        .with_borrow(|stack| stack.last().copied())
+        .ok_or(Code::InvalidContext)
 }
 
 pub(super) fn context_of(device: i32) -> usize {
@@ -20,7 +22,9 @@ pub(super) fn context_of(device: i32) -> usize {
 }
 
 fn device_of(context: usize) -> Result<i32> {
-    (0..DEVICES).find(|&device| context_of(device) == context).ok_or(Code::InvalidContext)
+    (0..DEVICES)
+        .find(|&device| context_of(device) == context)
+        .ok_or(Code::InvalidContext)
 }
 
 fn valid(device: i32) -> Result<i32> {

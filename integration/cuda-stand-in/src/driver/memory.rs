@@ -38,10 +38,20 @@ impl Mapping {
     fn new(file: &File, offset: usize, len: usize, protection: i32) -> Result<Self> {
         // SAFETY: a fresh mapping disturbs no other.
         let address = unsafe {
-            libc::mmap(std::ptr::null_mut(), len, protection, libc::MAP_SHARED, file.as_raw_fd(), offset as i64)
+            libc::mmap(
+                std::ptr::null_mut(),
+                len,
+                protection,
+                libc::MAP_SHARED,
+                file.as_raw_fd(),
+                offset as i64,
+            )
         };
         require(address != libc::MAP_FAILED, Code::OutOfMemory)?;
-        Ok(Self { address: address as usize, len })
+        Ok(Self {
+            address: address as usize,
+            len,
+        })
     }
 }
 
@@ -106,12 +116,36 @@ impl Block {
         let skew = if len < SMALL { SKEW } else { 0 };
         let span = page() + (skew + len).next_multiple_of(page());
         let open = libc::PROT_READ | libc::PROT_WRITE;
-        let protection = if matches!(kind, Kind::Managed | Kind::Pinned) { open } else { libc::PROT_NONE };
-        let (real, visible) =
-            (Mapping::new(arena, offset, span, open)?, Mapping::new(arena, offset, span, protection)?);
-        let (address, bytes) = (visible.address + page() + skew, real.address + page() + skew);
-        let pages = Some(Pages { offset, real, visible });
-        Ok((address, Self { kind, device: device::current()?, len, bytes, pages, owner: 0, opens: 1 }))
+        let protection = if matches!(kind, Kind::Managed | Kind::Pinned) {
+            open
+        } else {
+            libc::PROT_NONE
+        };
+        let (real, visible) = (
+            Mapping::new(arena, offset, span, open)?,
+            Mapping::new(arena, offset, span, protection)?,
+        );
+        let (address, bytes) = (
+            visible.address + page() + skew,
+            real.address + page() + skew,
+        );
+        let pages = Some(Pages {
+            offset,
+            real,
+            visible,
+        });
+        Ok((
+            address,
+            Self {
+                kind,
+                device: device::current()?,
+                len,
+                bytes,
+                pages,
+                owner: 0,
+                opens: 1,
+            },
+        ))
     }
 }
 
@@ -119,7 +153,12 @@ impl Memory {
     fn allocate(&mut self, len: usize, kind: Kind) -> Result<usize> {
         require(len > 0, Code::InvalidValue)?;
         let device = device::current()?;
-        let taken: usize = self.blocks.values().filter(|block| block.device == device).map(|block| block.len).sum();
+        let taken: usize = self
+            .blocks
+            .values()
+            .filter(|block| block.device == device)
+            .map(|block| block.len)
+            .sum();
         require(len <= CAPACITY.saturating_sub(taken), Code::OutOfMemory)?;
         let arena = match &mut self.arena {
             Some(arena) => arena,
@@ -142,7 +181,9 @@ impl Memory {
 
     /// Where the bytes of a range really are, or `None` for ordinary host memory.
     pub fn resolve(&self, address: usize, len: usize) -> Result<Option<usize>> {
-        let Some((start, block)) = self.find(address) else { return Ok(None) };
+        let Some((start, block)) = self.find(address) else {
+            return Ok(None);
+        };
         require(address + len <= start + block.len, Code::InvalidValue)?;
         Ok(Some(block.bytes + (address - start)))
     }
@@ -151,20 +192,38 @@ impl Memory {
 impl Driver {
     /// Forgets the block that starts at `address`, after the work that uses it.
     pub(super) fn release(&mut self, address: usize, kinds: &[Kind], otherwise: Code) -> Result {
-        let block = self.memory.blocks.get(&address).filter(|block| kinds.contains(&block.kind)).ok_or(otherwise)?;
+        let block = self
+            .memory
+            .blocks
+            .get(&address)
+            .filter(|block| kinds.contains(&block.kind))
+            .ok_or(otherwise)?;
         let (kind, bytes) = (block.kind, block.bytes..block.bytes + block.len);
         if matches!(kind, Kind::Registered | Kind::Imported) && self.work.touches(&bytes) {
             undefined("memory was unregistered or closed while a copy still used it");
         }
         self.work.finish_users_of(&bytes)?;
-        let Some(pages) = self.memory.blocks.remove(&address).and_then(|block| block.pages) else { return Ok(()) };
+        let Some(pages) = self
+            .memory
+            .blocks
+            .remove(&address)
+            .and_then(|block| block.pages)
+        else {
+            return Ok(());
+        };
         if kind == Kind::Imported {
             pages.remove_importer();
         } else if pages.has_live_importer() {
             undefined("memory was freed while another process had it mapped");
         } else {
             // SAFETY: the range is ours, and nothing uses it any more.
-            unsafe { libc::madvise(pages.real.address as *mut c_void, pages.visible.len, libc::MADV_REMOVE) };
+            unsafe {
+                libc::madvise(
+                    pages.real.address as *mut c_void,
+                    pages.visible.len,
+                    libc::MADV_REMOVE,
+                )
+            };
         }
         Ok(())
     }
@@ -172,10 +231,19 @@ impl Driver {
 
 fn pointer_attribute(found: Option<(usize, &Block)>, attribute: u32, value: *mut c_void) -> Result {
     let of = |get: fn(usize, &Block) -> usize| found.map_or(0, |(start, block)| get(start, block));
-    let (wide, narrow) = (|v: usize| Out(value.cast()).set(v), |v: usize| Out(value.cast()).set(v as u32));
+    let (wide, narrow) = (
+        |v: usize| Out(value.cast()).set(v),
+        |v: usize| Out(value.cast()).set(v as u32),
+    );
     match attribute {
         // Stream-ordered allocations belong to no context.
-        1 => wide(of(|_, block| if block.kind == Kind::Pooled { 0 } else { device::context_of(block.device) })),
+        1 => wide(of(|_, block| {
+            if block.kind == Kind::Pooled {
+                0
+            } else {
+                device::context_of(block.device)
+            }
+        })),
         2 => narrow(of(|_, block| if block.kind.on_host() { 1 } else { 2 })),
         8 => narrow(of(|_, block| (block.kind == Kind::Managed).into())),
         9 => narrow(found.map_or(-2, |(_, block)| block.device) as usize),

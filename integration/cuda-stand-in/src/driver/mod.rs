@@ -81,8 +81,19 @@ struct Driver {
 fn lock() -> MutexGuard<'static, Driver> {
     static DRIVER: LazyLock<Mutex<Driver>> = LazyLock::new(|| {
         let names = std::env::var("CUDA_STAND_IN_FAIL").unwrap_or_default();
-        let faults = names.split(',').map(|name| (name.trim().to_owned(), Fault { skip: 0, times: u64::MAX }));
-        Mutex::new(Driver { faults: faults.collect(), ..Driver::default() })
+        let faults = names.split(',').map(|name| {
+            (
+                name.trim().to_owned(),
+                Fault {
+                    skip: 0,
+                    times: u64::MAX,
+                },
+            )
+        });
+        Mutex::new(Driver {
+            faults: faults.collect(),
+            ..Driver::default()
+        })
     });
     DRIVER.lock().expect("a panic in an entry point aborts")
 }
@@ -91,14 +102,21 @@ impl Driver {
     fn admit(&mut self, name: &'static str, needs: &[Need]) -> Result {
         *self.calls.entry(name).or_default() += 1;
         match self.faults.get_mut(name) {
-            Some(Fault { skip: skip @ 1.., .. }) => *skip -= 1,
-            Some(Fault { times: times @ 1.., .. }) => {
+            Some(Fault {
+                skip: skip @ 1.., ..
+            }) => *skip -= 1,
+            Some(Fault {
+                times: times @ 1.., ..
+            }) => {
                 *times -= 1;
                 return Err(Code::Unknown);
             }
             _ => {}
         }
-        require(needs.is_empty() || self.initialized_in == Some(std::process::id()), Code::NotInitialized)?;
+        require(
+            needs.is_empty() || self.initialized_in == Some(std::process::id()),
+            Code::NotInitialized,
+        )?;
         if needs.contains(&Need::Context) {
             device::current()?;
         }
@@ -142,7 +160,10 @@ impl<T> Out<T> {
 impl Out<c_char> {
     fn set_text(&self, room: i32, text: &str) -> Result {
         require(text.len() < room.max(0) as usize, Code::InvalidValue)?;
-        text.bytes().chain([0]).enumerate().try_for_each(|(at, byte)| Out(self.0.wrapping_add(at)).set(byte as c_char))
+        text.bytes()
+            .chain([0])
+            .enumerate()
+            .try_for_each(|(at, byte)| Out(self.0.wrapping_add(at)).set(byte as c_char))
     }
 }
 
@@ -150,7 +171,9 @@ impl Out<c_char> {
 unsafe extern "C" fn standInFail(name: *const c_char, skip: u64, times: u64) {
     // SAFETY: the caller passes a C string.
     let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
-    lock().faults.insert(name.into_owned(), Fault { skip, times });
+    lock()
+        .faults
+        .insert(name.into_owned(), Fault { skip, times });
 }
 
 #[unsafe(no_mangle)]
@@ -158,11 +181,19 @@ unsafe extern "C" fn standInCount(name: *const c_char) -> u64 {
     // SAFETY: the caller passes a C string.
     let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
     let driver = lock();
-    let blocks = |kind| driver.memory.blocks.values().filter(move |block| block.kind == kind);
+    let blocks = |kind| {
+        driver
+            .memory
+            .blocks
+            .values()
+            .filter(move |block| block.kind == kind)
+    };
     match &*name {
         "allocations" => blocks(memory::Kind::Device).count() as u64,
         "imports" => blocks(memory::Kind::Imported).count() as u64,
-        "pinned bytes" => blocks(memory::Kind::Registered).map(|block| block.len as u64).sum(),
+        "pinned bytes" => blocks(memory::Kind::Registered)
+            .map(|block| block.len as u64)
+            .sum(),
         "events" => driver.work.events.len() as u64,
         call => driver.calls.get(call).copied().unwrap_or(0),
     }
@@ -170,5 +201,10 @@ unsafe extern "C" fn standInCount(name: *const c_char) -> u64 {
 
 #[unsafe(no_mangle)]
 extern "C" fn standInHold(stream: usize, held: bool) {
-    lock().work.streams.get_mut(&stream).expect("only a created stream can be held").held = held;
+    lock()
+        .work
+        .streams
+        .get_mut(&stream)
+        .expect("only a created stream can be held")
+        .held = held;
 }

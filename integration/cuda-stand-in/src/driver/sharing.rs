@@ -34,7 +34,9 @@ impl Pages {
     }
 
     fn replace_importer(&self, old: u32, new: u32) -> bool {
-        self.header()[1..].iter().any(|slot| slot.compare_exchange(old, new, SeqCst, SeqCst).is_ok())
+        self.header()[1..]
+            .iter()
+            .any(|slot| slot.compare_exchange(old, new, SeqCst, SeqCst).is_ok())
     }
 
     pub fn remove_importer(&self) {
@@ -43,9 +45,14 @@ impl Pages {
 
     pub fn has_live_importer(&self) -> bool {
         // A dying process loses its mappings before it closes its sockets.
-        let maps =
-            |process| std::fs::read_to_string(format!("/proc/{process}/maps")).is_ok_and(|maps| !maps.is_empty());
-        self.header()[1..].iter().map(|slot| slot.load(SeqCst)).any(|process| process != 0 && maps(process))
+        let maps = |process| {
+            std::fs::read_to_string(format!("/proc/{process}/maps"))
+                .is_ok_and(|maps| !maps.is_empty())
+        };
+        self.header()[1..]
+            .iter()
+            .map(|slot| slot.load(SeqCst))
+            .any(|process| process != 0 && maps(process))
     }
 }
 

@@ -42,8 +42,12 @@ impl Task {
         // SAFETY: the ranges were checked when queued, and a block is released only after the tasks that use it.
         unsafe {
             match self {
-                Self::Copy { to, from, len } => std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, len),
-                Self::Upload { to, bytes } => std::ptr::copy_nonoverlapping(bytes.as_ptr(), to as *mut u8, bytes.len()),
+                Self::Copy { to, from, len } => {
+                    std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, len)
+                }
+                Self::Upload { to, bytes } => {
+                    std::ptr::copy_nonoverlapping(bytes.as_ptr(), to as *mut u8, bytes.len())
+                }
                 Self::Fill { to, byte, len } => (to as *mut u8).write_bytes(byte, len),
                 Self::Wait(_) => {}
             }
@@ -98,13 +102,18 @@ impl Work {
         }
         let device = device::current()?;
         let key = device::context_of(device);
-        self.streams.entry(key).or_insert_with(|| Stream { device, ..Stream::default() });
+        self.streams.entry(key).or_insert_with(|| Stream {
+            device,
+            ..Stream::default()
+        });
         Ok(key)
     }
 
     /// The streams that the legacy stream `key` waits for.
     fn blockers(&mut self, key: usize) -> impl Iterator<Item = (&usize, &mut Stream)> {
-        self.streams.iter_mut().filter(move |(_, stream)| stream.blocking && device::context_of(stream.device) == key)
+        self.streams
+            .iter_mut()
+            .filter(move |(_, stream)| stream.blocking && device::context_of(stream.device) == key)
     }
 
     /// The end of a stream that is about to be used for real. That spoils a capture which involves it.
@@ -117,7 +126,10 @@ impl Work {
                 return Err(Code::CaptureImplicit);
             }
             if !stream.queue.is_empty() {
-                waits.push(Task::Wait(Point { stream: other, tasks: stream.done + stream.queue.len() }));
+                waits.push(Task::Wait(Point {
+                    stream: other,
+                    tasks: stream.done + stream.queue.len(),
+                }));
             }
         }
         let stream = self.stream(key)?;
@@ -126,7 +138,10 @@ impl Work {
             return Err(Code::CaptureUnsupported);
         }
         stream.queue.extend(waits);
-        Ok(Point { stream: key, tasks: stream.done + stream.queue.len() })
+        Ok(Point {
+            stream: key,
+            tasks: stream.done + stream.queue.len(),
+        })
     }
 
     fn enqueue(&mut self, handle: usize, task: Task) -> Result {
@@ -136,7 +151,9 @@ impl Work {
     }
 
     fn reached(&self, point: Point) -> bool {
-        self.streams.get(&point.stream).is_none_or(|stream| stream.done >= point.tasks)
+        self.streams
+            .get(&point.stream)
+            .is_none_or(|stream| stream.done >= point.tasks)
     }
 
     fn run_to(&mut self, point: Point) -> Result {
@@ -159,13 +176,24 @@ impl Work {
     }
 
     fn finish(&mut self, chosen: impl Fn(&Stream) -> bool) -> Result {
-        let end = |(&key, stream): (&usize, &Stream)| Point { stream: key, tasks: stream.done + stream.queue.len() };
-        let ends: Vec<_> = self.streams.iter().filter(|(_, stream)| chosen(stream)).map(end).collect();
+        let end = |(&key, stream): (&usize, &Stream)| Point {
+            stream: key,
+            tasks: stream.done + stream.queue.len(),
+        };
+        let ends: Vec<_> = self
+            .streams
+            .iter()
+            .filter(|(_, stream)| chosen(stream))
+            .map(end)
+            .collect();
         ends.into_iter().try_for_each(|end| self.run_to(end))
     }
 
     pub fn touches(&self, bytes: &Range<usize>) -> bool {
-        self.streams.values().flat_map(|stream| &stream.queue).any(|task| task.touches(bytes))
+        self.streams
+            .values()
+            .flat_map(|stream| &stream.queue)
+            .any(|task| task.touches(bytes))
     }
 
     pub fn finish_users_of(&mut self, bytes: &Range<usize>) -> Result {
@@ -175,7 +203,11 @@ impl Work {
     pub fn forbid_during_capture(&mut self) -> Result {
         let (mode, thread) = (CAPTURE_MODE.get(), std::thread::current().id());
         let mut verdict = Ok(());
-        for capture in self.streams.values_mut().filter_map(|stream| stream.capture.as_mut()) {
+        for capture in self
+            .streams
+            .values_mut()
+            .filter_map(|stream| stream.capture.as_mut())
+        {
             let own = capture.thread == thread && capture.mode != RELAXED;
             if mode != RELAXED && (own || (mode == GLOBAL && capture.mode == GLOBAL)) {
                 capture.spoiled = true;
@@ -194,7 +226,10 @@ impl Driver {
         if to.abs_diff(from) < len {
             undefined("the two ends of a copy overlap");
         }
-        match (self.memory.resolve(to, len)?, self.memory.resolve(from, len)?) {
+        match (
+            self.memory.resolve(to, len)?,
+            self.memory.resolve(from, len)?,
+        ) {
             (Some(to), Some(from)) => self.work.enqueue(stream, Task::Copy { to, from, len }),
             // Pageable memory is read at once, but arrives late.
             (Some(to), None) => {
@@ -204,7 +239,12 @@ impl Driver {
             }
             (None, source) => {
                 self.work.synchronize(stream)?;
-                Task::Copy { to, from: source.unwrap_or(from), len }.run();
+                Task::Copy {
+                    to,
+                    from: source.unwrap_or(from),
+                    len,
+                }
+                .run();
                 Ok(())
             }
         }

@@ -38,15 +38,31 @@ impl Actor for Echo {
         Ok(())
     }
 
-    async fn handle(&self, _: ActorRef<Ask>, ask: Ask, (): &mut ()) -> Result<(), ActorProcessingErr> {
+    async fn handle(
+        &self,
+        _: ActorRef<Ask>,
+        ask: Ask,
+        (): &mut (),
+    ) -> Result<(), ActorProcessingErr> {
         let Ask::Echo(payload, reply) = ask;
         Ok(reply.send(payload)?)
     }
 }
 
 async fn start_node(name: &str, port: u16) -> Result<ActorRef<NodeServerMessage>> {
-    let node = NodeServer::new(port, "bench".into(), name.into(), "localhost".into(), None, None);
-    Ok(Actor::spawn(None, node.with_listen_addr(Ipv4Addr::LOCALHOST.into()), ()).await?.0)
+    let node = NodeServer::new(
+        port,
+        "bench".into(),
+        name.into(),
+        "localhost".into(),
+        None,
+        None,
+    );
+    Ok(
+        Actor::spawn(None, node.with_listen_addr(Ipv4Addr::LOCALHOST.into()), ())
+            .await?
+            .0,
+    )
 }
 
 /// Serves until the caller's process closes this one's input.
@@ -59,10 +75,14 @@ async fn serve(callers_port: u16) -> Result<()> {
 }
 
 async fn measure(runtime: &str) -> Result<()> {
-    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
+    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?
+        .local_addr()?
+        .port();
     let _node = start_node("caller", port).await?;
-    let mut owner =
-        Command::new(env::current_exe()?).args([runtime, &port.to_string()]).stdin(Stdio::piped()).spawn()?;
+    let mut owner = Command::new(env::current_exe()?)
+        .args([runtime, &port.to_string()])
+        .stdin(Stdio::piped())
+        .spawn()?;
     let start = Instant::now();
     let echo: ActorRef<Ask> = loop {
         match pg::get_members(&GROUP.to_owned()).pop() {

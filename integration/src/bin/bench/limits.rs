@@ -25,7 +25,10 @@ impl Spawnable for Bare {
     type Args = usize;
 
     async fn build(len: usize, _: Place) -> Result<Self, BoxError> {
-        let (bytes, listener) = (Arc::new(random(len, SEED)), TcpListener::bind("127.0.0.1:0")?);
+        let (bytes, listener) = (
+            Arc::new(random(len, SEED)),
+            TcpListener::bind("127.0.0.1:0")?,
+        );
         let this = Self(bytes.clone(), listener.local_addr()?);
         std::thread::spawn(move || -> std::io::Result<()> {
             let (mut socket, _) = listener.accept()?;
@@ -78,11 +81,22 @@ fn in_halves(target: &mut [u8], copy: impl Fn(&mut [u8], usize) + Sync) {
 
 impl Limits {
     pub async fn start(proc: &Proc, len: usize) -> Result<Self, BoxError> {
-        let bare = proc.spawn([("procs", 1)]).await?.spawn::<Bare>("bare", &len).at_rank(0).await?;
+        let bare = proc
+            .spawn([("procs", 1)])
+            .await?
+            .spawn::<Bare>("bare", &len)
+            .at_rank(0)
+            .await?;
         let (listener, process, address) = bare.send(Locate).await?;
         let socket = TcpStream::connect(listener)?;
         socket.set_nodelay(true)?;
-        Ok(Self { socket, process, address, source: random(len, SEED), target: random(len, 0) })
+        Ok(Self {
+            socket,
+            process,
+            address,
+            source: random(len, SEED),
+            target: random(len, 0),
+        })
     }
 
     /// Checks the last copy, and spoils it for the next.
@@ -92,18 +106,28 @@ impl Limits {
     }
 
     pub fn tcp(&mut self, len: usize) {
-        let fetched =
-            self.socket.write_all(&len.to_le_bytes()).and_then(|()| self.socket.read_exact(&mut self.target[..len]));
+        let fetched = self
+            .socket
+            .write_all(&len.to_le_bytes())
+            .and_then(|()| self.socket.read_exact(&mut self.target[..len]));
         fetched.expect("the other process serves");
     }
 
     pub fn cross_process(&mut self, len: usize) {
         in_halves(&mut self.target[..len], |target, offset| {
             for (index, part) in target.chunks_mut(1 << 30).enumerate() {
-                let local = libc::iovec { iov_base: part.as_mut_ptr().cast(), iov_len: part.len() };
-                let remote = libc::iovec { iov_base: (self.address + offset + (index << 30)) as _, ..local };
+                let local = libc::iovec {
+                    iov_base: part.as_mut_ptr().cast(),
+                    iov_len: part.len(),
+                };
+                let remote = libc::iovec {
+                    iov_base: (self.address + offset + (index << 30)) as _,
+                    ..local
+                };
                 // SAFETY: the kernel writes only to `part`, which is borrowed mutably.
-                let copied = unsafe { libc::process_vm_readv(self.process as i32, &local, 1, &remote, 1, 0) };
+                let copied = unsafe {
+                    libc::process_vm_readv(self.process as i32, &local, 1, &remote, 1, 0)
+                };
                 assert_eq!(copied, part.len() as isize);
             }
         });
@@ -136,7 +160,10 @@ fn stream(target: &mut [u8], source: &[u8]) {
     let (head, vectors, tail) = unsafe { target.align_to_mut::<__m256i>() };
     head.copy_from_slice(&source[..head.len()]);
     tail.copy_from_slice(&source[source.len() - tail.len()..]);
-    for (vector, bytes) in vectors.iter_mut().zip(source[head.len()..].chunks_exact(32)) {
+    for (vector, bytes) in vectors
+        .iter_mut()
+        .zip(source[head.len()..].chunks_exact(32))
+    {
         // SAFETY: `bytes` is 32 bytes long, and `vector` is aligned and borrowed mutably.
         unsafe { _mm256_stream_si256(vector, _mm256_loadu_si256(bytes.as_ptr().cast())) };
     }

@@ -16,7 +16,15 @@ use clap::{CommandFactory, Parser, error::ErrorKind};
 use self::report::Report;
 
 /// Cases that run by default, and those that run only when named.
-const CASES: &[&str] = &["call", "messages_per_s", "read", "write", "sync", "spawn_8", "idle_rss"];
+const CASES: &[&str] = &[
+    "call",
+    "messages_per_s",
+    "read",
+    "write",
+    "sync",
+    "spawn_8",
+    "idle_rss",
+];
 const EXTRA_CASES: &[&str] = &[
     "call_under_load",
     "latency",
@@ -54,9 +62,17 @@ fn program(rdma: Rdma) -> ProcBuilder {
 async fn main() -> Result<(), BoxError> {
     let _ = program(Rdma::default()).enter();
     let Arguments { json, mut cases } = Arguments::parse();
-    if let Some(unknown) = cases.iter().find(|case| !CASES.iter().chain(EXTRA_CASES).any(|known| known == case)) {
-        let message = format!("there is no case {unknown:?}; there are {}", [CASES, EXTRA_CASES].concat().join(", "));
-        Arguments::command().error(ErrorKind::InvalidValue, message).exit();
+    if let Some(unknown) = cases
+        .iter()
+        .find(|case| !CASES.iter().chain(EXTRA_CASES).any(|known| known == case))
+    {
+        let message = format!(
+            "there is no case {unknown:?}; there are {}",
+            [CASES, EXTRA_CASES].concat().join(", ")
+        );
+        Arguments::command()
+            .error(ErrorKind::InvalidValue, message)
+            .exit();
     }
     if cases.is_empty() {
         cases = CASES.iter().map(|case| case.to_string()).collect();

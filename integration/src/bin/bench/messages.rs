@@ -16,7 +16,11 @@ use crate::{
 };
 
 async fn rig(transport: Transport) -> Rig {
-    Rig::start_with(Setup::new(transport, Kind::Allocated), program(Rdma::default().transports([transport]))).await
+    Rig::start_with(
+        Setup::new(transport, Kind::Allocated),
+        program(Rdma::default().transports([transport])),
+    )
+    .await
 }
 
 async fn echo(rig: &Rig) {
@@ -40,8 +44,16 @@ pub async fn call(report: &Report) -> Result<(), BoxError> {
     }
     limits.check(8);
     report.print(Row::limit("tcp_read", 8, &raw));
-    report.print(Row::new("call", "tcp", 8).timed(&calls).against("tcp_read", &raw));
-    report.print(Row::new("send_then_call", "tcp", 8).timed(&mixed).against("call", &calls));
+    report.print(
+        Row::new("call", "tcp", 8)
+            .timed(&calls)
+            .against("tcp_read", &raw),
+    );
+    report.print(
+        Row::new("send_then_call", "tcp", 8)
+            .timed(&mixed)
+            .against("call", &calls),
+    );
     rig.proc.stop().await;
     Ok(())
 }
@@ -50,8 +62,11 @@ pub async fn call(report: &Report) -> Result<(), BoxError> {
 pub async fn call_under_load(report: &Report) -> Result<(), BoxError> {
     for transport in [Transport::Shm, Transport::Tcp] {
         let rig = rig(transport).await;
-        let (remote, local, mut calls) =
-            (rig.expose(1 << 30, 1, true).await, rig.local(1 << 30, 2), Samples::default());
+        let (remote, local, mut calls) = (
+            rig.expose(1 << 30, 1, true).await,
+            rig.local(1 << 30, 2),
+            Samples::default(),
+        );
         rig.rdma.read(&remote, local.clone()).await?;
         let measure = async {
             for _ in 0..4 * ROUNDS {
@@ -105,7 +120,10 @@ pub async fn one_way(report: &Report) -> Result<(), BoxError> {
         remote
             .round(async || {
                 for payload in 1..=COUNT {
-                    rig.owner.post(Note { payload }).await.expect("the owner lives");
+                    rig.owner
+                        .post(Note { payload })
+                        .await
+                        .expect("the owner lives");
                 }
                 assert_eq!(rig.owner.send(TakeNotes {}).await, Ok(COUNT));
             })
@@ -113,7 +131,9 @@ pub async fn one_way(report: &Report) -> Result<(), BoxError> {
     }
     let (plain, remote) = (plain.per(COUNT as usize), remote.per(COUNT as usize));
     report.print(Row::limit("actix_one_thread", 8, &plain));
-    let row = Row::new("messages_per_s", "tcp", 8).timed(&remote).against("actix_one_thread", &plain);
+    let row = Row::new("messages_per_s", "tcp", 8)
+        .timed(&remote)
+        .against("actix_one_thread", &plain);
     report.print(row.with("per_s", remote.median().recip() as u64));
     rig.proc.stop().await;
     Ok(())

@@ -16,10 +16,18 @@ use crate::{
     report::{ROUNDS, Report, Row, Samples},
 };
 
-async fn start(proc: &Proc, count: usize) -> Result<(ProcMesh, ActorMesh<Owner>, Vec<Process>), BoxError> {
+async fn start(
+    proc: &Proc,
+    count: usize,
+) -> Result<(ProcMesh, ActorMesh<Owner>, Vec<Process>), BoxError> {
     let procs = proc.spawn([("procs", count)]).await?;
     let owners = procs.spawn::<Owner>("owner", &()).await?;
-    let processes = owners.call(&Inspect {}).await.transpose()?.map(|(process, _)| process).into_values();
+    let processes = owners
+        .call(&Inspect {})
+        .await
+        .transpose()?
+        .map(|(process, _)| process)
+        .into_values();
     Ok((procs, owners, processes))
 }
 
@@ -35,20 +43,37 @@ pub async fn spawn(report: &Report, counts: &[usize]) -> Result<(), BoxError> {
             starts.push(clock.elapsed());
             casts
                 .round(async || {
-                    assert!(owners.call(&Echo { payload: 1 }).await.values().iter().all(|echo| *echo == Ok(1)))
+                    assert!(
+                        owners
+                            .call(&Echo { payload: 1 })
+                            .await
+                            .values()
+                            .iter()
+                            .all(|echo| *echo == Ok(1))
+                    )
                 })
                 .await;
-            (resident, links) = (processes.iter().map(|process| process.memory("VmRSS")).sum(), proc.stats().links);
+            (resident, links) = (
+                processes
+                    .iter()
+                    .map(|process| process.memory("VmRSS"))
+                    .sum(),
+                proc.stats().links,
+            );
             let clock = Instant::now();
             procs.stop().await;
             stops.push(clock.elapsed());
-            left_behind += processes.iter().filter(|process| process.exists()).count() + proc.stats().links;
+            left_behind +=
+                processes.iter().filter(|process| process.exists()).count() + proc.stats().links;
         }
         let row = Row::new(&format!("spawn_{count}"), "tcp", 0)
             .timed(&starts)
             .with("rss_bytes", resident)
             .with("links", links);
-        report.print(row.with("stop_us", (stops.median() * 1e6) as u64).with("left_behind", left_behind));
+        report.print(
+            row.with("stop_us", (stops.median() * 1e6) as u64)
+                .with("left_behind", left_behind),
+        );
         report.print(Row::new(&format!("cast_{count}"), "tcp", 8).timed(&casts));
     }
     proc.stop().await;
@@ -61,14 +86,28 @@ pub async fn idle(report: &Report) -> Result<(), BoxError> {
     let (.., processes) = start(&proc, 8).await?;
     // Threads that only helped with the start end after ten seconds, and take their share of the count with them.
     tokio::time::sleep(Duration::from_secs(11)).await;
-    let busy = || processes.iter().map(|process| process.cpu_time()).sum::<Duration>() / processes.len() as u32;
+    let busy = || {
+        processes
+            .iter()
+            .map(|process| process.cpu_time())
+            .sum::<Duration>()
+            / processes.len() as u32
+    };
     let before = busy();
     tokio::time::sleep(WATCH).await;
-    let row = Row::new("idle_rss", "tcp", processes.iter().map(|process| process.memory("VmRSS")).max().unwrap_or(0));
-    report.print(
-        row.with("threads", processes[0].threads())
-            .with("cpu_us_per_s", busy().saturating_sub(before).as_micros() as u64 / WATCH.as_secs()),
+    let row = Row::new(
+        "idle_rss",
+        "tcp",
+        processes
+            .iter()
+            .map(|process| process.memory("VmRSS"))
+            .max()
+            .unwrap_or(0),
     );
+    report.print(row.with("threads", processes[0].threads()).with(
+        "cpu_us_per_s",
+        busy().saturating_sub(before).as_micros() as u64 / WATCH.as_secs(),
+    ));
     proc.stop().await;
     Ok(())
 }
@@ -83,7 +122,11 @@ pub async fn owner_gone(report: &Report) -> Result<(), BoxError> {
                 program(Rdma::default().transports([transport])),
             )
             .await;
-            let (remote, local, (owner, _)) = (rig.expose(8, 1, true).await, rig.local(8, 2), rig.inspect().await);
+            let (remote, local, (owner, _)) = (
+                rig.expose(8, 1, true).await,
+                rig.local(8, 2),
+                rig.inspect().await,
+            );
             rig.rdma.read(&remote, local.clone()).await?;
             let clock = Instant::now();
             owner.kill();

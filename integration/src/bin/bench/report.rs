@@ -19,7 +19,10 @@ pub struct Samples {
 fn quantile(times: &[f64], fraction: f64) -> f64 {
     let mut sorted = times.to_vec();
     sorted.sort_by(f64::total_cmp);
-    sorted.get((sorted.len() as f64 * fraction) as usize).copied().unwrap_or(f64::NAN)
+    sorted
+        .get((sorted.len() as f64 * fraction) as usize)
+        .copied()
+        .unwrap_or(f64::NAN)
 }
 
 impl Samples {
@@ -78,13 +81,20 @@ pub struct Row(Map<String, Value>, Option<f64>);
 
 impl Row {
     pub fn new(case: &str, transport: impl ToString, bytes: usize) -> Self {
-        let row = Self(Map::new(), None).with("peer", "actix-mesh").with("transport", transport.to_string());
-        row.with("case", case).with("bytes", bytes).with("median_us", Value::Null).with("gb_per_s", Value::Null)
+        let row = Self(Map::new(), None)
+            .with("peer", "actix-mesh")
+            .with("transport", transport.to_string());
+        row.with("case", case)
+            .with("bytes", bytes)
+            .with("median_us", Value::Null)
+            .with("gb_per_s", Value::Null)
     }
 
     /// A figure of the machine, with nothing of ours in the way.
     pub fn limit(case: &str, bytes: usize, samples: &Samples) -> Self {
-        Self::new(case, "none", bytes).with("peer", "limit").timed(samples)
+        Self::new(case, "none", bytes)
+            .with("peer", "limit")
+            .timed(samples)
     }
 
     pub fn with(mut self, key: &str, value: impl serde::Serialize) -> Self {
@@ -117,13 +127,32 @@ impl Report {
         if self.json {
             return println!("{}", Value::Object(row));
         }
-        let text = |value: Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-        let [peer, case, transport, memory, bytes, time, rate] =
-            ["peer", "case", "transport", "memory", "bytes", "median_us", "gb_per_s"]
-                .map(|key| row.remove(key).filter(|value| !value.is_null()).map_or("-".to_owned(), text));
-        let rest =
-            row.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| format!("{key}={}", text(value)));
+        let text = |value: Value| {
+            value
+                .as_str()
+                .map_or_else(|| value.to_string(), str::to_owned)
+        };
+        let [peer, case, transport, memory, bytes, time, rate] = [
+            "peer",
+            "case",
+            "transport",
+            "memory",
+            "bytes",
+            "median_us",
+            "gb_per_s",
+        ]
+        .map(|key| {
+            row.remove(key)
+                .filter(|value| !value.is_null())
+                .map_or("-".to_owned(), text)
+        });
+        let rest = row
+            .into_iter()
+            .filter(|(_, value)| !value.is_null())
+            .map(|(key, value)| format!("{key}={}", text(value)));
         let rest = rest.collect::<Vec<_>>().join(" ");
-        println!("{peer:10} {case:16} {transport:8} {memory:9} {bytes:>10} B {time:>12} us {rate:>7} GB/s  {rest}");
+        println!(
+            "{peer:10} {case:16} {transport:8} {memory:9} {bytes:>10} B {time:>12} us {rate:>7} GB/s  {rest}"
+        );
     }
 }

@@ -11,47 +11,105 @@ use futures_util::future::join_all;
 use super::kind_of;
 
 pub async fn any_length_is_read_and_written(rig: &Rig) {
-    let sizes = [0, 1, 8, 4095, 4097, 65_535, 65_536, 1 << 20, (1 << 20) + 1, rig.scaled(40 << 20) + 3];
-    for (seed, (len, remote)) in (1..).zip(sizes.into_iter().zip(rig.expose_all(&sizes, 1, true).await)) {
-        let (local, done) = rig.rdma.read(&remote, rig.local(len, 100)).start().await.unwrap();
-        assert!(local.to_vec().unwrap() == random(len, seed), "read {len} bytes");
-        assert_eq!((done.transport(), done.version()), (rig.setup.transport, None));
+    let sizes = [
+        0,
+        1,
+        8,
+        4095,
+        4097,
+        65_535,
+        65_536,
+        1 << 20,
+        (1 << 20) + 1,
+        rig.scaled(40 << 20) + 3,
+    ];
+    for (seed, (len, remote)) in
+        (1..).zip(sizes.into_iter().zip(rig.expose_all(&sizes, 1, true).await))
+    {
+        let (local, done) = rig
+            .rdma
+            .read(&remote, rig.local(len, 100))
+            .start()
+            .await
+            .unwrap();
+        assert!(
+            local.to_vec().unwrap() == random(len, seed),
+            "read {len} bytes"
+        );
+        assert_eq!(
+            (done.transport(), done.version()),
+            (rig.setup.transport, None)
+        );
 
-        let (local, done) = rig.rdma.write(&remote, rig.local(len, 200)).start().await.unwrap();
-        assert_eq!(rig.remote_checksum(&remote).await, checksum(&local), "wrote {len} bytes");
+        let (local, done) = rig
+            .rdma
+            .write(&remote, rig.local(len, 200))
+            .start()
+            .await
+            .unwrap();
+        assert_eq!(
+            rig.remote_checksum(&remote).await,
+            checksum(&local),
+            "wrote {len} bytes"
+        );
         assert_eq!(done.transport(), rig.setup.transport);
     }
     let counted = rig.rdma.stats().transport(rig.setup.transport);
-    assert!(counted.ops >= 2 * sizes.len() as u64 && counted.bytes >= 2 * sizes.iter().sum::<usize>() as u64);
+    assert!(
+        counted.ops >= 2 * sizes.len() as u64
+            && counted.bytes >= 2 * sizes.iter().sum::<usize>() as u64
+    );
 }
 
 pub async fn ranges_move_only_their_bytes(rig: &Rig) {
     const LEN: usize = 300_000;
     let (remote, local) = (rig.expose(LEN, 1, true).await, rig.local(LEN, 2));
-    let (mut theirs, mut ours, mut generator) = (random(LEN, 1), random(LEN, 2), fastrand::Rng::with_seed(3));
+    let (mut theirs, mut ours, mut generator) =
+        (random(LEN, 1), random(LEN, 2), fastrand::Rng::with_seed(3));
     for round in 0..20 {
         let len = generator.usize(..LEN >> (round % 10));
-        let [there, here] = [(); 2].map(|()| generator.usize(..LEN - len)).map(|start| start..start + len);
+        let [there, here] = [(); 2]
+            .map(|()| generator.usize(..LEN - len))
+            .map(|start| start..start + len);
         let slice = remote.slice(there.start..).unwrap().slice(..len).unwrap();
         if round % 2 == 0 {
-            rig.rdma.read(&slice, local.clone()).local_range(here.clone()).await.unwrap();
+            rig.rdma
+                .read(&slice, local.clone())
+                .local_range(here.clone())
+                .await
+                .unwrap();
             ours[here].copy_from_slice(&theirs[there]);
         } else {
-            rig.rdma.write(&slice, local.slice(here.clone()).unwrap()).await.unwrap();
+            rig.rdma
+                .write(&slice, local.slice(here.clone()).unwrap())
+                .await
+                .unwrap();
             theirs[there].copy_from_slice(&ours[here]);
         }
     }
     assert!(local.to_vec().unwrap() == ours);
     assert_eq!(rig.remote_checksum(&remote).await, crc32fast::hash(&theirs));
-    assert!(matches!(remote.slice(1..=LEN).unwrap_err().kind(), ErrorKind::Range(_)));
+    assert!(matches!(
+        remote.slice(1..=LEN).unwrap_err().kind(),
+        ErrorKind::Range(_)
+    ));
 }
 
 pub async fn unequal_lengths_have_one_outcome(rig: &Rig) {
-    for (len, write) in [999, 1000, 1001].into_iter().flat_map(|len| [(len, false), (len, true)]) {
+    for (len, write) in [999, 1000, 1001]
+        .into_iter()
+        .flat_map(|len| [(len, false), (len, true)])
+    {
         let (whole, guarded) = (rig.expose(1200, 1, true).await, rig.local(1200, 2));
-        let (remote, local) = (whole.slice(100..1100).unwrap(), guarded.slice(100..100 + len).unwrap());
-        let failure =
-            kind_of(if write { rig.rdma.write(&remote, local).await } else { rig.rdma.read(&remote, local).await });
+        let (remote, local) = (
+            whole.slice(100..1100).unwrap(),
+            guarded.slice(100..100 + len).unwrap(),
+        );
+        let failure = kind_of(if write {
+            rig.rdma.write(&remote, local).await
+        } else {
+            rig.rdma.read(&remote, local).await
+        });
 
         let (mut theirs, mut ours) = (random(1200, 1), random(1200, 2));
         match (write, len) {
@@ -65,9 +123,17 @@ pub async fn unequal_lengths_have_one_outcome(rig: &Rig) {
 }
 
 pub async fn a_batch_runs_again(rig: &Rig) {
-    let sizes: Vec<usize> = (0..60).map(|index| rig.scaled(index * index * 97)).collect();
-    let (sources, sink) = (rig.expose_all(&sizes, 1, false).await, rig.expose(200_000, 0, true).await);
-    let (locals, upload): (Vec<_>, _) = (sizes.iter().map(|len| rig.local(*len, 0)).collect(), rig.local(200_000, 7));
+    let sizes: Vec<usize> = (0..60)
+        .map(|index| rig.scaled(index * index * 97))
+        .collect();
+    let (sources, sink) = (
+        rig.expose_all(&sizes, 1, false).await,
+        rig.expose(200_000, 0, true).await,
+    );
+    let (locals, upload): (Vec<_>, _) = (
+        sizes.iter().map(|len| rig.local(*len, 0)).collect(),
+        rig.local(200_000, 7),
+    );
     let mut batch = Batch::new();
     for (source, local) in sources.iter().zip(&locals) {
         batch.read(source, local).unwrap();
@@ -77,25 +143,58 @@ pub async fn a_batch_runs_again(rig: &Rig) {
     for version in 0..3 {
         let report = rig.rdma.run(&batch).await.unwrap();
         assert_eq!(report.transports(), [rig.setup.transport]);
-        assert_eq!(report.outcomes().nth(59).unwrap().unwrap().version(), Some(version));
+        assert_eq!(
+            report.outcomes().nth(59).unwrap().unwrap().version(),
+            Some(version)
+        );
         for (index, local) in (0..).zip(&locals) {
-            assert!(local.to_vec().unwrap() == random(local.len(), 1 + index + if index == 59 { version } else { 0 }));
+            assert!(
+                local.to_vec().unwrap()
+                    == random(
+                        local.len(),
+                        1 + index + if index == 59 { version } else { 0 }
+                    )
+            );
         }
         assert_eq!(rig.remote_checksum(&sink).await, checksum(&upload));
-        rig.owner.send(Refill { handle: sources[59].clone(), seed: 61 + version, commit: true }).await.unwrap();
+        rig.owner
+            .send(Refill {
+                handle: sources[59].clone(),
+                seed: 61 + version,
+                commit: true,
+            })
+            .await
+            .unwrap();
     }
-    assert_eq!(rig.rdma.run(&Batch::new()).await.unwrap().outcomes().len(), 0);
+    assert_eq!(
+        rig.rdma.run(&Batch::new()).await.unwrap().outcomes().len(),
+        0
+    );
 }
 
 pub async fn a_busy_owner_delays_nothing(rig: &Rig) {
-    let (data, gate) = (rig.expose(3 << 20, 1, false).await, rig.expose(1, 2, true).await);
+    let (data, gate) = (
+        rig.expose(3 << 20, 1, false).await,
+        rig.expose(1, 2, true).await,
+    );
     let opener = rig.local(1, 0);
     let value = !random(1, 2)[0];
     opener.write_at(0, &[value]).unwrap();
 
     // The owner's thread is held until the write below lands.
-    let blocked = rig.owner.send(BlockUntil { handle: gate.clone(), value });
-    assert!(rig.rdma.read(&data, rig.local(3 << 20, 0)).await.unwrap().to_vec().unwrap() == random(3 << 20, 1));
+    let blocked = rig.owner.send(BlockUntil {
+        handle: gate.clone(),
+        value,
+    });
+    assert!(
+        rig.rdma
+            .read(&data, rig.local(3 << 20, 0))
+            .await
+            .unwrap()
+            .to_vec()
+            .unwrap()
+            == random(3 << 20, 1)
+    );
     rig.rdma.write(&gate, opener).await.unwrap();
     blocked.await.unwrap();
 }
@@ -103,37 +202,92 @@ pub async fn a_busy_owner_delays_nothing(rig: &Rig) {
 pub async fn handles_work_in_their_own_proc(rig: &Rig) {
     let mine = rig.rdma.expose(rig.local(100_000, 1)).await.unwrap();
     let expected = (checksum(mine.region()), rig.setup.transport);
-    let (local, done) = rig.rdma.read(&mine.handle(), rig.local(100_000, 2)).start().await.unwrap();
+    let (local, done) = rig
+        .rdma
+        .read(&mine.handle(), rig.local(100_000, 2))
+        .start()
+        .await
+        .unwrap();
     assert_eq!((checksum(&local), done.transport()), expected);
-    assert_eq!(rig.rdma.transport_to(&mine.handle()).await, Ok(rig.setup.transport));
+    assert_eq!(
+        rig.rdma.transport_to(&mine.handle()).await,
+        Ok(rig.setup.transport)
+    );
 
     for reader in [local_owner(&rig.proc, "sibling").await, rig.owner.clone()] {
-        assert_eq!(reader.send(Fetch { handle: mine.handle(), kind: rig.setup.remote }).await.unwrap(), Ok(expected));
+        assert_eq!(
+            reader
+                .send(Fetch {
+                    handle: mine.handle(),
+                    kind: rig.setup.remote
+                })
+                .await
+                .unwrap(),
+            Ok(expected)
+        );
     }
 }
 
 pub async fn many_reads_survive_dropped_ones(rig: &Rig) {
     const READS: usize = 5000;
-    let (remote, local) = (rig.expose(READS * 64, 1, true).await, rig.local(READS * 64, 2));
+    let (remote, local) = (
+        rig.expose(READS * 64, 1, true).await,
+        rig.local(READS * 64, 2),
+    );
     let part = |index: usize| index * 64..(index + 1) * 64;
-    let start = |index| rig.rdma.read(&remote.slice(part(index)).unwrap(), local.slice(part(index)).unwrap()).start();
+    let start = |index| {
+        rig.rdma
+            .read(
+                &remote.slice(part(index)).unwrap(),
+                local.slice(part(index)).unwrap(),
+            )
+            .start()
+    };
     let mut reads: Vec<_> = (0..READS).map(|index| (index, start(index))).collect();
     reads.retain(|(index, _)| index % 10 != 0);
 
     let expected = random(READS * 64, 1);
-    for (index, read) in join_all(reads.into_iter().map(async |(index, read)| (index, read.await))).await {
+    for (index, read) in join_all(
+        reads
+            .into_iter()
+            .map(async |(index, read)| (index, read.await)),
+    )
+    .await
+    {
         assert_eq!(read.unwrap().0.to_vec().unwrap(), expected[part(index)]);
     }
-    assert!(rig.rdma.read(&remote, rig.local(READS * 64, 3)).await.unwrap().to_vec().unwrap() == expected);
+    assert!(
+        rig.rdma
+            .read(&remote, rig.local(READS * 64, 3))
+            .await
+            .unwrap()
+            .to_vec()
+            .unwrap()
+            == expected
+    );
 }
 
 pub async fn an_exposed_region_is_a_destination(rig: &Rig) {
     let (source, relay) = (rig.expose(200_000, 1, false).await, rig.local(200_000, 2));
-    let first_half = rig.rdma.expose(relay.slice(..100_000).unwrap()).await.unwrap();
+    let first_half = rig
+        .rdma
+        .expose(relay.slice(..100_000).unwrap())
+        .await
+        .unwrap();
     first_half.begin_update().await;
     rig.rdma.read(&source, relay.clone()).await.unwrap();
     first_half.commit_update().unwrap();
 
-    let fetched = rig.owner.send(Fetch { handle: first_half.handle(), kind: rig.setup.remote }).await.unwrap();
-    assert_eq!(fetched.unwrap().0, crc32fast::hash(&random(200_000, 1)[..100_000]));
+    let fetched = rig
+        .owner
+        .send(Fetch {
+            handle: first_half.handle(),
+            kind: rig.setup.remote,
+        })
+        .await
+        .unwrap();
+    assert_eq!(
+        fetched.unwrap().0,
+        crc32fast::hash(&random(200_000, 1)[..100_000])
+    );
 }

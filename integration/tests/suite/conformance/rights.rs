@@ -24,15 +24,28 @@ fn altered(handle: &Handle, field: usize, value: Value) -> Handle {
 }
 
 async fn revoke(rig: &Rig, handle: &Handle) {
-    rig.owner.send(Revoke { handle: handle.clone(), limit: PATIENCE }).await.unwrap().unwrap();
+    rig.owner
+        .send(Revoke {
+            handle: handle.clone(),
+            limit: PATIENCE,
+        })
+        .await
+        .unwrap()
+        .unwrap();
 }
 
 pub async fn read_only_memory_refuses_writes(rig: &Rig) {
     let remote = rig.expose(5000, 1, false).await;
     for handle in [remote.clone(), altered(&remote, WRITABLE, json!(true))] {
-        assert_eq!(kind_of(rig.rdma.write(&handle, rig.local(5000, 2)).await), Some(ErrorKind::ReadOnly));
+        assert_eq!(
+            kind_of(rig.rdma.write(&handle, rig.local(5000, 2)).await),
+            Some(ErrorKind::ReadOnly)
+        );
     }
-    assert_eq!(rig.remote_checksum(&remote).await, crc32fast::hash(&random(5000, 1)));
+    assert_eq!(
+        rig.remote_checksum(&remote).await,
+        crc32fast::hash(&random(5000, 1))
+    );
 }
 
 pub async fn a_revoked_handle_touches_nothing(rig: &Rig) {
@@ -44,13 +57,31 @@ pub async fn a_revoked_handle_touches_nothing(rig: &Rig) {
         revoke(rig, &remote).await;
         let successor = rig.expose(len, 3, true).await;
 
-        let error = rig.rdma.read(&remote, local.clone()).await.unwrap_err().error;
-        assert_eq!((error.kind(), error.peer()), (&ErrorKind::Revoked, Some(remote.owner())), "{len} bytes");
+        let error = rig
+            .rdma
+            .read(&remote, local.clone())
+            .await
+            .unwrap_err()
+            .error;
+        assert_eq!(
+            (error.kind(), error.peer()),
+            (&ErrorKind::Revoked, Some(remote.owner())),
+            "{len} bytes"
+        );
         assert_eq!(error.transport(), Some(rig.setup.transport));
-        assert_eq!(kind_of(rig.rdma.write(&remote, local.clone()).await), Some(ErrorKind::Revoked));
+        assert_eq!(
+            kind_of(rig.rdma.write(&remote, local.clone()).await),
+            Some(ErrorKind::Revoked)
+        );
         assert!(local.to_vec().unwrap() == random(len, 2));
-        assert_eq!(rig.remote_checksum(&remote).await, crc32fast::hash(&random(len, 1)));
-        assert_eq!(rig.remote_checksum(&successor).await, crc32fast::hash(&random(len, 3)));
+        assert_eq!(
+            rig.remote_checksum(&remote).await,
+            crc32fast::hash(&random(len, 1))
+        );
+        assert_eq!(
+            rig.remote_checksum(&successor).await,
+            crc32fast::hash(&random(len, 3))
+        );
     }
 }
 
@@ -61,20 +92,34 @@ pub async fn a_forged_handle_reaches_nothing(rig: &Rig) {
         altered(&remote, SLOT, json!(u32::MAX)),
         altered(&remote, SLOT, json!(999)),
     ] {
-        assert_eq!(kind_of(rig.rdma.read(&forged, local.clone()).await), Some(ErrorKind::Revoked));
+        assert_eq!(
+            kind_of(rig.rdma.read(&forged, local.clone()).await),
+            Some(ErrorKind::Revoked)
+        );
     }
     let longer = altered(&remote, LEN, json!(8192));
-    assert!(matches!(kind_of(rig.rdma.read(&longer, local.clone()).await), Some(ErrorKind::Range(_))));
-    assert!(matches!(kind_of(rig.rdma.write(&longer, local.clone()).await), Some(ErrorKind::Range(_))));
+    assert!(matches!(
+        kind_of(rig.rdma.read(&longer, local.clone()).await),
+        Some(ErrorKind::Range(_))
+    ));
+    assert!(matches!(
+        kind_of(rig.rdma.write(&longer, local.clone()).await),
+        Some(ErrorKind::Range(_))
+    ));
     assert!(local.to_vec().unwrap() == random(8192, 2));
-    assert_eq!(rig.remote_checksum(&remote).await, crc32fast::hash(&random(4096, 1)));
+    assert_eq!(
+        rig.remote_checksum(&remote).await,
+        crc32fast::hash(&random(4096, 1))
+    );
 }
 
 pub async fn one_revoked_read_fails_no_other(rig: &Rig) {
     let remotes = rig.expose_all(&[3000; 101], 0, true).await;
     let (local, mut batch) = (rig.local(3000 * 101, 999), Batch::new());
     for (index, remote) in remotes.iter().enumerate() {
-        batch.read(remote, local.slice(index * 3000..).unwrap()).unwrap();
+        batch
+            .read(remote, local.slice(index * 3000..).unwrap())
+            .unwrap();
     }
     rig.rdma.run(&batch).await.unwrap();
     local.write_at(0, &random(local.len(), 999)).unwrap();
@@ -82,15 +127,28 @@ pub async fn one_revoked_read_fails_no_other(rig: &Rig) {
 
     let failed = rig.rdma.run(&batch).await.unwrap_err();
     assert_eq!(failed.error.kind(), &ErrorKind::Revoked);
-    for ((index, outcome), bytes) in (0..).zip(failed.report.outcomes()).zip(local.to_vec().unwrap().chunks(3000)) {
-        assert_eq!((outcome.is_ok(), bytes == random(3000, index)), (index != 40, index != 40), "read {index}");
+    for ((index, outcome), bytes) in (0..)
+        .zip(failed.report.outcomes())
+        .zip(local.to_vec().unwrap().chunks(3000))
+    {
+        assert_eq!(
+            (outcome.is_ok(), bytes == random(3000, index)),
+            (index != 40, index != 40),
+            "read {index}"
+        );
     }
 }
 
 pub async fn nothing_lands_after_revoke(rig: &Rig) {
     let target = rig.local(rig.scaled(16 << 20), 0);
-    let (exposure, before) = (rig.rdma.expose_writable(&target).await.unwrap(), checksum(&target));
-    let hammering = rig.owner.send(Hammer { handle: exposure.handle(), kind: rig.setup.remote });
+    let (exposure, before) = (
+        rig.rdma.expose_writable(&target).await.unwrap(),
+        checksum(&target),
+    );
+    let hammering = rig.owner.send(Hammer {
+        handle: exposure.handle(),
+        kind: rig.setup.remote,
+    });
     eventually("a write landed", async || checksum(&target) != before).await;
 
     exposure.revoke().await.unwrap();

@@ -6,7 +6,14 @@ use actix_rdma::{Batch, ErrorKind, Handle};
 use super::kind_of;
 
 async fn refill(rig: &Rig, handle: &Handle, seed: u64, commit: bool) -> Option<u64> {
-    rig.owner.send(Refill { handle: handle.clone(), seed, commit }).await.unwrap()
+    rig.owner
+        .send(Refill {
+            handle: handle.clone(),
+            seed,
+            commit,
+        })
+        .await
+        .unwrap()
 }
 
 pub async fn reads_report_and_demand_versions(rig: &Rig) {
@@ -29,17 +36,33 @@ pub async fn reads_report_and_demand_versions(rig: &Rig) {
 
 pub async fn reads_never_mix_versions(rig: &Rig) {
     let len = rig.scaled(6 << 20);
-    let (remote, local, mut batch) = (rig.expose(len, 0, false).await, rig.local(len, 999), Batch::new());
+    let (remote, local, mut batch) = (
+        rig.expose(len, 0, false).await,
+        rig.local(len, 999),
+        Batch::new(),
+    );
     for start in (0..len).step_by(len / 3) {
-        batch.read(&remote.slice(start..start + len / 3).unwrap(), local.slice(start..).unwrap()).unwrap();
+        batch
+            .read(
+                &remote.slice(start..start + len / 3).unwrap(),
+                local.slice(start..).unwrap(),
+            )
+            .unwrap();
     }
     for version in 1..=12 {
         // Version n holds the bytes of seed n. The read races with the update, from either side.
         let early = (version % 2 == 0).then(|| rig.rdma.run(&batch).start());
-        let updating = rig.owner.send(Refill { handle: remote.clone(), seed: version, commit: true });
+        let updating = rig.owner.send(Refill {
+            handle: remote.clone(),
+            seed: version,
+            commit: true,
+        });
         match early.unwrap_or_else(|| rig.rdma.run(&batch).start()).await {
             Ok(report) => {
-                let versions: Vec<_> = report.outcomes().map(|outcome| outcome.unwrap().version().unwrap()).collect();
+                let versions: Vec<_> = report
+                    .outcomes()
+                    .map(|outcome| outcome.unwrap().version().unwrap())
+                    .collect();
                 assert_eq!(versions, [versions[0]; 3]);
                 assert!(local.to_vec().unwrap() == random(len, versions[0]));
             }

@@ -57,7 +57,9 @@ mod on_real_gpu {
 
     fn kind(variable: &str) -> Kind {
         let name = std::env::var(variable).expect("run this through integration/gpu/test");
-        name.strip_prefix("cuda:").map_or(Allocated, |index| Cuda(index.parse().expect("it is cpu or cuda:N")))
+        name.strip_prefix("cuda:").map_or(Allocated, |index| {
+            Cuda(index.parse().expect("it is cpu or cuda:N"))
+        })
     }
 
     macro_rules! over {

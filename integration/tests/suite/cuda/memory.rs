@@ -24,7 +24,9 @@ fn asking_for_a_gpu_that_is_not_there_is_an_error() {
     match cuda::probe() {
         Ok(driver) => {
             let gpus = driver.gpus.len() as u32;
-            assert!(matches!(cuda_error(&error), CudaError::NoDevice { index: 9999, count, .. } if *count == gpus));
+            assert!(
+                matches!(cuda_error(&error), CudaError::NoDevice { index: 9999, count, .. } if *count == gpus)
+            );
         }
         Err(why) => assert_eq!(cuda_error(&error), &why),
     }
@@ -43,14 +45,34 @@ unsafe fn wrap(address: usize, len: usize) -> Region {
 async fn the_probe_describes_each_gpu_without_taking_a_context() {
     let Some(driver) = stand_in("") else { return };
     let found = cuda::probe().unwrap();
-    let facts: Vec<_> = found.gpus.iter().map(|gpu| (gpu.index, gpu.pci_address.as_str(), gpu.dmabuf)).collect();
-    assert_eq!((found.version.as_str(), facts), ("12.0", vec![(0, "0000:1a:00.0", true), (1, "0000:3a:00.0", false)]));
+    let facts: Vec<_> = found
+        .gpus
+        .iter()
+        .map(|gpu| (gpu.index, gpu.pci_address.as_str(), gpu.dmabuf))
+        .collect();
+    assert_eq!(
+        (found.version.as_str(), facts),
+        (
+            "12.0",
+            vec![(0, "0000:1a:00.0", true), (1, "0000:3a:00.0", false)]
+        )
+    );
     assert_eq!(driver.count("cuDevicePrimaryCtxRetain"), 0);
 
     let absent = DeviceBuffer::zeroed(2, 8).unwrap_err();
-    assert!(matches!(cuda_error(&absent), CudaError::NoDevice { index: 2, count: 2, .. }));
+    assert!(matches!(
+        cuda_error(&absent),
+        CudaError::NoDevice {
+            index: 2,
+            count: 2,
+            ..
+        }
+    ));
     let error = DeviceBuffer::zeroed(0, 1 << 40).unwrap_err().to_string();
-    assert!(error.contains("CUDA_ERROR_OUT_OF_MEMORY") && error.contains("free some"), "{error}");
+    assert!(
+        error.contains("CUDA_ERROR_OUT_OF_MEMORY") && error.contains("free some"),
+        "{error}"
+    );
 }
 
 #[actix::test]
@@ -61,8 +83,14 @@ async fn a_buffer_starts_zeroed_and_is_freed() {
         assert_eq!(buffer.to_vec().unwrap(), vec![0; len]);
         buffer.write_at(0, &random(len, 1)).unwrap();
         assert_eq!(buffer.to_vec().unwrap(), random(len, 1));
-        assert!(matches!(buffer.write_at(len, &[1]).unwrap_err().kind(), ErrorKind::Range(_)));
-        assert_eq!((driver.count("allocations"), Region::from(buffer).location()), (1, Location::Cuda(1)));
+        assert!(matches!(
+            buffer.write_at(len, &[1]).unwrap_err().kind(),
+            ErrorKind::Range(_)
+        ));
+        assert_eq!(
+            (driver.count("allocations"), Region::from(buffer).location()),
+            (1, Location::Cuda(1))
+        );
     }
     assert_eq!(driver.count("allocations"), 0);
 }
@@ -77,24 +105,53 @@ async fn raw_pointers_are_told_apart_and_views_move_only_their_bytes() {
     let kinds = unsafe {
         let global = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL;
         [
-            (result::malloc_sync(LEN).unwrap() as usize, Location::Cuda(1), Path::Ipc),
-            (result::malloc_managed(LEN, global).unwrap() as usize, Location::Cuda(1), Path::Staged),
-            (result::malloc_host(LEN, 0).unwrap() as usize, Location::Pinned, Path::Staged),
-            (vec![0_u8; LEN].leak().as_mut_ptr() as usize, Location::Host, Path::Staged),
+            (
+                result::malloc_sync(LEN).unwrap() as usize,
+                Location::Cuda(1),
+                Path::Ipc,
+            ),
+            (
+                result::malloc_managed(LEN, global).unwrap() as usize,
+                Location::Cuda(1),
+                Path::Staged,
+            ),
+            (
+                result::malloc_host(LEN, 0).unwrap() as usize,
+                Location::Pinned,
+                Path::Staged,
+            ),
+            (
+                vec![0_u8; LEN].leak().as_mut_ptr() as usize,
+                Location::Host,
+                Path::Staged,
+            ),
         ]
     };
     for (address, location, path) in kinds {
         // SAFETY: as above.
         let (whole, view) = unsafe { (wrap(address, LEN), wrap(address + 4099, 9000)) };
-        assert_eq!((view.location(), view.to_vec().unwrap().len()), (location, 9000));
+        assert_eq!(
+            (view.location(), view.to_vec().unwrap().len()),
+            (location, 9000)
+        );
         whole.write_at(0, &random(LEN, 1)).unwrap();
 
         let exposure = rig.rdma.expose(view.clone()).await.unwrap();
-        let fetch = FetchByPath { handle: exposure.handle(), kind: Kind::Cuda(0) };
+        let fetch = FetchByPath {
+            handle: exposure.handle(),
+            kind: Kind::Cuda(0),
+        };
         let expected = crc32fast::hash(&random(LEN, 1)[4099..][..9000]);
-        assert_eq!(rig.owner.send(fetch).await.unwrap(), Ok((expected, path)), "{location:?}");
+        assert_eq!(
+            rig.owner.send(fetch).await.unwrap(),
+            Ok((expected, path)),
+            "{location:?}"
+        );
 
-        rig.rdma.read(&rig.expose(9000, 2, false).await, view).await.unwrap();
+        rig.rdma
+            .read(&rig.expose(9000, 2, false).await, view)
+            .await
+            .unwrap();
         let mut expected = random(LEN, 1);
         expected[4099..][..9000].copy_from_slice(&random(9000, 2));
         assert!(whole.to_vec().unwrap() == expected);
@@ -102,7 +159,12 @@ async fn raw_pointers_are_told_apart_and_views_move_only_their_bytes() {
     for (address, len) in [(kinds[0].0 + 1, LEN), (kinds[3].0, LEN)] {
         // SAFETY: it is refused before any byte is touched.
         let error = unsafe { Region::from_cuda(address as *mut u8, len, true, ()) }.unwrap_err();
-        let CudaError::NotDeviceMemory { address: named, len: length, .. } = cuda_error(&error) else {
+        let CudaError::NotDeviceMemory {
+            address: named,
+            len: length,
+            ..
+        } = cuda_error(&error)
+        else {
             panic!("{error}")
         };
         assert_eq!((*named, *length), (address, len));
@@ -116,12 +178,22 @@ async fn a_shared_cudarc_slice_is_read_only_and_kept_alive() {
     let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
     let slice = Arc::new(stream.clone_htod(&[1.5_f32, -2.0]).unwrap());
     let region = Region::try_from(slice.clone()).unwrap();
-    assert_eq!(region.write_at(0, &[0]).unwrap_err().kind(), &ErrorKind::ReadOnly);
+    assert_eq!(
+        region.write_at(0, &[0]).unwrap_err().kind(),
+        &ErrorKind::ReadOnly
+    );
     drop((slice, stream));
 
     let exposure = rig.rdma.expose(region).await.unwrap();
-    let read = rig.rdma.read(&exposure.handle(), rig.local(8, 0)).await.unwrap();
-    assert_eq!(read.to_vec().unwrap(), [1.5_f32, -2.0].map(f32::to_ne_bytes).concat());
+    let read = rig
+        .rdma
+        .read(&exposure.handle(), rig.local(8, 0))
+        .await
+        .unwrap();
+    assert_eq!(
+        read.to_vec().unwrap(),
+        [1.5_f32, -2.0].map(f32::to_ne_bytes).concat()
+    );
 }
 
 #[actix::test]
@@ -132,7 +204,15 @@ async fn host_memory_never_starts_cuda() {
     let local = unsafe { wrap(vec![0_u8; 5000].leak().as_mut_ptr() as usize, 5000) };
     let remote = rig.expose(5000, 1, true).await;
     assert!(remote.is_on_device());
-    assert_eq!(rig.rdma.read(&remote, local.clone()).await.unwrap().to_vec().unwrap(), random(5000, 1));
+    assert_eq!(
+        rig.rdma
+            .read(&remote, local.clone())
+            .await
+            .unwrap()
+            .to_vec()
+            .unwrap(),
+        random(5000, 1)
+    );
     rig.rdma.write(&remote, local).await.unwrap();
     assert_eq!(driver.count("cuInit"), 0);
 }
@@ -144,8 +224,15 @@ async fn overlapping_copies_on_a_device_are_safe() {
     let rig = rig(Transport::Loopback, Kind::Cuda(0), Kind::Cuda(0)).await;
     for (from, to) in [(0, 1001), (1001, 0), (7, 7)] {
         let (memory, mut expected) = (rig.local(LEN + 1001, 1), random(LEN + 1001, 1));
-        let source = rig.rdma.expose_writable(memory.slice(from..from + LEN).unwrap()).await.unwrap();
-        rig.rdma.read(&source.handle(), memory.slice(to..).unwrap()).await.unwrap();
+        let source = rig
+            .rdma
+            .expose_writable(memory.slice(from..from + LEN).unwrap())
+            .await
+            .unwrap();
+        rig.rdma
+            .read(&source.handle(), memory.slice(to..).unwrap())
+            .await
+            .unwrap();
         expected.copy_within(from..from + LEN, to);
         assert!(memory.to_vec().unwrap() == expected);
     }
@@ -165,5 +252,8 @@ async fn no_processor_follows_a_device_pointer() {
     let damaged = serde_json::from_value(fields).unwrap();
     assert!(rig.rdma.fetch_add(&damaged, 1).await.is_err());
     assert!(rig.rdma.write(&damaged, rig.local(8, 2)).await.is_err());
-    assert_eq!(rig.remote_checksum(&word).await, crc32fast::hash(&random(8, 1)));
+    assert_eq!(
+        rig.remote_checksum(&word).await,
+        crc32fast::hash(&random(8, 1))
+    );
 }

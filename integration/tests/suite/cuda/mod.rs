@@ -27,10 +27,19 @@ fn is_isolated(failing_calls: &str) -> bool {
         return true;
     }
     let thread = std::thread::current();
-    let arguments =
-        [thread.name().expect("a test's thread has its name"), "--exact", "--include-ignored", "--nocapture"];
+    let arguments = [
+        thread.name().expect("a test's thread has its name"),
+        "--exact",
+        "--include-ignored",
+        "--nocapture",
+    ];
     let mut command = Command::new(env::current_exe().unwrap());
-    let ran = command.args(arguments).env(ISOLATED, "1").env("CUDA_STAND_IN_FAIL", failing_calls).output().unwrap();
+    let ran = command
+        .args(arguments)
+        .env(ISOLATED, "1")
+        .env("CUDA_STAND_IN_FAIL", failing_calls)
+        .output()
+        .unwrap();
     let output = String::from_utf8_lossy(&ran.stdout) + String::from_utf8_lossy(&ran.stderr);
     // The stand-in aborts a spawned proc that breaks a rule, perhaps after the test has stopped looking at it.
     let is_clean = output.contains(" 1 passed") && !output.contains("CUDA stand-in:");
@@ -44,7 +53,12 @@ fn stand_in(failing_calls: &str) -> Option<StandIn> {
 }
 
 async fn rig(transport: Transport, local: Kind, remote: Kind) -> Rig {
-    Rig::start(Setup { transport, local, remote }).await
+    Rig::start(Setup {
+        transport,
+        local,
+        remote,
+    })
+    .await
 }
 
 fn cuda_error(error: &actix_rdma::Error) -> &CudaError {

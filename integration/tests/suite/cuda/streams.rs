@@ -19,7 +19,8 @@ const LEN: usize = 5000;
 /// Queues a change of all of `address`'s bytes, as a kernel would. The stand-in makes it only once it is waited for.
 fn queue_fill(address: *mut u8, seed: u64, stream: &CudaStream) {
     // SAFETY: the tests pass `LEN` bytes of CUDA's memory.
-    unsafe { result::memcpy_htod_async(address as u64, &random(LEN, seed), stream.cu_stream()) }.unwrap();
+    unsafe { result::memcpy_htod_async(address as u64, &random(LEN, seed), stream.cu_stream()) }
+        .unwrap();
 }
 
 /// A stream that is never destroyed.
@@ -27,7 +28,9 @@ fn side_stream() -> (Arc<CudaStream>, Stream) {
     let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
     std::mem::forget(stream.clone());
     // SAFETY: it has been leaked.
-    (stream.clone(), unsafe { Stream::from_raw(stream.cu_stream().addr()) })
+    (stream.clone(), unsafe {
+        Stream::from_raw(stream.cu_stream().addr())
+    })
 }
 
 fn hash(seed: u64) -> u32 {
@@ -40,9 +43,13 @@ async fn ops_wait_for_the_producing_stream() {
     let rig = rig(Transport::Shm, Kind::Cuda(0), Kind::Allocated).await;
     let (remote, (side, named)) = (rig.expose(LEN, 0, true).await, side_stream());
     // SAFETY: the context is current, and the memory is never freed.
-    let pinned = unsafe { Region::from_raw(result::malloc_host(LEN, 0).unwrap().cast(), LEN, true, ()) };
+    let pinned =
+        unsafe { Region::from_raw(result::malloc_host(LEN, 0).unwrap().cast(), LEN, true, ()) };
     for local in [rig.local(LEN, 0), pinned] {
-        for (stream, name) in [(side.context().default_stream(), Stream::DEFAULT), (side.clone(), named)] {
+        for (stream, name) in [
+            (side.context().default_stream(), Stream::DEFAULT),
+            (side.clone(), named),
+        ] {
             local.set_stream(name);
             queue_fill(local.as_ptr(), 1, &stream);
             rig.rdma.write(&remote, local.clone()).await.unwrap();
@@ -69,8 +76,17 @@ async fn expose_and_commit_wait_for_the_producing_stream() {
     queue_fill(buffer.device_ptr() as _, 1, &stream);
     let mut weights = rig.rdma.expose(buffer).await.unwrap();
     let handle = weights.handle();
-    let fetch =
-        async || rig.owner.send(Fetch { handle: handle.clone(), kind: Kind::Foreign }).await.unwrap().unwrap().0;
+    let fetch = async || {
+        rig.owner
+            .send(Fetch {
+                handle: handle.clone(),
+                kind: Kind::Foreign,
+            })
+            .await
+            .unwrap()
+            .unwrap()
+            .0
+    };
     assert_eq!(fetch().await, hash(1));
 
     let next = weights.update().await;
@@ -82,16 +98,33 @@ async fn expose_and_commit_wait_for_the_producing_stream() {
 async fn a_stalled_stream_fails_only_its_own_ops_and_by_their_deadline() {
     let Some(driver) = stand_in("") else { return };
     let rig = rig(Transport::Tcp, Kind::Cuda(0), Kind::Foreign).await;
-    let (remote, local, (stream, named)) = (rig.expose(LEN, 1, true).await, rig.local(LEN, 2), side_stream());
+    let (remote, local, (stream, named)) = (
+        rig.expose(LEN, 1, true).await,
+        rig.local(LEN, 2),
+        side_stream(),
+    );
     local.set_stream(named);
     driver.hold(stream.cu_stream().addr(), true);
     queue_fill(local.as_ptr(), 3, &stream);
 
     let patient = rig.rdma.write(&remote, local.clone()).start();
     let limit = Duration::from_millis(20);
-    let failed = rig.rdma.read(&remote, local).timeout(limit).await.unwrap_err();
+    let failed = rig
+        .rdma
+        .read(&remote, local)
+        .timeout(limit)
+        .await
+        .unwrap_err();
     assert_eq!(failed.error.kind(), &ErrorKind::Timeout(limit));
-    assert!(rig.rdma.read(&remote, rig.local(LEN, 4)).await.unwrap().to_vec().unwrap() == random(LEN, 1));
+    assert!(
+        rig.rdma
+            .read(&remote, rig.local(LEN, 4))
+            .await
+            .unwrap()
+            .to_vec()
+            .unwrap()
+            == random(LEN, 1)
+    );
 
     driver.hold(stream.cu_stream().addr(), false);
     patient.await.unwrap();
@@ -103,22 +136,47 @@ async fn a_graph_capture_survives_and_the_threads_context_stays() {
     let Some(_) = stand_in("") else { return };
     let rig = rig(Transport::Shm, Kind::Cuda(1), Kind::Cuda(0)).await;
     let (stream, named) = side_stream();
-    stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+    stream
+        .begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)
+        .unwrap();
 
     // This allocates, pins, maps, copies, waits and frees, here and on the engine's threads.
     let remote = rig.expose(3 << 20, 1, false).await;
-    assert!(rig.rdma.read(&remote, rig.local(3 << 20, 0)).await.unwrap().to_vec().unwrap() == random(3 << 20, 1));
+    assert!(
+        rig.rdma
+            .read(&remote, rig.local(3 << 20, 0))
+            .await
+            .unwrap()
+            .to_vec()
+            .unwrap()
+            == random(3 << 20, 1)
+    );
     let mut exposure = rig.rdma.expose(rig.local(LEN, 2)).await.unwrap();
-    let fetch = Fetch { handle: exposure.handle(), kind: Kind::Foreign };
+    let fetch = Fetch {
+        handle: exposure.handle(),
+        kind: Kind::Foreign,
+    };
     assert_eq!(rig.owner.send(fetch).await.unwrap().unwrap().0, hash(2));
 
     // Work on the captured stream itself can't be waited for.
     exposure.region().set_stream(named);
-    let refused = rig.rdma.read(&remote.slice(..LEN).unwrap(), exposure.region().clone()).await.unwrap_err();
+    let refused = rig
+        .rdma
+        .read(&remote.slice(..LEN).unwrap(), exposure.region().clone())
+        .await
+        .unwrap_err();
     assert_eq!(cuda_error(&refused.error), &CudaError::Capturing);
-    assert_eq!(cuda_error(&exposure.update().await.commit().unwrap_err()), &CudaError::Capturing);
+    assert_eq!(
+        cuda_error(&exposure.update().await.commit().unwrap_err()),
+        &CudaError::Capturing
+    );
 
-    assert_eq!(result::ctx::get_current().unwrap(), Some(stream.context().cu_ctx()));
+    assert_eq!(
+        result::ctx::get_current().unwrap(),
+        Some(stream.context().cu_ctx())
+    );
     // SAFETY: the stream is being captured, and the output is a local.
-    unsafe { sys::cuStreamEndCapture(stream.cu_stream(), &mut null_mut()) }.result().unwrap();
+    unsafe { sys::cuStreamEndCapture(stream.cu_stream(), &mut null_mut()) }
+        .result()
+        .unwrap();
 }

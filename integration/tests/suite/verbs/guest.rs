@@ -11,14 +11,24 @@ use actix_rdma::{Rdma, Transport};
 
 /// Keeps these tests from touching the network of any other machine.
 fn check_in_guest() {
-    assert!(std::env::var_os("ACTIX_TEST_GUEST").is_some(), "run this through integration/softroce/test");
+    assert!(
+        std::env::var_os("ACTIX_TEST_GUEST").is_some(),
+        "run this through integration/softroce/test"
+    );
 }
 
 pub fn output(command: &str) -> String {
     check_in_guest();
     let mut words = command.split(' ');
-    let output = Command::new(words.next().unwrap()).args(words).output().unwrap();
-    assert!(output.status.success(), "{command}: {}", String::from_utf8_lossy(&output.stderr));
+    let output = Command::new(words.next().unwrap())
+        .args(words)
+        .output()
+        .unwrap();
+    assert!(
+        output.status.success(),
+        "{command}: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     String::from_utf8(output.stdout).unwrap()
 }
 
@@ -36,13 +46,22 @@ impl Link {
 
     /// The bytes that have crossed it, either way.
     pub fn bytes(self) -> usize {
-        let count = |end| fs::read_to_string(format!("/sys/class/net/roce{end}/statistics/rx_bytes")).unwrap();
-        self.ends().iter().map(|end| count(end).trim().parse::<usize>().unwrap()).sum()
+        let count = |end| {
+            fs::read_to_string(format!("/sys/class/net/roce{end}/statistics/rx_bytes")).unwrap()
+        };
+        self.ends()
+            .iter()
+            .map(|end| count(end).trim().parse::<usize>().unwrap())
+            .sum()
     }
 
     fn set_up(self, up: bool) {
         check_in_guest();
-        fs::write(format!("/sys/class/net/roce{}/flags", self.0), if up { "0x1003" } else { "0x1002" }).unwrap();
+        fs::write(
+            format!("/sys/class/net/roce{}/flags", self.0),
+            if up { "0x1003" } else { "0x1002" },
+        )
+        .unwrap();
     }
 
     /// Takes it down, which both ends' ports report.
@@ -53,7 +72,9 @@ impl Link {
 
     fn impair(self, verb: &str, how: &str) {
         for end in self.ends() {
-            output(&format!("tc qdisc {verb} dev roce{end} root netem limit 100000 {how}"));
+            output(&format!(
+                "tc qdisc {verb} dev roce{end} root netem limit 100000 {how}"
+            ));
         }
     }
 
@@ -87,7 +108,12 @@ impl Impaired {
         let count = |end| {
             let statistics = output(&format!("tc -s qdisc show dev roce{end}"));
             let after = statistics.split_once(label).unwrap().1;
-            after.split(|c: char| !c.is_ascii_digit()).next().unwrap().parse::<usize>().unwrap()
+            after
+                .split(|c: char| !c.is_ascii_digit())
+                .next()
+                .unwrap()
+                .parse::<usize>()
+                .unwrap()
         };
         self.0.ends().map(count).iter().sum()
     }
@@ -116,10 +142,17 @@ impl Drop for Impaired {
 
 /// Waits until every port is up with its IPv4 address, as an earlier test may have only just left them.
 pub async fn links_settled() {
-    let is_ready =
-        |port: &actix_rdma::DevicePort| port.active && port.default_gid().is_some_and(|gid| gid.address.is_ipv4());
-    eventually("four ports were up", async || actix_rdma::devices().iter().filter(|port| is_ready(port)).count() == 4)
-        .await;
+    let is_ready = |port: &actix_rdma::DevicePort| {
+        port.active && port.default_gid().is_some_and(|gid| gid.address.is_ipv4())
+    };
+    eventually("four ports were up", async || {
+        actix_rdma::devices()
+            .iter()
+            .filter(|port| is_ready(port))
+            .count()
+            == 4
+    })
+    .await;
 }
 
 /// A proc and an owner at the two ends of `links`. Spawned procs take their settings from the environment.
@@ -127,8 +160,25 @@ pub async fn rig(links: &[Link], transports: &[Transport]) -> Rig {
     let _ = builder(Rdma::default()).enter();
     check_in_guest();
     links_settled().await;
-    let [near, far] = [0, 1].map(|end| links.iter().map(|link| format!("rxe{}", link.ends()[end])).collect::<Vec<_>>());
-    let proc = builder(Rdma::default().transports(transports.to_vec()).devices(near)).start().await.unwrap();
+    let [near, far] = [0, 1].map(|end| {
+        links
+            .iter()
+            .map(|link| format!("rxe{}", link.ends()[end]))
+            .collect::<Vec<_>>()
+    });
+    let proc = builder(
+        Rdma::default()
+            .transports(transports.to_vec())
+            .devices(near),
+    )
+    .start()
+    .await
+    .unwrap();
     let owner = spawn_owner(&proc, &[("ACTIX_RDMA_DEVICES", &far.join(","))]).await;
-    Rig { setup: Setup::new(Transport::Verbs, Kind::Foreign), rdma: Rdma::of(&proc).unwrap(), proc, owner }
+    Rig {
+        setup: Setup::new(Transport::Verbs, Kind::Foreign),
+        rdma: Rdma::of(&proc).unwrap(),
+        proc,
+        owner,
+    }
 }

@@ -24,22 +24,41 @@ struct Ends<'a> {
 
 impl<'a> Ends<'a> {
     async fn new(rig: &'a Rig, len: usize) -> Self {
-        Self { rig, remote: rig.expose(len, 1, true).await, local: rig.local(len, 2) }
+        Self {
+            rig,
+            remote: rig.expose(len, 1, true).await,
+            local: rig.local(len, 2),
+        }
     }
 
     /// Moves bytes that the other end doesn't have yet, with `meanwhile` running beside it, and checks them.
-    async fn transfer<T>(&self, write: bool, meanwhile: impl Future<Output = T>) -> (Transport, Option<T>) {
+    async fn transfer<T>(
+        &self,
+        write: bool,
+        meanwhile: impl Future<Output = T>,
+    ) -> (Transport, Option<T>) {
         let Self { rig, remote, local } = self;
         fill(local, fastrand::u64(..));
-        let op = if write { rig.rdma.write(remote, local.clone()) } else { rig.rdma.read(remote, local.clone()) };
-        let expected = if write { checksum(local) } else { rig.remote_checksum(remote).await };
+        let op = if write {
+            rig.rdma.write(remote, local.clone())
+        } else {
+            rig.rdma.read(remote, local.clone())
+        };
+        let expected = if write {
+            checksum(local)
+        } else {
+            rig.remote_checksum(remote).await
+        };
         let mut op = std::pin::pin!(op.timeout(Duration::from_secs(600)).start());
         let (done, output) = tokio::select! {
             done = &mut op => (done, None),
             output = meanwhile => (op.await, Some(output)),
         };
         let transport = done.unwrap().1.transport();
-        assert_eq!([checksum(local), rig.remote_checksum(remote).await], [expected; 2]);
+        assert_eq!(
+            [checksum(local), rig.remote_checksum(remote).await],
+            [expected; 2]
+        );
         (transport, output)
     }
 
@@ -52,8 +71,11 @@ impl<'a> Ends<'a> {
                 return false;
             }
             let before: Vec<_> = links.iter().map(|link| link.bytes()).collect();
-            let is_fair = |(link, before): (&Link, usize)| link.bytes() - before >= self.local.len() / links.len();
-            self.transfer(false, async {}).await.0 == Transport::Verbs && links.iter().zip(before).all(is_fair)
+            let is_fair = |(link, before): (&Link, usize)| {
+                link.bytes() - before >= self.local.len() / links.len()
+            };
+            self.transfer(false, async {}).await.0 == Transport::Verbs
+                && links.iter().zip(before).all(is_fair)
         })
         .await;
     }
@@ -65,7 +87,10 @@ impl<'a> Ends<'a> {
             self.until_carried_by(links).await;
             let before = victim.bytes();
             let cut = async {
-                eventually("the link was in use", async || victim.bytes() > before + share / 16).await;
+                eventually("the link was in use", async || {
+                    victim.bytes() > before + share / 16
+                })
+                .await;
                 victim.cut()
             };
             let (transport, cut) = self.transfer(write, cut).await;
@@ -86,17 +111,32 @@ async fn a_transfer_uses_both_links_and_survives_losing_one() {
     let rig = rig(&[FIRST, SECOND], VERBS).await;
     let ends = Ends::new(&rig, 24 << 20).await;
     for write in [false, true] {
-        assert_eq!(ends.cut_midway(&[FIRST, SECOND], write).await, Transport::Verbs);
+        assert_eq!(
+            ends.cut_midway(&[FIRST, SECOND], write).await,
+            Transport::Verbs
+        );
     }
-    Ends::new(&rig, 1 << 20).await.until_carried_by(&[FIRST, SECOND]).await;
+    Ends::new(&rig, 1 << 20)
+        .await
+        .until_carried_by(&[FIRST, SECOND])
+        .await;
 }
 
 #[actix::test]
 #[ignore = "needs the Soft-RoCE guest"]
 async fn tcp_finishes_what_a_lost_link_began_and_verbs_comes_back() {
     let rig = rig(&[SECOND], OR_TCP).await;
-    assert_eq!(Ends::new(&rig, 12 << 20).await.cut_midway(&[SECOND], true).await, Transport::Tcp);
-    Ends::new(&rig, 1 << 20).await.until_carried_by(&[SECOND]).await;
+    assert_eq!(
+        Ends::new(&rig, 12 << 20)
+            .await
+            .cut_midway(&[SECOND], true)
+            .await,
+        Transport::Tcp
+    );
+    Ends::new(&rig, 1 << 20)
+        .await
+        .until_carried_by(&[SECOND])
+        .await;
 }
 
 #[actix::test]
@@ -118,22 +158,45 @@ async fn a_batch_that_is_run_again_follows_cut_links_and_revocations() {
     let rig = rig(&[FIRST, SECOND], VERBS).await;
     let (remotes, mut batch) = (rig.expose_all(&[3000; 4], 1, true).await, Batch::new());
     let locals: Vec<_> = remotes.iter().map(|_| rig.local(3000, 0)).collect();
-    remotes.iter().zip(&locals).for_each(|(remote, local)| _ = batch.write(remote, local).unwrap());
+    remotes
+        .iter()
+        .zip(&locals)
+        .for_each(|(remote, local)| _ = batch.write(remote, local).unwrap());
     let run_again = async |revoked: Option<usize>| {
         for _ in 0..4 {
-            locals.iter().for_each(|local| fill(local, fastrand::u64(..)));
-            let report = rig.rdma.run(&batch).timeout(PATIENCE).await.unwrap_or_else(|failed| failed.report);
+            locals
+                .iter()
+                .for_each(|local| fill(local, fastrand::u64(..)));
+            let report = rig
+                .rdma
+                .run(&batch)
+                .timeout(PATIENCE)
+                .await
+                .unwrap_or_else(|failed| failed.report);
             for (index, outcome) in report.outcomes().enumerate() {
                 let is_revoked = revoked == Some(index);
-                assert_eq!(outcome.err().map(|error| error.kind()), is_revoked.then_some(&ErrorKind::Revoked));
-                assert_eq!(rig.remote_checksum(&remotes[index]).await != checksum(&locals[index]), is_revoked);
+                assert_eq!(
+                    outcome.err().map(|error| error.kind()),
+                    is_revoked.then_some(&ErrorKind::Revoked)
+                );
+                assert_eq!(
+                    rig.remote_checksum(&remotes[index]).await != checksum(&locals[index]),
+                    is_revoked
+                );
             }
         }
     };
     run_again(None).await;
     let _cut = SECOND.cut();
     run_again(None).await;
-    rig.owner.send(Revoke { handle: remotes[1].clone(), limit: PATIENCE }).await.unwrap().unwrap();
+    rig.owner
+        .send(Revoke {
+            handle: remotes[1].clone(),
+            limit: PATIENCE,
+        })
+        .await
+        .unwrap()
+        .unwrap();
     run_again(Some(1)).await;
 }
 
@@ -144,8 +207,13 @@ async fn with_no_link_a_forced_op_ends_and_says_why() {
     let ends = Ends::new(&rig, 4096).await;
     ends.until_carried_by(&[SECOND]).await;
     let cut = SECOND.cut();
-    let error =
-        rig.rdma.read(&ends.remote, ends.local.clone()).timeout(Duration::from_secs(600)).await.unwrap_err().error;
+    let error = rig
+        .rdma
+        .read(&ends.remote, ends.local.clone())
+        .timeout(Duration::from_secs(600))
+        .await
+        .unwrap_err()
+        .error;
     assert!(
         matches!(error.kind(), ErrorKind::NoTransport(reason) if reason.contains("rxe2:1") || reason.contains("rxe3:1")),
         "{error}"
@@ -177,16 +245,27 @@ async fn packet_loss_changes_no_result() {
 async fn a_write_that_timed_out_never_lands_on_a_later_one() {
     let rig = rig(&[FIRST], VERBS).await;
     let ends = Ends::new(&rig, 20_000).await;
-    eventually("a write's packets were held past its deadline", async || {
-        ends.transfer(true, async {}).await;
-        let delay = FIRST.delay(2000);
-        let early = rig.rdma.write(&ends.remote, rig.local(20_000, 3)).timeout(Duration::from_millis(200)).await;
-        delay.spare_new_packets();
-        let were_held = early.is_err() && !delay.is_empty();
-        ends.transfer(true, async {}).await;
-        eventually("the held packets were delivered", async || delay.is_empty()).await;
-        assert_eq!(rig.remote_checksum(&ends.remote).await, checksum(&ends.local), "after {early:?}");
-        were_held
-    })
+    eventually(
+        "a write's packets were held past its deadline",
+        async || {
+            ends.transfer(true, async {}).await;
+            let delay = FIRST.delay(2000);
+            let early = rig
+                .rdma
+                .write(&ends.remote, rig.local(20_000, 3))
+                .timeout(Duration::from_millis(200))
+                .await;
+            delay.spare_new_packets();
+            let were_held = early.is_err() && !delay.is_empty();
+            ends.transfer(true, async {}).await;
+            eventually("the held packets were delivered", async || delay.is_empty()).await;
+            assert_eq!(
+                rig.remote_checksum(&ends.remote).await,
+                checksum(&ends.local),
+                "after {early:?}"
+            );
+            were_held
+        },
+    )
     .await;
 }

@@ -30,10 +30,21 @@ impl Stall {
         unsafe {
             let faults = File::from(userfaultfd(UserfaultfdFlags::CLOEXEC).unwrap());
             let rights = ProtFlags::READ | ProtFlags::WRITE;
-            let start = mmap_anonymous(std::ptr::null_mut(), LEN, rights, MapFlags::PRIVATE).unwrap();
-            assert_eq!(libc::ioctl(faults.as_raw_fd(), UFFDIO_API, [UFFD_API, 0, 0].as_mut_ptr()), 0);
+            let start =
+                mmap_anonymous(std::ptr::null_mut(), LEN, rights, MapFlags::PRIVATE).unwrap();
+            assert_eq!(
+                libc::ioctl(
+                    faults.as_raw_fd(),
+                    UFFDIO_API,
+                    [UFFD_API, 0, 0].as_mut_ptr()
+                ),
+                0
+            );
             let mut range = [start.addr() as u64, LEN as u64, MODE_MISSING, 0];
-            assert_eq!(libc::ioctl(faults.as_raw_fd(), UFFDIO_REGISTER, range.as_mut_ptr()), 0);
+            assert_eq!(
+                libc::ioctl(faults.as_raw_fd(), UFFDIO_REGISTER, range.as_mut_ptr()),
+                0
+            );
             (Self(faults), Region::from_raw(start.cast(), LEN, true, ()))
         }
     }
@@ -41,7 +52,10 @@ impl Stall {
     /// Waits until some thread is stuck on the pages.
     async fn reached(&self) {
         let mut faults = self.0.try_clone().unwrap();
-        tokio::task::spawn_blocking(move || faults.read_exact(&mut [0; 32])).await.unwrap().unwrap();
+        tokio::task::spawn_blocking(move || faults.read_exact(&mut [0; 32]))
+            .await
+            .unwrap()
+            .unwrap();
     }
 }
 
@@ -53,23 +67,44 @@ async fn a_slow_registration_delays_no_other_memory_and_no_other_deadline() {
     let expected = rig.remote_checksum(&remote).await;
 
     let (stall, stalled) = Stall::new();
-    let slow = rig.rdma.read(&remote, stalled.clone()).timeout(PATIENCE * 4).start();
+    let slow = rig
+        .rdma
+        .read(&remote, stalled.clone())
+        .timeout(PATIENCE * 4)
+        .start();
     stall.reached().await;
-    let other = timeout(PATIENCE, rig.rdma.read(&remote, rig.local(LEN, 2)).start()).await.unwrap();
+    let other = timeout(PATIENCE, rig.rdma.read(&remote, rig.local(LEN, 2)).start())
+        .await
+        .unwrap();
     assert_eq!(checksum(&other.unwrap().0), expected);
-    let behind = rig.rdma.read(&remote, stalled).timeout(Duration::from_millis(200)).start();
+    let behind = rig
+        .rdma
+        .read(&remote, stalled)
+        .timeout(Duration::from_millis(200))
+        .start();
     let error = timeout(PATIENCE, behind).await.unwrap().unwrap_err().error;
     assert!(matches!(error.kind(), ErrorKind::Timeout(_)), "{error}");
     drop(stall);
     assert_eq!(checksum(&slow.await.unwrap().0), expected);
 
     let (stall, stalled) = Stall::new();
-    let exposures = [rig.rdma.expose(stalled).await.unwrap(), rig.rdma.expose(rig.local(LEN, 1)).await.unwrap()];
-    let fetch = &|index: usize| rig.owner.send(Fetch { handle: exposures[index].handle(), kind: Kind::Foreign });
+    let exposures = [
+        rig.rdma.expose(stalled).await.unwrap(),
+        rig.rdma.expose(rig.local(LEN, 1)).await.unwrap(),
+    ];
+    let fetch = &|index: usize| {
+        rig.owner.send(Fetch {
+            handle: exposures[index].handle(),
+            kind: Kind::Foreign,
+        })
+    };
     let (slow, ()) = tokio::join!(fetch(0), async move {
         stall.reached().await;
         assert_eq!(fetch(1).await.unwrap(), Ok((expected, Transport::Verbs)));
         drop(stall);
     });
-    assert_eq!(slow.unwrap(), Ok((checksum(exposures[0].region()), Transport::Verbs)));
+    assert_eq!(
+        slow.unwrap(),
+        Ok((checksum(exposures[0].region()), Transport::Verbs))
+    );
 }

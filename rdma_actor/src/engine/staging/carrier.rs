@@ -32,7 +32,11 @@ pub(in crate::engine) struct Lanes {
 
 impl Default for Lanes {
     fn default() -> Self {
-        Self { numbers: Pool::new(LANES), made: AtomicUsize::new(0), fallback_logged: Default::default() }
+        Self {
+            numbers: Pool::new(LANES),
+            made: AtomicUsize::new(0),
+            fallback_logged: Default::default(),
+        }
     }
 }
 
@@ -51,9 +55,21 @@ struct Leg {
 impl Leg {
     fn new(op: &Op, piece: &Piece) -> Self {
         let range = piece.offset..piece.offset + piece.len;
-        let ends = op.remote.slice(range.clone()).and_then(|remote| Ok((remote, op.local.slice(range)?)));
+        let ends = op
+            .remote
+            .slice(range.clone())
+            .and_then(|remote| Ok((remote, op.local.slice(range)?)));
         let (remote, local) = ends.expect("a piece is within its op");
-        Self { op: Op { remote, local, ..*op }, device: None, ask: None, outcome: Ok(0) }
+        Self {
+            op: Op {
+                remote,
+                local,
+                ..*op
+            },
+            device: None,
+            ask: None,
+            outcome: Ok(0),
+        }
     }
 }
 
@@ -64,10 +80,19 @@ fn going(legs: &mut [Leg]) -> impl Iterator<Item = &mut Leg> {
 /// Copies the writes from local device memory to their places, or the reads back from theirs.
 fn copy_local(legs: &mut [Leg], writes: bool) {
     let pair = |leg: &Leg| {
-        let (device, place) = (leg.device.clone().filter(|_| leg.op.write == writes)?, leg.op.local.clone());
-        Some(if writes { (place, device) } else { (device, place) })
+        let (device, place) = (
+            leg.device.clone().filter(|_| leg.op.write == writes)?,
+            leg.op.local.clone(),
+        );
+        Some(if writes {
+            (place, device)
+        } else {
+            (device, place)
+        })
     };
-    let (pairs, legs): (Vec<_>, Vec<_>) = going(legs).filter_map(|leg| Some((pair(leg)?, leg))).unzip();
+    let (pairs, legs): (Vec<_>, Vec<_>) = going(legs)
+        .filter_map(|leg| Some((pair(leg)?, leg)))
+        .unzip();
     for (leg, copied) in legs.into_iter().zip(cuda::copy_each(&pairs)) {
         if let Err(error) = copied {
             leg.outcome = Err(error.into());
@@ -86,13 +111,22 @@ impl Carrier {
     pub async fn work(self, job: Arc<Job>) {
         let (lanes, mut bundle) = (&self.peer.lanes, Vec::new());
         while job.next_bundle(&mut bundle) {
-            let Some((turn, lane)) = job.stop.run_until_cancelled(lanes.numbers.take()).await else { return };
+            let Some((turn, lane)) = job.stop.run_until_cancelled(lanes.numbers.take()).await
+            else {
+                return;
+            };
             let lane = lane.unwrap_or_else(|| lanes.made.fetch_add(1, Relaxed));
-            let mut legs: Vec<_> = bundle.iter().map(|piece| Leg::new(&job.ops[piece.index], piece)).collect();
+            let mut legs: Vec<_> = bundle
+                .iter()
+                .map(|piece| Leg::new(&job.ops[piece.index], piece))
+                .collect();
             if let Err(trouble) = self.carry(&job, lane, &mut legs).await {
                 going(&mut legs).for_each(|leg| leg.outcome = Err(trouble.clone()));
             }
-            bundle.iter().zip(legs).for_each(|(piece, leg)| job.record(piece, leg.outcome));
+            bundle
+                .iter()
+                .zip(legs)
+                .for_each(|(piece, leg)| job.record(piece, leg.outcome));
             turn.give_back(lane);
             if job.has_more() {
                 crate::turn::give_way().await;
@@ -109,7 +143,11 @@ impl Carrier {
             return Err(trouble);
         }
         let ops = Arc::new(going(legs).map(|leg| leg.op.clone()).collect::<Vec<_>>());
-        let outcomes = if ops.is_empty() { Vec::new() } else { self.channel.clone().run(ops, job.stop.clone()).await };
+        let outcomes = if ops.is_empty() {
+            Vec::new()
+        } else {
+            self.channel.clone().run(ops, job.stop.clone()).await
+        };
         for (leg, outcome) in going(legs).zip(outcomes) {
             // A stage's version means nothing: the owner has told that of the device memory.
             if leg.ask.is_none() || outcome.is_err() {
@@ -127,9 +165,15 @@ impl Carrier {
         if !legs.iter().any(|leg| leg.op.local.is_on_device()) {
             return Ok(None);
         }
-        let mut stage = self.engine.stages.take(&self.engine.context.table.heap).map_err(Trouble::failed)?;
+        let mut stage = self
+            .engine
+            .stages
+            .take(&self.engine.context.table.heap)
+            .map_err(Trouble::failed)?;
         for leg in legs.iter_mut().filter(|leg| leg.op.local.is_on_device()) {
-            let place = stage.place_for(&leg.op.local).expect("a bundle fits in a stage");
+            let place = stage
+                .place_for(&leg.op.local)
+                .expect("a bundle fits in a stage");
             leg.device = Some(std::mem::replace(&mut leg.op.local, place));
         }
         Ok(Some(stage))
@@ -137,11 +181,26 @@ impl Carrier {
 
     async fn borrow(&self, job: &Job, lane: usize, legs: &mut [Leg]) -> Result<(), Trouble> {
         let legs: Vec<_> = going(legs).filter(|leg| leg.op.remote.on_device).collect();
-        let ask =
-            |Op { remote, write, demand, .. }: &Op| Ask { remote: remote.clone(), write: *write, demand: *demand };
+        let ask = |Op {
+                       remote,
+                       write,
+                       demand,
+                       ..
+                   }: &Op| Ask {
+            remote: remote.clone(),
+            write: *write,
+            demand: *demand,
+        };
         let asks = legs.iter().map(|leg| ask(&leg.op)).collect();
-        let request = self.peer.service.send(Borrow { peer: self.engine.context.proc.id(), lane, asks });
-        let places = answer(job, request, legs.len(), |places| places.map_err(Trouble::failed)).await?;
+        let request = self.peer.service.send(Borrow {
+            peer: self.engine.context.proc.id(),
+            lane,
+            asks,
+        });
+        let places = answer(job, request, legs.len(), |places| {
+            places.map_err(Trouble::failed)
+        })
+        .await?;
         for (index, (leg, place)) in legs.into_iter().zip(places).enumerate() {
             leg.outcome = place.map_err(Trouble::failed).and_then(|place| {
                 if place.staged.len != leg.op.remote.len {
@@ -159,16 +218,24 @@ impl Carrier {
             self.return_unused(lane);
             return Err(Trouble::Stopped);
         }
-        let (written, legs): (Vec<_>, Vec<_>) =
-            going(legs).filter(|leg| leg.op.write).filter_map(|leg| Some((leg.ask?, leg))).unzip();
-        let request = self.peer.service.send(Return { peer: self.engine.context.proc.id(), lane, written });
-        let results = answer(job, request, legs.len(), Ok).await.inspect_err(|_| {
-            if !legs.is_empty() {
-                self.peer.fences.leave(Fence::Request(fastrand::u64(..)));
-            }
-            // A dropped request may never be handled.
-            self.return_unused(lane);
-        })?;
+        let (written, legs): (Vec<_>, Vec<_>) = going(legs)
+            .filter(|leg| leg.op.write)
+            .filter_map(|leg| Some((leg.ask?, leg)))
+            .unzip();
+        let request = self.peer.service.send(Return {
+            peer: self.engine.context.proc.id(),
+            lane,
+            written,
+        });
+        let results = answer(job, request, legs.len(), Ok)
+            .await
+            .inspect_err(|_| {
+                if !legs.is_empty() {
+                    self.peer.fences.leave(Fence::Request(fastrand::u64(..)));
+                }
+                // A dropped request may never be handled.
+                self.return_unused(lane);
+            })?;
         for (leg, result) in legs.into_iter().zip(results) {
             if let Err(kind) = result {
                 leg.outcome = Err(Trouble::failed(kind));
@@ -179,7 +246,11 @@ impl Carrier {
 
     /// If this is lost too, the lane's next loan ends this one.
     fn return_unused(&self, lane: usize) {
-        let _ = self.peer.service.try_send(Return { peer: self.engine.context.proc.id(), lane, written: Vec::new() });
+        let _ = self.peer.service.try_send(Return {
+            peer: self.engine.context.proc.id(),
+            lane,
+            written: Vec::new(),
+        });
     }
 }
 
@@ -190,7 +261,15 @@ async fn answer<R, T>(
     count: usize,
     list: impl FnOnce(R) -> Result<Vec<Result<T, ErrorKind>>, Trouble>,
 ) -> Result<Vec<Result<T, ErrorKind>>, Trouble> {
-    let reply = job.stop.run_until_cancelled(request).await.ok_or(Trouble::Stopped)?;
+    let reply = job
+        .stop
+        .run_until_cancelled(request)
+        .await
+        .ok_or(Trouble::Stopped)?;
     let answers = list(reply.map_err(|error| Trouble::failed(unanswered(&error)))?)?;
-    if answers.len() == count { Ok(answers) } else { Err(Trouble::broken("the owner answered other pieces")) }
+    if answers.len() == count {
+        Ok(answers)
+    } else {
+        Err(Trouble::broken("the owner answered other pieces"))
+    }
 }

@@ -79,7 +79,11 @@ impl Engine {
             self.context.runtime.spawn(async move {
                 engine.context.proc.ended(peer).await;
                 let lanes = engine.loans.0.lock().remove(&peer);
-                lanes.into_iter().flatten().flatten().for_each(|loan| engine.retire(&loan.exposure));
+                lanes
+                    .into_iter()
+                    .flatten()
+                    .flatten()
+                    .for_each(|loan| engine.retire(&loan.exposure));
             });
             Default::default()
         });
@@ -92,12 +96,18 @@ impl Engine {
         let (Borrow { peer, lane, asks }, table) = (borrow, &self.context.table);
         self.swap_loan(peer, lane, None);
         let mut stage = self.stages.take(&table.heap)?;
-        let entries: Vec<_> = asks.iter().map(|ask| table.find(ask.remote.slot, ask.remote.key)).collect();
+        let entries: Vec<_> = asks
+            .iter()
+            .map(|ask| table.find(ask.remote.slot, ask.remote.key))
+            .collect();
         let (mut pins, mut copies, mut writes) = (Vec::new(), Vec::new(), vec![None; asks.len()]);
         let accept = |(index, (ask, entry)): (usize, (&Ask, _))| {
             let entry: &Arc<Entry> = Result::as_ref(entry).map_err(|refusal: &Refusal| *refusal)?;
             let pinned = entry.pin_anywhere(ask.write, ask.remote.offset, ask.remote.len)?;
-            if ask.demand.is_some_and(|demanded| demanded != pinned.version) {
+            if ask
+                .demand
+                .is_some_and(|demanded| demanded != pinned.version)
+            {
                 return Err(ErrorKind::Stale);
             }
             let (offset, version) = (stage.used().len(), pinned.version);
@@ -114,30 +124,67 @@ impl Engine {
         drop(pins);
 
         let writable = writes.iter().any(Option::is_some);
-        let exposure = table.insert(stage.used(), writable).map_err(|error| error.kind().clone())?;
+        let exposure = table
+            .insert(stage.used(), writable)
+            .map_err(|error| error.kind().clone())?;
         let whole = exposure.handle(self.context.proc.id());
-        self.swap_loan(peer, lane, Some(Loan { exposure, writes, _stage: stage }));
-        let place = |(offset, len, version)| Place { staged: Handle { offset, len, ..whole }, version };
-        Ok(accepted.into_iter().map(|result| result.map(place)).collect())
+        self.swap_loan(
+            peer,
+            lane,
+            Some(Loan {
+                exposure,
+                writes,
+                _stage: stage,
+            }),
+        );
+        let place = |(offset, len, version)| Place {
+            staged: Handle {
+                offset,
+                len,
+                ..whole
+            },
+            version,
+        };
+        Ok(accepted
+            .into_iter()
+            .map(|result| result.map(place))
+            .collect())
     }
 
     /// The writes have landed when this returns, so the answer to any later message fences them.
-    pub(in crate::engine) fn take_back(self: &Arc<Self>, returned: Return) -> <Return as Message>::Result {
+    pub(in crate::engine) fn take_back(
+        self: &Arc<Self>,
+        returned: Return,
+    ) -> <Return as Message>::Result {
         let loan = self.swap_loan(returned.peer, returned.lane, None);
         let find = |&index: &usize| {
-            let write = loan.as_ref().and_then(|loan| loan.writes.get(index)?.as_ref());
+            let write = loan
+                .as_ref()
+                .and_then(|loan| loan.writes.get(index)?.as_ref());
             let (remote, place) = write.ok_or(Refusal::Revoked)?;
-            Ok((self.context.table.find(remote.slot, remote.key)?, remote, place))
+            Ok((
+                self.context.table.find(remote.slot, remote.key)?,
+                remote,
+                place,
+            ))
         };
         let found: Vec<Result<_, Refusal>> = returned.written.iter().map(find).collect();
         let (mut pins, mut copies, mut results) = (Vec::new(), Vec::new(), Vec::new());
         for (index, found) in found.iter().enumerate() {
-            let pinned = found.as_ref().map_err(|refusal| *refusal).and_then(|(entry, remote, place)| {
-                let pinned = entry.pin_anywhere(true, remote.offset, remote.len)?;
-                copies.push((index, (pinned.region.clone(), Region::clone(place))));
-                Ok(pinned)
-            });
-            results.push(pinned.map(|pinned| pins.push(pinned)).map_err(ErrorKind::from));
+            let pinned =
+                found
+                    .as_ref()
+                    .map_err(|refusal| *refusal)
+                    .and_then(|(entry, remote, place)| {
+                        let pinned = entry.pin_anywhere(true, remote.offset, remote.len)?;
+                        copies.push((index, (pinned.region.clone(), Region::clone(place))));
+                        Ok(pinned)
+                    });
+            results.push(
+                pinned
+                    .map(|pinned| pins.push(pinned))
+                    .map_err(ErrorKind::from),
+            );
         }
         copy_for(&mut results, copies);
         results

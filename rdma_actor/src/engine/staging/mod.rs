@@ -37,14 +37,28 @@ impl Engine {
         stop: &CancellationToken,
     ) -> (Vec<Outcome>, Vec<Path>) {
         let mut outcomes: Vec<Option<(Outcome, Path)>> = vec![None; ops.len()];
-        let choose = |chosen: Vec<usize>| (Arc::new(chosen.iter().map(|&index| ops[index].clone()).collect()), chosen);
+        let choose = |chosen: Vec<usize>| {
+            (
+                Arc::new(chosen.iter().map(|&index| ops[index].clone()).collect()),
+                chosen,
+            )
+        };
         let is_direct = |op: &Op| !op.is_on_device() || channel.reaches_device(op);
 
-        let (direct, places): (Ops, _) = choose((0..ops.len()).filter(|&index| is_direct(&ops[index])).collect());
+        let (direct, places): (Ops, _) = choose(
+            (0..ops.len())
+                .filter(|&index| is_direct(&ops[index]))
+                .collect(),
+        );
         if !direct.is_empty() {
-            for (index, outcome) in places.into_iter().zip(channel.clone().run(direct, stop.clone()).await) {
+            for (index, outcome) in places
+                .into_iter()
+                .zip(channel.clone().run(direct, stop.clone()).await)
+            {
                 match outcome {
-                    outcome if !ops[index].is_on_device() => outcomes[index] = Some((outcome, Path::Host)),
+                    outcome if !ops[index].is_on_device() => {
+                        outcomes[index] = Some((outcome, Path::Host))
+                    }
                     Err(Trouble::Unsupported(reason)) => {
                         if !peer.lanes.fallback_logged[transport as usize].swap(true, Relaxed) {
                             tracing::warn!(peer = %peer.id, %transport, reason = &*reason, "staging device memory through the host");
@@ -55,13 +69,24 @@ impl Engine {
             }
         }
 
-        let (staged, places): (Ops, _) = choose((0..ops.len()).filter(|&index| outcomes[index].is_none()).collect());
+        let (staged, places): (Ops, _) = choose(
+            (0..ops.len())
+                .filter(|&index| outcomes[index].is_none())
+                .collect(),
+        );
         if !staged.is_empty() {
             let mut settings = self.context.settings.clone();
             settings.chunk_size = settings.chunk_size.min(STAGE);
-            let carrier = Carrier { engine: self.clone(), peer: peer.clone(), channel };
+            let carrier = Carrier {
+                engine: self.clone(),
+                peer: peer.clone(),
+                channel,
+            };
             let job = Job::new(staged, stop.clone(), &settings, LANES, INLINE_LIMIT);
-            for (index, outcome) in places.into_iter().zip(job.run(|job| carrier.clone().work(job)).await) {
+            for (index, outcome) in places
+                .into_iter()
+                .zip(job.run(|job| carrier.clone().work(job)).await)
+            {
                 outcomes[index] = Some((outcome, Path::Staged));
             }
         }

@@ -27,13 +27,22 @@ impl Stages {
     /// Stages come from the heap, so that `shm` maps them.
     pub(super) fn take(&self, heap: &Arc<Heap>) -> Result<Stage, ErrorKind> {
         let mut idle = self.0.lock();
-        let free = idle.iter_mut().rposition(Region::is_sole_owner).map(|index| idle.remove(index));
+        let free = idle
+            .iter_mut()
+            .rposition(Region::is_sole_owner)
+            .map(|index| idle.remove(index));
         drop(idle);
         let region = match free {
             Some(region) => region,
-            None => Buffer::alloc(heap, STAGE).map_err(|error| error.kind().clone())?.into(),
+            None => Buffer::alloc(heap, STAGE)
+                .map_err(|error| error.kind().clone())?
+                .into(),
         };
-        Ok(Stage { pool: self.clone(), region, used: 0 })
+        Ok(Stage {
+            pool: self.clone(),
+            region,
+            used: 0,
+        })
     }
 }
 
@@ -41,13 +50,18 @@ impl Stage {
     /// The next bytes of the stage, as many as `device` has, to stand for it. `None` if they don't fit.
     pub fn place_for(&mut self, device: &Region) -> Option<Region> {
         cuda::pin(&self.region, device.device()?);
-        let place = self.region.slice(self.used..self.used + device.len()).ok()?;
+        let place = self
+            .region
+            .slice(self.used..self.used + device.len())
+            .ok()?;
         self.used += device.len();
         Some(place)
     }
 
     pub fn used(&self) -> Region {
-        self.region.slice(..self.used).expect("places are within the stage")
+        self.region
+            .slice(..self.used)
+            .expect("places are within the stage")
     }
 }
 

@@ -37,27 +37,57 @@ pub(crate) struct Allocation {
 impl Allocation {
     /// Asks the driver about an address, and gives `None` for ordinary memory. It never loads or starts CUDA.
     pub fn recognise(address: usize) -> Result<Option<Self>> {
-        let Some(driver) = Driver::resident() else { return Ok(None) };
+        let Some(driver) = Driver::resident() else {
+            return Ok(None);
+        };
         // The driver writes some of these as single bytes, so all start at zero.
         let (mut context, mut start, mut size) = (0_usize, 0_usize, 0_usize);
         let (mut place, mut managed, mut index, mut ipc) = (0_u32, 0_u32, 0_u32, 0_u32);
         let (mut names, mut values): (Vec<_>, Vec<*mut c_void>) = [
-            (Attribute::CU_POINTER_ATTRIBUTE_CONTEXT, (&raw mut context).cast()),
-            (Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, (&raw mut start).cast()),
-            (Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE, (&raw mut size).cast()),
-            (Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (&raw mut place).cast()),
-            (Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED, (&raw mut managed).cast()),
-            (Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, (&raw mut index).cast()),
-            (Attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, (&raw mut ipc).cast::<c_void>()),
+            (
+                Attribute::CU_POINTER_ATTRIBUTE_CONTEXT,
+                (&raw mut context).cast(),
+            ),
+            (
+                Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                (&raw mut start).cast(),
+            ),
+            (
+                Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+                (&raw mut size).cast(),
+            ),
+            (
+                Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                (&raw mut place).cast(),
+            ),
+            (
+                Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                (&raw mut managed).cast(),
+            ),
+            (
+                Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                (&raw mut index).cast(),
+            ),
+            (
+                Attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+                (&raw mut ipc).cast::<c_void>(),
+            ),
         ]
         .into_iter()
         .unzip();
         // SAFETY: each output is as wide as its attribute.
         let asked = unsafe {
-            driver.cuPointerGetAttributes(names.len() as u32, names.as_mut_ptr(), values.as_mut_ptr(), address as u64)
+            driver.cuPointerGetAttributes(
+                names.len() as u32,
+                names.as_mut_ptr(),
+                values.as_mut_ptr(),
+                address as u64,
+            )
         };
         match asked {
-            Err(CudaError::Call { code, .. }) if NOT_CUDA_MEMORY.contains(&code) => return Ok(None),
+            Err(CudaError::Call { code, .. }) if NOT_CUDA_MEMORY.contains(&code) => {
+                return Ok(None);
+            }
             other => other?,
         }
         let kind = match place {
@@ -67,9 +97,23 @@ impl Allocation {
             _ => Kind::Device,
         };
         // Stream-ordered and virtual allocations belong to no context.
-        let context = if context == 0 { Gpu::open(index)?.context } else { Context { driver, raw: context } };
+        let context = if context == 0 {
+            Gpu::open(index)?.context
+        } else {
+            Context {
+                driver,
+                raw: context,
+            }
+        };
         let stream = AtomicUsize::new(Stream::DEFAULT.0);
-        Ok(Some(Self { kind, index, context, extent: start..start + size, supports_ipc: ipc != 0, stream }))
+        Ok(Some(Self {
+            kind,
+            index,
+            context,
+            extent: start..start + size,
+            supports_ipc: ipc != 0,
+            stream,
+        }))
     }
 
     /// The allocation that holds a range of at least one byte.
@@ -118,10 +162,17 @@ impl Owned {
         // The driver refuses an empty allocation.
         let len = len.max(1);
         // SAFETY: it writes one address.
-        let address = gpu.context.run(|driver| output(0, |address| unsafe { driver.cuMemAlloc_v2(address, len) }))?;
-        let owned = Self { gpu, address: address as usize };
+        let address = gpu
+            .context
+            .run(|driver| output(0, |address| unsafe { driver.cuMemAlloc_v2(address, len) }))?;
+        let owned = Self {
+            gpu,
+            address: address as usize,
+        };
         // SAFETY: the range was just allocated.
-        gpu.on_own_stream(|driver, stream| unsafe { driver.cuMemsetD8Async(address, 0, len, stream) })?;
+        gpu.on_own_stream(|driver, stream| unsafe {
+            driver.cuMemsetD8Async(address, 0, len, stream)
+        })?;
         Ok(owned)
     }
 }
@@ -129,7 +180,11 @@ impl Owned {
 impl Drop for Owned {
     fn drop(&mut self) {
         // SAFETY: the allocation is ours, and the last user has let go.
-        let free = || self.gpu.context.run(|driver| unsafe { driver.cuMemFree_v2(self.address as u64) });
+        let free = || {
+            self.gpu
+                .context
+                .run(|driver| unsafe { driver.cuMemFree_v2(self.address as u64) })
+        };
         // It waits for all of the device's work.
         if let Err(error) = blocking(free) {
             tracing::debug!(%error, "device memory was not freed");
@@ -149,7 +204,9 @@ impl Pin {
     pub unsafe fn new(gpu: &'static Gpu, address: usize, len: usize) -> Result<Self> {
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
         // SAFETY: the caller's promise.
-        gpu.context.run(|driver| unsafe { driver.cuMemHostRegister_v2(address as *mut c_void, len, flags) })?;
+        gpu.context.run(|driver| unsafe {
+            driver.cuMemHostRegister_v2(address as *mut c_void, len, flags)
+        })?;
         Ok(Self { gpu, address })
     }
 }
@@ -157,8 +214,11 @@ impl Pin {
 impl Drop for Pin {
     fn drop(&mut self) {
         // SAFETY: this range was registered in `new`, and every copy has been waited for.
-        let unpin =
-            || self.gpu.context.run(|driver| unsafe { driver.cuMemHostUnregister(self.address as *mut c_void) });
+        let unpin = || {
+            self.gpu
+                .context
+                .run(|driver| unsafe { driver.cuMemHostUnregister(self.address as *mut c_void) })
+        };
         blocking(unpin).ok();
     }
 }

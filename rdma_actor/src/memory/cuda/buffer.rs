@@ -39,8 +39,12 @@ impl DeviceBuffer {
     pub fn zeroed(gpu: u32, len: usize) -> Result<Self, Error> {
         let owned = Owned::zeroed(gpu, len)?;
         // SAFETY: `owned` keeps at least `len` bytes, and at least one, alive; no reference can point into them.
-        let whole = unsafe { Region::from_cuda(owned.address as *mut u8, len.max(1), true, owned) }?;
-        Ok(Self { region: whole.slice(..len)?, gpu })
+        let whole =
+            unsafe { Region::from_cuda(owned.address as *mut u8, len.max(1), true, owned) }?;
+        Ok(Self {
+            region: whole.slice(..len)?,
+            gpu,
+        })
     }
 
     /// The number of its GPU.

@@ -28,10 +28,17 @@ struct Entered {
 impl Context {
     /// Runs `work` in the context, and leaves the thread as it was found: it may be the user's.
     pub fn run<T>(self, work: impl FnOnce(&'static Driver) -> Result<T>) -> Result<T> {
-        let (driver, relaxed) = (self.driver, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
+        let (driver, relaxed) = (
+            self.driver,
+            CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
+        );
         // SAFETY: the context is alive.
         unsafe { driver.cuCtxPushCurrent_v2(self.raw as CUcontext) }?;
-        let mut entered = Entered { driver, mode: relaxed, _this_thread: PhantomData };
+        let mut entered = Entered {
+            driver,
+            mode: relaxed,
+            _this_thread: PhantomData,
+        };
         // SAFETY: it swaps the mode in place.
         unsafe { driver.cuThreadExchangeStreamCaptureMode(&mut entered.mode) }?;
         work(driver)
@@ -43,7 +50,9 @@ impl Drop for Entered {
         // SAFETY: these undo the calls in `run`, on the same thread.
         unsafe {
             if self.mode != CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED {
-                self.driver.cuThreadExchangeStreamCaptureMode(&mut self.mode).ok();
+                self.driver
+                    .cuThreadExchangeStreamCaptureMode(&mut self.mode)
+                    .ok();
             }
             self.driver.cuCtxPopCurrent_v2(&mut null_mut()).ok();
         }
@@ -78,7 +87,9 @@ pub(super) fn device(driver: &Driver, index: u32) -> Result<CUdevice> {
         return Err(CudaError::NoDevice { index, count });
     }
     // SAFETY: it writes one integer.
-    output(0, |device| unsafe { driver.cuDeviceGet(device, index as i32) })
+    output(0, |device| unsafe {
+        driver.cuDeviceGet(device, index as i32)
+    })
 }
 
 impl Gpu {
@@ -91,7 +102,9 @@ impl Gpu {
         let driver = Driver::start()?;
         let device = device(driver, index)?;
         // SAFETY: it writes one handle.
-        let raw = output(null_mut(), |context| unsafe { driver.cuDevicePrimaryCtxRetain(context, device) })? as usize;
+        let raw = output(null_mut(), |context| unsafe {
+            driver.cuDevicePrimaryCtxRetain(context, device)
+        })? as usize;
         let gpu = Box::leak(Box::new(Self {
             index,
             device,
@@ -110,7 +123,9 @@ impl Gpu {
             let stream = match idle {
                 Some(stream) => stream as CUstream,
                 // SAFETY: it writes one handle.
-                None => output(null_mut(), |stream| unsafe { driver.cuStreamCreate(stream, flags) })?,
+                None => output(null_mut(), |stream| unsafe {
+                    driver.cuStreamCreate(stream, flags)
+                })?,
             };
             let queued = queue(driver, stream);
             // SAFETY: the stream is ours.
@@ -132,9 +147,12 @@ impl Gpu {
         let mut bounce = Vec::new();
         self.on_own_stream(|driver, stream| {
             // SAFETY: the caller's promise holds until the stream is idle, and `bounce` lives as long.
-            let queue =
-                |to: usize, from: usize, len| unsafe { driver.cuMemcpyAsync(to as u64, from as u64, len, stream) };
-            for Transfer { to, from, len } in transfers.into_iter().filter(|copy| copy.len > 0 && copy.to != copy.from)
+            let queue = |to: usize, from: usize, len| unsafe {
+                driver.cuMemcpyAsync(to as u64, from as u64, len, stream)
+            };
+            for Transfer { to, from, len } in transfers
+                .into_iter()
+                .filter(|copy| copy.len > 0 && copy.to != copy.from)
             {
                 if to.abs_diff(from) >= len {
                     queue(to, from, len)?;
@@ -145,7 +163,11 @@ impl Gpu {
                 let pieces = len.div_ceil(BOUNCE);
                 for piece in 0..pieces {
                     let at = BOUNCE * if to < from { piece } else { pieces - 1 - piece };
-                    queue(bounce.as_mut_ptr() as usize, from + at, BOUNCE.min(len - at))?;
+                    queue(
+                        bounce.as_mut_ptr() as usize,
+                        from + at,
+                        BOUNCE.min(len - at),
+                    )?;
                     // SAFETY: the stream is ours. The next call may read pageable memory at once.
                     unsafe { driver.cuStreamSynchronize(stream) }?;
                     queue(to + at, bounce.as_ptr() as usize, BOUNCE.min(len - at))?;

@@ -17,7 +17,11 @@ use crate::{Region, memory::Span};
 
 fn transfer(to: Span<'_>, from: Span<'_>) -> Transfer {
     assert!(to.is_writable() && to.len() == from.len());
-    Transfer { to: to.address(), from: from.address(), len: to.len() }
+    Transfer {
+        to: to.address(),
+        from: from.address(),
+        len: to.len(),
+    }
 }
 
 /// Copies between two spans of one length, either of which may be on a device. It waits for no user's stream.
@@ -29,10 +33,15 @@ pub(crate) fn copy_one(device: &Allocation, to: Span<'_>, from: Span<'_>) -> Res
 /// [`copy_one`] for many pairs of a destination and a source, with one wait for each run of pairs on the same GPU.
 pub(crate) fn copy_each(pairs: &[(Region, Region)]) -> Vec<Result> {
     fn gpu_of((to, from): &(Region, Region)) -> u32 {
-        to.device().or(from.device()).expect("one end is on a device").index
+        to.device()
+            .or(from.device())
+            .expect("one end is on a device")
+            .index
     }
     let copy = |pairs: &[(Region, Region)]| {
-        let transfers = pairs.iter().map(|(to, from)| transfer(to.span(), from.span()));
+        let transfers = pairs
+            .iter()
+            .map(|(to, from)| transfer(to.span(), from.span()));
         // SAFETY: as in `copy_one`.
         unsafe { Gpu::open(gpu_of(&pairs[0]))?.copy(transfers) }
     };
@@ -57,7 +66,11 @@ impl Import {
         // SAFETY: the caller's promise. No reference can point into device memory.
         unsafe {
             let remote = Span::new((self.address + offset) as *mut u8, local.len(), write);
-            self.gpu.copy([if write { transfer(remote, local) } else { transfer(local, remote) }])
+            self.gpu.copy([if write {
+                transfer(remote, local)
+            } else {
+                transfer(local, remote)
+            }])
         }
     }
 }
@@ -67,8 +80,12 @@ pub(crate) fn pin(host: &Region, device: &Allocation) {
     host.attachment::<OnceLock<Option<Pin>>>().get_or_init(|| {
         let whole = host.whole();
         // SAFETY: an attachment is dropped before its memory.
-        let pinned = device.gpu().and_then(|gpu| unsafe { Pin::new(gpu, whole.as_ptr().addr(), whole.len()) });
-        pinned.inspect_err(|error| tracing::debug!(%error, "staging through pageable memory")).ok()
+        let pinned = device
+            .gpu()
+            .and_then(|gpu| unsafe { Pin::new(gpu, whole.as_ptr().addr(), whole.len()) });
+        pinned
+            .inspect_err(|error| tracing::debug!(%error, "staging through pageable memory"))
+            .ok()
     });
 }
 

@@ -96,7 +96,10 @@ impl Driver {
         if DRIVER.get().is_none() && !unsafe { sys::is_culib_present() } {
             return Err(CudaError::NoDriver);
         }
-        DRIVER.get_or_init(Self::find).as_ref().map_err(Clone::clone)
+        DRIVER
+            .get_or_init(Self::find)
+            .as_ref()
+            .map_err(Clone::clone)
     }
 
     /// Loads the library and starts CUDA, after which a forked child cannot use it.
@@ -130,9 +133,14 @@ impl Driver {
         }
         let mut text = std::ptr::null();
         // SAFETY: on success the driver points `text` at a constant string.
-        let name = unsafe { ((self.cuGetErrorName)(code, &mut text) == 0).then(|| CStr::from_ptr(text)) };
+        let name =
+            unsafe { ((self.cuGetErrorName)(code, &mut text) == 0).then(|| CStr::from_ptr(text)) };
         let name = name.unwrap_or(c"an error").to_string_lossy().into_owned();
-        Err(CudaError::Call { function: function.to_owned(), code, name })
+        Err(CudaError::Call {
+            function: function.to_owned(),
+            code,
+            name,
+        })
     }
 }
 
@@ -143,7 +151,11 @@ fn is_loaded(name: &CStr) -> bool {
 
 /// How many libraries this process has ever loaded.
 fn libraries_loaded() -> u64 {
-    unsafe extern "C" fn first(info: *mut libc::dl_phdr_info, _size: usize, count: *mut c_void) -> c_int {
+    unsafe extern "C" fn first(
+        info: *mut libc::dl_phdr_info,
+        _size: usize,
+        count: *mut c_void,
+    ) -> c_int {
         // SAFETY: the loader passes a valid record, and `count` is the variable below.
         unsafe { *count.cast::<u64>() = (*info).dlpi_adds };
         1
@@ -162,7 +174,9 @@ pub(super) fn output<T>(mut value: T, call: impl FnOnce(*mut T) -> Result) -> Re
 /// The answer of a query, for which "not ready" is no failure.
 pub(super) fn is_ready(query: Result) -> Result<bool> {
     match query {
-        Err(CudaError::Call { code, .. }) if code == sys::CUresult::CUDA_ERROR_NOT_READY as u32 => Ok(false),
+        Err(CudaError::Call { code, .. }) if code == sys::CUresult::CUDA_ERROR_NOT_READY as u32 => {
+            Ok(false)
+        }
         other => other.map(|()| true),
     }
 }

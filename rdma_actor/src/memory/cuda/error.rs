@@ -16,7 +16,9 @@ pub enum CudaError {
     #[error("the CUDA driver has no {0}: upgrade to a driver for CUDA 12 or later")]
     OldDriver(String),
     /// The device number is too high.
-    #[error("there is no cuda:{index}: this process sees {count} GPUs. Check the number and CUDA_VISIBLE_DEVICES")]
+    #[error(
+        "there is no cuda:{index}: this process sees {count} GPUs. Check the number and CUDA_VISIBLE_DEVICES"
+    )]
     #[non_exhaustive]
     NoDevice {
         /// The device asked for.
@@ -34,7 +36,9 @@ pub enum CudaError {
         len: usize,
     },
     /// The producing stream records a graph, so its work cannot be waited for.
-    #[error("the memory's stream is being captured into a CUDA graph: end the capture first, or name another stream")]
+    #[error(
+        "the memory's stream is being captured into a CUDA graph: end the capture first, or name another stream"
+    )]
     Capturing,
     /// This memory or device cannot do what was asked.
     #[error("{0}")]
@@ -61,11 +65,19 @@ impl CudaError {
 fn cure(code: u32) -> &'static str {
     match code {
         2 => ": free some GPU memory, or ask for less",
-        3 => ": CUDA does not work in a child forked after its first use, so spawn the process instead",
-        34 => ": the toolkit's stub was loaded in place of the driver, so take its folder off LD_LIBRARY_PATH",
+        3 => {
+            ": CUDA does not work in a child forked after its first use, so spawn the process instead"
+        }
+        34 => {
+            ": the toolkit's stub was loaded in place of the driver, so take its folder off LD_LIBRARY_PATH"
+        }
         100 => ": no GPU is visible, so check nvidia-smi and CUDA_VISIBLE_DEVICES",
-        700..=702 | 714..=719 => ": an earlier kernel failed, and the process must restart to use this GPU again",
-        803 | 804 => ": the driver's library and kernel module differ, so reload the module or reboot",
+        700..=702 | 714..=719 => {
+            ": an earlier kernel failed, and the process must restart to use this GPU again"
+        }
+        803 | 804 => {
+            ": the driver's library and kernel module differ, so reload the module or reboot"
+        }
         _ => "",
     }
 }

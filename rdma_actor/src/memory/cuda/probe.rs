@@ -60,28 +60,50 @@ pub fn probe() -> Result<DriverInfo> {
             name: text(|name, room| unsafe { driver.cuDeviceGetName(name, room, device) })?,
             pci_address: pci_address(driver, device)?,
             // SAFETY: it writes one integer.
-            memory: output(0, |bytes| unsafe { driver.cuDeviceTotalMem_v2(bytes, device) })? as u64,
-            dmabuf: has(driver, device, Attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED),
-            gpu_direct: has(driver, device, Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED),
+            memory: output(0, |bytes| unsafe {
+                driver.cuDeviceTotalMem_v2(bytes, device)
+            })? as u64,
+            dmabuf: has(
+                driver,
+                device,
+                Attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED,
+            ),
+            gpu_direct: has(
+                driver,
+                device,
+                Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED,
+            ),
         })
     };
-    let gpus = (0..device_count(driver)?).map(describe).collect::<Result<_>>()?;
-    Ok(DriverInfo { version: format!("{}.{}", version / 1000, version % 1000 / 10), gpus })
+    let gpus = (0..device_count(driver)?)
+        .map(describe)
+        .collect::<Result<_>>()?;
+    Ok(DriverInfo {
+        version: format!("{}.{}", version / 1000, version % 1000 / 10),
+        gpus,
+    })
 }
 
 /// A driver that doesn't know an attribute lacks the feature.
 pub(super) fn has(driver: &Driver, device: CUdevice, attribute: Attribute) -> bool {
     // SAFETY: it writes one integer.
-    output(0, |value| unsafe { driver.cuDeviceGetAttribute(value, attribute, device) }).is_ok_and(|value| value != 0)
+    output(0, |value| unsafe {
+        driver.cuDeviceGetAttribute(value, attribute, device)
+    })
+    .is_ok_and(|value| value != 0)
 }
 
 pub(super) fn pci_address(driver: &Driver, device: CUdevice) -> Result<String> {
     // SAFETY: it writes at most `room` bytes.
-    text(|id, room| unsafe { driver.cuDeviceGetPCIBusId(id, room, device) }).map(|id| id.to_ascii_lowercase())
+    text(|id, room| unsafe { driver.cuDeviceGetPCIBusId(id, room, device) })
+        .map(|id| id.to_ascii_lowercase())
 }
 
 fn text(fill: impl FnOnce(*mut c_char, c_int) -> Result) -> Result<String> {
     let mut bytes = [0_u8; 256];
     fill(bytes.as_mut_ptr().cast(), 255)?;
-    Ok(CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into_owned())
+    Ok(CStr::from_bytes_until_nul(&bytes)
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned())
 }

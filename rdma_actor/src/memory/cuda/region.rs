@@ -45,7 +45,11 @@ impl Region {
         keep_alive: impl Send + Sync + 'static,
     ) -> Result<Self, Error> {
         // An empty tensor has no address.
-        let cuda = if len == 0 { None } else { Some(Allocation::around(start.addr(), len)?) };
+        let cuda = if len == 0 {
+            None
+        } else {
+            Some(Allocation::around(start.addr(), len)?)
+        };
         Ok(Self::new(start, len, writable, false, Box::new(keep_alive)).known_to_cuda(cuda))
     }
 
@@ -72,7 +76,9 @@ impl Region {
     /// Names the stream that the memory's owner works on it with, for this region and all its clones and slices.
     /// Ops, copies, `expose` and `commit` wait for what is queued there. Ordinary host memory ignores it.
     pub fn set_stream(&self, stream: Stream) {
-        self.cuda().into_iter().for_each(|cuda| cuda.set_stream(stream));
+        self.cuda()
+            .into_iter()
+            .for_each(|cuda| cuda.set_stream(stream));
     }
 
     /// Blocks until the work that is on its stream now has finished.

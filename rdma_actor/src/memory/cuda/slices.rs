@@ -12,7 +12,11 @@ impl Region {
     /// # Safety
     ///
     /// `address` is that of `slice`. If `writable`, nothing else can read the slice as `T`s.
-    unsafe fn from_slice<T: 'static>(address: u64, slice: Arc<CudaSlice<T>>, writable: bool) -> Result<Self, Error> {
+    unsafe fn from_slice<T: 'static>(
+        address: u64,
+        slice: Arc<CudaSlice<T>>,
+        writable: bool,
+    ) -> Result<Self, Error> {
         let (len, stream) = (slice.num_bytes(), slice.stream().cu_stream());
         // SAFETY: the slice keeps its memory and its stream alive, and no reference can point into device memory.
         unsafe {

@@ -38,7 +38,9 @@ impl Stream {
             _ => Context {
                 driver,
                 // SAFETY: the stream is alive, and so its context is.
-                raw: output(null_mut(), |raw| unsafe { driver.cuStreamGetCtx(stream, raw) })? as usize,
+                raw: output(null_mut(), |raw| unsafe {
+                    driver.cuStreamGetCtx(stream, raw)
+                })? as usize,
             },
         };
         // SAFETY: the stream is alive, its context is current, and each output is a local.
@@ -57,10 +59,15 @@ impl Stream {
             if is_ready(driver.cuStreamQuery(stream))? {
                 return Ok(None);
             }
-            let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 | CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32;
-            let mark =
-                Mark { context, event: output(null_mut(), |event| driver.cuEventCreate(event, flags))? as usize };
-            driver.cuEventRecord(mark.event as CUevent, stream).map(|()| Some(mark))
+            let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32
+                | CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32;
+            let mark = Mark {
+                context,
+                event: output(null_mut(), |event| driver.cuEventCreate(event, flags))? as usize,
+            };
+            driver
+                .cuEventRecord(mark.event as CUevent, stream)
+                .map(|()| Some(mark))
         })
     }
 }
@@ -74,18 +81,22 @@ pub(super) struct Mark {
 impl Mark {
     pub fn is_reached(&self) -> Result<bool> {
         // SAFETY: the event is ours.
-        self.context.run(|driver| is_ready(unsafe { driver.cuEventQuery(self.event as CUevent) }))
+        self.context
+            .run(|driver| is_ready(unsafe { driver.cuEventQuery(self.event as CUevent) }))
     }
 
     pub fn wait(&self) -> Result {
         // SAFETY: the event is ours.
-        self.context.run(|driver| unsafe { driver.cuEventSynchronize(self.event as CUevent) })
+        self.context
+            .run(|driver| unsafe { driver.cuEventSynchronize(self.event as CUevent) })
     }
 }
 
 impl Drop for Mark {
     fn drop(&mut self) {
         // SAFETY: the event is ours, and may be destroyed while pending.
-        self.context.run(|driver| unsafe { driver.cuEventDestroy_v2(self.event as CUevent) }).ok();
+        self.context
+            .run(|driver| unsafe { driver.cuEventDestroy_v2(self.event as CUevent) })
+            .ok();
     }
 }

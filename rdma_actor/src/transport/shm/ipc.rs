@@ -46,8 +46,14 @@ struct Id {
 
 impl Id {
     fn of(op: &Op) -> Option<Self> {
-        let Location::Cuda(gpu) = op.remote.on_device.then(|| op.local.location())? else { return None };
-        Some(Self { slot: op.remote.slot, key: op.remote.key, gpu })
+        let Location::Cuda(gpu) = op.remote.on_device.then(|| op.local.location())? else {
+            return None;
+        };
+        Some(Self {
+            slot: op.remote.slot,
+            key: op.remote.key,
+            gpu,
+        })
     }
 
     /// Asks for the handle, or with `is_open` false says that it has been closed.
@@ -60,7 +66,14 @@ impl Id {
         let mut words = [[0; 8]; 4];
         Blocking(socket).read_exact(words.as_flattened_mut())?;
         let [slot, key, gpu, is_open] = words.map(u64::from_le_bytes);
-        Ok((Self { slot: slot as u32, key, gpu: gpu as u32 }, is_open != 0))
+        Ok((
+            Self {
+                slot: slot as u32,
+                key,
+                gpu: gpu as u32,
+            },
+            is_open != 0,
+        ))
     }
 }
 
@@ -85,7 +98,10 @@ impl Write for Blocking<'_> {
 
 fn spawn(socket: Socket, work: impl FnOnce(&Socket) + Send + 'static) -> io::Result<()> {
     socket.set_nonblocking(false)?;
-    std::thread::Builder::new().name("rdma-cuda-ipc".into()).spawn(move || work(&socket)).map(drop)
+    std::thread::Builder::new()
+        .name("rdma-cuda-ipc".into())
+        .spawn(move || work(&socket))
+        .map(drop)
 }
 
 pub(super) fn serve(context: &Context) {
@@ -121,9 +137,14 @@ fn export_until_closed(socket: &Socket, table: &Weak<Table>) {
 }
 
 fn export(table: &Weak<Table>, id: Id) -> Result<(Region, IpcHandle, usize), String> {
-    let region = table.upgrade().and_then(|table| table.find(id.slot, id.key).ok()?.region()).ok_or("it is revoked")?;
+    let region = table
+        .upgrade()
+        .and_then(|table| table.find(id.slot, id.key).ok()?.region())
+        .ok_or("it is revoked")?;
     let device = region.device().ok_or("it is not device memory")?;
-    let (handle, offset) = device.export_ipc(region.as_ptr().addr()).map_err(|error| error.to_string())?;
+    let (handle, offset) = device
+        .export_ipc(region.as_ptr().addr())
+        .map_err(|error| error.to_string())?;
     Ok((region, handle, offset))
 }
 
@@ -148,7 +169,13 @@ pub(super) struct Imports {
 
 impl Imports {
     pub fn new(context: &Context, owner: ProcId, control: Arc<Control>) -> Self {
-        Self { context: context.clone(), owner, control, known: Arc::default(), keeper: Mutex::default() }
+        Self {
+            context: context.clone(),
+            owner,
+            control,
+            known: Arc::default(),
+            keeper: Mutex::default(),
+        }
     }
 
     /// Only ops between two GPUs go this way: one with host memory here must not start CUDA in this process.
@@ -158,40 +185,63 @@ impl Imports {
 
     pub fn get(&self, op: &Op) -> Result<Arc<Mapped>, Trouble> {
         let found = Id::of(op).and_then(|id| self.known.read().get(&id).cloned());
-        found.unwrap_or_else(|| Err(Trouble::unsupported("the owner doesn't answer requests for CUDA IPC")))
+        found.unwrap_or_else(|| {
+            Err(Trouble::unsupported(
+                "the owner doesn't answer requests for CUDA IPC",
+            ))
+        })
     }
 
     /// Tries to map what the ops need; `get` tells how that went. The future may be dropped.
     pub async fn open(&self, ops: &[Op]) {
-        let missing: FxHashSet<_> =
-            ops.iter().filter_map(Id::of).filter(|id| !self.known.read().contains_key(id)).collect();
+        let missing: FxHashSet<_> = ops
+            .iter()
+            .filter_map(Id::of)
+            .filter(|id| !self.known.read().contains_key(id))
+            .collect();
         if missing.is_empty() {
             return;
         }
         let mut keeper = self.keeper.lock().await;
         if keeper.is_none() {
             let started = self.start_keeper().await;
-            *keeper = started.inspect_err(|trouble| tracing::debug!(reason = trouble.reason(), "no CUDA IPC")).ok();
+            *keeper = started
+                .inspect_err(|trouble| tracing::debug!(reason = trouble.reason(), "no CUDA IPC"))
+                .ok();
         }
         let (done, opened) = oneshot::channel();
         // The queue fills only with requests that were dropped while the owner was stalled.
-        if keeper.as_ref().is_some_and(|keeper| keeper.try_send((Vec::from_iter(missing), done)).is_ok()) {
+        if keeper
+            .as_ref()
+            .is_some_and(|keeper| keeper.try_send((Vec::from_iter(missing), done)).is_ok())
+        {
             let _ = opened.await;
         }
     }
 
     async fn start_keeper(&self) -> Result<mpsc::SyncSender<Request>, Trouble> {
-        let socket =
-            self.context.proc.open_stream(self.owner, SERVICE, Reach::SameHost).await.map_err(stream_trouble)?;
+        let socket = self
+            .context
+            .proc
+            .open_stream(self.owner, SERVICE, Reach::SameHost)
+            .await
+            .map_err(stream_trouble)?;
         let (sender, requests) = mpsc::sync_channel(16);
         let (known, control) = (self.known.clone(), self.control.clone());
         let keep = move |socket: &Socket| {
-            let _ = Keeper { socket, known: &known, control: &control }.run(&requests);
+            let _ = Keeper {
+                socket,
+                known: &known,
+                control: &control,
+            }
+            .run(&requests);
             // The socket's closing tells the owner that nothing is mapped any more.
             let mappings = std::mem::take(&mut *known.write());
             mappings.into_values().flatten().for_each(close);
         };
-        spawn(socket, keep).map(|()| sender).map_err(Trouble::broken)
+        spawn(socket, keep)
+            .map(|()| sender)
+            .map_err(Trouble::broken)
     }
 }
 
@@ -214,8 +264,14 @@ impl Keeper<'_> {
         let mut swept = Instant::now();
         loop {
             let is_idle = self.known.read().is_empty();
-            match if is_idle { requests.recv().map_err(Into::into) } else { requests.recv_timeout(SWEEP) } {
-                Ok((ids, _done_when_dropped)) => ids.into_iter().try_for_each(|id| self.open(id))?,
+            match if is_idle {
+                requests.recv().map_err(Into::into)
+            } else {
+                requests.recv_timeout(SWEEP)
+            } {
+                Ok((ids, _done_when_dropped)) => {
+                    ids.into_iter().try_for_each(|id| self.open(id))?
+                }
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
             }
@@ -235,9 +291,16 @@ impl Keeper<'_> {
         Blocking(self.socket).read_exact(&mut offset)?;
         Blocking(self.socket).read_exact(&mut body)?;
         let mapped = match u64::from_le_bytes(offset) {
-            REFUSED => Err(Trouble::unsupported(String::from_utf8_lossy(&body).trim_end_matches('\0'))),
+            REFUSED => Err(Trouble::unsupported(
+                String::from_utf8_lossy(&body).trim_end_matches('\0'),
+            )),
             offset => Import::open(id.gpu, std::array::from_fn(|index| body[index]))
-                .map(|import| Arc::new(Mapped { import, offset: offset as usize }))
+                .map(|import| {
+                    Arc::new(Mapped {
+                        import,
+                        offset: offset as usize,
+                    })
+                })
                 .map_err(Trouble::unsupported),
         };
         if mapped.is_err() {
@@ -248,9 +311,18 @@ impl Keeper<'_> {
     }
 
     fn sweep(&self) -> io::Result<()> {
-        let is_revoked =
-            |id: &Id| self.control.slot(id.slot).is_none_or(|slot| slot.version(id.key) == Err(Refusal::Revoked));
-        let revoked: Vec<_> = self.known.read().keys().copied().filter(is_revoked).collect();
+        let is_revoked = |id: &Id| {
+            self.control
+                .slot(id.slot)
+                .is_none_or(|slot| slot.version(id.key) == Err(Refusal::Revoked))
+        };
+        let revoked: Vec<_> = self
+            .known
+            .read()
+            .keys()
+            .copied()
+            .filter(is_revoked)
+            .collect();
         for id in revoked {
             let removed = self.known.write().remove(&id);
             if let Some(Ok(mapped)) = removed {

@@ -41,11 +41,20 @@ struct Shm {
 
 pub(super) fn start(context: &Context) -> Arc<dyn Backend> {
     // Under Yama, this lets the launcher's other descendants copy from here. With no Yama it fails, and isn't needed.
-    if let Some(launcher) = Pid::from_raw(context.proc.launcher_pid() as i32).filter(|pid| !pid.is_init()) {
+    if let Some(launcher) =
+        Pid::from_raw(context.proc.launcher_pid() as i32).filter(|pid| !pid.is_init())
+    {
         let _ = set_ptracer(PTracer::ProcessID(launcher));
     }
-    let shm = Arc::new(Shm { context: context.clone(), leases: Arc::default() });
-    let (table, leases, runtime) = (context.table.clone(), shm.leases.clone(), context.runtime.clone());
+    let shm = Arc::new(Shm {
+        context: context.clone(),
+        leases: Arc::default(),
+    });
+    let (table, leases, runtime) = (
+        context.table.clone(),
+        shm.leases.clone(),
+        context.runtime.clone(),
+    );
     context.proc.serve_streams(SERVICE, move |peer, socket| {
         let (table, leases) = (table.clone(), leases.clone());
         runtime.spawn(async move {
@@ -58,7 +67,11 @@ pub(super) fn start(context: &Context) -> Arc<dyn Backend> {
     shm
 }
 
-async fn serve(socket: Socket, table: &Table, leases: &RwLock<Vec<Arc<Mapping>>>) -> io::Result<()> {
+async fn serve(
+    socket: Socket,
+    table: &Table,
+    leases: &RwLock<Vec<Arc<Mapping>>>,
+) -> io::Result<()> {
     let socket = FileSocket::new(socket)?;
     socket.peer_of_same_user()?;
     let file = sealed_file("actix-rdma-leases", LEASES * size_of::<AtomicU64>())?;
@@ -70,7 +83,11 @@ async fn serve(socket: Socket, table: &Table, leases: &RwLock<Vec<Arc<Mapping>>>
         drop(file);
         loop {
             let (arena, _) = socket.receive().await?;
-            if socket.send(arena, table.heap.file(arena.into())).await.is_err() {
+            if socket
+                .send(arena, table.heap.file(arena.into()))
+                .await
+                .is_err()
+            {
                 // Too many descriptors may be in flight just now. The peer will ask again.
                 socket.send(arena, None).await?;
             }
@@ -86,12 +103,21 @@ async fn serve(socket: Socket, table: &Table, leases: &RwLock<Vec<Arc<Mapping>>>
 }
 
 impl Backend for Shm {
-    fn connect(&self, owner: ProcId, _: Arc<Fences>) -> BoxFuture<'_, Result<Arc<dyn Channel>, Trouble>> {
+    fn connect(
+        &self,
+        owner: ProcId,
+        _: Arc<Fences>,
+    ) -> BoxFuture<'_, Result<Arc<dyn Channel>, Trouble>> {
         Box::pin(async move { Ok(Arc::new(peer::Peer::connect(&self.context, owner).await?) as _) })
     }
 
     fn holds(&self, entry: &Entry) -> bool {
-        entry.writable && self.leases.read().iter().any(|page| Lease::is_held(page.words(), entry.index))
+        entry.writable
+            && self
+                .leases
+                .read()
+                .iter()
+                .any(|page| Lease::is_held(page.words(), entry.index))
     }
 
     fn release<'a>(&'a self, entry: &'a Entry) -> BoxFuture<'a, ()> {

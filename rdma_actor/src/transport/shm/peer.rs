@@ -39,7 +39,10 @@ impl Process {
     /// A process that runs another program keeps its id, but hangs up on its `socket`.
     fn check_alive(&self, socket: &FileSocket) -> io::Result<()> {
         match poll(
-            &mut [PollFd::new(&self.1, PollFlags::IN), PollFd::new(socket, PollFlags::HUP)],
+            &mut [
+                PollFd::new(&self.1, PollFlags::IN),
+                PollFd::new(socket, PollFlags::HUP),
+            ],
             Some(&Timespec::default()),
         ) {
             Ok(1..) => Err(Errno::SRCH.into()),
@@ -71,29 +74,44 @@ pub(super) struct Peer {
 
 async fn receive_mapping(socket: &FileSocket) -> io::Result<(usize, Mapping)> {
     let (number, file) = socket.receive().await?;
-    let file = file.ok_or_else(|| io::Error::other("a shared file didn't arrive; raise ulimit -n"))?;
+    let file =
+        file.ok_or_else(|| io::Error::other("a shared file didn't arrive; raise ulimit -n"))?;
     Ok((number.into(), Mapping::of(file)?))
 }
 
 impl Peer {
     pub async fn connect(context: &Context, owner: ProcId) -> Result<Self, Trouble> {
-        let socket = context.proc.open_stream(owner, SERVICE, Reach::SameHost).await.map_err(|error| match error {
-            actix_mesh::Error::Io { error, .. } if error.kind() == io::ErrorKind::ConnectionRefused => {
-                Trouble::unsupported("the owner is on another host, or doesn't allow it")
-            }
-            other => stream_trouble(other),
-        })?;
+        let socket = context
+            .proc
+            .open_stream(owner, SERVICE, Reach::SameHost)
+            .await
+            .map_err(|error| match error {
+                actix_mesh::Error::Io { error, .. }
+                    if error.kind() == io::ErrorKind::ConnectionRefused =>
+                {
+                    Trouble::unsupported("the owner is on another host, or doesn't allow it")
+                }
+                other => stream_trouble(other),
+            })?;
         let socket = FileSocket::new(socket).map_err(Trouble::broken)?;
-        let pid = socket.peer_of_same_user().map_err(|error| match error.kind() {
-            io::ErrorKind::PermissionDenied => Trouble::unsupported(error),
-            _ => Trouble::broken(error),
-        })?;
+        let pid = socket
+            .peer_of_same_user()
+            .map_err(|error| match error.kind() {
+                io::ErrorKind::PermissionDenied => Trouble::unsupported(error),
+                _ => Trouble::broken(error),
+            })?;
         // Opened before the owner answers, so it is the owner's and not that of a later process with its id.
         let process = match pid.map(|pid| (pid, pidfd_open(pid, PidfdFlags::empty()))) {
-            None => Err(Trouble::unsupported("the owner is in another process namespace")),
+            None => Err(Trouble::unsupported(
+                "the owner is in another process namespace",
+            )),
             Some((pid, Ok(descriptor))) => Ok(Process(pid, descriptor)),
-            Some((_, Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)))) => return Err(Trouble::broken(error)),
-            Some((_, Err(error))) => Err(Trouble::unsupported(format!("can't open a pidfd: {error}"))),
+            Some((_, Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)))) => {
+                return Err(Trouble::broken(error));
+            }
+            Some((_, Err(error))) => {
+                Err(Trouble::unsupported(format!("can't open a pidfd: {error}")))
+            }
         };
         let (_, control) = receive_mapping(&socket).await.map_err(Trouble::broken)?;
         let (_, leases) = receive_mapping(&socket).await.map_err(Trouble::broken)?;
@@ -113,9 +131,15 @@ impl Peer {
 
     /// Maps the arena that a handle points into, if it does. An answer to a cancelled request is simply used.
     async fn map_arena_of(&self, handle: &Handle) -> io::Result<()> {
-        let arena = self.control.slot(handle.slot).and_then(|slot| slot.arena(handle.key));
-        let Some(wanted) = arena.filter(|arena| self.arenas.get(*arena).is_some_and(|mapping| mapping.get().is_none()))
-        else {
+        let arena = self
+            .control
+            .slot(handle.slot)
+            .and_then(|slot| slot.arena(handle.key));
+        let Some(wanted) = arena.filter(|arena| {
+            self.arenas
+                .get(*arena)
+                .is_some_and(|mapping| mapping.get().is_none())
+        }) else {
             return Ok(());
         };
         let (socket, _asking) = (&self.socket, self.asking.lock().await);
@@ -151,13 +175,24 @@ impl Peer {
         let start = handle.offset + offset;
         let result = act(match seen.place {
             Place::Address(address) => Target::Address(address + start),
-            Place::Arena { arena, offset } => match self.arenas.get(arena).ok_or(Refusal::OutOfRange)?.get() {
-                Some(mapping) => Target::Mapped(mapping.span().get(offset + start, len).ok_or(Refusal::OutOfRange)?),
-                None => Target::UnmappedArena,
-            },
+            Place::Arena { arena, offset } => {
+                match self.arenas.get(arena).ok_or(Refusal::OutOfRange)?.get() {
+                    Some(mapping) => Target::Mapped(
+                        mapping
+                            .span()
+                            .get(offset + start, len)
+                            .ok_or(Refusal::OutOfRange)?,
+                    ),
+                    None => Target::UnmappedArena,
+                }
+            }
         });
         // This comes first: memory that was revoked and freed meanwhile makes a copy fail in other ways.
-        let version = if write { seen.version } else { slot.confirm(handle.key, &seen)? };
+        let version = if write {
+            seen.version
+        } else {
+            slot.confirm(handle.key, &seen)?
+        };
         Ok((result?, version))
     }
 
@@ -184,7 +219,9 @@ impl Peer {
                 _ if op.is_on_device() => self.copy_between_devices(op, piece)?,
                 Target::Mapped(remote) => piece.copy(op, remote, streaming),
                 Target::Address(address) => self.copy_across(piece.local(op), address, op.write)?,
-                Target::UnmappedArena => return Err(Trouble::broken("the owner's memory is not mapped yet")),
+                Target::UnmappedArena => {
+                    return Err(Trouble::broken("the owner's memory is not mapped yet"));
+                }
             }
             Ok(())
         });
@@ -194,15 +231,29 @@ impl Peer {
     fn copy_between_devices(&self, op: &Op, piece: &Piece) -> Result<(), Trouble> {
         let mapped = self.imports.get(op)?;
         // SAFETY: `reach` found the range in the exposure, with these rights, and the import holds all of that.
-        Ok(unsafe { mapped.import.copy(mapped.offset + piece.remote_offset(op), piece.local(op), op.write) }?)
+        Ok(unsafe {
+            mapped.import.copy(
+                mapped.offset + piece.remote_offset(op),
+                piece.local(op),
+                op.write,
+            )
+        }?)
     }
 
     fn copy_across(&self, local: Span<'_>, address: usize, write: bool) -> Result<(), Trouble> {
-        let process = self.denied.get().map_or(self.process.as_ref(), Err).map_err(Clone::clone)?;
+        let process = self
+            .denied
+            .get()
+            .map_or(self.process.as_ref(), Err)
+            .map_err(Clone::clone)?;
         let copied = match write {
             // SAFETY: `reach` found the range in a writable exposure, and holds a lease that keeps the owner from reusing it.
-            true => process.check_alive(&self.socket).and_then(|()| unsafe { local.write_process(process.0, address) }),
-            false => local.read_process(process.0, address).and_then(|()| process.check_alive(&self.socket)),
+            true => process
+                .check_alive(&self.socket)
+                .and_then(|()| unsafe { local.write_process(process.0, address) }),
+            false => local
+                .read_process(process.0, address)
+                .and_then(|()| process.check_alive(&self.socket)),
         };
         copied.map_err(|error| match error.raw_os_error() {
             Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => {
@@ -221,7 +272,13 @@ impl Peer {
 impl Channel for Peer {
     fn run(self: Arc<Self>, ops: Ops, stop: CancellationToken) -> BoxFuture<'static, Vec<Outcome>> {
         Box::pin(async move {
-            let job = Job::new(ops, stop, &self.settings, self.settings.threads, INLINE_LIMIT);
+            let job = Job::new(
+                ops,
+                stop,
+                &self.settings,
+                self.settings.threads,
+                INLINE_LIMIT,
+            );
             let map_all = async {
                 for op in job.ops.iter() {
                     self.map_arena_of(&op.remote).await?;
@@ -234,7 +291,10 @@ impl Channel for Peer {
             }
             job.run(|job| {
                 let this = self.clone();
-                async move { job.copy_each(|op, piece, streaming| this.copy(op, piece, streaming)).await }
+                async move {
+                    job.copy_each(|op, piece, streaming| this.copy(op, piece, streaming))
+                        .await
+                }
             })
             .await
         })

@@ -9,8 +9,8 @@ use std::{
 use actix_mesh::plugin::Socket;
 use rustix::{
     net::{
-        self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-        SendFlags,
+        self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+        SendAncillaryMessage, SendFlags,
     },
     process::{Pid, geteuid},
 };
@@ -33,10 +33,14 @@ impl FileSocket {
 
     /// The peer's process id, which is `None` if it is in a process namespace that this one can't see.
     pub fn peer_of_same_user(&self) -> io::Result<Option<Pid>> {
-        let stream = std::os::unix::net::UnixStream::from(OwnedFd::from(self.0.get_ref().try_clone()?));
+        let stream =
+            std::os::unix::net::UnixStream::from(OwnedFd::from(self.0.get_ref().try_clone()?));
         let credentials = tokio::net::UnixStream::from_std(stream)?.peer_cred()?;
         if credentials.uid() != geteuid().as_raw() {
-            return Err(io::Error::new(io::ErrorKind::PermissionDenied, "the two procs run as different users"));
+            return Err(io::Error::new(
+                io::ErrorKind::PermissionDenied,
+                "the two procs run as different users",
+            ));
         }
         Ok(credentials.pid().and_then(Pid::from_raw))
     }
@@ -48,7 +52,12 @@ impl FileSocket {
             if file.is_some() {
                 files.push(SendAncillaryMessage::ScmRights(file.as_slice()));
             }
-            Ok(net::sendmsg(socket, &[IoSlice::new(&[byte])], &mut files, SendFlags::NOSIGNAL)?)
+            Ok(net::sendmsg(
+                socket,
+                &[IoSlice::new(&[byte])],
+                &mut files,
+                SendFlags::NOSIGNAL,
+            )?)
         };
         self.0.async_io(Interest::WRITABLE, send).await.map(drop)
     }
@@ -57,9 +66,19 @@ impl FileSocket {
         let receive = |socket: &Socket| {
             let (mut byte, mut space) = ([0], [MaybeUninit::uninit(); FILE_SPACE]);
             let mut files = RecvAncillaryBuffer::new(&mut space);
-            if net::recvmsg(socket, &mut [IoSliceMut::new(&mut byte)], &mut files, RecvFlags::CMSG_CLOEXEC)?.bytes == 0
+            if net::recvmsg(
+                socket,
+                &mut [IoSliceMut::new(&mut byte)],
+                &mut files,
+                RecvFlags::CMSG_CLOEXEC,
+            )?
+            .bytes
+                == 0
             {
-                return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the other proc closed its socket"));
+                return Err(io::Error::new(
+                    io::ErrorKind::UnexpectedEof,
+                    "the other proc closed its socket",
+                ));
             }
             let file = files.drain().find_map(|message| match message {
                 RecvAncillaryMessage::ScmRights(mut files) => files.next(),

@@ -49,26 +49,47 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub async fn connect(context: &Context, owner: ProcId, fences: Arc<Fences>) -> Result<Self, Trouble> {
+    pub async fn connect(
+        context: &Context,
+        owner: ProcId,
+        fences: Arc<Fences>,
+    ) -> Result<Self, Trouble> {
         let streams = context.settings.threads.min(MAX_STREAMS);
         let (small, bulk) = (Pool::new(SMALL_CONNECTIONS), Pool::new(streams));
-        let client = Self { context: context.clone(), owner, fences, streams, small, bulk };
+        let client = Self {
+            context: context.clone(),
+            owner,
+            fences,
+            streams,
+            small,
+            bulk,
+        };
         client.small.take().await.0.give_back(client.dial().await?);
         Ok(client)
     }
 
     async fn dial(&self) -> Result<Connection, Trouble> {
-        let socket =
-            self.context.proc.open_stream(self.owner, SERVICE, Reach::Network).await.map_err(stream_trouble)?;
+        let socket = self
+            .context
+            .proc
+            .open_stream(self.owner, SERVICE, Reach::Network)
+            .await
+            .map_err(stream_trouble)?;
         let mut wire = Wire::new(socket).map_err(Trouble::broken)?;
-        Ok(Connection { id: u64::from_le_bytes(wire.take().await.map_err(Trouble::broken)?), wire })
+        Ok(Connection {
+            id: u64::from_le_bytes(wire.take().await.map_err(Trouble::broken)?),
+            wire,
+        })
     }
 
     async fn work(&self, job: &Job) {
         let mut bundle = Vec::new();
         while job.next_bundle(&mut bundle) {
-            if let Some(Err(trouble)) = job.stop.run_until_cancelled(self.carry(job, &bundle)).await {
-                bundle.iter().for_each(|piece| job.record(piece, Err(trouble.clone())));
+            if let Some(Err(trouble)) = job.stop.run_until_cancelled(self.carry(job, &bundle)).await
+            {
+                bundle
+                    .iter()
+                    .for_each(|piece| job.record(piece, Err(trouble.clone())));
                 job.abandon(&trouble);
             }
             if job.has_more() {
@@ -79,15 +100,21 @@ impl Client {
 
     /// If this fails or is dropped, its connection closes.
     async fn carry(&self, job: &Job, bundle: &[Piece]) -> Result<(), Trouble> {
-        let pool = if job.weight() <= SMALL { &self.small } else { &self.bulk };
+        let pool = if job.weight() <= SMALL {
+            &self.small
+        } else {
+            &self.bulk
+        };
         let (turn, idle) = pool.take().await;
         let mut connection = match idle {
             Some(connection) => connection,
             None => Box::pin(self.dial()).await?,
         };
         let writes = bundle.iter().any(|piece| job.ops[piece.index].write);
-        let mut unanswered =
-            Unanswered(&self.fences, writes.then_some(Fence::Connection(Transport::Tcp, connection.id)));
+        let mut unanswered = Unanswered(
+            &self.fences,
+            writes.then_some(Fence::Connection(Transport::Tcp, connection.id)),
+        );
         if let Err(error) = exchange(&mut connection.wire, job, bundle).await {
             pool.clear();
             return Err(Trouble::broken(error));
@@ -110,13 +137,30 @@ impl Drop for Unanswered<'_> {
 /// Records the outcome of every piece, or else of none.
 async fn exchange(wire: &mut Wire, job: &Job, bundle: &[Piece]) -> io::Result<()> {
     let is_write = |piece: &Piece| job.ops[piece.index].write;
-    let may_lend = |piece: &Piece| !is_write(piece) && piece.len >= DIRECT && job.weight() >= WORTH_LENDING;
+    let may_lend =
+        |piece: &Piece| !is_write(piece) && piece.len >= DIRECT && job.weight() >= WORTH_LENDING;
     let local = |piece: &Piece| piece.local(&job.ops[piece.index]);
     wire.put(&(bundle.len() as u16).to_le_bytes());
     for piece in bundle {
         let op = &job.ops[piece.index];
-        let (slot, key, offset, len) = (op.remote.slot, op.remote.key, piece.remote_offset(op), piece.len);
-        wire.put(&Ask { write: op.write, lend: may_lend(piece), slot, key, offset, len, demand: op.demand }.encode());
+        let (slot, key, offset, len) = (
+            op.remote.slot,
+            op.remote.key,
+            piece.remote_offset(op),
+            piece.len,
+        );
+        wire.put(
+            &Ask {
+                write: op.write,
+                lend: may_lend(piece),
+                slot,
+                key,
+                offset,
+                len,
+                demand: op.demand,
+            }
+            .encode(),
+        );
     }
     for piece in bundle {
         if is_write(piece) {
@@ -144,7 +188,10 @@ async fn exchange(wire: &mut Wire, job: &Job, bundle: &[Piece]) -> io::Result<()
             *verdict = decode_verdict(wire.take().await?)?;
         }
     }
-    bundle.iter().zip(verdicts).for_each(|(piece, verdict)| job.record(piece, verdict.map_err(Trouble::from)));
+    bundle
+        .iter()
+        .zip(verdicts)
+        .for_each(|(piece, verdict)| job.record(piece, verdict.map_err(Trouble::from)));
     Ok(())
 }
 

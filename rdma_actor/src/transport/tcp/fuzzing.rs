@@ -55,7 +55,13 @@ struct Model {
 
 impl Model {
     fn ask(&self, [flags, offset, len, odd]: [u8; 4]) -> Ask {
-        let size = |byte: u8| if byte < 224 { byte.into() } else { usize::from(byte - 223) * (LEN / 32) };
+        let size = |byte: u8| {
+            if byte < 224 {
+                byte.into()
+            } else {
+                usize::from(byte - 223) * (LEN / 32)
+            }
+        };
         let which = usize::from(flags >> 1 & 1);
         let mut ask = Ask {
             write: flags & 1 == 1,
@@ -98,30 +104,49 @@ impl Model {
             }
         }
         let verdicts: Vec<_> = asks.iter().map(|ask| self.judge(ask)).collect();
-        self.answers.extend(verdicts.iter().copied().flat_map(encode_verdict));
-        let reads = || asks.iter().zip(&verdicts).filter(|(ask, verdict)| !ask.write && verdict.is_ok());
+        self.answers
+            .extend(verdicts.iter().copied().flat_map(encode_verdict));
+        let reads = || {
+            asks.iter()
+                .zip(&verdicts)
+                .filter(|(ask, verdict)| !ask.write && verdict.is_ok())
+        };
         for (ask, _) in reads() {
-            self.answers.extend_from_slice(&self.memory[STARTS[ask.slot as usize] + ask.offset..][..ask.len]);
+            self.answers.extend_from_slice(
+                &self.memory[STARTS[ask.slot as usize] + ask.offset..][..ask.len],
+            );
         }
         if reads().any(|(ask, _)| ask.lend) {
             self.requests.extend(RECEIPT);
         }
-        self.answers.extend(reads().flat_map(|_| encode_verdict(Ok(0))));
+        self.answers
+            .extend(reads().flat_map(|_| encode_verdict(Ok(0))));
     }
 }
 
 /// Sends `requests` to an owner, and gives all that it answers, after the connection's id.
 async fn converse(table: &Table, requests: &[u8]) -> Vec<u8> {
     let (ours, theirs) = UnixStream::pair().unwrap();
-    [&ours, &theirs].iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
-    let ((mut from_owner, mut to_owner), mut answers) =
-        (tokio::net::UnixStream::from_std(ours).unwrap().into_split(), Vec::new());
+    [&ours, &theirs]
+        .iter()
+        .for_each(|socket| socket.set_nonblocking(true).unwrap());
+    let ((mut from_owner, mut to_owner), mut answers) = (
+        tokio::net::UnixStream::from_std(ours).unwrap().into_split(),
+        Vec::new(),
+    );
     // Either may fail: an owner hangs up on what it can't read.
-    let ask = async { to_owner.write_all(requests).await.and(to_owner.shutdown().await) };
+    let ask = async {
+        to_owner
+            .write_all(requests)
+            .await
+            .and(to_owner.shutdown().await)
+    };
     let loans = Loans::default();
-    let _ = tokio::join!(serve(Socket::new(OwnedFd::from(theirs).into()), 1, table, &loans), ask, async {
-        from_owner.read_to_end(&mut answers).await
-    });
+    let _ = tokio::join!(
+        serve(Socket::new(OwnedFd::from(theirs).into()), 1, table, &loans),
+        ask,
+        async { from_owner.read_to_end(&mut answers).await }
+    );
     answers.split_off(8)
 }
 
@@ -129,20 +154,49 @@ async fn converse(table: &Table, requests: &[u8]) -> Vec<u8> {
 /// change and reveal nothing.
 pub fn transfers(input: &[u8]) {
     round_trip(input);
-    let Some((count, rest)) = input.split_first() else { return };
+    let Some((count, rest)) = input.split_first() else {
+        return;
+    };
     let (steps, garbage) = rest.split_at((usize::from(count % 16) * 4).min(rest.len()));
 
     let (table, memory) = (Table::new().unwrap(), Region::from(NOISE.clone()));
-    let expose = |which: usize| table.insert(memory.slice(STARTS[which]..STARTS[which] + LEN).unwrap(), which == 1);
+    let expose = |which: usize| {
+        table.insert(
+            memory.slice(STARTS[which]..STARTS[which] + LEN).unwrap(),
+            which == 1,
+        )
+    };
     let keys = [0, 1].map(|which| expose(which).unwrap().key);
-    let mut model = Model { keys, memory: NOISE.clone(), requests: Vec::new(), answers: Vec::new() };
-    let asks: Vec<Ask> = steps.as_chunks().0.iter().map(|step| model.ask(*step)).collect();
-    asks.chunks(usize::from(count / 16) + 1).for_each(|turn| model.turn(turn));
+    let mut model = Model {
+        keys,
+        memory: NOISE.clone(),
+        requests: Vec::new(),
+        answers: Vec::new(),
+    };
+    let asks: Vec<Ask> = steps
+        .as_chunks()
+        .0
+        .iter()
+        .map(|step| model.ask(*step))
+        .collect();
+    asks.chunks(usize::from(count / 16) + 1)
+        .for_each(|turn| model.turn(turn));
 
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
     let answers = runtime.block_on(converse(&table, &[&model.requests, garbage].concat()));
-    let (refusals, rest) = answers.strip_prefix(&model.answers[..]).expect("the answers are the model's").as_chunks();
-    assert!(rest.is_empty() && refusals.iter().all(|bytes| *bytes == encode_verdict(Err(Refusal::Revoked))));
+    let (refusals, rest) = answers
+        .strip_prefix(&model.answers[..])
+        .expect("the answers are the model's")
+        .as_chunks();
+    assert!(
+        rest.is_empty()
+            && refusals
+                .iter()
+                .all(|bytes| *bytes == encode_verdict(Err(Refusal::Revoked)))
+    );
     assert!(memory.to_vec().unwrap() == model.memory);
 }
 
@@ -151,6 +205,16 @@ fn seeded_requests_are_answered_as_the_model_says() {
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..500 {
         let len = random.usize(..150);
-        transfers(&(0..len).map(|_| if random.bool() { random.u8(..20) } else { random.u8(..) }).collect::<Vec<_>>());
+        transfers(
+            &(0..len)
+                .map(|_| {
+                    if random.bool() {
+                        random.u8(..20)
+                    } else {
+                        random.u8(..)
+                    }
+                })
+                .collect::<Vec<_>>(),
+        );
     }
 }

@@ -26,13 +26,22 @@ pub(super) struct Loan(Loans, Arc<Terms>);
 impl Loans {
     /// To be called before the pages are pinned, so that a revocation either sees the loan or prevents it.
     pub fn begin(&self, entries: Vec<Arc<Entry>>) -> Loan {
-        let terms = Arc::new(Terms { entries, recalled: CancellationToken::new(), ended: CancellationToken::new() });
+        let terms = Arc::new(Terms {
+            entries,
+            recalled: CancellationToken::new(),
+            ended: CancellationToken::new(),
+        });
         self.0.lock().push(terms.clone());
         Loan(self.clone(), terms)
     }
 
     fn of(&self, entry: &Entry) -> Vec<Arc<Terms>> {
-        let lends_it = |terms: &&Arc<Terms>| terms.entries.iter().any(|lent| std::ptr::eq(&**lent, entry));
+        let lends_it = |terms: &&Arc<Terms>| {
+            terms
+                .entries
+                .iter()
+                .any(|lent| std::ptr::eq(&**lent, entry))
+        };
         self.0.lock().iter().filter(lends_it).cloned().collect()
     }
 

@@ -27,14 +27,25 @@ struct Tcp {
 
 pub(super) fn start(context: &Context) -> Arc<dyn Backend> {
     let server = Arc::new(Server::new(context));
-    let tcp = Tcp { context: context.clone(), server: server.clone() };
-    context.proc.serve_streams(SERVICE, move |peer, socket| server.accept(peer, socket));
+    let tcp = Tcp {
+        context: context.clone(),
+        server: server.clone(),
+    };
+    context
+        .proc
+        .serve_streams(SERVICE, move |peer, socket| server.accept(peer, socket));
     Arc::new(tcp)
 }
 
 impl Backend for Tcp {
-    fn connect(&self, owner: ProcId, fences: Arc<Fences>) -> BoxFuture<'_, Result<Arc<dyn Channel>, Trouble>> {
-        Box::pin(async move { Ok(Arc::new(Client::connect(&self.context, owner, fences).await?) as _) })
+    fn connect(
+        &self,
+        owner: ProcId,
+        fences: Arc<Fences>,
+    ) -> BoxFuture<'_, Result<Arc<dyn Channel>, Trouble>> {
+        Box::pin(
+            async move { Ok(Arc::new(Client::connect(&self.context, owner, fences).await?) as _) },
+        )
     }
 
     fn fence(&self, writer: ProcId, connection: u64) -> BoxFuture<'_, ()> {

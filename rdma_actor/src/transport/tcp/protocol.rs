@@ -26,7 +26,10 @@ pub(super) struct Ask {
 }
 
 pub(super) fn malformed() -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, "the other proc broke the transfer protocol")
+    io::Error::new(
+        io::ErrorKind::InvalidData,
+        "the other proc broke the transfer protocol",
+    )
 }
 
 impl Ask {
@@ -34,8 +37,18 @@ impl Ask {
 
     pub fn encode(&self) -> [u8; Self::SIZE] {
         let first = u64::from(self.slot) | u64::from(self.write) << 32 | u64::from(self.lend) << 33;
-        let words = [first, self.key, self.offset as u64, self.len as u64, self.demand.unwrap_or(NO_DEMAND)];
-        words.map(u64::to_le_bytes).as_flattened().try_into().expect("five words")
+        let words = [
+            first,
+            self.key,
+            self.offset as u64,
+            self.len as u64,
+            self.demand.unwrap_or(NO_DEMAND),
+        ];
+        words
+            .map(u64::to_le_bytes)
+            .as_flattened()
+            .try_into()
+            .expect("five words")
     }
 
     pub fn decode(bytes: &[u8; Self::SIZE]) -> io::Result<Self> {
@@ -61,14 +74,25 @@ impl Ask {
 pub(super) type Verdict = Result<u64, Refusal>;
 
 pub(super) fn encode_verdict(verdict: Verdict) -> [u8; 8] {
-    verdict.map_or_else(|refusal| refusal as u64, |version| version << 8).to_le_bytes()
+    verdict
+        .map_or_else(|refusal| refusal as u64, |version| version << 8)
+        .to_le_bytes()
 }
 
 pub(super) fn decode_verdict(bytes: [u8; 8]) -> io::Result<Verdict> {
-    let refusals = [Refusal::Revoked, Refusal::Stale, Refusal::ReadOnly, Refusal::OutOfRange];
+    let refusals = [
+        Refusal::Revoked,
+        Refusal::Stale,
+        Refusal::ReadOnly,
+        Refusal::OutOfRange,
+    ];
     match bytes[0] {
         0 => Ok(Ok(u64::from_le_bytes(bytes) >> 8)),
-        code => refusals.into_iter().find(|refusal| *refusal as u8 == code).map(Err).ok_or_else(malformed),
+        code => refusals
+            .into_iter()
+            .find(|refusal| *refusal as u8 == code)
+            .map(Err)
+            .ok_or_else(malformed),
     }
 }
 
@@ -80,12 +104,34 @@ mod tests {
 
     #[test]
     fn the_format_is_pinned() {
-        let ask = Ask { write: true, lend: false, slot: 2, key: 3, offset: 4, len: 5, demand: None };
+        let ask = Ask {
+            write: true,
+            lend: false,
+            slot: 2,
+            key: 3,
+            offset: 4,
+            len: 5,
+            demand: None,
+        };
         let golden = b"\x02\0\0\0\x01\0\0\0\x03\0\0\0\0\0\0\0\x04\0\0\0\0\0\0\0\x05\0\0\0\0\0\0\0\xff\xff\xff\xff\xff\xff\xff\xff";
         assert_eq!((&ask.encode(), Ask::decode(golden).unwrap()), (golden, ask));
-        assert_eq!(Ask { write: false, lend: true, ..ask }.encode()[4], 2);
-        for (verdict, golden) in [(Ok(7), *b"\0\x07\0\0\0\0\0\0"), (Err(Refusal::Stale), *b"\x02\0\0\0\0\0\0\0")] {
-            assert_eq!((encode_verdict(verdict), decode_verdict(golden).unwrap()), (golden, verdict));
+        assert_eq!(
+            Ask {
+                write: false,
+                lend: true,
+                ..ask
+            }
+            .encode()[4],
+            2
+        );
+        for (verdict, golden) in [
+            (Ok(7), *b"\0\x07\0\0\0\0\0\0"),
+            (Err(Refusal::Stale), *b"\x02\0\0\0\0\0\0\0"),
+        ] {
+            assert_eq!(
+                (encode_verdict(verdict), decode_verdict(golden).unwrap()),
+                (golden, verdict)
+            );
         }
     }
 

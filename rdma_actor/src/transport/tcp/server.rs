@@ -36,11 +36,19 @@ pub(super) struct Server {
 
 impl Server {
     pub fn new(context: &Context) -> Self {
-        Self { context: context.clone(), connections: Mutex::default(), loans: Loans::default() }
+        Self {
+            context: context.clone(),
+            connections: Mutex::default(),
+            loans: Loans::default(),
+        }
     }
 
     pub fn accept(self: &Arc<Self>, peer: ProcId, socket: Socket) {
-        let connection = Connection { peer, close: CancellationToken::new(), closed: CancellationToken::new() };
+        let connection = Connection {
+            peer,
+            close: CancellationToken::new(),
+            closed: CancellationToken::new(),
+        };
         let id = {
             let (last_id, open) = &mut *self.connections.lock();
             *last_id += 1;
@@ -64,7 +72,13 @@ impl Server {
 
     /// Bytes that TCP has queued stay readable even after a reset, so only the end of the reading task is proof.
     pub async fn fence(&self, writer: ProcId, id: u64) {
-        let connection = self.connections.lock().1.get(&id).filter(|connection| connection.peer == writer).cloned();
+        let connection = self
+            .connections
+            .lock()
+            .1
+            .get(&id)
+            .filter(|connection| connection.peer == writer)
+            .cloned();
         if let Some(connection) = connection {
             connection.close.cancel();
             connection.closed.cancelled().await;
@@ -100,7 +114,10 @@ impl Asked {
     }
 
     fn verdict(&self) -> Verdict {
-        self.1.as_ref().map(|(_, version)| *version).map_err(|refusal| *refusal)
+        self.1
+            .as_ref()
+            .map(|(_, version)| *version)
+            .map_err(|refusal| *refusal)
     }
 }
 
@@ -110,7 +127,11 @@ impl Lender for Asked {
     fn lend<T>(&self, act: impl FnOnce(Span<'_>) -> T) -> Result<T, Refusal> {
         let (entry, version) = self.1.as_ref().map_err(|refusal| *refusal)?;
         let pinned = entry.pin(self.0.write, self.0.offset, self.0.len)?;
-        if pinned.version == *version { Ok(act(pinned.span())) } else { Err(Refusal::Stale) }
+        if pinned.version == *version {
+            Ok(act(pinned.span()))
+        } else {
+            Err(Refusal::Stale)
+        }
     }
 }
 
@@ -147,9 +168,15 @@ async fn answer(wire: &mut Wire, turn: &mut Vec<Asked>, loans: &Loans) -> io::Re
         let landed = wire.receive(asked.0.len, asked).await?;
         asked.note(landed);
     }
-    turn.iter().for_each(|asked| wire.put(&encode_verdict(asked.verdict())));
+    turn.iter()
+        .for_each(|asked| wire.put(&encode_verdict(asked.verdict())));
     turn.retain(|asked| !asked.0.write && asked.verdict().is_ok());
-    let lent = Vec::from_iter(turn.iter().filter(|asked| asked.0.lend).filter_map(Asked::entry).cloned());
+    let lent = Vec::from_iter(
+        turn.iter()
+            .filter(|asked| asked.0.lend)
+            .filter_map(Asked::entry)
+            .cloned(),
+    );
     if lent.is_empty() {
         send_reads(wire, turn).await?;
     } else {
@@ -160,7 +187,8 @@ async fn answer(wire: &mut Wire, turn: &mut Vec<Asked>, loans: &Loans) -> io::Re
             () = recalled => return Err(io::Error::other("a stalled read holds revoked memory")),
         }
     }
-    turn.iter().for_each(|asked| wire.put(&encode_verdict(asked.verdict())));
+    turn.iter()
+        .for_each(|asked| wire.put(&encode_verdict(asked.verdict())));
     Ok(())
 }
 
@@ -183,6 +211,9 @@ async fn lend_reads(wire: &mut Wire, reads: &mut [Asked]) -> io::Result<()> {
         return Err(malformed());
     }
     wire.loan = None;
-    reads.iter_mut().filter(|asked| asked.0.lend).for_each(|asked| asked.note(asked.lend(|_| ())));
+    reads
+        .iter_mut()
+        .filter(|asked| asked.0.lend)
+        .for_each(|asked| asked.note(asked.lend(|_| ())));
     Ok(())
 }

@@ -42,7 +42,12 @@ impl Pages {
         let _counted = PIPES.try_acquire().map_err(io::Error::other)?;
         let (reader, writer) = io::pipe()?;
         fcntl_setpipe_size(&writer, CAPACITY)?;
-        Ok(Self { reader, writer, queued: 0, _counted })
+        Ok(Self {
+            reader,
+            writer,
+            queued: 0,
+            _counted,
+        })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -51,14 +56,22 @@ impl Pages {
 
     /// Queues as much as fits.
     pub fn push(&mut self, span: Span<'_>) -> io::Result<usize> {
-        span.lend_pages_to(&self.writer).inspect(|count| self.queued += count)
+        span.lend_pages_to(&self.writer)
+            .inspect(|count| self.queued += count)
     }
 
     /// Sends what fits now.
     pub fn send_to(&mut self, socket: BorrowedFd<'_>) -> io::Result<()> {
         thread_local!(static BLOCKED: () = block_sigpipe());
         BLOCKED.with(|()| ());
-        self.queued -= splice(&self.reader, None, socket, None, self.queued, SpliceFlags::NONBLOCK)?;
+        self.queued -= splice(
+            &self.reader,
+            None,
+            socket,
+            None,
+            self.queued,
+            SpliceFlags::NONBLOCK,
+        )?;
         Ok(())
     }
 
@@ -81,11 +94,20 @@ mod tests {
         let (mut pages, (socket, _)) = (Pages::new().unwrap(), UnixStream::pair().unwrap());
         socket.shutdown(std::net::Shutdown::Write).unwrap();
         assert_eq!(pages.push(bytes[..].into()).unwrap(), bytes.len());
-        assert_eq!(pages.send_to(socket.as_fd()).unwrap_err().kind(), io::ErrorKind::BrokenPipe);
+        assert_eq!(
+            pages.send_to(socket.as_fd()).unwrap_err().kind(),
+            io::ErrorKind::BrokenPipe
+        );
 
         let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
-        let blocked = status.lines().find_map(|line| line.strip_prefix("SigBlk:")).unwrap();
-        assert_eq!(u64::from_str_radix(blocked.trim(), 16).unwrap() >> (libc::SIGPIPE - 1) & 1, 1);
+        let blocked = status
+            .lines()
+            .find_map(|line| line.strip_prefix("SigBlk:"))
+            .unwrap();
+        assert_eq!(
+            u64::from_str_radix(blocked.trim(), 16).unwrap() >> (libc::SIGPIPE - 1) & 1,
+            1
+        );
         assert!(pages.into_bytes().unwrap() == bytes);
     }
 }

@@ -46,18 +46,32 @@ impl Drop for Wire {
 }
 
 fn would_block<T>(result: &io::Result<T>) -> bool {
-    result.as_ref().is_err_and(|error| matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted))
+    result.as_ref().is_err_and(|error| {
+        matches!(
+            error.kind(),
+            io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+        )
+    })
 }
 
 /// Tries `attempt` before asking the runtime, so that a caller that polls for a reply needn't wait for another thread.
-async fn retry<T>(socket: &AsyncFd<Socket>, write: bool, mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+async fn retry<T>(
+    socket: &AsyncFd<Socket>,
+    write: bool,
+    mut attempt: impl FnMut() -> io::Result<T>,
+) -> io::Result<T> {
     poll_fn(|cx| {
         loop {
             let result = attempt();
             if !would_block(&result) {
                 return Poll::Ready(result);
             }
-            ready!(if write { socket.poll_write_ready(cx) } else { socket.poll_read_ready(cx) })?.clear_ready();
+            ready!(if write {
+                socket.poll_write_ready(cx)
+            } else {
+                socket.poll_read_ready(cx)
+            })?
+            .clear_ready();
         }
     })
     .await
@@ -65,7 +79,10 @@ async fn retry<T>(socket: &AsyncFd<Socket>, write: bool, mut attempt: impl FnMut
 
 fn receive(into: Span<'_>, socket: &AsyncFd<Socket>) -> io::Result<usize> {
     match into.receive_from(socket.as_fd())? {
-        0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the other proc closed the connection")),
+        0 => Err(io::Error::new(
+            io::ErrorKind::UnexpectedEof,
+            "the other proc closed the connection",
+        )),
         count => Ok(count),
     }
 }
@@ -109,7 +126,9 @@ impl Wire {
     async fn drain_pages(&mut self) -> io::Result<()> {
         while let Some(pages) = self.pages.as_mut().filter(|pages| !pages.is_empty()) {
             // If the connection is what failed, sending the copy says so.
-            if retry(&self.socket, true, || pages.send_to(self.socket.as_fd())).await.is_err()
+            if retry(&self.socket, true, || pages.send_to(self.socket.as_fd()))
+                .await
+                .is_err()
                 && let Some(pages) = self.pages.take()
             {
                 self.output.splice(..0, pages.into_bytes()?);
@@ -129,19 +148,28 @@ impl Wire {
         self.drain_pages().await?;
         let mut rest = Span::from(&self.output[..]);
         while rest.len() > 0 {
-            rest = rest.skip(retry(&self.socket, true, || rest.send_to(self.socket.as_fd())).await?);
+            rest =
+                rest.skip(retry(&self.socket, true, || rest.send_to(self.socket.as_fd())).await?);
         }
         self.output.clear();
         Ok(())
     }
 
     /// Sends exactly `len` bytes. From the moment that the lender refuses, they are zeros.
-    pub async fn send<L: Lender>(&mut self, len: usize, memory: &L) -> io::Result<Result<(), L::Refusal>> {
+    pub async fn send<L: Lender>(
+        &mut self,
+        len: usize,
+        memory: &L,
+    ) -> io::Result<Result<(), L::Refusal>> {
         self.send_from(0, len, memory).await
     }
 
     /// Like [`send`](Self::send), but the memory may be read at any later time.
-    pub async fn send_pages<L: Lender>(&mut self, len: usize, memory: &L) -> io::Result<Result<(), L::Refusal>> {
+    pub async fn send_pages<L: Lender>(
+        &mut self,
+        len: usize,
+        memory: &L,
+    ) -> io::Result<Result<(), L::Refusal>> {
         if self.may_lend && self.pages.is_none() {
             self.pages = Pages::new().ok();
         }
@@ -161,7 +189,11 @@ impl Wire {
                 self.drain_pages().await?;
             }
         }
-        if done == len { Ok(Ok(())) } else { self.send_from(done, len, memory).await }
+        if done == len {
+            Ok(Ok(()))
+        } else {
+            self.send_from(done, len, memory).await
+        }
     }
 
     async fn send_from<L: Lender>(
@@ -177,10 +209,12 @@ impl Wire {
         if rest < DIRECT_SEND {
             let start = self.output.len();
             self.output.resize(start + rest, 0);
-            return Ok(memory.lend(|span| Span::from(&mut self.output[start..]).copy_from(span.skip(done))));
+            return Ok(memory
+                .lend(|span| Span::from(&mut self.output[start..]).copy_from(span.skip(done))));
         }
         while done < len {
-            let attempt = || transpose(memory.lend(|span| span.skip(done).send_to(self.socket.as_fd())));
+            let attempt =
+                || transpose(memory.lend(|span| span.skip(done).send_to(self.socket.as_fd())));
             match retry(&self.socket, true, attempt).await? {
                 Ok(count) => done += count,
                 Err(refusal) => {
@@ -225,12 +259,19 @@ impl Wire {
     }
 
     /// Receives exactly `len` bytes. From the moment that the lender refuses, they are thrown away.
-    pub async fn receive<L: Lender>(&mut self, len: usize, memory: &L) -> io::Result<Result<(), L::Refusal>> {
+    pub async fn receive<L: Lender>(
+        &mut self,
+        len: usize,
+        memory: &L,
+    ) -> io::Result<Result<(), L::Refusal>> {
         let (mut done, mut result) = (0, memory.lend(|_| ()));
         while done < len {
             if self.unread.is_empty() && len >= DIRECT && result.is_ok() {
-                let attempt = || transpose(memory.lend(|span| receive(span.skip(done), &self.socket)));
-                result = retry(&self.socket, false, attempt).await?.map(|count| done += count);
+                let attempt =
+                    || transpose(memory.lend(|span| receive(span.skip(done), &self.socket)));
+                result = retry(&self.socket, false, attempt)
+                    .await?
+                    .map(|count| done += count);
                 continue;
             }
             if self.unread.is_empty() {
@@ -238,7 +279,8 @@ impl Wire {
             }
             let count = self.unread.len().min(len - done);
             let bytes = Span::from(&self.input[self.unread.start..][..count]);
-            result = result.and_then(|()| memory.lend(|span| span.slice(done, count).copy_from(bytes)));
+            result =
+                result.and_then(|()| memory.lend(|span| span.slice(done, count).copy_from(bytes)));
             (done, self.unread.start) = (done + count, self.unread.start + count);
         }
         Ok(result)
@@ -284,7 +326,11 @@ mod tests {
         type Refusal = ();
 
         fn lend<T>(&self, act: impl FnOnce(Span<'_>) -> T) -> Result<T, ()> {
-            self.1.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1)).map_err(drop)?;
+            self.1
+                .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| {
+                    left.checked_sub(1)
+                })
+                .map_err(drop)?;
             Ok(act(self.0))
         }
     }
@@ -299,7 +345,11 @@ mod tests {
         let [before, after] = [(); 2].map(|()| fastrand::u64(..).to_le_bytes());
         let send = async {
             sender.put(&before);
-            let sent = if as_pages { sender.send_pages(len, from).await } else { sender.send(len, from).await };
+            let sent = if as_pages {
+                sender.send_pages(len, from).await
+            } else {
+                sender.send(len, from).await
+            };
             sender.put(&after);
             sender.finish().await.and(sent).unwrap()
         };
@@ -314,7 +364,11 @@ mod tests {
 
     /// How many bytes of `source` lead `arrived`, if only `filler`'s follow them.
     fn prefix(arrived: &[u8], source: &[u8], filler: &[u8]) -> usize {
-        let len = arrived.iter().zip(source).take_while(|(arrived, source)| arrived == source).count();
+        let len = arrived
+            .iter()
+            .zip(source)
+            .take_while(|(arrived, source)| arrived == source)
+            .count();
         assert!(arrived[len..] == filler[len..]);
         len
     }
@@ -322,11 +376,23 @@ mod tests {
     #[tokio::test]
     async fn a_source_that_is_revoked_midway_is_made_up_with_zeros() {
         let mut wires = connected();
-        for (len, loans) in [(100, 0), (DIRECT_SEND, 0), (LARGE, 0), (LARGE, 1), (LARGE, 2)] {
+        for (len, loans) in [
+            (100, 0),
+            (DIRECT_SEND, 0),
+            (LARGE, 0),
+            (LARGE, 1),
+            (LARGE, 2),
+        ] {
             for as_pages in [false, true] {
                 let (source, mut arrived) = (noise(len), noise(len));
-                let (from, into) = (Fleeting(source[..].into(), loans.into()), Span::from(&mut arrived[..]));
-                assert_eq!(carry(&mut wires, (len, as_pages), &from, &into).await, (Err(()), Ok(())));
+                let (from, into) = (
+                    Fleeting(source[..].into(), loans.into()),
+                    Span::from(&mut arrived[..]),
+                );
+                assert_eq!(
+                    carry(&mut wires, (len, as_pages), &from, &into).await,
+                    (Err(()), Ok(()))
+                );
                 assert_eq!(prefix(&arrived, &source, &vec![0; len]) > 0, loans > 0);
             }
         }
@@ -339,8 +405,14 @@ mod tests {
             let source = noise(len);
             let old = Vec::from_iter(source.iter().map(|byte| !byte));
             let mut arrived = old.clone();
-            let (from, into) = (Span::from(&source[..]), Fleeting((&mut arrived[..]).into(), loans.into()));
-            assert_eq!(carry(&mut wires, (len, false), &from, &into).await, (Ok(()), Err(())));
+            let (from, into) = (
+                Span::from(&source[..]),
+                Fleeting((&mut arrived[..]).into(), loans.into()),
+            );
+            assert_eq!(
+                carry(&mut wires, (len, false), &from, &into).await,
+                (Ok(()), Err(()))
+            );
             assert!(prefix(&arrived, &source, &old) < if loans > 1 { len } else { 1 });
         }
     }
@@ -352,21 +424,33 @@ mod tests {
         fcntl_setfl(&wires[0].socket, OFlags::APPEND | OFlags::NONBLOCK).unwrap();
         let mut pages = Pages::new().unwrap();
         pages.push(noise(1)[..].into()).unwrap();
-        assert_eq!(pages.send_to(wires[0].socket.as_fd()).unwrap_err().kind(), io::ErrorKind::InvalidInput);
+        assert_eq!(
+            pages.send_to(wires[0].socket.as_fd()).unwrap_err().kind(),
+            io::ErrorKind::InvalidInput
+        );
 
         for len in [DIRECT, LARGE] {
             let (source, mut arrived) = (noise(len), noise(len));
             let (from, into) = (Span::from(&source[..]), Span::from(&mut arrived[..]));
-            assert_eq!(carry(&mut wires, (len, true), &from, &into).await, (Ok(()), Ok(())));
+            assert_eq!(
+                carry(&mut wires, (len, true), &from, &into).await,
+                (Ok(()), Ok(()))
+            );
             assert!(arrived == source);
         }
     }
 
     #[tokio::test]
     async fn a_bridge_gets_a_copy_in_place_of_pages() {
-        let ((ours, mut bridge), old) = (UnixStream::pair().unwrap(), fastrand::u128(..).to_ne_bytes().repeat(2048));
+        let ((ours, mut bridge), old) = (
+            UnixStream::pair().unwrap(),
+            fastrand::u128(..).to_ne_bytes().repeat(2048),
+        );
         let (mut wire, mut memory) = (Wire::new(Socket::new(ours.into())).unwrap(), old.clone());
-        wire.send_pages(memory.len(), &Span::from(&memory[..])).await.unwrap().unwrap();
+        wire.send_pages(memory.len(), &Span::from(&memory[..]))
+            .await
+            .unwrap()
+            .unwrap();
         wire.finish().await.unwrap();
         memory.reverse();
         let mut arrived = vec![0; old.len()];

@@ -31,7 +31,11 @@ struct Attached(Mutex<SmallVec<[(u64, LocalKeys); 1]>>);
 
 impl Attached {
     fn find<T>(&self, cache: u64, visit: impl FnOnce(&mut LocalKeys) -> Option<T>) -> Option<T> {
-        self.0.lock().iter_mut().find(|(known, _)| *known == cache).and_then(|(_, keys)| visit(keys))
+        self.0
+            .lock()
+            .iter_mut()
+            .find(|(known, _)| *known == cache)
+            .and_then(|(_, keys)| visit(keys))
     }
 }
 
@@ -50,9 +54,21 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(rails: Arc<Rails>, counter: Arc<AtomicUsize>) -> Self {
-        let capacity = rails.all.iter().map(|rail| rail.attributes.max_mr as usize / 2).fold(CAPACITY, usize::min);
+        let capacity = rails
+            .all
+            .iter()
+            .map(|rail| rail.attributes.max_mr as usize / 2)
+            .fold(CAPACITY, usize::min);
         let (order, registering, evicting) = (Mutex::default(), Turns::new(), Mutex::default());
-        Self { id: fastrand::u64(..), rails, counter, capacity, order, registering, evicting }
+        Self {
+            id: fastrand::u64(..),
+            rails,
+            counter,
+            capacity,
+            order,
+            registering,
+            evicting,
+        }
     }
 
     /// Visits the keys of the allocation that `region` is a view of.
@@ -60,10 +76,13 @@ impl Cache {
     pub fn with_keys<T>(&self, region: &Region, visit: impl FnOnce(&mut LocalKeys) -> T) -> T {
         let attached = region.attachment::<Attached>();
         let mut all = attached.0.lock();
-        let index = all.iter().position(|(known, _)| *known == self.id).unwrap_or_else(|| {
-            all.push((self.id, Keyring::new(self.rails.nearest(region))));
-            all.len() - 1
-        });
+        let index = all
+            .iter()
+            .position(|(known, _)| *known == self.id)
+            .unwrap_or_else(|| {
+                all.push((self.id, Keyring::new(self.rails.nearest(region))));
+                all.len() - 1
+            });
         visit(&mut all[index].1)
     }
 
@@ -78,20 +97,36 @@ impl Cache {
         began: Instant,
         stop: &CancellationToken,
     ) -> Option<Arc<Registration>> {
-        let (attached, rail) = (Arc::downgrade(&region.attachment::<Attached>()), &self.rails.all[index as usize]);
+        let (attached, rail) = (
+            Arc::downgrade(&region.attachment::<Attached>()),
+            &self.rails.all[index as usize],
+        );
         let turn = self.registering.take((attached.as_ptr().addr(), index));
         let _turn = runtime::Handle::current().block_on(stop.run_until_cancelled(turn))?;
-        let answered = |keys: &mut LocalKeys| (keys.get(index).cloned(), keys.reach(began).allowed >> index & 1 == 0);
+        let answered = |keys: &mut LocalKeys| {
+            (
+                keys.get(index).cloned(),
+                keys.reach(began).allowed >> index & 1 == 0,
+            )
+        };
         if let (known @ Some(_), _) | (known, true) = self.with_keys(region, answered) {
             return known;
         }
         self.tidy();
         let made = self.with_room(|| rail.register(&region.whole(), Rights::None));
-        let made = made.map(|made| Arc::new(if counted { made.counted(&self.counter) } else { made }));
+        let made = made.map(|made| {
+            Arc::new(if counted {
+                made.counted(&self.counter)
+            } else {
+                made
+            })
+        });
         let held = made.as_ref().ok().cloned();
         let answer = made.map_err(|error| explain(&rail.name, "register the local memory", &error));
         self.with_keys(region, |keys| keys.record(index, answer, began));
-        self.order.lock().extend(held.is_some().then_some((attached, index)));
+        self.order
+            .lock()
+            .extend(held.is_some().then_some((attached, index)));
         held
     }
 
@@ -132,8 +167,10 @@ impl Cache {
             let take_idle = |keys: &mut LocalKeys| {
                 (Arc::strong_count(keys.get(rail)?) == 1).then(|| evicted.extend(keys.remove(rail)))
             };
-            let goes =
-                left > keep && attached.upgrade().is_none_or(|attached| attached.find(self.id, take_idle).is_some());
+            let goes = left > keep
+                && attached
+                    .upgrade()
+                    .is_none_or(|attached| attached.find(self.id, take_idle).is_some());
             left -= usize::from(goes);
             !goes
         });
@@ -145,7 +182,12 @@ impl Cache {
 impl Drop for Cache {
     /// Memory may outlive its proc, and would keep the device open.
     fn drop(&mut self) {
-        for attached in self.order.get_mut().iter().filter_map(|(attached, _)| attached.upgrade()) {
+        for attached in self
+            .order
+            .get_mut()
+            .iter()
+            .filter_map(|(attached, _)| attached.upgrade())
+        {
             attached.0.lock().retain(|(cache, _)| *cache != self.id);
         }
     }

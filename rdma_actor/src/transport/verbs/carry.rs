@@ -33,9 +33,15 @@ impl Carrier<'_> {
     /// Does the plan's work, and sets the outcome of each job that fails. Local memory is then quiet.
     pub async fn carry<'j>(&mut self, jobs: impl Fn(usize) -> Job<'j>, outcomes: &mut [Outcome]) {
         if let Err(trouble) = self.rounds(&jobs, outcomes).await {
-            let mut fail = |job: usize| outcomes[job] = outcomes[job].clone().and(Err(trouble.clone()));
+            let mut fail =
+                |job: usize| outcomes[job] = outcomes[job].clone().and(Err(trouble.clone()));
             self.plan.todo.drain(..).for_each(|span| fail(span.job));
-            for strand in self.plan.strands.iter_mut().filter(|strand| !strand.window.is_done()) {
+            for strand in self
+                .plan
+                .strands
+                .iter_mut()
+                .filter(|strand| !strand.window.is_done())
+            {
                 strand.window.unconfirmed_jobs().for_each(&mut fail);
                 if strand.window.has_posted() {
                     abandon(self.peer, strand);
@@ -45,22 +51,40 @@ impl Carrier<'_> {
             self.plan.local_wants.clear();
         }
         self.plan.strands.truncate(KEPT_STRANDS);
-        self.plan.strands.iter_mut().for_each(|strand| strand.window.clear());
+        self.plan
+            .strands
+            .iter_mut()
+            .for_each(|strand| strand.window.clear());
         self.plan.held.clear();
         self.plan.revoked.clear();
         self.plan.full_rails = 0;
     }
 
-    async fn rounds<'j>(&mut self, jobs: &impl Fn(usize) -> Job<'j>, outcomes: &mut [Outcome]) -> Result<(), Trouble> {
+    async fn rounds<'j>(
+        &mut self,
+        jobs: &impl Fn(usize) -> Job<'j>,
+        outcomes: &mut [Outcome],
+    ) -> Result<(), Trouble> {
         let mut suspects = Vec::new();
-        while !self.plan.todo.is_empty() || self.plan.strands.iter().any(|strand| !strand.window.is_done()) {
+        while !self.plan.todo.is_empty()
+            || self
+                .plan
+                .strands
+                .iter()
+                .any(|strand| !strand.window.is_done())
+        {
             self.plan.lay_out(self.peer, jobs, outcomes, self.began);
             if !self.plan.todo.is_empty() {
                 Box::pin(self.fetch_keys(jobs)).await?;
                 continue;
             }
             let (epoch, mut lacks_a_lane) = (self.peer.epoch(), false);
-            for strand in self.plan.strands.iter_mut().filter(|strand| !strand.window.is_done()) {
+            for strand in self
+                .plan
+                .strands
+                .iter_mut()
+                .filter(|strand| !strand.window.is_done())
+            {
                 strand.window.flush();
                 strand.lane.take_if(|lane| lane.epoch != epoch);
                 lacks_a_lane |= strand.lane.is_none();
@@ -72,39 +96,73 @@ impl Carrier<'_> {
                 return Err(Trouble::Stopped);
             }
             if lacks_a_lane {
-                let worked =
-                    self.plan.strands.iter().filter(|strand| strand.window.has_progressed() && strand.fault.is_none());
+                let worked = self
+                    .plan
+                    .strands
+                    .iter()
+                    .filter(|strand| strand.window.has_progressed() && strand.fault.is_none());
                 worked.for_each(|strand| self.peer.known.lock().routes.worked(strand.path));
             }
-            if self.plan.strands.iter().any(|strand| strand.fault.is_some()) {
+            if self
+                .plan
+                .strands
+                .iter()
+                .any(|strand| strand.fault.is_some())
+            {
                 Box::pin(self.recover(jobs, outcomes, &mut suspects)).await?;
             }
-            self.plan.strands.iter_mut().for_each(|strand| strand.window.clear());
+            self.plan
+                .strands
+                .iter_mut()
+                .for_each(|strand| strand.window.clear());
         }
         Ok(())
     }
 
     /// Both ends register at the same time.
     async fn fetch_keys<'j>(&mut self, jobs: &impl Fn(usize) -> Job<'j>) -> Result<(), Trouble> {
-        let Self { peer, stop, began, ref mut plan } = *self;
-        let (mut remote_wants, local_wants) =
-            (std::mem::take(&mut plan.remote_wants), std::mem::take(&mut plan.local_wants));
+        let Self {
+            peer,
+            stop,
+            began,
+            ref mut plan,
+        } = *self;
+        let (mut remote_wants, local_wants) = (
+            std::mem::take(&mut plan.remote_wants),
+            std::mem::take(&mut plan.local_wants),
+        );
         let registering = (!local_wants.is_empty()).then(|| {
             let wants = local_wants.into_iter().map(|(job, rail)| (jobs(job), rail));
-            let wants: Vec<_> = wants.map(|(job, rail)| (job.local.clone(), rail, job.target)).collect();
+            let wants: Vec<_> = wants
+                .map(|(job, rail)| (job.local.clone(), rail, job.target))
+                .collect();
             let (shared, stop) = (peer.shared.clone(), stop.clone());
             tokio::task::spawn_blocking(move || -> Vec<_> {
                 let register = |(region, rail, target)| {
-                    shared.cache.register(&region, rail, matches!(target, Target::Exposure { .. }), began, &stop)
+                    shared.cache.register(
+                        &region,
+                        rail,
+                        matches!(target, Target::Exposure { .. }),
+                        began,
+                        &stop,
+                    )
                 };
-                wants.into_iter().take_while(|_| !stop.is_cancelled()).filter_map(register).collect()
+                wants
+                    .into_iter()
+                    .take_while(|_| !stop.is_cancelled())
+                    .filter_map(register)
+                    .collect()
             })
         });
         remote_wants.sort_unstable();
         remote_wants.dedup();
         let asking = async {
             for wants in remote_wants.chunks(FETCH) {
-                let answers = peer.service.send(Fetch(wants.to_vec())).await.map_err(Trouble::broken)?;
+                let answers = peer
+                    .service
+                    .send(Fetch(wants.to_vec()))
+                    .await
+                    .map_err(Trouble::broken)?;
                 if answers.len() != wants.len() {
                     return Err(Trouble::broken("the owner is stopping"));
                 }
@@ -124,18 +182,37 @@ impl Carrier<'_> {
         let asked = stop.run_until_cancelled(asking).await;
         // It holds local memory, so it is awaited even after a stop.
         if let Some(registering) = registering {
-            plan.held.extend(registering.await.map_err(Trouble::broken)?);
+            plan.held
+                .extend(registering.await.map_err(Trouble::broken)?);
         }
         asked.unwrap_or(Err(Trouble::Stopped))
     }
 
     /// The work of a path that can't be opened goes back to `todo`.
     async fn open_lanes(&mut self) -> Result<(), Trouble> {
-        let (peer, Plan { strands, todo, full_rails, .. }) = (self.peer, &mut *self.plan);
-        let lacking = strands.iter_mut().filter(|strand| strand.lane.is_none() && !strand.window.is_done());
-        let opening =
-            join_all(lacking.map(async |strand| (Lane::open(peer, strand.path).await, strand)).collect::<Vec<_>>());
-        for (opened, strand) in self.stop.run_until_cancelled(opening).await.ok_or(Trouble::Stopped)? {
+        let (
+            peer,
+            Plan {
+                strands,
+                todo,
+                full_rails,
+                ..
+            },
+        ) = (self.peer, &mut *self.plan);
+        let lacking = strands
+            .iter_mut()
+            .filter(|strand| strand.lane.is_none() && !strand.window.is_done());
+        let opening = join_all(
+            lacking
+                .map(async |strand| (Lane::open(peer, strand.path).await, strand))
+                .collect::<Vec<_>>(),
+        );
+        for (opened, strand) in self
+            .stop
+            .run_until_cancelled(opening)
+            .await
+            .ok_or(Trouble::Stopped)?
+        {
             match opened {
                 Ok(lane) => {
                     strand.lane = Some(lane);
@@ -166,23 +243,48 @@ impl Carrier<'_> {
         // A striped op faults on each of its strands at once, and that is still its first time.
         let (mut fenced, earlier) = (Vec::new(), suspects.len());
         for strand in strands.iter_mut() {
-            let (Some(fault), Some(lane)) = (strand.fault.take(), &strand.lane) else { continue };
-            let reason = format!("on {}, {fault}", peer.shared.rails.all[strand.path.local as usize].name);
+            let (Some(fault), Some(lane)) = (strand.fault.take(), &strand.lane) else {
+                continue;
+            };
+            let reason = format!(
+                "on {}, {fault}",
+                peer.shared.rails.all[strand.path.local as usize].name
+            );
             match fault.culprit().and_then(|id| strand.window.job_of(id)) {
-                Some(job) if suspects[..earlier].contains(&job) => outcomes[job] = Err(Trouble::broken(reason)),
+                Some(job) if suspects[..earlier].contains(&job) => {
+                    outcomes[job] = Err(Trouble::broken(reason))
+                }
                 Some(job) => suspects.push(job),
-                None => peer.path_failed(strand.path, reason, !lane.is_proven || matches!(fault, Fault::PortDown)),
+                None => peer.path_failed(
+                    strand.path,
+                    reason,
+                    !lane.is_proven || matches!(fault, Fault::PortDown),
+                ),
             }
-            fenced.extend(strand.window.has_posted_a_write().then(|| lane.connection()));
+            fenced.extend(
+                strand
+                    .window
+                    .has_posted_a_write()
+                    .then(|| lane.connection()),
+            );
             abandon(peer, strand);
             let grants = &mut peer.known.lock().grants;
-            todo.extend(strand.window.unfinished().inspect(|span| grants.forget(jobs(span.job).target)));
+            todo.extend(
+                strand
+                    .window
+                    .unfinished()
+                    .inspect(|span| grants.forget(jobs(span.job).target)),
+            );
         }
         // No write is replayed, or reported, while a packet of the first try may yet land.
         for connection in fenced {
-            let closed = self.stop.run_until_cancelled(peer.service.send(Close(connection))).await;
+            let closed = self
+                .stop
+                .run_until_cancelled(peer.service.send(Close(connection)))
+                .await;
             closed.ok_or(Trouble::Stopped)?.map_err(Trouble::broken)?;
-            peer.fences.confirm(&[Fence::Connection(Transport::Verbs, connection.number)]);
+            peer.fences
+                .confirm(&[Fence::Connection(Transport::Verbs, connection.number)]);
         }
         Ok(())
     }
@@ -193,7 +295,10 @@ fn abandon(peer: &Peer, strand: &mut Strand) {
     strand.fault = None;
     if let Some(lane) = strand.lane.take() {
         if strand.window.has_posted_a_write() {
-            peer.fences.leave(Fence::Connection(Transport::Verbs, lane.connection().number));
+            peer.fences.leave(Fence::Connection(
+                Transport::Verbs,
+                lane.connection().number,
+            ));
         }
         lane.abandon();
     }

@@ -26,13 +26,20 @@ pub struct Keyring<K> {
 
 impl<K> Keyring<K> {
     pub fn new(near: RailSet) -> Self {
-        Self { near, keys: SmallVec::new(), refused: None }
+        Self {
+            near,
+            keys: SmallVec::new(),
+            refused: None,
+        }
     }
 
     /// The rails that a run which began at `began` may use.
     #[inline]
     pub fn reach(&self, began: Instant) -> Reach {
-        Reach { near: self.near, allowed: !self.refused(began).map_or(0, |refused| refused.rails) }
+        Reach {
+            near: self.near,
+            allowed: !self.refused(began).map_or(0, |refused| refused.rails),
+        }
     }
 
     #[inline]
@@ -46,7 +53,10 @@ impl<K> Keyring<K> {
 
     #[inline]
     pub fn get(&self, rail: u8) -> Option<&K> {
-        self.keys.iter().find(|(known, _)| *known == rail).map(|(_, key)| key)
+        self.keys
+            .iter()
+            .find(|(known, _)| *known == rail)
+            .map(|(_, key)| key)
     }
 
     /// Notes a rail's answer to a run that began at `began`.
@@ -59,7 +69,11 @@ impl<K> Keyring<K> {
             Err(reason) => {
                 let rails = !self.reach(began).allowed | 1 << rail;
                 let until = Instant::now() + REFUSAL_KEPT;
-                self.refused = Some(Box::new(Refused { rails, reason: reason.into(), until }));
+                self.refused = Some(Box::new(Refused {
+                    rails,
+                    reason: reason.into(),
+                    until,
+                }));
             }
         }
     }
@@ -80,7 +94,10 @@ mod tests {
         ring.record(0, Ok("key"), began);
         ring.record(1, Err("no".into()), began);
         ring.record(2, Err("never".into()), began);
-        assert_eq!((ring.get(0), ring.get(1), ring.reach(began).allowed), (Some(&"key"), None, !0b110));
+        assert_eq!(
+            (ring.get(0), ring.get(1), ring.reach(began).allowed),
+            (Some(&"key"), None, !0b110)
+        );
         assert_eq!(ring.refusal(began).map(|reason| &**reason), Some("never"));
         assert_eq!(ring.reach(Instant::now() + REFUSAL_KEPT).allowed, !0);
     }

@@ -49,11 +49,13 @@ impl Fault {
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Request(_, abi::WC_RETRY_EXC_ERR) => {
-                f.write_str("the owner's NIC doesn't answer; check the link, its MTU, and ACTIX_RDMA_GID_INDEX")
-            }
+            Self::Request(_, abi::WC_RETRY_EXC_ERR) => f.write_str(
+                "the owner's NIC doesn't answer; check the link, its MTU, and ACTIX_RDMA_GID_INDEX",
+            ),
             Self::Request(_, abi::WC_WR_FLUSH_ERR) => f.write_str("the queue pair failed"),
-            Self::Request(_, status) => write!(f, "a request failed with completion status {status}"),
+            Self::Request(_, status) => {
+                write!(f, "a request failed with completion status {status}")
+            }
             Self::PortDown => f.write_str("the port went down"),
             Self::Device(error) => write!(f, "the device failed: {error}"),
         }
@@ -79,22 +81,42 @@ pub struct Lane {
 impl Lane {
     pub async fn open(peer: &Peer, path: Path) -> Result<Self, Unopened> {
         let (epoch, rail) = (peer.epoch(), &peer.shared.rails.all[path.local as usize]);
-        let address = rail.address().ok_or_else(|| format!("{} is down", rail.name))?;
+        let address = rail
+            .address()
+            .ok_or_else(|| format!("{} is down", rail.name))?;
         let refused = |error| explain(&rail.name, "connect a queue pair", &error);
         let ticket = peer.ticket();
         let shared = peer.shared.clone();
         // Making room may mean unpinning gigabytes.
         let making = tokio::task::spawn_blocking(move || {
-            let (rail, sink) = (&shared.rails.all[path.local as usize], Region::from(vec![0]));
+            let (rail, sink) = (
+                &shared.rails.all[path.local as usize],
+                Region::from(vec![0]),
+            );
             shared.cache.with_room(|| {
                 let queue = CompletionQueue::new(&rail.device, address.limits.depth)?;
                 let requester = Unconnected::requester(&queue, address)?;
-                Ok((queue, requester, (rail.register(&sink, Rights::None)?, sink.clone())))
+                Ok((
+                    queue,
+                    requester,
+                    (rail.register(&sink, Rights::None)?, sink.clone()),
+                ))
             })
         });
-        let (queue, requester, sink) = making.await.map_err(|error| error.to_string())?.map_err(refused)?;
-        let open = Open { connection: ticket.connection, rail: path.remote, from: requester.endpoint };
-        let responder = peer.service.send(open).await.map_err(|error| error.to_string())??;
+        let (queue, requester, sink) = making
+            .await
+            .map_err(|error| error.to_string())?
+            .map_err(refused)?;
+        let open = Open {
+            connection: ticket.connection,
+            rail: path.remote,
+            from: requester.endpoint,
+        };
+        let responder = peer
+            .service
+            .send(open)
+            .await
+            .map_err(|error| error.to_string())??;
         Ok(Self {
             pair: requester.connect(&responder).map_err(refused)?,
             queue: queue.events().map_err(refused)?,
@@ -116,7 +138,9 @@ impl Lane {
     pub fn abandon(self) {
         if let Err(error) = self.pair.destroy() {
             // Returning would hand back memory that the NIC may go on writing.
-            eprintln!("actix-rdma: aborting, since a NIC failed to destroy a queue pair with work in flight: {error}");
+            eprintln!(
+                "actix-rdma: aborting, since a NIC failed to destroy a queue pair with work in flight: {error}"
+            );
             std::process::abort();
         }
     }
@@ -127,7 +151,11 @@ impl Lane {
     /// pages, but that would not keep the NIC from writing to memory that has been put to another use.
     pub fn pump(&mut self, window: &mut Window) -> Result<bool, Fault> {
         let mut room = [Wc::default(); 4];
-        let completions = if window.bytes_in_flight() > 0 { self.queue.get_ref().poll(&mut room) } else { Ok(&[][..]) };
+        let completions = if window.bytes_in_flight() > 0 {
+            self.queue.get_ref().poll(&mut room)
+        } else {
+            Ok(&[][..])
+        };
         let completions = completions.map_err(Fault::Device)?;
         for completion in completions {
             if completion.status != abi::WC_SUCCESS {
@@ -139,7 +167,15 @@ impl Lane {
         while let Some(next) = window.next(self.depth) {
             if next.is_flush {
                 let (local, lkey, _) = self.sink.0.keys.locate(0);
-                self.chain.push(next.id, &WorkRequest { local, lkey, ..*next.request }, next.signal);
+                self.chain.push(
+                    next.id,
+                    &WorkRequest {
+                        local,
+                        lkey,
+                        ..*next.request
+                    },
+                    next.signal,
+                );
             } else {
                 self.chain.push(next.id, next.request, next.signal);
             }
@@ -163,6 +199,8 @@ impl Lane {
     }
 
     pub fn poll_event(&self, cx: &mut Context<'_>) -> Poll<()> {
-        self.queue.poll_read_ready(cx).map(|ready| ready.into_iter().for_each(|mut ready| ready.clear_ready()))
+        self.queue
+            .poll_read_ready(cx)
+            .map(|ready| ready.into_iter().for_each(|mut ready| ready.clear_ready()))
     }
 }

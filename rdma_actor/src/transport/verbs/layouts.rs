@@ -27,18 +27,30 @@ impl Layouts {
     /// Fills an empty plan as it was filled for `ops` before, unless something that it used has changed or gone.
     pub fn restore(&mut self, ops: &Ops, revision: u64, plan: &mut Plan) -> bool {
         let is_current = std::mem::replace(&mut self.revision, revision) == revision;
-        self.kept.retain(|layout| is_current && layout.ops.strong_count() > 0);
-        let Some(index) = self.kept.iter().position(|layout| layout.ops.as_ptr() == Arc::as_ptr(ops)) else {
+        self.kept
+            .retain(|layout| is_current && layout.ops.strong_count() > 0);
+        let Some(index) = self
+            .kept
+            .iter()
+            .position(|layout| layout.ops.as_ptr() == Arc::as_ptr(ops))
+        else {
             return false;
         };
-        let Layout { windows, registrations, .. } = &self.kept[index];
-        plan.held.extend(registrations.iter().map_while(Weak::upgrade));
+        let Layout {
+            windows,
+            registrations,
+            ..
+        } = &self.kept[index];
+        plan.held
+            .extend(registrations.iter().map_while(Weak::upgrade));
         if plan.held.len() < registrations.len() {
             plan.held.clear();
             self.kept.remove(index);
             return false;
         }
-        windows.iter().for_each(|(path, window)| plan.strand(*path).window.copy_from(window));
+        windows
+            .iter()
+            .for_each(|(path, window)| plan.strand(*path).window.copy_from(window));
         true
     }
 
@@ -47,10 +59,15 @@ impl Layouts {
         if self.kept.len() == KEPT {
             self.kept.remove(0);
         }
-        let used = plan.strands.iter().filter(|strand| !strand.window.is_done());
+        let used = plan
+            .strands
+            .iter()
+            .filter(|strand| !strand.window.is_done());
         self.kept.push(Layout {
             ops: Arc::downgrade(ops),
-            windows: used.map(|strand| (strand.path, strand.window.clone())).collect(),
+            windows: used
+                .map(|strand| (strand.path, strand.window.clone()))
+                .collect(),
             registrations: plan.held.iter().map(Arc::downgrade).collect(),
         });
     }

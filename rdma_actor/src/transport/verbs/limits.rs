@@ -59,20 +59,54 @@ mod tests {
     #[test]
     fn both_ends_settle_on_what_the_weaker_can_do() {
         let limits = |active_mtu, max_msg_sz, max_qp_wr, max_qp_init_rd_atom, max_qp_rd_atom| {
-            let device = DeviceAttr { max_qp_wr, max_qp_init_rd_atom, max_qp_rd_atom, ..Default::default() };
-            let port = PortAttr { active_mtu, max_msg_sz, ..Default::default() };
-            Limits::of(&DeviceAttr { max_cqe: 1 << 20, ..device }, &port)
+            let device = DeviceAttr {
+                max_qp_wr,
+                max_qp_init_rd_atom,
+                max_qp_rd_atom,
+                ..Default::default()
+            };
+            let port = PortAttr {
+                active_mtu,
+                max_msg_sz,
+                ..Default::default()
+            };
+            Limits::of(
+                &DeviceAttr {
+                    max_cqe: 1 << 20,
+                    ..device
+                },
+                &port,
+            )
         };
         let large = limits(5, 1 << 30, 32768, 256, 16);
         let small = limits(3, 1 << 16, 64, 32, 4);
-        let settled = Limits { mtu: 3, depth: DEPTH, reads_issued: 4, reads_served: 16, message: 1 << 16 };
+        let settled = Limits {
+            mtu: 3,
+            depth: DEPTH,
+            reads_issued: 4,
+            reads_served: 16,
+            message: 1 << 16,
+        };
         assert_eq!(large.toward(small), settled);
-        assert_eq!(small.toward(large), Limits { depth: 64, reads_issued: 16, reads_served: 4, ..settled });
+        assert_eq!(
+            small.toward(large),
+            Limits {
+                depth: 64,
+                reads_issued: 16,
+                reads_served: 4,
+                ..settled
+            }
+        );
     }
 
     #[test]
     fn regions_are_a_power_of_two_within_the_limit() {
-        let largest = |max_mr_size| largest_region(&DeviceAttr { max_mr_size, ..Default::default() });
+        let largest = |max_mr_size| {
+            largest_region(&DeviceAttr {
+                max_mr_size,
+                ..Default::default()
+            })
+        };
         assert_eq!([largest(u64::MAX), largest(100 << 20)], [REGION, 64 << 20]);
     }
 }

@@ -69,7 +69,10 @@ struct Verbs {
 pub(super) async fn start(context: &Context) -> Result<Started, SettingError> {
     let (names, gid_index) = (context.settings.devices.clone(), context.settings.gid_index);
     // Opening a host's devices can take a second, which is too long for the proc's I/O thread.
-    let opened = context.runtime.spawn_blocking(move || Rails::open(&names, gid_index)).await;
+    let opened = context
+        .runtime
+        .spawn_blocking(move || Rails::open(&names, gid_index))
+        .await;
     let opened = opened.unwrap_or_else(|error| Ok(Err(error.to_string())));
     let rails = match opened.map_err(|bad| SettingError::new(bad.name, bad.value, bad.expected))? {
         Ok(rails) => Arc::new(rails),
@@ -80,17 +83,34 @@ pub(super) async fn start(context: &Context) -> Result<Started, SettingError> {
     }
     let registrations = Arc::<AtomicUsize>::default();
     let cache = Arc::new(Cache::new(rails.clone(), registrations.clone()));
-    let owner = Arc::new(Owner::new(context.clone(), rails.clone(), cache.clone(), registrations.clone()));
+    let owner = Arc::new(Owner::new(
+        context.clone(),
+        rails.clone(),
+        cache.clone(),
+        registrations.clone(),
+    ));
     let service = Service(owner.clone());
-    if let Err(error) = context.proc.start_actor(SERVICE, || async { Ok(service) }).await {
+    if let Err(error) = context
+        .proc
+        .start_actor(SERVICE, || async { Ok(service) })
+        .await
+    {
         return Ok(Err(error.to_string()));
     }
     let shared = Arc::new(Shared::new(context.clone(), rails, cache));
-    Ok(Ok(Arc::new(Verbs { owner, shared, registrations })))
+    Ok(Ok(Arc::new(Verbs {
+        owner,
+        shared,
+        registrations,
+    })))
 }
 
 impl Backend for Verbs {
-    fn connect(&self, owner: ProcId, fences: Arc<Fences>) -> BoxFuture<'_, Result<Arc<dyn Channel>, Trouble>> {
+    fn connect(
+        &self,
+        owner: ProcId,
+        fences: Arc<Fences>,
+    ) -> BoxFuture<'_, Result<Arc<dyn Channel>, Trouble>> {
         Box::pin(async move { Ok(Peer::connect(&self.shared, owner, fences).await? as _) })
     }
 

@@ -15,7 +15,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::{
     cache::Cache,
     pair::{Endpoint, Unconnected},
-    protocol::{Close, Connection, Describe, Fetch, Grant, Open, PAGE_SLOTS, SLOT_BYTES, Target, Unopened},
+    protocol::{
+        Close, Connection, Describe, Fetch, Grant, Open, PAGE_SLOTS, SLOT_BYTES, Target, Unopened,
+    },
     rails::{Rail, Rails},
     registration::{Keys, Registration, Rights, explain},
     sys::{CompletionQueue, QueuePair},
@@ -71,20 +73,55 @@ fn most_responders(rail: &Rail) -> usize {
 impl PerRail {
     fn new(rail: &Rail) -> Self {
         let places = Arc::new(Semaphore::new(most_responders(rail)));
-        Self { queue: Mutex::default(), places }
+        Self {
+            queue: Mutex::default(),
+            places,
+        }
     }
 }
 
 impl Owner {
-    pub fn new(context: Context, rails: Arc<Rails>, cache: Arc<Cache>, counter: Arc<AtomicUsize>) -> Self {
+    pub fn new(
+        context: Context,
+        rails: Arc<Rails>,
+        cache: Arc<Cache>,
+        counter: Arc<AtomicUsize>,
+    ) -> Self {
         let per_rail = rails.all.iter().map(PerRail::new).collect();
-        let (responders, granted, releasers) = (Mutex::default(), Mutex::default(), Semaphore::new(RELEASERS));
-        Self { context, rails, cache, counter, responders, per_rail, granted, registering: Turns::new(), releasers }
+        let (responders, granted, releasers) = (
+            Mutex::default(),
+            Mutex::default(),
+            Semaphore::new(RELEASERS),
+        );
+        Self {
+            context,
+            rails,
+            cache,
+            counter,
+            responders,
+            per_rail,
+            granted,
+            registering: Turns::new(),
+            releasers,
+        }
     }
 
-    fn open(self: &Arc<Self>, Open { connection, rail: index, from }: Open) -> Result<Endpoint, Unopened> {
-        let rail = self.rails.all.get(index as usize).ok_or_else(|| "the owner has no such port".to_owned())?;
-        let address = rail.address().ok_or_else(|| format!("the owner's {} is down", rail.name))?;
+    fn open(
+        self: &Arc<Self>,
+        Open {
+            connection,
+            rail: index,
+            from,
+        }: Open,
+    ) -> Result<Endpoint, Unopened> {
+        let rail = self
+            .rails
+            .all
+            .get(index as usize)
+            .ok_or_else(|| "the owner has no such port".to_owned())?;
+        let address = rail
+            .address()
+            .ok_or_else(|| format!("the owner's {} is down", rail.name))?;
         let place = self.per_rail[index as usize].places.clone().try_acquire_owned().map_err(|_| {
             let (name, most) = (&rail.name, most_responders(rail));
             Unopened::Full(format!(
@@ -93,18 +130,27 @@ impl Owner {
         })?;
         let connect = || -> io::Result<_> {
             let mut queue = self.per_rail[index as usize].queue.lock();
-            let shared = queue.clone().map_or_else(|| CompletionQueue::new(&rail.device, 1), Ok)?;
+            let shared = queue
+                .clone()
+                .map_or_else(|| CompletionQueue::new(&rail.device, 1), Ok)?;
             let responder = Unconnected::responder(queue.insert(shared), address)?;
             Ok((responder.endpoint, responder.connect(&from)?))
         };
-        let refused = |error| format!("the owner's {}", explain(&rail.name, "connect a queue pair", &error));
+        let refused = |error| {
+            format!(
+                "the owner's {}",
+                explain(&rail.name, "connect a queue pair", &error)
+            )
+        };
         let (endpoint, pair) = self.cache.with_room(connect).map_err(refused)?;
         let mut responders = self.responders.lock();
         let pairs = responders.entry(connection.requester).or_insert_with(|| {
             let (owner, ended) = (self.clone(), self.context.proc.ended(connection.requester));
             self.context.runtime.spawn(async move {
                 ended.await;
-                tokio::task::spawn_blocking(move || _ = owner.responders.lock().remove(&connection.requester));
+                tokio::task::spawn_blocking(move || {
+                    _ = owner.responders.lock().remove(&connection.requester)
+                });
             });
             FxHashMap::default()
         });
@@ -121,7 +167,12 @@ impl Owner {
     fn grant(&self, target: Target, rail: Option<u8>) -> Option<Grant> {
         let (entry, region) = match target {
             Target::Exposure { slot, key } => {
-                let entry = self.context.table.find(slot, key).ok().filter(|entry| !is_revoked(entry))?;
+                let entry = self
+                    .context
+                    .table
+                    .find(slot, key)
+                    .ok()
+                    .filter(|entry| !is_revoked(entry))?;
                 (Some(entry.clone()), entry.region()?)
             }
             Target::ControlPage(page) => (None, self.control_page(page)?),
@@ -141,7 +192,10 @@ impl Owner {
     }
 
     fn control_page(&self, page: u32) -> Option<Region> {
-        let (control, len) = (&self.context.table.control, PAGE_SLOTS as usize * SLOT_BYTES);
+        let (control, len) = (
+            &self.context.table.control,
+            PAGE_SLOTS as usize * SLOT_BYTES,
+        );
         control.slot(page.checked_mul(PAGE_SLOTS)?)?;
         let start = control.0.start().wrapping_add(page as usize * len);
         // SAFETY: the table is a whole number of pages, and this one has a slot. The region keeps the mapping, is
@@ -150,20 +204,36 @@ impl Owner {
     }
 
     /// Registers on first use, which blocks. `None` if the exposure is revoked meanwhile.
-    fn keys(&self, target: Target, entry: Option<&Entry>, region: &Region, index: u8) -> Option<Result<Keys, String>> {
+    fn keys(
+        &self,
+        target: Target,
+        entry: Option<&Entry>,
+        region: &Region,
+        index: u8,
+    ) -> Option<Result<Keys, String>> {
         let rail = self.rails.all.get(index as usize)?;
-        let _turn = self.context.runtime.block_on(self.registering.take((target, index)));
+        let _turn = self
+            .context
+            .runtime
+            .block_on(self.registering.take((target, index)));
         if let Some(granted) = self.granted.lock().get(&target)
             && let Some((_, known)) = granted.by_rail.iter().find(|(rail, _)| *rail == index)
         {
             return Some(Ok(known.keys.clone()));
         }
-        let rights = if entry.is_some_and(|entry| entry.writable) { Rights::ReadWrite } else { Rights::Read };
+        let rights = if entry.is_some_and(|entry| entry.writable) {
+            Rights::ReadWrite
+        } else {
+            Rights::Read
+        };
         let registration = match self.cache.with_room(|| rail.register(region, rights)) {
             Ok(made) if entry.is_some() => made.counted(&self.counter),
             Ok(made) => made,
             Err(error) => {
-                return Some(Err(format!("the owner's {}", explain(&rail.name, "register the memory", &error))));
+                return Some(Err(format!(
+                    "the owner's {}",
+                    explain(&rail.name, "register the memory", &error)
+                )));
             }
         };
         // Revocation looks in `granted` after it has marked the entry, so one of the two sees the other.
@@ -172,7 +242,11 @@ impl Owner {
             return None;
         }
         let keys = registration.keys.clone();
-        granted.entry(target).or_default().by_rail.push((index, registration));
+        granted
+            .entry(target)
+            .or_default()
+            .by_rail
+            .push((index, registration));
         Some(Ok(keys))
     }
 
@@ -180,7 +254,11 @@ impl Owner {
     /// Nobody looks at a writable one's slot, so for its revocation to be immediate it is deregistered here.
     pub fn holds(&self, entry: &Entry) -> bool {
         let target = target_of(entry);
-        if entry.writable { !self.deregister(target) } else { self.granted.lock().contains_key(&target) }
+        if entry.writable {
+            !self.deregister(target)
+        } else {
+            self.granted.lock().contains_key(&target)
+        }
     }
 
     pub async fn release(self: Arc<Self>, entry: &Entry) {
@@ -197,7 +275,9 @@ impl Owner {
 
     /// True once no NIC reaches the target.
     fn deregister(&self, target: Target) -> bool {
-        let Some(mut granted) = self.granted.lock().remove(&target) else { return true };
+        let Some(mut granted) = self.granted.lock().remove(&target) else {
+            return true;
+        };
         for (_, mut registration) in granted.by_rail.drain(..) {
             if let Err(error) = registration.close() {
                 tracing::error!(%error, "a device failed to deregister memory, which is now quarantined for good");
@@ -205,13 +285,18 @@ impl Owner {
             }
         }
         let is_quiet = !granted.is_stuck;
-        self.granted.lock().extend(granted.is_stuck.then_some((target, granted)));
+        self.granted
+            .lock()
+            .extend(granted.is_stuck.then_some((target, granted)));
         is_quiet
     }
 }
 
 fn target_of(entry: &Entry) -> Target {
-    Target::Exposure { slot: entry.index, key: entry.key }
+    Target::Exposure {
+        slot: entry.index,
+        key: entry.key,
+    }
 }
 
 fn is_revoked(entry: &Entry) -> bool {
@@ -255,7 +340,12 @@ impl Handler<Fetch> for Service {
     /// Pinning takes a good part of a second for each gigabyte, so it is done elsewhere.
     fn handle(&mut self, Fetch(wants): Fetch, _: &mut Self::Context) -> Self::Result {
         let owner = self.0.clone();
-        let grant_all = move || wants.into_iter().map(|(target, rail)| owner.grant(target, rail)).collect();
+        let grant_all = move || {
+            wants
+                .into_iter()
+                .map(|(target, rail)| owner.grant(target, rail))
+                .collect()
+        };
         let granting = self.0.context.runtime.spawn_blocking(grant_all);
         Box::pin(async { granting.await.unwrap_or_default() })
     }
@@ -274,9 +364,20 @@ mod tests {
 
     /// It has the first `ports` active ports.
     async fn proc_with(ports: usize) -> Proc {
-        let devices = crate::devices().into_iter().filter(|port| port.active).take(ports).map(|port| port.to_string());
-        let rdma = Rdma::default().transports([Transport::Verbs]).devices(devices);
-        Proc::builder().secret("the same for all").plugin(rdma).start().await.unwrap()
+        let devices = crate::devices()
+            .into_iter()
+            .filter(|port| port.active)
+            .take(ports)
+            .map(|port| port.to_string());
+        let rdma = Rdma::default()
+            .transports([Transport::Verbs])
+            .devices(devices);
+        Proc::builder()
+            .secret("the same for all")
+            .plugin(rdma)
+            .start()
+            .await
+            .unwrap()
     }
 
     async fn proc() -> Proc {
@@ -286,13 +387,23 @@ mod tests {
     #[actix::test]
     #[ignore = "needs the Soft-RoCE guest"]
     async fn a_full_port_leaves_its_work_to_another() {
-        let (owner, bytes) = (proc_with(2).await, fastrand::u128(..).to_ne_bytes().repeat(64 << 10));
-        let exposure = Rdma::of(&owner).unwrap().expose(Region::from(bytes.clone())).await.unwrap();
+        let (owner, bytes) = (
+            proc_with(2).await,
+            fastrand::u128(..).to_ne_bytes().repeat(64 << 10),
+        );
+        let exposure = Rdma::of(&owner)
+            .unwrap()
+            .expose(Region::from(bytes.clone()))
+            .await
+            .unwrap();
         let mut readers = Vec::new();
         for ports in [1; RESPONDERS].into_iter().chain([2]) {
             readers.push(proc_with(ports).await);
             let rdma = Rdma::of(readers.last().unwrap()).unwrap();
-            let local = rdma.read(&exposure.handle(), Region::from(vec![0; bytes.len()])).await.unwrap();
+            let local = rdma
+                .read(&exposure.handle(), Region::from(vec![0; bytes.len()]))
+                .await
+                .unwrap();
             assert!(local.to_vec().unwrap() == bytes);
         }
     }
@@ -301,10 +412,20 @@ mod tests {
     #[ignore = "needs an RDMA device"]
     async fn a_reader_beyond_the_limit_is_refused_until_another_ends() {
         let (owner, bytes) = (proc().await, fastrand::u128(..).to_ne_bytes().to_vec());
-        let exposure = Rdma::of(&owner).unwrap().expose(Region::from(bytes.clone())).await.unwrap();
+        let exposure = Rdma::of(&owner)
+            .unwrap()
+            .expose(Region::from(bytes.clone()))
+            .await
+            .unwrap();
         let read = async |reader: &Proc| {
-            let (rdma, local) = (Rdma::of(reader).unwrap(), Region::from(vec![0; bytes.len()]));
-            let local = rdma.read(&exposure.handle(), local).await.map_err(|failed| failed.error.to_string())?;
+            let (rdma, local) = (
+                Rdma::of(reader).unwrap(),
+                Region::from(vec![0; bytes.len()]),
+            );
+            let local = rdma
+                .read(&exposure.handle(), local)
+                .await
+                .map_err(|failed| failed.error.to_string())?;
             assert_eq!(local.to_vec().unwrap(), bytes);
             Ok::<_, String>(())
         };
@@ -318,9 +439,20 @@ mod tests {
         assert!(error.contains("limit of 2 queue pairs"), "{error}");
         // A large read needs a pair of its own, and its refusal must not cost the reader the one that it has.
         let rdma = Rdma::of(&readers[0]).unwrap();
-        let large = Rdma::of(&owner).unwrap().expose(Region::from(bytes.repeat(8192))).await.unwrap();
-        let refused = rdma.read(&large.handle(), Region::from(vec![0; large.handle().len()])).await.unwrap_err().error;
-        assert!(refused.to_string().contains("limit of 2 queue pairs"), "{refused}");
+        let large = Rdma::of(&owner)
+            .unwrap()
+            .expose(Region::from(bytes.repeat(8192)))
+            .await
+            .unwrap();
+        let refused = rdma
+            .read(&large.handle(), Region::from(vec![0; large.handle().len()]))
+            .await
+            .unwrap_err()
+            .error;
+        assert!(
+            refused.to_string().contains("limit of 2 queue pairs"),
+            "{refused}"
+        );
         read(&readers[0]).await.unwrap();
 
         readers[1].stop().await;

@@ -49,13 +49,22 @@ pub struct Shared {
 
 impl Shared {
     pub fn new(context: Context, rails: Arc<Rails>, cache: Arc<Cache>) -> Self {
-        Self { context, rails, cache, lanes: AtomicUsize::new(0), peers: Mutex::default() }
+        Self {
+            context,
+            rails,
+            cache,
+            lanes: AtomicUsize::new(0),
+            peers: Mutex::default(),
+        }
     }
 
     fn close_idle_lanes(&self) {
         let mut peers: Vec<_> = self.peers.lock().iter().filter_map(Weak::upgrade).collect();
         peers.sort_by_cached_key(|peer| peer.known.lock().last_used);
-        for peer in peers.iter().take_while(|_| self.lanes.load(Relaxed) > LANES * 3 / 4) {
+        for peer in peers
+            .iter()
+            .take_while(|_| self.lanes.load(Relaxed) > LANES * 3 / 4)
+        {
             peer.small.clear();
             peer.bulk.clear();
         }
@@ -72,7 +81,10 @@ pub struct Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         self.shared.lanes.fetch_sub(1, Relaxed);
-        self.shared.context.runtime.spawn(self.service.send(Close(self.connection)));
+        self.shared
+            .context
+            .runtime
+            .spawn(self.service.send(Close(self.connection)));
     }
 }
 
@@ -104,7 +116,9 @@ impl Grants {
 
     #[inline]
     pub fn get(&self, target: Target) -> Option<&Remote> {
-        self.by_place.get(&Self::place(target)).filter(|remote| remote.target == target)
+        self.by_place
+            .get(&Self::place(target))
+            .filter(|remote| remote.target == target)
     }
 
     pub fn forget(&mut self, target: Target) {
@@ -122,7 +136,10 @@ impl Grants {
             location: grant.location,
             keys: Keyring::new(grant.near),
         };
-        let remote = self.by_place.entry(Self::place(target)).or_insert_with(fresh);
+        let remote = self
+            .by_place
+            .entry(Self::place(target))
+            .or_insert_with(fresh);
         if remote.target != target {
             *remote = fresh();
         }
@@ -154,22 +171,47 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub async fn connect(shared: &Arc<Shared>, owner: ProcId, fences: Arc<Fences>) -> Result<Arc<Self>, Trouble> {
+    pub async fn connect(
+        shared: &Arc<Shared>,
+        owner: ProcId,
+        fences: Arc<Fences>,
+    ) -> Result<Arc<Self>, Trouble> {
         let service: RemoteAddr<Service> = shared.context.proc.addr(ActorId::new(owner, SERVICE));
-        let remote = service.send(Describe).await.map_err(|error| match error.fault() {
-            Fault::NoSuchActor => Trouble::unsupported("the owner has no active RDMA port, or doesn't allow verbs"),
-            _ => Trouble::broken(error),
-        })?;
-        let (rails_epoch, now, mut routes) = (shared.rails.epoch(), Instant::now(), Routes::default());
+        let remote = service
+            .send(Describe)
+            .await
+            .map_err(|error| match error.fault() {
+                Fault::NoSuchActor => Trouble::unsupported(
+                    "the owner has no active RDMA port, or doesn't allow verbs",
+                ),
+                _ => Trouble::broken(error),
+            })?;
+        let (rails_epoch, now, mut routes) =
+            (shared.rails.epoch(), Instant::now(), Routes::default());
         routes.set_rails(shared.rails.addresses(), remote);
         let failure = "no port that is up here can reach one that is up at the owner; compare them with rdma-doctor";
         if !routes.is_degraded() && routes.between(Reach::ANY, Reach::ANY).is_empty() {
             return Err(Trouble::unsupported(failure));
         }
         let (grants, failure) = (Grants::default(), failure.into());
-        let known = Mutex::new(Known { routes, grants, failure, rails_epoch, last_used: now, next_look: Some(now) });
+        let known = Mutex::new(Known {
+            routes,
+            grants,
+            failure,
+            rails_epoch,
+            last_used: now,
+            next_look: Some(now),
+        });
         let (small, bulk, path_failures) = (Pool::new(CREWS), Pool::new(CREWS), AtomicU64::new(0));
-        let peer = Arc::new(Self { shared: shared.clone(), service, fences, known, path_failures, small, bulk });
+        let peer = Arc::new(Self {
+            shared: shared.clone(),
+            service,
+            fences,
+            known,
+            path_failures,
+            small,
+            bulk,
+        });
         let mut peers = shared.peers.lock();
         peers.retain(|peer| peer.strong_count() > 0);
         peers.push(Arc::downgrade(&peer));
@@ -191,8 +233,15 @@ impl Peer {
         if self.shared.lanes.fetch_add(1, Relaxed) >= LANES {
             self.shared.close_idle_lanes();
         }
-        let connection = Connection { requester: self.shared.context.proc.id(), number: fastrand::u64(..) };
-        Ticket { connection, service: self.service.clone(), shared: self.shared.clone() }
+        let connection = Connection {
+            requester: self.shared.context.proc.id(),
+            number: fastrand::u64(..),
+        };
+        Ticket {
+            connection,
+            service: self.service.clone(),
+            shared: self.shared.clone(),
+        }
     }
 
     /// Notes that a lane was lost to its path. `is_certain` unless the lane may just have been dead since an earlier flap.
@@ -213,7 +262,12 @@ impl Peer {
         if std::mem::replace(&mut known.rails_epoch, rails.epoch()) != known.rails_epoch {
             let remote = known.routes.remote().to_vec();
             let local = rails.addresses();
-            if let Some((rail, _)) = rails.all.iter().zip(&local).find(|(_, address)| address.is_none()) {
+            if let Some((rail, _)) = rails
+                .all
+                .iter()
+                .zip(&local)
+                .find(|(_, address)| address.is_none())
+            {
                 known.failure = format!("{} is down", rail.name).into();
             }
             known.routes.set_rails(local, remote);
@@ -222,15 +276,25 @@ impl Peer {
             return;
         }
         // With no transport to fall back on, a path that may work is better than none.
-        let is_last_resort = self.shared.context.settings.transports.last() == Some(&Transport::Verbs);
-        let is_desperate = is_last_resort && known.routes.between(Reach::ANY, Reach::ANY).is_empty();
+        let is_last_resort =
+            self.shared.context.settings.transports.last() == Some(&Transport::Verbs);
+        let is_desperate =
+            is_last_resort && known.routes.between(Reach::ANY, Reach::ANY).is_empty();
         known.routes.wake(Some(now).filter(|_| !is_desperate));
-        if known.next_look.take_if(|due| is_desperate || *due <= now).is_some() {
+        if known
+            .next_look
+            .take_if(|due| is_desperate || *due <= now)
+            .is_some()
+        {
             let peer = self.clone();
             self.shared.context.runtime.spawn(async move {
                 let remote = peer.service.send(Describe).await;
                 let mut known = peer.known.lock();
-                remote.into_iter().for_each(|remote| known.routes.set_rails(peer.shared.rails.addresses(), remote));
+                remote.into_iter().for_each(|remote| {
+                    known
+                        .routes
+                        .set_rails(peer.shared.rails.addresses(), remote)
+                });
                 known.next_look = Some(Instant::now() + LOOK_AGAIN);
             });
         }
@@ -246,7 +310,11 @@ impl Channel for Peer {
     fn run(self: Arc<Self>, ops: Ops, stop: CancellationToken) -> BoxFuture<'static, Vec<Outcome>> {
         Box::pin(async move {
             let weight: usize = ops.iter().map(|op| op.local.len().max(64)).sum();
-            let pool = if weight <= SMALL { &self.small } else { &self.bulk };
+            let pool = if weight <= SMALL {
+                &self.small
+            } else {
+                &self.bulk
+            };
             let Some((turn, idle)) = stop.run_until_cancelled(pool.take()).await else {
                 return vec![Err(Trouble::Stopped); ops.len()];
             };

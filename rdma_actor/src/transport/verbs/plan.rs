@@ -68,8 +68,15 @@ impl Plan {
             return;
         }
         let mut known = peer.known.lock();
-        let Known { routes, grants, failure, .. } = &mut *known;
-        let request = REQUEST.min(peer.shared.context.settings.chunk_size).min(routes.largest_message());
+        let Known {
+            routes,
+            grants,
+            failure,
+            ..
+        } = &mut *known;
+        let request = REQUEST
+            .min(peer.shared.context.settings.chunk_size)
+            .min(routes.largest_message());
         let mut todo = std::mem::take(&mut self.todo);
         todo.retain(|&span| {
             if outcomes[span.job].is_err() {
@@ -78,14 +85,23 @@ impl Plan {
             let job = jobs(span.job);
             let placed = match grants.get(job.target) {
                 Some(remote) => peer.shared.cache.with_keys(job.local, |local| {
-                    let ends = Ends { job, span, local, remote, request, began };
-                    self.place(&ends, routes)
-                        .map_err(|trouble| trouble.unwrap_or_else(|| Trouble::Broken(failure.clone())))
+                    let ends = Ends {
+                        job,
+                        span,
+                        local,
+                        remote,
+                        request,
+                        began,
+                    };
+                    self.place(&ends, routes).map_err(|trouble| {
+                        trouble.unwrap_or_else(|| Trouble::Broken(failure.clone()))
+                    })
                 }),
                 None if self.revoked.contains(&job.target) => Err(Refusal::Revoked.into()),
                 None => {
                     // Which rail to ask for depends on where the memory is, unless there is no choice.
-                    self.remote_wants.push((job.target, (routes.remote().len() == 1).then_some(0)));
+                    self.remote_wants
+                        .push((job.target, (routes.remote().len() == 1).then_some(0)));
                     Ok(false)
                 }
             };
@@ -97,7 +113,14 @@ impl Plan {
     /// False if keys are wanted first. The error is `None` if no path is up.
     #[inline]
     fn place(&mut self, ends: &Ends<'_>, routes: &mut Routes) -> Result<bool, Option<Trouble>> {
-        let &Ends { job, span, local, remote, began, .. } = ends;
+        let &Ends {
+            job,
+            span,
+            local,
+            remote,
+            began,
+            ..
+        } = ends;
         if job.write && !remote.writable {
             return Err(Some(Refusal::ReadOnly.into()));
         }
@@ -109,7 +132,11 @@ impl Plan {
         self.has_detour |= ours.allowed & theirs.allowed != !0;
         let route = routes.between(ours, theirs);
         if route.is_empty() {
-            return Err(local.refusal(began).or(remote.keys.refusal(began)).cloned().map(Trouble::Unsupported));
+            return Err(local
+                .refusal(began)
+                .or(remote.keys.refusal(began))
+                .cloned()
+                .map(Trouble::Unsupported));
         }
         // The same span always takes the same paths, so that a warm batch needs no new registration.
         let stripes = (span.len / SMALLEST_STRIPE).clamp(1, route.len());
@@ -123,20 +150,44 @@ impl Plan {
 
         let wanted = self.remote_wants.len() + self.local_wants.len();
         for path in paths.clone() {
-            self.remote_wants.extend(remote.keys.get(path.remote).is_none().then_some((job.target, Some(path.remote))));
-            self.local_wants.extend(local.get(path.local).is_none().then_some((span.job, path.local)));
+            self.remote_wants.extend(
+                remote
+                    .keys
+                    .get(path.remote)
+                    .is_none()
+                    .then_some((job.target, Some(path.remote))),
+            );
+            self.local_wants.extend(
+                local
+                    .get(path.local)
+                    .is_none()
+                    .then_some((span.job, path.local)),
+            );
         }
         if self.remote_wants.len() + self.local_wants.len() > wanted {
             return Ok(false);
         }
-        let (share, end) = (span.len.div_ceil(stripes).next_multiple_of(4096), span.offset + span.len);
+        let (share, end) = (
+            span.len.div_ceil(stripes).next_multiple_of(4096),
+            span.offset + span.len,
+        );
         for (stripe, path) in paths.enumerate() {
             if let Some((local, remote)) = local.get(path.local).zip(remote.keys.get(path.remote)) {
-                if self.held.last().is_none_or(|last| !Arc::ptr_eq(last, local)) {
+                if self
+                    .held
+                    .last()
+                    .is_none_or(|last| !Arc::ptr_eq(last, local))
+                {
                     self.held.push(local.clone());
                 }
                 let start = span.offset + stripe * share;
-                ends.cut(start, end.min(start + share), &local.keys, remote, self.strand(path));
+                ends.cut(
+                    start,
+                    end.min(start + share),
+                    &local.keys,
+                    remote,
+                    self.strand(path),
+                );
             }
         }
         Ok(true)
@@ -144,10 +195,14 @@ impl Plan {
 
     #[inline]
     pub fn strand(&mut self, path: Path) -> &mut Strand {
-        let index = self.strands.iter().position(|strand| strand.path == path).unwrap_or_else(|| {
-            self.strands.push(Strand::new(path));
-            self.strands.len() - 1
-        });
+        let index = self
+            .strands
+            .iter()
+            .position(|strand| strand.path == path)
+            .unwrap_or_else(|| {
+                self.strands.push(Strand::new(path));
+                self.strands.len() - 1
+            });
         &mut self.strands[index]
     }
 }
@@ -171,9 +226,21 @@ impl Ends<'_> {
         while offset < end {
             let (local, lkey, local_room) = local.locate(local_start + offset);
             let (remote, rkey, remote_room) = remote.locate(job.remote_offset + offset);
-            let len = (end - offset).min(self.request).min(local_room).min(remote_room);
-            let request = WorkRequest { write: job.write, len: len as u32, local, lkey, remote, rkey };
-            strand.window.push(request, span.job, offset, self.remote.location);
+            let len = (end - offset)
+                .min(self.request)
+                .min(local_room)
+                .min(remote_room);
+            let request = WorkRequest {
+                write: job.write,
+                len: len as u32,
+                local,
+                lkey,
+                remote,
+                rkey,
+            };
+            strand
+                .window
+                .push(request, span.job, offset, self.remote.location);
             offset += len;
         }
     }

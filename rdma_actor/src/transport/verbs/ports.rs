@@ -86,20 +86,25 @@ impl fmt::Display for DevicePort {
 
 impl DevicePort {
     pub(super) fn all_of(device: &Device) -> io::Result<Vec<Self>> {
-        (1..=device.attributes()?.phys_port_cnt).map(|port| Self::query(device, port)).collect()
+        (1..=device.attributes()?.phys_port_cnt)
+            .map(|port| Self::query(device, port))
+            .collect()
     }
 
     pub(super) fn query(device: &Device, port: u8) -> io::Result<Self> {
         let attributes = device.port(port)?;
-        let gids = device.gids(port, attributes.gid_tbl_len).into_iter().map(|entry| Gid {
-            index: entry.gid_index as u8,
-            address: Ipv6Addr::from(entry.gid).to_canonical(),
-            kind: match entry.gid_type {
-                abi::GID_TYPE_ROCE_V1 => GidKind::RoceV1,
-                abi::GID_TYPE_ROCE_V2 => GidKind::RoceV2,
-                _ => GidKind::InfiniBand,
-            },
-        });
+        let gids = device
+            .gids(port, attributes.gid_tbl_len)
+            .into_iter()
+            .map(|entry| Gid {
+                index: entry.gid_index as u8,
+                address: Ipv6Addr::from(entry.gid).to_canonical(),
+                kind: match entry.gid_type {
+                    abi::GID_TYPE_ROCE_V1 => GidKind::RoceV1,
+                    abi::GID_TYPE_ROCE_V2 => GidKind::RoceV2,
+                    _ => GidKind::InfiniBand,
+                },
+            });
         Ok(Self {
             device: device.name().to_owned(),
             port,
@@ -112,7 +117,14 @@ impl DevicePort {
 
     /// The GID used unless one is named: RoCE v2 before v1, routable before link-local, IPv4 before IPv6.
     pub fn default_gid(&self) -> Option<Gid> {
-        let rank = |gid: &Gid| (gid.kind == GidKind::RoceV1, gid.is_link_local(), gid.address.is_ipv6(), gid.index);
+        let rank = |gid: &Gid| {
+            (
+                gid.kind == GidKind::RoceV1,
+                gid.is_link_local(),
+                gid.address.is_ipv6(),
+                gid.index,
+            )
+        };
         self.gids.iter().copied().min_by_key(rank)
     }
 
@@ -141,32 +153,56 @@ pub struct BadSetting {
 }
 
 /// The ports that `names` allow, all if there are none. Ports that are down are kept, since they may come up.
-pub fn choose(ports: &[DevicePort], names: &[String], gid_index: Option<u8>) -> Result<Vec<DevicePort>, BadSetting> {
-    if let Some(unknown) = names.iter().find(|name| !ports.iter().any(|port| port.is_called(name))) {
+pub fn choose(
+    ports: &[DevicePort],
+    names: &[String],
+    gid_index: Option<u8>,
+) -> Result<Vec<DevicePort>, BadSetting> {
+    if let Some(unknown) = names
+        .iter()
+        .find(|name| !ports.iter().any(|port| port.is_called(name)))
+    {
         let expected = match ports {
             [] => "nothing, since this host has no RDMA device".to_owned(),
             _ => format!("a list of devices or ports among {}", joined(ports, ", ")),
         };
-        return Err(BadSetting { name: "ACTIX_RDMA_DEVICES", value: unknown.clone(), expected });
+        return Err(BadSetting {
+            name: "ACTIX_RDMA_DEVICES",
+            value: unknown.clone(),
+            expected,
+        });
     }
-    let named = |port: &&DevicePort| names.is_empty() || names.iter().any(|name| port.is_called(name));
+    let named =
+        |port: &&DevicePort| names.is_empty() || names.iter().any(|name| port.is_called(name));
     let chosen: Vec<_> = ports.iter().filter(named).cloned().collect();
 
-    let (having, lacking): (Vec<_>, Vec<_>) =
-        chosen.iter().filter(|port| port.active).partition(|port| port.usable_gid(gid_index).is_some());
+    let (having, lacking): (Vec<_>, Vec<_>) = chosen
+        .iter()
+        .filter(|port| port.active)
+        .partition(|port| port.usable_gid(gid_index).is_some());
     match gid_index {
         // A port that nobody named may lack the index: a host's management NIC often does.
         Some(index) if !lacking.is_empty() && (having.is_empty() || !names.is_empty()) => {
-            let tables = lacking.iter().map(|port| format!("{port} has {}", joined(&port.gids, ", ")));
+            let tables = lacking
+                .iter()
+                .map(|port| format!("{port} has {}", joined(&port.gids, ", ")));
             let expected = format!("an index in use: {}", joined(tables, "; "));
-            Err(BadSetting { name: "ACTIX_RDMA_GID_INDEX", value: index.to_string(), expected })
+            Err(BadSetting {
+                name: "ACTIX_RDMA_GID_INDEX",
+                value: index.to_string(),
+                expected,
+            })
         }
         _ => Ok(chosen),
     }
 }
 
 pub fn joined(items: impl IntoIterator<Item: ToString>, separator: &str) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+    items
+        .into_iter()
+        .map(|item| item.to_string())
+        .collect::<Vec<_>>()
+        .join(separator)
 }
 
 #[cfg(test)]
@@ -174,18 +210,41 @@ pub(super) mod tests {
     use super::{GidKind::*, *};
 
     pub fn gid(index: u8, kind: GidKind, address: &str) -> Gid {
-        Gid { index, kind, address: address.parse().unwrap() }
+        Gid {
+            index,
+            kind,
+            address: address.parse().unwrap(),
+        }
     }
 
     fn port(device: &str, gids: &[(GidKind, &str)]) -> DevicePort {
         let lid = (gids[0].0 == InfiniBand).then_some(7);
-        let gids = gids.iter().zip(0..).map(|(&(kind, address), index)| gid(index, kind, address)).collect();
-        DevicePort { device: device.into(), port: 1, active: true, lid, mtu: 4096, gids }
+        let gids = gids
+            .iter()
+            .zip(0..)
+            .map(|(&(kind, address), index)| gid(index, kind, address))
+            .collect();
+        DevicePort {
+            device: device.into(),
+            port: 1,
+            active: true,
+            lid,
+            mtu: 4096,
+            gids,
+        }
     }
 
     fn host() -> Vec<DevicePort> {
         vec![
-            port("mlx5_0", &[(RoceV1, "fe80::1"), (RoceV2, "fe80::1"), (RoceV1, "192.0.2.1"), (RoceV2, "192.0.2.1")]),
+            port(
+                "mlx5_0",
+                &[
+                    (RoceV1, "fe80::1"),
+                    (RoceV2, "fe80::1"),
+                    (RoceV1, "192.0.2.1"),
+                    (RoceV2, "192.0.2.1"),
+                ],
+            ),
             port("mlx5_1", &[(RoceV1, "fe80::2"), (RoceV2, "fe80::2")]),
         ]
     }
@@ -193,22 +252,50 @@ pub(super) mod tests {
     fn chosen(names: &[&str], gid_index: Option<u8>) -> Result<String, BadSetting> {
         let names: Vec<_> = names.iter().map(|name| name.to_string()).collect();
         let ports = choose(&host(), &names, gid_index)?;
-        Ok(joined(ports.iter().filter(|port| port.usable_gid(gid_index).is_some()), " "))
+        Ok(joined(
+            ports
+                .iter()
+                .filter(|port| port.usable_gid(gid_index).is_some()),
+            " ",
+        ))
     }
 
     #[test]
     fn the_default_gid_is_roce_v2_and_routable() {
         let best = |port: &DevicePort| port.default_gid().unwrap().index;
         assert_eq!(host().iter().map(best).collect::<Vec<_>>(), [3, 1]);
-        assert_eq!(best(&port("a", &[(RoceV2, "fe80::1"), (RoceV2, "2001:db8::1"), (RoceV2, "192.0.2.1")])), 2);
-        assert_eq!(best(&port("a", &[(RoceV2, "169.254.0.1"), (RoceV2, "2001:db8::1")])), 1);
+        assert_eq!(
+            best(&port(
+                "a",
+                &[
+                    (RoceV2, "fe80::1"),
+                    (RoceV2, "2001:db8::1"),
+                    (RoceV2, "192.0.2.1")
+                ]
+            )),
+            2
+        );
+        assert_eq!(
+            best(&port(
+                "a",
+                &[(RoceV2, "169.254.0.1"), (RoceV2, "2001:db8::1")]
+            )),
+            1
+        );
     }
 
     #[test]
     fn a_port_that_is_down_is_unusable_and_infiniband_needs_no_index() {
         let port = port("a", &[(InfiniBand, "fe80::1")]);
         assert_eq!(port.usable_gid(Some(3)).unwrap().index, 0);
-        assert_eq!(DevicePort { active: false, ..port }.usable_gid(None), None);
+        assert_eq!(
+            DevicePort {
+                active: false,
+                ..port
+            }
+            .usable_gid(None),
+            None
+        );
     }
 
     #[test]
@@ -229,9 +316,17 @@ pub(super) mod tests {
 
     #[test]
     fn an_unused_gid_index_lists_those_in_use() {
-        assert!(chosen(&[], Some(9)).unwrap_err().expected.contains("3 (RoCE v2, 192.0.2.1)"));
+        assert!(
+            chosen(&[], Some(9))
+                .unwrap_err()
+                .expected
+                .contains("3 (RoCE v2, 192.0.2.1)")
+        );
         assert_eq!(chosen(&[], Some(3)).unwrap(), "mlx5_0:1");
         let error = chosen(&["mlx5_0", "mlx5_1"], Some(3)).unwrap_err();
-        assert_eq!(error.expected, "an index in use: mlx5_1:1 has 0 (RoCE v1, fe80::2), 1 (RoCE v2, fe80::2)");
+        assert_eq!(
+            error.expected,
+            "an index in use: mlx5_1:1 has 0 (RoCE v1, fe80::2), 1 (RoCE v2, fe80::2)"
+        );
     }
 }

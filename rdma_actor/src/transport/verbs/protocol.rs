@@ -26,7 +26,10 @@ pub enum Target {
 
 impl From<&Handle> for Target {
     fn from(handle: &Handle) -> Self {
-        Self::Exposure { slot: handle.slot, key: handle.key }
+        Self::Exposure {
+            slot: handle.slot,
+            key: handle.key,
+        }
     }
 }
 

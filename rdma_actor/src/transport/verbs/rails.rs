@@ -40,13 +40,18 @@ pub struct Survey {
 impl Survey {
     pub fn take() -> Self {
         let mut survey = Self::default();
-        for (name, device) in open_devices().map_err(|problem| survey.problems.push(problem)).unwrap_or_default() {
+        for (name, device) in open_devices()
+            .map_err(|problem| survey.problems.push(problem))
+            .unwrap_or_default()
+        {
             match device.and_then(|device| Ok((DevicePort::all_of(&device)?, device))) {
                 Ok((ports, device)) => {
                     survey.ports.extend(ports);
                     survey.devices.push(device);
                 }
-                Err(error) => survey.problems.push(format!("{name} can't be opened: {error}")),
+                Err(error) => survey
+                    .problems
+                    .push(format!("{name} can't be opened: {error}")),
             }
         }
         survey
@@ -84,14 +89,28 @@ impl Rail {
 
     /// It blocks while the pages are pinned.
     pub fn register(&self, region: &Region, rights: Rights) -> io::Result<Registration> {
-        Registration::new(&self.domain, largest_region(&self.attributes), region, rights)
+        Registration::new(
+            &self.domain,
+            largest_region(&self.attributes),
+            region,
+            rights,
+        )
     }
 
     fn query_address(&self) -> Option<Address> {
-        let (port, attributes) = (DevicePort::query(&self.device, self.port).ok()?, self.device.port(self.port).ok()?);
+        let (port, attributes) = (
+            DevicePort::query(&self.device, self.port).ok()?,
+            self.device.port(self.port).ok()?,
+        );
         let limits = Limits::of(&self.attributes, &attributes);
         let needs_gids = attributes.flags & abi::QPF_GRH_REQUIRED != 0;
-        Some(Address { port: self.port, gid: port.usable_gid(self.gid_index)?, lid: port.lid, needs_gids, limits })
+        Some(Address {
+            port: self.port,
+            gid: port.usable_gid(self.gid_index)?,
+            lid: port.lid,
+            needs_gids,
+            limits,
+        })
     }
 }
 
@@ -104,27 +123,44 @@ pub struct Rails {
 
 impl Rails {
     /// The rails that the settings allow, or else why verbs is absent.
-    pub fn open(names: &[String], gid_index: Option<u8>) -> Result<Result<Self, String>, BadSetting> {
+    pub fn open(
+        names: &[String],
+        gid_index: Option<u8>,
+    ) -> Result<Result<Self, String>, BadSetting> {
         let survey = Survey::take();
         let chosen = choose(&survey.ports, names, gid_index)?;
-        let rails = chosen.iter().take(RailSet::BITS as usize).filter_map(|port| {
-            let device = survey.devices.iter().find(|device| device.name() == port.device)?;
-            let rail = Rail {
-                name: port.to_string(),
-                device: device.clone(),
-                domain: Domain::of(device),
-                attributes: device.attributes().ok()?,
-                place: Place::of_nic(Path::new(SYSFS), &port.device),
-                port: port.port,
-                gid_index,
-                address: Mutex::default(),
-            };
-            *rail.address.lock() = rail.query_address();
-            Some(rail)
-        });
-        let rails = Self { all: rails.collect(), epoch: AtomicU64::new(1), changed: Notify::new() };
+        let rails = chosen
+            .iter()
+            .take(RailSet::BITS as usize)
+            .filter_map(|port| {
+                let device = survey
+                    .devices
+                    .iter()
+                    .find(|device| device.name() == port.device)?;
+                let rail = Rail {
+                    name: port.to_string(),
+                    device: device.clone(),
+                    domain: Domain::of(device),
+                    attributes: device.attributes().ok()?,
+                    place: Place::of_nic(Path::new(SYSFS), &port.device),
+                    port: port.port,
+                    gid_index,
+                    address: Mutex::default(),
+                };
+                *rail.address.lock() = rail.query_address();
+                Some(rail)
+            });
+        let rails = Self {
+            all: rails.collect(),
+            epoch: AtomicU64::new(1),
+            changed: Notify::new(),
+        };
         let any_up = rails.all.iter().any(|rail| rail.address().is_some());
-        Ok(if any_up { Ok(rails) } else { Err(survey.absence(&chosen)) })
+        Ok(if any_up {
+            Ok(rails)
+        } else {
+            Err(survey.absence(&chosen))
+        })
     }
 
     /// Grows whenever a rail goes down, comes up or changes its address. Pairs don't survive that.
@@ -142,7 +178,10 @@ impl Rails {
             return RailSet::MAX;
         }
         let place = match memory.device() {
-            Some(gpu) => gpu.pci_address().map(|address| Place::of_gpu(Path::new(SYSFS), &address)).unwrap_or_default(),
+            Some(gpu) => gpu
+                .pci_address()
+                .map(|address| Place::of_gpu(Path::new(SYSFS), &address))
+                .unwrap_or_default(),
             None => Place::of_host_memory(numa_node_of(memory.as_ptr().addr())),
         };
         place.nearest(places)
@@ -150,14 +189,18 @@ impl Rails {
 
     /// Each device once.
     pub fn devices(&self) -> impl Iterator<Item = &Arc<Device>> {
-        self.all.chunk_by(|a, b| Arc::ptr_eq(&a.device, &b.device)).map(|ports| &ports[0].device)
+        self.all
+            .chunk_by(|a, b| Arc::ptr_eq(&a.device, &b.device))
+            .map(|ports| &ports[0].device)
     }
 
     /// Follows a device's events until the device is removed.
     pub async fn watch(self: Arc<Self>, device: Arc<Device>) -> io::Result<()> {
         let events = device.clone().events()?;
         loop {
-            let event = events.async_io(Interest::READABLE, |device| device.next_event()).await;
+            let event = events
+                .async_io(Interest::READABLE, |device| device.next_event())
+                .await;
             tracing::debug!(device = device.name(), ?event, "verbs event");
             match event {
                 Ok(abi::EVENT_PORT_ACTIVE | abi::EVENT_GID_CHANGE | abi::EVENT_LID_CHANGE) => {
@@ -176,7 +219,11 @@ impl Rails {
     /// `broke` is for a link that may be up again by now, but took its pairs with it.
     fn refresh(&self, device: &Arc<Device>, broke: bool, address: fn(&Rail) -> Option<Address>) {
         let mut changed = broke;
-        for rail in self.all.iter().filter(|rail| Arc::ptr_eq(&rail.device, device)) {
+        for rail in self
+            .all
+            .iter()
+            .filter(|rail| Arc::ptr_eq(&rail.device, device))
+        {
             let now = address(rail);
             let before = std::mem::replace(&mut *rail.address.lock(), now);
             match (before, now) {

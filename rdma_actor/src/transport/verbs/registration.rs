@@ -40,7 +40,11 @@ impl Keys {
     #[inline]
     pub fn locate(&self, offset: usize) -> (u64, u32, usize) {
         let piece = offset >> self.piece_bits;
-        (self.iova + offset as u64, self.keys[piece], ((piece + 1) << self.piece_bits) - offset)
+        (
+            self.iova + offset as u64,
+            self.keys[piece],
+            ((piece + 1) << self.piece_bits) - offset,
+        )
     }
 }
 
@@ -55,12 +59,19 @@ pub struct Registration {
 
 impl Registration {
     /// Registers exactly `region`, in pieces of `piece` bytes, a power of two.
-    pub fn new(domain: &Arc<Domain>, piece: u64, region: &Region, rights: Rights) -> io::Result<Self> {
+    pub fn new(
+        domain: &Arc<Domain>,
+        piece: u64,
+        region: &Region,
+        rights: Rights,
+    ) -> io::Result<Self> {
         let access = match rights {
             Rights::None if region.is_writable() => abi::ACCESS_LOCAL_WRITE,
             Rights::None => 0,
             Rights::Read => abi::ACCESS_REMOTE_READ,
-            Rights::ReadWrite => abi::ACCESS_LOCAL_WRITE | abi::ACCESS_REMOTE_READ | abi::ACCESS_REMOTE_WRITE,
+            Rights::ReadWrite => {
+                abi::ACCESS_LOCAL_WRITE | abi::ACCESS_REMOTE_READ | abi::ACCESS_REMOTE_WRITE
+            }
         };
         let address = region.as_ptr().addr();
         // NICs reuse keys, so a random address keeps a stale key from reaching a newer region. The low bits are
@@ -71,12 +82,34 @@ impl Registration {
             let len = (region.len() - offset).min(piece as usize);
             // SAFETY: with remote rights, the region is kept until its pieces are closed. Only exposures are given
             // those rights, and only writable ones, which lend no references, are given write rights.
-            unsafe { register(domain, region.device(), address + offset, len, iova + offset as u64, access) }
+            unsafe {
+                register(
+                    domain,
+                    region.device(),
+                    address + offset,
+                    len,
+                    iova + offset as u64,
+                    access,
+                )
+            }
         });
         let pieces = pieces.collect::<io::Result<Vec<_>>>()?;
-        let keys = pieces.iter().map(|piece| if rights == Rights::None { piece.lkey } else { piece.rkey }).collect();
+        let keys = pieces
+            .iter()
+            .map(|piece| {
+                if rights == Rights::None {
+                    piece.lkey
+                } else {
+                    piece.rkey
+                }
+            })
+            .collect();
         Ok(Self {
-            keys: Keys { iova, piece_bits: piece.ilog2() as u8, keys },
+            keys: Keys {
+                iova,
+                piece_bits: piece.ilog2() as u8,
+                keys,
+            },
             pieces,
             exposed: (rights != Rights::None).then(|| region.clone()),
             counter: None,
@@ -93,7 +126,10 @@ impl Registration {
 
     /// Deregisters. If a device fails to, the memory is never freed.
     pub fn close(&mut self) -> io::Result<()> {
-        let closed = self.pieces.drain(..).try_for_each(|mut piece| piece.close());
+        let closed = self
+            .pieces
+            .drain(..)
+            .try_for_each(|mut piece| piece.close());
         closed.inspect_err(|_| std::mem::forget(self.exposed.take()))
     }
 }
@@ -105,7 +141,9 @@ impl Drop for Registration {
             std::mem::forget(std::mem::take(&mut self.pieces));
         }
         _ = self.close();
-        self.counter.iter().for_each(|counter| _ = counter.fetch_sub(1, Relaxed));
+        self.counter
+            .iter()
+            .for_each(|counter| _ = counter.fetch_sub(1, Relaxed));
     }
 }
 
@@ -123,16 +161,26 @@ unsafe fn register(
 ) -> io::Result<MemoryRegion> {
     // SAFETY: the caller's promise.
     let by_address = || unsafe { domain.register(address, len, iova, access) };
-    let Some(device) = device else { return by_address() };
+    let Some(device) = device else {
+        return by_address();
+    };
     device.prepare_for_nic().map_err(io::Error::other)?;
-    let by_dmabuf = device.export_dmabuf(address, len).map_err(io::Error::other).and_then(|dmabuf| {
-        // SAFETY: as above. The region keeps the dmabuf, so its descriptor may close.
-        unsafe { domain.register_dmabuf(dmabuf.fd.as_fd(), dmabuf.offset, dmabuf.len, iova, access) }
-    });
+    let by_dmabuf = device
+        .export_dmabuf(address, len)
+        .map_err(io::Error::other)
+        .and_then(|dmabuf| {
+            // SAFETY: as above. The region keeps the dmabuf, so its descriptor may close.
+            unsafe {
+                domain.register_dmabuf(dmabuf.fd.as_fd(), dmabuf.offset, dmabuf.len, iova, access)
+            }
+        });
     by_dmabuf.or_else(|first| {
         let cure = "GPUDirect needs NVIDIA's open kernel modules or nvidia-peermem";
-        by_address()
-            .map_err(|second| io::Error::other(format!("as a dmabuf, {first}; as peer memory, {second}; {cure}")))
+        by_address().map_err(|second| {
+            io::Error::other(format!(
+                "as a dmabuf, {first}; as peer memory, {second}; {cure}"
+            ))
+        })
     })
 }
 
@@ -143,7 +191,10 @@ pub fn is_exhaustion(error: &io::Error) -> bool {
 
 /// Words a device's refusal to `act`, with the cure if it has one.
 pub fn explain(rail: &str, act: &str, error: &io::Error) -> String {
-    match getrlimit(Resource::Memlock).current.filter(|_| is_exhaustion(error)) {
+    match getrlimit(Resource::Memlock)
+        .current
+        .filter(|_| is_exhaustion(error))
+    {
         Some(limit) => format!(
             "{rail} can't {act} under the locked-memory limit of {} KiB; raise it with `ulimit -l unlimited`, \
              `memlock` in /etc/security/limits.conf, or Docker's `--ulimit memlock=-1`",
@@ -161,25 +212,48 @@ mod tests {
     };
     use crate::cuda::DeviceBuffer;
 
-    const READ_WRITE: u32 = abi::ACCESS_LOCAL_WRITE | abi::ACCESS_REMOTE_READ | abi::ACCESS_REMOTE_WRITE;
+    const READ_WRITE: u32 =
+        abi::ACCESS_LOCAL_WRITE | abi::ACCESS_REMOTE_READ | abi::ACCESS_REMOTE_WRITE;
 
-    fn register(region: &Region, piece: u64, rights: Rights) -> (io::Result<Registration>, Vec<Call>) {
-        (Registration::new(&domain(), piece, region, rights), CALLS.take())
+    fn register(
+        region: &Region,
+        piece: u64,
+        rights: Rights,
+    ) -> (io::Result<Registration>, Vec<Call>) {
+        (
+            Registration::new(&domain(), piece, region, rights),
+            CALLS.take(),
+        )
     }
 
     #[test]
     fn exactly_the_region_is_registered_in_pieces_at_a_random_address() {
         let region = Region::from(vec![1; 20_000]).slice(100..10_100).unwrap();
-        let (address, (made, calls)) = (region.as_ptr() as u64, register(&region, 4096, Rights::Read));
+        let (address, (made, calls)) = (
+            region.as_ptr() as u64,
+            register(&region, 4096, Rights::Read),
+        );
         let (keys, iova) = (made.unwrap().keys.clone(), calls[0].iova);
-        let found: Vec<_> = calls.iter().map(|call| (call.start - address, call.iova - iova, call.len)).collect();
-        assert_eq!(found, [(0, 0, 4096), (4096, 4096, 4096), (8192, 8192, 1808)]);
+        let found: Vec<_> = calls
+            .iter()
+            .map(|call| (call.start - address, call.iova - iova, call.len))
+            .collect();
+        assert_eq!(
+            found,
+            [(0, 0, 4096), (4096, 4096, 4096), (8192, 8192, 1808)]
+        );
         assert!(
-            iova % (1 << 30) == address % (1 << 30) && calls.iter().all(|call| call.access == abi::ACCESS_REMOTE_READ)
+            iova % (1 << 30) == address % (1 << 30)
+                && calls
+                    .iter()
+                    .all(|call| call.access == abi::ACCESS_REMOTE_READ)
         );
         assert_eq!(keys.locate(5000), (iova + 5000, 2, 3192));
 
-        for (rights, access) in [(Rights::None, abi::ACCESS_LOCAL_WRITE), (Rights::ReadWrite, READ_WRITE)] {
+        for (rights, access) in [
+            (Rights::None, abi::ACCESS_LOCAL_WRITE),
+            (Rights::ReadWrite, READ_WRITE),
+        ] {
             let call = register(&region, 1 << 30, rights).1.remove(0);
             assert!(call.access == access && call.iova != iova, "{call:?}");
         }
@@ -188,16 +262,31 @@ mod tests {
     #[test]
     fn device_memory_is_tried_as_a_dmabuf_and_then_as_peer_memory() {
         let driver = cuda_stand_in::StandIn::load();
-        let region = Region::from(DeviceBuffer::zeroed(0, 1 << 20).unwrap()).slice(5000..25_000).unwrap();
+        let region = Region::from(DeviceBuffer::zeroed(0, 1 << 20).unwrap())
+            .slice(5000..25_000)
+            .unwrap();
         let (address, page) = (region.as_ptr() as u64, rustix::param::page_size() as u64);
-        let ways = |calls: &[Call]| calls.iter().map(|call| (call.dmabuf.is_some(), call.start)).collect::<Vec<_>>();
+        let ways = |calls: &[Call]| {
+            calls
+                .iter()
+                .map(|call| (call.dmabuf.is_some(), call.start))
+                .collect::<Vec<_>>()
+        };
         let (dmabuf, peer_memory) = ((true, address % page), (false, address));
 
         let (made, calls) = register(&region, 1 << 30, Rights::ReadWrite);
         assert!(made.is_ok() && ways(&calls) == [dmabuf], "{calls:?}");
-        assert_eq!((calls[0].len, calls[0].iova % page, calls[0].access), (20_000, address % page, READ_WRITE));
-        let exported = rustix::fs::fstat(calls[0].dmabuf.as_ref().unwrap()).unwrap().st_size;
-        assert_eq!(exported as u64, (address % page + 20_000).next_multiple_of(page));
+        assert_eq!(
+            (calls[0].len, calls[0].iova % page, calls[0].access),
+            (20_000, address % page, READ_WRITE)
+        );
+        let exported = rustix::fs::fstat(calls[0].dmabuf.as_ref().unwrap())
+            .unwrap()
+            .st_size;
+        assert_eq!(
+            exported as u64,
+            (address % page + 20_000).next_multiple_of(page)
+        );
 
         driver.fail("cuMemGetHandleForAddressRange", 0, 1);
         let (made, calls) = register(&region, 1 << 30, Rights::Read);
@@ -207,7 +296,8 @@ mod tests {
             let (made, calls) = register(&region, 1 << 30, Rights::Read);
             assert_eq!(ways(&calls), [dmabuf, peer_memory]);
             assert_eq!(
-                made.err().is_some_and(|error| error.to_string().contains("nvidia-peermem")),
+                made.err()
+                    .is_some_and(|error| error.to_string().contains("nvidia-peermem")),
                 !takes_peer_memory
             );
         }

@@ -26,7 +26,10 @@ pub struct Reach {
 }
 
 impl Reach {
-    pub const ANY: Self = Self { near: !0, allowed: !0 };
+    pub const ANY: Self = Self {
+        near: !0,
+        allowed: !0,
+    };
 }
 
 struct Failure {
@@ -49,9 +52,11 @@ pub struct Routes {
 impl Routes {
     /// Takes note of both ends' rails. A path gets a fresh start when either of its ends has changed.
     pub fn set_rails(&mut self, local: Vec<Option<Address>>, remote: Vec<Option<Address>>) {
-        let same = |old: &[_], new: &[_], rail: u8| old.get(rail as usize) == new.get(rail as usize);
-        self.failures
-            .retain(|path, _| same(&self.local, &local, path.local) && same(&self.remote, &remote, path.remote));
+        let same =
+            |old: &[_], new: &[_], rail: u8| old.get(rail as usize) == new.get(rail as usize);
+        self.failures.retain(|path, _| {
+            same(&self.local, &local, path.local) && same(&self.remote, &remote, path.remote)
+        });
         (self.local, self.remote) = (local, remote);
         self.known.clear();
         self.revision += 1;
@@ -64,19 +69,30 @@ impl Routes {
     /// The bytes in a request that every port takes.
     pub fn largest_message(&self) -> usize {
         let ports = self.local.iter().chain(&self.remote).flatten();
-        ports.map(|port| port.limits.message as usize).min().unwrap_or(usize::MAX).max(1)
+        ports
+            .map(|port| port.limits.message as usize)
+            .min()
+            .unwrap_or(usize::MAX)
+            .max(1)
     }
 
     /// Whether a rail is down or still lacks its address, or a path rests, so that it is worth looking again later.
     pub fn is_degraded(&self) -> bool {
-        let is_unready =
-            |rail: &Option<Address>| rail.is_none_or(|port| port.gid.is_link_local() && port.lid.is_none());
+        let is_unready = |rail: &Option<Address>| {
+            rail.is_none_or(|port| port.gid.is_link_local() && port.lid.is_none())
+        };
         self.local.iter().chain(&self.remote).any(is_unready)
-            || self.failures.values().any(|failure| failure.until.is_some())
+            || self
+                .failures
+                .values()
+                .any(|failure| failure.until.is_some())
     }
 
     pub fn failed(&mut self, path: Path, now: Instant) {
-        let failure = self.failures.entry(path).or_insert(Failure { rest: FIRST_REST / 2, until: None });
+        let failure = self.failures.entry(path).or_insert(Failure {
+            rest: FIRST_REST / 2,
+            until: None,
+        });
         // Runs that fail together count once.
         if failure.until.is_none() {
             failure.rest = (failure.rest * 2).min(LONGEST_REST);
@@ -96,7 +112,11 @@ impl Routes {
     /// Puts back the paths that have rested until `now`, or all of them.
     pub fn wake(&mut self, now: Option<Instant>) {
         for failure in self.failures.values_mut() {
-            if failure.until.take_if(|until| now.is_none_or(|now| *until <= now)).is_some() {
+            if failure
+                .until
+                .take_if(|until| now.is_none_or(|now| *until <= now))
+                .is_some()
+            {
                 self.known.clear();
                 self.revision += 1;
             }
@@ -105,18 +125,35 @@ impl Routes {
 
     /// The paths to stripe over, no two on one port: near at both ends if possible, else at one, else any.
     pub fn between(&mut self, local: Reach, remote: Reach) -> &[Path] {
-        let Self { known, local: ours, remote: theirs, failures, .. } = self;
+        let Self {
+            known,
+            local: ours,
+            remote: theirs,
+            failures,
+            ..
+        } = self;
         known.entry((local, remote)).or_insert_with(|| {
             let has = |set: RailSet, rail: u8| set >> rail & 1 == 1;
             let mut paths = candidates(ours, theirs);
             paths.retain(|path| has(local.allowed, path.local) && has(remote.allowed, path.remote));
-            paths.retain(|path| failures.get(path).is_none_or(|failure| failure.until.is_none()));
-            let near_ends =
-                |path: &Path| u8::from(has(local.near, path.local)) + u8::from(has(remote.near, path.remote));
+            paths.retain(|path| {
+                failures
+                    .get(path)
+                    .is_none_or(|failure| failure.until.is_none())
+            });
+            let near_ends = |path: &Path| {
+                u8::from(has(local.near, path.local)) + u8::from(has(remote.near, path.remote))
+            };
             let best = paths.iter().map(near_ends).max();
             let mut route = SmallVec::<[Path; 8]>::new();
-            for path in paths.into_iter().filter(|path| Some(near_ends(path)) == best) {
-                if route.iter().all(|taken| taken.local != path.local && taken.remote != path.remote) {
+            for path in paths
+                .into_iter()
+                .filter(|path| Some(near_ends(path)) == best)
+            {
+                if route
+                    .iter()
+                    .all(|taken| taken.local != path.local && taken.remote != path.remote)
+                {
                     route.push(path);
                 }
             }
@@ -131,15 +168,26 @@ impl Routes {
 /// to each other. Ports in the same position go together, which is how rail-optimised fabrics are cabled.
 fn candidates(local: &[Option<Address>], remote: &[Option<Address>]) -> Vec<Path> {
     let up = |rails: &[Option<Address>]| -> Vec<_> {
-        (0..).zip(rails).filter_map(|(i, rail)| Some((i, (*rail)?))).collect()
+        (0..)
+            .zip(rails)
+            .filter_map(|(i, rail)| Some((i, (*rail)?)))
+            .collect()
     };
     let (local, remote) = (up(local), up(remote));
-    let alone = |port: &Address, others: &[(u8, Address)]| others.iter().all(|(_, other)| !neighbours(port, other));
+    let alone = |port: &Address, others: &[(u8, Address)]| {
+        others.iter().all(|(_, other)| !neighbours(port, other))
+    };
     let mut paths = Vec::new();
     for (l, ours) in &local {
         for (r, theirs) in remote.iter().filter(|(_, theirs)| compatible(ours, theirs)) {
             if neighbours(ours, theirs) || alone(ours, &remote) && alone(theirs, &local) {
-                paths.push((ours.gid.is_link_local() && ours.lid.is_none(), Path { local: *l, remote: *r }));
+                paths.push((
+                    ours.gid.is_link_local() && ours.lid.is_none(),
+                    Path {
+                        local: *l,
+                        remote: *r,
+                    },
+                ));
             }
         }
     }
@@ -151,7 +199,13 @@ fn candidates(local: &[Option<Address>], remote: &[Option<Address>]) -> Vec<Path
 }
 
 fn compatible(a: &Address, b: &Address) -> bool {
-    let family = |address: &Address| (address.gid.kind, address.gid.address.is_ipv4(), address.gid.is_link_local());
+    let family = |address: &Address| {
+        (
+            address.gid.kind,
+            address.gid.address.is_ipv4(),
+            address.gid.is_link_local(),
+        )
+    };
     family(a) == family(b)
 }
 
@@ -171,7 +225,9 @@ mod tests {
     const ANY: Reach = Reach::ANY;
 
     fn rails(ips: &[&str]) -> Vec<Option<Address>> {
-        ips.iter().map(|&ip| (ip != "down").then(|| address(GidKind::RoceV2, ip))).collect()
+        ips.iter()
+            .map(|&ip| (ip != "down").then(|| address(GidKind::RoceV2, ip)))
+            .collect()
     }
 
     fn routes(local: &[&str], remote: &[&str]) -> Routes {
@@ -181,16 +237,32 @@ mod tests {
     }
 
     fn route(routes: &mut Routes, local: Reach, remote: Reach) -> Vec<(u8, u8)> {
-        routes.between(local, remote).iter().map(|path| (path.local, path.remote)).collect()
+        routes
+            .between(local, remote)
+            .iter()
+            .map(|path| (path.local, path.remote))
+            .collect()
     }
 
     #[test]
     fn ports_pair_by_subnet_then_by_position() {
         let pairs = |local: &[&str], remote: &[&str]| route(&mut routes(local, remote), ANY, ANY);
-        assert_eq!(pairs(&["10.0.1.1", "10.0.2.1"], &["10.0.2.2", "10.0.1.2"]), [(0, 1), (1, 0)]);
-        assert_eq!(pairs(&["10.0.1.1", "10.0.2.1"], &["10.9.1.1", "10.9.2.1"]), [(0, 0), (1, 1)]);
-        assert_eq!(pairs(&["10.0.1.1", "10.0.2.1"], &["down", "10.0.2.2"]), [(1, 1)]);
-        assert_eq!(pairs(&["fe80::1", "10.0.2.1"], &["fe80::2", "10.0.2.2"]), [(1, 1)]);
+        assert_eq!(
+            pairs(&["10.0.1.1", "10.0.2.1"], &["10.0.2.2", "10.0.1.2"]),
+            [(0, 1), (1, 0)]
+        );
+        assert_eq!(
+            pairs(&["10.0.1.1", "10.0.2.1"], &["10.9.1.1", "10.9.2.1"]),
+            [(0, 0), (1, 1)]
+        );
+        assert_eq!(
+            pairs(&["10.0.1.1", "10.0.2.1"], &["down", "10.0.2.2"]),
+            [(1, 1)]
+        );
+        assert_eq!(
+            pairs(&["fe80::1", "10.0.2.1"], &["fe80::2", "10.0.2.2"]),
+            [(1, 1)]
+        );
         assert_eq!(pairs(&["fe80::1"], &["fe80::2"]), [(0, 0)]);
         assert_eq!(pairs(&["10.0.1.1"], &["2001:db8::1"]), []);
     }
@@ -200,14 +272,36 @@ mod tests {
         let mut routes = routes(&["10.0.1.1", "10.0.1.2"], &["10.0.1.3", "10.0.1.4"]);
         let (first, second) = (Reach { near: 0b01, ..ANY }, Reach { near: 0b10, ..ANY });
         assert_eq!(route(&mut routes, first, second), [(0, 1)]);
-        assert_eq!(route(&mut routes, Reach { allowed: 0b10, ..first }, second), [(1, 1)]);
-        routes.failed(Path { local: 0, remote: 1 }, Instant::now());
+        assert_eq!(
+            route(
+                &mut routes,
+                Reach {
+                    allowed: 0b10,
+                    ..first
+                },
+                second
+            ),
+            [(1, 1)]
+        );
+        routes.failed(
+            Path {
+                local: 0,
+                remote: 1,
+            },
+            Instant::now(),
+        );
         assert_eq!(route(&mut routes, first, second), [(0, 0), (1, 1)]);
     }
 
     #[test]
     fn a_failed_path_rests_longer_each_time_until_it_works_or_its_port_changes() {
-        let (mut routes, path) = (routes(&["10.0.1.1"], &["10.0.1.2"]), Path { local: 0, remote: 0 });
+        let (mut routes, path) = (
+            routes(&["10.0.1.1"], &["10.0.1.2"]),
+            Path {
+                local: 0,
+                remote: 0,
+            },
+        );
         let mut now = Instant::now();
         let mut rest = |routes: &mut Routes| {
             routes.failed(path, now);
@@ -219,7 +313,10 @@ mod tests {
             });
             rested.unwrap()
         };
-        assert_eq!([(); 8].map(|()| rest(&mut routes)), [1, 2, 4, 8, 16, 32, 64, 64]);
+        assert_eq!(
+            [(); 8].map(|()| rest(&mut routes)),
+            [1, 2, 4, 8, 16, 32, 64, 64]
+        );
         routes.worked(path);
         assert_eq!(rest(&mut routes), 1);
 

@@ -36,39 +36,84 @@ impl Crew {
         self.plan.strands.iter().any(|strand| strand.lane.is_some())
     }
 
-    pub async fn run(&mut self, peer: &Peer, ops: &Ops, stop: &CancellationToken, began: Instant) -> Vec<Outcome> {
-        let (mut carrier, probes) = (Carrier { peer, stop, began, plan: &mut self.plan }, &mut self.probes);
+    pub async fn run(
+        &mut self,
+        peer: &Peer,
+        ops: &Ops,
+        stop: &CancellationToken,
+        began: Instant,
+    ) -> Vec<Outcome> {
+        let (mut carrier, probes) = (
+            Carrier {
+                peer,
+                stop,
+                began,
+                plan: &mut self.plan,
+            },
+            &mut self.probes,
+        );
         let mut outcomes = vec![Ok(0); ops.len()];
         if probes.aim(ops) {
             probes.look(&mut carrier).await;
             for &(index, probe) in &probes.watched {
                 let op = &ops[index];
-                outcomes[index] = probes.version(op, probe).and_then(|version| stale_unless(op.demand, version));
+                outcomes[index] = probes
+                    .version(op, probe)
+                    .and_then(|version| stale_unless(op.demand, version));
             }
         }
 
         let job = |index: usize| {
-            let Op { remote, local, write, .. } = &ops[index];
-            Job { target: remote.into(), remote_offset: remote.offset, local, local_offset: 0, write: *write }
+            let Op {
+                remote,
+                local,
+                write,
+                ..
+            } = &ops[index];
+            Job {
+                target: remote.into(),
+                remote_offset: remote.offset,
+                local,
+                local_offset: 0,
+                write: *write,
+            }
         };
-        let (plan, is_whole_batch) = (&mut *carrier.plan, ops.len() > 1 && outcomes.iter().all(Result::is_ok));
+        let (plan, is_whole_batch) = (
+            &mut *carrier.plan,
+            ops.len() > 1 && outcomes.iter().all(Result::is_ok),
+        );
         if !(is_whole_batch && self.layouts.restore(ops, peer.revision(), plan)) {
-            let moving = ops.iter().enumerate().filter(|(job, op)| !op.local.is_empty() && outcomes[*job].is_ok());
-            plan.todo.extend(moving.map(|(job, op)| Span { job, offset: 0, len: op.local.len() }));
+            let moving = ops
+                .iter()
+                .enumerate()
+                .filter(|(job, op)| !op.local.is_empty() && outcomes[*job].is_ok());
+            plan.todo.extend(moving.map(|(job, op)| Span {
+                job,
+                offset: 0,
+                len: op.local.len(),
+            }));
             plan.has_detour = false;
             plan.lay_out(peer, &job, &mut outcomes, began);
-            if is_whole_batch && plan.todo.is_empty() && !plan.has_detour && outcomes.iter().all(Result::is_ok) {
+            if is_whole_batch
+                && plan.todo.is_empty()
+                && !plan.has_detour
+                && outcomes.iter().all(Result::is_ok)
+            {
                 self.layouts.keep(ops, plan);
             }
         }
         carrier.carry(job, &mut outcomes).await;
 
-        probes.watched.retain(|&(index, _)| outcomes[index].is_ok() && !ops[index].local.is_empty());
+        probes
+            .watched
+            .retain(|&(index, _)| outcomes[index].is_ok() && !ops[index].local.is_empty());
         if !probes.watched.is_empty() {
             probes.look(&mut carrier).await;
             for &(index, probe) in &probes.watched {
                 let before = outcomes[index].as_ref().ok().copied();
-                outcomes[index] = probes.version(&ops[index], probe).and_then(|after| stale_unless(before, after));
+                outcomes[index] = probes
+                    .version(&ops[index], probe)
+                    .and_then(|after| stale_unless(before, after));
             }
         }
         outcomes
@@ -77,7 +122,11 @@ impl Crew {
 
 #[inline]
 fn stale_unless(expected: Option<u64>, version: u64) -> Outcome {
-    if expected.is_none_or(|expected| expected == version) { Ok(version) } else { Err(Refusal::Stale.into()) }
+    if expected.is_none_or(|expected| expected == version) {
+        Ok(version)
+    } else {
+        Err(Refusal::Stale.into())
+    }
 }
 
 /// One read of the slots from `first` to `last`, which share a page, to `at` in the scratch memory.
@@ -124,12 +173,22 @@ impl Probes {
         self.probes.clear();
         self.by_page.clear();
         self.watched.clear();
-        for (index, op) in ops.iter().enumerate().filter(|(_, op)| !op.remote.writable || op.local.is_empty()) {
+        for (index, op) in ops
+            .iter()
+            .enumerate()
+            .filter(|(_, op)| !op.remote.writable || op.local.is_empty())
+        {
             let slot = op.remote.slot;
             let number = match self.watched.last() {
-                Some(&(_, last)) if self.probes[last].first / PAGE_SLOTS == slot / PAGE_SLOTS => last,
+                Some(&(_, last)) if self.probes[last].first / PAGE_SLOTS == slot / PAGE_SLOTS => {
+                    last
+                }
                 _ => *self.by_page.entry(slot / PAGE_SLOTS).or_insert_with(|| {
-                    self.probes.push(Probe { first: slot, last: slot, at: 0 });
+                    self.probes.push(Probe {
+                        first: slot,
+                        last: slot,
+                        at: 0,
+                    });
                     self.probes.len() - 1
                 }),
             };
@@ -150,19 +209,36 @@ impl Probes {
     }
 
     async fn look(&mut self, carrier: &mut Carrier<'_>) {
-        let Self { probes, outcomes, scratch, seen, .. } = self;
+        let Self {
+            probes,
+            outcomes,
+            scratch,
+            seen,
+            ..
+        } = self;
         outcomes.clear();
         outcomes.resize(probes.len(), Ok(0));
-        carrier.plan.todo.extend(probes.iter().enumerate().map(|(job, probe)| Span {
-            job,
-            offset: 0,
-            len: probe.len(),
-        }));
+        carrier
+            .plan
+            .todo
+            .extend(probes.iter().enumerate().map(|(job, probe)| Span {
+                job,
+                offset: 0,
+                len: probe.len(),
+            }));
         let job = |index: usize| {
             let Probe { first, at, .. } = probes[index];
-            let (target, remote_offset) =
-                (Target::ControlPage(first / PAGE_SLOTS), (first % PAGE_SLOTS) as usize * SLOT_BYTES);
-            Job { target, remote_offset, local: scratch, local_offset: at, write: false }
+            let (target, remote_offset) = (
+                Target::ControlPage(first / PAGE_SLOTS),
+                (first % PAGE_SLOTS) as usize * SLOT_BYTES,
+            );
+            Job {
+                target,
+                remote_offset,
+                local: scratch,
+                local_offset: at,
+                write: false,
+            }
         };
         carrier.carry(job, outcomes).await;
         let seen = seen.as_flattened_mut();
@@ -177,6 +253,9 @@ impl Probes {
         let Probe { first, at, .. } = self.probes[probe];
         let word = (at + (op.remote.slot - first) as usize * SLOT_BYTES) / 8;
         let head = [self.seen[word], self.seen[word + 1]];
-        Ok(Slot::<AtomicU64>::judge(head.map(u64::from_ne_bytes), op.remote.key)?)
+        Ok(Slot::<AtomicU64>::judge(
+            head.map(u64::from_ne_bytes),
+            op.remote.key,
+        )?)
     }
 }

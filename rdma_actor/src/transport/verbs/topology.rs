@@ -18,7 +18,10 @@ pub struct Place {
 
 impl Place {
     pub fn of_host_memory(numa_node: Option<u32>) -> Self {
-        Self { pci: PathBuf::new(), numa_node }
+        Self {
+            pci: PathBuf::new(),
+            numa_node,
+        }
     }
 
     pub fn of_nic(sysfs: &Path, name: &str) -> Self {
@@ -30,24 +33,42 @@ impl Place {
     }
 
     fn of_link(link: &Path) -> Self {
-        let Ok(folder) = fs::canonicalize(link) else { return Self::default() };
+        let Ok(folder) = fs::canonicalize(link) else {
+            return Self::default();
+        };
         let is_root_complex = |name: &str| name.starts_with("pci") && name.contains(':');
-        let pci = folder.iter().skip_while(|part| !part.to_str().is_some_and(is_root_complex)).collect();
+        let pci = folder
+            .iter()
+            .skip_while(|part| !part.to_str().is_some_and(is_root_complex))
+            .collect();
         // The file holds -1 where the firmware doesn't say.
-        let numa_node = fs::read_to_string(folder.join("numa_node")).ok().and_then(|text| text.trim().parse().ok());
+        let numa_node = fs::read_to_string(folder.join("numa_node"))
+            .ok()
+            .and_then(|text| text.trim().parse().ok());
         Self { pci, numa_node }
     }
 
     /// Greater is nearer: the bridges above both count first, then a shared NUMA node.
     fn nearness(&self, other: &Self) -> (usize, bool) {
-        let bridges = self.pci.iter().zip(&other.pci).take_while(|(ours, theirs)| ours == theirs).count();
-        (bridges, self.numa_node.is_some() && self.numa_node == other.numa_node)
+        let bridges = self
+            .pci
+            .iter()
+            .zip(&other.pci)
+            .take_while(|(ours, theirs)| ours == theirs)
+            .count();
+        (
+            bridges,
+            self.numa_node.is_some() && self.numa_node == other.numa_node,
+        )
     }
 
     /// Those of `nics` that are nearest. Where nothing is known, that is all of them.
     pub fn nearest<'a>(&self, nics: impl Iterator<Item = &'a Place> + Clone) -> RailSet {
         let best = nics.clone().map(|nic| self.nearness(nic)).max();
-        nics.enumerate().filter(|(_, nic)| Some(self.nearness(nic)) == best).map(|(rail, _)| 1 << rail).sum()
+        nics.enumerate()
+            .filter(|(_, nic)| Some(self.nearness(nic)) == best)
+            .map(|(rail, _)| 1 << rail)
+            .sum()
     }
 }
 
@@ -70,23 +91,41 @@ mod tests {
                 let (node, switch) = (index / 4, index / per_switch);
                 let root = sysfs.join(format!("devices/pci0000:{node}0"));
                 let add = |port: usize, address: String| {
-                    let bridges = format!("0000:{node}0:0{switch}.0/0000:1{switch}:00.0/0000:2{switch}:{port:02x}.0");
-                    let folder = if flat { root.join(address) } else { root.join(bridges).join(address) };
+                    let bridges = format!(
+                        "0000:{node}0:0{switch}.0/0000:1{switch}:00.0/0000:2{switch}:{port:02x}.0"
+                    );
+                    let folder = if flat {
+                        root.join(address)
+                    } else {
+                        root.join(bridges).join(address)
+                    };
                     fs::create_dir_all(&folder).unwrap();
                     fs::write(folder.join("numa_node"), format!("{node}\n")).unwrap();
-                    symlink(&folder, sysfs.join("bus/pci/devices").join(folder.file_name().unwrap())).unwrap();
+                    symlink(
+                        &folder,
+                        sysfs
+                            .join("bus/pci/devices")
+                            .join(folder.file_name().unwrap()),
+                    )
+                    .unwrap();
                     folder
                 };
                 add(index, format!("0000:a{index}:00.0"));
                 let class = sysfs.join(format!("class/infiniband/mlx5_{index}"));
                 fs::create_dir_all(&class).unwrap();
-                symlink(add(8 + index, format!("0000:b{index}:00.0")), class.join("device")).unwrap();
+                symlink(
+                    add(8 + index, format!("0000:b{index}:00.0")),
+                    class.join("device"),
+                )
+                .unwrap();
             }
             host
         }
 
         fn nearest(&self, memory: Place) -> RailSet {
-            let nics: Vec<_> = (0..8).map(|nic| Place::of_nic(self.0.path(), &format!("mlx5_{nic}"))).collect();
+            let nics: Vec<_> = (0..8)
+                .map(|nic| Place::of_nic(self.0.path(), &format!("mlx5_{nic}")))
+                .collect();
             memory.nearest(nics.iter())
         }
 
@@ -117,6 +156,9 @@ mod tests {
         let host = Host::new(1, false);
         assert_eq!(host.nearest(Place::of_host_memory(None)), 0xff);
         assert_eq!(host.nearest(Place::of_host_memory(Some(2))), 0xff);
-        assert_eq!(host.nearest(Place::of_gpu(host.0.path(), "0000:ff:00.0")), 0xff);
+        assert_eq!(
+            host.nearest(Place::of_gpu(host.0.path(), "0000:ff:00.0")),
+            0xff
+        );
     }
 }

@@ -15,7 +15,10 @@ pub struct Turn<'a, K: Hash + Eq>(&'a Turns<K>, K);
 
 impl<K: Hash + Eq + Copy> Turns<K> {
     pub fn new() -> Self {
-        Self { taken: Mutex::default(), ended: Notify::new() }
+        Self {
+            taken: Mutex::default(),
+            ended: Notify::new(),
+        }
     }
 
     /// Waits until nobody has the turn for `key`. The future may be dropped.

@@ -50,7 +50,10 @@ impl Window {
     pub fn push(&mut self, request: WorkRequest, job: usize, offset: usize, location: Location) {
         if request.write {
             // A read flushes only the writes that took its way through the PCI tree.
-            if self.unflushed.is_some_and(|(_, earlier)| earlier != location) {
+            if self
+                .unflushed
+                .is_some_and(|(_, earlier)| earlier != location)
+            {
                 self.flush();
             }
             self.unflushed = Some((request, location));
@@ -62,13 +65,24 @@ impl Window {
     /// writes ahead of it, so this queues one, of a byte that the last write reached.
     pub fn flush(&mut self) {
         if let Some((write, _)) = self.unflushed.take() {
-            self.append(WorkRequest { write: false, len: 1, ..write }, None);
+            self.append(
+                WorkRequest {
+                    write: false,
+                    len: 1,
+                    ..write
+                },
+                None,
+            );
         }
     }
 
     #[inline]
     fn append(&mut self, request: WorkRequest, origin: Option<(usize, usize)>) {
-        self.entries.push(Entry { request, origin, before: self.bytes });
+        self.entries.push(Entry {
+            request,
+            origin,
+            before: self.bytes,
+        });
         self.bytes += u64::from(request.len);
     }
 
@@ -99,11 +113,15 @@ impl Window {
     }
 
     pub fn has_posted_a_write(&self) -> bool {
-        self.entries[..self.posted].iter().any(|entry| entry.request.write)
+        self.entries[..self.posted]
+            .iter()
+            .any(|entry| entry.request.write)
     }
 
     fn bytes_before(&self, index: usize) -> u64 {
-        self.entries.get(index).map_or(self.bytes, |entry| entry.before)
+        self.entries
+            .get(index)
+            .map_or(self.bytes, |entry| entry.before)
     }
 
     pub fn bytes_in_flight(&self) -> u64 {
@@ -115,18 +133,26 @@ impl Window {
     pub fn next(&mut self, depth: usize) -> Option<Next<'_>> {
         let index = self.posted;
         let entry = self.entries.get(index)?;
-        if index - self.completed >= depth || entry.before - self.entries[self.completed].before >= BYTES {
+        if index - self.completed >= depth
+            || entry.before - self.entries[self.completed].before >= BYTES
+        {
             return None;
         }
         self.posted += 1;
         // Signalling each quarter of the window refills it well before it runs dry.
         let signal = self.posted == self.entries.len()
             || self.posted - self.signalled >= depth / 4
-            || entry.before + u64::from(entry.request.len) - self.entries[self.signalled].before >= BYTES / 4;
+            || entry.before + u64::from(entry.request.len) - self.entries[self.signalled].before
+                >= BYTES / 4;
         if signal {
             self.signalled = self.posted;
         }
-        Some(Next { id: index as u64, request: &entry.request, signal, is_flush: entry.origin.is_none() })
+        Some(Next {
+            id: index as u64,
+            request: &entry.request,
+            signal,
+            is_flush: entry.origin.is_none(),
+        })
     }
 
     pub fn complete(&mut self, id: u64) {
@@ -135,13 +161,20 @@ impl Window {
 
     /// The job of request `id`. A flush counts with the write before it.
     pub fn job_of(&self, id: u64) -> Option<usize> {
-        self.entries.iter().take(id as usize + 1).rev().find_map(|entry| Some(entry.origin?.0))
+        self.entries
+            .iter()
+            .take(id as usize + 1)
+            .rev()
+            .find_map(|entry| Some(entry.origin?.0))
     }
 
     /// The jobs that can't be called a success if the work ends here: those unfinished, and writes, for want of a flush.
     pub fn unconfirmed_jobs(&self) -> impl Iterator<Item = usize> {
-        let doubtful =
-            self.entries.iter().enumerate().filter(|(index, entry)| *index >= self.completed || entry.request.write);
+        let doubtful = self
+            .entries
+            .iter()
+            .enumerate()
+            .filter(|(index, entry)| *index >= self.completed || entry.request.write);
         doubtful.filter_map(|(_, entry)| Some(entry.origin?.0))
     }
 
@@ -149,7 +182,11 @@ impl Window {
     pub fn unfinished(&self) -> impl Iterator<Item = Span> {
         self.entries[self.completed..].iter().filter_map(|entry| {
             let (job, offset) = entry.origin?;
-            Some(Span { job, offset, len: entry.request.len as usize })
+            Some(Span {
+                job,
+                offset,
+                len: entry.request.len as usize,
+            })
         })
     }
 }
@@ -165,11 +202,31 @@ mod tests {
     #[test]
     fn a_read_follows_the_last_write_to_each_place() {
         let mut window = Window::default();
-        for (remote, location) in [(1, Location::Host), (2, Location::Host), (3, Location::Cuda(0))] {
-            window.push(WorkRequest { write: true, len: 9, local: 0, lkey: 0, remote, rkey: 0 }, 0, 0, location);
+        for (remote, location) in [
+            (1, Location::Host),
+            (2, Location::Host),
+            (3, Location::Cuda(0)),
+        ] {
+            window.push(
+                WorkRequest {
+                    write: true,
+                    len: 9,
+                    local: 0,
+                    lkey: 0,
+                    remote,
+                    rkey: 0,
+                },
+                0,
+                0,
+                location,
+            );
         }
         window.flush();
-        let posted = std::iter::from_fn(|| window.next(64).map(|next| (next.request.write, next.request.remote)));
+        let posted = std::iter::from_fn(|| {
+            window
+                .next(64)
+                .map(|next| (next.request.write, next.request.remote))
+        });
         assert!(posted.eq([(true, 1), (true, 2), (false, 2), (true, 3), (false, 3)]));
     }
 

@@ -46,11 +46,20 @@ pub fn open_devices() -> Result<Vec<Opened>, String> {
     let opened = entries.iter().filter_map(|&entry| {
         // SAFETY: as above.
         let (name, transport) = unsafe { ((*entry).name, (*entry).transport_type) };
-        let name = CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy().into_owned();
+        let name = CStr::from_bytes_until_nul(&name)
+            .ok()?
+            .to_string_lossy()
+            .into_owned();
         Some(match transport {
             // SAFETY: as above.
             abi::TRANSPORT_IB => (name.clone(), unsafe { Device::open(library, entry, name) }),
-            _ => (name, Err(io::Error::new(io::ErrorKind::Unsupported, "it is neither InfiniBand nor RoCE"))),
+            _ => (
+                name,
+                Err(io::Error::new(
+                    io::ErrorKind::Unsupported,
+                    "it is neither InfiniBand nor RoCE",
+                )),
+            ),
         })
     });
     let opened = opened.collect();
@@ -62,14 +71,23 @@ pub fn open_devices() -> Result<Vec<Opened>, String> {
 impl Device {
     /// # Safety
     /// `entry` is in a device list that has not been freed.
-    unsafe fn open(library: &'static Library, entry: *mut DeviceHead, name: String) -> io::Result<Arc<Self>> {
+    unsafe fn open(
+        library: &'static Library,
+        entry: *mut DeviceHead,
+        name: String,
+    ) -> io::Result<Arc<Self>> {
         let calls = &library.device;
         // SAFETY: the caller vouches for `entry`, and a context is closed only if nothing else has it.
         let device = unsafe {
             let context = made((calls.ibv_open_device)(entry))?;
             let pd = made((calls.ibv_alloc_pd)(context.as_ptr()))
                 .inspect_err(|_| _ = (calls.ibv_close_device)(context.as_ptr()))?;
-            Self { library, context, pd, name }
+            Self {
+                library,
+                context,
+                pd,
+                name,
+            }
         };
         set_nonblocking(device.as_raw_fd())?;
         Ok(Arc::new(device))
@@ -82,7 +100,9 @@ impl Device {
     pub fn attributes(&self) -> io::Result<DeviceAttr> {
         let mut attributes = DeviceAttr::default();
         // SAFETY: the context is open, and `attributes` has the C layout.
-        check(unsafe { (self.library.device.ibv_query_device)(self.context.as_ptr(), &mut attributes) })?;
+        check(unsafe {
+            (self.library.device.ibv_query_device)(self.context.as_ptr(), &mut attributes)
+        })?;
         Ok(attributes)
     }
 
@@ -90,7 +110,9 @@ impl Device {
     pub fn port(&self, port: u8) -> io::Result<PortAttr> {
         let mut attributes = PortAttr::default();
         // SAFETY: the context is open, and `attributes` has the C layout.
-        check(unsafe { (self.library.device.ibv_query_port)(self.context.as_ptr(), port, &mut attributes) })?;
+        check(unsafe {
+            (self.library.device.ibv_query_port)(self.context.as_ptr(), port, &mut attributes)
+        })?;
         Ok(attributes)
     }
 
@@ -101,10 +123,19 @@ impl Device {
         let entries = (0..table_len.clamp(0, 256) as u32).filter_map(|index| {
             let mut entry = GidEntry::default();
             // SAFETY: the context is open, and the call writes at most the size that it is given.
-            let code =
-                unsafe { query(self.context.as_ptr(), port.into(), index, &mut entry, 0, size_of::<GidEntry>()) };
+            let code = unsafe {
+                query(
+                    self.context.as_ptr(),
+                    port.into(),
+                    index,
+                    &mut entry,
+                    0,
+                    size_of::<GidEntry>(),
+                )
+            };
             // InfiniBand lists unused entries with the subnet's prefix alone.
-            let unused = entry.gid == [0; 16] || entry.gid_type == abi::GID_TYPE_IB && entry.gid[8..] == [0; 8];
+            let unused = entry.gid == [0; 16]
+                || entry.gid_type == abi::GID_TYPE_IB && entry.gid[8..] == [0; 8];
             (code == 0 && !unused).then_some(entry)
         });
         entries.collect()
@@ -115,7 +146,10 @@ impl Device {
         let mut event = AsyncEvent::default();
         // SAFETY: the context is open. An event is acknowledged at once, or destroying its object would block.
         unsafe {
-            check((self.library.device.ibv_get_async_event)(self.context.as_ptr(), &mut event))?;
+            check((self.library.device.ibv_get_async_event)(
+                self.context.as_ptr(),
+                &mut event,
+            ))?;
             (self.library.device.ibv_ack_async_event)(&mut event);
         }
         Ok(event.event_type)

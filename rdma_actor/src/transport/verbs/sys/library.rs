@@ -73,14 +73,16 @@ pub struct Library {
 impl Library {
     /// The library, or why it can't be had and the cure.
     pub fn get() -> Result<&'static Self, String> {
-        static LIBRARY: LazyLock<Result<Library, String>> = LazyLock::new(|| Library::load("libibverbs.so.1"));
+        static LIBRARY: LazyLock<Result<Library, String>> =
+            LazyLock::new(|| Library::load("libibverbs.so.1"));
         LIBRARY.as_ref().map_err(String::clone)
     }
 
     fn load(file: &str) -> Result<Self, String> {
         // SAFETY: libibverbs' initialisers ask nothing of the process that loads it.
-        let loaded = unsafe { libloading::Library::new(file) }
-            .map_err(|_| format!("{file} can't be loaded: install rdma-core (libibverbs1 and ibverbs-providers)"))?;
+        let loaded = unsafe { libloading::Library::new(file) }.map_err(|_| {
+            format!("{file} can't be loaded: install rdma-core (libibverbs1 and ibverbs-providers)")
+        })?;
         let too_old = |call| format!("{file} lacks {call}: install rdma-core 32 or later");
         Ok(Self {
             device: DeviceCalls::find(&loaded).map_err(too_old)?,
@@ -98,7 +100,17 @@ mod tests {
 
     #[test]
     fn a_missing_or_wrong_library_names_the_cure() {
-        assert!(Library::load("libibverbs-absent.so.1").err().unwrap().contains("install rdma-core"));
-        assert!(Library::load("libc.so.6").err().unwrap().contains("lacks ibv_get_device_list"));
+        assert!(
+            Library::load("libibverbs-absent.so.1")
+                .err()
+                .unwrap()
+                .contains("install rdma-core")
+        );
+        assert!(
+            Library::load("libc.so.6")
+                .err()
+                .unwrap()
+                .contains("lacks ibv_get_device_list")
+        );
     }
 }

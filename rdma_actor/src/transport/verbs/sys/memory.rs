@@ -32,7 +32,12 @@ unsafe impl Sync for Domain {}
 impl Domain {
     pub fn of(device: &Arc<Device>) -> Arc<Self> {
         let library = device.library;
-        Arc::new(Self { pd: device.pd, memory: library.memory, dmabuf: library.dmabuf, _device: device.clone() })
+        Arc::new(Self {
+            pd: device.pd,
+            memory: library.memory,
+            dmabuf: library.dmabuf,
+            _device: device.clone(),
+        })
     }
 
     /// Pins `len` bytes at `address`, which work requests then find at `iova`. The two agree within a page.
@@ -48,7 +53,15 @@ impl Domain {
         access: u32,
     ) -> io::Result<MemoryRegion> {
         // SAFETY: the kernel checks the range, and the caller answers for what the NIC does with it.
-        let mr = unsafe { (self.memory.ibv_reg_mr_iova2)(self.pd.as_ptr(), address as *mut c_void, len, iova, access) };
+        let mr = unsafe {
+            (self.memory.ibv_reg_mr_iova2)(
+                self.pd.as_ptr(),
+                address as *mut c_void,
+                len,
+                iova,
+                access,
+            )
+        };
         self.own(mr)
     }
 
@@ -64,16 +77,33 @@ impl Domain {
         iova: u64,
         access: u32,
     ) -> io::Result<MemoryRegion> {
-        let register = self.dmabuf.ok_or(io::ErrorKind::Unsupported)?.ibv_reg_dmabuf_mr;
+        let register = self
+            .dmabuf
+            .ok_or(io::ErrorKind::Unsupported)?
+            .ibv_reg_dmabuf_mr;
         // SAFETY: as in `register`.
-        self.own(unsafe { register(self.pd.as_ptr(), offset, len, iova, fd.as_raw_fd(), access as c_int) })
+        self.own(unsafe {
+            register(
+                self.pd.as_ptr(),
+                offset,
+                len,
+                iova,
+                fd.as_raw_fd(),
+                access as c_int,
+            )
+        })
     }
 
     fn own(self: &Arc<Self>, mr: *mut MrHead) -> io::Result<MemoryRegion> {
         let mr = made(mr)?;
         // SAFETY: the region was just made.
         let &MrHead { lkey, rkey, .. } = unsafe { mr.as_ref() };
-        Ok(MemoryRegion { mr: Some(mr), lkey, rkey, domain: self.clone() })
+        Ok(MemoryRegion {
+            mr: Some(mr),
+            lkey,
+            rkey,
+            domain: self.clone(),
+        })
     }
 }
 
@@ -94,7 +124,9 @@ impl MemoryRegion {
     /// Deregisters. After success the NIC no longer reaches the memory.
     pub fn close(&mut self) -> io::Result<()> {
         // SAFETY: `take` lets this happen once.
-        self.mr.take().map_or(Ok(()), |mr| check(unsafe { (self.domain.memory.ibv_dereg_mr)(mr.as_ptr()) }))
+        self.mr.take().map_or(Ok(()), |mr| {
+            check(unsafe { (self.domain.memory.ibv_dereg_mr)(mr.as_ptr()) })
+        })
     }
 }
 
@@ -109,7 +141,16 @@ pub fn numa_node_of(address: usize) -> Option<u32> {
     const MPOL_F_NODE_AND_ADDR: libc::c_ulong = 1 | 2;
     let mut node: c_int = -1;
     // SAFETY: the kernel writes `node` alone, and checks `address`.
-    unsafe { libc::syscall(libc::SYS_get_mempolicy, &raw mut node, 0usize, 0usize, address, MPOL_F_NODE_AND_ADDR) };
+    unsafe {
+        libc::syscall(
+            libc::SYS_get_mempolicy,
+            &raw mut node,
+            0usize,
+            0usize,
+            address,
+            MPOL_F_NODE_AND_ADDR,
+        )
+    };
     node.try_into().ok()
 }
 
@@ -146,11 +187,31 @@ pub mod recording {
             unsafe { *libc::__errno_location() = libc::EOPNOTSUPP };
             return std::ptr::null_mut();
         }
-        Box::into_raw(Box::new(MrHead { _owners: [0; 4], _handle: 0, lkey: 1, rkey: 2 }))
+        Box::into_raw(Box::new(MrHead {
+            _owners: [0; 4],
+            _handle: 0,
+            lkey: 1,
+            rkey: 2,
+        }))
     }
 
-    extern "C" fn by_address(_: *mut c_void, address: *mut c_void, len: usize, iova: u64, access: u32) -> *mut MrHead {
-        answer(Call { dmabuf: None, start: address as u64, len, iova, access }, ACCEPTS.get().1)
+    extern "C" fn by_address(
+        _: *mut c_void,
+        address: *mut c_void,
+        len: usize,
+        iova: u64,
+        access: u32,
+    ) -> *mut MrHead {
+        answer(
+            Call {
+                dmabuf: None,
+                start: address as u64,
+                len,
+                iova,
+                access,
+            },
+            ACCEPTS.get().1,
+        )
     }
 
     unsafe extern "C" fn by_dmabuf(
@@ -162,8 +223,19 @@ pub mod recording {
         access: c_int,
     ) -> *mut MrHead {
         // SAFETY: the caller has it open.
-        let dmabuf = unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned().ok();
-        answer(Call { dmabuf, start, len, iova, access: access as u32 }, ACCEPTS.get().0)
+        let dmabuf = unsafe { BorrowedFd::borrow_raw(fd) }
+            .try_clone_to_owned()
+            .ok();
+        answer(
+            Call {
+                dmabuf,
+                start,
+                len,
+                iova,
+                access: access as u32,
+            },
+            ACCEPTS.get().0,
+        )
     }
 
     unsafe extern "C" fn deregister(mr: *mut MrHead) -> c_int {
@@ -173,8 +245,18 @@ pub mod recording {
     }
 
     pub fn domain() -> Arc<Domain> {
-        let memory = MemoryCalls { ibv_reg_mr_iova2: by_address, ibv_dereg_mr: deregister };
-        let dmabuf = Some(DmabufCalls { ibv_reg_dmabuf_mr: by_dmabuf });
-        Arc::new(Domain { pd: NonNull::dangling(), memory, dmabuf, _device: Arc::new(()) })
+        let memory = MemoryCalls {
+            ibv_reg_mr_iova2: by_address,
+            ibv_dereg_mr: deregister,
+        };
+        let dmabuf = Some(DmabufCalls {
+            ibv_reg_dmabuf_mr: by_dmabuf,
+        });
+        Arc::new(Domain {
+            pd: NonNull::dangling(),
+            memory,
+            dmabuf,
+            _device: Arc::new(()),
+        })
     }
 }

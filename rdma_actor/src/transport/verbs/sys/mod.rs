@@ -42,7 +42,8 @@ fn check(code: c_int) -> io::Result<()> {
 /// Registers a [`Device`] or a [`CompletionQueue`] with the current runtime.
 fn readable<T: AsRawFd>(owner: Arc<T>) -> io::Result<AsyncFd<Arc<T>>> {
     // SAFETY: each of the two has one descriptor, which it keeps open until it is dropped.
-    unsafe { AsyncFd::register_with_interest(owner, Interest::READABLE) }.map_err(|error| error.into_parts().1)
+    unsafe { AsyncFd::register_with_interest(owner, Interest::READABLE) }
+        .map_err(|error| error.into_parts().1)
 }
 
 fn set_nonblocking(fd: RawFd) -> io::Result<()> {

@@ -34,9 +34,19 @@ impl CompletionQueue {
         // SAFETY: the context is open, and a channel is destroyed only if no queue has it.
         let queue = unsafe {
             let channel = made((calls.ibv_create_comp_channel)(context))?;
-            let cq = made((calls.ibv_create_cq)(context, entries as c_int, null_mut(), channel.as_ptr(), 0))
-                .inspect_err(|_| _ = (calls.ibv_destroy_comp_channel)(channel.as_ptr()))?;
-            Self { cq, channel, device: device.clone() }
+            let cq = made((calls.ibv_create_cq)(
+                context,
+                entries as c_int,
+                null_mut(),
+                channel.as_ptr(),
+                0,
+            ))
+            .inspect_err(|_| _ = (calls.ibv_destroy_comp_channel)(channel.as_ptr()))?;
+            Self {
+                cq,
+                channel,
+                device: device.clone(),
+            }
         };
         set_nonblocking(queue.as_raw_fd())?;
         Ok(Arc::new(queue))
@@ -45,8 +55,11 @@ impl CompletionQueue {
     /// Takes the completions that are ready, as many as fit in `room`.
     pub fn poll<'a>(&self, room: &'a mut [Wc]) -> io::Result<&'a [Wc]> {
         // SAFETY: the queue is alive, and the call fills at most `room`.
-        let count = unsafe { (self.device.head().poll_cq)(self.cq.as_ptr(), room.len() as c_int, room.as_mut_ptr()) };
-        room.get(..count as usize).ok_or_else(|| io::Error::other("the completion queue has failed"))
+        let count = unsafe {
+            (self.device.head().poll_cq)(self.cq.as_ptr(), room.len() as c_int, room.as_mut_ptr())
+        };
+        room.get(..count as usize)
+            .ok_or_else(|| io::Error::other("the completion queue has failed"))
     }
 
     /// Tells when the armed queue has got an entry.
@@ -59,7 +72,9 @@ impl CompletionQueue {
         let calls = &self.device.library.queue;
         let (mut cq, mut context) = (null_mut(), null_mut());
         // SAFETY: the channel serves this queue alone, and both results outlive the call.
-        let mut take = || check(unsafe { (calls.ibv_get_cq_event)(self.channel.as_ptr(), &mut cq, &mut context) });
+        let mut take = || {
+            check(unsafe { (calls.ibv_get_cq_event)(self.channel.as_ptr(), &mut cq, &mut context) })
+        };
         loop {
             match take() {
                 // SAFETY: the queue is alive. Each event is acknowledged, or destroying the queue would block.
@@ -108,11 +123,28 @@ impl QueuePair {
     /// A pair with room for `depth` work requests.
     pub fn new(queue: &Arc<CompletionQueue>, depth: u32) -> io::Result<Self> {
         let (device, cq) = (&queue.device, queue.cq.as_ptr());
-        let cap = QpCap { max_send_wr: depth, max_recv_wr: 1, max_send_sge: 1, max_recv_sge: 1, ..Default::default() };
-        let mut wanted = QpInitAttr { send_cq: cq, recv_cq: cq, cap, qp_type: abi::QPT_RC, ..Default::default() };
+        let cap = QpCap {
+            max_send_wr: depth,
+            max_recv_wr: 1,
+            max_send_sge: 1,
+            max_recv_sge: 1,
+            ..Default::default()
+        };
+        let mut wanted = QpInitAttr {
+            send_cq: cq,
+            recv_cq: cq,
+            cap,
+            qp_type: abi::QPT_RC,
+            ..Default::default()
+        };
         // SAFETY: the domain and the queue are alive, and the pair holds both.
-        let qp = made(unsafe { (device.library.queue.ibv_create_qp)(device.pd.as_ptr(), &mut wanted) })?;
-        Ok(Self { qp, is_destroyed: false, queue: queue.clone() })
+        let qp =
+            made(unsafe { (device.library.queue.ibv_create_qp)(device.pd.as_ptr(), &mut wanted) })?;
+        Ok(Self {
+            qp,
+            is_destroyed: false,
+            queue: queue.clone(),
+        })
     }
 
     pub fn number(&self) -> u32 {
@@ -134,7 +166,10 @@ impl QueuePair {
     /// pair is destroyed. Until then the NIC may read it or, for a read, change it.
     pub unsafe fn post(&self, chain: &mut Chain) -> io::Result<()> {
         let mut first = null_mut();
-        for (request, segment) in chain.entries[..std::mem::take(&mut chain.len)].iter_mut().rev() {
+        for (request, segment) in chain.entries[..std::mem::take(&mut chain.len)]
+            .iter_mut()
+            .rev()
+        {
             (request.next, request.sg_list) = (first, segment);
             first = request;
         }
@@ -142,7 +177,9 @@ impl QueuePair {
             return Ok(());
         }
         // SAFETY: the list was just linked and the call copies it. The caller answers for the memory that it names.
-        check(unsafe { (self.queue.device.head().post_send)(self.qp.as_ptr(), first, &mut null_mut()) })
+        check(unsafe {
+            (self.queue.device.head().post_send)(self.qp.as_ptr(), first, &mut null_mut())
+        })
     }
 
     /// After success, the NIC does nothing more on its behalf.
@@ -154,7 +191,13 @@ impl QueuePair {
         if std::mem::replace(&mut self.is_destroyed, true) {
             return Ok(());
         }
-        _ = self.advance(QpAttr { qp_state: abi::QPS_ERR, ..Default::default() }, 0);
+        _ = self.advance(
+            QpAttr {
+                qp_state: abi::QPS_ERR,
+                ..Default::default()
+            },
+            0,
+        );
         // SAFETY: this happens once, and both callers end the pair's life.
         match check(unsafe { (self.queue.device.library.queue.ibv_destroy_qp)(self.qp.as_ptr()) }) {
             // The device was removed, and the kernel has destroyed the pair already.
@@ -194,7 +237,20 @@ unsafe impl Sync for Chain {}
 
 impl Chain {
     pub fn new(capacity: usize) -> Self {
-        Self { entries: vec![(SendWr { num_sge: 1, ..Default::default() }, Sge::default()); capacity].into(), len: 0 }
+        Self {
+            entries: vec![
+                (
+                    SendWr {
+                        num_sge: 1,
+                        ..Default::default()
+                    },
+                    Sge::default()
+                );
+                capacity
+            ]
+            .into(),
+            len: 0,
+        }
     }
 
     pub fn is_full(&self) -> bool {
@@ -204,9 +260,17 @@ impl Chain {
     /// Adds a request, which reports its completion under `id` if it is `signalled` or fails.
     pub fn push(&mut self, id: u64, work: &WorkRequest, signalled: bool) {
         let (request, segment) = &mut self.entries[self.len];
-        *segment = Sge { addr: work.local, length: work.len, lkey: work.lkey };
+        *segment = Sge {
+            addr: work.local,
+            length: work.len,
+            lkey: work.lkey,
+        };
         request.wr_id = id;
-        request.opcode = if work.write { abi::WR_RDMA_WRITE } else { abi::WR_RDMA_READ };
+        request.opcode = if work.write {
+            abi::WR_RDMA_WRITE
+        } else {
+            abi::WR_RDMA_READ
+        };
         request.send_flags = if signalled { abi::SEND_SIGNALED } else { 0 };
         (request.remote_addr, request.rkey) = (work.remote, work.rkey);
         self.len += 1;
