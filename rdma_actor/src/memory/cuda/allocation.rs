@@ -179,10 +179,10 @@ impl Owned {
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        // SAFETY: the allocation is ours, and the last user has let go.
         let free = || {
             self.gpu
                 .context
+                // SAFETY: the allocation is ours, and the last user has let go.
                 .run(|driver| unsafe { driver.cuMemFree_v2(self.address as u64) })
         };
         // It waits for all of the device's work.
@@ -213,10 +213,10 @@ impl Pin {
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        // SAFETY: this range was registered in `new`, and every copy has been waited for.
         let unpin = || {
             self.gpu
                 .context
+                // SAFETY: this range was registered in `new`, and every copy has been waited for.
                 .run(|driver| unsafe { driver.cuMemHostUnregister(self.address as *mut c_void) })
         };
         blocking(unpin).ok();

@@ -92,8 +92,8 @@ impl Allocation {
             ));
         }
         let (empty, start) = (sys::CUipcMemHandle { reserved: [0; 64] }, self.extent.start);
-        // SAFETY: it writes one handle.
         let raw = self.context.run(|driver| {
+            // SAFETY: it writes one handle.
             output(empty, |raw| unsafe {
                 driver.cuIpcGetMemHandle(raw, start as u64)
             })
@@ -118,8 +118,8 @@ impl Import {
             reserved: handle.map(|byte| byte as c_char),
         };
         let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
-        // SAFETY: it writes one address.
         let address = gpu.context.run(|driver| {
+            // SAFETY: it writes one address.
             output(0, |at| unsafe {
                 driver.cuIpcOpenMemHandle_v2(at, raw, flags)
             })

@@ -123,8 +123,8 @@ unsafe impl Sync for MemoryRegion {}
 impl MemoryRegion {
     /// Deregisters. After success the NIC no longer reaches the memory.
     pub fn close(&mut self) -> io::Result<()> {
-        // SAFETY: `take` lets this happen once.
         self.mr.take().map_or(Ok(()), |mr| {
+            // SAFETY: `take` lets this happen once.
             check(unsafe { (self.domain.memory.ibv_dereg_mr)(mr.as_ptr()) })
         })
     }

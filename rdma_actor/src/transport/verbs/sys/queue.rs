@@ -71,8 +71,8 @@ impl CompletionQueue {
     pub fn arm(&self) -> io::Result<()> {
         let calls = &self.device.library.queue;
         let (mut cq, mut context) = (null_mut(), null_mut());
-        // SAFETY: the channel serves this queue alone, and both results outlive the call.
         let mut take = || {
+            // SAFETY: the channel serves this queue alone, and both results outlive the call.
             check(unsafe { (calls.ibv_get_cq_event)(self.channel.as_ptr(), &mut cq, &mut context) })
         };
         loop {
