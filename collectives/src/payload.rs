@@ -36,7 +36,7 @@ impl Offer {
         }
         let exposure = member
             .rdma
-            .expose(region.clone())
+            .expose_unversioned(region)
             .await
             .map_err(|refused| failed(refused.error))?;
         Ok(Self {

@@ -46,13 +46,14 @@ crate::messages::messages! { Owner:
     Checksums { handles: Vec<Handle> } -> Vec<u32> = |this| {
         Response::reply(handles.iter().map(|handle| checksum(&this.memory[handle])).collect())
     };
-    /// Fills the memory from `seed` in an update, which it commits or leaves open.
+    /// Fills the memory from `seed` in an update, which it commits or abandons.
     Refill { handle: Handle, seed: u64, commit: bool } -> Option<u64> = |this| {
         let exposure = this.exposures[&handle].clone();
         Response::fut(async move {
             exposure.begin_update().await;
             fill(exposure.region(), seed);
-            commit.then(|| exposure.commit_update().expect("it is read-only"))
+            if !commit { exposure.abandon_update(); return None; }
+ Some(exposure.commit_update().expect("it is read-only"))
         })
     };
     Revoke { handle: Handle, limit: Duration } -> Result<(), Error> = |this| {

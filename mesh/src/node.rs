@@ -81,6 +81,7 @@ pub(crate) struct Traits {
 pub(crate) struct Node {
     pub traits: Traits,
     pub birthplace: Birthplace,
+    pub started: Instant,
     pub io: runtime::Handle,
     pub mailboxes: Mailboxes,
     peers: Mutex<Peers>,
@@ -104,6 +105,7 @@ impl Node {
             mailboxes: Mailboxes::new(traits.credentials.id),
             traits,
             birthplace: Birthplace::here(),
+            started: Instant::now(),
             io: runtime::Handle::current(),
             peers: Mutex::default(),
             children: Mutex::default(),

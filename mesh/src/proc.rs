@@ -3,6 +3,7 @@
 use std::{
     fmt,
     sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
 };
 
 use actix::{Addr, Recipient};
@@ -215,6 +216,11 @@ impl Proc {
                 error,
             },
         })
+    }
+
+    /// How long it has been running.
+    pub fn uptime(&self) -> Duration {
+        self.node.started.elapsed()
     }
 
     /// Waits until `proc` is gone. The verdict is final.

@@ -3,6 +3,7 @@
 import itertools
 import os
 from contextvars import ContextVar
+from typing import Any
 
 from ._shape import Point
 
@@ -11,6 +12,8 @@ _numbers = itertools.count()
 HOME_VARIABLE = "ACTIX_MESH_HOME"
 home: str | None = os.environ.pop(HOME_VARIABLE, None)
 """The proc whose store this one uses, if not its own: its spawner's home, or a launcher's rank 0."""
+is_home_inherited = False
+"""This process is a fork of one that had a store, which is out of its reach."""
 
 
 class Scope:
@@ -20,9 +23,24 @@ class Scope:
         self.name, self.point = name, point
         self.number = next(_numbers)
         """Never reused, unlike a name."""
+        self.stores: dict[tuple[str, str], Any] = {}
+        """Its clients, by their own proc and their home."""
 
 
 outside = Scope(None, Point({"hosts": 1}, 0))
 current: ContextVar[Scope] = ContextVar("actix_mesh_scope", default=outside)
 is_spawned = False
 """In a spawned proc, only actors have a rank."""
+
+
+def set_home(proc: str) -> None:
+    global home, is_home_inherited
+    home, is_home_inherited = proc, False
+
+
+def _leave_home() -> None:
+    global home, is_home_inherited
+    home, is_home_inherited = None, is_home_inherited or home is not None
+
+
+os.register_at_fork(after_in_child=_leave_home)

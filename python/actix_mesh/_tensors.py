@@ -1,65 +1,13 @@
 """Torch tensors as memory, and in messages. Nothing here imports torch, except to build a tensor that has arrived."""
 
-import contextlib
-import os
 import sys
-import threading
 from typing import Any
+
+from ._pins import Pin
 
 
 def is_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-class _Pin:
-    """Keeps a storage's memory in place, which a reference to it doesn't: FSDP frees it with `resize_(0)`.
-
-    While any pin of it lives, the storage only borrows its memory, and torch refuses to resize a storage that does.
-    """
-
-    _lock = threading.RLock()
-    _loans: dict[tuple[int, int], list[Any]] = {}
-    """By storage and address: the storage that owns the memory meanwhile, and the number of pins."""
-
-    def __init__(self, torch: Any, storage: Any) -> None:
-        self._storage, self._key = storage, None
-        key = (storage._cdata, storage.data_ptr())
-        with self._lock:
-            # Counted first: the collector can run another pin's __del__ at any line.
-            loan = self._loans.setdefault(key, [None, 0])
-            loan[1] += 1
-            self._key = key
-            if loan[0] is None:
-                loan[0] = self._borrow(torch, storage)
-
-    @staticmethod
-    def _borrow(torch: Any, storage: Any) -> Any:
-        # share_memory_() frees the memory even of a storage that can't be resized.
-        if not storage.resizable() and storage.is_shared():
-            return None
-        if hasattr(storage, "_swap_data_ptr_"):
-            owner = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
-            storage._swap_data_ptr_(owner)
-            return owner
-        # An older torch has one way to forbid resizing, which lasts, needs numpy and works only on the CPU.
-        with contextlib.suppress(RuntimeError, TypeError):
-            torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).numpy()
-        return None
-
-    def __del__(self) -> None:
-        with self._lock:
-            if self._key is None:
-                return
-            loan = self._loans[self._key]
-            loan[1] -= 1
-            if loan[1] == 0:
-                owner = self._loans.pop(self._key)[0]
-                # After share_memory_() the storage has other memory, and this can go.
-                if owner is not None and self._storage.data_ptr() == self._key[1]:
-                    self._storage._swap_data_ptr_(owner)
-
-
-os.register_at_fork(after_in_child=lambda: setattr(_Pin, "_lock", threading.RLock()))
 
 
 def borrow(tensor: Any) -> tuple[Any, ...] | None:
@@ -75,7 +23,7 @@ def borrow(tensor: Any) -> tuple[Any, ...] | None:
     writable = not (tensor.is_conj() or tensor.is_neg())
     if not writable:
         tensor = tensor.resolve_conj().resolve_neg()
-    pin = _Pin(torch, tensor.untyped_storage())
+    pin = Pin(tensor.untyped_storage())
     dtype, on_gpu = str(tensor.dtype).removeprefix("torch."), tensor.is_cuda
     # A stream may be copying to or from pinned host memory, too.
     has_stream = on_gpu or (torch.cuda.is_initialized() and tensor.is_pinned())
@@ -86,12 +34,12 @@ def borrow(tensor: Any) -> tuple[Any, ...] | None:
     return tensor.data_ptr(), writable, dtype, tensor.element_size(), tensor.shape, tensor.stride(), on_gpu, stream, pin
 
 
-def pin_under(lender: Any) -> _Pin | None:
+def pin_under(lender: Any) -> Pin | None:
     """A pin of the tensor, if any, that an array or a memoryview has its memory from."""
     array = getattr(sys.modules.get("numpy"), "ndarray", ())
     while isinstance(lender, (memoryview, array)):
         lender = lender.obj if isinstance(lender, memoryview) else lender.base
-    return _Pin(sys.modules["torch"], lender.untyped_storage()) if is_tensor(lender) else None
+    return Pin(lender.untyped_storage()) if is_tensor(lender) else None
 
 
 def _is_dense(torch: Any, tensor: Any) -> bool:

@@ -81,7 +81,7 @@ def join() -> Future[ProcMesh]:
 
     def world(joined: tuple[list[tuple[str, int]], list[str], int]) -> ProcMesh:
         dimensions, ids, rank = joined
-        _context.home = ids[0]
+        _context.set_home(ids[0])
         sizes = checked_sizes(dict(dimensions))
         _context.outside.point = Point(sizes, rank)
         return ProcMesh(sizes, ids)

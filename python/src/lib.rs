@@ -27,6 +27,7 @@ fn doctor(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> u8 {
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<future::Future>()?;
+    module.add_class::<future::Promise>()?;
     module.add_function(wrap_pyfunction!(doctor, module)?)?;
     actor::register(module)?;
     groups::register(module)?;

@@ -9,10 +9,11 @@ use std::{
 };
 
 use crate::{
-    Batch, BatchRun, Buffer, Error, ErrorKind, Exposure, Failed, Handle, Memory, Region, Stats,
-    Transfer, Transport,
+    Batch, BatchRun, Buffer, Error, ErrorKind, Exposure, Failed, Handle, HostMemory, Memory,
+    Region, Stats, Transfer, Transport,
     engine::{Engine, Running},
     memory::{Atomic, cuda::CudaError, region_of},
+    table::Access,
     transfer::plan,
 };
 
@@ -38,14 +39,31 @@ impl RdmaClient {
     /// Zeroed memory, aligned to 64 bytes, that peers on this host can map.
     pub fn alloc(&self, len: usize) -> Result<Buffer, Error> {
         self.0.check_not_forked()?;
+        check_fits(len)?;
         Buffer::alloc(&self.0.context.table.heap, len)
+    }
+
+    /// Zeroed memory, aligned to 64 bytes, that is this process's own: no peer maps it, and a fork gets a copy.
+    pub fn alloc_private(&self, len: usize) -> Result<Buffer, Error> {
+        check_fits(len)?;
+        Buffer::alloc_private(len)
     }
 
     /// Lets holders of the handle read the memory, one committed version at a time.
     ///
-    /// A [`Region`] may be exposed many times, whole or in slices, and be an op's destination meanwhile.
+    /// A [`Region`] may be exposed many times, whole or in slices, and be an op's destination meanwhile. A read that
+    /// lands there is the next version.
     pub async fn expose<M: Memory>(&self, memory: M) -> Result<Exposure<M>, Failed<M>> {
-        self.expose_when_ready(memory, false).await
+        self.expose_when_ready(memory, Access::Versions).await
+    }
+
+    /// Lets holders of the handle read whatever the memory holds, also while it is being written. It is for protocols
+    /// that have their own way to tell whether bytes are whole. Reads give version 0.
+    pub async fn expose_unversioned(
+        &self,
+        memory: impl Into<Region>,
+    ) -> Result<Exposure<Region>, Failed<Region>> {
+        self.expose_when_ready(memory.into(), Access::Read).await
     }
 
     /// Lets holders of the handle read and write the memory at any time. It has no versions.
@@ -53,16 +71,17 @@ impl RdmaClient {
         &self,
         memory: impl Into<Region>,
     ) -> Result<Exposure<Region>, Failed<Region>> {
-        self.expose_when_ready(memory.into(), true).await
+        self.expose_when_ready(memory.into(), Access::ReadWrite)
+            .await
     }
 
     async fn expose_when_ready<M: Memory>(
         &self,
         memory: M,
-        writable: bool,
+        access: Access,
     ) -> Result<Exposure<M>, Failed<M>> {
         match self.0.wait_for_stream(region_of(&memory)).await {
-            Ok(()) => Exposure::new(&self.0, memory, writable),
+            Ok(()) => Exposure::new(&self.0, memory, access),
             Err(error) => Err(Failed { error, memory }),
         }
     }
@@ -142,6 +161,26 @@ impl RdmaClient {
     pub fn stats(&self) -> Stats {
         self.0.stats()
     }
+}
+
+/// Pages are claimed only when they are touched, so an allocation that can never fit would end in the OOM killer.
+fn check_fits(len: usize) -> Result<(), Error> {
+    /// Below this, reading the limits would cost more than the allocation.
+    const CHECKED_FROM: usize = 64 << 20;
+    if len < CHECKED_FROM {
+        return Ok(());
+    }
+
+    let system = rustix::system::sysinfo();
+    let swap = (system.totalswap as usize).saturating_mul(system.mem_unit as usize);
+    let most = HostMemory::now().total.saturating_add(swap);
+    if len > most {
+        let reason = format!(
+            "can't allocate {len} bytes: that is more than the machine has for this process, {most}"
+        );
+        return Err(ErrorKind::Exhausted(reason).into());
+    }
+    Ok(())
 }
 
 impl fmt::Debug for RdmaClient {

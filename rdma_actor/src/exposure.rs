@@ -3,24 +3,24 @@
 use std::{
     fmt,
     ops::{Deref, DerefMut},
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::SeqCst},
-    },
+    sync::Arc,
     time::Duration,
 };
 
+use parking_lot::Mutex;
+
 use crate::{
-    Buffer, Error, ErrorKind, Handle, Memory, Region, cuda::DeviceBuffer, engine::Engine,
-    memory::region_of, table::Entry,
+    Buffer, Error, ErrorKind, Handle, Memory, Region,
+    cuda::DeviceBuffer,
+    engine::Engine,
+    memory::{Change, Ending, Versioned, region_of},
+    table::{Access, Entry},
 };
 
 /// Revokes when dropped.
 struct Claim {
     engine: Arc<Engine>,
     entry: Arc<Entry>,
-    /// Counts the updates begun and committed.
-    steps: AtomicU64,
     revokes: bool,
 }
 
@@ -32,64 +32,64 @@ impl Drop for Claim {
     }
 }
 
+/// A change of one exposure, and of the others that share its bytes. It ends when it is dropped.
+struct OpenUpdate {
+    entry: Arc<Entry>,
+    region: Region,
+    others: Change,
+    ending: Ending,
+}
+
+impl OpenUpdate {
+    /// Makes readers stale. The memory may be changed only once `entry` is unpinned.
+    fn begin(entry: &Arc<Entry>, region: &Region) -> Self {
+        entry.begin_change();
+        Self {
+            entry: entry.clone(),
+            region: region.clone(),
+            others: Change::begin(region, Some(entry.key)),
+            ending: Ending::Untouched,
+        }
+    }
+
+    /// Gives the version's number.
+    fn commit(mut self) -> u64 {
+        let entry = self.entry.clone();
+        self.ending = Ending::Committed;
+        drop(self);
+        entry.committed()
+    }
+}
+
+impl Drop for OpenUpdate {
+    fn drop(&mut self) {
+        std::mem::take(&mut self.others).end(&self.region, self.ending);
+        self.entry.end_change(self.ending);
+    }
+}
+
 impl Claim {
-    /// A fork shares the version word with its parent, and must leave it alone.
-    fn change_version_word(&self, change: impl FnOnce(u64) -> u64) -> u64 {
-        if self.engine.check_not_forked().is_ok() {
-            self.entry.change_version_word(change)
-        } else {
-            0
+    /// `None` if it has no versions, or this process is a fork.
+    async fn begin_update(&self, region: &Region) -> Option<OpenUpdate> {
+        if !self.entry.has_versions || self.engine.check_not_forked().is_err() {
+            return None;
         }
-    }
-
-    async fn begin_update(&self) {
-        /// Nothing has changed yet, so a cancelled wait takes the update back, unless another has come since.
-        struct Undo<'a> {
-            claim: &'a Claim,
-            word: u64,
-            step: u64,
-        }
-        impl Drop for Undo<'_> {
-            fn drop(&mut self) {
-                self.claim.change_version_word(|word| {
-                    if self.claim.steps.load(SeqCst) == self.step {
-                        self.word
-                    } else {
-                        word
-                    }
-                });
-            }
-        }
-        if self.entry.writable || self.engine.check_not_forked().is_err() {
-            return;
-        }
-        let mut undo = Undo {
-            claim: self,
-            word: 0,
-            step: 0,
-        };
-        self.change_version_word(|word| {
-            (undo.word, undo.step) = (word, self.steps.fetch_add(1, SeqCst) + 1);
-            word | 1
-        });
+        let mut update = OpenUpdate::begin(&self.entry, region);
         self.entry.unpinned().await;
-        std::mem::forget(undo);
+        // Until here, dropping the future takes the update back.
+        update.ending = Ending::Uncommitted;
+        Some(update)
     }
 
-    fn commit(&self) -> u64 {
-        self.steps.fetch_add(1, SeqCst);
-        self.change_version_word(|word| (word | 1) + 1) / 2
-    }
-
-    fn commit_when_ready(&self, region: &Region) -> Result<u64, Error> {
+    fn commit_when_ready(&self, update: Option<OpenUpdate>, region: &Region) -> Result<u64, Error> {
         self.engine.check_not_forked()?;
-        if self.entry.writable {
-            return Err(ErrorKind::Invalid(
-                "a writable exposure has no versions; expose it read-only".into(),
-            )
-            .into());
+        if !self.entry.has_versions {
+            let reason = "a writable or unversioned exposure has no versions; expose it read-only";
+            return Err(ErrorKind::Invalid(reason.into()).into());
         }
-        region.synchronize().map(|()| self.commit())
+        region.synchronize()?;
+        let update = update.unwrap_or_else(|| OpenUpdate::begin(&self.entry, region));
+        Ok(update.commit())
     }
 }
 
@@ -127,6 +127,8 @@ impl Claim {
 #[must_use = "dropping an exposure revokes its handle"]
 pub struct Exposure<M = Buffer> {
     claim: Claim,
+    /// Those that `begin_update` has begun.
+    open: Mutex<Vec<OpenUpdate>>,
     memory: M,
 }
 
@@ -134,26 +136,25 @@ impl<M: Memory> Exposure<M> {
     pub(crate) fn new(
         engine: &Arc<Engine>,
         memory: M,
-        writable: bool,
+        access: Access,
     ) -> Result<Self, crate::Failed<M>> {
         let region = region_of(&memory);
-        let entry =
-            engine
-                .check_not_forked()
-                .and_then(|()| match writable && !region.is_writable() {
-                    true => Err(ErrorKind::ReadOnly.into()),
-                    false => region
-                        .synchronize()
-                        .and_then(|()| engine.context.table.insert(region.clone(), writable)),
-                });
-        match entry {
+        let insert = || {
+            engine.check_not_forked()?;
+            if access == Access::ReadWrite && !region.is_writable() {
+                return Err(ErrorKind::ReadOnly.into());
+            }
+            region.synchronize()?;
+            engine.context.table.insert(region.clone(), access)
+        };
+        match insert() {
             Ok(entry) => Ok(Self {
                 claim: Claim {
                     engine: engine.clone(),
                     entry,
-                    steps: AtomicU64::new(0),
                     revokes: true,
                 },
+                open: Mutex::default(),
                 memory,
             }),
             Err(error) => Err(crate::Failed { error, memory }),
@@ -173,7 +174,12 @@ impl<M: Memory> Exposure<M> {
 
     /// The last committed version. It starts at 0, and stays there if peers may write.
     pub fn version(&self) -> u64 {
-        self.claim.entry.version_word() / 2
+        self.claim.entry.published()
+    }
+
+    /// Whether a read would give `version` now. It wouldn't during an update, or after a write that was not committed.
+    pub fn is_at(&self, version: u64) -> bool {
+        self.claim.entry.version() == Ok(version)
     }
 
     /// Begins a new version. Reads fail as [`Stale`](ErrorKind::Stale) until it is committed.
@@ -184,8 +190,11 @@ impl<M: Memory> Exposure<M> {
     ///
     /// If the future is dropped, nothing has changed.
     pub async fn update(&mut self) -> Update<'_, M> {
-        self.claim.begin_update().await;
-        Update(self)
+        let open = self.claim.begin_update(region_of(&self.memory)).await;
+        Update {
+            exposure: self,
+            open,
+        }
     }
 
     /// Ends the exposure now, and gives the memory back once nothing more can land in it.
@@ -216,14 +225,23 @@ impl Exposure<Region> {
         &self.memory
     }
 
-    /// [`update`](Self::update) with no guard, for a change that doesn't fit in one scope. One update runs at a time.
+    /// [`update`](Self::update) with no guard, for a change that doesn't fit in one scope. Each call needs its own
+    /// [`commit_update`](Self::commit_update) or [`abandon_update`](Self::abandon_update): readers stay stale until every
+    /// update that has begun has ended.
     pub async fn begin_update(&self) {
-        self.claim.begin_update().await;
+        let update = self.claim.begin_update(&self.memory).await;
+        self.open.lock().extend(update);
     }
 
-    /// Publishes what the memory holds now as the next version, as an [`Update`]'s `commit` does.
+    /// Ends one update, and publishes what the memory holds as the next version once no other is open.
     pub fn commit_update(&self) -> Result<u64, Error> {
-        self.claim.commit_when_ready(&self.memory)
+        let update = self.open.lock().pop();
+        self.claim.commit_when_ready(update, &self.memory)
+    }
+
+    /// Ends one update as dropping an [`Update`] does: readers stay stale until a later commit.
+    pub fn abandon_update(&self) {
+        let _ends_unlocked = self.open.lock().pop();
     }
 }
 
@@ -272,12 +290,15 @@ impl<M: Memory> fmt::Debug for Exposure<M> {
 /// # }
 /// ```
 #[must_use = "readers stay stale until an update is committed"]
-pub struct Update<'a, M = Buffer>(&'a mut Exposure<M>);
+pub struct Update<'a, M = Buffer> {
+    exposure: &'a mut Exposure<M>,
+    open: Option<OpenUpdate>,
+}
 
 impl Update<'_, Buffer> {
     /// Publishes the new version, and returns its number.
     pub fn commit(self) -> u64 {
-        self.0.claim.commit()
+        self.open.map_or(0, OpenUpdate::commit)
     }
 }
 
@@ -286,12 +307,14 @@ impl Update<'_, Region> {
     ///
     /// For CUDA's memory it first blocks until the work on its stream has finished. If that fails, readers stay stale.
     pub fn commit(self) -> Result<u64, Error> {
-        self.0.commit_update()
+        self.exposure
+            .claim
+            .commit_when_ready(self.open, &self.exposure.memory)
     }
 
     /// The memory.
     pub fn region(&self) -> &Region {
-        &self.0.memory
+        &self.exposure.memory
     }
 }
 
@@ -299,12 +322,14 @@ impl Update<'_, DeviceBuffer> {
     /// Blocks until the work on the buffer's stream has finished, publishes the new version, and returns its number.
     /// If that work fails, readers stay stale.
     pub fn commit(self) -> Result<u64, Error> {
-        self.0.claim.commit_when_ready(region_of(&self.0.memory))
+        self.exposure
+            .claim
+            .commit_when_ready(self.open, region_of(&self.exposure.memory))
     }
 
     /// Uploads `bytes` to `offset`.
     pub fn write_at(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
-        self.0.memory.write_at(offset, bytes)
+        self.exposure.memory.write_at(offset, bytes)
     }
 }
 
@@ -312,7 +337,7 @@ impl Deref for Update<'_, DeviceBuffer> {
     type Target = DeviceBuffer;
 
     fn deref(&self) -> &DeviceBuffer {
-        &self.0.memory
+        &self.exposure.memory
     }
 }
 
@@ -320,12 +345,12 @@ impl Deref for Update<'_, Buffer> {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.0.memory
+        &self.exposure.memory
     }
 }
 
 impl DerefMut for Update<'_, Buffer> {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.0.memory
+        &mut self.exposure.memory
     }
 }

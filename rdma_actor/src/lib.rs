@@ -48,7 +48,7 @@ pub use self::{
     exposure::{Exposure, Update},
     handle::Handle,
     manager::{Expose, RdmaManagerActor, Read, Release, Write},
-    memory::{Buffer, Memory, Region, cuda::Location},
+    memory::{Buffer, HostMemory, Memory, Region, cuda::Location},
     settings::{Rdma, Transport},
     transfer::{InFlight, MemoryInFlight, Transfer},
     transport::{DevicePort, Gid, GidKind, devices, ibverbs_supported},

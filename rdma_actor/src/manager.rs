@@ -12,6 +12,7 @@ use crate::{
     Completion, Error, ErrorKind, Exposure, Failed, Handle, InFlight, Memory, Rdma, RdmaClient,
     Region,
     engine::{Engine, SERVICE, Service},
+    table::Access,
 };
 
 /// The actor on each proc that owns its transfer engine, and through it all exposures, devices and connections.
@@ -111,7 +112,7 @@ actix_mesh::remote!(RdmaManagerActor:);
 #[rtype(result = "Result<Handle, Error>")]
 pub struct Expose {
     region: Region,
-    writable: bool,
+    access: Access,
 }
 
 impl Expose {
@@ -119,7 +120,7 @@ impl Expose {
     pub fn read_only(memory: impl Into<Region>) -> Self {
         Self {
             region: memory.into(),
-            writable: false,
+            access: Access::Versions,
         }
     }
 
@@ -127,7 +128,7 @@ impl Expose {
     pub fn writable(memory: impl Into<Region>) -> Self {
         Self {
             region: memory.into(),
-            writable: true,
+            access: Access::ReadWrite,
         }
     }
 }
@@ -135,12 +136,8 @@ impl Expose {
 impl Handler<Expose> for RdmaManagerActor {
     type Result = Result<Handle, Error>;
 
-    fn handle(
-        &mut self,
-        Expose { region, writable }: Expose,
-        _: &mut Context<Self>,
-    ) -> Self::Result {
-        Ok(Exposure::new(&self.client.0, region, writable)?.leave_to_engine())
+    fn handle(&mut self, Expose { region, access }: Expose, _: &mut Context<Self>) -> Self::Result {
+        Ok(Exposure::new(&self.client.0, region, access)?.leave_to_engine())
     }
 }
 

@@ -62,6 +62,20 @@ pub enum Error {
         /// Why not.
         reason: String,
     },
+    /// A put of shards has failed because of another rank. Nothing was changed.
+    #[error(
+        "the put of {key:?} has failed, since rank {rank} {reason}; put it again on every rank, and if they are out of \
+         step, name the step in each put"
+    )]
+    #[non_exhaustive]
+    PutAbandoned {
+        /// The first key of the put.
+        key: String,
+        /// The rank.
+        rank: usize,
+        /// What became of it.
+        reason: String,
+    },
     /// A rank of the trainer is gone.
     #[error(
         "the publisher of rank {rank} is gone: {cause}; pull again once another has taken its place"
@@ -129,6 +143,27 @@ impl Error {
             "it shares memory with {other:?} here, but not at the source; untie them, or leave one out"
         );
         Self::mismatch(key, reason)
+    }
+
+    pub(crate) fn changed_meanwhile(key: &str, call: &str) -> Self {
+        let reason = format!(
+            "it was changed during the {call}, which has had no effect; let a {call} end before the next change"
+        );
+        Self::mismatch(key, reason)
+    }
+
+    pub(crate) fn ranks_disagree(key: &str, [one, other]: [usize; 2]) -> Self {
+        let reason = format!(
+            "ranks {one} and {other} put different values under this name, so nothing was stored; put each rank's \
+             under a name of its own, or leave it out on all ranks but one"
+        );
+        Self::mismatch(key, reason)
+    }
+
+    pub(crate) fn no_tensors(purpose: &str) -> Self {
+        Self::Invalid(format!(
+            "there are no tensors to {purpose}; give a model, or its tensors by name"
+        ))
     }
 
     pub(crate) fn mismatch(key: &str, reason: impl Into<String>) -> Self {

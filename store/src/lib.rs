@@ -49,9 +49,10 @@ pub use self::{
     files::Checkpoint,
     keyed::{Get, Store, StoreId, Value, Volume, VolumeUsage},
     sync::{
-        Feed, Publisher, PublisherBuilder, Pull, Pulled, Subscriber, SubscriberBuilder, Update,
+        Feed, Hold, Publisher, PublisherBuilder, Pull, Pulled, Reserved, Subscriber,
+        SubscriberBuilder, Update,
     },
-    tensor::{StateDict, Tensor},
+    tensor::{StateDict, Tensor, copy_of},
 };
 
 /// For `integration/fuzz` alone.

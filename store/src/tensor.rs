@@ -4,9 +4,10 @@ use std::{
     collections::{BTreeMap, HashMap},
     fmt,
     ops::Range,
+    sync::Arc,
 };
 
-use actix_rdma::{RdmaClient, Region};
+use actix_rdma::{Exposure, RdmaClient, Region};
 
 use crate::{
     Dtype, Error,
@@ -84,6 +85,14 @@ impl Tensor {
     pub(crate) fn alloc_as(rdma: &RdmaClient, layout: Layout) -> Result<Self> {
         Ok(Self {
             region: rdma.alloc(layout.grid.byte_len())?.into(),
+            layout,
+        })
+    }
+
+    /// Like [`alloc_as`](Self::alloc_as), in memory that is the caller's own, across a fork too.
+    pub(crate) fn alloc_private(rdma: &RdmaClient, layout: Layout) -> Result<Self> {
+        Ok(Self {
+            region: rdma.alloc_private(layout.grid.byte_len())?.into(),
             layout,
         })
     }
@@ -168,6 +177,11 @@ impl Tensor {
     /// Its memory, from its first element to the end of its last.
     pub fn region(&self) -> &Region {
         &self.region
+    }
+
+    /// Whether the two are the same elements in the same memory, as tied weights are.
+    pub fn is_same_view(&self, other: &Self) -> bool {
+        self.region.as_ptr() == other.region.as_ptr() && self.layout == other.layout
     }
 
     /// A copy of its elements, in row-major order.
@@ -282,8 +296,24 @@ impl Tensor {
 
     /// Sets its elements from a tensor that has the same ones.
     pub(crate) fn copy_from(&self, source: &Self) -> Result<()> {
-        let copy = |piece: &Block| self.scatter(piece, &source.gather(piece)?);
+        let copy = |piece: &Block| self.copy_block_from(source, piece);
         in_parallel(&self.pieces(), self.byte_len(), copy).map(drop)
+    }
+
+    fn copy_block_from(&self, source: &Self, block: &Block) -> Result<()> {
+        match (self.run_of(block), source.run_of(block)) {
+            (Some(to), Some(from)) => Ok(to.copy_from(&from)?),
+            _ => self.scatter(block, &source.gather(block)?),
+        }
+    }
+
+    /// The CRC-32 of the cells of `block`.
+    pub(crate) fn checksum(&self, block: &Block) -> Result<u32> {
+        let mut sum = crc32fast::Hasher::new();
+        for piece in block.split(PIECE / self.layout.grid.width) {
+            sum.update(&self.gather(&piece)?);
+        }
+        Ok(sum.finalize())
     }
 
     /// Fails unless it can take the value of `key`.
@@ -316,19 +346,69 @@ impl fmt::Debug for Tensor {
     }
 }
 
-/// Each distinct view of memory, with all the names that it has. Tied weights are one view.
-pub(crate) fn untie(tensors: &StateDict) -> Vec<(Vec<String>, Tensor)> {
-    let (mut distinct, mut seen) = (Vec::new(), HashMap::new());
-    for (name, tensor) in tensors {
-        // Empty tensors have no memory to be told apart by.
-        let unique = (tensor.byte_len() == 0).then_some(name);
-        let index = *seen
-            .entry((tensor.region.as_ptr(), &tensor.layout, unique))
-            .or_insert_with(|| {
-                distinct.push((Vec::new(), tensor.clone()));
-                distinct.len() - 1
+/// Each distinct view of memory in a state dict, with all the names that it has. Tied weights are one view.
+pub(crate) struct Distinct {
+    pub names: Vec<Vec<String>>,
+    pub tensors: Arc<[Tensor]>,
+}
+
+impl Distinct {
+    pub fn of(state_dict: &StateDict) -> Self {
+        let mut names: Vec<Vec<String>> = Vec::new();
+        let mut tensors = Vec::new();
+        let mut seen = HashMap::new();
+        for (name, tensor) in state_dict {
+            // Empty tensors have no memory to be told apart by.
+            let unique = (tensor.byte_len() == 0).then_some(name);
+            let view = (tensor.region.as_ptr(), &tensor.layout, unique);
+            let index = *seen.entry(view).or_insert_with(|| {
+                names.push(Vec::new());
+                tensors.push(tensor.clone());
+                tensors.len() - 1
             });
-        distinct[index].0.push(name.clone());
+            names[index].push(name.clone());
+        }
+        Self {
+            names,
+            tensors: tensors.into(),
+        }
     }
-    distinct
+
+    pub fn layouts(&self) -> impl Iterator<Item = &Layout> {
+        self.tensors.iter().map(|tensor| &tensor.layout)
+    }
+
+    /// Whether these are exposures of exactly the tensors' memory.
+    pub fn lie_in(&self, exposures: &[Exposure<Region>]) -> bool {
+        let extent = |region: &Region| (region.as_ptr(), region.len());
+        let own = self.tensors.iter().map(|tensor| extent(&tensor.region));
+        own.eq(exposures.iter().map(|exposure| extent(exposure.region())))
+    }
+}
+
+/// Packed copies of the tensors, in private host memory. Those that are tied stay tied.
+///
+/// Use it where the tensors must be free to change while a put or a save of their present values goes on.
+pub fn copy_of(rdma: &RdmaClient, state_dict: &StateDict) -> Result<StateDict> {
+    let distinct = Distinct::of(state_dict);
+    let mut copies = Vec::new();
+    let mut pieces = Vec::new();
+    for (index, tensor) in distinct.tensors.iter().enumerate() {
+        copies.push(Tensor::alloc_private(
+            rdma,
+            tensor.layout.repacked(tensor.dtype()),
+        )?);
+        pieces.extend(tensor.pieces().into_iter().map(|piece| (index, piece)));
+    }
+
+    let bytes = copies.iter().map(Tensor::byte_len).sum();
+    in_parallel(&pieces, bytes, |(index, piece)| {
+        copies[*index].copy_block_from(&distinct.tensors[*index], piece)
+    })?;
+
+    let mut copied = StateDict::new();
+    for (names, copy) in distinct.names.into_iter().zip(copies) {
+        copied.extend(names.into_iter().map(|name| (name, copy.clone())));
+    }
+    Ok(copied)
 }

@@ -1,10 +1,12 @@
 //! The threads on which a proc's gets and pulls run, so that any executor can await them and none is blocked.
 
 use std::{
+    convert::Infallible,
     hash::{BuildHasher, RandomState},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
+        mpsc,
     },
     time::{Duration, Instant},
 };
@@ -13,11 +15,14 @@ use actix_mesh::{
     Cause, Fault, Proc, RemoteAddr, SendError,
     plugin::{ProcExt, Threads},
 };
-use actix_rdma::{Exposure, Rdma, RdmaClient, Region};
-use futures_util::FutureExt;
-use parking_lot::Mutex;
-use tokio::{runtime::Runtime, task::JoinHandle};
-use tokio_util::sync::CancellationToken;
+use actix_rdma::{Exposure, Failed, Rdma, RdmaClient, Region};
+
+use tokio::{
+    runtime::Runtime,
+    sync::RwLock,
+    task::{JoinError, JoinHandle},
+};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{Error, Tensor, error::Result};
 
@@ -25,8 +30,8 @@ pub(crate) struct Worker {
     pub proc: Proc,
     pub rdma: RdmaClient,
     threads: Threads,
-    /// Each is set when a piece of abandoned work has ended.
-    abandoned: Mutex<Vec<CancellationToken>>,
+    /// Shared by all work that writes to a caller's memory.
+    writing: Arc<RwLock<()>>,
 }
 
 impl Worker {
@@ -43,7 +48,7 @@ impl Worker {
             proc: proc.downgrade(),
             rdma,
             threads,
-            abandoned: Mutex::default(),
+            writing: Arc::default(),
         };
         Ok(proc.insert_extension(Arc::new(worker)))
     }
@@ -60,43 +65,63 @@ impl Worker {
         Ok(self.runtime()?.spawn(work))
     }
 
-    /// Runs work that writes to the caller's memory. If the caller goes, the work is told, and ends in its own time.
-    /// Work that starts later waits for that, so stale bytes never land on new ones.
-    pub async fn run<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+    /// Runs work that writes nothing, and so may end with its caller.
+    pub async fn wait_for<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        outcome(AbortOnDropHandle::new(self.detach(work)?)).await
+    }
+
+    /// Polls `future` here, on any executor. `None` if the deadline passes first.
+    pub async fn within<T>(
+        &self,
+        deadline: Deadline,
+        future: impl Future<Output = T>,
+    ) -> Result<Option<T>> {
+        let limited = {
+            let _timers = self.runtime()?.enter();
+            tokio::time::timeout(deadline.left(), future)
+        };
+        Ok(limited.await.ok())
+    }
+
+    /// Runs work that writes to the caller's memory. If the caller goes, the work is told, and the caller's thread blocks
+    /// until it has stopped. So the work must end soon once it is told, whatever other procs do.
+    pub async fn write<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
         &self,
         work: impl FnOnce(CancellationToken) -> F,
     ) -> Result<T> {
-        self.runtime()?;
-        self.idle().await;
-        let watch = Watch {
+        let (running, ended) = mpsc::channel();
+        let cancel = CancellationToken::new();
+        let work = work(cancel.clone());
+        let writing = self.writing.clone().read_owned();
+        let task = self.detach(async move {
+            let _until_it_ends = (running, writing.await);
+            work.await
+        })?;
+
+        let _stop = StopOnDrop {
             worker: self,
-            cancel: CancellationToken::new(),
-            ended: CancellationToken::new(),
+            cancel,
+            ended,
         };
-        let ending = watch.ended.clone().drop_guard();
-        outcome(self.detach(work(watch.cancel.clone()).inspect(|_| drop(ending)))?).await
+        outcome(task).await
     }
 
-    /// Waits for the work whose callers have gone so far.
+    /// Waits until no work is writing.
     pub async fn idle(&self) {
-        let abandoned = self.abandoned.lock().clone();
-        for ended in abandoned {
-            ended.cancelled().await;
-        }
+        drop(self.writing.write().await);
     }
 
-    /// Exposes each tensor's memory for reading.
+    /// Exposes each tensor's memory for reading. A write through any of its regions makes its readers stale.
     pub async fn expose(&self, tensors: &[Tensor]) -> Result<Vec<Exposure<Region>>> {
-        let mut exposures = Vec::with_capacity(tensors.len());
-        for tensor in tensors {
-            exposures.push(
-                self.rdma
-                    .expose(tensor.region().clone())
-                    .await
-                    .map_err(|failed| failed.error)?,
-            );
-        }
-        Ok(exposures)
+        expose_each(tensors, |region| self.rdma.expose(region)).await
+    }
+
+    /// For tensors that never change, or whose readers check what they get.
+    pub async fn expose_unversioned(&self, tensors: &[Tensor]) -> Result<Vec<Exposure<Region>>> {
+        expose_each(tensors, |region| self.rdma.expose_unversioned(region)).await
     }
 
     pub async fn compute<T: Send + 'static>(
@@ -105,6 +130,18 @@ impl Worker {
     ) -> Result<T> {
         outcome(self.runtime()?.spawn_blocking(work)).await
     }
+}
+
+async fn expose_each<F: Future<Output = Result<Exposure<Region>, Failed<Region>>>>(
+    tensors: &[Tensor],
+    expose: impl Fn(Region) -> F,
+) -> Result<Vec<Exposure<Region>>> {
+    let mut exposures = Vec::with_capacity(tensors.len());
+    for tensor in tensors {
+        let exposed = expose(tensor.region().clone()).await;
+        exposures.push(exposed.map_err(|failed| failed.error)?);
+    }
+    Ok(exposures)
 }
 
 /// A number that no other process will come up with.
@@ -124,20 +161,20 @@ impl<A> Drop for Owned<A> {
     }
 }
 
-/// Dropped with the caller of [`Worker::run`].
-struct Watch<'a> {
+/// Dropped with the caller of [`Worker::write`].
+struct StopOnDrop<'a> {
     worker: &'a Worker,
     cancel: CancellationToken,
-    ended: CancellationToken,
+    /// Closed when the work has ended.
+    ended: mpsc::Receiver<Infallible>,
 }
 
-impl Drop for Watch<'_> {
+impl Drop for StopOnDrop<'_> {
     fn drop(&mut self) {
-        if self.worker.threads.get().is_some() && !self.ended.is_cancelled() {
+        // In a fork, the work is not running.
+        if self.worker.threads.get().is_some() {
             self.cancel.cancel();
-            let mut abandoned = self.worker.abandoned.lock();
-            abandoned.retain(|ended| !ended.is_cancelled());
-            abandoned.push(self.ended.clone());
+            let _ = self.ended.recv();
         }
     }
 }
@@ -146,8 +183,10 @@ pub(crate) fn cancelled() -> Error {
     actix_rdma::Error::from(actix_rdma::ErrorKind::Cancelled).into()
 }
 
-pub(crate) async fn outcome<T>(task: JoinHandle<Result<T>>) -> Result<T> {
-    match task.await.map_err(tokio::task::JoinError::try_into_panic) {
+pub(crate) async fn outcome<T>(
+    task: impl Future<Output = Result<Result<T>, JoinError>>,
+) -> Result<T> {
+    match task.await.map_err(JoinError::try_into_panic) {
         Ok(result) => result,
         Err(Ok(panic)) => std::panic::resume_unwind(panic),
         Err(Err(_)) => Err(Error::NotRunning(Cause::LocalStop)),

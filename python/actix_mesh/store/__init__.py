@@ -24,7 +24,8 @@ from ._keyed import (
     shutdown,
     volumes,
 )
-from ._sync import Publisher, Pulled, Subscriber, Update, publisher, subscriber
+from ._publisher import Publisher, Update, publisher
+from ._subscriber import Pulled, Subscriber, subscriber
 from ._values import Shard
 
 __all__ = [

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -20,36 +21,78 @@ def local(tensor: Any) -> Any:
 
 def local_part(tensor: Any) -> tuple[Any, list[int], list[int]]:
     """The local tensor, the whole one's shape, and where in that the local one starts."""
-    _check_is_a_box(tensor)
+    for placement in tensor.placements:
+        if placement.is_partial():
+            raise _no_plain_part(placement)
     part = local(tensor)
     if not part.numel():
         # Torch gives a rank with no shard a shape and an offset that needn't fit the whole.
         return part.new_empty([0] * tensor.ndim), list(tensor.shape), [0] * tensor.ndim
-    (chunk,) = tensor.__create_chunk_list__()
-    return part, list(tensor.shape), list(chunk.offsets)
+
+    mesh = tensor.device_mesh
+    offset = []
+    for dim, size in enumerate(tensor.shape):
+        cuts = [
+            (mesh.size(index), coordinate, int(getattr(placement, "split_factor", 1)))
+            for index, (placement, coordinate) in enumerate(zip(tensor.placements, mesh.get_coordinate(), strict=True))
+            if getattr(placement, "dim", None) == dim
+        ]
+        found = start(size, part.shape[dim], cuts)
+        if found is None:
+            raise _no_plain_part(tensor.placements)
+        offset.append(found)
+    return part, list(tensor.shape), offset
 
 
-def _check_is_a_box(tensor: Any) -> None:
-    placements, mesh = tensor.placements, tensor.device_mesh
-    for index, placement in enumerate(placements):
-        # FSDP over tensor parallelism strides a shard in just the way that the later mesh dimensions undo.
-        later = (dim for dim in range(index + 1, mesh.ndim) if _same_dim(placements[dim], placement))
-        is_scattered = getattr(placement, "split_factor", 1) not in (1, math.prod(map(mesh.size, later)))
-        if placement.is_partial() or is_scattered:
-            raise ValueError(f"a DTensor placed as {placement} holds no plain part of its value; redistribute it")
+def _no_plain_part(placement: object) -> ValueError:
+    return ValueError(f"a DTensor placed as {placement} holds no plain part of its value here; redistribute it")
 
 
-def _same_dim(one: Any, other: Any) -> bool:
-    return bool(getattr(one, "dim", None) == getattr(other, "dim", None))
+Cut = tuple[int, int, int]
+"""One mesh dimension that shards a tensor's dimension: its size, this rank's coordinate, and its split factor."""
 
 
-def seat(tensors: list[Any]) -> tuple[int, int]:
-    """This rank's place among all the ranks of the tensors' device meshes."""
+def start(size: int, local_size: int, cuts: list[Cut]) -> int | None:
+    """Where this rank's `local_size` elements start in a dimension, if they follow each other.
+
+    A split factor says that later mesh dimensions have cut first, as when FSDP shards what tensor parallelism left.
+    Where the cuts are uneven, that gives other elements than `distribute_tensor` does for the same placements, and
+    torch's own offsets describe only the latter. The local size tells which it was.
+    """
+    order: list[Cut] = []
+    for cut in reversed(cuts):
+        places = [n for n in range(len(order) + 1) if math.prod(ranks for ranks, _, _ in order[:n]) == cut[2]]
+        if not places:
+            return None
+        order.insert(places[0], cut)
+
+    nested: Sequence[int] = range(size)
+    for ranks, coordinate, _ in order:
+        nested = _chunk(nested, ranks, coordinate)
+    if len(nested) == local_size:
+        return nested[0]
+
+    strided: Sequence[int] = range(size)
+    for ranks, coordinate, factor in cuts:
+        pieces = (_chunk(strided, factor, piece) for piece in range(factor))
+        strided = [index for piece in pieces for index in _chunk(piece, ranks, coordinate)]
+    if len(strided) == local_size and strided[-1] - strided[0] == local_size - 1:
+        return strided[0]
+    return None
+
+
+def _chunk(indices: Sequence[int], count: int, which: int) -> Sequence[int]:
+    """As `torch.chunk` cuts."""
+    step = -(-len(indices) // count)
+    return indices[which * step : (which + 1) * step]
+
+
+def is_replicated(tensor: Any) -> bool:
+    mesh = tensor.device_mesh
+    return all(placement.is_replicate() or mesh.size(dim) == 1 for dim, placement in enumerate(tensor.placements))
+
+
+def ranks(tensors: Iterable[Any]) -> list[int]:
+    """The global ranks of all the tensors' device meshes, sorted."""
     meshes = {tensor.device_mesh for tensor in tensors}
-    if not meshes:
-        return 0, 1
-    ranks = sorted({rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()})
-    own = next(iter(meshes)).get_rank()
-    if own not in ranks:
-        raise ValueError(f"rank {own} is in none of the DTensors' device meshes; give every rank rank= and world_size=")
-    return ranks.index(own), len(ranks)
+    return sorted({rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()})

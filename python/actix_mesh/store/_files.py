@@ -1,50 +1,90 @@
-"""State dicts as safetensors files. Nesting and plain values go in the header as literals, so loading runs no code."""
+"""State dicts as safetensors files. Nesting and plain values go in the header as data, so loading runs no code."""
 
 import ast
+import json
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from .. import _native
 from .._native import Future
 from ..errors import StoreError
-from . import _tree, _values
+from . import _literals, _tree, _values
 
 _EXTRAS = "actix_mesh"
-_MALFORMED = (ValueError, TypeError, KeyError, SyntaxError, RecursionError, MemoryError)
+"""The entry of the header's metadata that has what safetensors itself can't."""
+_FORMAT = 2
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, SyntaxError, RuntimeError, MemoryError)
 
 
-def _check_is_literal(what: str, value: Any) -> None:
+@dataclass
+class _Extras:
+    tree: _tree.Tree = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
+    """The leaves that are no tensors."""
+    arrays: list[str] = field(default_factory=list)
+    """The tensors that were numpy arrays."""
+
+
+def _encode(what: str, value: Any) -> Any:
     try:
-        ast.literal_eval(repr(value))
-    except _MALFORMED:
-        good = "only tensors, finite numbers, text, None, and lists, tuples and dicts of them can be saved"
-        raise TypeError(f"{what} can't go in a safetensors file: {good}") from None
+        return _literals.encode(value)
+    except (TypeError, RecursionError) as error:
+        cure = "save numbers, text and containers in its place, such as its state_dict()"
+        raise TypeError(f"{what} can't go in a safetensors file, which holds no pickles: {error}; {cure}") from None
+
+
+def _write_extras(extras: _Extras) -> str:
+    fields = {
+        "format": _FORMAT,
+        "tree": _encode("one of the keys", extras.tree),
+        "values": {name: _encode(repr(name), value) for name, value in extras.values.items()},
+        "arrays": extras.arrays,
+    }
+    return json.dumps(fields, separators=(",", ":"), allow_nan=False)
+
+
+def _read_extras(text: str, path: str) -> _Extras:
+    if not text.startswith("{"):
+        # Format 1 is the repr of a pair.
+        tree, values = ast.literal_eval(text)
+        return _Extras(tree, values)
+
+    fields = json.loads(text)
+    if fields["format"] != _FORMAT:
+        raise StoreError(f"{path!r}: its header has format {fields['format']!r}; load it with a later actix-mesh")
+    values = {name: _literals.decode(value) for name, value in fields["values"].items()}
+    return _Extras(_literals.decode(fields["tree"]), values, fields["arrays"])
 
 
 def save(state_dict: Mapping[Any, Any], path: str | os.PathLike[str]) -> Future[None]:
-    """Writes one safetensors file. Whatever fails, `path` holds what it held before, or all of the new file."""
+    """Writes the values as they are now. Whatever fails, `path` holds what it held before, or all of the new file."""
     leaves, tree = _tree.flatten(state_dict)
-    others = {name: value for name, value in leaves.items() if not _values.is_memory(value)}
-    for name, value in others.items():
-        _check_is_literal(repr(name), value)
-    _check_is_literal("one of the keys", tree)
+    tensors = {name: value for name, value in leaves.items() if _values.is_memory(value)}
+    others = {name: value for name, value in leaves.items() if name not in tensors}
+    arrays = [name for name, tensor in tensors.items() if _values.is_array(_values.inner(tensor))]
+
     metadata = {"format": "pt"}
-    if others or any(key != node for key, node in tree.items()):
-        metadata[_EXTRAS] = repr((tree, others))
-    return _native.save_checkpoint(os.path.expanduser(path), _values.views(leaves), metadata)
+    if others or arrays or any(key != node for key, node in tree.items()):
+        metadata[_EXTRAS] = _write_extras(_Extras(tree, others, arrays))
+    return _native.save_checkpoint(os.path.expanduser(path), _values.copies(tensors, "save"), metadata)
 
 
 def load(path: str | os.PathLike[str]) -> Future[dict[Any, Any]]:
-    """Reads a safetensors file, a sharded index, or a folder with either. It needs no running store."""
+    """Reads a safetensors file, a sharded index, or a folder with one of either. It needs no running store."""
+    path = os.path.expanduser(path)
 
-    def arrived(loaded: tuple[dict[str, Any], dict[str, str]]) -> dict[Any, Any]:
-        fetched, metadata = loaded
-        tensors = {name: _values.decode(value) for name, value in fetched.items()}
+    def arrived(loaded: tuple[dict[str, Any], list[dict[str, str]]]) -> dict[Any, Any]:
+        fetched, headers = loaded
         try:
-            tree, others = ast.literal_eval(metadata.get(_EXTRAS, "None, {}"))
-            return _tree.rebuild(tree, tensors | others)
+            files = [_read_extras(header[_EXTRAS], path) for header in headers if _EXTRAS in header]
+            arrays = {name: (*fetched[name][:3], _values.NUMPY) for extras in files for name in extras.arrays}
+            leaves = {name: _values.decode(value) for name, value in (fetched | arrays).items()}
+            for extras in files:
+                leaves |= extras.values
+            return _tree.rebuild(_tree.merge((extras.tree for extras in files), leaves), leaves)
         except _MALFORMED as error:
-            raise StoreError(f"{os.fspath(path)!r}: its {_EXTRAS} metadata doesn't fit its tensors") from error
+            raise StoreError(f"{path!r}: its {_EXTRAS} metadata doesn't fit its tensors") from error
 
-    return _native.load_checkpoint(os.path.expanduser(path))._then(arrived)
+    return _native.load_checkpoint(path)._then(arrived)

@@ -1,16 +1,21 @@
-"""Values by key. Each call starts at once and gives a future. With no `timeout` it gives up after five minutes."""
+"""Values by key. Each call starts at once and gives a future. With no `timeout` it gives up after five minutes.
 
-from collections.abc import Iterable, Mapping, Sequence
+One actor's calls on a key take effect in the order in which they were made.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from .. import _context, _native
 from .._meshes import ProcMesh
 from .._native import Future
-from . import _tree, _values
+from . import _seats, _tree, _values
+from ._client import client
 
 _TREE = "\0tree"
-"""The member of a state dict that has its nesting."""
+"""The members of a state dict that start so have its nesting: one for each that a rank has put."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,10 +25,6 @@ class VolumeUsage:
     volume: str
     used: int
     limit: int
-
-
-def client(timeout: float | None = None) -> _native.Store:
-    return _native.Store(_context.home or _native.own_proc_id(), timeout)
 
 
 def _checked(key: object) -> str:
@@ -41,9 +42,10 @@ def _several(keys: Iterable[str]) -> list[str]:
 def initialize(mesh: ProcMesh | None = None, *, memory_limit: int | str | None = None) -> Future[None]:
     """Starts the store, with one volume on each host of `mesh`, or else one in this process.
 
-    Call it once, in the main process or on rank 0. Each volume takes up to `memory_limit`, or half its host's memory.
+    Call it once, in the main process or on rank 0. Each volume takes up to `memory_limit`, or half of the memory of its
+    host or container.
     """
-    _context.home = _native.own_proc_id()
+    _context.set_home(_native.own_proc_id())
     return client().add_volumes(None if mesh is None else mesh._procs, memory_limit, True)
 
 
@@ -63,27 +65,63 @@ def shutdown() -> Future[None]:
     return client().shutdown()
 
 
-def _put(key: str | None, values: dict[str, Any], seat: tuple[int, int], timeout: float | None) -> Future[None]:
-    return client(timeout).put(key, {name: _values.encode(name, value) for name, value in values.items()}, seat)
+@contextmanager
+def _putting(key: str | None, names: list[str], seat: _seats.Seat, step: int | None) -> Iterator[_native.Store]:
+    """The client for a put of the state dict `key`, or of the keys `names`. A failure here fails all ranks."""
+    if step is not None and (type(step) is not int or not 0 <= step < 1 << 64):
+        raise ValueError(f"step is a whole number, not {step!r}")
+    store = client().with_rank(seat.rank, seat.ranks, seat.group, step)
+    try:
+        yield store
+    except BaseException:
+        store.skip_put(key, names)
+        raise
+
+
+def _encode(leaves: dict[str, Any], seat: _seats.Seat) -> dict[str, _native.View | tuple[bytes, int]]:
+    tensors = {name: value for name, value in leaves.items() if _values.is_memory(value)}
+    pickles = {name: _pickle(value, seat.ranks > 1) for name, value in leaves.items() if name not in tensors}
+    return {**pickles, **_values.copies(tensors, "put")}
+
+
+def _pickle(value: Any, is_compared: bool) -> tuple[bytes, int]:
+    from .._pickling import dumps
+    from ._digest import digest
+
+    pickled = dumps(value)
+    return pickled, digest(value, pickled) if is_compared else 0
 
 
 def put(
-    key: str, value: Any, *, rank: int | None = None, world_size: int | None = None, timeout: float | None = None
+    key: str,
+    value: Any,
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    step: int | None = None,
+    timeout: float | None = None,
 ) -> Future[None]:
-    """Stores a copy of `value`, which must not change until the future ends. All but tensors and arrays is pickled.
+    """Stores `value` as it is now: it is copied before this returns. All but tensors and arrays is pickled.
 
-    Every rank of a DTensor puts it, and each put ends when all have landed as one. A `Shard` needs `rank` and
-    `world_size` for that.
+    Every rank of a sharded DTensor puts it, and each put ends when all have landed as one. A `Shard` needs `rank` and
+    `world_size` for that. The ranks' puts of a key pair in their order or, given a `step`, by that.
     """
-    return put_batch({_checked(key): value}, rank=rank, world_size=world_size, timeout=timeout)
+    return put_batch({_checked(key): value}, rank=rank, world_size=world_size, step=step, timeout=timeout)
 
 
 def put_batch(
-    entries: Mapping[str, Any], *, rank: int | None = None, world_size: int | None = None, timeout: float | None = None
+    entries: Mapping[str, Any],
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    step: int | None = None,
+    timeout: float | None = None,
 ) -> Future[None]:
     """Stores all the entries, or none."""
     values = {_checked(key): value for key, value in entries.items()}
-    return _put(None, values, _values.seat(values.values(), rank, world_size), timeout)
+    seat = _seats.given(rank, world_size) or _seats.for_put(list(values.values()))
+    with _putting(None, list(values), seat, step) as store:
+        return store.with_timeout(timeout).put(None, _encode(values, seat))
 
 
 def put_state_dict(
@@ -92,11 +130,18 @@ def put_state_dict(
     *,
     rank: int | None = None,
     world_size: int | None = None,
+    step: int | None = None,
     timeout: float | None = None,
 ) -> Future[None]:
     """Stores a state dict, which may be nested and sharded, under one key, in place of all that was there."""
-    leaves, tree = _tree.flatten(state_dict)
-    return _put(_checked(key), leaves | {_TREE: tree}, _values.seat(leaves.values(), rank, world_size), timeout)
+    seat = _seats.given(rank, world_size) or _seats.for_put(list(_tree.memory_in(state_dict)))
+    with _putting(_checked(key), [], seat, step) as store:
+        leaves, tree = _tree.flatten(state_dict)
+        # Ranks with the same nesting store it once, and the lowest one's number keeps the stages in order.
+        _, digest = _pickle(tree, seat.ranks > 1)
+        nesting, _ = _pickle((seat.rank, tree), False)
+        members = _encode(leaves, seat) | {f"{_TREE}{digest:x}": (nesting, digest)}
+        return store.with_timeout(timeout).put(key, members)
 
 
 def get(
@@ -122,9 +167,11 @@ def get_batch(keys: Iterable[str] | Mapping[str, Any], *, timeout: float | None 
     places = {key: keys[key] if isinstance(keys, Mapping) else None for key in _several(keys)}
 
     def arrived(values: list[Any]) -> dict[str, Any]:
+        _native.release_dropped()
         pairs = zip(places, values, strict=True)
         return {key: places[key] if value is None else _values.decode(value) for key, value in pairs}
 
+    _values.count_change(place for place in places.values() if place is not None)
     requests = [(key, None if place is None else _values.view(key, place)) for key, place in places.items()]
     return client(timeout).get(requests)._then(arrived)
 
@@ -132,24 +179,56 @@ def get_batch(keys: Iterable[str] | Mapping[str, Any], *, timeout: float | None 
 def get_state_dict(key: str, user_state_dict: Any = None, *, timeout: float | None = None) -> Future[Any]:
     """The state dict in new CPU memory, or `user_state_dict` once its tensors are filled and its other values set.
 
-    That may be sharded in any way, and may have only some of the entries.
+    That may be sharded in any way, and may have only some of the entries. An entry of it that has no tensors, such as
+    a fresh optimizer's state, is replaced by all that is stored there.
     """
-    leaves, shape = ({}, None) if user_state_dict is None else _tree.flatten(user_state_dict)
-    views = _values.views(leaves)
+    if user_state_dict is None:
+        return client(timeout).get_state_dict(_checked(key))._then(_whole_state_dict)
 
-    def fresh(fetched: dict[str, Any]) -> Any:
-        values = {name: _values.decode(value) for name, value in fetched.items()}
-        return _tree.rebuild(values.pop(_TREE, None), values)
+    leaves, shape = _tree.flatten(user_state_dict)
+    tensors = {name: value for name, value in leaves.items() if _values.is_memory(value)}
+    others = [name for name in leaves if name not in tensors]
 
     def filled(fetched: dict[str, Any]) -> Any:
-        others = [name for name in leaves if name not in views]
+        _native.release_dropped()
+        members = _Members(fetched)
+        values = _tree.pick(others, members.tree(), members)
         for name in others:
-            if name not in fetched:
-                raise KeyError(f"{key}/{name}")
-        return _tree.assign(user_state_dict, shape, {name: _values.decode(fetched[name]) for name in others})
+            if name not in values:
+                raise KeyError(
+                    f"there is no '{key}/{name}'; leave it out of the destination, "
+                    f"or see what there is with get_state_dict({key!r})"
+                )
+        return _tree.assign(user_state_dict, shape, values)
 
-    into, arrived = (None, fresh) if user_state_dict is None else (views, filled)
-    return client(timeout).get_state_dict(_checked(key), into)._then(arrived)
+    views = _values.views(tensors)
+    _values.count_change(tensors.values())
+    return client(timeout).get_members(_checked(key), views, others)._then(filled)
+
+
+class _Members(Mapping[str, Any]):
+    """What was fetched of a state dict. A value is unpickled only if it is asked for."""
+
+    def __init__(self, fetched: dict[str, Any]) -> None:
+        self._trees = [_values.decode(value) for name, value in fetched.items() if name.startswith(_TREE)]
+        self._fetched = {name: value for name, value in fetched.items() if not name.startswith(_TREE)}
+
+    def tree(self) -> _tree.Tree:
+        return _tree.merge((tree for _, tree in sorted(self._trees, key=lambda pair: pair[0])), self)
+
+    def __getitem__(self, name: str) -> Any:
+        return _values.decode(self._fetched[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fetched)
+
+    def __len__(self) -> int:
+        return len(self._fetched)
+
+
+def _whole_state_dict(fetched: dict[str, Any]) -> Any:
+    members = _Members(fetched)
+    return _tree.rebuild(members.tree(), dict(members))
 
 
 def delete(key: str, *, timeout: float | None = None) -> Future[bool]:

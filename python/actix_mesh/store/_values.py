@@ -11,7 +11,7 @@ from .. import _native
 from .._tensors import is_tensor
 from . import _dtensor
 
-_NUMPY = 1
+NUMPY = 1
 """The tag of a tensor that was a numpy array, and so comes back as one."""
 
 
@@ -24,13 +24,18 @@ class Shard:
     offset: Sequence[int]
 
 
-def _is_array(value: object) -> bool:
+def is_array(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
 def is_memory(value: Any) -> bool:
     """Whether it travels as a tensor. All else is pickled, arrays of text or objects too."""
-    return isinstance(value, Shard) or is_tensor(value) or (_is_array(value) and value.dtype.kind in "biufc")
+    return isinstance(value, Shard) or is_tensor(value) or (is_array(value) and value.dtype.kind in "biufc")
+
+
+def inner(value: Any) -> Any:
+    """What has the elements of a shard or a DTensor. Anything else has its own."""
+    return _dtensor.local(value.tensor if isinstance(value, Shard) else value)
 
 
 def view(name: str, value: Any) -> _native.View:
@@ -41,33 +46,66 @@ def view(name: str, value: Any) -> _native.View:
         data, place = value, None
         if isinstance(value, Shard):
             data, place = value.tensor, (list(value.global_shape), list(value.offset))
-        return _native.View(data, place, _NUMPY if _is_array(data) else 0)
+        return _native.View(data, place, NUMPY if is_array(data) else 0)
     except (TypeError, ValueError, OverflowError) as error:
         raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name!r}: {error}") from None
 
 
-def views(values: dict[str, Any]) -> dict[str, _native.View]:
-    return {name: view(name, value) for name, value in values.items() if is_memory(value)}
+def views(tensors: dict[str, Any]) -> dict[str, _native.View]:
+    return {name: view(name, tensor) for name, tensor in tensors.items()}
 
 
-def encode(name: str, value: Any) -> _native.View | bytes:
-    """For a value that is about to be copied, and so needn't be its own memory."""
-    if not is_memory(value):
-        from .._pickling import dumps
+class Witness:
+    """Tells whether another thread has changed torch tensors in place, by torch's own count of such changes."""
 
-        return dumps(value)
-    if _is_array(value) and not value.dtype.isnative:
-        value = value.astype(value.dtype.newbyteorder("="))
-    elif _is_array(value) and any(stride < 0 or stride % value.itemsize for stride in value.strides):
-        value = value.copy()
-    return view(name, value)
+    def __init__(self, tensors: dict[str, Any]) -> None:
+        self._tensors = tensors
+        self._counts = self._count()
+
+    def _count(self) -> dict[str, tuple[int, ...]]:
+        counts = {}
+        for name, value in self._tensors.items():
+            holders = (value, inner(value))
+            counts[name] = tuple(held._version for held in holders if is_tensor(held) and not held.is_inference())
+        return counts
+
+    def check(self, call: str) -> None:
+        for name, count in self._count().items():
+            if count != self._counts[name]:
+                raise ValueError(
+                    f"{name!r} was changed by another thread during the {call}, which has had no effect; "
+                    f"make the {call} on the thread that changes it, or share a lock with that one"
+                )
+
+
+def count_change(values: Iterable[Any]) -> None:
+    """Tells torch of a write, so that a backward pass that saved the old values fails, as after `load_state_dict`."""
+    holders = [holder for value in values for holder in (value, inner(value)) if is_tensor(holder)]
+    if holders:
+        sys.modules["torch"].autograd.graph.increment_version(holders)
+
+
+def copies(tensors: dict[str, Any], call: str) -> dict[str, _native.View]:
+    """The values as they are now, so that the caller is free to change them while the `call` goes on."""
+    witness = Witness(tensors)
+    copied = _native.copy_views(views({name: _addressable(tensor) for name, tensor in tensors.items()}))
+    witness.check(call)
+    return copied
+
+
+def _addressable(value: Any) -> Any:
+    if is_array(value) and not value.dtype.isnative:
+        return value.astype(value.dtype.newbyteorder("="))
+    if is_array(value) and any(stride < 0 or stride % value.itemsize for stride in value.strides):
+        return value.copy()
+    return value
 
 
 def decode(fetched: Any) -> Any:
     if isinstance(fetched, bytes):
         return pickle.loads(fetched)
     memory, dtype, shape, tag = fetched
-    if tag == _NUMPY or ("torch" not in sys.modules and importlib.util.find_spec("torch") is None):
+    if tag == NUMPY or ("torch" not in sys.modules and importlib.util.find_spec("torch") is None):
         import numpy
 
         return numpy.frombuffer(memory, dtype).reshape(shape)
@@ -76,12 +114,3 @@ def decode(fetched: Any) -> Any:
     if not memory:
         return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
     return torch.frombuffer(memory, dtype=getattr(torch, dtype)).view(shape)
-
-
-def seat(values: Iterable[Any], rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """This rank, and the number of ranks that hold these values between them."""
-    if rank is None and world_size is None:
-        return _dtensor.seat([value for value in values if _dtensor.is_dtensor(value)])
-    if rank is None or world_size is None or not 0 <= rank < world_size:
-        raise ValueError(f"give both rank and world_size, with 0 <= rank < world_size, not {rank} and {world_size}")
-    return rank, world_size

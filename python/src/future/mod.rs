@@ -3,6 +3,7 @@
 //! The thread that waits does the polling, so a result takes no detour through a helper thread.
 
 mod doorbell;
+mod promise;
 mod signal;
 mod spin;
 mod work;
@@ -27,7 +28,7 @@ use self::{
     signal::Listener,
     work::{Ending, Interrupted, Outcome, Settled, Work, unless_interrupted},
 };
-pub(crate) use self::{doorbell::Event, signal::block_on, spin::spin};
+pub(crate) use self::{doorbell::Event, promise::Promise, signal::block_on, spin::spin};
 use crate::{
     callback::call,
     error::{Raise, exception},
@@ -70,7 +71,7 @@ enum State {
 }
 
 /// An operation that has started. Await it, or block with `get`. Dropping it cancels nothing.
-#[pyclass(frozen, weakref, module = "actix_mesh")]
+#[pyclass(frozen, weakref, subclass, module = "actix_mesh")]
 pub(crate) struct Future(State);
 
 impl Future {
@@ -120,6 +121,23 @@ impl Future {
             )
         };
         Self::watch(joined, convert).on_cancel(move || abort.abort())
+    }
+
+    /// [`Self::spawn`] for a future whose first poll fixes its place among others. That is made here, with the GIL.
+    pub fn spawn_in_order<T: Send + 'static, E: Raise, V: Value>(
+        py: Python<'_>,
+        future: impl RustFuture<Output = Result<T, E>> + Send + 'static,
+        convert: impl FnOnce(Python<'_>, T) -> PyResult<V> + Send + 'static,
+    ) -> Self {
+        let mut future = future.boxed();
+        let ended = {
+            let _runtime = background(py).enter();
+            (&mut future).now_or_never()
+        };
+        match ended {
+            Some(outcome) => Self::watch(std::future::ready(outcome), convert),
+            None => Self::spawn(py, future, convert),
+        }
     }
 
     /// Makes cancelling call `stop`, and then wait for the future to end, as one that touches memory must.
@@ -229,6 +247,13 @@ pub(crate) fn seconds(timeout: Option<f64>) -> PyResult<Option<Duration>> {
 // passes the cancellation on.
 #[pymethods]
 impl Future {
+    #[new]
+    fn new(promise: &Promise) -> PyResult<Self> {
+        promise
+            .future()
+            .ok_or_else(|| PyValueError::new_err("the promise has its future already"))
+    }
+
     /// Blocks for the result. A timeout raises `TimeoutError` and, like Ctrl-C, leaves the operation running.
     #[pyo3(signature = (timeout=None))]
     pub fn get(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {

@@ -95,7 +95,7 @@ pub(super) fn lease(object: &Bound<'_, PyAny>) -> PyResult<Option<(Found, Lease)
     Ok(Some((
         Found {
             first_element: view.buf as usize,
-            writable: view.readonly == 0,
+            writable: Some(view.readonly == 0),
             layout,
             on_gpu: false,
             stream: 0,

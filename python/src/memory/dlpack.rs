@@ -68,7 +68,7 @@ pub(super) fn export(object: &Bound<'_, PyAny>) -> PyResult<(Found, Py<PyAny>)> 
                     versioned.major
                 )));
             }
-            (&versioned.tensor, versioned.flags)
+            (&versioned.tensor, Some(versioned.flags))
         }
         // SAFETY: a capsule of this name holds a struct that starts with the tensor.
         Err(_) => (
@@ -78,7 +78,7 @@ pub(super) fn export(object: &Bound<'_, PyAny>) -> PyResult<(Found, Py<PyAny>)> 
                     .cast::<Tensor>()
                     .as_ref()
             },
-            0,
+            None,
         ),
     };
     let on_gpu = match tensor.device_type {
@@ -97,8 +97,8 @@ pub(super) fn export(object: &Bound<'_, PyAny>) -> PyResult<(Found, Py<PyAny>)> 
         )));
     }
     let item_size = bits / 8;
-    // SAFETY: where they aren't null, the two arrays have `ndim` items.
     let array = |start: *const i64| {
+        // SAFETY: where they aren't null, the two arrays have `ndim` items.
         (!start.is_null()).then(|| unsafe { slice::from_raw_parts(start, tensor.ndim as usize) })
     };
     let shape = array(tensor.shape)
@@ -123,7 +123,7 @@ pub(super) fn export(object: &Bound<'_, PyAny>) -> PyResult<(Found, Py<PyAny>)> 
     let found = Found {
         first_element: tensor.data as usize + tensor.byte_offset as usize,
         // What is written to a copy would be lost.
-        writable: flags & (READ_ONLY | IS_COPIED) == 0,
+        writable: flags.map(|flags| flags & (READ_ONLY | IS_COPIED) == 0),
         layout: Layout::new(dtype.into(), item_size, shape, strides),
         on_gpu,
         // Asked for no stream, the exporter has ordered its work before the default one's.

@@ -117,7 +117,8 @@ impl Layout {
 /// What an object says of its memory.
 struct Found {
     first_element: usize,
-    writable: bool,
+    /// `None` if it can't say, as with DLPack before version 1.
+    writable: Option<bool>,
     layout: Layout,
     on_gpu: bool,
     /// The CUDA stream that its owner works on it with, if not the default one.
@@ -133,7 +134,10 @@ pub(crate) struct Local {
     pub span: Region,
     /// Where in it the first element is.
     pub first: usize,
+    /// Whether it may be a destination.
     pub writable: bool,
+    /// Whether the object has said so itself.
+    pub is_known_writable: bool,
     pub layout: Layout,
 }
 
@@ -178,6 +182,8 @@ impl Local {
             on_gpu,
             stream,
         } = found;
+        let is_known_writable = writable == Some(true);
+        let writable = writable != Some(false);
         let (first, len) = layout.reach();
         let start = first_element.wrapping_sub(first);
         let span = match allocation::find(start, len) {
@@ -201,6 +207,7 @@ impl Local {
             span,
             first,
             writable,
+            is_known_writable,
             layout,
         })
     }
@@ -290,7 +297,7 @@ fn torch_tensor(object: &Bound<'_, PyAny>) -> PyResult<Option<(Found, Py<PyAny>)
     Ok(Some((
         Found {
             first_element,
-            writable,
+            writable: Some(writable),
             layout,
             on_gpu,
             stream,
@@ -318,6 +325,11 @@ fn dtype_name(kind: u8, size: usize) -> &'static str {
     name.unwrap_or("void")
 }
 
+/// Lets go of the objects whose regions were dropped on other threads. Any call into this module does that first.
+#[pyfunction]
+fn release_dropped() {}
+
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(release_dropped, module)?)?;
     module.add_function(wrap_pyfunction!(allocation::alloc, module)?)
 }

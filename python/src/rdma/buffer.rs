@@ -26,7 +26,8 @@ use crate::{
 
 /// Memory that other procs read and write without its owner's help. Send it in messages.
 ///
-/// Peers may write unless `readonly` is given or the memory is read-only.
+/// Peers may write unless `readonly` is true or the memory is read-only. Where the memory can't tell, as with DLPack
+/// before version 1, they may only if `readonly` is false.
 #[pyclass(frozen, weakref, name = "RDMABuffer", module = "actix_mesh.rdma")]
 pub(crate) struct RdmaBuffer {
     pub(super) handle: Handle,
@@ -175,8 +176,8 @@ fn word(number: i128) -> PyResult<u64> {
 #[pymethods]
 impl RdmaBuffer {
     #[new]
-    #[pyo3(signature = (data, *, readonly=false))]
-    fn new(py: Python<'_>, data: &Bound<'_, PyAny>, readonly: bool) -> PyResult<Self> {
+    #[pyo3(signature = (data, *, readonly=None))]
+    fn new(py: Python<'_>, data: &Bound<'_, PyAny>, readonly: Option<bool>) -> PyResult<Self> {
         let local = Local::of(data)?;
         if !local.layout.is_contiguous() {
             return Err(PyValueError::new_err(
@@ -184,7 +185,11 @@ impl RdmaBuffer {
                  tensor.contiguous() or numpy.ascontiguousarray(array)",
             ));
         }
-        let exposed = Exposed::share(py, local.span, local.writable && !readonly)?;
+        let writable = match readonly {
+            Some(readonly) => local.writable && !readonly,
+            None => local.is_known_writable,
+        };
+        let exposed = Exposed::share(py, local.span, writable)?;
         Self::whole(py, exposed.handle.clone(), Some(exposed))
     }
 

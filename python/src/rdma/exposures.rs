@@ -110,7 +110,12 @@ impl Exposed {
         {
             registry.live.remove(&self.key);
         }
-        registry.sent.remove(&self.handle)
+        let sent = registry.sent.remove(&self.handle);
+        if registry.live.len() < registry.live.capacity() / 8 {
+            registry.live.shrink_to(1024);
+            registry.sent.shrink_to(1024);
+        }
+        sent
     }
 
     /// Ends it now. `None` if that has been done.
@@ -185,20 +190,22 @@ impl Update {
         _value: &Bound<'_, PyAny>,
         _traceback: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
+        // If it was dropped meanwhile, there is nothing to end.
         let mut committed = Ok(());
-        // If it was dropped meanwhile, there is nothing to commit.
-        if let (true, Ok(region)) = (
-            kind.is_none(),
-            self.0.with(|exposure| exposure.region().clone()),
-        ) {
-            committed = kind.py().detach(|| region.synchronize());
-            // The wait above was made without the GIL, so this one is short.
-            committed = committed.and_then(|()| {
-                self.0
+        if let Ok(region) = self.0.with(|exposure| exposure.region().clone()) {
+            if kind.is_none() {
+                committed = kind.py().detach(|| region.synchronize());
+            }
+            if kind.is_none() && committed.is_ok() {
+                // The wait above was made without the GIL, so this one is short.
+                committed = self
+                    .0
                     .with(Exposure::commit_update)
                     .unwrap_or(Ok(0))
-                    .map(drop)
-            });
+                    .map(drop);
+            } else {
+                let _ = self.0.with(Exposure::abandon_update);
+            }
         }
         self.0.is_updating.store(false, SeqCst);
         committed.or_raise(kind.py())

@@ -7,9 +7,8 @@ use actix_tensor_store::{self as store, Checkpoint, Error, Get, Value};
 use pyo3::prelude::*;
 
 use super::{
-    STORE, Size, memory_limit, none,
+    Explained, STORE, Size, memory_limit, none,
     tensor::{Given, View, Views, all_fetched, fetched, state_dict},
-    writing,
 };
 use crate::{
     error::OrRaise,
@@ -19,7 +18,7 @@ use crate::{
     rdma::client,
 };
 
-/// A client with one call's timeout.
+/// A client. Those that are made from it share its order of calls.
 #[pyclass(frozen, module = "actix_mesh._native")]
 pub(super) struct Store(pub store::Store);
 
@@ -44,11 +43,35 @@ async fn add_volumes(
 #[pymethods]
 impl Store {
     #[new]
-    fn new(py: Python<'_>, home: &str, timeout: Option<f64>) -> PyResult<Self> {
-        let store = store::Store::at(proc(py)?, parse_id(home)?, STORE).or_raise(py)?;
-        Ok(Self(
-            seconds(timeout)?.map_or(store.clone(), |limit| store.with_timeout(limit)),
-        ))
+    fn new(py: Python<'_>, home: &str) -> PyResult<Self> {
+        store::Store::at(proc(py)?, parse_id(home)?, STORE)
+            .map(Self)
+            .or_raise(py)
+    }
+
+    fn with_timeout(&self, timeout: Option<f64>) -> PyResult<Self> {
+        Ok(Self(match seconds(timeout)? {
+            Some(limit) => self.0.with_timeout(limit),
+            None => self.0.clone(),
+        }))
+    }
+
+    fn with_rank(
+        &self,
+        py: Python<'_>,
+        rank: usize,
+        ranks: usize,
+        group: Option<u64>,
+        step: Option<u64>,
+    ) -> PyResult<Self> {
+        let mut store = self.0.with_rank(rank, ranks).or_raise(py)?;
+        if let Some(group) = group {
+            store = store.with_group(group);
+        }
+        if let Some(step) = step {
+            store = store.with_step(step);
+        }
+        Ok(Self(store))
     }
 
     /// Starts the controller in this proc first, if `first`. With no `procs`, the volume is here too.
@@ -93,9 +116,8 @@ impl Store {
         py: Python<'_>,
         key: Option<String>,
         values: BTreeMap<String, Given<'_>>,
-        seat: (usize, usize),
-    ) -> PyResult<Future> {
-        let store = self.0.with_rank(seat.0, seat.1).or_raise(py)?;
+    ) -> Future {
+        let store = self.0.clone();
         let values: Vec<_> = values
             .into_iter()
             .map(|(name, given)| (name, Value::from(given)))
@@ -106,7 +128,15 @@ impl Store {
                 None => store.put_batch(values).await,
             }
         };
-        Ok(Future::spawn(py, put, none))
+        Future::spawn_in_order(py, put, none)
+    }
+
+    /// Stands for the put of the state dict `key`, or else of the keys `names`.
+    fn skip_put(&self, key: Option<&str>, names: Vec<String>) {
+        match key {
+            Some(key) => self.0.skip_put_state_dict(key),
+            None => self.0.skip_put_batch(names),
+        }
     }
 
     /// Gives `None` for what landed in place.
@@ -126,10 +156,9 @@ impl Store {
             .map(|(_, get)| !matches!(get, Get::Into(_)))
             .collect();
         let store = self.0.clone();
-        writing(
+        Future::spawn_in_order(
             py,
             async move { store.get_batch(requests).await },
-            self.idle(),
             |py, values| {
                 let values = values.into_iter().zip(is_fresh);
                 values
@@ -139,27 +168,41 @@ impl Store {
         )
     }
 
-    /// Gives all that didn't land in place.
-    fn get_state_dict(&self, py: Python<'_>, key: String, into: Option<Views<'_>>) -> Future {
+    fn get_state_dict(&self, py: Python<'_>, key: String) -> Future {
         let store = self.0.clone();
-        match into.map(state_dict) {
-            Some(into) => writing(
-                py,
-                async move { store.get_state_dict_into(&key, &into).await },
-                self.idle(),
-                all_fetched,
-            ),
-            None => Future::spawn(
-                py,
-                async move { store.get_state_dict(&key).await },
-                all_fetched,
-            ),
-        }
+        Future::spawn_in_order(
+            py,
+            async move { store.get_state_dict(&key).await },
+            all_fetched,
+        )
+    }
+
+    /// Fills `into`, and gives what is no tensor or is under one of `branches`.
+    fn get_members(
+        &self,
+        py: Python<'_>,
+        key: String,
+        into: Views<'_>,
+        branches: Vec<String>,
+    ) -> Future {
+        let store = self.0.clone();
+        let into = state_dict(into);
+        let get = async move {
+            let members = store.get_members(&key, &into, &branches).await;
+            members.map_err(|error| match error {
+                Error::MissingKey(member) if member != key => Explained::Missing(format!(
+                    "there is no {member:?}; leave it out of the destination, or see what there is with \
+                     get_state_dict({key:?})"
+                )),
+                other => Explained::Other(other),
+            })
+        };
+        Future::spawn_in_order(py, get, all_fetched)
     }
 
     fn delete(&self, py: Python<'_>, keys: Vec<String>) -> Future {
         let store = self.0.clone();
-        Future::spawn(
+        Future::spawn_in_order(
             py,
             async move { store.delete_batch(keys).await },
             |_, count| Ok(count),
@@ -168,7 +211,7 @@ impl Store {
 
     fn exists(&self, py: Python<'_>, key: String) -> Future {
         let store = self.0.clone();
-        Future::spawn(py, async move { store.exists(&key).await }, |_, exists| {
+        Future::spawn_in_order(py, async move { store.exists(&key).await }, |_, exists| {
             Ok(exists)
         })
     }
@@ -183,13 +226,6 @@ impl Store {
     fn shutdown(&self, py: Python<'_>) -> Future {
         let store = self.0.clone();
         Future::spawn(py, async move { store.shutdown().await }, none)
-    }
-}
-
-impl Store {
-    fn idle(&self) -> impl IntoFuture<Output = (), IntoFuture: Send> + Send + use<> {
-        let store = self.0.clone();
-        async move { store.idle().await }
     }
 }
 
@@ -216,6 +252,6 @@ pub(super) fn load_checkpoint(py: Python<'_>, path: PathBuf) -> PyResult<Future>
     let rdma = client(py)?;
     let load = on_a_thread(move || Checkpoint::load(rdma, path));
     Ok(Future::spawn(py, load, |py, loaded| {
-        Ok((all_fetched(py, loaded.tensors)?, loaded.metadata))
+        Ok((all_fetched(py, loaded.tensors)?, loaded.metadata_by_file))
     }))
 }

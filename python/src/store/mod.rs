@@ -1,8 +1,11 @@
 //! The Rust half of `actix_mesh.store`.
 
 mod keyed;
-mod sync;
+mod publisher;
+mod subscriber;
 mod tensor;
+
+use std::fmt;
 
 use actix_mesh::{Cause, Fault};
 use actix_tensor_store::Error;
@@ -10,12 +13,8 @@ use pyo3::{
     exceptions::{PyKeyError, PyKeyboardInterrupt, PyValueError},
     prelude::*,
 };
-use tokio::sync::oneshot;
 
-use crate::{
-    error::{Raise, exception, forked},
-    future::{Future, Value},
-};
+use crate::error::{Raise, exception, forked};
 
 /// The controller's name. The `$` keeps users' actors from taking it.
 const STORE: &str = "$store";
@@ -61,24 +60,33 @@ impl Raise for Error {
     }
 }
 
-/// For an `op` that writes to Python's memory. Cancelling drops it, and shows in Python only after `idle`.
-fn writing<T: Send + 'static, V: Value>(
-    py: Python<'_>,
-    op: impl IntoFuture<Output = Result<T, Error>, IntoFuture: Send> + Send + 'static,
-    idle: impl IntoFuture<Output = (), IntoFuture: Send> + Send + 'static,
-    convert: impl FnOnce(Python<'_>, T) -> PyResult<V> + Send + 'static,
-) -> Future {
-    let (cancel, cancelled) = oneshot::channel();
-    let run = async move {
-        tokio::select! {
-            outcome = op => outcome,
-            Ok(()) = cancelled => {
-                idle.await;
-                Err(actix_rdma::Error::from(actix_rdma::ErrorKind::Cancelled).into())
-            }
+/// An error in which a missing name comes with its cure, where a bare `KeyError` would say too little.
+#[derive(Debug)]
+enum Explained {
+    Missing(String),
+    Other(Error),
+}
+
+impl fmt::Display for Explained {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Missing(text) => text.fmt(f),
+            Self::Other(error) => error.fmt(f),
         }
-    };
-    Future::spawn(py, run, convert).on_cancel(move || cancel.send(()).unwrap_or_default())
+    }
+}
+
+impl Raise for Explained {
+    fn raise(&self, py: Python<'_>) -> PyErr {
+        match self {
+            Self::Missing(text) => PyKeyError::new_err(text.clone()),
+            Self::Other(error) => error.raise(py),
+        }
+    }
+}
+
+fn closed() -> PyErr {
+    PyValueError::new_err("it has been closed")
 }
 
 fn none(py: Python<'_>, (): ()) -> PyResult<Py<PyAny>> {
@@ -108,8 +116,10 @@ fn memory_limit(limit: Option<Size>) -> PyResult<Option<usize>> {
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<tensor::View>()?;
     module.add_class::<keyed::Store>()?;
-    module.add_class::<sync::Publisher>()?;
-    module.add_class::<sync::Subscriber>()?;
+    module.add_class::<publisher::Publisher>()?;
+    module.add_class::<subscriber::Subscriber>()?;
+    module.add_class::<subscriber::Reserved>()?;
+    module.add_function(wrap_pyfunction!(tensor::copy_views, module)?)?;
     module.add_function(wrap_pyfunction!(keyed::save_checkpoint, module)?)?;
     module.add_function(wrap_pyfunction!(keyed::load_checkpoint, module)?)
 }

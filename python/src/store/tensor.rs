@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use actix_tensor_store::{Dtype, StateDict, Tensor, Value};
+use actix_tensor_store::{Dtype, StateDict, Tensor, Value, copy_of};
 use pyo3::{
     IntoPyObjectExt,
     exceptions::{PyTypeError, PyValueError},
@@ -13,6 +13,7 @@ use pyo3::{
 use crate::{
     error::OrRaise,
     memory::{Local, lend},
+    rdma::client,
 };
 
 /// Torch's names, which numpy shares for those that it has.
@@ -126,18 +127,33 @@ pub(super) fn state_dict(views: Views<'_>) -> StateDict {
         .collect()
 }
 
-/// A tensor, or a pickle.
+/// Private copies of the views, made now.
+#[pyfunction]
+pub(super) fn copy_views(py: Python<'_>, views: Views<'_>) -> PyResult<BTreeMap<String, View>> {
+    let rdma = client(py)?;
+    let tensors = state_dict(views);
+    let copies = py.detach(|| copy_of(rdma, &tensors)).or_raise(py)?;
+    Ok(copies
+        .into_iter()
+        .map(|(name, copy)| (name, View(copy)))
+        .collect())
+}
+
+/// A tensor, or a pickle with its value's digest.
 #[derive(FromPyObject)]
 pub(super) enum Given<'py> {
     Tensor(Bound<'py, View>),
-    Bytes(PyBackedBytes),
+    Pickle(PyBackedBytes, u64),
 }
 
 impl From<Given<'_>> for Value {
     fn from(given: Given<'_>) -> Self {
         match given {
             Given::Tensor(view) => Self::Tensor(view.get().0.clone()),
-            Given::Bytes(bytes) => Self::Bytes(bytes.to_vec()),
+            Given::Pickle(bytes, digest) => Self::Encoded {
+                bytes: bytes.to_vec(),
+                digest,
+            },
         }
     }
 }

@@ -1,6 +1,7 @@
 //! What the manager runs on. Here alone transports are chosen, retried and failed over, and deadlines are kept.
 
 mod atomics;
+mod landing;
 mod peer;
 mod run;
 mod service;
@@ -8,7 +9,10 @@ mod staging;
 mod stats;
 mod task;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use actix_mesh::{BoxError, Cause, Proc, ProcId, plugin::Threads};
 use parking_lot::RwLock;
@@ -35,6 +39,9 @@ use crate::{
     table::{Entry, Table},
     transport::{self, Context, Started},
 };
+
+/// Freed memory that goes unused for this long is given back to the system.
+const TRIM_PERIOD: Duration = Duration::from_secs(4);
 
 pub(crate) struct Engine {
     pub context: Context,
@@ -85,11 +92,17 @@ impl Engine {
 
     async fn outlive_proc(self: Arc<Self>) {
         let mut stopped = std::pin::pin!(self.context.proc.stopped());
+        let mut last_trim = Instant::now();
         // With a timer always due sooner, setting an op's deadline needn't wake a thread.
         while tokio::time::timeout(Duration::from_secs(2), &mut stopped)
             .await
             .is_err()
-        {}
+        {
+            if last_trim.elapsed() >= TRIM_PERIOD {
+                last_trim = Instant::now();
+                self.context.table.trim();
+            }
+        }
         self.context
             .table
             .close()

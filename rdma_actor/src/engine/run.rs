@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use tokio_util::sync::CancellationToken;
 
-use super::{Engine, Running, peer::Peer, task::Start};
+use super::{Engine, Running, landing::Landing, peer::Peer, task::Start};
 use crate::{
     Error, ErrorKind, Transport,
     memory::cuda::{CudaError, Pending},
@@ -177,6 +177,9 @@ impl Engine {
     /// Carries a small op on this thread, if its owner's preferred transport can do that.
     #[inline]
     pub fn run_now(&self, op: &Op) -> Option<Result<Completion, Error>> {
+        if !op.write && op.local.may_have_versions() {
+            return None;
+        }
         let peer = self
             .peers
             .read()
@@ -247,10 +250,13 @@ impl Engine {
         let all = async move {
             let run =
                 |(peer, pending, group)| engine.run_group(peer, group, pending, limit, &cancelled);
-            match groups.into_inner() {
+            let landing = Landing::begin(groups.iter().map(|(.., group)| group));
+            let outcomes = match groups.into_inner() {
                 Ok([only]) => vec![run(only).await],
                 Err(several) => Box::pin(join_all(several.into_iter().map(run))).await,
-            }
+            };
+            landing.end(&outcomes);
+            outcomes
         };
         Running::start(
             &self.context.runtime,

@@ -39,6 +39,10 @@ impl Buffer {
     pub(crate) fn alloc(heap: &Arc<Heap>, len: usize) -> Result<Self, Error> {
         Region::alloc(heap, len).map(Self)
     }
+
+    pub(crate) fn alloc_private(len: usize) -> Result<Self, Error> {
+        Region::alloc_private(len).map(Self)
+    }
 }
 
 impl Deref for Buffer {

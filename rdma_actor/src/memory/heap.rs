@@ -2,6 +2,7 @@
 //!
 //! A peer maps each arena once, so buffers cost no descriptors. Freed pages wait in a bounded pool, since fresh ones
 //! are slow; beyond it they are punched out of the file, which frees them in every process that maps it.
+//! So is the part of the pool that goes unused for a while.
 
 use std::{
     io,
@@ -11,10 +12,9 @@ use std::{
 };
 
 use actix_mesh::plugin::Birthplace;
-use parking_lot::Mutex;
-use rustix::fs::{FallocateFlags, fallocate};
+use parking_lot::{Mutex, MutexGuard};
 
-use super::{Mapping, Span, extents::Extents, sealed_file};
+use super::{Mapping, Span, extents::Extents, punch, sealed_file};
 
 pub(crate) const MAX_ARENAS: usize = 64;
 const FIRST_ARENA: usize = 64 << 20;
@@ -42,6 +42,8 @@ struct Free {
     pooled: Extents,
     /// Holes, which read as zeros.
     clean: Extents,
+    /// The least that the pool has held since it was last trimmed.
+    unused: usize,
     arenas: usize,
     in_use: usize,
 }
@@ -68,9 +70,6 @@ impl Heap {
     }
 
     pub(super) fn alloc(self: &Arc<Self>, len: usize) -> io::Result<Block> {
-        if len >= FIRST_ARENA && len as u64 > machine_memory() {
-            return Err(io::Error::other("that is more than the machine has"));
-        }
         let align = if len >= 16 * PAGE { PAGE } else { 64 };
         let size = len.max(1).next_multiple_of(align);
         let mut free = self.free.lock();
@@ -79,6 +78,7 @@ impl Heap {
             None => (self.take_clean(&mut free, size, align)?, false),
         };
         free.in_use += size;
+        free.unused = free.unused.min(free.pooled.total());
         drop(free);
         let block = Block {
             heap: self.clone(),
@@ -125,12 +125,32 @@ impl Heap {
         while free.pooled.total() > POOL
             && let Some(surplus) = free.pooled.take_largest()
         {
-            // Punching a gigabyte takes a while, and the range is in neither set meanwhile.
-            if parking_lot::MutexGuard::unlocked(&mut free, || self.punch(&surplus)).is_ok() {
-                // Pages that it shared with neighbouring holes can go now too.
-                let merged = free.clean.insert(surplus);
-                let _ = self.punch(&merged);
-            }
+            self.release(&mut free, surplus);
+        }
+        free.unused = free.unused.min(free.pooled.total());
+    }
+
+    /// Frees as much of the pool as nothing has needed since the last call.
+    pub fn trim(&self) {
+        let mut free = self.free.lock();
+        let mut unused = free.unused;
+        while unused > 0
+            && let Some(range) = free.pooled.take_largest()
+        {
+            let cut = range.end - range.len().min(unused);
+            unused -= range.end - cut;
+            free.pooled.insert(range.start..cut);
+            self.release(&mut free, cut..range.end);
+        }
+        free.unused = free.pooled.total();
+    }
+
+    fn release(&self, free: &mut MutexGuard<'_, Free>, range: Range<usize>) {
+        // Punching a gigabyte takes a while, and the range is in neither set meanwhile.
+        if MutexGuard::unlocked(free, || self.punch(&range)).is_ok() {
+            // Pages that it shared with neighbouring holes can go now too.
+            let merged = free.clean.insert(range);
+            let _ = self.punch(&merged);
         }
     }
 
@@ -139,12 +159,7 @@ impl Heap {
             .locate(addresses.start, addresses.len())
             .ok_or(io::ErrorKind::NotFound)?;
         let file = self.file(arena).ok_or(io::ErrorKind::NotFound)?;
-        Ok(fallocate(
-            file,
-            FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
-            offset as u64,
-            addresses.len() as u64,
-        )?)
+        punch(file, offset..offset + addresses.len())
     }
 
     /// The arena that holds these addresses, and their offset in it. So any view of a buffer is recognised.
@@ -172,11 +187,6 @@ impl Heap {
         let free = self.free.lock();
         (free.in_use, free.pooled.total())
     }
-}
-
-fn machine_memory() -> u64 {
-    let info = rustix::system::sysinfo();
-    (info.totalram + info.totalswap) * u64::from(info.mem_unit)
 }
 
 impl Block {

@@ -3,13 +3,14 @@
 
 use std::{
     io,
+    ops::Range,
     os::fd::{AsFd, OwnedFd},
     ptr::null_mut,
     sync::atomic::AtomicU64,
 };
 
 use rustix::{
-    fs::{self, MemfdFlags, SealFlags},
+    fs::{self, FallocateFlags, MemfdFlags, SealFlags},
     mm::{self, MapFlags, ProtFlags},
     process::{Resource, getrlimit},
 };
@@ -31,6 +32,17 @@ pub(crate) fn sealed_file(name: &str, len: usize) -> io::Result<OwnedFd> {
     fs::ftruncate(&file, len as u64)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)
+}
+
+/// Frees a range of such a file in every process that maps it. It reads as zeros afterwards.
+pub(crate) fn punch(file: impl AsFd, range: Range<usize>) -> io::Result<()> {
+    let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    Ok(fs::fallocate(
+        file,
+        flags,
+        range.start as u64,
+        range.len() as u64,
+    )?)
 }
 
 /// The whole of a sealed file, shared and writable.

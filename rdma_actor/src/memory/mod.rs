@@ -1,19 +1,24 @@
 //! Local memory: who owns it, and the only code that touches it through raw pointers.
 
 mod buffer;
+mod changes;
 pub(crate) mod cuda;
 mod extents;
 mod heap;
+mod limit;
 mod mapping;
+mod private;
 mod region;
 mod span;
 
 use std::ops::{Bound, Range, RangeBounds};
 
-pub use self::{buffer::Buffer, region::Region};
+pub use self::{buffer::Buffer, limit::HostMemory, region::Region};
 pub(crate) use self::{
+    changes::{Change, Ending, Versioned},
     heap::{Heap, MAX_ARENAS},
-    mapping::{Mapping, sealed_file},
+    mapping::{Mapping, punch, sealed_file},
+    private::release_free_pages,
     span::{Atomic, Span},
 };
 use crate::{Error, ErrorKind};

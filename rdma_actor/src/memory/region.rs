@@ -6,9 +6,10 @@ use std::{any::Any, fmt, ops::RangeBounds, sync::Arc};
 use parking_lot::Mutex;
 
 use super::{
-    Heap, Memory, Span,
+    Change, Ending, Heap, Memory, Span,
+    changes::Exposures,
     cuda::{self, Allocation},
-    resolve, sealed,
+    private, resolve, sealed,
 };
 use crate::{Error, ErrorKind};
 
@@ -23,6 +24,7 @@ struct Backing {
     exclusive: bool,
     /// Set for device, managed and pinned memory.
     cuda: Option<Box<Allocation>>,
+    exposures: Exposures,
     _keep_alive: Box<dyn Send + Sync>,
 }
 
@@ -66,6 +68,7 @@ impl Region {
             writable,
             exclusive,
             cuda: None,
+            exposures: Exposures::default(),
             _keep_alive: keep_alive,
         };
         Self {
@@ -96,6 +99,21 @@ impl Region {
         };
         let block = heap.alloc(len).map_err(failed)?;
         Ok(Self::new(block.start(), len, true, true, Box::new(block)))
+    }
+
+    pub(super) fn alloc_private(len: usize) -> Result<Self, Error> {
+        let no_room = || {
+            ErrorKind::Exhausted(format!(
+                "can't allocate {len} bytes; free memory, or see ulimit -v"
+            ))
+        };
+        let (bytes, start) = private::zeroed(len).ok_or_else(no_room)?;
+        Self::from(bytes).slice(start..start + len)
+    }
+
+    #[inline]
+    pub(super) fn exposures(&self) -> &Exposures {
+        &self.backing.exposures
     }
 
     /// Wraps memory that something else owns, with no copy.
@@ -182,18 +200,42 @@ impl Region {
             .and_then(|source| self.copy(None, into.into(), source))
     }
 
-    /// Copies `bytes` to `offset`.
-    pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+    /// Lets `write` change `len` bytes at `offset`, as a change of the read-only exposures that have them.
+    fn change(
+        &self,
+        offset: usize,
+        len: usize,
+        write: impl FnOnce(Span<'_>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         self.check_writable()?;
-        self.span_at(offset, bytes.len())
-            .and_then(|target| self.copy(None, target, bytes.into()))
+        let target = self.span_at(offset, len)?;
+        let changed = || self.slice(offset..offset + len);
+
+        let mut change = Change::default();
+        if self.may_have_versions() {
+            change = Change::begin(&changed()?, None);
+        }
+        let written = write(target);
+        if self.may_have_versions() {
+            change.end(&changed()?, Ending::Uncommitted);
+        }
+        written
     }
 
-    /// Copies all of `source` to the start of this region, on the calling thread. The two may overlap.
+    /// Copies `bytes` to `offset`. A read-only exposure of those bytes is [`Stale`](ErrorKind::Stale) from now until its
+    /// next commit.
+    pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.change(offset, bytes.len(), |target| {
+            self.copy(None, target, bytes.into())
+        })
+    }
+
+    /// Copies all of `source` to the start of this region, on the calling thread. The two may overlap. Exposures are
+    /// affected as by [`write_at`](Self::write_at).
     pub fn copy_from(&self, source: &Self) -> Result<(), Error> {
-        self.check_writable()?;
-        self.span_at(0, source.len)
-            .and_then(|target| self.copy(Some(source), target, source.span()))
+        self.change(0, source.len, |target| {
+            self.copy(Some(source), target, source.span())
+        })
     }
 
     /// Like [`copy_from`](Self::copy_from), but past the cache, which is faster when far more is copied than fits there.
@@ -202,9 +244,10 @@ impl Region {
         if self.cuda().or(source.cuda()).is_some() {
             return self.copy_from(source);
         }
-        self.check_writable()?;
-        self.span_at(0, source.len)
-            .map(|target| target.stream_from(source.span()))
+        self.change(0, source.len, |target| {
+            target.stream_from(source.span());
+            Ok(())
+        })
     }
 
     /// A copy of its bytes.

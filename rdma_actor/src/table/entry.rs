@@ -5,28 +5,50 @@ use std::sync::{
     atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst, fence},
 };
 
-use actix_mesh::ProcId;
+use actix_mesh::{ProcId, plugin::Birthplace};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::{Control, Place, Refusal, Slot};
+use super::{Control, Place, Refusal, Slot, versions::Versions};
 use crate::{
     Handle, Region,
-    memory::{Atomic, Span},
+    memory::{Atomic, Ending, Span, Versioned},
 };
+
+/// What peers may do with an exposure.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Access {
+    /// Read committed versions.
+    Versions,
+    /// Read whatever is there.
+    Read,
+    ReadWrite,
+}
+
+impl Access {
+    pub fn unversioned(writable: bool) -> Self {
+        if writable {
+            Self::ReadWrite
+        } else {
+            Self::Read
+        }
+    }
+}
 
 pub(crate) struct Entry {
     control: Arc<Control>,
     pub index: u32,
     pub key: u64,
     pub writable: bool,
+    pub has_versions: bool,
     pub len: usize,
     pub on_device: bool,
     /// Taken away once the exposure is released, so that a lingering `Arc` holds no memory.
     region: Mutex<Option<Region>>,
-    /// The slot's version word. It is kept here too, because the slot passes to others after revocation.
-    version_word: Mutex<u64>,
+    /// The slot has only the word made of these, and passes to others after revocation.
+    versions: Mutex<Versions>,
+    birthplace: Birthplace,
     pins: AtomicUsize,
     is_awaited: AtomicBool,
     unpinned: Notify,
@@ -66,24 +88,30 @@ impl Entry {
         index: u32,
         key: u64,
         region: Region,
-        writable: bool,
+        access: Access,
         place: Place,
-    ) -> Self {
-        let entry = Self {
+    ) -> Arc<Self> {
+        let writable = access == Access::ReadWrite;
+        let entry = Arc::new(Self {
+            has_versions: access == Access::Versions,
             control,
             index,
             key,
             writable,
             len: region.len(),
             on_device: region.is_on_device(),
-            region: Mutex::new(Some(region)),
-            version_word: Mutex::new(0),
+            region: Mutex::new(Some(region.clone())),
+            versions: Mutex::default(),
+            birthplace: Birthplace::here(),
             pins: AtomicUsize::new(0),
             is_awaited: false.into(),
             unpinned: Notify::new(),
             released: CancellationToken::new(),
-        };
+        });
         entry.slot().open(key, entry.len, writable, place);
+        if entry.has_versions {
+            region.list_exposure(&entry);
+        }
         entry
     }
 
@@ -188,30 +216,59 @@ impl Entry {
         }
     }
 
-    /// Changes the version word, and returns the new one.
-    pub fn change_version_word(&self, change: impl FnOnce(u64) -> u64) -> u64 {
-        let mut word = self.version_word.lock();
-        *word = change(*word);
-        if self.version() != Err(Refusal::Revoked) {
-            self.slot().set_version_word(*word);
+    fn change_versions(&self, change: impl FnOnce(&mut Versions)) {
+        // A fork shares the slot with its parent, and must leave it alone.
+        if self.birthplace.is_forked() {
+            return;
         }
-        *word
+        let mut versions = self.versions.lock();
+        change(&mut versions);
+        if self.version() != Err(Refusal::Revoked) {
+            self.slot().set_version_word(versions.word());
+        }
     }
 
-    pub fn version_word(&self) -> u64 {
-        *self.version_word.lock()
+    /// The last version that peers could read.
+    pub fn published(&self) -> u64 {
+        self.versions.lock().published()
+    }
+
+    /// The number of the last commit, which waits for its publication while other changes are under way.
+    pub fn committed(&self) -> u64 {
+        self.versions.lock().committed()
     }
 
     /// True for the one call that revoked it.
     pub fn revoke(&self) -> bool {
-        let _no_update_meanwhile = self.version_word.lock();
+        let _no_update_meanwhile = self.versions.lock();
         self.slot().revoke(self.key)
     }
 
     /// Lets go of the memory, once nothing can reach it.
     pub fn release(&self) {
         let region = self.region.lock().take();
-        drop(region);
+        if let Some(region) = region {
+            region.unlist_exposure(self.key);
+        }
         self.released.cancel();
+    }
+}
+
+impl Versioned for Entry {
+    fn key(&self) -> u64 {
+        self.key
+    }
+
+    fn begin_change(&self) {
+        self.change_versions(Versions::begin);
+    }
+
+    fn end_change(&self, ending: Ending) {
+        self.change_versions(|versions| versions.end(ending));
+    }
+
+    fn is_pinned(&self) -> bool {
+        // The threads that held pins are not in a fork.
+        !self.birthplace.is_forked() && Entry::is_pinned(self)
     }
 }

@@ -2,6 +2,7 @@
 
 mod entry;
 mod slot;
+mod versions;
 
 use std::{
     io,
@@ -12,15 +13,17 @@ use std::{
 use parking_lot::RwLock;
 
 pub(crate) use self::{
-    entry::Entry,
+    entry::{Access, Entry},
     slot::{Lease, Place, Refusal, SLOT_WORDS, Slot},
 };
 use crate::{
     Error, ErrorKind, Region,
-    memory::{Heap, Mapping, sealed_file},
+    memory::{Heap, Mapping, punch, release_free_pages, sealed_file},
 };
 
 pub(crate) const MAX_EXPOSURES: usize = 1 << 20;
+/// Fewer exposures than this leave too little behind to be worth a trim.
+const TRIM_FROM: usize = 4096;
 
 /// A mapping of the control file: [`SLOT_WORDS`] words for each exposure.
 pub(crate) struct Control(pub Mapping);
@@ -42,6 +45,16 @@ struct Entries {
     by_slot: Vec<Option<Arc<Entry>>>,
     free: Vec<u32>,
     closed: bool,
+    /// The most exposures that there have been since the last trim.
+    peak: usize,
+    /// A NIC has pinned pages of the control file, and would go on reading them after they were punched out.
+    is_registered: bool,
+}
+
+impl Entries {
+    fn len(&self) -> usize {
+        self.by_slot.len() - self.free.len()
+    }
 }
 
 pub(crate) struct Table {
@@ -67,7 +80,7 @@ impl Table {
         self.file.as_fd()
     }
 
-    pub fn insert(&self, region: Region, writable: bool) -> Result<Arc<Entry>, Error> {
+    pub fn insert(&self, region: Region, access: Access) -> Result<Arc<Entry>, Error> {
         let key = getrandom::u64()
             .map_err(|error| ErrorKind::Exhausted(format!("can't get a random key: {error}")))?;
         let address = region.as_ptr().expose_provenance();
@@ -92,15 +105,16 @@ impl Table {
                 entries.by_slot.len() as u32 - 1
             }
         };
-        let entry = Arc::new(Entry::open(
+        let entry = Entry::open(
             self.control.clone(),
             index,
             key.max(1),
             region,
-            writable,
+            access,
             place,
-        ));
+        );
         entries.by_slot[index as usize] = Some(entry.clone());
+        entries.peak = entries.peak.max(entries.len());
         Ok(entry)
     }
 
@@ -135,7 +149,51 @@ impl Table {
     }
 
     pub fn len(&self) -> usize {
-        let entries = self.entries.read();
-        entries.by_slot.len() - entries.free.len()
+        self.entries.read().len()
+    }
+
+    /// To be called before a page of the control file is registered with a NIC.
+    pub fn keep_control_pages(&self) {
+        self.entries.write().is_registered = true;
+    }
+
+    /// Gives back the memory of buffers and exposures that have gone. It may block for a while.
+    pub fn trim(&self) {
+        self.heap.trim();
+
+        let mut entries = self.entries.write();
+        if entries.peak < 2 * entries.len() + TRIM_FROM {
+            return;
+        }
+        entries.peak = entries.len();
+        if !entries.is_registered {
+            self.punch_free_pages(&entries.by_slot);
+        }
+
+        let last = entries.by_slot.iter().rposition(Option::is_some);
+        let slots = last.map_or(0, |last| last + 1);
+        entries.by_slot.truncate(slots);
+        entries.by_slot.shrink_to_fit();
+        entries.free.retain(|index| (*index as usize) < slots);
+        // The lowest are taken first, so that a later trim can cut more.
+        entries.free.sort_unstable_by(|one, other| other.cmp(one));
+        entries.free.shrink_to_fit();
+        drop(entries);
+        release_free_pages();
+    }
+
+    /// A slot of zeros is a revoked one, so peers see no difference.
+    fn punch_free_pages(&self, by_slot: &[Option<Arc<Entry>>]) {
+        const SLOT_BYTES: usize = SLOT_WORDS * 8;
+        let page_slots = rustix::param::page_size() / SLOT_BYTES;
+
+        let mut start = 0;
+        for run in by_slot.chunk_by(|one, next| one.is_some() == next.is_some()) {
+            let end = start + run.len();
+            if run[0].is_none() && run.len() >= page_slots {
+                let _ = punch(&self.file, start * SLOT_BYTES..end * SLOT_BYTES);
+            }
+            start = end;
+        }
     }
 }

@@ -1,7 +1,8 @@
 //! Finds the safetensors files that a path stands for.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
+    os::unix::fs::MetadataExt,
     path::{Component, Path, PathBuf},
 };
 
@@ -19,58 +20,94 @@ pub(super) fn shards(path: &Path) -> Result<Shards> {
     } else {
         path.to_owned()
     };
-    match file
+    if !file
         .extension()
         .is_some_and(|extension| extension.eq_ignore_ascii_case("json"))
     {
-        true => read_index(&file),
-        false => Ok([(file, Vec::new())].into()),
+        return Ok([(file, Vec::new())].into());
     }
+
+    let shards = read_index(&file)?;
+    // Find a missing shard before gigabytes of the others are read.
+    for file in shards.keys() {
+        file.metadata().map_err(unreadable(file))?;
+    }
+    Ok(shards)
 }
 
+/// The folder's one checkpoint: an index, or a file that no index lists.
 fn choose_in(folder: &Path) -> Result<PathBuf> {
-    let entries = folder
-        .read_dir()
-        .and_then(Iterator::collect::<Result<Vec<_>, _>>)
-        .map_err(unreadable(folder))?;
-    let mut names: Vec<_> = entries.iter().map(std::fs::DirEntry::file_name).collect();
-    // macOS leaves a `._` twin beside each file that it copies.
-    names.retain(|name| !name.as_encoded_bytes().starts_with(b"."));
-    names.sort();
-    let usual = ["model.safetensors", "model.safetensors.index.json"];
-    if let Some(name) = usual
-        .iter()
-        .find(|usual| names.iter().any(|name| name == *usual))
-    {
-        return Ok(folder.join(name));
-    }
-    for ending in [".safetensors.index.json", ".safetensors"] {
-        let found = names
-            .iter()
-            .filter(|name| name.to_string_lossy().to_lowercase().ends_with(ending));
-        match found.collect::<Vec<_>>()[..] {
-            [] => {}
-            [one, ..] if ending == ".safetensors" && is_one_of_several(&one.to_string_lossy()) => {
-                return Err(problem(
-                    folder,
-                    format!(
-                        "it has the shard {one:?} but no *.safetensors.index.json; download that"
-                    ),
-                ));
-            }
-            [one] => return Ok(folder.join(one)),
-            [one, other, ..] => {
-                return Err(problem(
-                    folder,
-                    format!("it has both {one:?} and {other:?}; name the one to use"),
-                ));
-            }
+    let mut checkpoints = Vec::new();
+    let mut leftovers = Vec::new();
+    let mut taken = HashSet::new();
+    for index in named(folder, ".safetensors.index.json")? {
+        let files: Vec<_> = read_index(&index)?
+            .keys()
+            .filter_map(|file| identity(file))
+            .collect();
+        if files.is_empty() {
+            // Saving one file over a sharded checkpoint may remove the shards, and leave their index.
+            leftovers.push(index);
+        } else if identity(&index).is_some_and(|index| taken.insert(index)) {
+            checkpoints.push(index);
+            taken.extend(files);
         }
     }
-    Err(problem(
-        folder,
-        "it has no *.safetensors file and no *.safetensors.index.json",
-    ))
+    for file in named(folder, ".safetensors")? {
+        if identity(&file).is_none_or(|file| taken.insert(file)) {
+            checkpoints.push(file);
+        }
+    }
+
+    let name = |path: &Path| {
+        path.file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned()
+    };
+    let is_shard = |path: &&PathBuf| is_one_of_several(&name(path));
+    let whole = checkpoints.iter().find(|path| !is_shard(path));
+    let reason = match (whole, &checkpoints[..]) {
+        (Some(only), [_]) => return Ok(only.clone()),
+        (Some(one), _) => {
+            let other = checkpoints
+                .iter()
+                .find(|other| *other != one)
+                .unwrap_or(one);
+            format!(
+                "it has two different checkpoints, {:?} and {:?}; name the one to load, or remove the other",
+                name(one),
+                name(other)
+            )
+        }
+        (None, _) if let Some(index) = leftovers.pop() => return Ok(index),
+        (None, [shard, ..]) => format!(
+            "it has the shard {:?} but no *.safetensors.index.json; download that",
+            name(shard)
+        ),
+        (None, []) => "it has no *.safetensors file and no *.safetensors.index.json".to_owned(),
+    };
+    Err(problem(folder, reason))
+}
+
+/// The folder's files whose names have this ending, sorted.
+fn named(folder: &Path, ending: &str) -> Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for entry in folder.read_dir().map_err(unreadable(folder))? {
+        let entry = entry.map_err(unreadable(folder))?;
+        let name = entry.file_name().to_string_lossy().to_lowercase();
+        // macOS leaves a `._` twin beside each file that it copies.
+        if name.ends_with(ending) && !name.starts_with('.') {
+            paths.push(entry.path());
+        }
+    }
+    paths.sort();
+    Ok(paths)
+}
+
+/// The same for all links to one file. `None` if there is no such file.
+fn identity(path: &Path) -> Option<(u64, u64)> {
+    path.metadata().ok().map(|file| (file.dev(), file.ino()))
 }
 
 /// As in `model-00001-of-00004.safetensors`.
@@ -118,10 +155,6 @@ fn read_index(path: &Path) -> Result<Shards> {
             .entry(path.with_file_name("").join(relative))
             .or_default()
             .push(tensor);
-    }
-    // Find a missing shard before gigabytes of the others are read.
-    for file in shards.keys() {
-        file.metadata().map_err(unreadable(file))?;
     }
     if shards.is_empty() {
         Err(problem(path, "its weight_map is empty"))

@@ -35,10 +35,13 @@ pub struct Checkpoint {
     pub tensors: StateDict,
     /// The text that the header has beside them.
     pub metadata: BTreeMap<String, String>,
+    /// That of each file that was loaded. `metadata` is their union, in which a later file's entries win.
+    pub metadata_by_file: Vec<BTreeMap<String, String>>,
 }
 
 impl Checkpoint {
-    /// Reads a safetensors file, a sharded index, or a folder with either, into new host memory.
+    /// Reads a safetensors file, a sharded index, or a folder with one of either, into host memory that is the
+    /// caller's own, across a fork too.
     pub fn load(rdma: &RdmaClient, path: impl AsRef<Path>) -> Result<Self> {
         let mut whole = Self::default();
         for (file, listed) in locate::shards(path.as_ref())? {
@@ -59,7 +62,8 @@ impl Checkpoint {
             for (name, unlisted) in shard.tensors {
                 whole.tensors.entry(name).or_insert(unlisted);
             }
-            whole.metadata.extend(shard.metadata);
+            whole.metadata.extend(shard.metadata.clone());
+            whole.metadata_by_file.push(shard.metadata);
         }
         Ok(whole)
     }
@@ -74,7 +78,7 @@ impl From<StateDict> for Checkpoint {
     fn from(tensors: StateDict) -> Self {
         Self {
             tensors,
-            metadata: BTreeMap::new(),
+            ..Self::default()
         }
     }
 }

@@ -18,7 +18,7 @@ pub(super) fn load(rdma: &RdmaClient, path: &Path) -> Result<Checkpoint> {
     let entries: Vec<_> = header.tensors().into_iter().collect();
     let tensors = in_parallel(&entries, header.data_len(), |(name, info)| {
         let (start, end) = info.data_offsets;
-        let mut buffer = rdma.alloc(end - start)?;
+        let mut buffer = rdma.alloc_private(end - start)?;
         file.read_exact_at(&mut buffer, data_start + start as u64)
             .map_err(unreadable(path))?;
         let unknown = || {
@@ -44,6 +44,7 @@ pub(super) fn load(rdma: &RdmaClient, path: &Path) -> Result<Checkpoint> {
     Ok(Checkpoint {
         tensors: tensors.into_iter().collect(),
         metadata,
+        ..Checkpoint::default()
     })
 }
 

@@ -3,14 +3,15 @@
 use std::{collections::BTreeMap, ops::Bound, rc::Rc};
 
 use super::{
-    protocol::{Found, Scope},
+    protocol::{Found, Scope, Selection, Topic},
     space::Blob,
 };
 use crate::{Error, error::Result, geometry::Layout};
 
 #[derive(Clone)]
 pub(super) struct Item {
-    pub opaque: bool,
+    /// Set for the bytes of a value that is no tensor.
+    pub digest: Option<u64>,
     pub blobs: Vec<Rc<Blob>>,
 }
 
@@ -18,102 +19,148 @@ pub(super) type Items = BTreeMap<String, Item>;
 
 enum Entry {
     One(Item),
-    Dict(Items),
+    Dict { items: Items, group: Option<u64> },
+}
+
+/// Joins the ranks' parts, replicas and all.
+pub(super) fn join(scope: &Scope, parts: Vec<Items>) -> Result<Items> {
+    let mut joined = Items::new();
+    for (name, item) in parts.into_iter().flatten() {
+        let Some(whole) = joined.get_mut(&name) else {
+            joined.insert(name, item);
+            continue;
+        };
+        if whole.digest.is_some() != item.digest.is_some() {
+            return Err(Error::mismatch(
+                &scope.label(&name),
+                "it is a tensor on only some of the ranks",
+            ));
+        }
+        if whole.digest != item.digest {
+            let ranks = [whole.blobs[0].rank, item.blobs[0].rank];
+            return Err(Error::ranks_disagree(&scope.label(&name), ranks));
+        }
+        whole.blobs.extend(item.blobs);
+    }
+    Ok(joined)
+}
+
+/// Keeps one copy of each element, the lowest rank's, and checks that none is missing.
+pub(super) fn without_replicas(scope: &Scope, joined: &Items) -> Result<Items> {
+    let mut items = Items::new();
+    for (name, item) in joined {
+        let needed = item
+            .needed()
+            .map_err(|reason| Error::mismatch(&scope.label(name), reason))?;
+        let blobs = needed
+            .into_iter()
+            .map(|index| item.blobs[index].clone())
+            .collect();
+        items.insert(
+            name.clone(),
+            Item {
+                digest: item.digest,
+                blobs,
+            },
+        );
+    }
+    Ok(items)
 }
 
 #[derive(Default)]
 pub(super) struct Catalog(BTreeMap<String, Entry>);
 
 impl Catalog {
-    /// Joins what each rank has put, and changes either all its keys or none.
-    pub fn commit(&mut self, scope: &Scope, ranks: impl IntoIterator<Item = Items>) -> Result<()> {
-        let mut joined = Items::new();
-        for (name, item) in ranks.into_iter().flatten() {
-            let whole = joined.entry(name.clone()).or_insert(Item {
-                opaque: item.opaque,
-                blobs: Vec::new(),
-            });
-            if whole.opaque != item.opaque {
-                return Err(Error::mismatch(
-                    &scope.label(&name),
-                    "it is a tensor on only some of the ranks",
-                ));
-            }
-            whole.blobs.extend(item.blobs);
+    /// Changes either all the put's keys or none.
+    pub fn commit(&mut self, topic: &Topic, items: Items) -> Result<()> {
+        let Scope::Dict(key) = &topic.scope else {
+            self.0
+                .extend(items.into_iter().map(|(key, item)| (key, Entry::One(item))));
+            return Ok(());
+        };
+
+        // Pipeline stages that each take themselves for the whole would replace each other's layers.
+        if let Some(Entry::Dict {
+            items: old,
+            group: Some(other),
+        }) = self.0.get(key)
+            && topic.group.is_some_and(|group| group != *other)
+            && let Some((lost, _)) = old
+                .iter()
+                .find(|(name, item)| item.digest.is_none() && !items.contains_key(*name))
+        {
+            let reason = format!(
+                "another group of ranks has put {lost:?} there, which this put would drop; number the ranks of all \
+                 pipeline stages as one world, or delete the key first"
+            );
+            return Err(Error::mismatch(key, reason));
         }
-        for (name, item) in &mut joined {
-            item.drop_replicas()
-                .map_err(|reason| Error::mismatch(&scope.label(name), reason))?;
-        }
-        match scope {
-            Scope::Keys => self.0.extend(
-                joined
-                    .into_iter()
-                    .map(|(key, item)| (key, Entry::One(item))),
-            ),
-            Scope::Dict(key) => drop(self.0.insert(key.clone(), Entry::Dict(joined))),
-        }
+        let group = topic.group;
+        self.0.insert(key.clone(), Entry::Dict { items, group });
         Ok(())
     }
 
     /// Where the values are, and the blobs to hold while they are read.
-    pub fn find(
-        &self,
-        scope: &Scope,
-        names: Option<Vec<String>>,
-    ) -> Result<(Vec<Found>, Vec<Rc<Blob>>)> {
-        let (mut found, mut blobs) = (Vec::new(), Vec::new());
-        for (name, item) in self.select(scope, names)? {
+    pub fn find(&self, selection: &Selection) -> Result<(Vec<Found>, Vec<Rc<Blob>>)> {
+        let scope = selection.scope();
+        let mut found = Vec::new();
+        let mut blobs = Vec::new();
+        for (name, item) in self.select(selection)? {
             let shards = item
                 .blobs
                 .iter()
-                .map(|blob| blob.locate(|| scope.label(&name)))
-                .collect::<Result<_>>()?;
+                .map(|blob| blob.locate(|| scope.label(name)));
             found.push(Found {
-                name,
-                opaque: item.opaque,
-                shards,
+                name: name.clone(),
+                opaque: item.digest.is_some(),
+                shards: shards.collect::<Result<_>>()?,
             });
             blobs.extend(item.blobs.iter().cloned());
         }
         Ok((found, blobs))
     }
 
-    fn select(&self, scope: &Scope, names: Option<Vec<String>>) -> Result<Vec<(String, &Item)>> {
-        let entry = |key: &String| {
-            self.0
-                .get(key)
-                .ok_or_else(|| Error::MissingKey(key.clone()))
-        };
-        let Scope::Dict(key) = scope else {
-            let one = |key| match entry(&key)? {
-                Entry::One(item) => Ok((key, item)),
-                Entry::Dict(_) => Err(Error::mismatch(
-                    &key,
-                    "it is a state dict; use get_state_dict",
-                )),
-            };
-            return names.into_iter().flatten().map(one).collect();
-        };
-        let Entry::Dict(items) = entry(key)? else {
-            return Err(Error::mismatch(key, "it is not a state dict; use get"));
-        };
-        let unasked = items
-            .iter()
-            .filter(|(_, item)| item.opaque || names.is_none());
-        let unasked: Vec<_> = unasked
-            .map(|(name, item)| Ok((name.clone(), item)))
-            .collect();
-        let member = |name: String| match items.get(&name) {
-            Some(item) => Ok((name, item)),
-            None => Err(Error::MissingKey(scope.label(&name))),
-        };
-        names
-            .into_iter()
-            .flatten()
-            .map(member)
-            .chain(unasked)
-            .collect()
+    fn select<'a>(&'a self, selection: &'a Selection) -> Result<Vec<(&'a String, &'a Item)>> {
+        match selection {
+            Selection::Keys(keys) => keys.iter().map(|key| Ok((key, self.one(key)?))).collect(),
+            Selection::Dict(key) => Ok(self.dict(key)?.iter().collect()),
+            Selection::Members {
+                key,
+                names,
+                branches,
+            } => {
+                let items = self.dict(key)?;
+                let opaque = items.iter().filter(|(_, item)| item.digest.is_some());
+                let mut members: BTreeMap<_, _> = opaque.collect();
+                for name in names.iter().chain(branches) {
+                    members.extend(items.get_key_value(name));
+                }
+                for branch in branches {
+                    // A slash is the character after a dot.
+                    members.extend(items.range(format!("{branch}.")..format!("{branch}/")));
+                }
+                Ok(members.into_iter().collect())
+            }
+        }
+    }
+
+    fn one(&self, key: &str) -> Result<&Item> {
+        match self.0.get(key) {
+            Some(Entry::One(item)) => Ok(item),
+            Some(Entry::Dict { .. }) => Err(Error::mismatch(
+                key,
+                "it is a state dict; use get_state_dict",
+            )),
+            None => Err(Error::MissingKey(key.to_owned())),
+        }
+    }
+
+    fn dict(&self, key: &str) -> Result<&Items> {
+        match self.0.get(key) {
+            Some(Entry::Dict { items, .. }) => Ok(items),
+            Some(Entry::One(_)) => Err(Error::mismatch(key, "it is not a state dict; use get")),
+            None => Err(Error::MissingKey(key.to_owned())),
+        }
     }
 
     pub fn delete(&mut self, key: &str) -> bool {
@@ -136,39 +183,36 @@ impl Catalog {
 }
 
 impl Item {
-    /// Keeps one copy of each element, the lowest rank's, and checks that none is missing.
-    fn drop_replicas(&mut self) -> Result<(), String> {
-        let mut needed = vec![0];
-        if !self.opaque {
-            let Layout { dtype, global, .. } = &self.blobs[0].layout;
-            let mut layouts = self.blobs.iter().map(|blob| &blob.layout);
-            if let Some(other) =
-                layouts.find(|other| other.dtype != *dtype || other.global != *global)
-            {
-                return Err(format!(
-                    "it is {dtype} {global:?} on one rank and {} {:?} on another",
-                    other.dtype, other.global
-                ));
-            }
-            let offers = self
-                .blobs
-                .iter()
-                .map(|blob| &blob.layout.grid.block)
-                .enumerate();
-            let shares = Layout::whole(*dtype, global)?.grid.block.cover(offers);
-            let shares = shares.map_err(|gap| {
+    /// The indices of the blobs that have each element first.
+    fn needed(&self) -> Result<Vec<usize>, String> {
+        if self.digest.is_some() {
+            return Ok(vec![0]);
+        }
+        let Layout { dtype, global, .. } = &self.blobs[0].layout;
+        let mut layouts = self.blobs.iter().map(|blob| &blob.layout);
+        if let Some(other) = layouts.find(|other| other.dtype != *dtype || other.global != *global)
+        {
+            return Err(format!(
+                "it is {dtype} {global:?} on one rank and {} {:?} on another",
+                other.dtype, other.global
+            ));
+        }
+
+        let offers = self
+            .blobs
+            .iter()
+            .map(|blob| &blob.layout.grid.block)
+            .enumerate();
+        let shares = Layout::whole(*dtype, global)?
+            .grid
+            .block
+            .cover(offers)
+            .map_err(|gap| {
                 format!("no rank put its part {gap}; a shard must be put with all its ranks")
             })?;
-            // An empty tensor keeps one blob, for its dtype and shape.
-            if !shares.is_empty() {
-                needed = shares.into_iter().map(|(index, _)| index).collect();
-                needed.dedup();
-            }
-        }
-        self.blobs = needed
-            .into_iter()
-            .map(|index| self.blobs[index].clone())
-            .collect();
-        Ok(())
+        let mut needed: Vec<_> = shares.into_iter().map(|(index, _)| index).collect();
+        needed.dedup();
+        // An empty tensor keeps one blob, for its dtype and shape.
+        Ok(if needed.is_empty() { vec![0] } else { needed })
     }
 }

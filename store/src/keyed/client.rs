@@ -1,7 +1,7 @@
 //! The store, as its users see it.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     fmt,
     ops::Range,
     sync::Arc,
@@ -12,17 +12,20 @@ use actix_mesh::{Accepts, ActorId, Proc, ProcMesh, RemoteAddr, RemoteMessage, pl
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
-use super::{Get, Value, Volume, controller::Controller, get, protocol::*};
+use super::{
+    Get, Value, Volume,
+    controller::Controller,
+    get,
+    order::{Call, CallOrder, Place},
+    protocol::*,
+    put::Unsent,
+};
 use crate::{
-    Dtype, Error, Feed, StateDict, Tensor,
+    Feed, StateDict, Tensor,
     error::Result,
     group::Seat,
-    tensor::untie,
     worker::{Deadline, Worker, fresh_id, outcome},
 };
-
-/// The controller ends a put at its deadline and says why. This is how long its answer may take.
-const GRACE: Duration = Duration::from_secs(1);
 
 /// Names a store in any proc of the mesh. Send it in a message, and [`Store::connect`] there.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -31,6 +34,8 @@ pub struct StoreId(ActorId);
 /// Tensors and small values by key, in the memory of the mesh's procs. Nothing is written to disk.
 ///
 /// A put, of one key, a batch or a state dict, is atomic, and so is a get: it sees the store at one moment.
+/// The calls on a key by one client, its clones and those made `with_` it take effect in the order in which they are
+/// first polled. What a get allocates is the caller's own, across a fork too.
 ///
 /// ```
 /// use actix_tensor_store::{Dtype, Store, Tensor};
@@ -50,29 +55,37 @@ pub struct StoreId(ActorId);
 /// # Cancel safety
 ///
 /// A put that is dropped happens whole or not at all, and never after a later call from the same proc. A get that is
-/// dropped or fails may leave its destination changed in part, and a dropped one may write until [`idle`](Self::idle).
+/// dropped or fails may leave its destination changed in part. Dropping it blocks for the moment that it takes to stop
+/// writing.
 #[derive(Clone)]
 pub struct Store {
-    worker: Arc<Worker>,
-    controller: RemoteAddr<Controller>,
-    seat: Seat,
-    timeout: Duration,
+    pub(super) worker: Arc<Worker>,
+    pub(super) controller: RemoteAddr<Controller>,
+    pub(super) order: Arc<CallOrder>,
+    pub(super) seat: Seat,
+    pub(super) group: Option<u64>,
+    pub(super) step: Option<u64>,
+    pub(super) timeout: Duration,
 }
 
 /// Closes a ticket when its put or get ends, however that is.
-struct Closer<'a>(&'a RemoteAddr<Controller>, Ticket);
+pub(super) struct OpenTicket<'a> {
+    controller: &'a RemoteAddr<Controller>,
+    pub ticket: Ticket,
+}
 
-impl Drop for Closer<'_> {
+impl Drop for OpenTicket<'_> {
     fn drop(&mut self) {
-        let _ = self.0.try_send(Close(self.1.id));
+        let _ = self.controller.try_send(Close(self.ticket.id));
     }
 }
 
 impl Store {
     /// Starts a store's controller on `proc`, as the actor `name`. It needs a volume before anything can be put.
     pub async fn start(proc: &Proc, name: &str) -> Result<Self> {
-        let (store, home) = (Self::at(proc, proc.id(), name)?, proc.downgrade());
-        proc.start_actor(name, || async { Ok(Controller::new(home)) })
+        let store = Self::at(proc, proc.id(), name)?;
+        let home = proc.downgrade();
+        proc.start_actor(name, || async { Ok(Controller::new(home)?) })
             .await?;
         Ok(store)
     }
@@ -88,6 +101,9 @@ impl Store {
         Ok(Self {
             worker: Worker::of(proc)?,
             controller,
+            order: Arc::default(),
+            group: None,
+            step: None,
             seat: Seat::ALONE,
             timeout: Deadline::DEFAULT,
         })
@@ -109,13 +125,33 @@ impl Store {
 
     /// A client that puts shards. Each of its puts waits for the same put from the other ranks, and all land as one.
     ///
-    /// As in a collective, every rank must make the same puts of a key, failed ones too. Replicas each take room until
-    /// the put lands.
+    /// Each rank's puts of a key are counted, failed ones too, so every rank must make the same ones, as in a collective.
+    /// Ranks that put the same elements must give them the same values. Replicas each take room until the put lands.
     pub fn with_rank(&self, rank: usize, ranks: usize) -> Result<Self> {
         Ok(Self {
             seat: Seat { rank, ranks }.check()?,
             ..self.clone()
         })
+    }
+
+    /// A client whose puts of shards pair with the other ranks' puts of the same `step`, and not by their count. So ranks
+    /// may skip puts, or restart at different steps.
+    #[must_use]
+    pub fn with_step(&self, step: u64) -> Self {
+        Self {
+            step: Some(step),
+            ..self.clone()
+        }
+    }
+
+    /// A client in one of several groups that each number their ranks from 0. Its puts pair only within the group, and it
+    /// replaces another group's state dict only with one that has all the same tensors.
+    #[must_use]
+    pub fn with_group(&self, group: u64) -> Self {
+        Self {
+            group: Some(group),
+            ..self.clone()
+        }
     }
 
     /// Starts a volume in this proc. With no `limit`, it takes up to half of the host's or the container's memory.
@@ -153,12 +189,12 @@ impl Store {
         self.ask(Usage).await
     }
 
-    /// The weight feed that has `name` in this store. It is started on first use.
+    /// The weight feed that has `name` in this store. It takes no memory while nobody is on it.
     pub async fn feed(&self, name: &str) -> Result<Feed> {
-        self.ask(FindFeed(name.to_owned())).await?.map(Feed)
+        Ok(Feed::in_hub(self.ask(FindHub).await??, name))
     }
 
-    /// Stores a copy of `value`, which must not change until this returns.
+    /// Stores a copy of `value`. If it is changed before it has been copied, the put fails.
     pub async fn put(&self, key: &str, value: impl Into<Value>) -> Result<()> {
         self.put_batch([(key, value)]).await
     }
@@ -179,6 +215,22 @@ impl Store {
     ) -> Result<()> {
         self.put_values(Scope::Dict(key.to_owned()), by_name(members))
             .await
+    }
+
+    /// Stands for this rank's [`put_batch`](Self::put_batch) of these keys, where it has no values to give. The other
+    /// ranks' parts fail, and its next put meets their next.
+    pub fn skip_put_batch(&self, keys: impl IntoIterator<Item = impl Into<String>>) {
+        let keys: BTreeSet<String> = keys.into_iter().map(Into::into).collect();
+        drop(Unsent::new(self, Scope::Keys, keys.into_iter()));
+    }
+
+    /// The same for [`put_state_dict`](Self::put_state_dict).
+    pub fn skip_put_state_dict(&self, key: &str) {
+        drop(Unsent::new(
+            self,
+            Scope::Dict(key.to_owned()),
+            std::iter::empty(),
+        ));
     }
 
     /// The value of `key`, in new memory.
@@ -211,21 +263,17 @@ impl Store {
             .into_iter()
             .map(|(key, get)| (key.into(), get))
             .unzip();
-        Ok(self
-            .get_values(Scope::Keys, Some(keys), gets)
-            .await?
-            .into_iter()
-            .map(|(_, value)| value)
-            .collect())
+        let values = self.get_values(Selection::Keys(keys), |_| Ok(gets)).await?;
+        Ok(values.into_iter().map(|(_, value)| value).collect())
     }
 
     /// All of a state dict, in new memory. Tensors that were tied come back tied.
     pub async fn get_state_dict(&self, key: &str) -> Result<BTreeMap<String, Value>> {
-        Ok(self
-            .get_values(Scope::Dict(key.to_owned()), None, Vec::new())
-            .await?
-            .into_iter()
-            .collect())
+        let whole = |found: &[Found]| Ok(vec![Get::Whole; found.len()]);
+        let values = self
+            .get_values(Selection::Dict(key.to_owned()), whole)
+            .await?;
+        Ok(values.into_iter().collect())
     }
 
     /// Fills `tensors`, which may be shards, from the members of those names. Gives the members that are no tensors.
@@ -234,16 +282,28 @@ impl Store {
         key: &str,
         tensors: &StateDict,
     ) -> Result<BTreeMap<String, Vec<u8>>> {
-        let (names, gets) = tensors
-            .iter()
-            .map(|(name, tensor)| (name.clone(), Get::Into(tensor.clone())))
-            .unzip();
-        let values = self
-            .get_values(Scope::Dict(key.to_owned()), Some(names), gets)
-            .await?;
+        let values = self.get_members(key, tensors, &[]).await?;
+        let bytes = |(name, value): (String, Value)| Some((name, value.into_bytes()?));
+        Ok(values.into_iter().filter_map(bytes).collect())
+    }
+
+    /// Like [`get_state_dict_into`](Self::get_state_dict_into), but also gives, in new memory, the members whose names are
+    /// in `branches` or go on from one of them with a dot.
+    pub async fn get_members(
+        &self,
+        key: &str,
+        tensors: &StateDict,
+        branches: &[String],
+    ) -> Result<BTreeMap<String, Value>> {
+        let selection = Selection::Members {
+            key: key.to_owned(),
+            names: tensors.keys().cloned().collect(),
+            branches: branches.to_vec(),
+        };
+        let gets = |found: &[Found]| get::members_into(key, found, tensors);
+        let values = self.get_values(selection, gets).await?.into_iter();
         Ok(values
-            .into_iter()
-            .filter_map(|(name, value)| Some((name, value.into_bytes()?)))
+            .filter(|(name, _)| !tensors.contains_key(name))
             .collect())
     }
 
@@ -257,13 +317,15 @@ impl Store {
         &self,
         keys: impl IntoIterator<Item = impl Into<String>>,
     ) -> Result<usize> {
-        self.ask(Delete(keys.into_iter().map(Into::into).collect()))
+        let keys: Vec<String> = keys.into_iter().map(Into::into).collect();
+        self.ask_in_turn(keys.clone(), Call::Write, Delete(keys))
             .await
     }
 
     /// Whether `key` was put and not deleted.
     pub async fn exists(&self, key: &str) -> Result<bool> {
-        self.ask(Exists(key.to_owned())).await
+        self.ask_in_turn(vec![key.to_owned()], Call::Read, Exists(key.to_owned()))
+            .await
     }
 
     /// The keys that start with `prefix`, sorted.
@@ -271,7 +333,7 @@ impl Store {
         self.ask(Keys(prefix.to_owned())).await
     }
 
-    /// Waits until the gets that this proc has dropped have stopped writing. Later gets wait for that by themselves.
+    /// Waits until none of this proc's gets is writing.
     pub async fn idle(&self) {
         self.worker.idle().await;
     }
@@ -292,103 +354,72 @@ impl Store {
     where
         Controller: Accepts<M>,
     {
-        self.ask_by(message, Deadline::after(self.timeout), Duration::ZERO)
-            .await
+        self.ask_by(message, Deadline::after(self.timeout)).await
     }
 
-    async fn ask_by<M: RemoteMessage>(
+    async fn ask_in_turn<M: RemoteMessage>(
         &self,
+        keys: Vec<String>,
+        call: Call,
         message: M,
-        deadline: Deadline,
-        grace: Duration,
     ) -> Result<M::Result>
     where
         Controller: Accepts<M>,
     {
-        let answer = self
-            .controller
-            .send(message)
-            .timeout(deadline.left() + grace)
-            .await;
+        let deadline = Deadline::after(self.timeout);
+        let place = self.order.enter(keys, call);
+        self.wait_for_turn(&place, deadline).await?;
+        self.ask_by(message, deadline).await
+    }
+
+    async fn ask_by<M: RemoteMessage>(&self, message: M, deadline: Deadline) -> Result<M::Result>
+    where
+        Controller: Accepts<M>,
+    {
+        let answer = self.controller.send(message).timeout(deadline.left()).await;
         answer.map_err(|error| deadline.unanswered("the store's controller", error))
     }
 
-    fn ticket(&self, deadline: Deadline) -> Closer<'_> {
-        Closer(
-            &self.controller,
-            Ticket {
+    pub(super) async fn wait_for_turn(&self, place: &Place, deadline: Deadline) -> Result<()> {
+        let turn = self.worker.within(deadline, place.turn()).await?;
+        turn.ok_or_else(|| deadline.missed("this client's earlier calls on the same key to end"))
+    }
+
+    pub(super) fn ticket(&self, deadline: Deadline) -> OpenTicket<'_> {
+        OpenTicket {
+            controller: &self.controller,
+            ticket: Ticket {
                 id: fresh_id(),
                 client: self.worker.proc.id(),
                 limit: deadline.left(),
             },
-        )
+        }
     }
 
     async fn put_values(&self, scope: Scope, values: BTreeMap<String, Value>) -> Result<()> {
-        let (deadline, mut tensors, mut opaque) = (
-            Deadline::after(self.timeout),
-            StateDict::new(),
-            HashSet::new(),
-        );
-        for (name, value) in values {
-            let tensor = match value {
-                Value::Tensor(tensor) => tensor,
-                Value::Bytes(bytes) => {
-                    opaque.insert(name.clone());
-                    Tensor::from_bytes(&self.worker.rdma, Dtype::U8, &[bytes.len()], &bytes)?
-                }
-            };
-            tensors.insert(name, tensor);
-        }
-        let (names, tensors): (Vec<_>, Vec<_>) = untie(&tensors).into_iter().unzip();
-        let exposures = self.worker.expose(&tensors).await?;
-        let uploads =
-            names
-                .into_iter()
-                .zip(tensors)
-                .zip(&exposures)
-                .map(|((names, tensor), exposure)| Upload {
-                    opaque: opaque.contains(&names[0]),
-                    names,
-                    layout: tensor.layout,
-                    handle: exposure.handle(),
-                });
-        let (uploads, ticket) = (uploads.collect(), self.ticket(deadline));
-        match self
-            .ask_by(
-                Put {
-                    ticket: ticket.1,
-                    seat: self.seat,
-                    scope,
-                    uploads,
-                },
-                deadline,
-                GRACE,
-            )
-            .await?
-        {
-            Err(Error::Timeout { waiting_for, .. }) => Err(deadline.missed(waiting_for)),
-            outcome => outcome,
-        }
+        let unsent = Unsent::new(self, scope, values.keys().cloned());
+        unsent.send(values).await
     }
 
     async fn get_values(
         &self,
-        scope: Scope,
-        names: Option<Vec<String>>,
-        gets: Vec<Get>,
+        selection: Selection,
+        gets: impl FnOnce(&[Found]) -> Result<Vec<Get>>,
     ) -> Result<Vec<(String, Value)>> {
         let deadline = Deadline::after(self.timeout);
-        let ticket = self.ticket(deadline);
+        let place = self.order.enter(selection.keys().to_vec(), Call::Read);
+        self.wait_for_turn(&place, deadline).await?;
+
+        let scope = selection.scope();
+        let open = self.ticket(deadline);
         let lookup = Lookup {
-            ticket: ticket.1,
-            scope: scope.clone(),
-            names,
+            ticket: open.ticket,
+            selection,
         };
-        let found = self.ask_by(lookup, deadline, Duration::ZERO).await??;
-        self.worker
-            .run(|cancel| get::read(self.worker.clone(), scope, found, gets, deadline, cancel))
-            .await
+        let found = self.ask_by(lookup, deadline).await??;
+        let gets = gets(&found)?;
+        let read = |cancel| get::read(self.worker.clone(), scope, found, gets, deadline, cancel);
+        self.worker.write(read).await
     }
 }
 

@@ -2,33 +2,31 @@
 
 use std::{
     cell::RefCell,
-    collections::{BTreeMap, HashMap},
+    collections::{HashMap, HashSet},
     rc::Rc,
+    time::Instant,
 };
 
 use actix::{Actor, Context, Handler, MessageResult, ResponseFuture};
-use actix_mesh::{ActorId, Proc, RemoteAddr, remote};
+use actix_mesh::{ActorId, Proc, ProcId, RemoteAddr, remote};
 use futures_util::future::join_all;
 use tokio::sync::oneshot;
 
 use super::{
-    catalog::{Catalog, Item, Items},
+    catalog::{self, Catalog, Item, Items},
+    pairing::{Pairing, Round},
     protocol::*,
+    replicas,
     space::{self, Blob, Space},
     volume::{Limit, Volume},
 };
-use crate::{
-    Error,
-    error::Result,
-    group::{Seat, absent},
-    sync::Hub,
-    worker::Deadline,
-};
+use crate::{error::Result, sync::Hub, worker::Deadline};
 
 pub(super) struct Controller {
     proc: Proc,
     state: Rc<RefCell<State>>,
-    feeds: HashMap<String, RemoteAddr<Hub>>,
+    /// It has all the store's feeds.
+    hub: RemoteAddr<Hub>,
 }
 
 #[derive(Default)]
@@ -36,14 +34,11 @@ struct State {
     catalog: Catalog,
     spaces: Vec<Rc<Space>>,
     tickets: HashMap<u64, Open>,
-    /// Puts that wait for their other ranks, by what they put and then by rank.
-    gatherings: HashMap<Topic, BTreeMap<usize, Arrival>>,
-    /// How many puts each rank has begun since one landed. Only puts with the same number belong together.
-    rounds: HashMap<Topic, HashMap<usize, u64>>,
+    /// Of puts by several ranks, by the first key that they change.
+    pairings: HashMap<String, HashMap<Topic, Pairing<ProcId>>>,
+    /// The procs that have made such puts.
+    watched: HashSet<ProcId>,
 }
-
-/// The ranks of one put agree on this: the scope, the keys if it isn't a state dict, and how many they are.
-type Topic = (Scope, Vec<String>, usize);
 
 /// Dropping it closes the ticket.
 struct Open {
@@ -51,143 +46,89 @@ struct Open {
     _closer: oneshot::Sender<()>,
 }
 
-struct Arrival {
-    ticket: u64,
-    round: u64,
-    items: Result<Items>,
-    outcome: oneshot::Sender<Result<()>>,
-}
-
 impl Controller {
-    pub fn new(proc: Proc) -> Self {
-        Self {
+    pub fn new(proc: Proc) -> Result<Self> {
+        Ok(Self {
+            hub: proc.export(&Hub::fresh_name(), Hub::new(proc.clone()).start())?,
             proc,
             state: Rc::default(),
-            feeds: HashMap::new(),
-        }
+        })
     }
 
-    /// Gives a future that ends when the ticket does, for whatever reason.
-    fn open(&self, ticket: Ticket, lease: Vec<Rc<Blob>>) -> impl Future<Output = ()> + use<> {
+    /// Gives a future that ends when the ticket does. It tells whether that was at its deadline.
+    fn open(&self, ticket: Ticket, lease: Vec<Rc<Blob>>) -> impl Future<Output = bool> + use<> {
         let (closer, closed) = oneshot::channel();
-        self.state.borrow_mut().tickets.insert(
-            ticket.id,
-            Open {
-                _lease: lease,
-                _closer: closer,
-            },
-        );
+        let open = Open {
+            _lease: lease,
+            _closer: closer,
+        };
+        self.state.borrow_mut().tickets.insert(ticket.id, open);
         let client_gone = self.proc.ended(ticket.client);
         async move {
             tokio::select! {
-                _ = closed => {}
-                _ = client_gone => {}
-                () = tokio::time::sleep(ticket.limit) => {}
+                _ = closed => false,
+                _ = client_gone => false,
+                () = tokio::time::sleep(ticket.limit) => true,
             }
         }
+    }
+
+    fn round_of(&self, part: &Part) -> Rc<Round> {
+        let Part {
+            topic,
+            rank,
+            proc,
+            uptime,
+        } = part;
+        if topic.ranks == 1 {
+            return Round::new(topic.name(), 1);
+        }
+
+        let mut state = self.state.borrow_mut();
+        if state.watched.insert(*proc) {
+            let (state, proc) = (self.state.clone(), *proc);
+            let ended = self.proc.ended(proc);
+            actix::spawn(async move {
+                ended.await;
+                state.borrow_mut().mourn(proc);
+            });
+        }
+        let pairings = state.pairings.entry(topic.name().to_owned()).or_default();
+        let pairing = pairings.entry(topic.clone());
+        let pairing = pairing.or_insert_with(|| Pairing::new(topic.name(), topic.ranks));
+        let now = Instant::now();
+        pairing.enter(*rank, *proc, now.checked_sub(*uptime).unwrap_or(now), now)
     }
 }
 
 impl State {
-    fn begin(&mut self, topic: &Topic, seat: Seat) -> u64 {
-        if seat.ranks == 1 {
-            return 0;
-        }
-        let round = self
-            .rounds
-            .entry(topic.clone())
-            .or_default()
-            .entry(seat.rank)
-            .or_default();
-        *round += 1;
-        *round
+    fn mourn(&mut self, proc: ProcId) {
+        self.watched.remove(&proc);
+        self.pairings.retain(|_, pairings| {
+            pairings.retain(|_, pairing| {
+                pairing.mourn(proc);
+                !pairing.is_over()
+            });
+            !pairings.is_empty()
+        });
     }
 
-    /// The last rank to arrive commits for all.
-    fn arrive(&mut self, topic: &Topic, seat: Seat, arrival: Arrival) {
-        let gathering = self.gatherings.entry(topic.clone()).or_default();
-        let rounds = self.rounds.get(topic).into_iter().flatten();
-        let (ahead, newest) = rounds
-            .max_by_key(|(_, round)| **round)
-            .map_or((0, 0), |(rank, round)| (*rank, *round));
-        let mut behind: Vec<_> = gathering
-            .extract_if(.., |_, early| early.round != newest)
-            .map(|(_, early)| early)
-            .collect();
-        match arrival.round == newest {
-            true => drop(gathering.insert(seat.rank, arrival)),
-            false => behind.push(arrival),
-        }
-        for arrival in behind {
-            let reason = format!(
-                "rank {ahead} has left this put for a later one; go on to that, and give each rank its own number"
-            );
-            let _ = arrival.outcome.send(Err(Error::Invalid(reason)));
-        }
-        gathering.retain(|_, arrival| self.tickets.contains_key(&arrival.ticket));
-        if gathering.len() < seat.ranks {
-            return;
-        }
-        self.rounds.remove(topic);
-        let arrivals = std::mem::take(gathering).into_values();
-        let (items, outcomes): (Vec<_>, Vec<_>) = arrivals
-            .map(|arrival| (arrival.items, arrival.outcome))
-            .unzip();
-        let committed = items
-            .into_iter()
-            .collect::<Result<Vec<_>>>()
-            .and_then(|items| self.catalog.commit(&topic.0, items));
-        outcomes
-            .into_iter()
-            .for_each(|outcome| drop(outcome.send(committed.clone())));
-    }
-
-    fn awaited(&self, topic: &Topic, seat: Seat) -> String {
-        match self
-            .gatherings
-            .get(topic)
-            .filter(|gathering| gathering.contains_key(&seat.rank))
-        {
-            Some(gathering) => {
-                format!(
-                    "the same put from {}",
-                    absent(seat.ranks, |rank| gathering.contains_key(&rank))
-                )
-            }
-            None => "a volume to take the put".to_owned(),
-        }
-    }
-
-    fn leave(&mut self, topic: &Topic, ticket: u64) {
-        self.tickets.remove(&ticket);
-        let Some(gathering) = self.gatherings.get_mut(topic) else {
+    /// Forgets how many puts of `key` each rank has made, for the topics that `choose` picks, unless a put is waiting.
+    fn forget_puts(&mut self, key: &str, choose: impl Fn(&Topic) -> bool) {
+        let Some(pairings) = self.pairings.get_mut(key) else {
             return;
         };
-        gathering.retain(|_, arrival| arrival.ticket != ticket);
-        if gathering.is_empty() {
-            self.gatherings.remove(topic);
+        pairings.retain(|topic, pairing| !choose(topic) || pairing.is_waiting());
+        if pairings.is_empty() {
+            self.pairings.remove(key);
         }
     }
-}
 
-impl Put {
-    fn topic(&self) -> Topic {
-        let uploads = self.uploads.iter().filter(|_| self.scope == Scope::Keys);
-        let mut keys: Vec<_> = uploads.flat_map(|upload| upload.names.clone()).collect();
-        keys.sort_unstable();
-        (self.scope.clone(), keys, self.seat.ranks)
-    }
-
-    fn items(&self, blobs: Vec<Blob>) -> Items {
-        let mut items = Items::new();
-        for (upload, blob) in self.uploads.iter().zip(blobs) {
-            let item = Item {
-                opaque: upload.opaque,
-                blobs: vec![Rc::new(blob)],
-            };
-            items.extend(upload.names.iter().map(|name| (name.clone(), item.clone())));
+    /// Puts that name their step need no count.
+    fn leave(&mut self, topic: &Topic) {
+        if topic.step.is_some() {
+            self.forget_puts(topic.name(), |other| other == topic);
         }
-        items
     }
 }
 
@@ -199,40 +140,73 @@ impl Handler<Put> for Controller {
     type Result = ResponseFuture<Result<()>>;
 
     fn handle(&mut self, put: Put, _: &mut Context<Self>) -> Self::Result {
-        let (state, closed) = (self.state.clone(), self.open(put.ticket, Vec::new()));
-        let topic = put.topic();
-        let round = state.borrow_mut().begin(&topic, put.seat);
+        let state = self.state.clone();
+        let closed = self.open(put.ticket, Vec::new());
+        let round = self.round_of(&put.part);
         Box::pin(async move {
-            let spaces = state.borrow().spaces.clone();
-            let committed = async {
-                let items = space::store(&put, &spaces)
-                    .await
-                    .map(|blobs| put.items(blobs));
-                let (outcome, decided) = oneshot::channel();
-                state.borrow_mut().arrive(
-                    &topic,
-                    put.seat,
-                    Arrival {
-                        ticket: put.ticket.id,
-                        round,
-                        items,
-                        outcome,
-                    },
-                );
-                decided.await.ok()
+            let rank = put.part.rank;
+            let take_part = async {
+                if let Err(error) = contribute(&state, &put, &round).await {
+                    round.end(Err(error));
+                }
+                round.outcome().await
             };
             let outcome = tokio::select! {
                 biased;
-                outcome = committed => outcome,
-                () = closed => None,
+                outcome = round.outcome() => outcome,
+                is_late = closed => {
+                    let awaited = round.awaited(rank);
+                    let reason = match is_late {
+                        true => format!("has left this put, at its deadline, while waiting for {awaited}"),
+                        false => "has left this put".to_owned(),
+                    };
+                    round.abandon(rank, &reason);
+                    Err(Deadline::after(put.ticket.limit).missed(awaited))
+                }
+                outcome = take_part => outcome,
             };
+
             let mut state = state.borrow_mut();
-            let missed =
-                || Err(Deadline::after(put.ticket.limit).missed(state.awaited(&topic, put.seat)));
-            let outcome = outcome.unwrap_or_else(missed);
-            state.leave(&topic, put.ticket.id);
+            state.tickets.remove(&put.ticket.id);
+            state.leave(&put.part.topic);
             outcome
         })
+    }
+}
+
+/// Stores one rank's part. The last rank to arrive commits for all.
+async fn contribute(state: &RefCell<State>, put: &Put, round: &Round) -> Result<()> {
+    let spaces = state.borrow().spaces.clone();
+    let blobs = space::store(put, &spaces).await?;
+    let mut part = Items::new();
+    for (upload, blob) in put.uploads.iter().zip(blobs) {
+        let item = Item {
+            digest: upload.digest,
+            blobs: vec![Rc::new(blob)],
+        };
+        part.extend(upload.names.iter().map(|name| (name.clone(), item.clone())));
+    }
+    let Some(parts) = round.arrive(put.part.rank, part) else {
+        return Ok(());
+    };
+
+    let topic = &put.part.topic;
+    let joined = catalog::join(&topic.scope, parts)?;
+    let items = catalog::without_replicas(&topic.scope, &joined)?;
+    replicas::compare(&topic.scope, &joined).await?;
+    if !round.has_ended() {
+        round.end(state.borrow_mut().catalog.commit(topic, items));
+    }
+    Ok(())
+}
+
+impl Handler<Skip> for Controller {
+    type Result = ();
+
+    fn handle(&mut self, Skip(part): Skip, _: &mut Context<Self>) {
+        let reason = "has left this put, which failed or was cancelled there";
+        self.round_of(&part).abandon(part.rank, reason);
+        self.state.borrow_mut().leave(&part.topic);
     }
 }
 
@@ -241,14 +215,10 @@ impl Handler<Lookup> for Controller {
 
     fn handle(
         &mut self,
-        Lookup {
-            ticket,
-            scope,
-            names,
-        }: Lookup,
+        Lookup { ticket, selection }: Lookup,
         _: &mut Context<Self>,
     ) -> Self::Result {
-        let (found, lease) = self.state.borrow().catalog.find(&scope, names)?;
+        let (found, lease) = self.state.borrow().catalog.find(&selection)?;
         let (state, closed) = (self.state.clone(), self.open(ticket, lease));
         actix::spawn(async move {
             closed.await;
@@ -270,9 +240,11 @@ impl Handler<Delete> for Controller {
     type Result = usize;
 
     fn handle(&mut self, Delete(keys): Delete, _: &mut Context<Self>) -> usize {
-        keys.iter()
-            .filter(|key| self.state.borrow_mut().catalog.delete(key))
-            .count()
+        let mut state = self.state.borrow_mut();
+        for key in &keys {
+            state.forget_puts(key, |_| true);
+        }
+        keys.iter().filter(|key| state.catalog.delete(key)).count()
     }
 }
 
@@ -323,17 +295,11 @@ impl Handler<Usage> for Controller {
     }
 }
 
-impl Handler<FindFeed> for Controller {
+impl Handler<FindHub> for Controller {
     type Result = Result<ActorId>;
 
-    fn handle(&mut self, FindFeed(name): FindFeed, _: &mut Context<Self>) -> Self::Result {
-        if !self.feeds.contains_key(&name) {
-            let hub = self
-                .proc
-                .export(&Hub::fresh_name(), Hub::new(self.proc.clone()).start())?;
-            self.feeds.insert(name.clone(), hub);
-        }
-        Ok(self.feeds[&name].id().clone())
+    fn handle(&mut self, _: FindHub, _: &mut Context<Self>) -> Self::Result {
+        Ok(self.hub.id().clone())
     }
 }
 
@@ -348,9 +314,9 @@ impl Handler<Dismantle> for Controller {
                 .iter()
                 .map(|space| space.addr.stop()),
         );
-        let feeds = join_all(self.feeds.drain().map(|(_, hub)| hub.stop()));
+        let feeds = self.hub.stop();
         Box::pin(async { drop(tokio::join!(volumes, feeds)) })
     }
 }
 
-remote!(Controller: Put, Lookup, Close, Delete, Exists, Keys, AddVolume, Usage, FindFeed, Dismantle);
+remote!(Controller: Put, Skip, Lookup, Close, Delete, Exists, Keys, AddVolume, Usage, FindHub, Dismantle);

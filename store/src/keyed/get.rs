@@ -16,9 +16,10 @@ use super::{
     volume::Limit,
 };
 use crate::{
-    Error, Tensor,
+    Error, StateDict, Tensor,
     error::Result,
     geometry::Layout,
+    tensor::Distinct,
     transfer::{Move, Reader, share_out},
     worker::{Deadline, Worker},
 };
@@ -90,14 +91,35 @@ impl Plan {
             share.plan(&shard.layout, &layout, &mut self.moves);
             self.sources.push(shard.handle.clone());
         }
-        let tensor = given.map_or_else(|| Tensor::alloc_as(&worker.rdma, layout), Ok)?;
+        let tensor = given.map_or_else(|| Tensor::alloc_private(&worker.rdma, layout), Ok)?;
         self.planned.insert(identity, self.dests.len());
         self.dests.push(tensor.clone());
         Ok(tensor)
     }
 }
 
-/// Values beyond those that `gets` speaks of are read whole. Nothing lands unless every get fits its value.
+/// What to do with each member that was found: fill the tensor of its name, or else read it whole.
+///
+/// A tensor with several names needs only one of them, since checkpoints leave out all but one name of tied weights.
+pub(super) fn members_into(key: &str, found: &[Found], tensors: &StateDict) -> Result<Vec<Get>> {
+    let stored: HashSet<_> = found.iter().map(|found| &found.name).collect();
+    for names in Distinct::of(tensors).names {
+        if !names.iter().any(|name| stored.contains(name)) {
+            return Err(Error::MissingKey(
+                Scope::Dict(key.to_owned()).label(&names[0]),
+            ));
+        }
+    }
+    let get = |found: &Found| {
+        tensors
+            .get(&found.name)
+            .cloned()
+            .map_or(Get::Whole, Get::Into)
+    };
+    Ok(found.iter().map(get).collect())
+}
+
+/// There is a get for each value. Nothing lands unless every one fits.
 pub(super) async fn read(
     worker: Arc<Worker>,
     scope: Scope,
@@ -106,14 +128,10 @@ pub(super) async fn read(
     deadline: Deadline,
     cancel: CancellationToken,
 ) -> Result<Vec<(String, Value)>> {
-    let (mut plan, mut gets, mut tensors) = (Plan::default(), gets.into_iter(), Vec::new());
-    for found in &found {
-        tensors.push(plan.add(
-            &worker,
-            &scope.label(&found.name),
-            found,
-            gets.next().unwrap_or(Get::Whole),
-        )?);
+    let mut plan = Plan::default();
+    let mut tensors = Vec::new();
+    for (found, get) in found.iter().zip(gets) {
+        tensors.push(plan.add(&worker, &scope.label(&found.name), found, get)?);
     }
     let mut reader = Reader::new(&worker, deadline, cancel.clone());
     if let Err(error) = reader

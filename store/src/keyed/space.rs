@@ -18,10 +18,18 @@ use super::{
 };
 use crate::{Error, error::Result, geometry::Layout, worker::fresh_id};
 
+/// The memory that the controller and the volume take for one blob, beside its bytes and its names.
+const RECORD: usize = 1536;
+/// Records up to this size aren't counted, so that a limit of exactly a model's size holds that model.
+const FREE_RECORDS: usize = 1 << 20;
+
 pub(super) struct Space {
     pub addr: RemoteAddr<Volume>,
     limit: usize,
-    used: Cell<usize>,
+    /// Of the values themselves.
+    bytes: Cell<usize>,
+    /// What the controller and the volume keep about them.
+    records: Cell<usize>,
     lost: OnceCell<Cause>,
     /// Holds at most one number for each blob.
     garbage: UnboundedSender<u64>,
@@ -33,7 +41,8 @@ impl Space {
         let space = Rc::new(Self {
             addr: addr.clone(),
             limit,
-            used: Cell::new(0),
+            bytes: Cell::new(0),
+            records: Cell::new(0),
             lost: OnceCell::new(),
             garbage,
         });
@@ -55,14 +64,20 @@ impl Space {
         self.lost.get().is_none()
     }
 
-    fn free(&self) -> usize {
-        self.limit - self.used.get()
+    /// What it would use with this much more.
+    fn used_with(&self, bytes: usize, records: usize) -> usize {
+        let records = (self.records.get() + records).saturating_sub(FREE_RECORDS);
+        (self.bytes.get() + records).saturating_add(bytes)
+    }
+
+    fn used(&self) -> usize {
+        self.used_with(0, 0)
     }
 
     pub fn usage(&self) -> VolumeUsage {
         VolumeUsage {
             volume: self.addr.id().clone(),
-            used: self.used.get(),
+            used: self.used(),
             limit: self.limit,
         }
     }
@@ -76,24 +91,36 @@ impl Space {
 struct Room {
     id: u64,
     len: usize,
+    record: usize,
     space: Rc<Space>,
 }
 
 impl Drop for Room {
     fn drop(&mut self) {
-        self.space.used.update(|used| used - self.len);
+        self.space.bytes.update(|bytes| bytes - self.len);
+        self.space.records.update(|records| records - self.record);
         let _ = self.space.garbage.send(self.id);
     }
 }
 
 /// One stored shard.
 pub(super) struct Blob {
+    /// The one that put it.
+    pub rank: usize,
     pub layout: Layout,
     handle: Handle,
     room: Room,
 }
 
 impl Blob {
+    pub fn id(&self) -> u64 {
+        self.room.id
+    }
+
+    pub fn volume(&self) -> &RemoteAddr<Volume> {
+        &self.room.space.addr
+    }
+
     pub fn locate(&self, label: impl FnOnce() -> String) -> Result<Shard> {
         let volume = self.room.space.addr.id().clone();
         match self.room.space.lost.get() {
@@ -137,6 +164,7 @@ pub(super) async fn store(put: &Put, spaces: &[Rc<Space>]) -> Result<Vec<Blob>> 
             .zip(handles)
             .zip(rooms)
             .map(|((layout, (_, handle)), room)| Blob {
+                rank: put.part.rank,
                 layout,
                 handle,
                 room,
@@ -151,30 +179,34 @@ fn reserve(put: &Put, alive: &[&Rc<Space>]) -> Result<Vec<Room>> {
             "the store has no running volume; add one".into(),
         ));
     }
-    let rooms = put.uploads.iter().map(|upload| {
+    let mut rooms = Vec::new();
+    for upload in &put.uploads {
         let len = upload.layout.grid.byte_len();
-        let roomy = alive.iter().filter(|space| space.free() >= len);
-        let Some(space) = roomy.min_by_key(|space| {
-            (
-                Reverse(space.is_beside(put.ticket.client)),
-                space.used.get(),
-            )
-        }) else {
-            let free = alive.iter().map(|space| space.free()).max().unwrap_or(0);
+        let record = RECORD + upload.names.iter().map(String::len).sum::<usize>();
+        let roomy = alive
+            .iter()
+            .filter(|space| space.used_with(len, record) <= space.limit);
+        let best =
+            roomy.min_by_key(|space| (Reverse(space.is_beside(put.ticket.client)), space.used()));
+        let Some(space) = best else {
+            let free = |space: &&Rc<Space>| space.limit.saturating_sub(space.used_with(0, record));
             return Err(Error::Full {
-                key: put.scope.label(&upload.names[0]),
+                key: put.part.topic.scope.label(&upload.names[0]),
                 needed: len,
-                free,
+                free: alive.iter().map(free).max().unwrap_or(0),
             });
         };
-        space.used.update(|used| used + len);
-        Ok(Room {
+
+        space.bytes.update(|bytes| bytes + len);
+        space.records.update(|records| records + record);
+        rooms.push(Room {
             id: fresh_id(),
             len,
+            record,
             space: Rc::clone(space),
-        })
-    });
-    rooms.collect()
+        });
+    }
+    Ok(rooms)
 }
 
 /// Fills the rooms that are on `space`, and gives their indices with their handles.
@@ -215,7 +247,7 @@ async fn fill(
         }
     };
     Err(Error::PutFailed {
-        key: put.scope.label(&first.names[0]),
+        key: put.part.topic.scope.label(&first.names[0]),
         volume: space.addr.id().clone().into(),
         reason,
     })

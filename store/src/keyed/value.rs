@@ -12,6 +12,13 @@ pub enum Value {
     Tensor(Tensor),
     /// Anything else, serialized as its owner likes.
     Bytes(Vec<u8>),
+    /// Bytes in an encoding that varies among equal values. A get gives them as [`Bytes`](Self::Bytes).
+    Encoded {
+        /// The encoding.
+        bytes: Vec<u8>,
+        /// The same for equal values. The ranks of a put are compared by this.
+        digest: u64,
+    },
 }
 
 impl Value {
@@ -19,7 +26,7 @@ impl Value {
     pub fn into_tensor(self) -> Option<Tensor> {
         match self {
             Self::Tensor(tensor) => Some(tensor),
-            Self::Bytes(_) => None,
+            Self::Bytes(_) | Self::Encoded { .. } => None,
         }
     }
 
@@ -27,7 +34,7 @@ impl Value {
     pub fn into_bytes(self) -> Option<Vec<u8>> {
         match self {
             Self::Tensor(_) => None,
-            Self::Bytes(bytes) => Some(bytes),
+            Self::Bytes(bytes) | Self::Encoded { bytes, .. } => Some(bytes),
         }
     }
 }

@@ -2,18 +2,20 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use actix::{Actor, ActorFutureExt, Context, Handler, Message, ResponseActFuture, WrapFuture};
+use actix::{
+    Actor, ActorFutureExt, Context, Handler, Message, ResponseActFuture, ResponseFuture, WrapFuture,
+};
 use actix_mesh::{BoxError, Place, Proc, Spawnable, remote};
-use actix_rdma::{Exposure, Handle, Region};
+use actix_rdma::{Exposure, Handle, HostMemory, Region};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     Tensor,
     error::Result,
-    geometry::Layout,
+    geometry::{Block, Layout},
     transfer::{Reader, Share},
-    worker::{Deadline, Worker},
+    worker::{Deadline, Worker, cancelled, in_parallel},
 };
 
 /// Holds a store's bytes in its proc's memory. List it with `ProcBuilder::actor`, and
@@ -29,26 +31,10 @@ impl Volume {
     pub(super) fn new(proc: &Proc, limit: Option<usize>) -> Result<Self> {
         Ok(Self {
             worker: Worker::of(proc)?,
-            limit: limit.unwrap_or_else(|| host_memory() / 2),
+            limit: limit.unwrap_or_else(|| HostMemory::now().total / 2),
             blobs: HashMap::new(),
         })
     }
-}
-
-/// The host's memory, or the container's if that is less.
-fn host_memory() -> usize {
-    let system = rustix::system::sysinfo();
-    let limits = [
-        "/sys/fs/cgroup/memory.max",
-        "/sys/fs/cgroup/memory/memory.limit_in_bytes",
-    ];
-    let limits = limits
-        .into_iter()
-        .filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok());
-    limits.fold(
-        (system.totalram as usize).saturating_mul(system.mem_unit as usize),
-        usize::min,
-    )
 }
 
 impl Actor for Volume {
@@ -130,10 +116,11 @@ async fn fill(worker: Arc<Worker>, Fill { blobs, limit }: Fill) -> Result<Vec<Ex
         copies.push(copy);
     }
     let copies = copies.into();
-    Reader::new(&worker, Deadline::after(limit), CancellationToken::new())
-        .read(&moves, &sources, &copies)
-        .await?;
-    worker.expose(&copies).await
+    let mut reader = Reader::new(&worker, Deadline::after(limit), CancellationToken::new());
+    // Any other version is a change that the writer has made since its put began.
+    reader.demand = Some(0);
+    reader.read(&moves, &sources, &copies).await?;
+    worker.expose_unversioned(&copies).await
 }
 
 #[derive(Message, Serialize, Deserialize)]
@@ -145,7 +132,45 @@ impl Handler<Free> for Volume {
 
     fn handle(&mut self, Free(ids): Free, _: &mut Context<Self>) {
         ids.iter().for_each(|id| drop(self.blobs.remove(id)));
+        if self.blobs.len() < self.blobs.capacity() / 4 {
+            self.blobs.shrink_to_fit();
+        }
     }
 }
 
-remote!(Volume: Limit, Fill, Free);
+/// Some of a blob's cells.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Stretch {
+    pub blob: u64,
+    pub layout: Layout,
+    pub block: Block,
+}
+
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(result = "Result<Vec<u32>>")]
+pub(super) struct Checksums(pub Vec<Stretch>);
+
+impl Handler<Checksums> for Volume {
+    type Result = ResponseFuture<Result<Vec<u32>>>;
+
+    fn handle(&mut self, Checksums(stretches): Checksums, _: &mut Context<Self>) -> Self::Result {
+        let view = |stretch: Stretch| match self.blobs.get(&stretch.blob) {
+            Some(Some(blob)) => Ok((
+                Tensor::over(blob.region(), 0, stretch.layout)?,
+                stretch.block,
+            )),
+            _ => Err(cancelled()),
+        };
+        let views: Result<Vec<_>> = stretches.into_iter().map(view).collect();
+
+        let worker = self.worker.clone();
+        Box::pin(async move {
+            let views = views?;
+            let bytes = views.iter().map(|(tensor, _)| tensor.byte_len()).sum();
+            let sums = move || in_parallel(&views, bytes, |(tensor, block)| tensor.checksum(block));
+            worker.compute(sums).await
+        })
+    }
+}
+
+remote!(Volume: Limit, Fill, Checksums, Free);

@@ -1,10 +1,13 @@
 //! Where publishers and subscribers find each other. No version and no byte passes through it.
 
-use std::{collections::BTreeMap, time::Duration};
-
-use actix::{
-    Actor, ActorFutureExt, AsyncContext, Context, Handler, Message, ResponseFuture, WrapFuture,
+use std::{
+    cell::{Cell, RefCell},
+    collections::{BTreeMap, HashMap},
+    rc::Rc,
+    time::Duration,
 };
+
+use actix::{Actor, Context, Handler, Message, ResponseFuture};
 use actix_mesh::{Accepts, ActorId, Proc, ProcId, RemoteMessage, remote};
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -36,42 +39,60 @@ const UPSTREAMS: usize = 8;
 /// # Ok(()) }
 /// ```
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Feed(pub(crate) ActorId);
+pub struct Feed {
+    hub: ActorId,
+    topic: TopicName,
+}
+
+/// A store's feeds share one hub, and go by their names there. A feed with a hub of its own needs none.
+pub(super) type TopicName = Option<String>;
 
 impl Feed {
     /// Starts a feed on `proc`, as the actor `name`. [`Store::feed`](crate::Store::feed) keeps feeds by name too.
     pub async fn start(proc: &Proc, name: &str) -> Result<Self> {
         let home = actix_mesh::plugin::ProcExt::downgrade(proc);
-        Ok(Self(
-            proc.start_actor(name, || async { Ok(Hub::new(home)) })
-                .await?
-                .id()
-                .clone(),
-        ))
+        proc.start_actor(name, || async { Ok(Hub::new(home)) })
+            .await?;
+        Ok(Self::at(proc.id(), name))
     }
 
     /// The feed that was started on `home` as `name`. Nothing is checked until it is used.
     pub fn at(home: ProcId, name: &str) -> Self {
-        Self(ActorId::new(home, name))
+        Self {
+            hub: ActorId::new(home, name),
+            topic: None,
+        }
     }
 
-    /// Stops it, from any proc, and frees its name. Nobody can join it afterwards, and pulls that need it fail.
+    pub(crate) fn in_hub(hub: ActorId, name: &str) -> Self {
+        Self {
+            hub,
+            topic: Some(name.to_owned()),
+        }
+    }
+
+    /// Stops it, from any proc, and frees its name. Nobody can join it afterwards, and pulls that need it fail. A store's
+    /// feed forgets its members instead, and starts anew when it is next used.
     pub async fn stop(&self, proc: &Proc) {
-        proc.addr::<Hub>(self.0.clone()).stop().await;
+        let hub = proc.addr::<Hub>(self.hub.clone());
+        match self.topic {
+            Some(_) => drop(hub.send(Forget(self.topic.clone())).await),
+            None => drop(hub.stop().await),
+        }
     }
 
     pub(super) async fn ask<M: RemoteMessage>(
         &self,
         proc: &Proc,
-        message: M,
+        message: impl FnOnce(TopicName) -> M,
         deadline: Deadline,
     ) -> Result<M::Result>
     where
         Hub: Accepts<M>,
     {
-        let answer = proc
-            .addr::<Hub>(self.0.clone())
-            .send(message)
+        let hub = proc.addr::<Hub>(self.hub.clone());
+        let answer = hub
+            .send(message(self.topic.clone()))
             .timeout(deadline.left())
             .await;
         answer.map_err(|error| deadline.unanswered("the feed", error))
@@ -111,24 +132,67 @@ struct Member {
     pull: Option<(Edition, u64)>,
 }
 
-pub(crate) struct Hub {
-    proc: Proc,
+/// One feed's state. A dead publisher keeps its seat until another needs it, so that pulls can name it.
+#[derive(Default)]
+struct Topic {
     seats: watch::Sender<Seats>,
     /// In the order that they last enlisted.
-    members: Vec<Member>,
+    members: RefCell<Vec<Member>>,
+    /// The publishers and subscribers that are running.
+    users: Cell<usize>,
+}
+
+pub(crate) struct Hub {
+    proc: Proc,
+    /// A topic is here only while it has users.
+    topics: Rc<RefCell<HashMap<TopicName, Rc<Topic>>>>,
 }
 
 impl Hub {
     pub fn new(proc: Proc) -> Self {
         Self {
             proc,
-            seats: watch::Sender::default(),
-            members: Vec::new(),
+            topics: Rc::default(),
         }
     }
 
     pub fn fresh_name() -> String {
-        format!("feed-{:016x}", fresh_id())
+        format!("feeds-{:016x}", fresh_id())
+    }
+
+    fn topic(&self, name: &TopicName) -> Option<Rc<Topic>> {
+        self.topics.borrow().get(name).cloned()
+    }
+
+    /// The topic, which stays for as long as the actor `user` does.
+    fn topic_for(&self, name: TopicName, user: ActorId) -> Rc<Topic> {
+        let topic = self
+            .topics
+            .borrow_mut()
+            .entry(name.clone())
+            .or_default()
+            .clone();
+        topic.users.update(|users| users + 1);
+
+        let ended = self.proc.addr::<()>(user.clone()).ended();
+        let topics = self.topics.clone();
+        let used = topic.clone();
+        actix::spawn(async move {
+            ended.await;
+            used.members
+                .borrow_mut()
+                .retain(|member| member.relay != user);
+            used.users.update(|users| users - 1);
+
+            let mut topics = topics.borrow_mut();
+            let is_listed = topics
+                .get(&name)
+                .is_some_and(|listed| Rc::ptr_eq(listed, &used));
+            if is_listed && used.users.get() == 0 {
+                topics.remove(&name);
+            }
+        });
+        topic
     }
 }
 
@@ -139,6 +203,7 @@ impl Actor for Hub {
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "Result<()>")]
 pub(super) struct Join {
+    pub topic: TopicName,
     pub seat: Seat,
     pub source: ActorId,
 }
@@ -146,8 +211,17 @@ pub(super) struct Join {
 impl Handler<Join> for Hub {
     type Result = ResponseFuture<Result<()>>;
 
-    fn handle(&mut self, Join { seat, source }: Join, _: &mut Context<Self>) -> Self::Result {
-        let (seats, proc) = (self.seats.clone(), self.proc.clone());
+    fn handle(
+        &mut self,
+        Join {
+            topic,
+            seat,
+            source,
+        }: Join,
+        _: &mut Context<Self>,
+    ) -> Self::Result {
+        let seats = self.topic_for(topic, source.clone()).seats.clone();
+        let proc = self.proc.clone();
         Box::pin(async move {
             let before = seats.borrow().clone();
             if before.clash(seat).is_some() {
@@ -174,18 +248,22 @@ impl Handler<Join> for Hub {
     }
 }
 
-/// Waits at most this long for every rank. The error says which are missing.
+/// Waits a while for every rank. The error says which are missing.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "Result<Vec<ActorId>, String>")]
-pub(super) struct Roster(pub Duration);
+pub(super) struct Roster {
+    pub topic: TopicName,
+    pub wait: Duration,
+}
 
 impl Handler<Roster> for Hub {
     type Result = ResponseFuture<Result<Vec<ActorId>, String>>;
 
-    fn handle(&mut self, Roster(limit): Roster, _: &mut Context<Self>) -> Self::Result {
-        let mut seats = self.seats.subscribe();
+    fn handle(&mut self, Roster { topic, wait }: Roster, _: &mut Context<Self>) -> Self::Result {
+        let topic = self.topic(&topic).unwrap_or_default();
         Box::pin(async move {
-            drop(tokio::time::timeout(limit, seats.wait_for(Seats::are_full)).await);
+            let mut seats = topic.seats.subscribe();
+            drop(tokio::time::timeout(wait, seats.wait_for(Seats::are_full)).await);
             match &*seats.borrow() {
                 seats if seats.are_full() => Ok(seats.taken.values().cloned().collect()),
                 Seats { ranks: 0, .. } => Err("a publisher to start".to_owned()),
@@ -201,6 +279,7 @@ impl Handler<Roster> for Hub {
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "()")]
 pub(super) struct Subscribe {
+    pub topic: TopicName,
     pub relay: ActorId,
     pub layout: u64,
 }
@@ -208,14 +287,33 @@ pub(super) struct Subscribe {
 impl Handler<Subscribe> for Hub {
     type Result = ();
 
-    fn handle(&mut self, Subscribe { relay, layout }: Subscribe, ctx: &mut Context<Self>) {
-        self.members.push(Member {
-            relay: relay.clone(),
+    fn handle(
+        &mut self,
+        Subscribe {
+            topic,
+            relay,
+            layout,
+        }: Subscribe,
+        _: &mut Context<Self>,
+    ) {
+        let topic = self.topic_for(topic, relay.clone());
+        topic.members.borrow_mut().push(Member {
+            relay,
             layout,
             pull: None,
         });
-        let ended = self.proc.addr::<()>(relay.clone()).ended().into_actor(self);
-        ctx.spawn(ended.map(move |_, hub, _| hub.members.retain(|member| member.relay != relay)));
+    }
+}
+
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(result = "()")]
+pub(super) struct Forget(TopicName);
+
+impl Handler<Forget> for Hub {
+    type Result = ();
+
+    fn handle(&mut self, Forget(topic): Forget, _: &mut Context<Self>) {
+        self.topics.borrow_mut().remove(&topic);
     }
 }
 
@@ -231,7 +329,9 @@ pub(super) struct Edition {
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "Option<Vec<(ActorId, u64)>>")]
 pub(super) struct Enlist {
+    pub topic: TopicName,
     pub relay: ActorId,
+    pub layout: u64,
     pub edition: Edition,
     pub ticket: u64,
 }
@@ -239,41 +339,46 @@ pub(super) struct Enlist {
 impl Handler<Enlist> for Hub {
     type Result = Option<Vec<(ActorId, u64)>>;
 
-    fn handle(
-        &mut self,
-        Enlist {
+    fn handle(&mut self, enlist: Enlist, _: &mut Context<Self>) -> Self::Result {
+        let Enlist {
+            topic,
             relay,
+            layout,
             edition,
             ticket,
-        }: Enlist,
-        _: &mut Context<Self>,
-    ) -> Self::Result {
-        let mut asker = self.members.remove(
-            self.members
-                .iter()
-                .position(|member| member.relay == relay)?,
-        );
-        let mut alike = self
-            .members
+        } = enlist;
+        let topic = self.topic(&topic)?;
+        let mut members = topic.members.borrow_mut();
+        let place = members.iter().position(|member| member.relay == relay)?;
+        members.remove(place);
+
+        // Only earlier pulls are offered, so no two can wait for each other.
+        let mut has_peers = false;
+        let mut ahead = Vec::new();
+        for member in members
             .iter()
             .rev()
-            .filter(|member| member.layout == asker.layout)
-            .peekable();
-        let has_peers = alike.peek().is_some();
-        // Only earlier pulls are offered, so no two can wait for each other.
-        let ahead = alike.filter_map(|member| {
-            Some((
-                member.relay.clone(),
-                member.pull.filter(|pull| pull.0 == edition)?.1,
-            ))
-        });
-        let mut ahead: Vec<_> = ahead.collect();
-        ahead.sort_by_key(|(other, _)| other.proc().address().ip() != relay.proc().address().ip());
+            .filter(|member| member.layout == layout)
+        {
+            has_peers = true;
+            if let Some((pulled, ticket)) = member.pull
+                && pulled == edition
+            {
+                ahead.push((member.relay.clone(), ticket));
+            }
+        }
+        let host = relay.proc().address().ip();
+        ahead.sort_by_key(|(other, _)| other.proc().address().ip() != host);
         ahead.truncate(UPSTREAMS);
-        asker.pull = has_peers.then_some((edition, ticket));
-        self.members.push(asker);
+
+        let pull = has_peers.then_some((edition, ticket));
+        members.push(Member {
+            relay,
+            layout,
+            pull,
+        });
         has_peers.then_some(ahead)
     }
 }
 
-remote!(Hub: Join, Roster, Subscribe, Enlist);
+remote!(Hub: Join, Roster, Subscribe, Forget, Enlist);

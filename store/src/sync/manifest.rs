@@ -9,14 +9,16 @@ use crate::{
     error::Result,
     geometry::{Block, Layout},
     tensor::PIECE,
+    worker::fresh_id,
 };
 
 /// A piece whose delta is larger than this fraction of it is sent whole.
 const DELTA_DIVISOR: usize = 4;
 
-/// It stays the same for a publisher's life.
+/// It stays the same from version to version for as long as the tensors' names and layouts do.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Manifest {
+    pub id: u64,
     pub parts: Vec<Part>,
     /// In direct mode, each part's own memory.
     pub live: Option<Vec<Handle>>,
@@ -44,37 +46,56 @@ pub(super) struct Piece {
 }
 
 /// One version at one rank.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Grant {
     pub version: u64,
+    /// The id of its manifest.
+    pub manifest: u64,
+    pub attachment: Arc<[u8]>,
     pub snapshot: Option<Handle>,
     /// For each piece, the length of its delta from the version before, if it has one.
     pub deltas: Option<Arc<[Option<u32>]>>,
 }
 
+impl Grant {
+    pub fn of(manifest: &Manifest) -> Self {
+        Self {
+            manifest: manifest.id,
+            ..Self::default()
+        }
+    }
+}
+
 impl Manifest {
     pub fn new(
-        parts: impl Iterator<Item = (Vec<String>, Layout)>,
+        names: &[Vec<String>],
+        layouts: Vec<Layout>,
         live: Option<Vec<Handle>>,
         deltas: bool,
     ) -> Self {
+        let mut parts = Vec::new();
         let mut packed_len = 0usize;
-        let place = |(names, layout): (_, Layout)| {
+        for (names, layout) in names.iter().zip(layouts) {
             let start = packed_len.next_multiple_of(64);
             packed_len = start + layout.grid.byte_len();
-            Part {
-                names,
+            parts.push(Part {
+                names: names.clone(),
                 layout,
                 bytes: start..packed_len,
-            }
-        };
-        let parts = parts.map(place).collect();
+            });
+        }
         Self {
+            id: fresh_id(),
             parts,
             live,
             packed_len,
             deltas,
         }
+    }
+
+    pub fn describes(&self, names: &[Vec<String>], layouts: &[Layout]) -> bool {
+        let own = self.parts.iter().map(|part| (&part.names, &part.layout));
+        own.eq(names.iter().zip(layouts))
     }
 
     /// The memory that one snapshot takes at most.

@@ -1,28 +1,34 @@
 //! Weight sync.
 //!
-//! A pull pins one version at every rank of the trainer, reads, and then asks each rank whether it still has that
-//! version. Only a yes from all makes the bytes good, so a trainer never waits for a subscriber.
+//! A commit copies each rank's tensors into a snapshot. A pull pins one version at every rank (`finder`), reads it
+//! (`puller`), and then asks each rank whether it still has that version. Only a yes from all makes the bytes good. A
+//! pinned snapshot stays, so the answer is no only in direct mode, or once a pull's pins have lapsed.
 
 mod agree;
+mod budget;
+mod capture;
 mod delta;
 mod feed;
+mod finder;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
 mod manifest;
 mod patch;
 mod publisher;
+mod pulled;
 mod puller;
 mod relay;
 mod route;
-mod shelf;
+
 mod snapshot;
 mod source;
 mod subscriber;
+mod versions;
 
 pub(crate) use self::feed::Hub;
 pub use self::{
     feed::Feed,
     publisher::{Publisher, PublisherBuilder, Update},
-    puller::Pulled,
-    subscriber::{Pull, Subscriber, SubscriberBuilder},
+    pulled::Pulled,
+    subscriber::{Hold, Pull, Reserved, Subscriber, SubscriberBuilder},
 };

@@ -7,7 +7,7 @@ use actix_rdma::Handle;
 use super::{
     delta,
     manifest::{Grant, Piece},
-    route::Route,
+    route::{Route, Target},
 };
 use crate::{
     Error,
@@ -55,10 +55,12 @@ pub(super) fn plan(route: &Route) -> Arc<[Patch]> {
 /// Tells whether any did save.
 pub(super) async fn read(
     reader: &mut Reader,
-    (route, patches): (&Arc<Route>, &Arc<[Patch]>),
+    target: &Target,
+    patches: &Arc<[Patch]>,
     grants: &[Grant],
     handles: &[Handle],
 ) -> Result<bool> {
+    let route = &target.route;
     let (mut moves, mut sparse, mut saved) = (Vec::new(), Vec::new(), false);
     for (
         index,
@@ -84,8 +86,9 @@ pub(super) async fn read(
         saved = true;
         if len > 0 {
             let fetch = Walk::single(route.manifests[rank].delta_room(piece).start, len);
-            let (route, patches) = (route.clone(), patches.clone());
-            let finish = Box::new(move |delta: &[u8]| patches[index].apply(&route, delta));
+            let target = target.clone();
+            let patches = patches.clone();
+            let finish = Box::new(move |delta: &[u8]| patches[index].apply(&target, delta));
             sparse.push(Staged {
                 source: snapshot.clone(),
                 fetch,
@@ -94,16 +97,14 @@ pub(super) async fn read(
             });
         }
     }
-    reader.read(&moves, handles, &route.tensors).await?;
+    reader.read(&moves, handles, &target.tensors).await?;
     reader.stage(sparse).await.map(|()| saved)
 }
 
 impl Patch {
-    fn apply(&self, route: &Route, delta: &[u8]) -> Result<()> {
-        let (part, tensor) = (
-            route.part(self.share.source),
-            &route.tensors[self.share.dest],
-        );
+    fn apply(&self, target: &Target, delta: &[u8]) -> Result<()> {
+        let part = target.route.part(self.share.source);
+        let tensor = &target.tensors[self.share.dest];
         let (piece, block, width) = (
             &self.piece.block,
             &self.share.block,

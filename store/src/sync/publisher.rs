@@ -3,41 +3,37 @@
 use std::{fmt, sync::Arc};
 
 use actix_mesh::Proc;
-use actix_rdma::{Exposure, Location, Region};
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::OwnedMutexGuard;
 
 use super::{
     Feed,
+    budget::Budget,
+    capture::{Captured, Direct, Mode, Snapshots},
     feed::Join,
-    manifest::{Grant, Manifest},
-    shelf::Shelf,
-    snapshot::Camera,
-    source::Source,
+    source::{SharedVersions, Source},
 };
 use crate::{
     Dtype, Error, StateDict,
     cast::is_castable,
     error::Result,
     group::Seat,
-    tensor::untie,
+    tensor::Distinct,
     worker::{Deadline, Owned, Worker, fresh_id},
 };
 
-/// Snapshots beyond those kept that the default memory limit leaves for slow pulls.
-const SPARE_SNAPSHOTS: usize = 2;
-
-/// Describes a [`Publisher`]. With no settings it is the only rank, in direct mode.
+/// Describes a [`Publisher`]. With no settings it is the only rank, and publishes snapshots.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct PublisherBuilder {
     feed: Feed,
     seat: Seat,
-    keep: Option<usize>,
-    memory_limit: Option<usize>,
+    is_direct: bool,
+    budget: Budget,
     cast: Option<Dtype>,
     deltas: bool,
     first_version: u64,
+    attachment: Vec<u8>,
 }
 
 impl PublisherBuilder {
@@ -49,24 +45,29 @@ impl PublisherBuilder {
         }
     }
 
-    /// Snapshot mode: each version is a local copy, and the last `keep` can be pulled while the trainer goes on.
-    pub fn snapshots(self, keep: usize) -> Self {
+    /// Direct mode: subscribers read the tensors themselves, which takes no memory for snapshots. Every change must be
+    /// inside an [`update`](Publisher::update), and a pull needs a pause between updates that is as long as itself.
+    pub fn direct(self) -> Self {
         Self {
-            keep: Some(keep),
+            is_direct: true,
             ..self
         }
     }
 
-    /// The most that snapshots may take, in bytes. Beyond it the oldest goes, and pulls of it fail. The default has
-    /// room for two more than are kept.
-    pub fn memory_limit(self, bytes: usize) -> Self {
-        Self {
-            memory_limit: Some(bytes),
-            ..self
-        }
+    /// Keeps the last `keep` versions for pulls that name them, in place of the last two.
+    pub fn snapshots(mut self, keep: usize) -> Self {
+        self.budget.keep = Some(keep);
+        self
     }
 
-    /// Snapshots hold `F32` tensors as `dtype`, `BF16` or `F16`, so half the bytes travel. It implies two snapshots.
+    /// The most that snapshots may take, in bytes. At the limit, new pulls wait for earlier ones to end. The default is
+    /// half of the memory that is free in the host or container, or two snapshots if that is more and they fit.
+    pub fn memory_limit(mut self, bytes: usize) -> Self {
+        self.budget.limit = Some(bytes);
+        self
+    }
+
+    /// Snapshots hold `F32` tensors as `dtype`, `BF16` or `F16`, so half the bytes travel.
     pub fn cast(self, dtype: Dtype) -> Self {
         Self {
             cast: Some(dtype),
@@ -74,7 +75,7 @@ impl PublisherBuilder {
         }
     }
 
-    /// Subscribers that hold the version before read only the elements that changed. It implies two snapshots.
+    /// Subscribers that hold the version before read only the elements that changed.
     pub fn deltas(self, on: bool) -> Self {
         Self { deltas: on, ..self }
     }
@@ -87,135 +88,98 @@ impl PublisherBuilder {
         }
     }
 
-    /// How many snapshots to keep, unless it is in direct mode.
-    fn check(&self) -> Result<Option<usize>> {
-        self.seat.check()?;
-        let keep = self
-            .keep
-            .or((self.deltas || self.cast.is_some()).then_some(2));
-        Err(Error::Invalid(match (keep, self.cast) {
-            (Some(0), _) => {
-                "a publisher keeps at least one snapshot; leave the setting out for direct mode"
-                    .into()
+    /// What [`Update::attach`] is to later versions, for the first.
+    pub fn attach(self, attachment: Vec<u8>) -> Self {
+        Self { attachment, ..self }
+    }
+
+    fn mode(&self) -> Result<Mode> {
+        let refuse = |reason: &str| Err(Error::Invalid(reason.to_owned()));
+        let Budget { keep, limit, .. } = self.budget;
+        if self.first_version > u64::MAX / 2 {
+            return refuse("the first version must be below 2^63");
+        }
+        if self.is_direct {
+            if keep.is_some() || limit.is_some() || self.cast.is_some() || self.deltas {
+                return refuse(
+                    "a number of snapshots, a memory limit, a cast or deltas is for snapshots, and direct mode \
+                     has none; leave one of the settings out",
+                );
             }
-            (Some(1), _) if self.deltas => "deltas need at least two snapshots".into(),
-            (None, _) if self.memory_limit.is_some() => {
-                "a memory limit is for snapshots; turn them on, or leave it out".into()
-            }
-            (_, Some(dtype)) if !is_castable(dtype) => {
-                format!("F32 can be cast to BF16 or F16, but not to {dtype}")
-            }
-            _ if self.first_version > u64::MAX / 2 => "the first version must be below 2^63".into(),
-            _ => return Ok(keep),
-        }))
+            return Ok(Mode::Direct(Direct::default()));
+        }
+
+        match (keep, self.cast) {
+            (Some(0), _) => refuse("a publisher keeps at least one snapshot, unless it is direct"),
+            (Some(1), _) if self.deltas => refuse("deltas need at least two snapshots"),
+            (_, Some(dtype)) if !is_castable(dtype) => refuse(&format!(
+                "F32 can be cast to BF16 or F16, but not to {dtype}"
+            )),
+            _ => Ok(Mode::Snapshots(Snapshots {
+                budget: self.budget.clone(),
+                cast: self.cast,
+                deltas: self.deltas,
+                camera: None,
+            })),
+        }
     }
 
     /// Publishes `tensors`, as they are now, as the first version. They may be shards, and tied ones are sent once.
     pub async fn start(self, proc: &Proc, tensors: &StateDict) -> Result<Publisher> {
-        let (keep, worker) = (self.check()?, Worker::of(proc)?);
-        let (names, tensors): (Vec<_>, Vec<_>) = untie(tensors).into_iter().unzip();
-        let exposures = worker
-            .expose(if keep.is_none() { &tensors } else { &[] })
-            .await?;
-        let layouts = tensors.iter().map(|tensor| match (keep, self.cast) {
-            (None, _) => tensor.layout.clone(),
-            (_, Some(dtype)) if tensor.dtype() == Dtype::F32 => tensor.layout.repacked(dtype),
-            _ => tensor.layout.repacked(tensor.dtype()),
-        });
-        let live = keep
-            .is_none()
-            .then(|| exposures.iter().map(Exposure::handle).collect());
-        let manifest = Arc::new(Manifest::new(
-            names.into_iter().zip(layouts),
-            live,
-            self.deltas,
-        ));
-        let mode = match keep {
-            None => Mode::Direct {
-                exposures: exposures.into(),
-            },
-            Some(keep) => {
-                let capacity = self.capacity(keep, manifest.snapshot_len())?;
-                Mode::Snapshots {
-                    camera: Arc::new(Camera::new(manifest.clone(), tensors)),
-                    keep,
-                    capacity,
-                }
-            }
-        };
-        let shelf = Arc::new(Mutex::new(Some(Shelf::new(self.first_version))));
-        let source = Source {
-            rank: self.seat.rank,
-            manifest,
-            shelf,
-        };
-        let (name, actor) = (format!("publisher-{:016x}", fresh_id()), source.clone());
-        let actor = Owned {
-            addr: proc.start_actor(&name, || async { Ok(actor) }).await?,
-            worker,
-        };
-        let join = Join {
-            seat: self.seat,
-            source: actor.addr.id().clone(),
-        };
+        let seat = self.seat.check()?;
+        let mode = self.mode()?;
+        let worker = Worker::of(proc)?;
+
+        let versions = SharedVersions::new(seat.rank, self.first_version);
+        let source = Source::new(worker.clone(), versions.clone());
+        let name = format!("publisher-{:016x}", fresh_id());
+        let addr = proc.start_actor(&name, || async { Ok(source) }).await?;
+        let source = addr.id().clone();
         let publisher = Publisher(Arc::new(Inner {
-            source,
-            mode,
-            has_peers: self.seat.ranks > 1,
-            turn: Arc::new(Semaphore::new(1)),
-            actor,
+            versions,
+            is_direct: self.is_direct,
+            has_peers: seat.ranks > 1,
+            bound: Mutex::new(Some(Arc::new(Distinct::of(tensors)))),
+            mode: Arc::new(mode.into()),
+            actor: Owned { addr, worker },
         }));
-        publisher.update()?.commit().await?;
-        self.feed
-            .ask(proc, join, Deadline::after(Deadline::DEFAULT))
-            .await??;
+
+        let mut first = publisher.update()?;
+        first.attach(self.attachment);
+        first.commit().await?;
+        let join = |topic| Join {
+            topic,
+            seat,
+            source,
+        };
+        let deadline = Deadline::after(Deadline::DEFAULT);
+        self.feed.ask(proc, join, deadline).await??;
         Ok(publisher)
     }
-
-    fn capacity(&self, keep: usize, snapshot_len: usize) -> Result<usize> {
-        let Some(limit) = self.memory_limit else {
-            return Ok(keep.saturating_add(SPARE_SNAPSHOTS));
-        };
-        match limit / snapshot_len.max(1) {
-            capacity if capacity >= keep => Ok(capacity),
-            _ => Err(Error::Invalid(format!(
-                "a memory limit of {limit} bytes can't hold {keep} snapshots of {snapshot_len}; raise it or keep fewer"
-            ))),
-        }
-    }
-}
-
-enum Mode {
-    Direct {
-        exposures: Arc<[Exposure<Region>]>,
-    },
-    Snapshots {
-        camera: Arc<Camera>,
-        keep: usize,
-        capacity: usize,
-    },
 }
 
 struct Inner {
-    source: Source,
-    mode: Mode,
+    versions: SharedVersions,
+    is_direct: bool,
     has_peers: bool,
+    /// The tensors that it started with.
+    bound: Mutex<Option<Arc<Distinct>>>,
     /// Held by the open update.
-    turn: Arc<Semaphore>,
+    mode: Arc<tokio::sync::Mutex<Mode>>,
     actor: Owned<Source>,
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
         // From now on the tensors may change with no update, so no pull may be confirmed.
-        self.source.shelf.lock().take();
+        self.versions.close();
     }
 }
 
-/// Offers one rank's tensors on a [`Feed`], a version at a time, until it is dropped. It never waits for a subscriber.
+/// Offers one rank's tensors on a [`Feed`], a version at a time, until it is dropped.
 ///
-/// In direct mode, subscribers read the tensors themselves, so every change must be inside an [`update`](Self::update).
-/// In snapshot mode they read copies, and the tensors may change at any time except during a commit.
+/// Subscribers read snapshots, so the tensors may change freely between commits. A commit during which they change
+/// fails, and publishes nothing. It waits for no subscriber, unless memory has room for only one snapshot.
 ///
 /// ```
 /// # use actix_tensor_store::*;
@@ -224,7 +188,7 @@ impl Drop for Inner {
 /// # let (rdma, feed) = (actix_rdma::Rdma::of(&proc)?, Feed::start(&proc, "policy").await?);
 /// let weight = Tensor::alloc(&rdma, Dtype::F32, &[4])?;
 /// let tensors = StateDict::from([("w".into(), weight.clone())]);
-/// let publisher = Publisher::builder(&feed).snapshots(2).cast(Dtype::BF16).start(&proc, &tensors).await?;
+/// let publisher = Publisher::builder(&feed).cast(Dtype::BF16).start(&proc, &tensors).await?;
 ///
 /// weight.copy_from_slice(&1.5f32.to_le_bytes().repeat(4))?;
 /// assert_eq!(publisher.publish().await?, 1);
@@ -235,41 +199,43 @@ pub struct Publisher(Arc<Inner>);
 impl Publisher {
     /// Starts describing a publisher for `feed`.
     pub fn builder(feed: &Feed) -> PublisherBuilder {
-        let (feed, seat) = (feed.clone(), Seat::ALONE);
         PublisherBuilder {
-            feed,
-            seat,
-            keep: None,
-            memory_limit: None,
+            feed: feed.clone(),
+            seat: Seat::ALONE,
+            is_direct: false,
+            budget: Budget::default(),
             cast: None,
             deltas: false,
             first_version: 0,
+            attachment: Vec::new(),
         }
     }
 
-    /// Begins the next version. In direct mode, pulls wait or start again until it is committed; if it is dropped
-    /// instead, they wait for a later one.
+    /// Begins the next version. Until it is committed, pulls get the last one. In direct mode they wait or start again
+    /// instead, and if it is dropped, they wait for a later one.
     ///
     /// With several ranks, an update that is dropped or fails uses up its number, so that the ranks stay in step.
     pub fn update(&self) -> Result<Update> {
-        let open = |_| {
-            Error::Invalid("this publisher's last update is still open; commit it first".into())
-        };
-        let turn = self.0.turn.clone().try_acquire_owned().map_err(open)?;
-        if let Mode::Direct { .. } = self.0.mode {
-            self.0.source.shelf()?.withdraw();
+        let still_open = "this publisher's last update is still open; commit it first";
+        let mode = self.0.mode.clone().try_lock_owned();
+        let mode = mode.map_err(|_| Error::Invalid(still_open.into()))?;
+
+        let mut versions = self.0.versions.lock()?;
+        if self.0.is_direct {
+            versions.withdraw();
         }
-        let version = self.0.source.shelf()?.next_version();
         Ok(Update {
             publisher: self.0.clone(),
-            version,
-            _turn: turn,
+            version: versions.next_version(),
+            captured: None,
+            attachment: Vec::new(),
+            mode,
         })
     }
 
-    /// Publishes the tensors as they are now, and returns the version's number. It is for snapshot mode.
+    /// Publishes the tensors as they are now, and returns the version's number. Direct mode needs an update instead.
     pub async fn publish(&self) -> Result<u64> {
-        if let Mode::Direct { .. } = self.0.mode {
+        if self.0.is_direct {
             return Err(Error::Invalid(
                 "in direct mode, wrap each change in update(); publish() is for snapshots".into(),
             ));
@@ -277,23 +243,22 @@ impl Publisher {
         self.update()?.commit().await
     }
 
+    /// Lets go of the tensors that it started with. Each later update names its own, with [`Update::capture`].
+    pub fn unbind(&self) {
+        let _dropped_unlocked = self.0.bound.lock().take();
+    }
+
     /// The last version that was committed.
     pub fn version(&self) -> u64 {
-        self.0
-            .source
-            .shelf()
-            .map_or(0, |shelf| shelf.last_published)
+        let versions = self.0.versions.lock();
+        versions.map_or(0, |versions| versions.last_published())
     }
 }
 
 impl fmt::Debug for Publisher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Publisher(rank {} at version {})",
-            self.0.source.rank,
-            self.version()
-        )
+        let rank = self.0.versions.rank;
+        write!(f, "Publisher(rank {rank} at version {})", self.version())
     }
 }
 
@@ -302,104 +267,77 @@ impl fmt::Debug for Publisher {
 pub struct Update {
     publisher: Arc<Inner>,
     version: u64,
-    _turn: OwnedSemaphorePermit,
+    captured: Option<Captured>,
+    attachment: Vec<u8>,
+    mode: OwnedMutexGuard<Mode>,
 }
 
 impl Drop for Update {
     fn drop(&mut self) {
-        if let Ok(mut shelf) = self.publisher.source.shelf()
-            && self.publisher.has_peers
-            && shelf.next_version() == self.version
+        if let Ok(mut versions) = self.publisher.versions.lock()
+            && versions.next_version() == self.version
         {
-            shelf.advance();
+            versions.end_update(self.publisher.has_peers);
         }
     }
 }
 
 impl Update {
+    /// Makes `tensors`, as they are now, this version, in place of those that the publisher started with. They may be in
+    /// other memory, and have other names, types and shards. Subscribers see nothing until the commit.
+    pub async fn capture(&mut self, tensors: &StateDict) -> Result<()> {
+        self.capture_distinct(&Distinct::of(tensors)).await
+    }
+
+    async fn capture_distinct(&mut self, weights: &Distinct) -> Result<()> {
+        let Inner {
+            versions,
+            has_peers,
+            actor: Owned { worker, .. },
+            ..
+        } = &*self.publisher;
+        // One of several ranks may well have none.
+        if weights.tensors.is_empty() && !has_peers {
+            return Err(Error::no_tensors("publish"));
+        }
+
+        self.captured = None;
+        self.captured = Some(match &mut *self.mode {
+            Mode::Direct(direct) => direct.capture(worker, weights).await?,
+            Mode::Snapshots(snapshots) => snapshots.capture(worker, versions, weights).await?,
+        });
+        Ok(())
+    }
+
+    /// Adds a few bytes that are no tensor. They travel in a message, and come out of
+    /// [`Pulled::attachments`](crate::Pulled::attachments).
+    pub fn attach(&mut self, attachment: Vec<u8>) {
+        self.attachment = attachment;
+    }
+
     /// Publishes the version, and returns its number. It waits for the work on device tensors' streams.
     ///
     /// # Cancel safety
     ///
     /// If the future is dropped, nothing is published.
-    pub async fn commit(self) -> Result<u64> {
-        let Inner {
-            source,
-            mode,
-            actor: Owned { worker, .. },
-            ..
-        } = &*self.publisher;
-        let version = self.version;
-        let (camera, keep, capacity) = match mode {
-            Mode::Snapshots {
-                camera,
-                keep,
-                capacity,
-            } => (camera, keep, capacity),
-            Mode::Direct { exposures } => {
-                if exposures
-                    .iter()
-                    .any(|exposure| exposure.region().location() != Location::Host)
-                {
-                    let exposures = exposures.clone();
-                    worker
-                        .compute(move || {
-                            Ok(exposures
-                                .iter()
-                                .try_for_each(|exposure| exposure.region().synchronize())?)
-                        })
-                        .await?;
-                }
-                source.shelf()?.publish(
-                    Grant {
-                        version,
-                        snapshot: None,
-                        deltas: None,
-                    },
-                    None,
-                );
-                return Ok(version);
-            }
-        };
-        let freed = source.shelf()?.make_room(*keep, *capacity);
-        let snapshot = match freed.into_iter().flatten().next_back() {
-            Some(snapshot) => snapshot,
-            None => {
-                let memory = Region::from(worker.rdma.alloc(camera.manifest.snapshot_len())?);
-                worker
-                    .rdma
-                    .expose(memory)
-                    .await
-                    .map_err(|failed| failed.error)?
-            }
-        };
-        let base = source
-            .shelf()?
-            .base()
-            .and_then(Option::as_ref)
-            .map(|base| base.region().clone());
-        let (camera, target, base) = (
-            camera.clone(),
-            snapshot.region().clone(),
-            base.filter(|_| camera.manifest.deltas),
-        );
-        let deltas = worker
-            .compute(move || camera.shoot(&target, base.as_ref()))
-            .await?;
-        source.shelf()?.publish(
-            Grant {
-                version,
-                snapshot: Some(snapshot.handle()),
-                deltas,
-            },
-            Some(snapshot),
-        );
-        Ok(version)
+    pub async fn commit(mut self) -> Result<u64> {
+        let bound = self.publisher.bound.lock().clone();
+        if let (None, Some(weights)) = (&self.captured, bound) {
+            self.capture_distinct(&weights).await?;
+        }
+        let unbound = "this publisher has let go of its tensors; capture some before the commit";
+        let Captured { mut grant, held } =
+            self.captured.take().ok_or(Error::Invalid(unbound.into()))?;
+
+        grant.version = self.version;
+        grant.attachment = std::mem::take(&mut self.attachment).into();
+        self.publisher.versions.lock()?.publish(grant, held);
+        Ok(self.version)
     }
 }
 
 impl fmt::Debug for Update {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Update(rank {})", self.publisher.source.rank)
+        write!(f, "Update(rank {})", self.publisher.versions.rank)
     }
 }

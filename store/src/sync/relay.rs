@@ -17,11 +17,11 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::route::Route;
+use super::route::Target;
 use crate::{
     error::Result,
     transfer::{Reader, Traffic},
-    worker::{Deadline, Worker, cancelled},
+    worker::{Deadline, Worker},
 };
 
 /// Chunks under way at once. More would keep a fast link fuller, but each delays the next subscriber.
@@ -108,7 +108,7 @@ struct Offer {
 /// One relayed pull.
 pub(super) struct Chain<'a> {
     pub worker: &'a Arc<Worker>,
-    pub route: &'a Arc<Route>,
+    pub target: &'a Target,
     /// The trainer's.
     pub handles: &'a [Handle],
     pub deadline: Deadline,
@@ -131,7 +131,7 @@ impl Chain<'_> {
         };
         let upstreams = Mutex::new(ahead.into_iter().map(upstream).collect());
         let (mut traffic, mut relayed, mut failure) = (Traffic::default(), 0, None);
-        let (mut chunks, mut running) = (0..self.route.chunks.len(), FuturesOrdered::new());
+        let (mut chunks, mut running) = (0..self.target.route.chunks.len(), FuturesOrdered::new());
         loop {
             while failure.is_none()
                 && running.len() < WINDOW
@@ -161,7 +161,7 @@ impl Chain<'_> {
         index: usize,
         upstreams: &Mutex<VecDeque<Upstream>>,
     ) -> Result<(u32, Traffic, bool)> {
-        let (chunk, tensors) = (&self.route.chunks[index], &self.route.tensors);
+        let (chunk, tensors) = (&self.target.route.chunks[index], &self.target.tensors);
         while let Some(Some(offer)) = self
             .cancel
             .run_until_cancelled(self.offer(index, upstreams))
@@ -202,17 +202,9 @@ impl Chain<'_> {
     }
 
     async fn checksum(&self, index: usize) -> Result<u32> {
-        let route = self.route.clone();
-        let sum = self
-            .worker
-            .compute(move || route.checksum(&route.chunks[index]))
-            .await;
-        // The owner of a dropped pull may be writing to its tensors already.
-        if self.cancel.is_cancelled() {
-            Err(cancelled())
-        } else {
-            sum
-        }
+        let target = self.target.clone();
+        let checksum = move || target.checksum(&target.route.chunks[index]);
+        self.worker.compute(checksum).await
     }
 
     /// Waits until the first relay that is still of use has the chunk.

@@ -1,4 +1,4 @@
-//! A subscriber's plan for one set of publishers. It is made once, and serves every pull from them.
+//! Which bytes of which publisher each of a subscriber's tensors takes. It is worked out from names and layouts alone.
 
 use std::{
     collections::{HashMap, hash_map::Entry},
@@ -6,18 +6,18 @@ use std::{
     sync::Arc,
 };
 
-use actix_mesh::{ProcId, RemoteAddr};
+use actix_mesh::ProcId;
 use actix_rdma::Handle;
 
 use super::{
+    agree::Ranks,
     manifest::{Grant, Manifest, Part},
-    source::Source,
 };
 use crate::{
-    Error, StateDict, Tensor,
+    Error, Tensor,
     error::Result,
-    geometry::Block,
-    tensor::untie,
+    geometry::{Block, Layout},
+    tensor::Distinct,
     transfer::{Move, Share, share_out},
     worker::{fresh_id, in_parallel},
 };
@@ -31,35 +31,26 @@ pub(super) fn fingerprint(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }
 
-/// The tensors that a subscriber fills.
+/// The same for subscribers that have the same tensors and shards.
+pub(super) fn layout_of(weights: &Distinct) -> u64 {
+    fingerprint((&weights.names, weights.layouts().collect::<Vec<_>>()))
+}
+
+/// The tensors that a subscriber fills, without their memory.
 pub(super) struct Destination {
     /// Of each tensor: more than one if they are tied.
     names: Vec<Vec<String>>,
-    pub tensors: Arc<[Tensor]>,
+    layouts: Vec<Layout>,
     may_cast: bool,
 }
 
 impl Destination {
-    pub fn new(tensors: &StateDict, may_cast: bool) -> Result<Self> {
-        tensors
-            .iter()
-            .try_for_each(|(name, tensor)| tensor.check_destination(name))?;
-        let (names, tensors): (_, Vec<_>) = untie(tensors).into_iter().unzip();
-        Ok(Self {
-            names,
-            tensors: tensors.into(),
+    pub fn new(weights: &Distinct, may_cast: bool) -> Self {
+        Self {
+            names: weights.names.clone(),
+            layouts: weights.layouts().cloned().collect(),
             may_cast,
-        })
-    }
-
-    pub fn layout(&self) -> u64 {
-        fingerprint((
-            &self.names,
-            self.tensors
-                .iter()
-                .map(|tensor| &tensor.layout)
-                .collect::<Vec<_>>(),
-        ))
+        }
     }
 }
 
@@ -74,9 +65,9 @@ pub(super) struct Chunk {
 }
 
 pub(super) struct Route {
-    pub ranks: Vec<RemoteAddr<Source>>,
+    pub ranks: Ranks,
     pub manifests: Vec<Arc<Manifest>>,
-    pub tensors: Arc<[Tensor]>,
+    dest: Destination,
     /// For each source: its rank, and its index among that rank's parts.
     pub sources: Vec<(usize, usize)>,
     /// In the order of their destinations.
@@ -92,8 +83,9 @@ pub(super) struct Route {
 impl Route {
     /// With `relays` unset, they are used if any rank is on another host than `home`.
     pub fn plan(
-        dest: &Destination,
-        (ranks, manifests): (Vec<RemoteAddr<Source>>, Vec<Arc<Manifest>>),
+        dest: Destination,
+        ranks: Ranks,
+        manifests: Vec<Arc<Manifest>>,
         home: ProcId,
         relays: Option<bool>,
     ) -> Result<Self> {
@@ -109,13 +101,13 @@ impl Route {
             sources: sources.collect(),
             ranks,
             manifests,
-            tensors: dest.tensors.clone(),
+            dest,
             shares: Vec::new(),
             moves: Vec::new(),
             echoes: Vec::new(),
             chunks: Vec::new(),
         };
-        (route.shares, route.echoes) = route.share_out(dest, &is_far)?;
+        (route.shares, route.echoes) = route.share_out(&is_far)?;
         let mut moves = Vec::new();
         route
             .shares
@@ -126,6 +118,14 @@ impl Route {
             route.chunks = route.cut();
         }
         Ok(route)
+    }
+
+    /// Whether it leads from these grants to these tensors.
+    pub fn fits(&self, grants: &[Grant], weights: &Distinct) -> bool {
+        let manifests = self.manifests.iter().map(|manifest| manifest.id);
+        manifests.eq(grants.iter().map(|grant| grant.manifest))
+            && self.dest.names == weights.names
+            && self.dest.layouts.iter().eq(weights.layouts())
     }
 
     pub fn has_deltas(&self) -> bool {
@@ -140,17 +140,14 @@ impl Route {
     pub fn plan_share(&self, share: &Share, moves: &mut Vec<Move>) {
         share.plan(
             &self.part(share.source).layout,
-            &self.tensors[share.dest].layout,
+            &self.dest.layouts[share.dest],
             moves,
         );
     }
 
     #[expect(clippy::type_complexity)]
-    fn share_out(
-        &self,
-        dest: &Destination,
-        is_far: &[bool],
-    ) -> Result<(Vec<Share>, Vec<(usize, usize)>)> {
+    fn share_out(&self, is_far: &[bool]) -> Result<(Vec<Share>, Vec<(usize, usize)>)> {
+        let dest = &self.dest;
         let mut published = HashMap::<_, Vec<_>>::new();
         for source in 0..self.sources.len() {
             self.part(source)
@@ -160,7 +157,7 @@ impl Route {
         }
         let (mut shares, mut echoes, mut read, spread) =
             (Vec::new(), Vec::new(), HashMap::new(), fresh_id() as usize);
-        for (index, (names, tensor)) in dest.names.iter().zip(&*dest.tensors).enumerate() {
+        for (index, (names, layout)) in dest.names.iter().zip(&dest.layouts).enumerate() {
             let mut found = names
                 .iter()
                 .filter_map(|name| published.get_key_value(name));
@@ -177,8 +174,8 @@ impl Route {
             // Replicas on this host come first, and among equals each takes its turn.
             offers.rotate_left(spread.wrapping_add(index) % sources.len());
             offers.sort_by_key(|(source, _)| is_far[self.sources[*source].0]);
-            let needed = share_out(name, (index, &tensor.layout), &offers, dest.may_cast)?;
-            match read.entry((sources, tensor.dtype() as u32, &tensor.layout.block)) {
+            let needed = share_out(name, (index, layout), &offers, dest.may_cast)?;
+            match read.entry((sources, layout.dtype as u32, &layout.block)) {
                 Entry::Occupied(twin) => echoes.push((*twin.get(), index)),
                 Entry::Vacant(first) => {
                     first.insert(index);
@@ -191,11 +188,16 @@ impl Route {
 
     /// Subscribers with the same layout and publishers cut alike.
     fn cut(&self) -> Vec<Chunk> {
-        let total: usize = self.tensors.iter().map(Tensor::byte_len).sum();
+        let total: usize = self
+            .dest
+            .layouts
+            .iter()
+            .map(|layout| layout.grid.byte_len())
+            .sum();
         let limit = (total / CHUNKS).clamp(CHUNK_BYTES.0, CHUNK_BYTES.1);
         let (mut chunks, mut chunk) = (Vec::new(), Chunk::default());
         for shares in self.shares.chunk_by(|one, next| one.dest == next.dest) {
-            let (dest, layout) = (shares[0].dest, &self.tensors[shares[0].dest].layout);
+            let (dest, layout) = (shares[0].dest, &self.dest.layouts[shares[0].dest]);
             for block in layout.grid.block.split(limit / layout.grid.width) {
                 let len = block.len() * layout.grid.width;
                 if chunk.len + len > limit {
@@ -228,6 +230,19 @@ impl Route {
         Ok(handles)
     }
 
+    pub fn has_echoes(&self) -> bool {
+        !self.echoes.is_empty()
+    }
+}
+
+/// A route, and the memory that one pull fills by it.
+#[derive(Clone)]
+pub(super) struct Target {
+    pub route: Arc<Route>,
+    pub tensors: Arc<[Tensor]>,
+}
+
+impl Target {
     pub fn checksum(&self, chunk: &Chunk) -> Result<u32> {
         let mut sum = crc32fast::Hasher::new();
         for (dest, block) in &chunk.pieces {
@@ -237,20 +252,15 @@ impl Route {
     }
 
     pub fn checksums(&self) -> Result<Vec<u32>> {
-        in_parallel(
-            &self.chunks,
-            self.chunks.iter().map(|chunk| chunk.len).sum(),
-            |chunk| self.checksum(chunk),
-        )
-    }
-
-    pub fn has_echoes(&self) -> bool {
-        !self.echoes.is_empty()
+        let chunks = &self.route.chunks;
+        let bytes = chunks.iter().map(|chunk| chunk.len).sum();
+        in_parallel(chunks, bytes, |chunk| self.checksum(chunk))
     }
 
     pub fn echo(&self) -> Result<()> {
-        self.echoes
-            .iter()
-            .try_for_each(|(read, twin)| self.tensors[*twin].copy_from(&self.tensors[*read]))
+        for (read, twin) in &self.route.echoes {
+            self.tensors[*twin].copy_from(&self.tensors[*read])?;
+        }
+        Ok(())
     }
 }

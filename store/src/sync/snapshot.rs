@@ -15,37 +15,38 @@ pub(super) type Snapshot = Exposure<Region>;
 
 pub(super) struct Camera {
     pub manifest: Arc<Manifest>,
-    /// One for each part.
-    tensors: Vec<Tensor>,
     pieces: Vec<Piece>,
 }
 
 impl Camera {
-    pub fn new(manifest: Arc<Manifest>, tensors: Vec<Tensor>) -> Self {
+    pub fn new(manifest: Arc<Manifest>) -> Self {
         Self {
             pieces: manifest.pieces(),
             manifest,
-            tensors,
         }
     }
 
-    /// Fills `target`. Given the snapshot of the version before, it adds deltas, and returns their lengths.
+    /// Fills `target` from a tensor for each part. Given the snapshot of the version before, it adds deltas, and returns
+    /// their lengths.
     pub fn shoot(
         &self,
+        tensors: &[Tensor],
         target: &Region,
         base: Option<&Region>,
     ) -> Result<Option<Arc<[Option<u32>]>>> {
-        let deltas = in_parallel(&self.pieces, self.manifest.packed_len, |piece| {
-            self.copy(piece, target, base)
-        })?;
+        let copy = |piece: &Piece| self.copy(&tensors[piece.part], piece, target, base);
+        let deltas = in_parallel(&self.pieces, self.manifest.packed_len, copy)?;
         Ok(base.map(|_| deltas.into()))
     }
 
-    fn copy(&self, piece: &Piece, target: &Region, base: Option<&Region>) -> Result<Option<u32>> {
-        let (tensor, layout) = (
-            &self.tensors[piece.part],
-            &self.manifest.parts[piece.part].layout,
-        );
+    fn copy(
+        &self,
+        tensor: &Tensor,
+        piece: &Piece,
+        target: &Region,
+        base: Option<&Region>,
+    ) -> Result<Option<u32>> {
+        let layout = &self.manifest.parts[piece.part].layout;
         let place = target.slice(piece.bytes.clone())?;
         if let Some(run) = tensor
             .run_of(&piece.block)

@@ -56,6 +56,8 @@ pub(crate) struct Reader {
     deadline: Deadline,
     cancel: CancellationToken,
     batch: Batch,
+    /// The version that every source must be at.
+    pub demand: Option<u64>,
     pub traffic: Traffic,
 }
 
@@ -67,6 +69,7 @@ impl Reader {
             deadline,
             cancel,
             batch: Batch::new(),
+            demand: None,
             traffic: Traffic::default(),
         }
     }
@@ -148,8 +151,12 @@ impl Reader {
         let len = walk.run * width;
         for (from, to) in walk.runs() {
             let (from, to) = (from * width, to * width);
-            self.batch
+            let op = self
+                .batch
                 .read(&source.slice(from..from + len)?, dest.slice(to..to + len)?)?;
+            if self.demand.is_some() {
+                self.batch.version(op, self.demand)?;
+            }
             if self.batch.len() == OPS_A_BATCH {
                 self.flush().await?;
             }

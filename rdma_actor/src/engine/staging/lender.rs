@@ -13,7 +13,7 @@ use crate::{
     ErrorKind, Handle, Region,
     engine::Engine,
     memory::cuda,
-    table::{Entry, Refusal},
+    table::{Access, Entry, Refusal},
 };
 
 /// A piece of an exposure of device memory.
@@ -125,7 +125,7 @@ impl Engine {
 
         let writable = writes.iter().any(Option::is_some);
         let exposure = table
-            .insert(stage.used(), writable)
+            .insert(stage.used(), Access::unversioned(writable))
             .map_err(|error| error.kind().clone())?;
         let whole = exposure.handle(self.context.proc.id());
         self.swap_loan(

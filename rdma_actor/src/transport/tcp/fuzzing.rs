@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     Region,
-    table::{Refusal, Table},
+    table::{Access, Refusal, Table},
 };
 
 /// Long enough for pieces that bypass the connection's buffers.
@@ -163,7 +163,7 @@ pub fn transfers(input: &[u8]) {
     let expose = |which: usize| {
         table.insert(
             memory.slice(STARTS[which]..STARTS[which] + LEN).unwrap(),
-            which == 1,
+            Access::unversioned(which == 1),
         )
     };
     let keys = [0, 1].map(|which| expose(which).unwrap().key);

@@ -197,6 +197,7 @@ impl Owner {
             PAGE_SLOTS as usize * SLOT_BYTES,
         );
         control.slot(page.checked_mul(PAGE_SLOTS)?)?;
+        self.context.table.keep_control_pages();
         let start = control.0.start().wrapping_add(page as usize * len);
         // SAFETY: the table is a whole number of pages, and this one has a slot. The region keeps the mapping, is
         // read-only, and is read only by NICs; the only references to the words are to atomics.

@@ -1,0 +1,19 @@
+"""The caller's client of the store. Each actor has its own, and so its own order of calls."""
+
+from .. import _context, _native
+from ..errors import ForkError
+
+
+def client(timeout: float | None = None) -> _native.Store:
+    if _context.is_home_inherited:
+        raise ForkError(
+            "this process is a fork, and can't use its parent's store; get the values before the fork, "
+            "which takes copies of them along"
+        )
+    home = _context.home or _native.own_proc_id()
+    stores = _context.current.get().stores
+    key = (_native.own_proc_id(), home)
+    if key not in stores:
+        stores.setdefault(key, _native.Store(home))
+    store: _native.Store = stores[key]
+    return store.with_timeout(timeout)

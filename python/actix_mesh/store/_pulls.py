@@ -1,0 +1,254 @@
+"""Runs one subscriber's pulls in turn, on a thread that lasts only as long as there are any.
+
+A pull first reserves its version, then waits until nothing uses the weights, and only then writes. Until it writes, a
+wait that is given up pauses it. Once it writes, a wait sees it through, since half a version is of use to nobody.
+"""
+
+import contextlib
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import Any
+
+from .. import _native
+from .._native import Future
+from ..errors import DeadlineError
+from ._gate import Gate
+
+DEFAULT_TIMEOUT = 300.0
+_HEAD_START = 1.0
+"""Seconds that a paused pull gets to begin writing once its version is there, however short the next wait is."""
+
+_numbers = itertools.count()
+
+
+@dataclass(eq=False)
+class Pull:
+    run: Callable[["Pull"], int]
+    """Does the work. It blocks only in `Queue.wait` and in the gate, and calls `begin_writing` before it writes."""
+    timeout: float
+    promise: _native.Promise = field(default_factory=_native.Promise)
+    number: int = field(default_factory=lambda: next(_numbers))
+    began: float = field(default_factory=time.monotonic)
+    waiters: int = 0
+    is_wanted: bool = False
+    is_cancelled: bool = False
+    is_writing: bool = False
+    has_ended: bool = False
+    step: Future[Any] | None = None
+    """What its thread is blocked on."""
+
+    def time_left(self) -> float:
+        return max(0, math.ceil((self.began + self.timeout - time.monotonic()) * 1000) / 1000)
+
+    def check(self, waiting_for: str) -> None:
+        if not self.is_wanted:
+            raise Paused
+        if not self.time_left():
+            raise DeadlineError(f"the deadline of {self.timeout:g}s passed while waiting for {waiting_for}")
+
+
+class Paused(Exception):
+    """Nobody wants the pull to go on for now."""
+
+
+class Queue:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._wanted: list[Pull] = []
+        self._current: Pull | None = None
+        self._thread: threading.Thread | None = None
+
+    def resume(self, pull: Pull) -> None:
+        with self._lock:
+            if pull.is_wanted or pull.is_cancelled or pull.has_ended:
+                return
+            pull.is_wanted = True
+            self._wanted.append(pull)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="actix-mesh-pull", daemon=True)
+                self._thread.start()
+
+    def pause(self, pull: Pull) -> bool:
+        """False if it is too late."""
+        with self._lock:
+            if pull.is_writing or pull.has_ended:
+                return False
+            pull.is_wanted = False
+            if pull in self._wanted:
+                self._wanted.remove(pull)
+            if pull.step is not None:
+                pull.step.cancel()
+            return True
+
+    def cancel(self, pull: Pull) -> None:
+        """A pull that has begun to write runs to its end first."""
+        with self._lock:
+            pull.is_cancelled = True
+            if self.pause(pull):
+                self._end(pull, ValueError("it has been closed"))
+
+    def break_off(self, pull: Pull) -> None:
+        """Stops a pull that is writing, which leaves the weights mixed."""
+        with self._lock:
+            if pull.step is not None:
+                pull.step.cancel()
+
+    def close(self) -> None:
+        """Ends the pulls that have not begun to write, and waits for the one that has."""
+        with self._lock:
+            thread = self._thread
+            for pull in [*self._wanted, self._current]:
+                if pull is not None:
+                    self.cancel(pull)
+        if thread is not None and thread is not threading.current_thread():
+            thread.join()
+
+    def wait(self, pull: Pull, step: Future[Any]) -> Any:
+        with self._lock:
+            pull.step = step
+            if not pull.is_wanted:
+                step.cancel()
+        try:
+            return step.get()
+        except Exception:
+            raise
+        except BaseException:
+            # No signal reaches this thread, so the step was cancelled.
+            raise Paused from None
+        finally:
+            pull.step = None
+
+    def begin_writing(self, pull: Pull) -> None:
+        with self._lock:
+            pull.check("its turn")
+            pull.is_writing = True
+
+    def _serve(self) -> None:
+        while self._serve_one():
+            pass
+
+    def _serve_one(self) -> bool:
+        with self._lock:
+            pull = self._current = min(self._wanted, key=lambda pull: pull.number, default=None)
+            if pull is None:
+                self._thread = None
+                return False
+            self._wanted.remove(pull)
+
+        try:
+            outcome: int | BaseException = pull.run(pull)
+        except Paused:
+            return True
+        except BaseException as error:
+            outcome = error
+        self._end(pull, outcome)
+        return True
+
+    def _end(self, pull: Pull, outcome: int | BaseException) -> None:
+        with self._lock:
+            pull.has_ended = True
+            if pull in self._wanted:
+                self._wanted.remove(pull)
+        if isinstance(outcome, BaseException):
+            pull.promise.fail(outcome, str(outcome))
+        else:
+            pull.promise.succeed(outcome)
+
+
+class PullFuture(Future):  # type: ignore[type-arg]
+    """The future of a pull. It writes nothing after a wait has timed out or been interrupted, until the next wait."""
+
+    def __new__(cls, pull: Pull, *_: object) -> "PullFuture":
+        return super().__new__(cls, pull.promise)
+
+    def __init__(self, pull: Pull, queue: Queue, gate: Gate, watch: Callable[[], Future[int]]) -> None:
+        self._pull = pull
+        self._queue = queue
+        self._gate = gate
+        self._watch = watch
+        self._available: Future[int] | None = None
+        """Set once it has been paused. It ends when there is a version to pull."""
+
+    def get(self, timeout: float | None = None) -> Any:
+        """Blocks for the version. If the pull is writing when the time is up, this waits for its end."""
+        if super().done():
+            return super().get()
+        if self._gate.is_held_here():
+            raise ValueError("a pull can't write while this thread is inside hold(); wait for it outside, or await it")
+        if timeout is not None and timeout >= 0 and self._available is not None and self._available.done():
+            timeout = max(timeout, _HEAD_START)
+
+        with self._gate.idle():
+            self._pull.waiters += 1
+            try:
+                self._queue.resume(self._pull)
+                return super().get(timeout)
+            except BaseException as error:
+                if self._pull.waiters > 1 or self._pause():
+                    raise
+                self._see_through()
+                if not isinstance(error, DeadlineError):
+                    raise
+            finally:
+                self._pull.waiters -= 1
+        return super().get()
+
+    def _pause(self) -> bool:
+        if not self._queue.pause(self._pull):
+            return False
+        if self._available is None:
+            with contextlib.suppress(ValueError):
+                self._available = self._watch()
+        return True
+
+    def _see_through(self) -> None:
+        """Waits for the end, unless Ctrl-C comes, which then breaks the write off."""
+        try:
+            with contextlib.suppress(Exception):
+                super().get()
+        except BaseException:
+            if not super().done():
+                self._queue.break_off(self._pull)
+                with contextlib.suppress(Exception):
+                    super().get()
+            raise
+
+    def done(self) -> bool:
+        if self._available is None:
+            self._queue.resume(self._pull)
+        return super().done()
+
+    def cancel(self) -> bool:
+        if not super().cancel():
+            return False
+        self._queue.cancel(self._pull)
+        return True
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self  # type: ignore[return-value]
+
+    def __next__(self) -> Any:
+        return self.send(None)
+
+    def send(self, _value: Any) -> Any:
+        if not self._pull.is_wanted:
+            self._queue.resume(self._pull)
+        return super().send(_value)
+
+    def throw(self, error: Any, *_legacy: Any) -> Any:
+        import asyncio
+
+        if isinstance(error, asyncio.CancelledError):
+            self.cancel()
+        else:
+            self._pause()
+        return super().throw(error, *_legacy)
+
+    def __del__(self) -> None:
+        if self._available is not None:
+            with contextlib.suppress(Exception):
+                self._available.cancel()

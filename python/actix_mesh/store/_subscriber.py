@@ -1,0 +1,178 @@
+"""The generator's side of weight sync."""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .. import _native, _pins
+from .._native import Future
+from ..errors import MeshError, MixedError
+from . import _owners, _values
+from ._client import client
+from ._gate import Gate, Hold
+from ._pulls import DEFAULT_TIMEOUT, Paused, Pull, PullFuture, Queue
+from ._ranks import VersionCheck
+from ._weights import State, Weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pulled:
+    """How a pull went."""
+
+    version: int
+    bytes: int
+    relayed_bytes: int
+    is_delta: bool
+    retries: int
+    transports: list[str]
+
+
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls the method if its object is still there."""
+    reference = weakref.WeakMethod(method)
+    return lambda *args: (bound := reference()) and bound(*args)
+
+
+class Subscriber:
+    """Pulls whole versions into its weights, one pull at a time. With no `timeout` a call gives up after 5 minutes."""
+
+    def __init__(self, native: _native.Subscriber, weights: Weights) -> None:
+        self.last_pull: Pulled | None = None
+        self._native = native
+        self._weights = weights
+        self._gate = Gate()
+        self._queue = Queue()
+        self._recall: _pins.Recall | None = None
+        self._version_check: VersionCheck | None = None
+        weakref.finalize(self, self._gate.clear).atexit = False
+
+    def pull(self, version: int | None = None, *, timeout: float | None = None) -> Future[int]:
+        """Takes the latest version, or waits for this one. Any error but `MixedError` leaves the weights unchanged."""
+        return self._start(False, version, timeout)
+
+    def pull_next(self, *, timeout: float | None = None) -> Future[int]:
+        """Waits for a later version than the last that it pulled, and takes the latest."""
+        return self._start(True, None, timeout)
+
+    def next_available(self, *, timeout: float | None = None) -> Future[int]:
+        """Waits for such a version and gives its number, but writes nothing."""
+        return self._native.available(True, None, timeout)
+
+    def hold(self) -> Hold:
+        """Keeps one version in the weights for a whole request. A module's own calls need no hold."""
+        return Hold(self._gate)
+
+    @property
+    def version(self) -> int | None:
+        """What the weights hold: None before the first pull, during one, and while they are mixed."""
+        version = self._native.version()
+        return None if self._gate.is_mixed else version
+
+    def close(self) -> None:
+        """Ends its pulls. One that is writing finishes first."""
+        with self._gate.idle():
+            self._queue.close()
+        self._let_go()
+        self._native.close()
+        self._gate.clear()
+        self._check_ranks(None)
+
+    def _start(self, next: bool, version: int | None, timeout: float | None) -> Future[int]:
+        self._native.check_pull(next, version, timeout)
+        torch = sys.modules.get("torch")
+        device = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else None
+        limit = DEFAULT_TIMEOUT if timeout is None else min(timeout, 1e9)
+
+        pull = Pull(lambda pull: self._run(pull, next, version, device), limit)
+        future = PullFuture(pull, self._queue, self._gate, lambda: self._native.available(next, version, 1e9))
+        # The ranks of a sharded module must all write between the same two forward passes, so theirs start at a wait.
+        if not self._weights.process_groups():
+            self._queue.resume(pull)
+        return future._then(_forget_casts)
+
+    def _run(self, pull: Pull, next: bool, version: int | None, device: int | None) -> int:
+        if device is not None:
+            sys.modules["torch"].cuda.set_device(device)
+        reserved = self._queue.wait(pull, self._native.reserve(next, version, pull.time_left()))
+        try:
+            with self._gate.closed(self._weights.modules, pull.check):
+                self._queue.begin_writing(pull)
+                return self._write(pull, reserved, self._weights.look())
+        finally:
+            reserved.give_up()
+
+    def _write(self, pull: Pull, reserved: _native.Reserved, state: State) -> int:
+        state.synchronize()
+        was_mixed = self._gate.is_mixed
+        try:
+            views = _values.views(state.tensors)
+            _values.count_change(state.tensors.values())
+            self._gate.is_mixed = True
+            reading = reserved.read_into(views)
+            del views
+            report, attachments = self._queue.wait(pull, reading)
+        except Paused:
+            raise MixedError("the pull was interrupted midway; pull again before the weights are used") from None
+        except Exception as error:
+            self._gate.is_mixed = was_mixed or isinstance(error, MixedError)
+            raise
+        finally:
+            self._lend(state)
+
+        try:
+            self._weights.load(state, attachments)
+        except Exception as error:
+            raise MixedError(f"the version has arrived, but the module's load_state_dict failed: {error}") from error
+        self.last_pull = pulled = Pulled(**report)
+        self._check_ranks(pulled.version)
+        self._gate.is_mixed = False
+        return pulled.version
+
+    def _lend(self, state: State) -> None:
+        """Gives the weights' memory back to their owner, now or as soon as the owner wants it."""
+        if self._recall is not None:
+            self._recall.end()
+        self._recall = None
+        if self._native.keeps_tensors():
+            storages = [storage for storage in map(_owners.storage_of, state.tensors.values()) if storage is not None]
+            self._recall = _pins.Recall(storages, _weakly(self._let_go))
+
+    def _let_go(self) -> None:
+        recall, self._recall = self._recall, None
+        if recall is not None:
+            recall.end()
+        with contextlib.suppress(MeshError):
+            self._native.let_go().get()
+        _native.release_dropped()
+
+    def _check_ranks(self, version: int | None) -> None:
+        if self._version_check is not None:
+            self._version_check.remove()
+        self._version_check = None
+        if version is not None and (groups := self._weights.process_groups()):
+            self._version_check = VersionCheck(self._weights.modules()[0], groups, version)
+
+
+def _forget_casts(version: int) -> int:
+    """Autocast keeps its casts of parameters until the thread leaves it."""
+    if torch := sys.modules.get("torch"):
+        torch.clear_autocast_cache()
+    return version
+
+
+def subscriber(name: str, weights: Any, *, cast: bool = False, relay: bool | None = None) -> Future[Subscriber]:
+    """Pulls of `name` will land in this module or state dict, which may be sharded in any way, or be only a part.
+
+    `cast` lets float32, bfloat16 and float16 convert on arrival. `relay` says whether it reads from and serves
+    subscribers that have the same tensors; by default it does if a publisher is on another host.
+    """
+    source = Weights(weights)
+
+    def started(native: _native.Subscriber) -> Subscriber:
+        _native.release_dropped()
+        return Subscriber(native, source)
+
+    return _native.Subscriber.start(client(), name, _values.views(source.look().tensors), cast, relay)._then(started)

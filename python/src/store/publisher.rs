@@ -1,0 +1,143 @@
+//! The trainer's side of weight sync.
+
+use std::sync::Arc;
+
+use actix_tensor_store::{self as store, Error, Update};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+
+use super::{
+    Size, closed,
+    keyed::Store,
+    memory_limit, none,
+    tensor::{Views, dtype_named, state_dict},
+};
+use crate::{
+    error::OrRaise,
+    future::{Future, block_on},
+    process::proc,
+};
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Settings {
+    rank: usize,
+    ranks: usize,
+    direct: bool,
+    snapshots: Option<usize>,
+    memory_limit: Option<Size>,
+    cast: Option<String>,
+    deltas: bool,
+    first_version: u64,
+    attachment: Vec<u8>,
+}
+
+struct Open {
+    publisher: store::Publisher,
+    update: Option<Update>,
+}
+
+/// It holds no tensors between commits, unless it is direct. The state is `None` once it is closed.
+#[pyclass(frozen, module = "actix_mesh._native")]
+pub(super) struct Publisher(Arc<Mutex<Option<Open>>>);
+
+#[pymethods]
+impl Publisher {
+    #[staticmethod]
+    fn start(
+        py: Python<'_>,
+        store: &Store,
+        name: String,
+        views: Views<'_>,
+        settings: Settings,
+    ) -> PyResult<Future> {
+        let store = store.0.clone();
+        let proc = proc(py)?;
+        let tensors = state_dict(views);
+        let limit = memory_limit(settings.memory_limit)?;
+        let cast = settings.cast.as_deref().map(dtype_named).transpose()?;
+
+        let start = async move {
+            let mut builder = store::Publisher::builder(&store.feed(&name).await?)
+                .rank(settings.rank, settings.ranks)
+                .deltas(settings.deltas)
+                .first_version(settings.first_version)
+                .attach(settings.attachment);
+            if settings.direct {
+                builder = builder.direct();
+            }
+            if let Some(keep) = settings.snapshots {
+                builder = builder.snapshots(keep);
+            }
+            if let Some(limit) = limit {
+                builder = builder.memory_limit(limit);
+            }
+            if let Some(dtype) = cast {
+                builder = builder.cast(dtype);
+            }
+
+            let publisher = builder.start(proc, &tensors).await?;
+            publisher.unbind();
+            Ok::<_, Error>(Open {
+                publisher,
+                update: None,
+            })
+        };
+        Ok(Future::spawn(py, start, |_, open| {
+            Ok(Self(Arc::new(Mutex::new(Some(open)))))
+        }))
+    }
+
+    fn begin(&self, py: Python<'_>) -> PyResult<()> {
+        let mut state = self.0.lock();
+        let open = state.as_mut().ok_or_else(closed)?;
+        let begun = open
+            .publisher
+            .update()
+            .map(|update| open.update = Some(update));
+        // Raising runs Python code, which may let in a thread that wants the lock.
+        drop(state);
+        begun.or_raise(py)
+    }
+
+    /// If it fails or is cancelled, the update is abandoned.
+    fn capture(&self, py: Python<'_>, views: Views<'_>) -> PyResult<Future> {
+        let mut update = self.take_update().ok_or_else(closed)?;
+        let state = self.0.clone();
+        let tensors = state_dict(views);
+        let capture = async move {
+            update.capture(&tensors).await?;
+            if let Some(open) = &mut *state.lock() {
+                open.update = Some(update);
+            }
+            Ok::<_, Error>(())
+        };
+        Ok(Future::spawn(py, capture, none))
+    }
+
+    /// After a capture, nothing is left to wait for.
+    fn commit(&self, py: Python<'_>, attachment: Vec<u8>) -> PyResult<u64> {
+        let mut update = self.take_update().ok_or_else(closed)?;
+        update.attach(attachment);
+        block_on(update.commit()).or_raise(py)
+    }
+
+    fn abandon(&self) {
+        self.take_update();
+    }
+
+    fn version(&self) -> PyResult<u64> {
+        let version = self.0.lock().as_ref().map(|open| open.publisher.version());
+        version.ok_or_else(closed)
+    }
+
+    fn close(&self) {
+        let _dropped_unlocked = self.0.lock().take();
+    }
+}
+
+impl Publisher {
+    fn take_update(&self) -> Option<Update> {
+        self.0.lock().as_mut()?.update.take()
+    }
+}

@@ -1,0 +1,197 @@
+//! The generator's side of weight sync.
+
+use std::sync::Arc;
+
+use actix_rdma::Transport;
+use actix_tensor_store::{self as store, Error, Pulled, StateDict};
+use parking_lot::Mutex;
+use pyo3::{prelude::*, types::PyDict};
+
+use super::{
+    Explained, closed,
+    keyed::Store,
+    none,
+    tensor::{Views, state_dict},
+};
+use crate::{
+    future::{Future, seconds},
+    process::proc,
+};
+
+/// The tensors of the last pull, if it pays to keep them: to relay from them, or because a NIC has them registered.
+type Kept = Arc<Mutex<StateDict>>;
+
+#[pyclass(frozen, module = "actix_mesh._native")]
+pub(super) struct Subscriber {
+    /// `None` once it is closed.
+    subscriber: Mutex<Option<store::Subscriber>>,
+    kept: Kept,
+}
+
+#[pymethods]
+impl Subscriber {
+    #[staticmethod]
+    fn start(
+        py: Python<'_>,
+        store: &Store,
+        name: String,
+        views: Views<'_>,
+        cast: bool,
+        relay: Option<bool>,
+    ) -> PyResult<Future> {
+        let store = store.0.clone();
+        let proc = proc(py)?;
+        let tensors = state_dict(views);
+        let start = async move {
+            let mut builder = store::Subscriber::builder(&store.feed(&name).await?).cast(cast);
+            if let Some(on) = relay {
+                builder = builder.relay(on);
+            }
+            let subscriber = builder.start(proc, &tensors).await?;
+            subscriber.unbind().await.map(|()| subscriber)
+        };
+        Ok(Future::spawn(py, start, |_, subscriber| {
+            Ok(Self {
+                subscriber: Mutex::new(Some(subscriber)),
+                kept: Kept::default(),
+            })
+        }))
+    }
+
+    /// Raises what `reserve` would for these arguments.
+    fn check_pull(&self, next: bool, version: Option<u64>, timeout: Option<f64>) -> PyResult<()> {
+        self.pull(next, version, timeout).map(drop)
+    }
+
+    fn reserve(
+        &self,
+        py: Python<'_>,
+        next: bool,
+        version: Option<u64>,
+        timeout: Option<f64>,
+    ) -> PyResult<Future> {
+        let pull = self.pull(next, version, timeout)?;
+        let subscriber = self.open()?;
+        let kept = self.kept.clone();
+        Ok(Future::spawn(py, pull.reserve(), |_, reserved| {
+            Ok(Reserved(Mutex::new(Some((reserved, subscriber, kept)))))
+        }))
+    }
+
+    fn available(
+        &self,
+        py: Python<'_>,
+        next: bool,
+        version: Option<u64>,
+        timeout: Option<f64>,
+    ) -> PyResult<Future> {
+        let available = self.pull(next, version, timeout)?.available();
+        Ok(Future::spawn(py, available, |_, version| Ok(version)))
+    }
+
+    fn keeps_tensors(&self) -> bool {
+        !self.kept.lock().is_empty()
+    }
+
+    fn let_go(&self, py: Python<'_>) -> Future {
+        let kept = std::mem::take(&mut *self.kept.lock());
+        drop(kept);
+        let subscriber = self.subscriber.lock().clone();
+        let unbind = async move {
+            match subscriber {
+                Some(subscriber) => subscriber.unbind().await,
+                None => Ok(()),
+            }
+        };
+        Future::spawn(py, unbind, none)
+    }
+
+    fn version(&self) -> PyResult<Option<u64>> {
+        Ok(self.open()?.version())
+    }
+
+    fn close(&self) {
+        let _dropped_unlocked = self.subscriber.lock().take();
+    }
+}
+
+impl Subscriber {
+    fn open(&self) -> PyResult<store::Subscriber> {
+        self.subscriber.lock().clone().ok_or_else(closed)
+    }
+
+    fn pull(
+        &self,
+        next: bool,
+        version: Option<u64>,
+        timeout: Option<f64>,
+    ) -> PyResult<store::Pull> {
+        let mut pull = self.open()?.pull();
+        if let Some(limit) = seconds(timeout)? {
+            pull = pull.timeout(limit);
+        }
+        Ok(match version {
+            Some(version) => pull.version(version),
+            None if next => pull.next(),
+            None => pull,
+        })
+    }
+}
+
+/// A pull that has its version, and has written nothing.
+#[pyclass(frozen, module = "actix_mesh._native")]
+pub(super) struct Reserved(Mutex<Option<(store::Reserved, store::Subscriber, Kept)>>);
+
+#[pymethods]
+impl Reserved {
+    /// Gives the pull's report, and what the ranks have attached.
+    fn read_into(&self, py: Python<'_>, views: Views<'_>) -> PyResult<Future> {
+        let (reserved, subscriber, kept) = self.0.lock().take().ok_or_else(closed)?;
+        let mut tensors = state_dict(views);
+        for (name, tensor) in &mut tensors {
+            let old = kept.lock().get(name).cloned();
+            if let Some(old) = old.filter(|old| old.is_same_view(tensor)) {
+                *tensor = old;
+            }
+        }
+
+        let read = async move {
+            let pulled = reserved.read_into(&tensors).await;
+            let by_verbs = |pulled: &Pulled| pulled.transports().contains(&Transport::Verbs);
+            if !subscriber.is_relaying() && !pulled.as_ref().is_ok_and(by_verbs) {
+                tensors.clear();
+            }
+            let _dropped_unlocked = std::mem::replace(&mut *kept.lock(), tensors);
+            pulled.map_err(|error| match error {
+                Error::MissingKey(name) => Explained::Missing(format!(
+                    "the trainer publishes no {name:?}; give both sides the same names, or subscribe with a dict \
+                     that leaves it out"
+                )),
+                other => Explained::Other(other),
+            })
+        };
+        Ok(Future::spawn(py, read, |py, pulled| {
+            Ok((report(py, &pulled)?, pulled.attachments().to_vec()))
+        }))
+    }
+
+    fn give_up(&self) {
+        let _dropped_unlocked = self.0.lock().take();
+    }
+}
+
+fn report(py: Python<'_>, pulled: &Pulled) -> PyResult<Py<PyDict>> {
+    let transports: Vec<_> = pulled
+        .transports()
+        .iter()
+        .map(|transport| transport.name())
+        .collect();
+    let report = PyDict::new(py);
+    report.set_item("version", pulled.version())?;
+    report.set_item("bytes", pulled.bytes())?;
+    report.set_item("relayed_bytes", pulled.relayed_bytes())?;
+    report.set_item("is_delta", pulled.is_delta())?;
+    report.set_item("retries", pulled.retries())?;
+    report.set_item("transports", transports)?;
+    Ok(report.unbind())
+}
