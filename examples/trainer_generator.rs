@@ -33,6 +33,9 @@ struct Args {
     /// Training steps
     #[arg(long, value_name = "N", default_value = "5")]
     steps: NonZero<usize>,
+    /// Let generators read the trainer's own memory, in place of snapshots
+    #[arg(long)]
+    direct: bool,
     /// End with one line of JSON
     #[arg(long)]
     json: bool,
@@ -198,7 +201,11 @@ async fn run(args: &Args, proc: &Proc, workers: &ProcMesh) -> Result<Summary, Bo
         .iter()
         .map(|(name, tensor)| (name.clone(), tensor.dtype(), tensor.shape().to_vec()))
         .collect();
-    let publisher = Publisher::builder(&feed).start(proc, &weights).await?;
+    let mut builder = Publisher::builder(&feed);
+    if args.direct {
+        builder = builder.direct();
+    }
+    let publisher = builder.start(proc, &weights).await?;
     let trainer = Trainer { weights, publisher }.start();
     let generators = workers
         .spawn::<Generator>("generator", &(feed, model))

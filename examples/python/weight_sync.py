@@ -37,10 +37,9 @@ class Trainer(Model):
     def step(self, tokens: torch.Tensor) -> float:
         loss = self.model.train()(tokens, labels=tokens).loss
         loss.backward()
-        # Only this changes the weights, so pulls go on during the forward and backward passes.
-        with self.publisher.update():
-            self.optimizer.step()
+        self.optimizer.step()
         self.optimizer.zero_grad()
+        self.publisher.publish().get()
         return loss.item()
 
 

@@ -294,3 +294,18 @@ async def test_atomics_count_exactly(owner, two_meshes, spawn, allocated):
         word[:4].fetch_add(1)
     with pytest.raises(OverflowError):
         word.fetch_add(1 << 64)
+
+
+def test_dlpack_that_cannot_say_whether_it_is_writable_is_exposed_read_only():
+    class Unversioned:
+        array = noise(8)
+
+        def __dlpack__(self):
+            return self.array.__dlpack__()
+
+    buffer, before = RDMABuffer(Unversioned()), Unversioned.array.copy()
+    with pytest.raises(PermissionError):
+        buffer.write_from(noise(8)).get(PATIENCE)
+    assert buffer.readonly and (Unversioned.array == before).all()
+    RDMABuffer(Unversioned(), readonly=False).write_from(written := noise(8)).get(PATIENCE)
+    assert (Unversioned.array == written).all()

@@ -13,37 +13,10 @@ from actix_mesh.actor import proc_mesh
 from actix_mesh.errors import DeadlineError
 
 torch = pytest.importorskip("torch")
+from models import assert_same, nested, raw  # noqa: E402
 
 DTYPES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float4_e2m1fn_x2 float8_e4m3fn float8_e4m3fnuz
     float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex64""".split()
-
-
-def raw(tensor):
-    return tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
-
-
-def nested():
-    model = torch.nn.Sequential(torch.nn.Embedding(7, 5), torch.nn.Linear(5, 7))
-    model[1].weight = model[0].weight
-    optimizer = torch.optim.Adam(model.parameters())
-    model(torch.tensor([1, 2])).square().sum().backward()
-    optimizer.step()
-    odd = [torch.empty(0, 3), torch.tensor(2.5), (torch.randn(4, 3).T, "text"), {}]
-    return {"model": dict(model.state_dict()), "optimizer": optimizer.state_dict(), "odd": odd, "step": 7}
-
-
-def assert_same(got, wanted):
-    assert type(got) is type(wanted)
-    if isinstance(wanted, torch.Tensor):
-        assert (got.dtype, got.shape, raw(got)) == (wanted.dtype, wanted.shape, raw(wanted))
-    elif isinstance(wanted, dict):
-        assert list(got) == list(wanted)
-        assert_same(list(got.values()), list(wanted.values()))
-    elif isinstance(wanted, list | tuple):
-        for pair in zip(got, wanted, strict=True):
-            assert_same(*pair)
-    else:
-        assert got == wanted
 
 
 async def test_every_dtype_comes_back_fresh_and_in_place(running):
@@ -122,20 +95,8 @@ async def test_a_nested_state_dict_comes_back_fresh_and_in_place(running):
     assert await store.get_state_dict("checkpoint", dest) is dest and dest["model"]["0.weight"] is weight
     assert_same(dest, source)
     for extra in torch.ones(1), 3:
-        with pytest.raises(KeyError, match="checkpoint/extra"):
+        with pytest.raises(KeyError, match="checkpoint/extra.*leave it out"):
             await store.get_state_dict("checkpoint", {"extra": extra})
-
-
-async def test_a_state_dict_is_saved_and_loaded(tmp_path):
-    source, path = nested(), tmp_path / "model.safetensors"
-    await store.save(source, path)
-    with pytest.raises(TypeError, match="'hook' can't go in"):
-        await store.save({"hook": print}, path)
-    assert_same(await store.load(tmp_path), source)
-    with pytest.raises(store.StoreError, match="no such file"):
-        await store.load(tmp_path / "other.safetensors")
-    reference = pytest.importorskip("safetensors.torch").load_file(path)
-    assert_same(reference["model.1.bias"], source["model"]["1.bias"])
 
 
 def test_a_cancelled_get_is_quiet_and_a_dead_volume_is_named(spawn):
@@ -177,22 +138,27 @@ def test_a_generator_in_another_process_follows_a_trainer(running, owner, transp
         assert (version, publisher.version, transports) == (step, step, [transport]) and (got == weight.numpy()).all()
 
 
-async def test_an_update_that_raises_or_moves_memory_publishes_nothing(running):
+@pytest.mark.parametrize("direct", [False, True])
+async def test_an_update_that_raises_publishes_nothing(running, direct):
     trainer, generator = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
-    publisher, subscriber = await store.publisher("policy", trainer), await store.subscriber("policy", generator)
+    publisher = await store.publisher("policy", trainer, direct=direct)
+    subscriber, committed = await store.subscriber("policy", generator), trainer.weight.clone()
     with pytest.raises(ZeroDivisionError), publisher.update():
+        torch.nn.init.normal_(trainer.weight)
         raise ZeroDivisionError
-    with pytest.raises(DeadlineError):
-        await subscriber.pull(timeout=0.1)
+    if direct:
+        with pytest.raises(DeadlineError):
+            await subscriber.pull(timeout=0.1)
+    else:
+        assert await subscriber.pull() == 0 and torch.equal(generator.weight, committed)
+
     async with publisher.update():
         torch.nn.init.normal_(trainer.weight)
-    assert (await subscriber.next_available(), subscriber.version, await subscriber.pull()) == (1, None, 1)
+    assert (await subscriber.next_available(), await subscriber.pull()) == (1, 1)
     assert_same(generator.state_dict(), trainer.state_dict())
 
-    with pytest.raises(ValueError, match="'weight' has moved"), publisher.update():
-        trainer.weight.data = torch.randn(4, 4)
     with pytest.raises(TimeoutError):
-        await asyncio.wait_for(subscriber.pull(), 0.1)
+        await asyncio.wait_for(subscriber.pull_next(), 0.1)
     publisher.close()
     with pytest.raises(store.StoreError, match="publisher of rank 0 is gone"):
         await subscriber.pull()

@@ -1,7 +1,7 @@
 """Real DTensors, from a trainer of two ranks to a generator of three. Each side has its own gloo group."""
 
 import pytest
-from helpers import PATIENCE
+from helpers import PATIENCE, Worker
 
 from actix_mesh import store
 from actix_mesh.actor import Actor, current_rank, endpoint, proc_mesh
@@ -74,7 +74,7 @@ def test_a_state_dict_is_resharded_by_the_store(sides):
     assert all(torch.equal(fresh[name], whole(name, 1)) for name in MODEL)
 
 
-@pytest.mark.parametrize("options", [{}, {"snapshots": 2}], ids=["direct", "snapshots"])
+@pytest.mark.parametrize("options", [{"direct": True}, {}], ids=["direct", "snapshots"])
 def test_weight_sync_reshards_them(sides, options):
     def subscribe(self):
         self.subscriber = store.subscriber(str(options), self.weights).get()
@@ -127,3 +127,118 @@ def test_a_partial_sum_is_refused(sides):
             store.put("sum", DTensor.from_local(torch.ones(2), self.mesh, [Partial()]))
 
     sides[0](put)
+
+
+def wrapped(self, kind, model):
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+    if kind == "fsdp1":
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+    fully_shard(model.first, mesh=self.mesh)
+    return fully_shard(model, mesh=self.mesh)
+
+
+@pytest.mark.parametrize("kind", ["fsdp1", "fsdp2", "fsdp2 after the start"])
+def test_sharded_generators_compute_what_sharded_trainers_do(sides, kind):
+    def start(self):
+        from models import Net
+
+        torch.manual_seed(self.side)
+        self.model = Net() if "after" in kind else wrapped(self, kind, Net())
+        seat = {"rank": current_rank().rank, "world_size": 2} if "after" in kind else {}
+        if self.side == 1:
+            self.publisher = store.publisher(kind, self.model, **seat).get()
+        else:
+            self.subscriber = store.subscriber(kind, self.model).get()
+        if "after" in kind:
+            wrapped(self, kind, self.model)
+
+    def train(self):
+        from models import output
+
+        optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
+        self.model(torch.randn(4, 6)).square().mean().backward()
+        with self.publisher.update():
+            optimizer.step()
+        optimizer.zero_grad()
+        return output(self.model)
+
+    def pull(self):
+        from models import output
+
+        self.subscriber.pull().get()
+        return output(self.model)
+
+    trainers, generators = sides
+    trainers(start), generators(start)
+    for _ in range(3):
+        wanted = trainers(train)[0]
+        assert all(torch.equal(got, wanted) for got in generators(pull))
+
+    def pull_apart(self):
+        from models import output
+
+        self.subscriber.pull(2 if current_rank().rank == 1 else 3).get()
+        with pytest.raises(store.MixedError, match=r"from 2 to 3; .* pull\(3\)"):
+            output(self.model)
+
+    generators(pull_apart)
+    assert all(torch.equal(got, wanted) for got in generators(pull))
+
+
+def test_a_lone_publisher_whose_model_is_then_sharded_is_refused(sides):
+    def shard(self):
+        from models import Net
+
+        model = Net()
+        publisher = store.publisher(f"lone {current_rank().rank}", model).get()
+        wrapped(self, "fsdp2", model)
+        with pytest.raises(ValueError, match="sharded over 2 ranks.*rank= and world_size="):
+            publisher.publish().get()
+
+    sides[0](shard)
+
+
+def test_replicated_dtensors_under_different_keys_each_land(sides):
+    def put(self):
+        from torch.distributed.tensor import DTensor, Replicate
+
+        rank = current_rank().rank
+        tensor = DTensor.from_local(torch.ones(2), self.mesh, [Replicate()])
+        store.put(f"tensor {rank}", tensor).get()
+        store.put_state_dict({"w": tensor, "rank": rank}, f"dict {rank}").get()
+
+    sides[0](put)
+    assert store.get("tensor 1").get(PATIENCE).tolist() == [1, 1]
+    assert [store.get_state_dict(f"dict {rank}").get(PATIENCE)["rank"] for rank in (0, 1)] == [0, 1]
+
+
+def test_each_rank_of_fsdp_over_tensor_parallelism_gets_the_rows_that_it_holds(sides, tmp_path):
+    def check(_):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor import distribute_tensor
+        from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+        mesh = init_device_mesh("cpu", (4, 2), mesh_dim_names=("dp", "tp"))
+        for rows in 17, 16, 9, 3:
+            whole = torch.arange(3.0 * rows).view(rows, 3)
+            layer = torch.nn.Linear(3, rows, bias=False)
+            layer.weight.data.copy_(whole)
+            parallelize_module(layer, mesh["tp"], ColwiseParallel())
+            sharded = fully_shard(layer, mesh=mesh["dp"]).weight.detach()
+            # The same placements give this one other rows, where the cuts are uneven.
+            for weight in sharded, distribute_tensor(whole.clone(), mesh, sharded.placements, src_data_rank=None):
+                held = weight.to_local().clone()
+                store.put("rows", weight).get()
+                assert torch.equal(store.get("rows").get(), whole)
+                weight.to_local().zero_()
+                assert torch.equal(store.get("rows", weight).get().to_local(), held)
+
+    def join(_):
+        torch.distributed.init_process_group("gloo", f"file://{tmp_path}/eight", rank=current_rank().rank, world_size=8)
+
+    with proc_mesh(gpus=8, env={"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}).get(PATIENCE) as procs:
+        ranks = procs.spawn("rank", Worker).get(PATIENCE)
+        for function in join, check:
+            ranks.run.call(function).get(PATIENCE)

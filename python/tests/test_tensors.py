@@ -1,5 +1,6 @@
 """Torch tensors as memory, and in messages."""
 
+import copy
 import pickle
 
 import pytest
@@ -119,3 +120,12 @@ def test_a_tensor_in_a_message_takes_only_its_own_elements(owner):
     torch.testing.assert_close(back, sent, rtol=0, atol=0)
     assert back[1] is back[2] and type(back[1]) is torch.nn.Parameter and back[1].tag == "tied"
     assert [tensor.requires_grad for tensor in back] == [False, True, True, True, False]
+
+
+def test_an_exposed_storage_can_make_new_ones():
+    tensor = torch.randn(1000)
+    buffer, storage = RDMABuffer(tensor), tensor.untyped_storage()
+    assert storage.new().nbytes() == 0 and storage.clone().tolist() == storage.tolist()
+    assert torch.equal(copy.deepcopy(tensor), tensor)
+    buffer.drop().get(PATIENCE)
+    assert storage.resize_(0).new().nbytes() == 0

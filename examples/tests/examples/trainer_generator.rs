@@ -85,6 +85,16 @@ fn with_no_weights_it_generates_them_and_says_so() {
 }
 
 #[test]
+fn direct_mode_is_verified_too() {
+    let mut command = crate::example("trainer_generator");
+    let output = command
+        .args(["--steps", "2", "--generators", "1", "--direct", "--json"])
+        .output()
+        .unwrap();
+    assert_eq!(summary(output)["verified"], true);
+}
+
+#[test]
 fn a_file_or_its_folder_is_verified_on_each_transport() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("my weights.safetensors");

@@ -37,7 +37,7 @@ struct Mail {
 pub struct Checker {
     liveness: Duration,
     /// Verbs links are cut, which may use up an op's retries.
-    links_break: bool,
+    pub links_break: bool,
     transports: HashMap<ProcId, Vec<Transport>>,
     /// Procs that were killed, silenced or told to stop.
     ended: HashSet<ProcId>,
@@ -161,7 +161,8 @@ impl Checker {
             } => {
                 let (promise, what) = match place {
                     Place::Read(_) => ("R6", "reads"),
-                    Place::Weights => ("R6", "pulled weights"),
+                    Place::Weights => ("S1", "pulled weights"),
+                    Place::HeldWeights => ("S3", "held weights"),
                     Place::Written => ("R1", "writes"),
                     Place::WrittenEarlier => ("R5", "writes, later"),
                     Place::Margin => ("R3", "margins"),
@@ -188,7 +189,7 @@ impl Checker {
                     "pulls that failed"
                 });
                 require(
-                    "R7",
+                    "S2",
                     outcome
                         .as_ref()
                         .err()
@@ -279,10 +280,10 @@ impl Checker {
     }
 
     fn excuses_pull(&self, from: ProcId, error: &actix_tensor_store::Error) -> bool {
-        use actix_tensor_store::Error::{Mixed, Rdma, Timeout, VersionGone};
+        use actix_tensor_store::Error::{Mixed, Rdma, Timeout};
         match error {
             Mixed(cause) => self.excuses_pull(from, cause),
-            Timeout { .. } | VersionGone(_) => true,
+            Timeout { .. } => true,
             // Past its deadline a pull gives its read's own error, without asking whether the version has gone.
             Rdma(error)
                 if matches!(

@@ -11,10 +11,12 @@ use serde::de::DeserializeOwned;
 use crate::{
     Options,
     checker::Checker,
+    history::RANKS,
+    puts::Puts,
     worker::{Debrief, Fixtures, Gate, Retire, Settle, Setup, Worker},
 };
 
-pub const SEATS: usize = 3;
+pub const SEATS: usize = RANKS;
 const CHUNK_SIZES: [&str; 3] = ["64KiB", "1MiB", "4MiB"];
 /// In the guest: one end of both links, the other end of both, and one port alone.
 const DEVICES: [&str; 3] = ["rxe0,rxe2", "rxe1,rxe3", "rxe1"];
@@ -36,6 +38,7 @@ pub struct Cluster {
     pub proc: Proc,
     pub members: Vec<Member>,
     pub checker: Checker,
+    pub puts: Puts,
     pub random: fastrand::Rng,
     started: usize,
 }
@@ -62,8 +65,10 @@ impl Cluster {
             .stop_timeout(PATIENCE / 2)
             .plugin(Rdma::default());
         let builder = builder.actor::<Worker>().actor::<Gate>();
+        let proc = builder.start().await?;
         let mut cluster = Self {
-            proc: builder.start().await?,
+            puts: Puts::start(&proc).await?,
+            proc,
             members: Vec::new(),
             checker: Checker::new(liveness, options.guest),
             random: fastrand::Rng::with_seed(options.seed),
@@ -74,7 +79,19 @@ impl Cluster {
             let member = cluster.spawn().await?;
             cluster.members.push(member);
         }
+        cluster.land_a_put().await?;
         Ok(cluster)
+    }
+
+    pub fn workers(&self) -> Vec<RemoteAddr<Worker>> {
+        self.members
+            .iter()
+            .map(|member| member.worker.clone())
+            .collect()
+    }
+
+    pub async fn land_a_put(&mut self) -> Result<(), BoxError> {
+        self.puts.land_one(&self.workers(), &mut self.checker).await
     }
 
     pub fn slowness(&self) -> u32 {
@@ -145,11 +162,7 @@ impl Cluster {
 
     /// Tells each worker of the others, and checks what it has seen. It fails at the first violations.
     pub async fn debrief(&mut self) -> Result<Vec<Stats>, BoxError> {
-        let workers: Vec<_> = self
-            .members
-            .iter()
-            .map(|member| member.worker.clone())
-            .collect();
+        let workers = self.workers();
         let debriefs = workers
             .iter()
             .map(|worker| worker.send(Debrief(workers.clone())));

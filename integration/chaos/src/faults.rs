@@ -95,6 +95,7 @@ impl Dealer {
                 .settle(&cluster.members[if is_shaken { 0..SEATS } else { seat..seat + 1 }])
                 .await?;
         }
+        cluster.puts.begin(&cluster.workers());
         sleep(length / 2).await;
         cluster.debrief().await?;
         let done = match fault {
@@ -106,7 +107,12 @@ impl Dealer {
                 damage(cluster, fault, &victim, length).await
             }
         };
-        done.map_err(|error| {
+        let done = async {
+            done?;
+            cluster.puts.finish(&mut cluster.checker).await?;
+            cluster.land_a_put().await
+        };
+        done.await.map_err(|error: BoxError| {
             format!("fault {} ({fault:?} of {}): {error}", self.dealt, victim.id)
         })?;
         cluster.checker.count(format!("faults: {fault:?}"));
@@ -184,6 +190,8 @@ async fn end(
         return Err(format!("a worker that was told to stop ended as {causes:?}").into());
     }
     mourn(cluster, &victim, false).await?;
+    // The successor makes none of the puts that are under way, so they must be from before its time.
+    cluster.puts.finish(&mut cluster.checker).await?;
     cluster.members[seat] = cluster.spawn().await?;
     cluster.debrief().await.map(drop)
 }

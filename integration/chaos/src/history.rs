@@ -11,6 +11,15 @@ pub const TICK: Duration = Duration::from_millis(10);
 /// The size of each message of a flood.
 pub const LOAD: usize = 512 << 10;
 
+/// The key that the workers put their shards under, how many they are, and each shard's length.
+pub const KEY: &str = "latest";
+pub const RANKS: usize = 3;
+pub const SHARD: usize = 100_001;
+
+pub fn shard_seed(step: u64, rank: usize) -> u64 {
+    step * RANKS as u64 + rank as u64
+}
+
 /// A message's place among those of its sender to its receiver.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Stamp {
@@ -58,6 +67,8 @@ pub enum Place {
     Read(Transport),
     /// A subscriber's tensors, while it names a version.
     Weights,
+    /// The same, under a hold, while a pull is under way.
+    HeldWeights,
     /// The owner's memory, just after a write succeeded.
     Written,
     /// The same later, when the failed writes before that one have had time to land.

@@ -7,6 +7,7 @@ mod content;
 mod faults;
 mod history;
 mod network;
+mod puts;
 mod soak;
 mod worker;
 

@@ -5,7 +5,9 @@ use std::{cell::RefCell, rc::Rc, time::Duration};
 use actix::prelude::*;
 use actix_mesh::{BoxError, Place, Proc, Spawnable, remote};
 use actix_rdma::{Rdma, Stats};
-use actix_tensor_store::{Error, Feed, Publisher, Pulled, StateDict, Store, StoreId, Subscriber};
+use actix_tensor_store::{
+    Error, Feed, Publisher, PublisherBuilder, Pulled, StateDict, Store, StoreId, Subscriber,
+};
 use serde::{Deserialize, Serialize};
 
 use super::{Model, checksums, perturb, set_step};
@@ -58,6 +60,16 @@ pub enum Mode {
     Deltas,
 }
 
+impl Mode {
+    pub fn apply(self, builder: PublisherBuilder) -> PublisherBuilder {
+        match self {
+            Self::Direct => builder.direct(),
+            Self::Snapshots => builder,
+            Self::Deltas => builder.deltas(true),
+        }
+    }
+}
+
 /// What an update does to the tensors.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub enum Change {
@@ -70,8 +82,8 @@ pub enum Change {
 crate::messages::messages! { Member:
     /// The first version is numbered `step`.
     Publish { feed: Feed, mode: Mode, seat: (usize, usize), step: u64 } -> Result<(), Error> = |Member(this)| {
-        let builder = Publisher::builder(&feed).rank(seat.0, seat.1).first_version(step).deltas(mode == Mode::Deltas);
-        let (this, builder) = (this.clone(), if mode == Mode::Direct { builder } else { builder.snapshots(2) });
+        let builder = mode.apply(Publisher::builder(&feed)).rank(seat.0, seat.1).first_version(step);
+        let this = this.clone();
         Response::fut(async move {
             this.publisher.replace(Some(Rc::new(builder.start(&this.proc, &this.tensors).await?)));
             Ok(())
@@ -105,6 +117,11 @@ crate::messages::messages! { Member:
     Pull { next: bool } -> Result<Pulled, Error> = |Member(this)| {
         let pull = this.subscriber.borrow().as_ref().expect("it was told to subscribe").pull().timeout(PATIENCE);
         Response::fut(if next { pull.next() } else { pull }.into_future())
+    };
+    /// Pins the latest version, and never reads it.
+    Reserve {} -> Result<(), Error> = |Member(this)| {
+        let pull = this.subscriber.borrow().as_ref().expect("it was told to subscribe").pull().timeout(10 * PATIENCE);
+        Response::fut(async move { pull.reserve().await.map(std::mem::forget) })
     };
     /// Changes the tensors behind the back of any publisher or subscriber.
     Overwrite { step: u64 } -> () = |Member(this)| {

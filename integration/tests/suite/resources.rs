@@ -4,7 +4,7 @@ use actix_mesh::{BoxError, Plugin, Proc, plugin::ProcExt};
 use actix_mesh_integration::{
     data::{Kind, checksum, random},
     owner::{Clear, Expose, Fetch, Inspect},
-    process::eventually,
+    process::{Process, eventually},
     rig::{Rig, Setup, builder, spawn_owner},
 };
 use actix_rdma::{Batch, Rdma, Transport};
@@ -136,4 +136,32 @@ async fn a_dead_peer_leaves_nothing_behind() {
         process.descriptors() <= idle + 1 && inspect().await.1.peers == 0
     })
     .await;
+}
+
+#[actix::test]
+async fn memory_goes_back_after_a_burst_of_exposures_and_buffers() {
+    if crate::alone::passed_alone() {
+        return;
+    }
+    let proc = builder(Rdma::default()).start().await.unwrap();
+    let rdma = Rdma::of(&proc).unwrap();
+    let before = Process::current().memory("VmRSS");
+
+    let mut exposures = Vec::new();
+    for _ in 0..200_000 {
+        let mut buffer = rdma.alloc(512).unwrap();
+        buffer.fill(1);
+        exposures.push(rdma.expose(buffer).await.unwrap());
+    }
+    assert!(Process::current().memory("VmRSS") > before + (150 << 20));
+    // The newest outlives the burst, above all the freed memory.
+    let last = exposures.pop().unwrap();
+    drop(exposures);
+
+    eventually("the memory went back", async || {
+        rdma.stats().pooled == 0 && Process::current().memory("VmRSS") < before + (12 << 20)
+    })
+    .await;
+    let copy = rdma.read(&last.handle(), rdma.alloc(512).unwrap()).await;
+    assert_eq!(copy.unwrap()[..], [1; 512]);
 }

@@ -1,5 +1,6 @@
 use std::fs;
 
+use actix_mesh_integration::data::random;
 use actix_tensor_store::{Checkpoint, Dtype, StateDict, Tensor};
 
 use crate::{DTYPES, Home, assert_says, bytes, dict};
@@ -94,4 +95,44 @@ async fn a_save_that_fails_leaves_what_was_there() {
         ),
         (before, 2)
     );
+}
+
+#[actix::test]
+async fn a_folder_loads_only_if_it_has_one_checkpoint() {
+    let home = Home::start().await;
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    let save = |name: &str, seed| {
+        let checkpoint = Checkpoint::from(dict([("w", &home.random(Dtype::U8, &[4], seed))]));
+        checkpoint.save(path(name)).unwrap();
+    };
+    let load =
+        || Checkpoint::load(&home.rdma, folder.path()).map(|loaded| bytes(&loaded.tensors["w"]));
+    let (single, shard, index) = (
+        "model.safetensors",
+        "model-00001-of-00002.safetensors",
+        "model.safetensors.index.json",
+    );
+
+    save(single, 1);
+    std::os::unix::fs::symlink(path(single), path("latest.safetensors")).unwrap();
+    assert_eq!(load().unwrap(), random(4, 1));
+    fs::remove_file(path("latest.safetensors")).unwrap();
+    save("step-2.safetensors", 2);
+    assert_says(load(), "\"model.safetensors\" and \"step-2.safetensors\"");
+    fs::rename(path("step-2.safetensors"), path(shard)).unwrap();
+    assert_says(load(), &format!("{single:?} and {shard:?}"));
+    fs::write(
+        path(index),
+        format!(r#"{{"weight_map": {{"w": "{shard}"}}}}"#),
+    )
+    .unwrap();
+    assert_says(load(), &format!("{index:?} and {single:?}"));
+
+    // An index with none of its files is no checkpoint.
+    fs::rename(path(shard), path("away")).unwrap();
+    assert_eq!(load().unwrap(), random(4, 1));
+    fs::rename(path("away"), path(shard)).unwrap();
+    fs::remove_file(path(single)).unwrap();
+    assert_eq!(load().unwrap(), random(4, 2));
 }

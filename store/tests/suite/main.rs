@@ -2,9 +2,12 @@
 
 mod checkpoints;
 mod deltas;
+mod following;
 mod keyed;
 mod keyed_faults;
 mod layouts;
+mod pace;
+mod puts;
 mod relays;
 mod resharding;
 mod sync;

@@ -115,25 +115,18 @@ async fn overtaken(home: &Home, publisher: PublisherBuilder) -> Result<Pulled, E
 #[actix::test]
 async fn a_direct_pull_that_overlaps_an_update_starts_again() {
     let home = Home::start().await;
-    let pulled = overtaken(&home, Publisher::builder(&home.feed))
+    let pulled = overtaken(&home, Publisher::builder(&home.feed).direct())
         .await
         .unwrap();
     assert_eq!((pulled.version(), pulled.retries()), (2, 1));
 }
 
 #[actix::test]
-async fn a_pull_keeps_its_snapshot_unless_the_memory_limit_takes_it() {
+async fn a_relayed_pull_keeps_its_snapshot() {
     let home = Home::start().await;
     let publisher = Publisher::builder(&home.feed).snapshots(1);
-    assert_eq!(
-        overtaken(&home, publisher.clone()).await.unwrap().version(),
-        1
-    );
-    let failed = overtaken(&home, publisher.memory_limit(model().bytes() * 3 / 2)).await;
-    assert!(
-        matches!(&failed, Err(Error::Mixed(cause)) if matches!(**cause, Error::VersionGone(1))),
-        "{failed:?}"
-    );
+    let pulled = overtaken(&home, publisher.memory_limit(model().bytes() * 5 / 2)).await;
+    assert_eq!(pulled.unwrap().version(), 1);
 }
 
 #[actix::test]

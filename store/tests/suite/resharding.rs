@@ -70,10 +70,10 @@ pub async fn sync_agrees_with_plain_slicing(home: &Home, seeds: std::ops::Range<
             let builder = Publisher::builder(&feed)
                 .rank(rank, trainers.len())
                 .deltas(seed % 3 == 2);
-            let builder = if seed % 3 == 1 {
-                builder.snapshots(1)
-            } else {
-                builder
+            let builder = match seed % 3 {
+                0 => builder.direct(),
+                1 => builder.snapshots(1),
+                _ => builder,
             };
             publishers.push(builder.start(&home.proc, &named(shards)).await.unwrap());
         }

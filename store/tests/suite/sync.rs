@@ -96,6 +96,7 @@ async fn a_direct_pull_waits_out_an_open_update_and_an_abandoned_one() {
         Err(Error::Timeout { .. })
     ));
     let publisher = Publisher::builder(&home.feed)
+        .direct()
         .start(&home.proc, &source)
         .await
         .unwrap();
@@ -249,7 +250,15 @@ async fn settings_that_make_no_sense_are_refused() {
         (builder.clone().rank(2, 2), "no rank 2 among 2"),
         (builder.clone().snapshots(0), "at least one snapshot"),
         (builder.clone().snapshots(1).deltas(true), "at least two"),
-        (builder.clone().memory_limit(1), "is for snapshots"),
+        (builder.clone().direct().memory_limit(1), "is for snapshots"),
+        (
+            builder.clone().direct().cast(Dtype::BF16),
+            "is for snapshots",
+        ),
+        (
+            builder.clone().memory_limit(999),
+            "can't hold 1 snapshots of 1000",
+        ),
         (
             builder.clone().snapshots(2).memory_limit(1999),
             "can't hold 2 snapshots of 1000",

@@ -5,6 +5,7 @@ mod mail;
 mod ops;
 mod owner;
 mod probes;
+mod shards;
 mod sync;
 mod visitor;
 
@@ -20,6 +21,7 @@ use actix::prelude::*;
 use actix_mesh::{BoxError, Proc, ProcId, RemoteAddr, Spawnable, remote};
 use actix_mesh_integration::process::Process;
 use actix_rdma::{Rdma, RdmaClient, Region, Stats};
+use actix_tensor_store::Store;
 use futures_util::{FutureExt, StreamExt};
 use serde::{Deserialize, Serialize};
 use tokio::{
@@ -31,6 +33,7 @@ pub use self::{
     gate::{Gate, Pass, Stall},
     owner::Fixtures,
     probes::{Mourn, Probe, Trouble},
+    shards::PutSteps,
 };
 use self::{
     mail::{Call, Note, Peer},
@@ -63,6 +66,8 @@ struct Shared {
     events: RefCell<Vec<Event>>,
     peers: RefCell<HashMap<ProcId, Rc<Peer>>>,
     owned: Owned,
+    /// Its client as a rank, from its first put on.
+    store: RefCell<Option<Store>>,
     /// Each round of each loop holds this for reading.
     rounds: RwLock<()>,
     is_retired: watch::Sender<bool>,
@@ -95,6 +100,7 @@ impl Spawnable for Worker {
             random: fastrand::Rng::with_seed(seed).into(),
             events: RefCell::default(),
             peers: RefCell::default(),
+            store: RefCell::default(),
             rounds: RwLock::default(),
             is_retired: watch::Sender::new(false),
         });
@@ -269,4 +275,4 @@ impl Handler<Retire> for Worker {
     }
 }
 
-remote!(Worker: Note, Call, Visit, Inspect, Stall, Probe, Mourn, Debrief, Settle, Retire);
+remote!(Worker: Note, Call, Visit, Inspect, Stall, Probe, Mourn, PutSteps, Debrief, Settle, Retire);

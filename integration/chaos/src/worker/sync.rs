@@ -38,9 +38,11 @@ impl Shared {
             contents(&model, *seed, version).for_each(|(tensor, seed)| fill(tensor.region(), seed))
         };
         train(0);
-        let builder = match self.pick(3) {
-            0 => Publisher::builder(feed),
-            1 => Publisher::builder(feed).snapshots(2),
+        let builder = match self.pick(4) {
+            0 => Publisher::builder(feed).direct(),
+            1 => Publisher::builder(feed),
+            // It has room for two snapshots, so pulls queue.
+            2 => Publisher::builder(feed).memory_limit(1 << 20),
             _ => Publisher::builder(feed).deltas(true),
         };
         let publisher = builder.start(&self.proc, &model).await?;
@@ -88,7 +90,19 @@ impl Shared {
                 self.short_deadline(),
                 Duration::from_millis(200) * self.slowness.min(15),
             ]);
-            let outcome = pull.timeout(limit).await.map(|pulled| pulled.version());
+            let request = async {
+                self.pause(1).await;
+                if let Ok(hold) = subscriber.hold().await
+                    && let Some(version) = hold.version()
+                {
+                    self.pause(1).await;
+                    for (tensor, seed) in contents(model, *seed, version) {
+                        self.compare(Place::HeldWeights, tensor.region(), seed, 0);
+                    }
+                }
+            };
+            let (outcome, ()) = tokio::join!(pull.timeout(limit).into_future(), request);
+            let outcome = outcome.map(|pulled| pulled.version());
             // A pull that fails must either leave the last version whole, or name none.
             if let Some(version) = outcome.as_ref().ok().copied().or(subscriber.version()) {
                 contents(model, *seed, version).for_each(|(tensor, seed)| {

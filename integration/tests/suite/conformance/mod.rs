@@ -33,7 +33,9 @@ macro_rules! conformance {
                 many_reads_survive_dropped_ones, an_exposed_region_is_a_destination;
             rights: read_only_memory_refuses_writes, a_revoked_handle_touches_nothing, a_forged_handle_reaches_nothing,
                 one_revoked_read_fails_no_other, nothing_lands_after_revoke;
-            versions: reads_report_and_demand_versions, reads_never_mix_versions;
+            versions: reads_report_and_demand_versions, reads_never_mix_versions,
+                a_version_waits_for_every_open_update, a_write_with_no_update_is_no_version,
+                a_read_into_exposed_memory_is_its_next_version, writes_on_another_thread_never_tear_a_version;
         );
     };
 }

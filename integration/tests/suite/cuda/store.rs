@@ -87,6 +87,7 @@ async fn a_direct_sync_waits_for_the_trainers_stream_and_reshards() {
             Feed::start(&trainer, "policy").await.unwrap(),
         );
         let publisher = Publisher::builder(&feed)
+            .direct()
             .start(&trainer, &dict(&weight))
             .await
             .unwrap();
