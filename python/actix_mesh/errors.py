@@ -100,4 +100,4 @@ class VersionGoneError(StoreError):
 
 
 class MixedError(StoreError):
-    """A pull failed midway, so the weights hold no single version until another succeeds. `__cause__` says why."""
+    """The weights hold no single version until another pull succeeds. After a failed pull, `__cause__` says why."""
