@@ -73,11 +73,11 @@ def test_a_pull_waits_for_a_call_and_the_next_call_for_the_pull(method):
     with ThreadPoolExecutor() as threads:
         first = threads.submit(lambda: getattr(sides.generator, method)(x))
         assert Pausing.inside.wait(PATIENCE)
-        with pytest.raises(DeadlineError, match="another thread to leave Pausing"):
+        with pytest.raises(DeadlineError, match="another thread to leave"):
             sides.subscriber.pull(timeout=1).get(PATIENCE)
 
         pull = sides.subscriber.pull()
-        until(lambda: any(name in vars(sides.generator) for name in ("forward", "generate")))
+        until(lambda: "generate" in vars(sides.generator))
         second = threads.submit(lambda: getattr(sides.generator, method)(x))
         assert sides.subscriber.version == 0
         Pausing.go_on.set()
@@ -85,15 +85,29 @@ def test_a_pull_waits_for_a_call_and_the_next_call_for_the_pull(method):
         assert torch.equal(second.result(), getattr(sides.trainer, method)(x))
 
 
-@pytest.mark.parametrize("wrap", ["plain", "compiled", "compiled in place"])
+def compile_in_place(model):
+    model.compile(backend="eager")
+    return model
+
+
+WRAPS = {
+    "plain": lambda model: model,
+    "saved method": lambda model: model.forward,
+    "child of another": lambda model: nn.Sequential(nn.Identity(), *model),
+    "compiled": lambda model: torch.compile(model, backend="eager", fullgraph=True),
+    "compiled in place": compile_in_place,
+    "compiled caller": lambda model: torch.compile(lambda x: model(x) + 0, backend="eager", fullgraph=True),
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
 def test_threads_that_never_stop_computing_see_whole_versions_and_starve_no_pull(wrap):
     def make():
         return nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(6)))
 
+    torch.compiler.reset()
     sides, x, stop = Sides(make), torch.ones(1, 256), threading.Event()
-    model = torch.compile(sides.generator, backend="eager") if wrap == "compiled" else sides.generator
-    if wrap == "compiled in place":
-        model.compile(backend="eager")
+    model = WRAPS[wrap](sides.generator)
 
     def digest(model):
         with torch.no_grad():
@@ -117,6 +131,7 @@ def test_threads_that_never_stop_computing_see_whole_versions_and_starve_no_pull
             stop.set()
         assert all(thread.result() <= versions for thread in computing)
     assert digest(model) == digest(sides.trainer)
+    until(lambda: torch._dynamo.eval_frame._stance.stance == "default")
 
 
 def test_a_forward_pass_beside_a_pull_that_nobody_waits_for_is_of_one_version():
@@ -262,10 +277,10 @@ def test_a_hold_keeps_one_version_for_a_whole_request():
 
 
 @contextmanager
-def stalled_midway():
+def stalled_midway(kind=nn.Linear):
     """A pull that has begun to write, from a trainer that is suspended."""
     with proc_mesh(gpus=1, env={"ACTIX_RDMA_TRANSPORTS": "tcp"}).get(PATIENCE) as mesh:
-        trainer, generator = mesh.spawn("trainer", Worker).get(PATIENCE), nn.Linear(6, 6)
+        trainer, generator = mesh.spawn("trainer", Worker).get(PATIENCE), kind(6, 6)
         weights = {name: np.ones(tensor.shape, np.float32) for name, tensor in generator.state_dict().items()}
         on(trainer, lambda self: setattr(self, "publisher", store.publisher("policy", weights).get()))
         subscriber, pid = store.subscriber("policy", generator).get(PATIENCE), pid_of(trainer)
@@ -292,7 +307,8 @@ def test_a_wait_sees_a_pull_through_once_it_writes():
 def test_mixed_weights_refuse_to_compute():
     with stalled_midway() as (pid, generator, subscriber, pull):
         os.kill(pid, signal.SIGKILL)
-        for use in lambda: pull.get(PATIENCE), lambda: output(generator), subscriber.hold().__enter__:
+        uses = [lambda: pull.get(PATIENCE), lambda: output(generator), generator.state_dict]
+        for use in *uses, subscriber.hold().__enter__:
             with pytest.raises(store.MixedError):
                 use()
 
@@ -300,3 +316,123 @@ def test_mixed_weights_refuse_to_compute():
         _publisher = store.publisher("policy", successor).get(PATIENCE)
         subscriber.pull().get(PATIENCE)
         assert torch.equal(output(generator), output(successor))
+
+
+def test_a_language_model_generates_on_threads_from_one_version_each_time():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=64, tie_word_embeddings=True, eos_token_id=None, **sizes)
+    sides, stop = Sides(lambda: transformers.LlamaForCausalLM(config).eval()), threading.Event()
+
+    def generate(model):
+        options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+        return torch.stack(model.generate(torch.tensor([[1, 2]]), **options).logits).numpy().tobytes()
+
+    def keep_generating():
+        seen = set()
+        while not stop.is_set():
+            seen.add(generate(sides.generator))
+        return seen
+
+    versions = {generate(sides.trainer)}
+    with ThreadPoolExecutor() as threads:
+        generating = [threads.submit(keep_generating) for _ in range(2)]
+        try:
+            for _ in range(60):
+                sides.step()
+                versions.add(generate(sides.trainer))
+                sides.subscriber.pull().get(PATIENCE)
+        finally:
+            stop.set()
+        seen = set().union(*(thread.result() for thread in generating))
+    assert len(seen) > 1 and seen <= versions
+
+
+class Handing(Pausing):
+    """It uses its own parameter first, and then waits for other threads or takes a hold."""
+
+    def with_helpers(self, _, x):
+        hidden = x + self.offset
+        self.pause()
+        with ThreadPoolExecutor() as helpers:
+            return helpers.submit(self.second, helpers.submit(self.first, hidden).result()).result()
+
+    def with_a_hold(self, subscriber, x):
+        hidden = x + self.offset
+        self.pause()
+        with subscriber.hold():
+            return self.first(hidden)
+
+
+@pytest.mark.parametrize("method", ["with_helpers", "with_a_hold"])
+def test_a_call_that_has_begun_runs_to_its_end_whatever_it_waits_for(method):
+    sides, x = Sides(Handing), torch.ones(6)
+    Pausing.inside.clear(), Pausing.go_on.clear()
+    old = getattr(sides.trainer, method)(sides.subscriber, x)
+    sides.step()
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(getattr(sides.generator, method), sides.subscriber, x)
+        assert Pausing.inside.wait(PATIENCE)
+        pull = sides.subscriber.pull()
+        until(lambda: method in vars(sides.generator))
+        clones = copy.deepcopy(sides.generator), pickle.loads(pickle.dumps(sides.generator))
+        Pausing.go_on.set()
+        assert pull.get(PATIENCE) == 1 and torch.equal(call.result(), old)
+    assert all(torch.equal(getattr(clone, method)(sides.subscriber, x), old) for clone in clones)
+
+
+def test_a_method_that_is_called_during_a_write_waits_for_it():
+    class Scoring(nn.Linear):
+        def score(self):
+            return self.weight.sum().item()
+
+    with stalled_midway(Scoring) as (pid, generator, _, _), ThreadPoolExecutor() as threads:
+        with pytest.raises(ValueError, match='"weight" is being filled'):
+            store.put("weight", generator.weight)
+        score = threads.submit(generator.score)
+        os.kill(pid, signal.SIGCONT)
+        assert score.result() == 36
+
+
+def test_a_thread_inside_autocast_computes_with_a_pull_that_nobody_waits_for():
+    sides = Sides()
+    with torch.autocast("cpu"):
+        sides.generator(torch.ones(6))
+        sides.step()
+        sides.subscriber.pull()
+        until(lambda: sides.subscriber.version == 1)
+        assert torch.equal(sides.generator(torch.ones(6)), sides.trainer(torch.ones(6)))
+
+
+async def test_holds_nest_in_a_task_and_a_task_keeps_its_pull_going():
+    sides = Sides()
+    pull = sides.subscriber.pull_next()
+    awaiting = asyncio.create_task(pull)
+    await asyncio.to_thread(time_out, pull)
+    async with sides.subscriber.hold():
+        sides.step()
+        await asyncio.to_thread(until, lambda: sides.subscriber._gate._state.name == "DRAINING")
+        async with sides.subscriber.hold():
+            assert not await asyncio.to_thread(sides.agree)
+    assert await awaiting == 1 and sides.agree()
+
+
+def test_a_pull_keeps_its_deadline_behind_another():
+    sides = Sides()
+    first = sides.subscriber.pull_next()
+    with pytest.raises(DeadlineError, match="earlier pull"):
+        sides.subscriber.pull(timeout=0.05).get(PATIENCE)
+    assert first.cancel()
+
+
+def test_a_scripted_module_follows_while_a_thread_calls_it():
+    sides, stop = Sides(lambda: torch.jit.script(nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6)))), threading.Event()
+    with ThreadPoolExecutor() as threads:
+        calling = threads.submit(lambda: [output(sides.generator).shape for _ in iter(stop.is_set, True)])
+        try:
+            for _ in range(10):
+                sides.step()
+                sides.subscriber.pull().get(PATIENCE)
+        finally:
+            stop.set()
+        assert calling.result() and sides.agree()

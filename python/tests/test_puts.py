@@ -212,3 +212,11 @@ def test_default_limits_follow_the_processs_own_cgroup(tmp_path):
     """
     command = ["unshare", "--mount", "sh", "-ec", mock, "-", sys.executable, write_script(tmp_path, script)]
     subprocess.run(command, check=True, timeout=PATIENCE)
+
+
+def test_a_masked_array_keeps_its_mask_or_is_refused(running, tmp_path):
+    masked = np.ma.array([1, 2], mask=[False, True])
+    wait(store.put("k", masked))
+    assert store.get("k").get(PATIENCE).tolist() == [1, None]
+    with pytest.raises(TypeError, match="MaskedArray"):
+        store.save({"m": masked}, tmp_path / "model.safetensors")

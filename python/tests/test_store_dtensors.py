@@ -1,5 +1,7 @@
 """Real DTensors, from a trainer of two ranks to a generator of three. Each side has its own gloo group."""
 
+import contextlib
+
 import pytest
 from helpers import PATIENCE, Worker
 
@@ -132,13 +134,16 @@ def test_a_partial_sum_is_refused(sides):
 def wrapped(self, kind, model):
     from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
-    if kind == "fsdp1":
-        return FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+    if kind.startswith("fsdp1"):
+        model = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+        if kind.endswith("sharded"):
+            model.set_state_dict_type(model, torch.distributed.fsdp.StateDictType.SHARDED_STATE_DICT)
+        return model
     fully_shard(model.first, mesh=self.mesh)
     return fully_shard(model, mesh=self.mesh)
 
 
-@pytest.mark.parametrize("kind", ["fsdp1", "fsdp2", "fsdp2 after the start"])
+@pytest.mark.parametrize("kind", ["fsdp1", "fsdp1 sharded", "fsdp2", "fsdp2 after the start"])
 def test_sharded_generators_compute_what_sharded_trainers_do(sides, kind):
     def start(self):
         from models import Net
@@ -175,14 +180,20 @@ def test_sharded_generators_compute_what_sharded_trainers_do(sides, kind):
         wanted = trainers(train)[0]
         assert all(torch.equal(got, wanted) for got in generators(pull))
 
-    def pull_apart(self):
+    def pull_apart(self, versions):
         from models import output
 
-        self.subscriber.pull(2 if current_rank().rank == 1 else 3).get()
-        with pytest.raises(store.MixedError, match=r"from 2 to 3; .* pull\(3\)"):
-            output(self.model)
+        with contextlib.suppress(store.StoreError, ValueError):
+            self.subscriber.pull(versions[current_rank().rank]).get()
+        if kind.startswith("fsdp1"):
+            # Its pulls are collectives, so none has written.
+            assert self.subscriber.version == 3 and torch.equal(output(self.model), wanted)
+        else:
+            with pytest.raises(store.MixedError, match=r"from 2 to 3; .* pull\(3\)"):
+                output(self.model)
 
-    generators(pull_apart)
+    generators(lambda self: pull_apart(self, [2, 0, 2]))
+    generators(lambda self: pull_apart(self, [3, 2, 3]))
     assert all(torch.equal(got, wanted) for got in generators(pull))
 
 
@@ -242,3 +253,24 @@ def test_each_rank_of_fsdp_over_tensor_parallelism_gets_the_rows_that_it_holds(s
         ranks = procs.spawn("rank", Worker).get(PATIENCE)
         for function in join, check:
             ranks.run.call(function).get(PATIENCE)
+
+
+def test_a_sharded_optimizer_resumes_in_place_once_it_has_its_tensors(sides):
+    def resume(self):
+        from models import Net
+        from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+        models = [wrapped(self, "fsdp2", Net()) for _ in range(2)]
+        old, new = (torch.optim.Adam(model.parameters()) for model in models)
+        models[0](torch.ones(6)).sum().backward()
+        old.step()
+        saved = get_optimizer_state_dict(models[0], old)
+        store.put_state_dict({"offset": models[0].offset, "optimizer": saved}, "resume").get()
+
+        with pytest.raises(ValueError, match="'optimizer' has no tensors yet.*get_optimizer_state_dict"):
+            store.get_state_dict("resume", {"offset": models[1].offset, "optimizer": new.state_dict()}).get()
+        got = store.get_state_dict("resume", {"optimizer": get_optimizer_state_dict(models[1], new)}).get()
+        moments = [state["state"]["offset"]["exp_avg"].to_local() for state in (saved, got["optimizer"])]
+        assert moments[0].any() and torch.equal(*moments)
+
+    sides[0](resume)

@@ -49,8 +49,8 @@ pub use self::{
     files::Checkpoint,
     keyed::{Get, Store, StoreId, Value, Volume, VolumeUsage},
     sync::{
-        Feed, Hold, Publisher, PublisherBuilder, Pull, Pulled, Reserved, Subscriber,
-        SubscriberBuilder, Update,
+        Feed, Hold, PreparedPublisher, Publisher, PublisherBuilder, Pull, Pulled, Reserved,
+        Subscriber, SubscriberBuilder, Update,
     },
     tensor::{StateDict, Tensor, copy_of},
 };

@@ -12,17 +12,19 @@ use std::{
 };
 
 use actix_mesh::{
-    Cause, Fault, Proc, RemoteAddr, SendError,
+    Accepts, Cause, Fault, Proc, RemoteAddr, RemoteMessage, SendError,
     plugin::{ProcExt, Threads},
 };
 use actix_rdma::{Exposure, Failed, Rdma, RdmaClient, Region};
 
 use tokio::{
     runtime::Runtime,
-    sync::RwLock,
     task::{JoinError, JoinHandle},
 };
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tokio_util::{
+    sync::CancellationToken,
+    task::{AbortOnDropHandle, TaskTracker},
+};
 
 use crate::{Error, Tensor, error::Result};
 
@@ -30,8 +32,8 @@ pub(crate) struct Worker {
     pub proc: Proc,
     pub rdma: RdmaClient,
     threads: Threads,
-    /// Shared by all work that writes to a caller's memory.
-    writing: Arc<RwLock<()>>,
+    /// All work that writes to a caller's memory. It is closed, so that it can be waited for.
+    writing: TaskTracker,
 }
 
 impl Worker {
@@ -48,8 +50,9 @@ impl Worker {
             proc: proc.downgrade(),
             rdma,
             threads,
-            writing: Arc::default(),
+            writing: TaskTracker::new(),
         };
+        worker.writing.close();
         Ok(proc.insert_extension(Arc::new(worker)))
     }
 
@@ -63,6 +66,17 @@ impl Worker {
         work: impl Future<Output = T> + Send + 'static,
     ) -> Result<JoinHandle<T>> {
         Ok(self.runtime()?.spawn(work))
+    }
+
+    /// Sends a one-way message from where nothing can wait. If the actor is behind, it goes once there is room.
+    pub fn tell<A: Accepts<M>, M: RemoteMessage>(
+        &self,
+        addr: &RemoteAddr<A>,
+        message: impl Fn() -> M,
+    ) {
+        if addr.try_send(message()).is_err() {
+            let _ = self.detach(addr.post(message()));
+        }
     }
 
     /// Runs work that writes nothing, and so may end with its caller.
@@ -95,9 +109,9 @@ impl Worker {
         let (running, ended) = mpsc::channel();
         let cancel = CancellationToken::new();
         let work = work(cancel.clone());
-        let writing = self.writing.clone().read_owned();
+        let writing = self.writing.token();
         let task = self.detach(async move {
-            let _until_it_ends = (running, writing.await);
+            let _until_it_ends = (running, writing);
             work.await
         })?;
 
@@ -111,7 +125,7 @@ impl Worker {
 
     /// Waits until no work is writing.
     pub async fn idle(&self) {
-        drop(self.writing.write().await);
+        self.writing.wait().await;
     }
 
     /// Exposes each tensor's memory for reading. A write through any of its regions makes its readers stale.

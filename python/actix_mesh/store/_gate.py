@@ -1,8 +1,8 @@
 """Keeps a pull and the use of its weights apart.
 
 Between pulls a model carries no hook, so it compiles, copies, pickles and takes torch's fast paths as it always did. A
-pull instead finds the threads that are inside the model by their stacks, and waits for them to leave. So that no new
-call gets in, it puts a barrier in front of the modules' methods for as long as it needs one.
+pull instead puts barriers in front of the modules' methods, and *admits* the calls that it then finds on the threads'
+stacks. It writes once those have ended. Any other call waits at its first barrier.
 """
 
 import os
@@ -10,21 +10,26 @@ import sys
 import threading
 import types
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from enum import Enum, auto
 from typing import Any
 
 from ..errors import MixedError
+from . import _stacks
+from ._barriers import Barrier
+from ._stance import no_recompiles
 
 _ENTRIES = ("_call_impl", "_compiled_call_impl", "forward")
 """Every call of a module goes through one of these."""
-_PLUMBING = ("__call__", "_wrapped_call_impl")
-"""These come before them, and touch no weights."""
 _POLL = 0.001
 
 _changed = threading.Condition()
 """It guards all gates, since several may stand before one module."""
+_writers: Counter[int] = Counter()
+"""The threads that are closing a gate, or have closed one."""
+_enclosing: ContextVar[tuple["Hold", ...]] = ContextVar("actix_mesh_holds", default=())
 
 
 class _State(Enum):
@@ -42,99 +47,105 @@ class Gate:
         """A write has begun, and none has ended well since."""
         self._state = _State.OPEN
         self._pid = os.getpid()
-        self._writer: int | None = None
         self._holds: Counter[int] = Counter()
         self._idle: Counter[int] = Counter()
         """The threads that wait for the pull, wherever in the model that may be."""
-        self._modules: dict[int, Any] = {}
-        self._methods: set[str] = set()
-        self._barriers: list[_Barrier] = []
+        self._barriers: list[Barrier] = []
+        self._roots: set[int] = set()
+        self._is_call: Callable[[types.FrameType], bool] = _stacks.is_compiled_call
+        self._first: set[types.FrameType] = set()
+        """The calls that were found on the stacks, and have not ended."""
+        self._admitted: set[types.FrameType] = set()
+        """Those, and their helpers' calls."""
 
     @contextmanager
     def closed(self, modules: Callable[[], list[Any]], check: Callable[[str], None]) -> Iterator[None]:
         """Waits until nothing uses the weights. Meanwhile it calls `check`, which may raise, with what it waits for."""
-        try:
-            with _changed:
-                self._state, self._writer = _State.DRAINING, threading.get_ident()
-                while self._holds:
-                    check("a hold() of this subscriber to end")
-                    _changed.wait(_POLL)
-                while call := self._bar(modules()):
-                    check(f"another thread to leave {call}")
-                    _changed.wait(_POLL)
-                self._state = _State.WRITING
-            yield
-        finally:
-            with _changed:
-                self._state, self._writer = _State.OPEN, None
-                if not self.is_mixed:
-                    self.clear()
-                _changed.notify_all()
+        with ExitStack() as undo:
+            try:
+                with _changed:
+                    self._state = _State.DRAINING
+                    undo.enter_context(_counted(_writers))
+                    # A hold may hand its calls to any thread, so no barrier goes up before it has ended.
+                    while self._holds:
+                        check("a hold() of this subscriber to end")
+                        _changed.wait(_POLL)
+                    if modules():
+                        undo.enter_context(no_recompiles())
+                        # Compiled calls from before that would still try to compile the barriers.
+                        self._drain(_stacks.is_compiled_call, check)
+                        self._drain(self._bar(modules()), check)
+                    self._state = _State.WRITING
+                yield
+            finally:
+                with _changed:
+                    self._state = _State.OPEN
+                    self._first, self._admitted = set(), set()
+                    if not self.is_mixed:
+                        self.clear()
+                    undo.close()
+                    _changed.notify_all()
 
     def clear(self) -> None:
         """Leaves the modules as they were."""
         with _changed:
             for barrier in self._barriers:
                 barrier.leave(self)
-            self._barriers, self._modules, self.is_mixed = [], {}, False
+            self._barriers, self.is_mixed = [], False
 
-    def _bar(self, modules: list[Any]) -> str | None:
-        """Names a call that is still running. If there is none, every module has its barriers."""
-        self._modules = {id(module): module for module in modules}
-        kinds = {base for kind in set(map(type, modules)) for base in kind.__mro__}
-        self._methods = {name for kind in kinds for name in vars(kind)}
+    def _bar(self, modules: list[Any]) -> Callable[[types.FrameType], bool]:
+        children = {id(child) for module in modules for child in module._modules.values()}
+        self._roots = {id(module) for module in modules} - children
+        for module in modules:
+            saving = ["state_dict"] if id(module) in self._roots else []
+            for method in (*_ENTRIES, *saving, *_stacks.methods_of(type(module)).public):
+                barrier = Barrier.before(module, method, _pass)
+                if barrier is not None and self not in barrier.users:
+                    barrier.users.append(self)
+                    self._barriers.append(barrier)
+        return _stacks.calls_of(modules)
 
-        # A running call may hand its modules to other threads, so at first only its own way in is barred.
-        running = self._running()
-        if not running:
-            for module in modules:
-                self._add_barriers(module, _ENTRIES)
-            running = self._running()
-        for module, method in running:
-            self._add_barriers(module, _ENTRIES if method in _PLUMBING else [method])
-        return next((f"{type(module).__name__}.{method}" for module, method in running), None)
+    def _drain(self, is_call: Callable[[types.FrameType], bool], check: Callable[[str], None]) -> None:
+        """Admits the calls that are running, and waits for their end."""
+        self._is_call = is_call
+        stacks = self._other_stacks()
+        self._first = {call for stack in stacks.values() if (call := _stacks.outermost(stack, is_call))}
+        self._admitted = set(self._first)
+        while True:
+            busy = (stack for thread, stack in stacks.items() if thread not in self._idle)
+            running = [frame for stack in busy for frame in stack if frame in self._admitted]
+            self._first.intersection_update(running)
+            if not running and not self._holds:
+                return
+            check(f"another thread to leave {running[-1].f_code.co_qualname if running else 'its hold()'}")
+            _changed.wait(_POLL)
+            stacks = self._other_stacks()
 
-    def _add_barriers(self, module: Any, methods: Iterable[str]) -> None:
-        for method in methods:
-            barrier = _Barrier.before(module, method)
-            if barrier is not None and self not in barrier.gates:
-                barrier.gates.append(self)
-                self._barriers.append(barrier)
+    @staticmethod
+    def _other_stacks() -> dict[int, _stacks.Stack]:
+        return {thread: stack for thread, stack in _stacks.stacks().items() if thread not in _writers}
 
-    def _running(self) -> list[tuple[Any, str]]:
-        """The outermost call of each thread that is inside the model."""
-        running = []
-        if self._modules:
-            for thread, frame in sys._current_frames().items():
-                if thread != self._writer and thread not in self._idle:
-                    running += self._calls(frame)[-1:]
-        return running
+    def _is_closed_here(self) -> bool:
+        return self._state is not _State.OPEN and threading.get_ident() not in _writers and self._pid == os.getpid()
 
-    def _calls(self, frame: types.FrameType | None) -> list[tuple[Any, str]]:
-        """The model's methods on a stack, the innermost first."""
-        calls = []
-        while frame is not None:
-            code = frame.f_code
-            if code.co_argcount and code.co_name in self._methods:
-                owner = frame.f_locals.get(code.co_varnames[0])
-                # What torch.compile made of a module runs without that module's own frames.
-                compiled = vars(owner).get("_modules", {}).get("_orig_mod") if _is_module(owner) else None
-                if id(owner) in self._modules or id(compiled) in self._modules:
-                    calls.append((owner, code.co_name))
-            frame = frame.f_back
-        return calls
+    def _is_admitted(self, frame: types.FrameType) -> bool:
+        return self._state is _State.DRAINING and not self._admitted.isdisjoint(_stacks.stack_from(frame))
 
-    def _stops(self, module: Any, caller: types.FrameType | None) -> bool:
-        """Whether a call of `module` has to wait."""
-        if self._state is _State.OPEN or self._writer == threading.get_ident() or self._pid != os.getpid():
+    def _stops(self, barrier: Barrier, frame: types.FrameType) -> bool:
+        if not self._is_closed_here() or self._is_admitted(frame):
             return False
         if self._state is _State.WRITING:
             return True
-        is_nested = any(owner is not module or method not in _PLUMBING for owner, method in self._calls(caller))
-        return not is_nested and threading.get_ident() not in self._holds
+        if self.is_held_here():
+            return False
+        if self._first and id(barrier.module) not in self._roots:
+            # One of the first calls may have handed part of its work to this thread, and be waiting for it.
+            self._admitted.add(_stacks.outermost(_stacks.stack_from(frame), self._is_call) or frame)
+            return False
+        return True
 
     def _refuse_if_mixed(self) -> None:
-        if self.is_mixed and self._writer != threading.get_ident():
+        if self.is_mixed and threading.get_ident() not in _writers:
             raise MixedError(
                 "a pull stopped midway, so these weights hold no single version; pull again, "
                 "or close the subscriber and load others"
@@ -143,21 +154,15 @@ class Gate:
     @contextmanager
     def idle(self) -> Iterator[None]:
         """While this lasts, the calling thread computes nothing."""
-        thread = threading.get_ident()
-        with _changed:
-            self._idle[thread] += 1
-        try:
+        with _counted(self._idle):
             yield
-        finally:
-            with _changed:
-                self._idle -= Counter([thread])
 
     def is_held_here(self) -> bool:
         return threading.get_ident() in self._holds
 
-    def _try_to_hold(self, may_nest: bool) -> bool:
+    def _try_to_hold(self, is_nested: bool) -> bool:
         with _changed:
-            if self._state is not _State.OPEN and self._pid == os.getpid() and not (may_nest and self.is_held_here()):
+            if self._is_closed_here() and not is_nested and not self._is_admitted(sys._getframe()):
                 return False
             self._refuse_if_mixed()
             self._holds[threading.get_ident()] += 1
@@ -169,6 +174,31 @@ class Gate:
             _changed.notify_all()
 
 
+@contextmanager
+def _counted(threads: Counter[int]) -> Iterator[None]:
+    thread = threading.get_ident()
+    with _changed:
+        threads[thread] += 1
+    try:
+        yield
+    finally:
+        with _changed:
+            threads -= Counter([thread])
+
+
+def _pass(barrier: Barrier, frame: types.FrameType) -> None:
+    """Waits until no gate stops the call."""
+    with _changed:
+        while stopping := [gate for gate in barrier.users if gate._stops(barrier, frame)]:
+            with ExitStack() as idling:
+                for gate in stopping:
+                    idling.enter_context(gate.idle())
+                _changed.wait()
+        if barrier.method in (*_ENTRIES, "state_dict"):
+            for gate in barrier.users:
+                gate._refuse_if_mixed()
+
+
 class Hold:
     """While its body runs, under `with` or `async with`, no pull changes the weights."""
 
@@ -176,12 +206,20 @@ class Hold:
         self._gate = gate
         self._threads: list[int] = []
 
+    def _is_nested(self) -> bool:
+        return any(outer._gate is self._gate and outer._threads for outer in _enclosing.get())
+
+    def _begin(self) -> None:
+        self._threads.append(threading.get_ident())
+        _enclosing.set((*(outer for outer in _enclosing.get() if outer._threads and outer is not self), self))
+
     def __enter__(self) -> None:
         with _changed:
-            while not self._gate._try_to_hold(may_nest=True):
+            # Blocking would also stop the other holds on this thread from ending.
+            while not self._gate._try_to_hold(self._is_nested() or self._gate.is_held_here()):
                 with self._gate.idle():
                     _changed.wait()
-            self._threads.append(threading.get_ident())
+            self._begin()
 
     def __exit__(self, *_: object) -> None:
         self._gate._release(self._threads.pop())
@@ -189,75 +227,12 @@ class Hold:
     async def __aenter__(self) -> None:
         import asyncio
 
-        # Other tasks' holds are on this thread too, and a stream of them must not keep a pull out for ever.
-        while not self._gate._try_to_hold(may_nest=False):
+        while not self._gate._try_to_hold(self._is_nested()):
             await asyncio.sleep(_POLL)
-        self._threads.append(threading.get_ident())
+        self._begin()
 
     async def __aexit__(self, *_: object) -> None:
         self.__exit__()
-
-
-def _is_module(value: Any) -> bool:
-    return issubclass(type(value), sys.modules["torch"].nn.Module)
-
-
-class _Barrier:
-    """Stands in one module's `__dict__`, in front of one of its methods."""
-
-    def __init__(self, module: Any, method: str) -> None:
-        self.gates: list[Gate] = []
-        self._module = module
-        self._method = method
-        self._shadowed = vars(module).get(method)
-        self.__wrapped__ = getattr(module, method)
-        self._wait = _never_compiled(self._wait_for_gates)
-        vars(module)[method] = self
-
-    @classmethod
-    def before(cls, module: Any, method: str) -> "_Barrier | None":
-        """None if there is no such method to stand in front of."""
-        own = vars(module).get(method)
-        if isinstance(own, cls):
-            return own
-        is_method = callable(own) or isinstance(getattr(type(module), method, None), types.FunctionType)
-        return cls(module, method) if is_method and not method.startswith("__") else None
-
-    def leave(self, gate: Gate) -> None:
-        self.gates.remove(gate)
-        if self.gates or vars(self._module).get(self._method) is not self:
-            return
-        if self._shadowed is None:
-            del vars(self._module)[self._method]
-        else:
-            vars(self._module)[self._method] = self._shadowed
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._wait()
-        return self.__wrapped__(*args, **kwargs)
-
-    def _wait_for_gates(self) -> None:
-        caller = sys._getframe()
-        with _changed:
-            while stopping := [gate for gate in self.gates if gate._stops(self._module, caller)]:
-                _wait_idly(stopping)
-            for gate in self.gates:
-                gate._refuse_if_mixed()
-
-
-def _wait_idly(gates: list[Gate]) -> None:
-    if not gates:
-        _changed.wait()
-        return
-    with gates[0].idle():
-        _wait_idly(gates[1:])
-
-
-def _never_compiled(function: Callable[[], None]) -> Callable[[], None]:
-    if "torch._dynamo" not in sys.modules:
-        return function
-    disabled: Callable[[], None] = sys.modules["torch"].compiler.disable(function)
-    return disabled
 
 
 def _unlock_in_fork() -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from .. import _context, _native
 from .._meshes import ProcMesh
 from .._native import Future
-from . import _seats, _tree, _values
+from . import _dtensor, _seats, _tree, _values
 from ._client import client
 
 _TREE = "\0tree"
@@ -188,6 +188,7 @@ def get_state_dict(key: str, user_state_dict: Any = None, *, timeout: float | No
     leaves, shape = _tree.flatten(user_state_dict)
     tensors = {name: value for name, value in leaves.items() if _values.is_memory(value)}
     others = [name for name in leaves if name not in tensors]
+    is_sharded = any(map(_dtensor.is_dtensor, tensors.values()))
 
     def filled(fetched: dict[str, Any]) -> Any:
         _native.release_dropped()
@@ -198,6 +199,11 @@ def get_state_dict(key: str, user_state_dict: Any = None, *, timeout: float | No
                 raise KeyError(
                     f"there is no '{key}/{name}'; leave it out of the destination, "
                     f"or see what there is with get_state_dict({key!r})"
+                )
+            if is_sharded and isinstance(values[name], Mapping) and any(t.ndim for t in _tree.memory_in(values[name])):
+                raise ValueError(
+                    f"{name!r} has no tensors yet, so nothing tells how to shard those that are stored there; give it "
+                    "its tensors first, as torch.distributed.checkpoint.state_dict.get_optimizer_state_dict does"
                 )
         return _tree.assign(user_state_dict, shape, values)
 

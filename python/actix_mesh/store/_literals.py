@@ -80,7 +80,7 @@ def _encode_numpy(value: Any) -> Any:
         return None
     if isinstance(value, numpy.dtype) and value.kind not in "OVT":
         return {"numpy.dtype": value.str}
-    if isinstance(value, numpy.generic | numpy.ndarray) and value.dtype.kind not in "OVT":
+    if (isinstance(value, numpy.generic) or type(value) is numpy.ndarray) and value.dtype.kind not in "OVT":
         array = numpy.asarray(value)
         fields = encode([array.dtype.str, list(array.shape), array.tobytes()])
         return {"numpy.scalar" if isinstance(value, numpy.generic) else "numpy.array": fields}

@@ -34,6 +34,12 @@ def is_fsdp2(module: Any) -> bool:
     return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
 
 
+def reshard(modules: Iterable[Any]) -> None:
+    """As `state_dict()` would. Until then, FSDP2 may have gathered copies in place of its shards."""
+    for module in filter(is_fsdp2, modules):
+        module.reshard()
+
+
 def descendants(roots: Iterable[Any]) -> Iterator[Any]:
     for root in roots:
         yield from root.modules()
@@ -72,10 +78,7 @@ class Owners:
             return
 
         modules = list(descendants(roots))
-        for module in modules:
-            if is_fsdp2(module):
-                # As state_dict() would. Until then it has gathered copies in place of its shards.
-                module.reshard()
+        reshard(modules)
         in_use = storages_of(modules)
 
         for name, value in tensors.items():

@@ -150,15 +150,14 @@ def publisher(
     }
 
     witness = _values.Witness(state.tensors)
-    starting = _native.Publisher.start(client(), name, _values.views(state.tensors), settings)
+    starting = _native.Prepared.start(client(), name, _values.views(state.tensors), settings)
 
     def started() -> Publisher:
-        native = _see_through(starting)
+        prepared = _see_through(starting)
         try:
             witness.check("commit")
-        except ValueError:
-            native.close()
-            raise
-        return Publisher(native, source, direct, seat.ranks == 1)
+            return Publisher(_see_through(prepared.join()), source, direct, seat.ranks == 1)
+        finally:
+            prepared.give_up()
 
     return _ended(started)

@@ -22,6 +22,8 @@ DEFAULT_TIMEOUT = 300.0
 _HEAD_START = 1.0
 """Seconds that a paused pull gets to begin writing once its version is there, however short the next wait is."""
 
+_EXPIRY_CHECK = 0.05
+
 _numbers = itertools.count()
 
 
@@ -29,11 +31,15 @@ _numbers = itertools.count()
 class Pull:
     run: Callable[["Pull"], int]
     """Does the work. It blocks only in `Queue.wait` and in the gate, and calls `begin_writing` before it writes."""
+    on_resume: Callable[[], None]
+    """Runs on the thread that starts it, or waits for it again."""
     timeout: float
     promise: _native.Promise = field(default_factory=_native.Promise)
     number: int = field(default_factory=lambda: next(_numbers))
     began: float = field(default_factory=time.monotonic)
     waiters: int = 0
+    """The threads that are blocked on it."""
+    is_awaited: bool = False
     is_wanted: bool = False
     is_cancelled: bool = False
     is_writing: bool = False
@@ -48,11 +54,20 @@ class Pull:
         if not self.is_wanted:
             raise Paused
         if not self.time_left():
-            raise DeadlineError(f"the deadline of {self.timeout:g}s passed while waiting for {waiting_for}")
+            raise self.missed(waiting_for)
+
+    def missed(self, waiting_for: str) -> DeadlineError:
+        return DeadlineError(f"the deadline of {self.timeout:g}s passed while waiting for {waiting_for}")
 
 
 class Paused(Exception):
     """Nobody wants the pull to go on for now."""
+
+
+def _ends_within(step: Future[Any], seconds: float) -> bool:
+    with contextlib.suppress(Exception):
+        step.get(seconds)
+    return step.done()
 
 
 class Queue:
@@ -66,6 +81,7 @@ class Queue:
         with self._lock:
             if pull.is_wanted or pull.is_cancelled or pull.has_ended:
                 return
+            pull.on_resume()
             pull.is_wanted = True
             self._wanted.append(pull)
             if self._thread is None:
@@ -113,6 +129,8 @@ class Queue:
             if not pull.is_wanted:
                 step.cancel()
         try:
+            while not _ends_within(step, _EXPIRY_CHECK):
+                self.expire()
             return step.get()
         except Exception:
             raise
@@ -121,6 +139,12 @@ class Queue:
             raise Paused from None
         finally:
             pull.step = None
+
+    def expire(self) -> None:
+        """Ends the pulls whose deadlines have passed before their turn."""
+        with self._lock:
+            for pull in [pull for pull in self._wanted if not pull.time_left()]:
+                self._end(pull, pull.missed("this subscriber's earlier pull to end"))
 
     def begin_writing(self, pull: Pull) -> None:
         with self._lock:
@@ -188,7 +212,7 @@ class PullFuture(Future):  # type: ignore[type-arg]
                 self._queue.resume(self._pull)
                 return super().get(timeout)
             except BaseException as error:
-                if self._pull.waiters > 1 or self._pause():
+                if self._pull.waiters > 1 or self._pull.is_awaited or self._pause():
                     raise
                 self._see_through()
                 if not isinstance(error, DeadlineError):
@@ -235,6 +259,7 @@ class PullFuture(Future):  # type: ignore[type-arg]
         return self.send(None)
 
     def send(self, _value: Any) -> Any:
+        self._pull.is_awaited = True
         if not self._pull.is_wanted:
             self._queue.resume(self._pull)
         return super().send(_value)
@@ -242,6 +267,7 @@ class PullFuture(Future):  # type: ignore[type-arg]
     def throw(self, error: Any, *_legacy: Any) -> Any:
         import asyncio
 
+        self._pull.is_awaited = False
         if isinstance(error, asyncio.CancelledError):
             self.cancel()
         else:

@@ -1,6 +1,7 @@
 """The generator's side of weight sync."""
 
 import contextlib
+import os
 import sys
 import weakref
 from collections.abc import Callable
@@ -9,12 +10,12 @@ from typing import Any
 
 from .. import _native, _pins
 from .._native import Future
-from ..errors import MeshError, MixedError
+from ..errors import ForkError, MeshError, MixedError, StoreError
 from . import _owners, _values
 from ._client import client
 from ._gate import Gate, Hold
 from ._pulls import DEFAULT_TIMEOUT, Paused, Pull, PullFuture, Queue
-from ._ranks import VersionCheck
+from ._ranks import VersionCheck, version_range
 from ._weights import State, Weights
 
 
@@ -43,11 +44,13 @@ class Subscriber:
         self.last_pull: Pulled | None = None
         self._native = native
         self._weights = weights
+        self._pid = os.getpid()
         self._gate = Gate()
         self._queue = Queue()
         self._recall: _pins.Recall | None = None
-        self._version_check: VersionCheck | None = None
-        weakref.finalize(self, self._gate.clear).atexit = False
+        self._version_check = VersionCheck(weights, _weakly(self._held_version))
+        for clear in self._gate.clear, self._version_check.remove:
+            weakref.finalize(self, clear).atexit = False
 
     def pull(self, version: int | None = None, *, timeout: float | None = None) -> Future[int]:
         """Takes the latest version, or waits for this one. Any error but `MixedError` leaves the weights unchanged."""
@@ -78,15 +81,20 @@ class Subscriber:
         self._let_go()
         self._native.close()
         self._gate.clear()
-        self._check_ranks(None)
+        self._version_check.remove()
+
+    def _held_version(self) -> int | None:
+        return self.version
 
     def _start(self, next: bool, version: int | None, timeout: float | None) -> Future[int]:
+        if self._pid != os.getpid():
+            raise ForkError("this process is a fork, and can't use its parent's subscriber; pull in the parent")
         self._native.check_pull(next, version, timeout)
         torch = sys.modules.get("torch")
         device = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else None
         limit = DEFAULT_TIMEOUT if timeout is None else min(timeout, 1e9)
 
-        pull = Pull(lambda pull: self._run(pull, next, version, device), limit)
+        pull = Pull(lambda pull: self._run(pull, next, version, device), self._version_check.install, limit)
         future = PullFuture(pull, self._queue, self._gate, lambda: self._native.available(next, version, 1e9))
         # The ranks of a sharded module must all write between the same two forward passes, so theirs start at a wait.
         if not self._weights.process_groups():
@@ -94,15 +102,44 @@ class Subscriber:
         return future._then(_forget_casts)
 
     def _run(self, pull: Pull, next: bool, version: int | None, device: int | None) -> int:
+        def check(waiting_for: str) -> None:
+            self._queue.expire()
+            pull.check(waiting_for)
+
         if device is not None:
             sys.modules["torch"].cuda.set_device(device)
-        reserved = self._queue.wait(pull, self._native.reserve(next, version, pull.time_left()))
+        reserve = self._reserve_together if self._weights.is_looked_at_together() else self._reserve
+        reserved = reserve(pull, next, version)
         try:
-            with self._gate.closed(self._weights.modules, pull.check):
+            with self._gate.closed(self._weights.modules, check):
                 self._queue.begin_writing(pull)
                 return self._write(pull, reserved, self._weights.look())
         finally:
             reserved.give_up()
+
+    def _reserve(self, pull: Pull, next: bool, version: int | None) -> _native.Reserved:
+        reserved: _native.Reserved = self._queue.wait(pull, self._native.reserve(next, version, pull.time_left()))
+        return reserved
+
+    def _reserve_together(self, pull: Pull, next: bool, version: int | None) -> _native.Reserved:
+        """No rank may go on to a collective unless all do, and with one version."""
+        wanted = version
+        while True:
+            try:
+                reserved = self._reserve(pull, next, wanted)
+            except (MeshError, ValueError):
+                version_range(self._weights, None)
+                raise
+            oldest, newest = version_range(self._weights, reserved.version())
+            if oldest == newest:
+                return reserved
+
+            reserved.give_up()
+            if oldest is None:
+                raise StoreError("the pull has failed on another rank of this model; pull again on every rank")
+            if version is not None:
+                raise ValueError(f"the ranks of this model ask for versions from {oldest} to {newest}; name one")
+            wanted = newest
 
     def _write(self, pull: Pull, reserved: _native.Reserved, state: State) -> int:
         state.synchronize()
@@ -127,7 +164,7 @@ class Subscriber:
         except Exception as error:
             raise MixedError(f"the version has arrived, but the module's load_state_dict failed: {error}") from error
         self.last_pull = pulled = Pulled(**report)
-        self._check_ranks(pulled.version)
+        _forget_casts(pulled.version)
         self._gate.is_mixed = False
         return pulled.version
 
@@ -148,16 +185,9 @@ class Subscriber:
             self._native.let_go().get()
         _native.release_dropped()
 
-    def _check_ranks(self, version: int | None) -> None:
-        if self._version_check is not None:
-            self._version_check.remove()
-        self._version_check = None
-        if version is not None and (groups := self._weights.process_groups()):
-            self._version_check = VersionCheck(self._weights.modules()[0], groups, version)
-
 
 def _forget_casts(version: int) -> int:
-    """Autocast keeps its casts of parameters until the thread leaves it."""
+    """Autocast keeps its casts of parameters until it is left. Some versions of torch keep them for each thread."""
     if torch := sys.modules.get("torch"):
         torch.clear_autocast_cache()
     return version

@@ -29,12 +29,31 @@ def is_array(value: object) -> bool:
 
 
 def is_memory(value: Any) -> bool:
-    """Whether it travels as a tensor. All else is pickled, arrays of text or objects too."""
-    return isinstance(value, Shard) or is_tensor(value) or (is_array(value) and value.dtype.kind in "biufc")
+    """Whether it travels as a tensor. All else is pickled, masked arrays and those of text or objects too."""
+    if is_array(value):
+        is_masked = isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))
+        return value.dtype.kind in "biufc" and not is_masked
+    return isinstance(value, Shard) or is_tensor(value)
+
+
+def is_sharded_tensor(value: Any) -> bool:
+    """Whether it is what the first FSDP has in a sharded state dict."""
+    return isinstance(value, getattr(sys.modules.get("torch.distributed._shard.sharded_tensor"), "ShardedTensor", ()))
+
+
+def _own_shard(sharded: Any) -> Shard:
+    shards, shape = sharded.local_shards(), list(sharded.size())
+    if len(shards) > 1:
+        raise ValueError("a ShardedTensor with several shards on one rank can't be used; give DTensors")
+    if not shards:
+        return Shard(sys.modules["torch"].empty([0] * len(shape), dtype=sharded.dtype), shape, [0] * len(shape))
+    return Shard(shards[0].tensor, shape, shards[0].metadata.shard_offsets)
 
 
 def inner(value: Any) -> Any:
     """What has the elements of a shard or a DTensor. Anything else has its own."""
+    if is_sharded_tensor(value):
+        value = _own_shard(value)
     return _dtensor.local(value.tensor if isinstance(value, Shard) else value)
 
 
@@ -43,6 +62,8 @@ def view(name: str, value: Any) -> _native.View:
     try:
         if _dtensor.is_dtensor(value):
             value = Shard(*_dtensor.local_part(value))
+        elif is_sharded_tensor(value):
+            value = _own_shard(value)
         data, place = value, None
         if isinstance(value, Shard):
             data, place = value.tensor, (list(value.global_shape), list(value.offset))
@@ -55,19 +76,21 @@ def views(tensors: dict[str, Any]) -> dict[str, _native.View]:
     return {name: view(name, tensor) for name, tensor in tensors.items()}
 
 
+def _counters(value: Any) -> list[Any]:
+    """The torch tensors that count the value's changes. A DTensor has a count beside its local tensor's."""
+    holders = [value, inner(value)] if _dtensor.is_dtensor(value) else [inner(value)]
+    return [holder for holder in holders if is_tensor(holder) and not holder.is_inference()]
+
+
 class Witness:
     """Tells whether another thread has changed torch tensors in place, by torch's own count of such changes."""
 
     def __init__(self, tensors: dict[str, Any]) -> None:
-        self._tensors = tensors
+        self._counters = {name: _counters(value) for name, value in tensors.items()}
         self._counts = self._count()
 
-    def _count(self) -> dict[str, tuple[int, ...]]:
-        counts = {}
-        for name, value in self._tensors.items():
-            holders = (value, inner(value))
-            counts[name] = tuple(held._version for held in holders if is_tensor(held) and not held.is_inference())
-        return counts
+    def _count(self) -> dict[str, list[int]]:
+        return {name: [counter._version for counter in counters] for name, counters in self._counters.items()}
 
     def check(self, call: str) -> None:
         for name, count in self._count().items():
@@ -80,7 +103,7 @@ class Witness:
 
 def count_change(values: Iterable[Any]) -> None:
     """Tells torch of a write, so that a backward pass that saved the old values fails, as after `load_state_dict`."""
-    holders = [holder for value in values for holder in (value, inner(value)) if is_tensor(holder)]
+    holders = [holder for value in values for holder in _counters(value)]
     if holders:
         sys.modules["torch"].autograd.graph.increment_version(holders)
 

@@ -72,6 +72,10 @@ class Weights:
         modules = self.modules() if self._is_module else []
         return next((module for module in modules if isinstance(module, wrapper)), None)
 
+    def is_looked_at_together(self) -> bool:
+        """Whether `state_dict()` is a collective."""
+        return (fsdp1 := self._fsdp1()) is not None and fsdp1.world_size > 1
+
     def seat(self, state: State) -> _seats.Seat:
         seat, fsdp1 = _seats.of_meshes(state.tensors.values()), self._fsdp1()
         return _seats.Seat(fsdp1.rank, fsdp1.world_size) if seat.ranks == 1 and fsdp1 is not None else seat

@@ -7,7 +7,9 @@ use actix_tensor_store::{self as store, Checkpoint, Error, Get, Value};
 use pyo3::prelude::*;
 
 use super::{
-    Explained, STORE, Size, memory_limit, none,
+    Explained, STORE, Size,
+    filling::Filling,
+    memory_limit, none,
     tensor::{Given, View, Views, all_fetched, fetched, state_dict},
 };
 use crate::{
@@ -155,10 +157,15 @@ impl Store {
             .iter()
             .map(|(_, get)| !matches!(get, Get::Into(_)))
             .collect();
+        let destinations = requests.iter().filter_map(|(_, get)| match get {
+            Get::Into(tensor) => Some(tensor),
+            _ => None,
+        });
+        let filling = Filling::of(py, destinations);
         let store = self.0.clone();
         Future::spawn_in_order(
             py,
-            async move { store.get_batch(requests).await },
+            filling.during(async move { store.get_batch(requests).await }),
             |py, values| {
                 let values = values.into_iter().zip(is_fresh);
                 values
@@ -187,6 +194,7 @@ impl Store {
     ) -> Future {
         let store = self.0.clone();
         let into = state_dict(into);
+        let filling = Filling::of(py, into.values());
         let get = async move {
             let members = store.get_members(&key, &into, &branches).await;
             members.map_err(|error| match error {
@@ -197,7 +205,7 @@ impl Store {
                 other => Explained::Other(other),
             })
         };
-        Future::spawn_in_order(py, get, all_fetched)
+        Future::spawn_in_order(py, filling.during(get), all_fetched)
     }
 
     fn delete(&self, py: Python<'_>, keys: Vec<String>) -> Future {

@@ -1,5 +1,6 @@
 //! The Rust half of `actix_mesh.store`.
 
+mod filling;
 mod keyed;
 mod publisher;
 mod subscriber;
@@ -116,6 +117,7 @@ fn memory_limit(limit: Option<Size>) -> PyResult<Option<usize>> {
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<tensor::View>()?;
     module.add_class::<keyed::Store>()?;
+    module.add_class::<publisher::Prepared>()?;
     module.add_class::<publisher::Publisher>()?;
     module.add_class::<subscriber::Subscriber>()?;
     module.add_class::<subscriber::Reserved>()?;

@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 
 use super::{
     Size, closed,
+    filling::check_settled,
     keyed::Store,
     memory_limit, none,
     tensor::{Views, dtype_named, state_dict},
@@ -37,12 +38,12 @@ struct Open {
     update: Option<Update>,
 }
 
-/// It holds no tensors between commits, unless it is direct. The state is `None` once it is closed.
+/// A publisher that has its first version, and that no subscriber can see yet.
 #[pyclass(frozen, module = "actix_mesh._native")]
-pub(super) struct Publisher(Arc<Mutex<Option<Open>>>);
+pub(super) struct Prepared(Mutex<Option<store::PreparedPublisher>>);
 
 #[pymethods]
-impl Publisher {
+impl Prepared {
     #[staticmethod]
     fn start(
         py: Python<'_>,
@@ -54,6 +55,7 @@ impl Publisher {
         let store = store.0.clone();
         let proc = proc(py)?;
         let tensors = state_dict(views);
+        check_settled(&tensors)?;
         let limit = memory_limit(settings.memory_limit)?;
         let cast = settings.cast.as_deref().map(dtype_named).transpose()?;
 
@@ -76,18 +78,36 @@ impl Publisher {
                 builder = builder.cast(dtype);
             }
 
-            let publisher = builder.start(proc, &tensors).await?;
-            publisher.unbind();
-            Ok::<_, Error>(Open {
-                publisher,
-                update: None,
-            })
+            builder.prepare(proc, &tensors).await
         };
-        Ok(Future::spawn(py, start, |_, open| {
-            Ok(Self(Arc::new(Mutex::new(Some(open)))))
+        Ok(Future::spawn(py, start, |_, prepared| {
+            Ok(Self(Mutex::new(Some(prepared))))
         }))
     }
 
+    fn join(&self, py: Python<'_>) -> PyResult<Future> {
+        let prepared = self.0.lock().take().ok_or_else(closed)?;
+        Ok(Future::spawn(py, prepared.join(), |_, publisher| {
+            publisher.unbind();
+            let open = Open {
+                publisher,
+                update: None,
+            };
+            Ok(Publisher(Arc::new(Mutex::new(Some(open)))))
+        }))
+    }
+
+    fn give_up(&self) {
+        let _dropped_unlocked = self.0.lock().take();
+    }
+}
+
+/// It holds no tensors between commits, unless it is direct. The state is `None` once it is closed.
+#[pyclass(frozen, module = "actix_mesh._native")]
+pub(super) struct Publisher(Arc<Mutex<Option<Open>>>);
+
+#[pymethods]
+impl Publisher {
     fn begin(&self, py: Python<'_>) -> PyResult<()> {
         let mut state = self.0.lock();
         let open = state.as_mut().ok_or_else(closed)?;
@@ -105,6 +125,7 @@ impl Publisher {
         let mut update = self.take_update().ok_or_else(closed)?;
         let state = self.0.clone();
         let tensors = state_dict(views);
+        check_settled(&tensors)?;
         let capture = async move {
             update.capture(&tensors).await?;
             if let Some(open) = &mut *state.lock() {

@@ -9,6 +9,7 @@ use pyo3::{prelude::*, types::PyDict};
 
 use super::{
     Explained, closed,
+    filling::Filling,
     keyed::Store,
     none,
     tensor::{Views, state_dict},
@@ -144,6 +145,15 @@ pub(super) struct Reserved(Mutex<Option<(store::Reserved, store::Subscriber, Kep
 
 #[pymethods]
 impl Reserved {
+    fn version(&self) -> PyResult<u64> {
+        let version = self
+            .0
+            .lock()
+            .as_ref()
+            .map(|(reserved, ..)| reserved.version());
+        version.ok_or_else(closed)
+    }
+
     /// Gives the pull's report, and what the ranks have attached.
     fn read_into(&self, py: Python<'_>, views: Views<'_>) -> PyResult<Future> {
         let (reserved, subscriber, kept) = self.0.lock().take().ok_or_else(closed)?;
@@ -155,6 +165,7 @@ impl Reserved {
             }
         }
 
+        let filling = Filling::of(py, tensors.values());
         let read = async move {
             let pulled = reserved.read_into(&tensors).await;
             let by_verbs = |pulled: &Pulled| pulled.transports().contains(&Transport::Verbs);
@@ -164,13 +175,14 @@ impl Reserved {
             let _dropped_unlocked = std::mem::replace(&mut *kept.lock(), tensors);
             pulled.map_err(|error| match error {
                 Error::MissingKey(name) => Explained::Missing(format!(
-                    "the trainer publishes no {name:?}; give both sides the same names, or subscribe with a dict \
-                     that leaves it out"
+                    "the trainer publishes no {name:?}; give both sides the same names, with no wrapper's prefix on one \
+                     side only (pass a DDP's .module or a compiled model's ._orig_mod), or subscribe with a dict that \
+                     leaves it out"
                 )),
                 other => Explained::Other(other),
             })
         };
-        Ok(Future::spawn(py, read, |py, pulled| {
+        Ok(Future::spawn(py, filling.during(read), |py, pulled| {
             Ok((report(py, &pulled)?, pulled.attachments().to_vec()))
         }))
     }

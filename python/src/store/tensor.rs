@@ -10,6 +10,7 @@ use pyo3::{
     pybacked::PyBackedBytes,
 };
 
+use super::filling::check_settled;
 use crate::{
     error::OrRaise,
     memory::{Local, lend},
@@ -132,6 +133,7 @@ pub(super) fn state_dict(views: Views<'_>) -> StateDict {
 pub(super) fn copy_views(py: Python<'_>, views: Views<'_>) -> PyResult<BTreeMap<String, View>> {
     let rdma = client(py)?;
     let tensors = state_dict(views);
+    check_settled(&tensors)?;
     let copies = py.detach(|| copy_of(rdma, &tensors)).or_raise(py)?;
     Ok(copies
         .into_iter()

@@ -10,7 +10,7 @@ use std::{
     sync::{Arc, OnceLock, Weak},
 };
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use super::Region;
 
@@ -45,7 +45,11 @@ struct Listing {
 
 /// The versioned exposures of one allocation. Most allocations never have any, and pay one load for a write.
 #[derive(Default)]
-pub(super) struct Exposures(OnceLock<Box<Mutex<Listing>>>);
+pub(super) struct Exposures {
+    listing: OnceLock<Box<Mutex<Listing>>>,
+    /// Shared by the long copies into the allocation, so that no exposure begins in the middle of one.
+    pub copying: RwLock<()>,
+}
 
 struct Overlap {
     exposure: Arc<dyn Versioned>,
@@ -60,7 +64,8 @@ impl Region {
     /// From now on, changes to this region's bytes are changes of `exposure`.
     pub(crate) fn list_exposure(&self, exposure: &Arc<impl Versioned + 'static>) {
         let range = self.range_in_whole();
-        let mut listing = self.exposures().0.get_or_init(Box::default).lock();
+        let _between_copies = self.exposures().copying.write();
+        let mut listing = self.exposures().listing.get_or_init(Box::default).lock();
         listing.longest = listing.longest.max(range.len());
         listing.exposures.insert(
             (range.start, exposure.key()),
@@ -69,7 +74,7 @@ impl Region {
     }
 
     pub(crate) fn unlist_exposure(&self, key: u64) {
-        if let Some(listing) = self.exposures().0.get() {
+        if let Some(listing) = self.exposures().listing.get() {
             let start = self.offset_in_whole();
             listing.lock().exposures.remove(&(start, key));
         }
@@ -78,11 +83,11 @@ impl Region {
     /// False if no part of the allocation has ever had versions.
     #[inline]
     pub(crate) fn may_have_versions(&self) -> bool {
-        self.exposures().0.get().is_some()
+        self.exposures().listing.get().is_some()
     }
 
     fn overlaps(&self) -> Vec<Overlap> {
-        let Some(listing) = self.exposures().0.get() else {
+        let Some(listing) = self.exposures().listing.get() else {
             return Vec::new();
         };
         let listing = listing.lock();

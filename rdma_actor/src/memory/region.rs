@@ -210,6 +210,8 @@ impl Region {
         self.check_writable()?;
         let target = self.span_at(offset, len)?;
         let changed = || self.slice(offset..offset + len);
+        // A shorter copy is over before a handle could reach a reader, and many threads may be making them.
+        let _copying = (len >= 4096).then(|| self.exposures().copying.read());
 
         let mut change = Change::default();
         if self.may_have_versions() {

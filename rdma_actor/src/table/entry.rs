@@ -100,7 +100,7 @@ impl Entry {
             writable,
             len: region.len(),
             on_device: region.is_on_device(),
-            region: Mutex::new(Some(region.clone())),
+            region: Mutex::new(Some(region)),
             versions: Mutex::default(),
             birthplace: Birthplace::here(),
             pins: AtomicUsize::new(0),
@@ -109,9 +109,7 @@ impl Entry {
             released: CancellationToken::new(),
         });
         entry.slot().open(key, entry.len, writable, place);
-        if entry.has_versions {
-            region.list_exposure(&entry);
-        }
+
         entry
     }
 

@@ -109,12 +109,17 @@ impl Table {
             self.control.clone(),
             index,
             key.max(1),
-            region,
+            region.clone(),
             access,
             place,
         );
         entries.by_slot[index as usize] = Some(entry.clone());
         entries.peak = entries.peak.max(entries.len());
+        drop(entries);
+
+        if entry.has_versions {
+            region.list_exposure(&entry);
+        }
         Ok(entry)
     }
 

@@ -70,13 +70,15 @@ pub struct Store {
 
 /// Closes a ticket when its put or get ends, however that is.
 pub(super) struct OpenTicket<'a> {
-    controller: &'a RemoteAddr<Controller>,
+    store: &'a Store,
     pub ticket: Ticket,
 }
 
 impl Drop for OpenTicket<'_> {
     fn drop(&mut self) {
-        let _ = self.controller.try_send(Close(self.ticket.id));
+        self.store
+            .worker
+            .tell(&self.store.controller, || Close(self.ticket.id));
     }
 }
 
@@ -387,7 +389,7 @@ impl Store {
 
     pub(super) fn ticket(&self, deadline: Deadline) -> OpenTicket<'_> {
         OpenTicket {
-            controller: &self.controller,
+            store: self,
             ticket: Ticket {
                 id: fresh_id(),
                 client: self.worker.proc.id(),

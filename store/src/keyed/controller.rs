@@ -94,11 +94,40 @@ impl Controller {
             });
         }
         let pairings = state.pairings.entry(topic.name().to_owned()).or_default();
+        if let Some(overtaken) = order_steps(pairings, part) {
+            return overtaken;
+        }
         let pairing = pairings.entry(topic.clone());
         let pairing = pairing.or_insert_with(|| Pairing::new(topic.name(), topic.ranks));
         let now = Instant::now();
         pairing.enter(*rank, *proc, now.checked_sub(*uptime).unwrap_or(now), now)
     }
+}
+
+/// No rank goes back to a step that it has passed, so only the highest step that waits can land. The others fail at once,
+/// which lets a rank that is behind catch up. Gives a failed round if `part` is one of them.
+fn order_steps(pairings: &HashMap<Topic, Pairing<ProcId>>, part: &Part) -> Option<Rc<Round>> {
+    let step = part.topic.step?;
+    for (topic, pairing) in pairings {
+        let is_same_put = part.topic
+            == Topic {
+                step: Some(step),
+                ..topic.clone()
+            };
+        let (Some(other), Some((waiting, ahead))) =
+            (topic.step.filter(|_| is_same_put), pairing.waiting())
+        else {
+            continue;
+        };
+        if other < step {
+            waiting.abandon(part.rank, &format!("has gone on to step {step}"));
+        } else if other > step {
+            let round = Round::new(topic.name(), topic.ranks);
+            round.abandon(ahead, &format!("has gone on to step {other}"));
+            return Some(round);
+        }
+    }
+    None
 }
 
 impl State {
@@ -113,12 +142,12 @@ impl State {
         });
     }
 
-    /// Forgets how many puts of `key` each rank has made, for the topics that `choose` picks, unless a put is waiting.
-    fn forget_puts(&mut self, key: &str, choose: impl Fn(&Topic) -> bool) {
+    /// Forgets the counts of the puts of `key` that `choose` picks.
+    fn forget_puts(&mut self, key: &str, choose: impl Fn(&Topic, &Pairing<ProcId>) -> bool) {
         let Some(pairings) = self.pairings.get_mut(key) else {
             return;
         };
-        pairings.retain(|topic, pairing| !choose(topic) || pairing.is_waiting());
+        pairings.retain(|topic, pairing| !choose(topic, pairing));
         if pairings.is_empty() {
             self.pairings.remove(key);
         }
@@ -127,7 +156,9 @@ impl State {
     /// Puts that name their step need no count.
     fn leave(&mut self, topic: &Topic) {
         if topic.step.is_some() {
-            self.forget_puts(topic.name(), |other| other == topic);
+            self.forget_puts(topic.name(), |other, pairing| {
+                other == topic && pairing.waiting().is_none()
+            });
         }
     }
 }
@@ -242,7 +273,7 @@ impl Handler<Delete> for Controller {
     fn handle(&mut self, Delete(keys): Delete, _: &mut Context<Self>) -> usize {
         let mut state = self.state.borrow_mut();
         for key in &keys {
-            state.forget_puts(key, |_| true);
+            state.forget_puts(key, |_, pairing| pairing.is_level());
         }
         keys.iter().filter(|key| state.catalog.delete(key)).count()
     }

@@ -94,6 +94,8 @@ impl Round {
 struct Open {
     round: Rc<Round>,
     began: Instant,
+    /// The first rank in it.
+    rank: usize,
     turns: usize,
     /// The first rank in it had been through a whole round before.
     is_by_veteran: bool,
@@ -147,6 +149,7 @@ impl<P: PartialEq + Copy> Pairing<P> {
             self.open.push_back(Open {
                 round: Round::new(&self.key, self.ranks),
                 began: now,
+                rank,
                 turns: 0,
                 is_by_veteran: self.holders[&rank].first < self.oldest,
                 is_doubtful,
@@ -233,8 +236,15 @@ impl<P: PartialEq + Copy> Pairing<P> {
         }
     }
 
-    pub fn is_waiting(&self) -> bool {
-        self.open.iter().any(|open| !open.round.has_ended())
+    /// A round that waits for some rank to come, and a rank that is in it.
+    pub fn waiting(&self) -> Option<(&Round, usize)> {
+        let open = self.open.iter().find(|open| !open.round.has_ended())?;
+        Some((&open.round, open.rank))
+    }
+
+    /// Whether every rank has made the same number of puts.
+    pub fn is_level(&self) -> bool {
+        self.open.is_empty()
     }
 
     /// Whether forgetting it would change nothing.

@@ -4,7 +4,7 @@
 
 use std::{sync::Arc, time::Instant};
 
-use actix_mesh::{Accepts, Fault, ProcId, RemoteAddr, RemoteMessage};
+use actix_mesh::{Accepts, Fault, RemoteAddr, RemoteMessage};
 use futures_util::future::try_join_all;
 
 use super::{
@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Error,
     error::Result,
-    worker::{Deadline, fresh_id},
+    worker::{Deadline, Worker, fresh_id},
 };
 
 /// One set of publishers, by rank.
@@ -32,16 +32,16 @@ enum Setback {
 pub(super) struct Pins {
     pub ranks: Ranks,
     pub ticket: u64,
-    puller: ProcId,
+    worker: Arc<Worker>,
     deadline: Deadline,
 }
 
 impl Pins {
-    pub fn new(ranks: Ranks, puller: ProcId, deadline: Deadline) -> Self {
+    pub fn new(ranks: Ranks, worker: Arc<Worker>, deadline: Deadline) -> Self {
         Self {
             ranks,
             ticket: fresh_id(),
-            puller,
+            worker,
             deadline,
         }
     }
@@ -116,7 +116,7 @@ impl Pins {
         };
         let pin = Pin {
             ticket: self.ticket,
-            puller: self.puller,
+            puller: self.worker.proc.id(),
             want,
             may_queue,
             limit: self.deadline.left(),
@@ -173,7 +173,7 @@ impl Pins {
 
     fn release(&self) {
         for source in self.ranks.iter() {
-            let _ = source.try_send(Release(self.ticket));
+            self.worker.tell(source, || Release(self.ticket));
         }
     }
 }

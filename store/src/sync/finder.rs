@@ -1,8 +1,7 @@
 //! The first half of a pull, which writes nothing: it finds the publishers, and pins one version at all of them.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use actix_mesh::Proc;
 use parking_lot::Mutex;
 
 use super::{
@@ -12,7 +11,11 @@ use super::{
     manifest::Grant,
     versions::Want,
 };
-use crate::{Error, error::Result, worker::Deadline};
+use crate::{
+    Error,
+    error::Result,
+    worker::{Deadline, Worker},
+};
 
 /// How long the feed has, beyond a deadline, to say which ranks are missing.
 const GRACE: Duration = Duration::from_secs(1);
@@ -48,15 +51,15 @@ struct Publishers {
 
 pub(super) struct Finder {
     pub feed: Feed,
-    proc: Proc,
+    worker: Arc<Worker>,
     known: Mutex<Option<Publishers>>,
 }
 
 impl Finder {
-    pub fn new(feed: Feed, proc: Proc) -> Self {
+    pub fn new(feed: Feed, worker: Arc<Worker>) -> Self {
         Self {
             feed,
-            proc,
+            worker,
             known: Mutex::default(),
         }
     }
@@ -73,7 +76,7 @@ impl Finder {
                 (Selector::Next, Some(last)) => Want::AtLeast(last + 1),
                 _ => Want::AtLeast(0),
             };
-            let pins = Pins::new(publishers.ranks.clone(), self.proc.id(), deadline);
+            let pins = Pins::new(publishers.ranks.clone(), self.worker.clone(), deadline);
             let lost = match pins.agree(want).await {
                 Ok(grants) => return Ok(Pinned { pins, grants }),
                 Err(lost @ Error::PublisherGone { .. }) => lost,
@@ -95,14 +98,17 @@ impl Finder {
             let wait = deadline.left().min(ROSTER_WAIT);
             let limit = Deadline::after(deadline.left() + GRACE);
             let question = |topic| Roster { topic, wait };
-            match self.feed.ask(&self.proc, question, limit).await? {
+            match self.feed.ask(&self.worker.proc, question, limit).await? {
                 Ok(roster) => break roster,
                 Err(missing) if deadline.has_passed() => return Err(deadline.missed(missing)),
                 Err(_) => {}
             }
         };
 
-        let ranks: Ranks = roster.into_iter().map(|id| self.proc.addr(id)).collect();
+        let ranks: Ranks = roster
+            .into_iter()
+            .map(|id| self.worker.proc.addr(id))
+            .collect();
         let mut known = self.known.lock();
         known.take_if(|old| old.ranks != ranks);
         let publishers = known.get_or_insert(Publishers {

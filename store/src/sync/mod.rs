@@ -28,7 +28,7 @@ mod versions;
 pub(crate) use self::feed::Hub;
 pub use self::{
     feed::Feed,
-    publisher::{Publisher, PublisherBuilder, Update},
+    publisher::{PreparedPublisher, Publisher, PublisherBuilder, Update},
     pulled::Pulled,
     subscriber::{Hold, Pull, Reserved, Subscriber, SubscriberBuilder},
 };

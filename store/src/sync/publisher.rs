@@ -126,6 +126,11 @@ impl PublisherBuilder {
 
     /// Publishes `tensors`, as they are now, as the first version. They may be shards, and tied ones are sent once.
     pub async fn start(self, proc: &Proc, tensors: &StateDict) -> Result<Publisher> {
+        self.prepare(proc, tensors).await?.join().await
+    }
+
+    /// The first half of [`start`](Self::start): it makes the first version, which no subscriber can see yet.
+    pub async fn prepare(self, proc: &Proc, tensors: &StateDict) -> Result<PreparedPublisher> {
         let seat = self.seat.check()?;
         let mode = self.mode()?;
         let worker = Worker::of(proc)?;
@@ -134,7 +139,7 @@ impl PublisherBuilder {
         let source = Source::new(worker.clone(), versions.clone());
         let name = format!("publisher-{:016x}", fresh_id());
         let addr = proc.start_actor(&name, || async { Ok(source) }).await?;
-        let source = addr.id().clone();
+
         let publisher = Publisher(Arc::new(Inner {
             versions,
             is_direct: self.is_direct,
@@ -147,14 +152,35 @@ impl PublisherBuilder {
         let mut first = publisher.update()?;
         first.attach(self.attachment);
         first.commit().await?;
+        Ok(PreparedPublisher {
+            publisher,
+            feed: self.feed,
+            seat,
+        })
+    }
+}
+
+/// A publisher that has its first version, and has not joined its feed.
+#[derive(Debug)]
+#[must_use = "subscribers see nothing until it has joined"]
+pub struct PreparedPublisher {
+    publisher: Publisher,
+    feed: Feed,
+    seat: Seat,
+}
+
+impl PreparedPublisher {
+    /// Takes its rank's place on the feed.
+    pub async fn join(self) -> Result<Publisher> {
+        let Owned { addr, worker } = &self.publisher.0.actor;
         let join = |topic| Join {
             topic,
-            seat,
-            source,
+            seat: self.seat,
+            source: addr.id().clone(),
         };
         let deadline = Deadline::after(Deadline::DEFAULT);
-        self.feed.ask(proc, join, deadline).await??;
-        Ok(publisher)
+        self.feed.ask(&worker.proc, join, deadline).await??;
+        Ok(self.publisher)
     }
 }
 

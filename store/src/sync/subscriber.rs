@@ -83,7 +83,7 @@ impl SubscriberBuilder {
         self.feed.ask(proc, subscribe, deadline).await?;
 
         let puller = Puller {
-            finder: Finder::new(self.feed, worker.proc.clone()),
+            finder: Finder::new(self.feed, worker.clone()),
             relay,
             may_cast: self.cast,
             relays: self.relays,

@@ -77,6 +77,8 @@ pub(super) struct Versions<M> {
     pin_counts: BTreeMap<u64, usize>,
     /// A commit waits for a snapshot, so no pull may begin.
     is_draining: bool,
+    /// A commit has made room, which may have taken the latest version.
+    is_committing: bool,
     unpinned: Arc<Notify>,
 }
 
@@ -91,6 +93,7 @@ impl<M> Versions<M> {
             pins: HashMap::new(),
             pin_counts: BTreeMap::new(),
             is_draining: false,
+            is_committing: false,
             unpinned: Arc::default(),
         }
     }
@@ -179,7 +182,11 @@ impl<M> Versions<M> {
     fn settle(&mut self, ticket: u64) {
         let waiter = &self.waiters[&ticket];
         let version = match waiter.want {
-            Want::AtLeast(lowest) => lowest.max(self.last_published),
+            Want::AtLeast(lowest) if self.is_committing => lowest.max(self.last_published),
+            Want::AtLeast(lowest) => self
+                .held
+                .back()
+                .map_or(lowest, |(grant, _)| lowest.max(grant.version)),
             Want::Exactly(version) => version,
         };
         let answer = match (self.find(version), waiter.want) {
@@ -220,6 +227,7 @@ impl<M> Versions<M> {
     /// Takes off the versions that must go for one more to fit. If all are pinned, the error tells when to ask again.
     pub fn make_room(&mut self, room: Room) -> Result<Vec<M>, Arc<Notify>> {
         self.room = room;
+        self.is_committing = true;
         let mut freed = self.take_unpinned_before_last(room.keep - 1);
         while self.held.len() >= room.capacity {
             let is_unpinned =
@@ -249,6 +257,7 @@ impl<M> Versions<M> {
     pub fn end_update(&mut self, uses_number: bool) {
         self.next_version += u64::from(uses_number);
         self.is_draining = false;
+        self.is_committing = false;
         self.settle_all();
     }
 }
@@ -321,6 +330,24 @@ mod tests {
         versions.release(1);
         assert_eq!(publish(&mut versions, one), [0]);
         assert_eq!(answer(late), Ok(1));
+    }
+
+    #[test]
+    fn after_a_failed_commit_has_taken_the_latest_version_pulls_get_the_one_before() {
+        let two = Room {
+            keep: 2,
+            capacity: 2,
+        };
+        let mut versions = Versions::new(0);
+        publish(&mut versions, two);
+        assert_eq!(answer(versions.pin(1, Want::AtLeast(0), true)), Ok(0));
+        publish(&mut versions, two);
+        assert_eq!(versions.make_room(two).unwrap(), [1]);
+
+        let mut waiting = versions.pin(2, Want::AtLeast(0), true);
+        assert!(waiting.try_recv().is_err());
+        versions.end_update(false);
+        assert_eq!(answer(waiting), Ok(0));
     }
 
     #[test]

@@ -104,6 +104,25 @@ async fn a_put_that_fails_on_one_rank_fails_on_all_and_the_next_ones_pair() {
 }
 
 #[actix::test]
+async fn a_delete_lets_no_late_rank_into_the_next_put() {
+    let home = Home::start().await;
+    let (store, _host) = home.store(None).await;
+    let [first, second] = ranks(&store);
+    assert!(
+        first
+            .with_timeout(BRIEF)
+            .put("w", half(1, 0))
+            .await
+            .is_err()
+    );
+    first.delete("w").await.unwrap();
+    assert_says(
+        second.put("w", half(1, 1)).await,
+        "rank 0 has left this put",
+    );
+}
+
+#[actix::test]
 async fn puts_that_name_their_step_pair_by_it() {
     let home = Home::start().await;
     let (store, _host) = home.store(None).await;
@@ -113,10 +132,15 @@ async fn puts_that_name_their_step_pair_by_it() {
         store.put("w", half(step, rank)).await
     };
 
-    let (ahead, behind) = join(put(0, 2, BRIEF), put(1, 1, BRIEF)).await;
-    assert!(ahead.is_err() && behind.is_err() && put(0, 3, BRIEF).await.is_err());
-    let (first, second) = join(put(0, 4, PATIENCE), put(1, 4, PATIENCE)).await;
-    first.and(second).unwrap();
+    assert!(put(0, 3, BRIEF).await.is_err());
+    let catch_up = async {
+        for step in 1..4 {
+            assert_says(put(1, step, PATIENCE).await, "rank 0 has gone on to step 4");
+        }
+        put(1, 4, PATIENCE).await
+    };
+    let (behind, ahead) = join(catch_up, put(0, 4, PATIENCE)).await;
+    behind.and(ahead).unwrap();
     assert_eq!(stored(&store, "w").await, random(8, 4));
 }
 

@@ -1,0 +1,102 @@
+"""Finds the calls of models that threads are in.
+
+It goes by code alone, and so also finds calls of other models, which only cost a wait. Telling them apart would take a
+frame's locals, and before Python 3.13 reading those of another thread can crash the interpreter.
+"""
+
+import gc
+import inspect
+import os
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+Stack = list[types.FrameType]
+"""The innermost frame comes first."""
+
+_SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_DYNAMO = os.path.join("torch", "_dynamo", "eval_frame.py")
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Methods:
+    """Those of one class of modules."""
+
+    codes: list[types.CodeType]
+    public: list[str]
+    """The names of those that `torch.nn.Module` lacks."""
+
+
+_methods: weakref.WeakKeyDictionary[type, Methods] = weakref.WeakKeyDictionary()
+
+
+def methods_of(kind: type) -> Methods:
+    if kind not in _methods:
+        members = [member for base in kind.__mro__ for member in vars(base).items()]
+        functions = [(name, member) for name, member in members if isinstance(member, types.FunctionType)]
+        unwrapped = (inspect.unwrap(function) for _, function in functions)
+        codes = [function.__code__ for function in unwrapped if isinstance(function, types.FunctionType)]
+        inherited = vars(sys.modules["torch"].nn.Module)
+        public = {name for name, _ in functions if not name.startswith("_") and name not in inherited}
+        _methods[kind] = Methods(codes, sorted(public))
+    return _methods[kind]
+
+
+def is_compiled_call(frame: types.FrameType) -> bool:
+    """What `torch.compile` has made runs without the frames of the modules in it."""
+    return frame.f_code.co_filename.endswith(_DYNAMO)
+
+
+def calls_of(modules: Iterable[Any]) -> Callable[[types.FrameType], bool]:
+    """Tells the frames that may be calls of these modules."""
+    codes = {id(code) for kind in set(map(type, modules)) for code in methods_of(kind).codes}
+    return lambda frame: id(frame.f_code) in codes or is_compiled_call(frame)
+
+
+def outermost(stack: Stack, is_call: Callable[[types.FrameType], bool]) -> types.FrameType | None:
+    return next(filter(is_call, reversed(stack)), None)
+
+
+def stack_from(frame: types.FrameType | None) -> Stack:
+    stack = []
+    while frame is not None:
+        stack.append(frame)
+        frame = frame.f_back
+    return stack
+
+
+def stacks() -> dict[int, Stack]:
+    """By thread."""
+    # Python 3.11 may collect in the middle of making another thread's frame object, and let that thread end the frame.
+    with _lock, _no_collections():
+        for _ in range(3):
+            found = {thread: stack_from(frame) for thread, frame in sys._current_frames().items()}
+            # A generator that has yielded during the walk no longer leads to its caller.
+            if not any(stack[-1].f_code.co_flags & _SUSPENDABLE for stack in found.values()):
+                break
+        return found
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def _unlock_in_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_fork)
