@@ -386,22 +386,30 @@ impl Distinct {
     }
 }
 
-/// Packed copies of the tensors, in private host memory. Those that are tied stay tied.
+/// Packed copies of the tensors, in one allocation of private host memory. Those that are tied stay tied.
 ///
 /// Use it where the tensors must be free to change while a put or a save of their present values goes on.
 pub fn copy_of(rdma: &RdmaClient, state_dict: &StateDict) -> Result<StateDict> {
     let distinct = Distinct::of(state_dict);
+    let room_for = |tensor: &Tensor| tensor.byte_len().next_multiple_of(64);
+    let bytes = distinct
+        .tensors
+        .iter()
+        .map(room_for)
+        .fold(0, usize::saturating_add);
+    // One allocation gets huge pages, which most tensors are too small for.
+    let memory = Region::from(rdma.alloc_private(bytes)?);
+
     let mut copies = Vec::new();
     let mut pieces = Vec::new();
+    let mut start = 0;
     for (index, tensor) in distinct.tensors.iter().enumerate() {
-        copies.push(Tensor::alloc_private(
-            rdma,
-            tensor.layout.repacked(tensor.dtype()),
-        )?);
+        let packed = tensor.layout.repacked(tensor.dtype());
+        copies.push(Tensor::over(&memory, start, packed)?);
         pieces.extend(tensor.pieces().into_iter().map(|piece| (index, piece)));
+        start += room_for(tensor);
     }
 
-    let bytes = copies.iter().map(Tensor::byte_len).sum();
     in_parallel(&pieces, bytes, |(index, piece)| {
         copies[*index].copy_block_from(&distinct.tensors[*index], piece)
     })?;

@@ -69,7 +69,7 @@ class Weights:
     def _fsdp1(self) -> Any:
         """The outermost module that the first FSDP wraps, if there is one."""
         wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
-        modules = self.modules() if self._is_module else []
+        modules = self.modules() if self._is_module and _has_ranks() else []
         return next((module for module in modules if isinstance(module, wrapper)), None)
 
     def is_looked_at_together(self) -> bool:
@@ -82,7 +82,7 @@ class Weights:
 
     def process_groups(self) -> list[Any]:
         """Those over which a module computes with other ranks' shards, in the same order on every rank."""
-        if not self._is_module or "torch.distributed" not in sys.modules:
+        if not self._is_module or not _has_ranks():
             return []
         if (fsdp1 := self._fsdp1()) is not None:
             return [fsdp1.process_group] if fsdp1.world_size > 1 else []
@@ -117,6 +117,11 @@ class Weights:
         own = _owners.storages_of(modules)
         storages = map(_owners.storage_of, state.tensors.values())
         return any(storage is not None and storage._cdata not in own for storage in storages)
+
+
+def _has_ranks() -> bool:
+    distributed = sys.modules["torch"].distributed
+    return bool(distributed.is_available() and distributed.is_initialized())
 
 
 def _sharded_parameters(module: Any) -> Iterable[Any]:
