@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import json
 import os
 import signal
 import threading
@@ -119,11 +118,14 @@ def test_ctrl_c_while_a_stored_value_is_unpickled_loses_nothing(running, fuse):
 
 
 def test_ctrl_c_while_a_pull_is_reported_loses_nothing(running, fuse, monkeypatch):
+    def clear_autocast_cache():
+        if threading.current_thread() is threading.main_thread():
+            interrupt_once(fuse, None)
+
     weight, dest = noise(64), noise(64)
     publisher = store.publisher("policy", {"w": weight}).get(PATIENCE)
     subscriber = store.subscriber("policy", {"w": dest}).get(PATIENCE)
-    loads = json.loads
-    monkeypatch.setattr(json, "loads", lambda text: loads(interrupt_once(fuse, text)))
+    monkeypatch.setattr(pytest.importorskip("torch"), "clear_autocast_cache", clear_autocast_cache)
     future = subscriber.pull()
     with pytest.raises(KeyboardInterrupt):
         future.get(PATIENCE)

@@ -5,7 +5,7 @@
 use std::{sync::Arc, time::Instant};
 
 use actix_mesh::{Accepts, Fault, RemoteAddr, RemoteMessage};
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 
 use super::{
     manifest::{Grant, Manifest},
@@ -104,7 +104,13 @@ impl Pins {
     }
 
     async fn pin_from_queue(&self, rank: usize, want: Want) -> Result<Vec<Grant>, Setback> {
-        self.release();
+        // These must arrive before the next pins do. Those will tell of a rank that doesn't answer.
+        let release = |source: &RemoteAddr<Source>| {
+            source
+                .send(Release(self.ticket))
+                .timeout(self.deadline.left())
+        };
+        join_all(self.ranks.iter().map(release)).await;
         let first = self.pin_at(rank, want, true).await?;
         self.pin_all(Want::Exactly(first.version)).await
     }
@@ -170,16 +176,12 @@ impl Pins {
             _ => error.into(),
         })?
     }
-
-    fn release(&self) {
-        for source in self.ranks.iter() {
-            self.worker.tell(source, || Release(self.ticket));
-        }
-    }
 }
 
 impl Drop for Pins {
     fn drop(&mut self) {
-        self.release();
+        for source in self.ranks.iter() {
+            self.worker.tell(source, || Release(self.ticket));
+        }
     }
 }

@@ -35,6 +35,16 @@ impl Order {
         let outcome = self.cancel.run_until_cancelled(step).await;
         outcome.unwrap_or_else(|| Err(cancelled()))
     }
+
+    /// A pin lapses at the deadline, and its version may then go.
+    fn check_pin_lasts(&self, version: u64) -> Result<()> {
+        match self.deadline.has_passed() {
+            true => Err(self
+                .deadline
+                .missed(format!("version {version} to be read"))),
+            false => Ok(()),
+        }
+    }
 }
 
 /// What the destination holds.
@@ -112,13 +122,13 @@ impl Puller {
                 order.unless_cancelled(pinning).await?
             }
         };
-        let Some(plan) = order
-            .unless_cancelled(self.plan(plan, order, &pinned))
-            .await?
-        else {
+        let version = pinned.version();
+        let plan = self.plan(plan, order, &pinned);
+        let plan = order.unless_cancelled(plan).await?;
+        order.check_pin_lasts(version)?;
+        let Some(plan) = plan else {
             return Ok(None);
         };
-        let version = pinned.version();
         let target = Target {
             route: plan.route.clone(),
             tensors: order.weights.tensors.clone(),
@@ -141,6 +151,7 @@ impl Puller {
             _ => order.unless_cancelled(pinned.pins.confirm(version)).await?,
         };
         if let Some(rank) = intact.iter().position(|is_intact| !is_intact) {
+            order.check_pin_lasts(version)?;
             let is_direct = target.route.manifests[rank].live.is_some();
             return if is_direct {
                 Ok(None)

@@ -112,6 +112,35 @@ async fn a_pull_under_way_keeps_the_layout_of_its_version() {
 }
 
 #[actix::test]
+async fn a_reservation_that_is_read_past_its_deadline_times_out_and_writes_nothing() {
+    let home = Home::start().await;
+    let [source, dest] = [1, 2].map(|seed| home.random(Dtype::U8, &[8], seed));
+    let before = bytes(&dest);
+    let publisher = Publisher::builder(&home.feed)
+        .start(&home.proc, &dict([("w", &source)]))
+        .await
+        .unwrap();
+    let subscriber = Subscriber::builder(&home.feed)
+        .start(&home.proc, &dict([("w", &dest)]))
+        .await
+        .unwrap();
+    let reserved = loop {
+        if let Ok(reserved) = subscriber.pull().timeout(BRIEF).reserve().await {
+            break reserved;
+        }
+    };
+
+    // This one waits for its turn until a later deadline than the reservation's.
+    subscriber.pull().timeout(BRIEF).await.unwrap_err();
+    for _ in 0..3 {
+        publisher.publish().await.unwrap();
+    }
+    let error = reserved.read().await.unwrap_err();
+    assert!(matches!(error, Error::Timeout { .. }), "{error}");
+    assert_eq!(bytes(&dest), before);
+}
+
+#[actix::test]
 async fn a_commit_during_which_a_tensor_changes_publishes_nothing() {
     let home = Home::start().await;
     let model = Model::new([8 << 20]);
