@@ -14,10 +14,7 @@ pub async fn only_sparse_steps_from_the_right_base_are_deltas(home: &Home, trans
         home.trainer(&model, Mode::Deltas).await,
         model.at(&home.rdma, UNTRAINED),
     );
-    let subscriber = Subscriber::builder(&home.feed)
-        .start(&home.proc, &dest)
-        .await
-        .unwrap();
+    let subscriber = home.subscriber(&dest).await;
     // Gives the percentage of the model that crossed the link.
     let sync = async |change, times| {
         trainer

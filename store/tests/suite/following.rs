@@ -15,14 +15,8 @@ async fn an_update_that_is_dropped_leaves_the_last_version_to_be_pulled() {
     let home = Home::start().await;
     let model = Model::new([1000, 2]);
     let (source, dest) = (model.at(&home.rdma, 0), model.at(&home.rdma, UNTRAINED));
-    let publisher = Publisher::builder(&home.feed)
-        .start(&home.proc, &source)
-        .await
-        .unwrap();
-    let subscriber = Subscriber::builder(&home.feed)
-        .start(&home.proc, &dest)
-        .await
-        .unwrap();
+    let publisher = home.publisher(&source).await;
+    let subscriber = home.subscriber(&dest).await;
 
     let mut update = publisher.update().unwrap();
     set_step(&source, 1);
@@ -46,10 +40,7 @@ async fn each_version_may_have_other_memory_names_and_layouts_at_both_ends() {
             .await
             .unwrap();
         let dest = home.random(Dtype::U8, &[4, 6], 9);
-        let subscriber = Subscriber::builder(&home.feed)
-            .start(&home.proc, &dict([("w", &dest)]))
-            .await
-            .unwrap();
+        let subscriber = home.subscriber(&dict([("w", &dest)])).await;
         assert_eq!(subscriber.pull().await.unwrap().attachments(), [b"first"]);
         publisher.unbind();
         subscriber.unbind().await.unwrap();
@@ -93,14 +84,8 @@ async fn a_pull_under_way_keeps_the_layout_of_its_version() {
     let home = Home::start().await;
     let [old, new, dest] =
         [(8, 1), (3, 2), (8, 3)].map(|(len, seed)| home.random(Dtype::U8, &[len], seed));
-    let publisher = Publisher::builder(&home.feed)
-        .start(&home.proc, &dict([("w", &old)]))
-        .await
-        .unwrap();
-    let subscriber = Subscriber::builder(&home.feed)
-        .start(&home.proc, &dict([("w", &dest)]))
-        .await
-        .unwrap();
+    let publisher = home.publisher(&dict([("w", &old)])).await;
+    let subscriber = home.subscriber(&dict([("w", &dest)])).await;
     let reserved = subscriber.pull().reserve().await.unwrap();
     for _ in 0..3 {
         let mut update = publisher.update().unwrap();
@@ -116,14 +101,8 @@ async fn a_reservation_that_is_read_past_its_deadline_times_out_and_writes_nothi
     let home = Home::start().await;
     let [source, dest] = [1, 2].map(|seed| home.random(Dtype::U8, &[8], seed));
     let before = bytes(&dest);
-    let publisher = Publisher::builder(&home.feed)
-        .start(&home.proc, &dict([("w", &source)]))
-        .await
-        .unwrap();
-    let subscriber = Subscriber::builder(&home.feed)
-        .start(&home.proc, &dict([("w", &dest)]))
-        .await
-        .unwrap();
+    let publisher = home.publisher(&dict([("w", &source)])).await;
+    let subscriber = home.subscriber(&dict([("w", &dest)])).await;
     let reserved = loop {
         if let Ok(reserved) = subscriber.pull().timeout(BRIEF).reserve().await {
             break reserved;
@@ -145,14 +124,8 @@ async fn a_commit_during_which_a_tensor_changes_publishes_nothing() {
     let home = Home::start().await;
     let model = Model::new([8 << 20]);
     let (source, dest) = (model.at(&home.rdma, 0), model.at(&home.rdma, UNTRAINED));
-    let publisher = Publisher::builder(&home.feed)
-        .start(&home.proc, &source)
-        .await
-        .unwrap();
-    let subscriber = Subscriber::builder(&home.feed)
-        .start(&home.proc, &dest)
-        .await
-        .unwrap();
+    let publisher = home.publisher(&source).await;
+    let subscriber = home.subscriber(&dest).await;
 
     set_step(&source, 1);
     let (committed, ()) = join(publisher.publish(), async { set_step(&source, 2) }).await;
@@ -181,10 +154,7 @@ async fn a_direct_publishers_change_outside_an_update_is_no_version() {
         .start(&home.proc, &source)
         .await
         .unwrap();
-    let subscriber = Subscriber::builder(&home.feed)
-        .start(&home.proc, &dest)
-        .await
-        .unwrap();
+    let subscriber = home.subscriber(&dest).await;
     set_step(&source, 1);
     assert_says(subscriber.pull().await, "changed outside an update");
     assert!(matches!(subscriber.hold().await, Err(Error::Mixed(_))));
@@ -201,10 +171,7 @@ async fn a_hold_and_a_pull_exclude_each_other() {
     let model = Model::new([1000; 3]);
     let _trainer = home.trainer(&model, Mode::Snapshots).await;
     let dest = model.at(&home.rdma, UNTRAINED);
-    let subscriber = Subscriber::builder(&home.feed)
-        .start(&home.proc, &dest)
-        .await
-        .unwrap();
+    let subscriber = home.subscriber(&dest).await;
 
     let hold = subscriber.hold().await.unwrap();
     assert_says(subscriber.pull().timeout(BRIEF * 5).await, "deadline");
@@ -228,14 +195,8 @@ async fn a_pull_that_is_not_awaited_does_not_begin_to_write() {
     let home = Home::start().await;
     let model = Model::new([1000]);
     let (source, dest) = (model.at(&home.rdma, 0), model.at(&home.rdma, UNTRAINED));
-    let publisher = Publisher::builder(&home.feed)
-        .start(&home.proc, &source)
-        .await
-        .unwrap();
-    let subscriber = Subscriber::builder(&home.feed)
-        .start(&home.proc, &dest)
-        .await
-        .unwrap();
+    let publisher = home.publisher(&source).await;
+    let subscriber = home.subscriber(&dest).await;
     subscriber.pull().await.unwrap();
 
     let mut pull = subscriber.pull().next().into_future();
@@ -253,10 +214,7 @@ async fn nothing_lands_once_a_pull_has_been_dropped() {
     let model = Model::new([1 << 20; 16]);
     let trainer = home.trainer(&model, Mode::Snapshots).await;
     let dest = model.at(&home.rdma, UNTRAINED);
-    let subscriber = Subscriber::builder(&home.feed)
-        .start(&home.proc, &dest)
-        .await
-        .unwrap();
+    let subscriber = home.subscriber(&dest).await;
     subscriber.pull().await.unwrap();
 
     let process = process_of(&trainer).await;

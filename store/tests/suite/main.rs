@@ -27,7 +27,7 @@ use actix_mesh_integration::{
     },
 };
 use actix_rdma::{Rdma, RdmaClient, Transport};
-use actix_tensor_store::{Dtype, Feed, StateDict, Store, Tensor};
+use actix_tensor_store::{Dtype, Feed, Publisher, StateDict, Store, Subscriber, Tensor};
 
 /// For waits that are meant to fail.
 const BRIEF: Duration = Duration::from_millis(200);
@@ -66,6 +66,18 @@ impl Home {
     fn random(&self, dtype: Dtype, shape: &[usize], seed: u64) -> Tensor {
         let len = shape.iter().product::<usize>() * dtype.bitsize() / 8;
         Tensor::new(random(len, seed), dtype, shape).unwrap()
+    }
+
+    /// In this proc, with default settings.
+    async fn publisher(&self, tensors: &StateDict) -> Publisher {
+        let builder = Publisher::builder(&self.feed);
+        builder.start(&self.proc, tensors).await.unwrap()
+    }
+
+    /// In this proc, with default settings.
+    async fn subscriber(&self, tensors: &StateDict) -> Subscriber {
+        let builder = Subscriber::builder(&self.feed);
+        builder.start(&self.proc, tensors).await.unwrap()
     }
 
     async fn member(&self, model: &Model, step: u64) -> RemoteAddr<Member> {

@@ -235,16 +235,10 @@ async fn tied_weights_move_once() {
         ("head", &embedding),
         ("other", &home.random(Dtype::BF16, &[700, 500], 5)),
     ]);
-    let _publisher = Publisher::builder(&home.feed)
-        .start(&home.proc, &published)
-        .await
-        .unwrap();
+    let _publisher = home.publisher(&published).await;
     let also_tied = dict([("alias", &tied), ("embed", &tied), ("head", &tied)]);
     for tensors in [also_tied, dict([("embed", &first), ("head", &second)])] {
-        let subscriber = Subscriber::builder(&home.feed)
-            .start(&home.proc, &tensors)
-            .await
-            .unwrap();
+        let subscriber = home.subscriber(&tensors).await;
         assert_eq!(
             subscriber.pull().await.unwrap().bytes(),
             embedding.byte_len()
@@ -317,10 +311,7 @@ async fn a_destination_that_does_not_fit_is_named_and_left_alone() {
         .random(Dtype::F32, &[2, 4], 1)
         .shard_of(&[4, 4], &[0, 0])
         .unwrap();
-    let _publisher = Publisher::builder(&home.feed)
-        .start(&home.proc, &dict([("w", &top)]))
-        .await
-        .unwrap();
+    let _publisher = home.publisher(&dict([("w", &top)])).await;
     for (name, dtype, shape, words) in [
         ("other", Dtype::F32, [4, 4], "there is no \"other\""),
         (
@@ -343,10 +334,7 @@ async fn a_destination_that_does_not_fit_is_named_and_left_alone() {
         ),
     ] {
         let dest = home.random(dtype, &shape, 2);
-        let subscriber = Subscriber::builder(&home.feed)
-            .start(&home.proc, &dict([(name, &dest)]))
-            .await
-            .unwrap();
+        let subscriber = home.subscriber(&dict([(name, &dest)])).await;
         let outcome = subscriber.pull().await;
         assert!(
             !matches!(outcome, Err(Error::Mixed(_)))

@@ -87,10 +87,7 @@ async fn each_direct_pull_holds_one_step() {
 async fn a_direct_pull_waits_out_an_open_update_and_an_abandoned_one() {
     let (home, model) = (Home::start().await, Model::new([1000, 0, 2]));
     let (source, dest) = (model.at(&home.rdma, 0), model.at(&home.rdma, UNTRAINED));
-    let subscriber = Subscriber::builder(&home.feed)
-        .start(&home.proc, &dest)
-        .await
-        .unwrap();
+    let subscriber = home.subscriber(&dest).await;
     assert!(matches!(
         subscriber.pull().timeout(BRIEF).await,
         Err(Error::Timeout { .. })
@@ -140,10 +137,7 @@ async fn the_last_versions_are_kept_and_the_next_can_be_awaited() {
         .start(&home.proc, &source)
         .await
         .unwrap();
-    let subscriber = Subscriber::builder(&home.feed)
-        .start(&home.proc, &dest)
-        .await
-        .unwrap();
+    let subscriber = home.subscriber(&dest).await;
     for step in 1..=5 {
         set_step(&source, step);
         assert_eq!(publisher.publish().await.unwrap(), step);
@@ -278,10 +272,7 @@ async fn thousands_of_tensors_need_no_new_exposures_from_step_to_step() {
         home.trainer(&model, Mode::Direct).await,
         model.at(&home.rdma, UNTRAINED),
     );
-    let subscriber = Subscriber::builder(&home.feed)
-        .start(&home.proc, &dest)
-        .await
-        .unwrap();
+    let subscriber = home.subscriber(&dest).await;
     for _ in 0..3 {
         trainer
             .send(Train {

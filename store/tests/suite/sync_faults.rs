@@ -7,7 +7,7 @@ use actix_mesh_integration::{
     },
 };
 use actix_rdma::{Rdma, Transport};
-use actix_tensor_store::{Error, Subscriber};
+use actix_tensor_store::Error;
 use futures_util::future::join_all;
 
 use crate::{Home, UNTRAINED, assert_says, process_of};
@@ -64,10 +64,7 @@ async fn a_pull_that_fails_midway_says_that_the_destination_is_mixed() {
     let _readable = home.trainer_at(&model, Mode::Direct, (0, 2), 0).await;
 
     let dest = model.at(&home.rdma, UNTRAINED);
-    let subscriber = Subscriber::builder(&home.feed)
-        .start(&home.proc, &dest)
-        .await
-        .unwrap();
+    let subscriber = home.subscriber(&dest).await;
     assert_says(subscriber.pull().await, "the destination is mixed");
     let (held, published) = (checksums(&dest), home.sums_at(&model, 0));
     assert_eq!(
@@ -141,10 +138,7 @@ async fn a_dropped_pull_never_disturbs_the_next_and_a_dropped_subscriber_leaves_
         model.at(&home.rdma, UNTRAINED),
     );
     let actors = home.proc.stats().actors;
-    let subscriber = Subscriber::builder(&home.feed)
-        .start(&home.proc, &dest)
-        .await
-        .unwrap();
+    let subscriber = home.subscriber(&dest).await;
     trainer
         .send(Train {
             change: Change::Step,
