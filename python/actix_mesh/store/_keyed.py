@@ -138,7 +138,7 @@ def put_state_dict(
     with _putting(_checked(key), [], seat, step) as store:
         leaves, tree = _tree.flatten(state_dict)
         # Ranks with the same nesting store it once, and the lowest one's number keeps the stages in order.
-        _, digest = _pickle(tree, seat.ranks > 1)
+        digest = _pickle(tree, True)[1] if seat.ranks > 1 else 0
         nesting, _ = _pickle((seat.rank, tree), False)
         members = _encode(leaves, seat) | {f"{_TREE}{digest:x}": (nesting, digest)}
         return store.with_timeout(timeout).put(key, members)
