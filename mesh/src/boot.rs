@@ -9,8 +9,9 @@ use tokio::sync::oneshot;
 
 use crate::{
     BoxError, Error, Proc, ProcId, actor,
+    codec::build,
     grid::{Host, Kinds},
-    net::{self, Credentials, Listener, Secret},
+    net::{Credentials, Listener, Secret},
     node::{Node, Traits},
     plugin::ProcExt,
 };
@@ -83,7 +84,7 @@ async fn start(
     } else {
         config.announce.port()
     };
-    let incarnation = u64::from_le_bytes(net::random().map_err(Error::io("get random numbers"))?);
+    let incarnation = build::fresh_incarnation().map_err(Error::io("get random numbers"))?;
     let Config {
         tls,
         liveness,

@@ -67,7 +67,7 @@ impl ProcBuilder {
     /// Lets [`ProcMesh::spawn`] start actors of this type on the program's procs.
     pub fn actor<A: Spawnable>(mut self) -> Self {
         if !self.program.kinds.add::<A>() {
-            self.clashing_kind = Some(A::NAME);
+            self.clashing_kind = Some(A::wire_name());
         }
         self
     }
@@ -233,7 +233,7 @@ impl ProcBuilder {
         if let Some(name) = self.clashing_kind {
             return Err(Error::Name {
                 name: name.to_owned(),
-                reason: "two actor types have that name; rename one".into(),
+                reason: "two actor types have that name; give one another, with remote!(Type as \"Name\": ...)".into(),
             });
         }
         let rendezvous = endpoint("ACTIX_MESH_RENDEZVOUS", &self.rendezvous)?;

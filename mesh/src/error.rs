@@ -4,7 +4,11 @@ use std::{borrow::Cow, fmt, io, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ActorId, ProcId, limits::MAX_MESSAGE_SIZE, settings::SettingError};
+use crate::{
+    ActorId, ProcId,
+    limits::{MAX_MESSAGE_SIZE, MAX_NAME},
+    settings::SettingError,
+};
 
 /// Any error, as an actor's constructor or a plugin returns it.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -98,8 +102,22 @@ pub enum Fault {
     #[error("no actor has that name; export or spawn it first")]
     NoSuchActor,
     /// The actor doesn't take that message.
-    #[error("the actor doesn't take that message; list it in the actor's remote!")]
+    #[error(
+        "the actor takes no message of that name; list it in the actor's remote!, under the sender's name for it"
+    )]
     NoHandler,
+    /// The actor is not of the type that its address has.
+    #[error(
+        "the actor is a {found}, and not {}; check its name, or if the type was only moved or renamed, write remote!(Type as {found:?}: ...)",
+        .expected.as_ref().map_or_else(|| "of its address's type".to_owned(), |name| format!("a {name}"))
+    )]
+    #[non_exhaustive]
+    WrongActor {
+        /// The name of the actor's type.
+        found: String,
+        /// The name of the address's type, if that is known and is another.
+        expected: Option<String>,
+    },
     /// The actor or its proc is gone.
     #[error("{0}")]
     Ended(Cause),
@@ -118,11 +136,19 @@ pub enum Fault {
     /// The message or its reply is over [`MAX_MESSAGE_SIZE`].
     #[error("it is over the limit of {} MiB; put large data in a buffer and send its handle", MAX_MESSAGE_SIZE >> 20)]
     TooLarge,
-    /// The message or its reply could not be serialized or read back.
-    #[error(
-        "{0}; both procs must define the type alike, with a serde form that needs no field names"
-    )]
+    /// The message or its reply could not be serialized or read back, as when two builds define its type differently.
+    #[error("{0}")]
     Encoding(String),
+}
+
+impl Fault {
+    pub(crate) fn wrong_actor(found: &str, expected: Option<&str>) -> Self {
+        let expected = expected.filter(|expected| *expected != found);
+        Self::WrongActor {
+            found: found.to_owned(),
+            expected: expected.map(|name| name[..name.floor_char_boundary(MAX_NAME)].to_owned()),
+        }
+    }
 }
 
 /// A fault, and whether the handler may have run.
@@ -130,21 +156,25 @@ pub enum Fault {
 pub(crate) struct Failure {
     pub fault: Fault,
     pub may_have_run: bool,
+    /// What the receiver can add, for people to read.
+    pub note: Option<Box<str>>,
 }
 
 impl Failure {
-    pub fn undelivered(fault: Fault) -> Self {
+    pub fn new(fault: Fault, may_have_run: bool) -> Self {
         Self {
             fault,
-            may_have_run: false,
+            may_have_run,
+            note: None,
         }
     }
 
+    pub fn undelivered(fault: Fault) -> Self {
+        Self::new(fault, false)
+    }
+
     pub fn unknown(fault: Fault) -> Self {
-        Self {
-            fault,
-            may_have_run: true,
-        }
+        Self::new(fault, true)
     }
 }
 
@@ -190,7 +220,11 @@ impl fmt::Display for SendError {
             self.0.1.escape_debug(),
             self.actor(),
             self.fault()
-        )
+        )?;
+        match &self.0.2.note {
+            Some(note) => write!(f, " ({note})"),
+            None => Ok(()),
+        }
     }
 }
 

@@ -26,7 +26,7 @@ impl ProcId {
         self.address
     }
 
-    /// The random number that names this run.
+    /// The number that names this run. It is random, but for some bits that tell its build.
     pub fn incarnation(&self) -> u64 {
         self.incarnation
     }

@@ -58,6 +58,7 @@ mod launch;
 mod limits;
 mod link;
 mod mail;
+mod names;
 mod net;
 mod node;
 pub mod plugin;
@@ -93,13 +94,17 @@ pub use self::{
 pub mod __private {
     pub use actix::Handler;
 
-    pub use crate::actor::{Attach, Routes};
+    pub use crate::{
+        actor::{Attach, Routes},
+        names::{actor_name, is_unique},
+    };
 }
 
 /// For `integration/fuzz` alone.
 #[cfg(fuzzing)]
 pub mod fuzzing {
     pub use crate::{
+        codec::fuzzing::values,
         link::fuzzing::{frames, session},
         net::fuzzing::handshake,
     };

@@ -146,10 +146,14 @@ impl Proc {
         RemoteAddr::new(self.node.clone(), id)
     }
 
-    /// The address of the actor that has `name` on `proc`, if there is one now.
-    pub async fn lookup<A>(&self, proc: ProcId, name: &str) -> Result<RemoteAddr<A>, SendError> {
+    /// The address of the actor that has `name` on `proc`, if there is one now, and it is an `A`.
+    pub async fn lookup<A: RemoteActor>(
+        &self,
+        proc: ProcId,
+        name: &str,
+    ) -> Result<RemoteAddr<A>, SendError> {
         let addr = self.addr(ActorId::new(proc, name));
-        addr.target.exists().await.map(|()| addr)
+        addr.target.check_type::<A>().await.map(|()| addr)
     }
 
     /// Finds out which proc listens at `host:port`. That is all it takes to join a running mesh.

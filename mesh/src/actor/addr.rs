@@ -10,13 +10,13 @@ use std::{
 use actix::{Message, Recipient};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Accepts, RemoteMessage, Request, current_node};
+use super::{Accepts, RemoteActor, RemoteMessage, Request, current_node, envelope, request::Local};
 use crate::{
     ActorId, Cause, Fault, SendError,
-    codec::{self, Payload},
+    codec::{Envelope, Form, Payload},
     error::Failure,
     link::{Body, Letter, Link, Mode, Pending},
-    mail::{EXISTS, STOP, WATCH},
+    mail::{ActorType, LOOKUP, STOP, WATCH},
     node::Node,
     trace,
 };
@@ -27,6 +27,8 @@ type Sent = Result<Option<Pending>, Failure>;
 pub(crate) struct Target {
     pub node: Arc<Node>,
     pub id: ActorId,
+    /// The form that its proc reads.
+    pub form: Form,
     link: OnceLock<Result<Arc<Link>, Cause>>,
 }
 
@@ -34,6 +36,7 @@ impl Target {
     pub fn new(node: Arc<Node>, id: ActorId) -> Arc<Self> {
         Arc::new(Self {
             node,
+            form: Form::towards(id.proc()),
             id,
             link: OnceLock::new(),
         })
@@ -43,17 +46,30 @@ impl Target {
         self.id.proc() == self.node.id()
     }
 
-    pub(super) fn send<T: Serialize + Send + 'static>(
+    /// Sends `value` to a receiver of the type `A`.
+    #[inline]
+    pub(super) fn send<A: 'static, T: Serialize + Send + 'static>(
         &self,
         message: &'static str,
+        envelope: Envelope,
         value: T,
         mode: Mode,
     ) -> Sent {
-        let body = match self.is_local() {
-            true => Body::Value(Box::new(value)),
-            false => Body::Wire(codec::encode(&value).map_err(Failure::undelivered)?),
+        let body = if self.is_local() {
+            Body::Value(Box::new(Local::<A, T>(value, PhantomData)))
+        } else {
+            let payload = envelope.seal(self.form, &value);
+            Body::Wire(payload.map_err(Failure::undelivered)?)
         };
         self.send_body(message, body, mode)
+    }
+
+    /// The form of the answer to a user's message. A one-way send ends with the mesh's own empty one.
+    pub fn reply_form(&self, mode: Mode) -> Form {
+        match mode {
+            Mode::Call => self.form,
+            Mode::Post | Mode::Now => Form::Compact,
+        }
     }
 
     fn send_body(&self, message: &'static str, body: Body, mode: Mode) -> Sent {
@@ -94,7 +110,13 @@ impl Target {
         let sent = payload
             .map_err(Failure::undelivered)
             .and_then(|payload| self.send_body(message, Body::Wire(payload), mode));
-        Request::new(self, message, sent)
+        Request::new(self, message, self.reply_form(mode), sent)
+    }
+
+    /// Sends one of the messages that every mailbox takes.
+    fn ask<R>(self: &Arc<Self>, message: &'static str) -> Request<R> {
+        let sent = self.send_body(message, Body::Wire(Payload::default()), Mode::Call);
+        Request::new(self, message, Form::Compact, sent)
     }
 
     /// True if the message will never be handled.
@@ -114,8 +136,23 @@ impl Target {
         }
     }
 
-    pub fn exists(self: &Arc<Self>) -> Request<()> {
-        self.request(EXISTS, Ok(Payload::default()), Mode::Call)
+    /// Fails unless the actor is there, and is an `A`.
+    pub async fn check_type<A: RemoteActor>(self: &Arc<Self>) -> Result<(), SendError> {
+        let found: ActorType = self.ask(LOOKUP).await?;
+        let expected = ActorType::of::<A>(A::wire_name());
+        let is_same = match self.form {
+            Form::Compact => found == expected,
+            Form::Described => found.name == expected.name,
+        };
+        if is_same {
+            return Ok(());
+        }
+        let fault = Fault::wrong_actor(&found.name, Some(&expected.name));
+        Err(SendError::new(
+            self.id.clone(),
+            LOOKUP,
+            Failure::undelivered(fault),
+        ))
     }
 
     /// Sends `message`, which is never answered, and waits for its failure to tell how the mailbox ended.
@@ -123,7 +160,7 @@ impl Target {
         self: &Arc<Self>,
         message: &'static str,
     ) -> impl Future<Output = Cause> + Send + use<> {
-        let request = self.request::<()>(message, Ok(Payload::default()), Mode::Call);
+        let request = self.ask::<()>(message);
         async {
             match request.await.as_ref().map_err(SendError::fault) {
                 Err(Fault::Ended(cause)) => cause.clone(),
@@ -212,11 +249,7 @@ impl<A> RemoteAddr<A> {
     where
         A: Accepts<M>,
     {
-        Request::new(
-            &self.target,
-            A::MESSAGE,
-            self.target.send(A::MESSAGE, message, Mode::Call),
-        )
+        self.request(message, Mode::Call)
     }
 
     /// Sends a one-way message now, and gives a future that ends once there is room for it.
@@ -224,11 +257,17 @@ impl<A> RemoteAddr<A> {
     where
         A: Accepts<M>,
     {
-        Request::new(
-            &self.target,
-            A::MESSAGE,
-            self.target.send(A::MESSAGE, message, Mode::Post),
-        )
+        self.request(message, Mode::Post)
+    }
+
+    #[inline]
+    fn request<M: RemoteMessage, R>(&self, message: M, mode: Mode) -> Request<R>
+    where
+        A: Accepts<M>,
+    {
+        let target = &self.target;
+        let sent = target.send::<A, M>(A::MESSAGE, envelope::<A, M>(), message, mode);
+        Request::new(target, A::MESSAGE, target.reply_form(mode), sent)
     }
 
     /// Sends a one-way message without waiting. It fails if the actor is far behind, or known to be gone.
@@ -236,7 +275,9 @@ impl<A> RemoteAddr<A> {
     where
         A: Accepts<M>,
     {
-        let sent = self.target.send(A::MESSAGE, message, Mode::Now);
+        let sent = self
+            .target
+            .send::<A, M>(A::MESSAGE, envelope::<A, M>(), message, Mode::Now);
         sent.map(drop)
             .map_err(|failure| SendError::new(self.id().clone(), A::MESSAGE, failure))
     }

@@ -10,7 +10,9 @@ mod remote;
 mod request;
 mod thread;
 
-pub(crate) use self::{addr::Target, binding::current_node, pump::export, thread::start_on_thread};
+pub(crate) use self::{
+    addr::Target, binding::current_node, pump::export, remote::envelope, thread::start_on_thread,
+};
 pub use self::{
     addr::{Ended, RemoteAddr},
     port::{Port, PortReceiver},

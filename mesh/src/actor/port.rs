@@ -23,15 +23,30 @@ use super::{
 };
 use crate::{
     ActorId, Cause, Fault, SendError,
-    codec::{self, Payload},
+    codec::{Envelope, Form, Payload},
     error::Failure,
     link::{Body, Mode},
-    mail::{Inbox, Next},
+    mail::{ActorType, Inbox, Interface, Next},
     node::Node,
 };
 
 const ITEM: &str = "$item";
 const END: &str = "$end";
+
+/// The type of every port's mailbox.
+struct Mailbox;
+
+fn mailbox_name() -> &'static str {
+    "port"
+}
+
+fn envelope<T: 'static>() -> Envelope {
+    Envelope::value::<T>(mailbox_name)
+}
+
+fn open_item<T: DeserializeOwned + 'static>(body: Body) -> Result<T, Fault> {
+    open::<Mailbox, T>(body, envelope::<T>()).map(|(item, _)| item)
+}
 
 /// The sending end of [`RemoteAddr::stream`]. It travels in one message, and can't be passed on to a third proc.
 ///
@@ -91,9 +106,11 @@ impl<T> Port<T> {
 
     fn end(&self, fault: Option<Fault>) {
         if self.is_open.swap(false, Relaxed) && !self.target.node.birthplace.is_forked() {
-            let end = self
+            let envelope = envelope::<Option<Fault>>();
+            let sent = self
                 .target
-                .request::<()>(END, codec::encode(&fault), Mode::Call);
+                .send::<Mailbox, _>(END, envelope, fault, Mode::Call);
+            let end = Request::<()>::new(&self.target, END, Form::Compact, sent);
             self.target.node.spawn(end.map(drop));
         }
     }
@@ -107,9 +124,11 @@ impl<T: Serialize + Send + 'static> Port<T> {
             .get_or_init(|| self.target.ended().boxed().shared());
         let sent = match closed.clone().now_or_never() {
             Some(cause) => Err(Failure::undelivered(Fault::Ended(cause))),
-            None => self.target.send(ITEM, item, Mode::Post),
+            None => self
+                .target
+                .send::<Mailbox, T>(ITEM, envelope::<T>(), item, Mode::Post),
         };
-        Request::new(&self.target, ITEM, sent)
+        Request::new(&self.target, ITEM, Form::Compact, sent)
     }
 }
 
@@ -188,9 +207,9 @@ impl<T: DeserializeOwned + 'static> Stream for PortReceiver<T> {
                 mail.origin.repay(name, mail.cost);
                 if mail.route != 0 {
                     mail.origin.succeed(Body::Wire(Payload::default()));
-                    this.close(open(mail.body).unwrap_or_else(Some));
+                    this.close(open_item(mail.body).unwrap_or_else(Some));
                 } else {
-                    match open(mail.body) {
+                    match open_item(mail.body) {
                         Ok(item) => return Poll::Ready(Some(Ok(item))),
                         Err(fault) => this.close(Some(fault)),
                     }
@@ -243,8 +262,12 @@ impl<A> RemoteAddr<A> {
             node.id(),
             &format!("$port-{}", node.mailboxes.fresh_number()),
         );
+        let interface = Interface {
+            actor: ActorType::of::<Mailbox>(mailbox_name()),
+            messages: vec![ITEM, END],
+        };
         // Only a stopped proc refuses the name, and then the call below fails too.
-        let inbox = node.mailboxes.open(id.name(), vec![ITEM, END]).ok();
+        let inbox = node.mailboxes.open(id.name(), interface).ok();
         let call = self
             .send(message(Port::new(node.clone(), id)))
             .map(|answer| answer.map(drop))

@@ -23,15 +23,17 @@ use tokio::{
 use super::{
     Accepts, RemoteActor, RemoteMessage,
     binding::Binding,
+    envelope,
     panic::{self, Mark},
     request::open,
 };
 use crate::{
-    Cause, Error, Fault, Panic, codec,
+    Cause, Error, Fault, Panic,
+    codec::Form,
     error::Failure,
     limits::WINDOW,
     link::{Body, Credit, Link},
-    mail::{Inbox, Mail, Next, Origin},
+    mail::{ActorType, Inbox, Interface, Mail, Next, Origin},
     node::Node,
 };
 
@@ -42,7 +44,7 @@ type Route<A> = fn(&mut A, &mut Context<A>, Mail, &Arc<Inbox>) -> Result<(), Pan
 
 #[doc(hidden)]
 pub struct Routes<A: RemoteActor> {
-    pub(super) names: Vec<&'static str>,
+    names: Vec<&'static str>,
     handlers: Vec<Route<A>>,
 }
 
@@ -66,6 +68,13 @@ impl<A: RemoteActor> Routes<A> {
     }
 }
 
+pub(super) fn interface<A: RemoteActor>() -> Interface {
+    Interface {
+        actor: ActorType::of::<A>(A::wire_name()),
+        messages: A::routes().names,
+    }
+}
+
 fn dispatch<A: Accepts<M>, M: RemoteMessage>(
     actor: &mut A,
     ctx: &mut Context<A>,
@@ -79,10 +88,10 @@ fn dispatch<A: Accepts<M>, M: RemoteMessage>(
     inbox: &Arc<Inbox>,
 ) -> Result<(), Panic> {
     let _entered = span.as_ref().map(|span| span.enter());
-    let message = match panic::catch(|| open::<M>(body))
+    let (message, form) = match panic::catch(|| open::<A, M>(body, envelope::<A, M>()))
         .unwrap_or_else(|panic| Err(Fault::Panicked(panic)))
     {
-        Ok(message) => message,
+        Ok(opened) => opened,
         Err(fault) => {
             inbox.fail(origin, route, Failure::undelivered(fault));
             return Ok(());
@@ -100,7 +109,7 @@ fn dispatch<A: Accepts<M>, M: RemoteMessage>(
         return Err(panic);
     }
     match result.try_recv() {
-        Ok(value) => reply(inbox, origin, route, value),
+        Ok(value) => reply(inbox, origin, route, form, value),
         Err(TryRecvError::Closed) if !origin.wants_reply() => {}
         Err(_) => {
             inbox.handler_began(cost);
@@ -115,7 +124,7 @@ fn dispatch<A: Accepts<M>, M: RemoteMessage>(
                 if let Ok(value) = result.await
                     && let Some(origin) = running.origin.take()
                 {
-                    reply(&running.inbox, origin, route, value);
+                    reply(&running.inbox, origin, route, form, value);
                 }
                 drop(running);
             });
@@ -124,15 +133,20 @@ fn dispatch<A: Accepts<M>, M: RemoteMessage>(
     Ok(())
 }
 
-fn reply<R: Serialize + Send + 'static>(inbox: &Inbox, origin: Origin, route: usize, value: R) {
+fn reply<R: Serialize + Send + 'static>(
+    inbox: &Inbox,
+    origin: Origin,
+    route: usize,
+    form: Form,
+    value: R,
+) {
     if !origin.wants_reply() {
         return;
     }
     if !origin.is_remote() {
         return origin.succeed(Body::Value(Box::new(value)));
     }
-    match panic::catch(|| codec::encode(&value)).unwrap_or_else(|panic| Err(Fault::Panicked(panic)))
-    {
+    match panic::catch(|| form.encode(&value)).unwrap_or_else(|panic| Err(Fault::Panicked(panic))) {
         Ok(payload) => origin.succeed(Body::Wire(payload)),
         Err(fault) => inbox.fail(origin, route, Failure::unknown(fault)),
     }
@@ -358,7 +372,7 @@ pub(crate) fn export<A: RemoteActor>(
     name: &str,
     addr: &Addr<A>,
 ) -> Result<(), Error> {
-    let inbox = node.mailboxes.open(name, A::routes().names)?;
+    let inbox = node.mailboxes.open(name, interface::<A>())?;
     Pump::attach(
         node,
         &inbox.clone(),

@@ -4,6 +4,7 @@ use actix::{Actor, Context, Handler, Message};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Attach, Routes};
+use crate::codec::Envelope;
 
 /// A message that can cross procs: it and its result are serde types.
 pub trait RemoteMessage:
@@ -26,7 +27,7 @@ impl<M> RemoteMessage for M where
 )]
 pub trait RemoteActor: Actor<Context = Context<Self>> + Handler<Attach<Self>> {
     #[doc(hidden)]
-    const NAME: &'static str;
+    fn wire_name() -> &'static str;
 
     #[doc(hidden)]
     fn routes() -> Routes<Self>;
@@ -39,10 +40,15 @@ pub trait Accepts<M: RemoteMessage>: RemoteActor + Handler<M> {
     const MESSAGE: &'static str;
 }
 
+pub(crate) fn envelope<A: Accepts<M>, M: RemoteMessage>() -> Envelope {
+    Envelope::message::<A, M>(A::wire_name)
+}
+
 /// Lists the messages that an actor takes from other procs.
 ///
-/// A message's name on the wire is its type as written here, so it is the same in every build. To keep a name when
-/// the type is renamed, give it: `Add as "Increment"`.
+/// Other builds know a message by its type as written here, and the actor by its type's path within its crate, such as
+/// `train::Worker`. To keep a name when a type is renamed or moved, give it:
+/// `remote!(Counter as "Tally": Add as "Increment")`.
 ///
 /// ```
 /// # use actix::prelude::*;
@@ -68,11 +74,28 @@ pub trait Accepts<M: RemoteMessage>: RemoteActor + Handler<M> {
 /// # impl Actor for Counter { type Context = Context<Self>; }
 /// actix_mesh::remote!(Counter: Add);
 /// ```
+///
+/// Nor do two messages with one name:
+///
+/// ```compile_fail,E0080
+/// # use actix::prelude::*;
+/// # #[derive(Message, serde::Serialize, serde::Deserialize)] #[rtype(result = "()")] struct Clear;
+/// # #[derive(Message, serde::Serialize, serde::Deserialize)] #[rtype(result = "()")] struct Refund;
+/// # struct Shop;
+/// # impl Actor for Shop { type Context = Context<Self>; }
+/// # impl Handler<Clear> for Shop { type Result = (); fn handle(&mut self, _: Clear, _: &mut Context<Self>) {} }
+/// # impl Handler<Refund> for Shop { type Result = (); fn handle(&mut self, _: Refund, _: &mut Context<Self>) {} }
+/// actix_mesh::remote!(Shop: Clear as "Reset", Refund as "Reset");
+/// ```
 #[macro_export]
 macro_rules! remote {
-    ($actor:ty : $($message:ty $(as $name:literal)?),* $(,)?) => {
+    ($actor:ty $(as $actor_name:literal)? : $($message:ty $(as $name:literal)?),* $(,)?) => {
         impl $crate::RemoteActor for $actor {
-            const NAME: &'static str = stringify!($actor);
+            fn wire_name() -> &'static str {
+                static PATH: ::std::sync::LazyLock<::std::string::String> =
+                    ::std::sync::LazyLock::new($crate::__private::actor_name::<$actor>);
+                [$($actor_name,)? PATH.as_str()][0]
+            }
 
             fn routes() -> $crate::__private::Routes<Self> {
                 $crate::__private::Routes::default()$(.with::<$message>())*
@@ -90,5 +113,17 @@ macro_rules! remote {
         $(impl $crate::Accepts<$message> for $actor {
             const MESSAGE: &'static str = [$($name,)? stringify!($message)][0];
         })*
+
+        const _: () = {
+            let _all: &[&str] = &[$(<$actor as $crate::Accepts<$message>>::MESSAGE),*];
+            $(assert!(
+                $crate::__private::is_unique(<$actor as $crate::Accepts<$message>>::MESSAGE, _all),
+                "{}",
+                concat!(
+                    "the name of `", stringify!($message), "` in remote!(", stringify!($actor),
+                    ": ...) is taken, or starts with $; give it another with `as \"Name\"`"
+                ),
+            );)*
+        };
     };
 }

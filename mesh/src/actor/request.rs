@@ -13,14 +13,32 @@ use tokio::time::Sleep;
 
 use super::{addr::Target, binding::Binding};
 use crate::{
-    Cause, Fault, SendError, codec,
+    Cause, Fault, SendError,
+    codec::{self, Envelope, Form},
     error::Failure,
     link::{Body, Outcome, Pending},
 };
 
-pub(super) fn open<T: DeserializeOwned + 'static>(body: Body) -> Result<T, Fault> {
+/// A value that stays in its proc, marked with the type of its receiver, `A`.
+pub(super) struct Local<A, T>(pub T, pub PhantomData<fn() -> A>);
+
+/// Opens what was sent to an `A`. Gives the form that a serialized reply must take too.
+pub(super) fn open<A: 'static, T: DeserializeOwned + 'static>(
+    body: Body,
+    envelope: Envelope,
+) -> Result<(T, Form), Fault> {
     match body {
-        Body::Wire(payload) => codec::decode(&payload),
+        Body::Wire(payload) => envelope.open(&payload),
+        Body::Value(value) => match value.downcast::<Local<A, T>>() {
+            Ok(local) => Ok((local.0, Form::Compact)),
+            Err(_) => Err(envelope.wrong_actor(None)),
+        },
+    }
+}
+
+fn open_reply<R: DeserializeOwned + 'static>(body: Body, form: Form) -> Result<R, Fault> {
+    match body {
+        Body::Wire(payload) => form.decode(&payload),
         Body::Value(value) => value
             .downcast()
             .map(|value| *value)
@@ -44,6 +62,8 @@ enum Stage {
 #[must_use = "dropping a request withdraws its message; do_send is for messages that nobody waits for"]
 pub struct Request<R> {
     message: &'static str,
+    /// The form that the reply will have.
+    form: Form,
     stage: Stage,
     deadline: Option<(Pin<Box<Sleep>>, Duration)>,
     result: PhantomData<fn() -> R>,
@@ -53,6 +73,7 @@ impl<R> Request<R> {
     pub(super) fn new(
         target: &Arc<Target>,
         message: &'static str,
+        form: Form,
         sent: Result<Option<Pending>, Failure>,
     ) -> Self {
         let stage = match sent {
@@ -62,6 +83,7 @@ impl<R> Request<R> {
         };
         Self {
             message,
+            form,
             stage,
             deadline: None,
             result: PhantomData,
@@ -95,10 +117,12 @@ fn poll_outcome(
     };
     std::task::ready!(sleep.as_mut().poll(cx));
     let may_have_run = !target.withdraw(pending.ticket);
-    Poll::Ready(pending.outcome.try_recv().unwrap_or(Err(Failure {
-        fault: Fault::Timeout(*limit),
-        may_have_run,
-    })))
+    Poll::Ready(
+        pending
+            .outcome
+            .try_recv()
+            .unwrap_or(Err(Failure::new(Fault::Timeout(*limit), may_have_run))),
+    )
 }
 
 impl<R: DeserializeOwned + 'static> Future for Request<R> {
@@ -109,7 +133,8 @@ impl<R: DeserializeOwned + 'static> Future for Request<R> {
         if let Stage::Waiting(target, pending) = &mut this.stage {
             let outcome = std::task::ready!(poll_outcome(target, pending, &mut this.deadline, cx));
             let _binding = Binding::to(&target.node);
-            let result = outcome.and_then(|body| open(body).map_err(Failure::unknown));
+            let result =
+                outcome.and_then(|body| open_reply(body, this.form).map_err(Failure::unknown));
             let result =
                 result.map_err(|failure| SendError::new(target.id.clone(), this.message, failure));
             this.stage = Stage::Finished;

@@ -6,7 +6,12 @@ use actix::System;
 use futures_util::FutureExt;
 use tokio::sync::oneshot;
 
-use super::{RemoteActor, binding::Binding, panic, pump::Pump};
+use super::{
+    RemoteActor,
+    binding::Binding,
+    panic,
+    pump::{Pump, interface},
+};
 use crate::{BoxError, Cause, Error, node::Node, threads::Threads};
 
 /// Starts a thread with an actix system, and runs what `main` returns on it.
@@ -34,7 +39,7 @@ pub(crate) async fn start_on_thread<A: RemoteActor, F: Future<Output = Result<A,
     mut restarts: u32,
     mut create: impl FnMut() -> F + Send + 'static,
 ) -> Result<(), Error> {
-    let (node, inbox) = (node.clone(), node.mailboxes.open(name, A::routes().names)?);
+    let (node, inbox) = (node.clone(), node.mailboxes.open(name, interface::<A>())?);
     let (built, first_build) = oneshot::channel();
     let ours = inbox.clone();
     panic::install_hook();

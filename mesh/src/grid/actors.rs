@@ -16,7 +16,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{Point, Selection, Shape, ValueMesh};
 use crate::{
-    Accepts, Cause, RemoteAddr, RemoteMessage, Request, SendError, ShapeError, codec, link::Mode,
+    Accepts, Cause, RemoteAddr, RemoteMessage, Request, SendError, ShapeError, actor::envelope,
+    codec::Copies, link::Mode,
 };
 
 /// Actors of one type, laid out in a shape. It derefs to their addresses, and can be sent in messages.
@@ -68,11 +69,11 @@ impl<A> ActorMesh<A> {
     where
         A: Accepts<M>,
     {
-        let payload = codec::encode(message);
-        let requests = self
-            .values()
-            .iter()
-            .map(|actor| actor.target.request(A::MESSAGE, payload.clone(), mode));
+        let mut copies = Copies::new(envelope::<A, M>(), message);
+        let requests = self.values().iter().map(|actor| {
+            let target = &actor.target;
+            target.request(A::MESSAGE, copies.get(target.form), mode)
+        });
         Cast {
             shape: self.shape().clone(),
             requests: requests.collect(),

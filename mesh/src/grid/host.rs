@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::Point;
 use crate::{
-    ActorId, BoxError, Error, Proc, ProcId, RemoteActor, RemoteAddr, actor::start_on_thread, codec,
+    ActorId, BoxError, Error, Proc, ProcId, RemoteActor, RemoteAddr, actor::start_on_thread,
+    codec::Envelope,
 };
 
 /// An actor that can be started on other procs. List it with [`ProcBuilder::actor`](crate::ProcBuilder::actor).
@@ -62,6 +63,10 @@ pub(super) struct StartActor {
 #[rtype(result = "()")]
 pub(super) struct ShutDown;
 
+pub(super) fn arguments_envelope<A: Spawnable>() -> Envelope {
+    Envelope::value::<A>(A::wire_name)
+}
+
 type Starter = fn(Proc, StartActor) -> BoxFuture<'static, Result<(), Error>>;
 
 fn start<A: Spawnable>(proc: Proc, order: StartActor) -> BoxFuture<'static, Result<(), Error>> {
@@ -81,8 +86,12 @@ fn start<A: Spawnable>(proc: Proc, order: StartActor) -> BoxFuture<'static, Resu
         },
     );
     let create = move || {
-        let (args, place) = (codec::decode(&args), place.clone());
-        async move { A::build(args?, place).await }
+        let opened = arguments_envelope::<A>().open(&args);
+        let place = place.clone();
+        async move {
+            let (args, _) = opened.map_err(|fault| format!("its arguments: {fault}"))?;
+            A::build(args, place).await
+        }
     };
     async move { start_on_thread(&node, &name, restarts, create).await }.boxed()
 }
@@ -95,7 +104,7 @@ impl Kinds {
     /// False if another type has the same name.
     pub fn add<A: Spawnable>(&mut self) -> bool {
         let id = std::any::TypeId::of::<A>();
-        self.0.entry(A::NAME).or_insert((id, start::<A>)).0 == id
+        self.0.entry(A::wire_name()).or_insert((id, start::<A>)).0 == id
     }
 }
 
@@ -122,8 +131,9 @@ impl Handler<StartActor> for Host {
     fn handle(&mut self, order: StartActor, _: &mut Context<Self>) -> Self::Result {
         let Some((_, start)) = self.kinds.0.get(order.kind.as_str()) else {
             let reason = format!(
-                "its proc can't start a {0}; add .actor::<{0}>() to the ProcBuilder",
-                order.kind
+                "its proc can't start a {0}, but only {1:?}; add .actor::<{0}>() to the ProcBuilder",
+                order.kind,
+                self.kinds.0.keys()
             );
             return Box::pin(async { Err(reason) });
         };

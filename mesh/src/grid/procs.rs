@@ -2,7 +2,6 @@
 
 use std::{fmt, marker::PhantomData, ops::Deref, sync::Arc};
 
-use bytes::Bytes;
 use futures_util::{
     FutureExt,
     future::{BoxFuture, join_all},
@@ -11,10 +10,12 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{
     ActorMesh, Host, Point, Selection, Spawnable, ValueMesh,
-    host::{ShutDown, StartActor},
+    host::{ShutDown, StartActor, arguments_envelope},
 };
 use crate::{
-    ActorId, Cause, Error, Fault, Proc, ProcId, RemoteAddr, ShapeError, actor::current_node, codec,
+    ActorId, Cause, Error, Fault, Proc, ProcId, RemoteAddr, ShapeError,
+    actor::current_node,
+    codec::{Copies, Form, Payload},
     node::Node,
 };
 
@@ -75,11 +76,15 @@ impl ProcMesh {
 
     /// Starts one actor on each proc, each on a thread of its own. If any fails, the others are stopped again.
     pub fn spawn<A: Spawnable>(&self, name: &str, args: &A::Args) -> SpawnActors<A> {
-        let args = codec::encode(args).map(|payload| Bytes::copy_from_slice(&payload));
+        let mut copies = Copies::new(arguments_envelope::<A>(), args);
+        let args = self
+            .values()
+            .iter()
+            .map(|proc| copies.get(Form::towards(*proc)));
         SpawnActors {
             procs: self.clone(),
             name: name.to_owned(),
-            args,
+            args: args.collect(),
             restarts: 0,
             actor: PhantomData,
         }
@@ -159,7 +164,8 @@ impl<'de> Deserialize<'de> for ProcMesh {
 pub struct SpawnActors<A> {
     procs: ProcMesh,
     name: String,
-    args: Result<Bytes, Fault>,
+    /// For each rank.
+    args: Vec<Result<Payload, Fault>>,
     restarts: u32,
     actor: PhantomData<fn() -> A>,
 }
@@ -185,14 +191,13 @@ impl<A: Spawnable> SpawnActors<A> {
             actor: actor.clone(),
             reason,
         };
-        let args = self
-            .args
+        let args = self.args[point.rank()]
             .clone()
             .map_err(|fault| failed(format!("its arguments can't be sent: {fault}")))?;
         let order = StartActor {
-            kind: A::NAME.to_owned(),
+            kind: A::wire_name().to_owned(),
             name: self.name.clone(),
-            args,
+            args: args.into(),
             point,
             restarts: self.restarts,
         };

@@ -509,10 +509,7 @@ impl Link {
             )
         };
         let (offered, is_settled) = (state.session.offered(), state.was_flushed);
-        let failure = |may_have_run| Failure {
-            fault: Fault::Ended(cause.clone()),
-            may_have_run,
-        };
+        let failure = |may_have_run| Failure::new(Fault::Ended(cause.clone()), may_have_run);
         let mut lost = state.one_way.tally(offered);
         for (actor, (_, letter)) in state
             .lanes

@@ -14,17 +14,19 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
-use super::{Origin, Reports};
+use super::{Interface, Origin, Reports};
 use crate::{
     ActorId, Cause, Fault,
-    codec::Payload,
+    codec::Form,
     error::Failure,
     limits::{BACKLOG, LOCAL_BACKLOG, LOCAL_WINDOW, MAX_RUNNING, MAX_RUNNING_BYTES, WINDOW},
     link::{Body, Link, Mode, Pending},
+    names::is_same_name,
 };
 
-/// Every mailbox takes these. The first is answered at once. The others only ever fail, with the cause of its end.
-pub(crate) const EXISTS: &str = "$lookup";
+/// Every mailbox takes these. The first is answered at once, with the actor's type. The others only ever fail, with the
+/// cause of its end.
+pub(crate) const LOOKUP: &str = "$lookup";
 pub(crate) const WATCH: &str = "$watch";
 pub(crate) const STOP: &str = "$stop";
 
@@ -64,7 +66,7 @@ type OnEnd = Box<dyn Fn(&Cause) + Send + Sync>;
 
 pub(crate) struct Inbox {
     pub id: ActorId,
-    messages: Vec<&'static str>,
+    interface: Interface,
     reports: Arc<Reports>,
     on_end: OnEnd,
     state: Mutex<State>,
@@ -82,7 +84,7 @@ fn wake(mut state: MutexGuard<'_, State>) {
 impl Inbox {
     pub(super) fn new(
         id: ActorId,
-        messages: Vec<&'static str>,
+        interface: Interface,
         reports: Arc<Reports>,
         on_end: OnEnd,
     ) -> Self {
@@ -94,7 +96,7 @@ impl Inbox {
         };
         Self {
             id,
-            messages,
+            interface,
             reports,
             on_end,
             state: Mutex::new(state),
@@ -103,16 +105,19 @@ impl Inbox {
     }
 
     fn route(&self, message: &str) -> Option<usize> {
-        // Compilers differ in how they space the type names that `remote!` turns into text.
-        let squeezed = |name: &str| name.split_whitespace().collect::<String>();
-        let position = |is: &dyn Fn(&str) -> bool| self.messages.iter().position(|name| is(name));
+        let names = &self.interface.messages;
+        let position = |is: &dyn Fn(&str) -> bool| names.iter().position(|name| is(name));
         position(&|name| name == message)
             .or_else(|| (message == STOP).then_some(STOP_ROUTE))
-            .or_else(|| position(&|name| squeezed(name) == squeezed(message)))
+            .or_else(|| position(&|name| is_same_name(name, message)))
     }
 
     pub(super) fn own_name_for(&self, message: &str) -> Option<&'static str> {
-        self.messages.iter().copied().find(|name| *name == message)
+        self.interface
+            .messages
+            .iter()
+            .copied()
+            .find(|name| *name == message)
     }
 
     /// Takes messages of one kind from a link.
@@ -188,7 +193,7 @@ impl Inbox {
     }
 
     fn enqueue(&self, mut state: MutexGuard<'_, State>, message: &str, mail: Mail) {
-        let fault = match (&state.ended, self.route(message)) {
+        let answer = match (&state.ended, self.route(message)) {
             (None, Some(route)) => {
                 state.queue.push_back(Mail { route, ..mail });
                 return wake(state);
@@ -200,21 +205,18 @@ impl Inbox {
                 );
                 return state.watchers.push(mail.origin);
             }
-            (None, None) => Fault::NoHandler,
-            (Some(cause), _) => Fault::Ended(cause.clone()),
+            (None, None) if message == LOOKUP => Form::Compact
+                .encode(&self.interface.actor)
+                .map_err(Failure::undelivered),
+            (None, None) => Err(self.interface.no_handler()),
+            (Some(cause), _) => Err(Failure::undelivered(Fault::Ended(cause.clone()))),
         };
         drop(state);
+
         mail.origin.repay(self.id.name(), mail.cost);
-        match fault {
-            Fault::NoHandler if message == EXISTS => {
-                mail.origin.succeed(Body::Wire(Payload::default()))
-            }
-            fault => mail.origin.fail(
-                &self.id,
-                message,
-                Failure::undelivered(fault),
-                &self.reports,
-            ),
+        match answer {
+            Ok(payload) => mail.origin.succeed(Body::Wire(payload)),
+            Err(failure) => mail.origin.fail(&self.id, message, failure, &self.reports),
         }
     }
 
@@ -288,7 +290,7 @@ impl Inbox {
     pub fn fail(&self, origin: Origin, route: usize, failure: Failure) {
         origin.fail(
             &self.id,
-            self.messages.get(route).unwrap_or(&STOP),
+            self.interface.messages.get(route).unwrap_or(&STOP),
             failure,
             &self.reports,
         );

@@ -2,12 +2,14 @@
 
 mod arrivals;
 mod inbox;
+mod interface;
 mod origin;
 mod table;
 
 pub(crate) use self::{
     arrivals::Arrivals,
-    inbox::{EXISTS, Inbox, Mail, Next, STOP, WATCH},
+    inbox::{Inbox, LOOKUP, Mail, Next, STOP, WATCH},
+    interface::{ActorType, Interface},
     origin::{Origin, Reports},
     table::Mailboxes,
 };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 
-use super::{Inbox, Reports};
+use super::{Inbox, Interface, Reports};
 use crate::{ActorId, Cause, Error, Fault, ProcId, limits::MAX_NAME, recent::Recent};
 
 #[derive(Default)]
@@ -31,7 +31,7 @@ impl Mailboxes {
         }
     }
 
-    pub fn open(&self, name: &str, messages: Vec<&'static str>) -> Result<Arc<Inbox>, Error> {
+    pub fn open(&self, name: &str, interface: Interface) -> Result<Arc<Inbox>, Error> {
         let mut table = self.table.write();
         let reason = match name.len() {
             _ if table.closed => "the proc has stopped",
@@ -50,7 +50,7 @@ impl Mailboxes {
                 };
                 let inbox = Arc::new(Inbox::new(
                     id,
-                    messages,
+                    interface,
                     self.reports.clone(),
                     Box::new(on_end),
                 ));

@@ -22,7 +22,11 @@ pub type Socket = CloseOnFork<socket2::Socket>;
 
 /// A proc's abstract Unix socket. Only its own network namespace can reach it.
 pub(crate) fn local_address(proc: ProcId) -> io::Result<SockAddr> {
-    SockAddr::unix(format!("\0actix-mesh/{:016x}", proc.incarnation()))
+    SockAddr::unix(format!(
+        "\0actix-mesh/{}/{:016x}",
+        proc.address().port(),
+        proc.incarnation()
+    ))
 }
 
 /// Both ends probe, since one that only waits would never learn of a reset that it missed.

@@ -240,16 +240,34 @@ async fn sends_within_a_proc_skip_the_serializer_and_the_socket() {
         .await
         .unwrap_err();
     assert!(error.to_string().contains("it stays at home"), "{error}");
-    // Another program's idea of a message with that name.
-    let error = client
-        .addr::<Probe>(home.id().clone())
-        .send(Record(1))
-        .await
-        .unwrap_err();
-    assert!(
-        matches!(error.fault(), Fault::Encoding(_)) && error.is_undelivered(),
-        "{error}"
-    );
+}
+
+#[actix::test]
+async fn an_actor_of_another_type_never_stands_in() {
+    for (client, server) in pairs().await {
+        let home = server.export("home", Home.start()).unwrap();
+        let error = client
+            .lookup::<Probe>(server.id(), "home")
+            .await
+            .unwrap_err();
+        assert!(
+            error
+                .to_string()
+                .contains("is a delivery::Home, and not a probe::Probe"),
+            "{error}"
+        );
+
+        // It has a message of this name.
+        let mistaken = client.addr::<Probe>(home.id().clone());
+        let error = mistaken.send(Record(1)).await.unwrap_err();
+        assert!(matches!(error.fault(), Fault::WrongActor { .. }) && error.is_undelivered());
+
+        let error = mistaken.send(Take()).await.unwrap_err().to_string();
+        assert!(
+            error.starts_with("Take to") && error.ends_with("takes [\"Record\"])"),
+            "{error}"
+        );
+    }
 }
 
 #[actix::test]

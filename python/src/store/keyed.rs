@@ -87,7 +87,8 @@ impl Store {
         let (store, proc, limit) = (self.0.clone(), proc(py)?, memory_limit(limit)?);
         let procs = procs.map(|procs| procs.mesh(py).cloned()).transpose()?;
         let add = async move {
-            if first && proc.lookup::<()>(proc.id(), STORE).await.is_ok() {
+            let own_store = store::Store::at(proc, proc.id(), STORE)?;
+            if first && own_store.volumes().await.is_ok() {
                 return Err(Error::Invalid(
                     "the store is running already; call store.shutdown() first".into(),
                 ));

@@ -1,57 +1,17 @@
-//! The one place that knows the serialization format: bincode, little-endian, with fixed-size integers.
-
-use std::ops::Deref;
+//! bincode, little-endian, with fixed-size integers.
 
 use bincode::{
     config::{self, Config},
-    de::read::Reader,
-    enc::write::Writer,
     error::{DecodeError, EncodeError},
 };
-use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
-use smallvec::SmallVec;
 
-use crate::{
-    Fault,
-    limits::{DECODE_STACK, MAX_MESSAGE_SIZE},
+use super::{
+    payload::{Payload, Writer},
+    stack::{StackLimit, TOO_DEEP},
+    unreadable, unwritable,
 };
-
-/// Up to this size, copying a payload is cheaper than sharing it.
-pub(crate) const COPY_LIMIT: usize = 16 << 10;
-
-type Inline = SmallVec<[u8; 48]>;
-
-/// A serialized value.
-#[derive(Debug, Clone, PartialEq)]
-pub(crate) enum Payload {
-    Copied(Inline),
-    Shared(Bytes),
-}
-
-impl Deref for Payload {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        match self {
-            Self::Copied(bytes) => bytes,
-            Self::Shared(bytes) => bytes,
-        }
-    }
-}
-
-impl From<&[u8]> for Payload {
-    fn from(bytes: &[u8]) -> Self {
-        Self::Copied(Inline::from_slice(bytes))
-    }
-}
-
-impl Default for Payload {
-    fn default() -> Self {
-        Self::Copied(Inline::new())
-    }
-}
+use crate::{Fault, limits::MAX_MESSAGE_SIZE};
 
 fn format() -> impl Config {
     config::standard()
@@ -59,49 +19,38 @@ fn format() -> impl Config {
         .with_limit::<MAX_MESSAGE_SIZE>()
 }
 
-struct Bounded(Inline);
-
-impl Writer for Bounded {
+impl bincode::enc::write::Writer for Writer {
     #[inline]
     fn write(&mut self, bytes: &[u8]) -> Result<(), EncodeError> {
-        if self.0.len() + bytes.len() > MAX_MESSAGE_SIZE {
-            return Err(EncodeError::UnexpectedEnd);
-        }
-        match bytes {
-            [byte] => self.0.push(*byte),
-            _ => self.0.extend_from_slice(bytes),
-        }
-        Ok(())
+        self.put(bytes).map_err(|_| EncodeError::UnexpectedEnd)
     }
+}
+
+#[inline]
+pub(super) fn write<T: Serialize + ?Sized>(value: &T, out: &mut Writer) -> Result<(), Fault> {
+    bincode::serde::encode_into_writer(value, out, format()).map_err(|error| match error {
+        EncodeError::UnexpectedEnd => Fault::TooLarge,
+        EncodeError::OtherString(reason) => unwritable(reason),
+        error => unwritable(error),
+    })
 }
 
 pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Payload, Fault> {
-    let mut out = Bounded(Inline::new());
-    match bincode::serde::encode_into_writer(value, &mut out, format()) {
-        Ok(()) if out.0.len() <= COPY_LIMIT => Ok(Payload::Copied(out.0)),
-        Ok(()) => Ok(Payload::Shared(out.0.into_vec().into())),
-        Err(EncodeError::UnexpectedEnd) => Err(Fault::TooLarge),
-        Err(error) => Err(Fault::Encoding(format!("can't serialize it ({error})"))),
-    }
+    let mut out = Writer::default();
+    write(value, &mut out)?;
+    Ok(out.finish())
 }
 
-/// Every level of a recursive type reads at least a byte, so the reader is the place to see the stack grow.
-struct Shallow<'a> {
+struct Reader<'a> {
     rest: &'a [u8],
-    stack_start: usize,
+    stack: StackLimit,
 }
 
-#[inline(always)]
-fn stack_position() -> usize {
-    let marker = 0u8;
-    (&raw const marker).addr()
-}
-
-impl Reader for Shallow<'_> {
+impl bincode::de::read::Reader for Reader<'_> {
     #[inline]
     fn read(&mut self, into: &mut [u8]) -> Result<(), DecodeError> {
-        if stack_position().abs_diff(self.stack_start) > DECODE_STACK {
-            return Err(DecodeError::Other("it is nested too deeply"));
+        if self.stack.is_exceeded() {
+            return Err(DecodeError::Other(TOO_DEEP));
         }
         let (bytes, rest) = self
             .rest
@@ -114,9 +63,9 @@ impl Reader for Shallow<'_> {
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Fault> {
-    let mut reader = Shallow {
+    let mut reader = Reader {
         rest: bytes,
-        stack_start: stack_position(),
+        stack: StackLimit::from_here(),
     };
     let reason = match bincode::serde::decode_from_reader(&mut reader, format()) {
         Ok(value) if reader.rest.is_empty() => return Ok(value),
@@ -125,7 +74,7 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Fault> {
         Err(DecodeError::OtherString(reason)) => reason,
         Err(error) => error.to_string(),
     };
-    Err(Fault::Encoding(format!("can't deserialize it ({reason})")))
+    Err(unreadable(reason))
 }
 
 #[cfg(test)]
