@@ -3,6 +3,7 @@
 
 pub mod data;
 mod messages;
+pub mod other_build;
 pub mod owner;
 pub mod process;
 pub mod rig;

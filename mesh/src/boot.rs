@@ -11,7 +11,7 @@ use crate::{
     BoxError, Error, Proc, ProcId, actor,
     codec::build,
     grid::{Host, Kinds},
-    net::{Credentials, Listener, Secret},
+    net::{Credentials, Listener, Secret, TlsPolicy},
     node::{Node, Traits},
     plugin::ProcExt,
 };
@@ -33,7 +33,7 @@ pub(crate) struct Config {
     pub bind: SocketAddr,
     /// Port 0 stands for the port that was bound.
     pub announce: SocketAddr,
-    pub tls: bool,
+    pub tls: TlsPolicy,
     pub liveness: Duration,
     pub start_timeout: Duration,
     pub stop_timeout: Duration,

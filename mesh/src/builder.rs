@@ -8,8 +8,8 @@ use crate::{
     Error, Plugin, Proc, ProcMesh, SettingError, Spawnable,
     boot::{Config, Program, boot},
     launch::{self, Launcher},
-    net::{self, Endpoint, Secret},
-    settings::{self, parse_duration, parse_switch, setting},
+    net::{self, Endpoint, Secret, TlsPolicy},
+    settings::{self, parse_duration, setting},
     spawn,
 };
 
@@ -104,7 +104,7 @@ impl ProcBuilder {
         }
     }
 
-    /// Encrypts what goes over TCP (`ACTIX_MESH_TLS`). It needs this crate's `tls` feature, and must be alike on all procs.
+    /// Encrypts all that goes over TCP, or none of it (`ACTIX_MESH_TLS`). By default, what leaves the host is encrypted.
     pub fn tls(self, on: bool) -> Self {
         Self {
             tls: Some(on),
@@ -284,23 +284,11 @@ impl ProcBuilder {
             None if launcher.is_some() => Secret::of_user()?,
             None => Secret::random().map_err(Error::io("get random numbers"))?,
         };
-        let tls = self.tls.map_or_else(
-            || setting("ACTIX_MESH_TLS", "on or off", parse_switch),
-            |on| Ok(Some(on)),
-        )?;
-        if tls == Some(true) && !cfg!(feature = "tls") {
-            return Err(SettingError::new(
-                "ACTIX_MESH_TLS",
-                "on",
-                "off unless actix-mesh is built with its tls feature",
-            )
-            .into());
-        }
         Ok(Config {
             secret,
             bind,
             announce,
-            tls: tls.unwrap_or(false),
+            tls: self.tls_policy(bind)?,
             liveness: duration("ACTIX_MESH_LIVENESS", self.liveness, 30)?,
             start_timeout,
             stop_timeout: duration("ACTIX_MESH_STOP_TIMEOUT", self.stop_timeout, 5)?,
@@ -312,6 +300,24 @@ impl ProcBuilder {
             },
             command: self.command.clone().unwrap_or_default(),
         })
+    }
+
+    fn tls_policy(&self, bind: SocketAddr) -> Result<TlsPolicy, SettingError> {
+        const NAME: &str = "ACTIX_MESH_TLS";
+        let policy = match self.tls {
+            Some(on) => on.into(),
+            None => setting(NAME, "auto, on or off", TlsPolicy::parse)?.unwrap_or_default(),
+        };
+        let needed_by = match policy {
+            TlsPolicy::Always => "on",
+            TlsPolicy::BetweenHosts if !bind.ip().is_loopback() => "auto",
+            _ => return Ok(policy),
+        };
+        if cfg!(feature = "tls") {
+            return Ok(policy);
+        }
+        let expected = "off unless actix-mesh is built with its tls feature";
+        Err(SettingError::new(NAME, needed_by, expected))
     }
 }
 

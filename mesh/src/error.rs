@@ -75,8 +75,10 @@ pub enum Rejection {
         /// The peer's.
         theirs: u16,
     },
-    /// One uses TLS and the other doesn't.
-    #[error("only one of the two procs uses TLS; set ACTIX_MESH_TLS alike on both")]
+    /// One needs TLS, and the other has turned it off.
+    #[error(
+        "one of the two procs needs TLS, and the other has it off; set ACTIX_MESH_TLS alike on both"
+    )]
     Tls,
     /// Something else listens there.
     #[error("what listens there is not an actix-mesh proc; check the address")]

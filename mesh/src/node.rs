@@ -24,7 +24,7 @@ use crate::{
     fork::Birthplace,
     link::{self, Body, Connections, Label, Link, Router},
     mail::{Arrivals, Mail, Mailboxes, Origin},
-    net::{Caller, Credentials, Door, Listener, Purpose, Socket},
+    net::{Caller, Connection, Credentials, Door, Listener, Purpose},
     recent::Recent,
     trace,
 };
@@ -34,7 +34,7 @@ const EXIT_STATUS_WAIT: Duration = Duration::from_millis(700);
 /// The least time that a stopping proc gives its last replies and its goodbyes.
 const LAST_WORDS: Duration = Duration::from_millis(500);
 
-pub(crate) type Service = Arc<dyn Fn(ProcId, Socket) + Send + Sync>;
+pub(crate) type Service = Arc<dyn Fn(ProcId, Connection) + Send + Sync>;
 
 /// A process that this proc spawned.
 #[derive(Clone)]
@@ -352,7 +352,7 @@ impl Door for Node {
             Purpose::Service(name) => {
                 let service = self.services.lock().get(&name).cloned();
                 if let Some(service) = service {
-                    service(caller.id, caller.stream.into_socket());
+                    service(caller.id, caller.stream.into_connection());
                 }
             }
             Purpose::Link => {

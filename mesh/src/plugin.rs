@@ -10,7 +10,7 @@ use crate::{
 #[doc(hidden)]
 pub use crate::{
     fork::{Birthplace, CloseOnFork},
-    net::Socket,
+    net::{Connection, Socket, Tls},
     settings::{parse_size, setting},
     spin::{Conversation, keep_polling, offer_core},
     threads::Threads,
@@ -49,7 +49,7 @@ pub trait Plugin: Send + Sync + 'static {
 #[non_exhaustive]
 #[doc(hidden)]
 pub enum Reach {
-    /// TCP to its announced address, under TLS if the mesh uses it.
+    /// TCP to its announced address, under TLS if it leaves the host.
     Network,
     /// Its abstract Unix socket, which exists only on its host, in its network namespace.
     SameHost,
@@ -65,7 +65,11 @@ pub trait ProcExt: sealed::Sealed {
 
     /// Hands each authenticated stream that a peer opens for `service` to `accept`, which must not block.
     #[doc(hidden)]
-    fn serve_streams(&self, service: &str, accept: impl Fn(ProcId, Socket) + Send + Sync + 'static);
+    fn serve_streams(
+        &self,
+        service: &str,
+        accept: impl Fn(ProcId, Connection) + Send + Sync + 'static,
+    );
 
     /// Opens an authenticated stream, apart from the link that carries messages.
     #[doc(hidden)]
@@ -74,7 +78,7 @@ pub trait ProcExt: sealed::Sealed {
         peer: ProcId,
         service: &str,
         reach: Reach,
-    ) -> impl Future<Output = Result<Socket, Error>> + Send;
+    ) -> impl Future<Output = Result<Connection, Error>> + Send;
 
     /// The process that this proc and its siblings on the host all descend from.
     #[doc(hidden)]
@@ -114,7 +118,7 @@ impl ProcExt for Proc {
     fn serve_streams(
         &self,
         service: &str,
-        accept: impl Fn(ProcId, Socket) + Send + Sync + 'static,
+        accept: impl Fn(ProcId, Connection) + Send + Sync + 'static,
     ) {
         let mut services = self.node.services.lock();
         if services.is_empty() {
@@ -134,7 +138,7 @@ impl ProcExt for Proc {
         peer: ProcId,
         service: &str,
         reach: Reach,
-    ) -> Result<Socket, Error> {
+    ) -> Result<Connection, Error> {
         let (socket, address) = match reach {
             Reach::Network => (peer.address().into(), peer.address().to_string()),
             Reach::SameHost => (
@@ -148,7 +152,7 @@ impl ProcExt for Proc {
             address,
             Some(peer.incarnation()),
             purpose,
-            |caller| caller.stream.into_socket(),
+            |caller| caller.stream.into_connection(),
         )
         .await
     }

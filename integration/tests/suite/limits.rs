@@ -108,7 +108,8 @@ async fn a_bad_transfer_request_costs_only_its_own_connection() {
             .proc
             .open_stream(remote.owner(), "rdma-tcp-1", Reach::Network)
             .await
-            .unwrap();
+            .unwrap()
+            .socket;
         socket
             .set_nonblocking(false)
             .and(socket.set_read_timeout(Some(PATIENCE)))

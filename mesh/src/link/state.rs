@@ -363,7 +363,9 @@ impl Link {
         }
         state.session.wrote(written?);
         state.last_write = Some(Instant::now());
-        state.writer = state.writer.filter(|_| state.session.has_output());
+        if !state.session.has_output() && stream.is_flushed() {
+            state.writer = None;
+        }
         Ok(state.writer.is_none())
     }
 

@@ -6,8 +6,8 @@ use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
-    Credentials, Secret, Stream,
-    handshake::{Answer, Hello, MAGIC, PREAMBLE, Side, VERSION},
+    Credentials, Secret, Side, Stream, TlsPolicy,
+    handshake::{Answer, Hello, MAGIC, PREAMBLE, VERSION},
 };
 use crate::{Rejection, codec};
 
@@ -17,7 +17,7 @@ fn credentials(secret: &str) -> Credentials {
         id,
         secret: Secret::new(secret),
         liveness: Duration::from_secs(30),
-        tls: false,
+        tls: TlsPolicy::Off,
     }
 }
 

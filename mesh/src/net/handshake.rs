@@ -1,7 +1,7 @@
 //! Each end proves that it holds the secret, without sending it.
 //!
-//! Both first send a preamble whose form no version may change: magic, version, a TLS flag and a nonce. TLS starts
-//! next, if it is on. Then the caller sends a [`Hello`] and is answered, each signed over both preambles and the TLS
+//! Both first send a preamble whose form no version may change: magic, version, a stance on TLS and a nonce. TLS
+//! starts next, if either insists. Then the caller sends a [`Hello`] and is answered, each signed over both preambles and the TLS
 //! session's exported key, so that neither can be replayed or relayed into another session.
 
 use std::{io, time::Duration};
@@ -10,11 +10,11 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use socket2::SockAddr;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{Secret, Stream, random};
+use super::{Secret, Side, Stream, TlsPolicy, random};
 use crate::{ProcId, Rejection, codec};
 
 pub(super) const MAGIC: &[u8; 8] = b"actxmesh";
-pub(super) const VERSION: u16 = 1;
+pub(super) const VERSION: u16 = 2;
 pub(super) const PREAMBLE: usize = 8 + 2 + 1 + 32;
 const PROOF: usize = 32;
 const MAX_SIGNED: usize = 2048;
@@ -58,13 +58,7 @@ pub(crate) struct Credentials {
     pub id: ProcId,
     pub secret: Secret,
     pub liveness: Duration,
-    pub tls: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Side {
-    Dialling,
-    Accepting,
+    pub tls: TlsPolicy,
 }
 
 impl Side {
@@ -121,6 +115,7 @@ impl Credentials {
             Err(error) => {
                 // Nothing signed goes to a stranger, who could guess at the secret with it.
                 stream.write_u16_le(0).await?;
+                stream.flush().await?;
                 return Err(error);
             }
         };
@@ -148,11 +143,11 @@ impl Credentials {
         mut stream: Stream,
         side: Side,
     ) -> Result<(Stream, Vec<u8>), DialError> {
-        let tls = self.tls && !stream.socket().local_addr()?.is_unix();
+        let stance = self.tls.stance(stream.socket())?;
         let ours = [
             &MAGIC[..],
             &VERSION.to_le_bytes(),
-            &[tls.into()],
+            &[stance as u8],
             &random::<32>()?,
         ]
         .concat();
@@ -163,27 +158,23 @@ impl Credentials {
             return Err(Rejection::NotAProc.into());
         }
         stream.read_exact(&mut theirs[MAGIC.len()..]).await?;
-        match u16::from_le_bytes([theirs[8], theirs[9]]) {
-            VERSION if theirs[10] == u8::from(tls) => {}
-            VERSION => return Err(Rejection::Tls.into()),
-            theirs => {
-                return Err(Rejection::Version {
-                    ours: VERSION,
-                    theirs,
-                }
-                .into());
+        let version = u16::from_le_bytes([theirs[8], theirs[9]]);
+        if version != VERSION {
+            return Err(Rejection::Version {
+                ours: VERSION,
+                theirs: version,
             }
+            .into());
         }
-        let transcript = if side == Side::Dialling {
+
+        let mut transcript = if side == Side::Dialling {
             [&ours[..], &theirs]
         } else {
             [&theirs, &ours[..]]
         }
         .concat();
-        #[cfg(feature = "tls")]
-        if tls {
-            let (stream, session_key) = super::tls::start(stream, side).await?;
-            return Ok((stream, [&transcript[..], &session_key].concat()));
+        if stance.agree(theirs[10])? {
+            transcript.extend(stream.start_tls(side).await?);
         }
         Ok((stream, transcript))
     }
@@ -197,16 +188,11 @@ impl Credentials {
     ) -> io::Result<()> {
         let body = codec::encode(value).map_err(io::Error::other)?;
         let proof = self.secret.sign(&[side.label(), transcript, &body]);
+        let length = ((PROOF + body.len()) as u16).to_le_bytes();
         stream
-            .write_all(
-                &[
-                    &((PROOF + body.len()) as u16).to_le_bytes()[..],
-                    &proof,
-                    &body,
-                ]
-                .concat(),
-            )
-            .await
+            .write_all(&[&length[..], &proof, &body].concat())
+            .await?;
+        stream.flush().await
     }
 
     pub(super) async fn receive<T: DeserializeOwned>(
@@ -238,7 +224,7 @@ mod tests {
             id,
             secret: Secret::new("open sesame"),
             liveness: Duration::from_secs(30),
-            tls: false,
+            tls: TlsPolicy::Off,
         }
     }
 
@@ -254,7 +240,7 @@ mod tests {
         .unwrap();
         let golden =
             b"\0\0\0\0\x7f\0\0\x01\x02\x01\x07\0\0\0\0\0\0\0\x01\x09\0\0\0\0\0\0\0\x01\0\0\0\x1e\0\0\0\0\0\0\0\0\0\0\0";
-        assert_eq!((VERSION, &*hello), (1, &golden[..]));
+        assert_eq!((VERSION, &*hello), (2, &golden[..]));
     }
 
     proptest! {
@@ -265,7 +251,7 @@ mod tests {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
             let admitted = runtime.block_on(async {
                 let (ours, theirs) = socket2::Socket::pair(socket2::Domain::UNIX, socket2::Type::STREAM, None).unwrap();
-                theirs.send(&[if well_begun { &b"actxmesh\x01\0\0"[..] } else { b"" }, &garbage].concat()).unwrap();
+                theirs.send(&[if well_begun { &b"actxmesh\x02\0\0"[..] } else { b"" }, &garbage].concat()).unwrap();
                 theirs.shutdown(std::net::Shutdown::Write).unwrap();
                 credentials().accept(Stream::new(ours).unwrap(), |_, _| Ok(())).await.is_ok()
             });

@@ -5,16 +5,28 @@ mod address;
 pub(crate) mod fuzzing;
 mod handshake;
 mod listener;
+mod privacy;
 mod secret;
 mod stream;
-#[cfg(feature = "tls")]
+#[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
 mod tls;
 
 pub(crate) use self::{
     address::{Endpoint, announced, is_own},
     handshake::{Caller, Credentials, DialError, Purpose},
     listener::{Door, Listener},
+    privacy::TlsPolicy,
     secret::{Secret, random},
     stream::{Stream, local_address},
 };
-pub use stream::Socket;
+pub use self::{
+    stream::{Connection, Socket},
+    tls::Tls,
+};
+
+/// One end of a connection.
+#[derive(Clone, Copy, PartialEq)]
+enum Side {
+    Dialling,
+    Accepting,
+}

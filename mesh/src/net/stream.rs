@@ -8,9 +8,11 @@ use std::{
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use socket2::{SockAddr, TcpKeepalive, Type};
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf, unix::AsyncFd};
 
+use super::{Side, Tls};
 use crate::{ProcId, fork::CloseOnFork};
 
 const PROBE_EVERY: Duration = Duration::from_secs(5);
@@ -19,6 +21,21 @@ const UNANSWERED_PROBES: u32 = 120;
 
 /// A connected, authenticated, non-blocking stream socket, bound to no runtime.
 pub type Socket = CloseOnFork<socket2::Socket>;
+
+/// A stream that a plugin has taken over.
+#[non_exhaustive]
+pub struct Connection {
+    /// Its socket.
+    pub socket: Socket,
+    /// If there is one, all bytes must go through it. A Unix socket has none.
+    pub tls: Option<Box<Tls>>,
+}
+
+impl From<Socket> for Connection {
+    fn from(socket: Socket) -> Self {
+        Self { socket, tls: None }
+    }
+}
 
 /// A proc's abstract Unix socket. Only its own network namespace can reach it.
 pub(crate) fn local_address(proc: ProcId) -> io::Result<SockAddr> {
@@ -39,7 +56,10 @@ fn tune(socket: &socket2::Socket) -> io::Result<()> {
     socket.set_tcp_nodelay(true)
 }
 
-pub(crate) struct Stream(AsyncFd<Socket>);
+pub(crate) struct Stream {
+    socket: AsyncFd<Socket>,
+    tls: Option<Mutex<Box<Tls>>>,
+}
 
 impl Stream {
     pub fn new(socket: socket2::Socket) -> io::Result<Self> {
@@ -48,7 +68,14 @@ impl Stream {
         if !socket.local_addr()?.is_unix() {
             tune(&socket)?;
         }
-        socket.register().map(Self)
+        Self::register(socket)
+    }
+
+    fn register(socket: Socket) -> io::Result<Self> {
+        Ok(Self {
+            socket: socket.register()?,
+            tls: None,
+        })
     }
 
     pub async fn connect(address: &SockAddr) -> io::Result<Self> {
@@ -64,8 +91,8 @@ impl Stream {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
             _ => {}
         }
-        let stream = Self(socket.register()?);
-        stream.0.writable().await?.retain_ready();
+        let stream = Self::register(socket)?;
+        stream.socket.writable().await?.retain_ready();
         if let Some(error) = stream.socket().take_error()? {
             return Err(error);
         }
@@ -76,32 +103,78 @@ impl Stream {
         Ok(stream)
     }
 
+    /// Encrypts all that follows. Gives a key that only the two ends of this session have.
+    pub(super) async fn start_tls(&mut self, side: Side) -> io::Result<[u8; 32]> {
+        let mut tls = Box::new(Tls::new(side)?);
+        let key = loop {
+            self.write_with(|| tls.flush(self.socket())).await?;
+            if let Some(key) = tls.exported_key()? {
+                break key;
+            }
+            if !tls.advance_handshake()? {
+                let receive = self
+                    .socket
+                    .async_io(Interest::READABLE, |socket| tls.receive(socket));
+                if receive.await? == 0 {
+                    return Err(io::ErrorKind::UnexpectedEof.into());
+                }
+            }
+        };
+        self.tls = Some(Mutex::new(tls));
+        Ok(key)
+    }
+
     pub fn socket(&self) -> &socket2::Socket {
-        self.0.get_ref()
+        self.socket.get_ref()
     }
 
-    pub fn into_socket(self) -> Socket {
-        self.0.into_inner()
+    pub fn into_connection(self) -> Connection {
+        Connection {
+            socket: self.socket.into_inner(),
+            tls: self.tls.map(Mutex::into_inner),
+        }
     }
 
-    /// Writes what fits now, from any thread.
+    /// Takes what fits now, from any thread. Under TLS, call it again until [`Self::is_flushed`], if need be with nothing.
     pub fn try_write(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        match slices {
-            [only] => self.socket().send_with_flags(only, libc::MSG_NOSIGNAL),
-            _ => self
+        match (&self.tls, slices) {
+            (Some(tls), _) => tls.lock().send(self.socket(), slices),
+            (None, [only]) => self.socket().send_with_flags(only, libc::MSG_NOSIGNAL),
+            (None, _) => self
                 .socket()
                 .send_vectored_with_flags(slices, libc::MSG_NOSIGNAL),
         }
     }
 
+    /// Whether the kernel has all that was taken.
+    pub fn is_flushed(&self) -> bool {
+        self.tls.as_ref().is_none_or(|tls| tls.lock().is_flushed())
+    }
+
     /// Runs `write` until it no longer would block.
     pub async fn write_with<T>(&self, mut write: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-        self.0.async_io(Interest::WRITABLE, |_| write()).await
+        self.socket.async_io(Interest::WRITABLE, |_| write()).await
+    }
+
+    fn poll_write_with<T>(
+        &self,
+        cx: &mut Context<'_>,
+        mut write: impl FnMut() -> io::Result<T>,
+    ) -> Poll<io::Result<T>> {
+        loop {
+            let mut ready = ready!(self.socket.poll_write_ready(cx))?;
+            if let Ok(result) = ready.try_io(|_| write()) {
+                return Poll::Ready(result);
+            }
+        }
     }
 
     pub fn poll_recv(&self, cx: &mut Context<'_>, into: &mut [u8]) -> Poll<io::Result<usize>> {
+        if let Some(tls) = &self.tls {
+            return self.poll_decrypt(cx, &mut tls.lock(), into);
+        }
         loop {
-            let mut ready = ready!(self.0.poll_read_ready(cx))?;
+            let mut ready = ready!(self.socket.poll_read_ready(cx))?;
             if let Ok(result) = ready.try_io(|_| self.socket().read(into)) {
                 // A short read emptied the socket: spare the call that would only say so.
                 if result
@@ -111,6 +184,29 @@ impl Stream {
                     ready.clear_ready();
                 }
                 return Poll::Ready(result);
+            }
+        }
+    }
+
+    fn poll_decrypt(
+        &self,
+        cx: &mut Context<'_>,
+        tls: &mut Tls,
+        into: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        loop {
+            let count = tls.decrypt(into.len(), |offset, bytes| {
+                into[offset..][..bytes.len()].copy_from_slice(bytes);
+            })?;
+            if count > 0 || into.is_empty() {
+                return Poll::Ready(Ok(count));
+            }
+
+            let mut ready = ready!(self.socket.poll_read_ready(cx))?;
+            match ready.try_io(|_| tls.receive(self.socket())) {
+                Ok(end @ (Ok(0) | Err(_))) => return Poll::Ready(end),
+                Ok(Ok(_)) if tls.has_emptied_socket() => ready.clear_ready(),
+                _ => {}
             }
         }
     }
@@ -133,16 +229,14 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        loop {
-            let mut ready = ready!(self.0.poll_write_ready(cx))?;
-            if let Ok(result) = ready.try_io(|_| self.try_write(&[IoSlice::new(bytes)])) {
-                return Poll::Ready(result);
-            }
-        }
+        self.poll_write_with(cx, || self.try_write(&[IoSlice::new(bytes)]))
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        match &self.tls {
+            Some(tls) => self.poll_write_with(cx, || tls.lock().flush(self.socket())),
+            None => Poll::Ready(Ok(())),
+        }
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {

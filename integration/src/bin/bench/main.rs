@@ -1,6 +1,7 @@
 //! The benchmark. Each figure is a median, beside the machine's limit measured in the same run.
 
 mod allocations;
+mod encryption;
 mod limits;
 mod messages;
 mod procs;
@@ -27,6 +28,8 @@ const CASES: &[&str] = &[
 ];
 const EXTRA_CASES: &[&str] = &[
     "call_under_load",
+    "other_build",
+    "encrypted",
     "latency",
     "sync_many",
     "sweep",
@@ -84,6 +87,8 @@ async fn main() -> Result<(), BoxError> {
             "call_under_load" => messages::call_under_load(&report).await?,
             "messages_per_s" => messages::one_way(&report).await?,
             "read" | "write" => transfers::sizes(&report, case, &transfers::SIZES).await?,
+            "other_build" => messages::other_build(&report).await?,
+            "encrypted" => encryption::beside_plain(&report).await?,
             "latency" => transfers::sizes(&report, "read", &[8]).await?,
             "sweep" => transfers::sizes(&report, "read", &transfers::SWEEP).await?,
             "sync" => transfers::sync(&report).await?,

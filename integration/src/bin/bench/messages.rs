@@ -4,6 +4,7 @@ use actix::prelude::*;
 use actix_mesh::BoxError;
 use actix_mesh_integration::{
     data::Kind,
+    other_build::OtherBuild,
     owner::{Echo, Note, TakeNotes},
     rig::{Rig, Setup},
 };
@@ -23,7 +24,7 @@ async fn rig(transport: Transport) -> Rig {
     .await
 }
 
-async fn echo(rig: &Rig) {
+pub async fn echo(rig: &Rig) {
     let payload = fastrand::u64(..);
     assert_eq!(rig.owner.send(Echo { payload }).await, Ok(payload));
 }
@@ -106,8 +107,19 @@ impl Handler<TakeNotes> for Counter {
     }
 }
 
+const COUNT: u64 = 200_000;
+
+async fn post_notes(rig: &Rig) {
+    for payload in 1..=COUNT {
+        rig.owner
+            .post(Note { payload })
+            .await
+            .expect("the owner lives");
+    }
+    assert_eq!(rig.owner.send(TakeNotes {}).await, Ok(COUNT));
+}
+
 pub async fn one_way(report: &Report) -> Result<(), BoxError> {
-    const COUNT: u64 = 200_000;
     let (rig, counter) = (rig(Transport::Tcp).await, Counter(0).start());
     let (mut plain, mut remote) = (Samples::default(), Samples::default());
     for _ in 0..ROUNDS {
@@ -117,17 +129,7 @@ pub async fn one_way(report: &Report) -> Result<(), BoxError> {
                 assert_eq!(counter.send(TakeNotes {}).await, Ok(COUNT));
             })
             .await;
-        remote
-            .round(async || {
-                for payload in 1..=COUNT {
-                    rig.owner
-                        .post(Note { payload })
-                        .await
-                        .expect("the owner lives");
-                }
-                assert_eq!(rig.owner.send(TakeNotes {}).await, Ok(COUNT));
-            })
-            .await;
+        remote.round(async || post_notes(&rig).await).await;
     }
     let (plain, remote) = (plain.per(COUNT as usize), remote.per(COUNT as usize));
     report.print(Row::limit("actix_one_thread", 8, &plain));
@@ -136,5 +138,37 @@ pub async fn one_way(report: &Report) -> Result<(), BoxError> {
         .against("actix_one_thread", &plain);
     report.print(row.with("per_s", remote.median().recip() as u64));
     rig.proc.stop().await;
+    Ok(())
+}
+
+/// Calls and one-way messages on `other`, in turn with the same on `usual`. The rows' names end in `suffix`.
+pub async fn compare(report: &Report, usual: &Rig, other: &Rig, suffix: &str) {
+    let mut calls: [Samples; 2] = Default::default();
+    let mut notes: [Samples; 2] = Default::default();
+    for _ in 0..ROUNDS {
+        for (side, rig) in [usual, other].into_iter().enumerate() {
+            calls[side].round(async || echo(rig).await).await;
+            notes[side].round(async || post_notes(rig).await).await;
+        }
+    }
+
+    let notes = notes.map(|samples| samples.per(COUNT as usize));
+    for (case, [usual, other]) in [("call", calls), ("message", notes)] {
+        report.print(Row::new(case, "tcp", 8).timed(&usual));
+        let row = Row::new(&format!("{case}_{suffix}"), "tcp", 8).timed(&other);
+        report.print(row.against(case, &usual));
+    }
+}
+
+/// What it costs that the receiver is another build.
+pub async fn other_build(report: &Report) -> Result<(), BoxError> {
+    let copy = OtherBuild::of(&std::env::current_exe()?)?;
+    let builder = program(Rdma::default()).command(copy.path(), ["other_build"]);
+    let other = Rig::start_with(Setup::new(Transport::Tcp, Kind::Allocated), builder).await;
+    let usual = rig(Transport::Tcp).await;
+
+    compare(report, &usual, &other, "other_build").await;
+    usual.proc.stop().await;
+    other.proc.stop().await;
     Ok(())
 }

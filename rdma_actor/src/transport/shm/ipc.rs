@@ -106,9 +106,11 @@ fn spawn(socket: Socket, work: impl FnOnce(&Socket) + Send + 'static) -> io::Res
 
 pub(super) fn serve(context: &Context) {
     let table = Arc::downgrade(&context.table);
-    context.proc.serve_streams(SERVICE, move |peer, socket| {
+    context.proc.serve_streams(SERVICE, move |peer, stream| {
         let table = table.clone();
-        if let Err(error) = spawn(socket, move |socket| export_until_closed(socket, &table)) {
+        if let Err(error) = spawn(stream.socket, move |socket| {
+            export_until_closed(socket, &table)
+        }) {
             tracing::debug!(%peer, %error, "can't share device memory with a peer");
         }
     });
@@ -220,7 +222,7 @@ impl Imports {
     }
 
     async fn start_keeper(&self) -> Result<mpsc::SyncSender<Request>, Trouble> {
-        let socket = self
+        let stream = self
             .context
             .proc
             .open_stream(self.owner, SERVICE, Reach::SameHost)
@@ -239,7 +241,7 @@ impl Imports {
             let mappings = std::mem::take(&mut *known.write());
             mappings.into_values().flatten().for_each(close);
         };
-        spawn(socket, keep)
+        spawn(stream.socket, keep)
             .map(|()| sender)
             .map_err(Trouble::broken)
     }

@@ -55,10 +55,10 @@ pub(super) fn start(context: &Context) -> Arc<dyn Backend> {
         shm.leases.clone(),
         context.runtime.clone(),
     );
-    context.proc.serve_streams(SERVICE, move |peer, socket| {
+    context.proc.serve_streams(SERVICE, move |peer, stream| {
         let (table, leases) = (table.clone(), leases.clone());
         runtime.spawn(async move {
-            if let Err(error) = serve(socket, &table, &leases).await {
+            if let Err(error) = serve(stream.socket, &table, &leases).await {
                 tracing::debug!(%peer, %error, "can't share memory with a peer");
             }
         });

@@ -81,7 +81,7 @@ async fn receive_mapping(socket: &FileSocket) -> io::Result<(usize, Mapping)> {
 
 impl Peer {
     pub async fn connect(context: &Context, owner: ProcId) -> Result<Self, Trouble> {
-        let socket = context
+        let stream = context
             .proc
             .open_stream(owner, SERVICE, Reach::SameHost)
             .await
@@ -93,7 +93,7 @@ impl Peer {
                 }
                 other => stream_trouble(other),
             })?;
-        let socket = FileSocket::new(socket).map_err(Trouble::broken)?;
+        let socket = FileSocket::new(stream.socket).map_err(Trouble::broken)?;
         let pid = socket
             .peer_of_same_user()
             .map_err(|error| match error.kind() {

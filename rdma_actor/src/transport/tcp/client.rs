@@ -69,13 +69,13 @@ impl Client {
     }
 
     async fn dial(&self) -> Result<Connection, Trouble> {
-        let socket = self
+        let stream = self
             .context
             .proc
             .open_stream(self.owner, SERVICE, Reach::Network)
             .await
             .map_err(stream_trouble)?;
-        let mut wire = Wire::new(socket).map_err(Trouble::broken)?;
+        let mut wire = Wire::new(stream).map_err(Trouble::broken)?;
         Ok(Connection {
             id: u64::from_le_bytes(wire.take().await.map_err(Trouble::broken)?),
             wire,
@@ -137,8 +137,8 @@ impl Drop for Unanswered<'_> {
 /// Records the outcome of every piece, or else of none.
 async fn exchange(wire: &mut Wire, job: &Job, bundle: &[Piece]) -> io::Result<()> {
     let is_write = |piece: &Piece| job.ops[piece.index].write;
-    let may_lend =
-        |piece: &Piece| !is_write(piece) && piece.len >= DIRECT && job.weight() >= WORTH_LENDING;
+    let is_worth_lending = wire.is_plain() && job.weight() >= WORTH_LENDING;
+    let may_lend = |piece: &Piece| is_worth_lending && !is_write(piece) && piece.len >= DIRECT;
     let local = |piece: &Piece| piece.local(&job.ops[piece.index]);
     wire.put(&(bundle.len() as u16).to_le_bytes());
     for piece in bundle {

@@ -143,7 +143,12 @@ async fn converse(table: &Table, requests: &[u8]) -> Vec<u8> {
     };
     let loans = Loans::default();
     let _ = tokio::join!(
-        serve(Socket::new(OwnedFd::from(theirs).into()), 1, table, &loans),
+        serve(
+            Socket::new(OwnedFd::from(theirs).into()).into(),
+            1,
+            table,
+            &loans
+        ),
         ask,
         async { from_owner.read_to_end(&mut answers).await }
     );

@@ -7,6 +7,7 @@ mod loans;
 mod protocol;
 mod server;
 mod splice;
+mod stream;
 mod wire;
 
 use std::sync::Arc;
@@ -33,7 +34,7 @@ pub(super) fn start(context: &Context) -> Arc<dyn Backend> {
     };
     context
         .proc
-        .serve_streams(SERVICE, move |peer, socket| server.accept(peer, socket));
+        .serve_streams(SERVICE, move |peer, stream| server.accept(peer, stream));
     Arc::new(tcp)
 }
 

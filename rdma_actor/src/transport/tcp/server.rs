@@ -4,7 +4,7 @@ use std::{collections::HashMap, io, sync::Arc};
 
 use actix_mesh::{
     ProcId,
-    plugin::{Conversation, Socket},
+    plugin::{self, Conversation},
 };
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -43,7 +43,7 @@ impl Server {
         }
     }
 
-    pub fn accept(self: &Arc<Self>, peer: ProcId, socket: Socket) {
+    pub fn accept(self: &Arc<Self>, peer: ProcId, stream: plugin::Connection) {
         let connection = Connection {
             peer,
             close: CancellationToken::new(),
@@ -60,7 +60,7 @@ impl Server {
             let _closed = connection.closed.drop_guard();
             tokio::select! {
                 biased;
-                Err(error) = serve(socket, id, &server.context.table, &server.loans) => {
+                Err(error) = serve(stream, id, &server.context.table, &server.loans) => {
                     tracing::trace!(%peer, %error, "a transfer connection ended");
                 }
                 () = connection.close.cancelled() => {}
@@ -136,12 +136,12 @@ impl Lender for Asked {
 }
 
 pub(super) async fn serve(
-    socket: Socket,
+    stream: plugin::Connection,
     id: u64,
     table: &Table,
     loans: &Loans,
 ) -> io::Result<std::convert::Infallible> {
-    let mut wire = Wire::new(socket)?;
+    let mut wire = Wire::new(stream)?;
     wire.put(&id.to_le_bytes());
     let (mut asks, mut turn, mut conversation) = (Vec::new(), Vec::new(), Conversation::default());
     loop {

@@ -1,18 +1,15 @@
 //! A connection that gathers small things in buffers, and moves large ones straight between socket and memory.
 
-use std::{
-    future::poll_fn,
-    io,
-    os::fd::AsFd,
-    pin::pin,
-    task::{Poll, ready},
-    time::Duration,
+use std::{future::poll_fn, io, os::fd::AsFd, pin::pin, time::Duration};
+
+use actix_mesh::plugin::{Connection, Conversation};
+use tokio::io::Interest;
+
+use super::{
+    loans::Loan,
+    splice::Pages,
+    stream::{Stream, would_block},
 };
-
-use actix_mesh::plugin::{Conversation, Socket};
-use tokio::io::unix::AsyncFd;
-
-use super::{loans::Loan, splice::Pages};
 use crate::memory::Span;
 
 /// From this size, a system call of its own costs less than a copy through the buffer.
@@ -24,11 +21,9 @@ const BUFFER: usize = 256 << 10;
 const SHORT_READ: usize = 8 << 10;
 
 pub(super) struct Wire {
-    socket: AsyncFd<Socket>,
+    stream: Stream,
     input: Box<[u8]>,
     unread: std::ops::Range<usize>,
-    /// TLS is bridged through a Unix socket, and no reset takes pages back from that.
-    may_lend: bool,
     /// What is in here comes before `output`.
     pages: Option<Pages>,
     output: Vec<u8>,
@@ -40,50 +35,8 @@ impl Drop for Wire {
     fn drop(&mut self) {
         // An ordinary close would go on sending, from memory that may be put to another use.
         if self.loan.is_some() {
-            let _ = self.socket.get_ref().set_linger(Some(Duration::ZERO));
+            let _ = self.stream.socket().set_linger(Some(Duration::ZERO));
         }
-    }
-}
-
-fn would_block<T>(result: &io::Result<T>) -> bool {
-    result.as_ref().is_err_and(|error| {
-        matches!(
-            error.kind(),
-            io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
-        )
-    })
-}
-
-/// Tries `attempt` before asking the runtime, so that a caller that polls for a reply needn't wait for another thread.
-async fn retry<T>(
-    socket: &AsyncFd<Socket>,
-    write: bool,
-    mut attempt: impl FnMut() -> io::Result<T>,
-) -> io::Result<T> {
-    poll_fn(|cx| {
-        loop {
-            let result = attempt();
-            if !would_block(&result) {
-                return Poll::Ready(result);
-            }
-            ready!(if write {
-                socket.poll_write_ready(cx)
-            } else {
-                socket.poll_read_ready(cx)
-            })?
-            .clear_ready();
-        }
-    })
-    .await
-}
-
-fn receive(into: Span<'_>, socket: &AsyncFd<Socket>) -> io::Result<usize> {
-    match into.receive_from(socket.as_fd())? {
-        0 => Err(io::Error::new(
-            io::ErrorKind::UnexpectedEof,
-            "the other proc closed the connection",
-        )),
-        count => Ok(count),
     }
 }
 
@@ -107,10 +60,9 @@ fn transpose<R>(lent: Result<io::Result<usize>, R>) -> io::Result<Result<usize, 
 }
 
 impl Wire {
-    pub fn new(socket: Socket) -> io::Result<Self> {
+    pub fn new(connection: Connection) -> io::Result<Self> {
         Ok(Self {
-            may_lend: !socket.local_addr()?.is_unix(),
-            socket: socket.register()?,
+            stream: Stream::new(connection)?,
             input: vec![0; BUFFER].into(),
             unread: 0..0,
             pages: None,
@@ -119,14 +71,22 @@ impl Wire {
         })
     }
 
+    /// Only then can pages be lent.
+    pub fn is_plain(&self) -> bool {
+        self.stream.is_plain()
+    }
+
     pub fn put(&mut self, bytes: &[u8]) {
         self.output.extend_from_slice(bytes);
     }
 
     async fn drain_pages(&mut self) -> io::Result<()> {
         while let Some(pages) = self.pages.as_mut().filter(|pages| !pages.is_empty()) {
+            let attempt = |stream: &mut Stream| pages.send_to(stream.socket().as_fd());
             // If the connection is what failed, sending the copy says so.
-            if retry(&self.socket, true, || pages.send_to(self.socket.as_fd()))
+            if self
+                .stream
+                .retry(Interest::WRITABLE, attempt)
                 .await
                 .is_err()
                 && let Some(pages) = self.pages.take()
@@ -141,15 +101,15 @@ impl Wire {
     pub async fn finish(&mut self) -> io::Result<()> {
         self.flush().await?;
         self.pages = None;
-        Ok(())
+        self.stream.flush().await
     }
 
     async fn flush(&mut self) -> io::Result<()> {
         self.drain_pages().await?;
         let mut rest = Span::from(&self.output[..]);
         while rest.len() > 0 {
-            rest =
-                rest.skip(retry(&self.socket, true, || rest.send_to(self.socket.as_fd())).await?);
+            let attempt = |stream: &mut Stream| stream.try_send(rest);
+            rest = rest.skip(self.stream.retry(Interest::WRITABLE, attempt).await?);
         }
         self.output.clear();
         Ok(())
@@ -170,7 +130,7 @@ impl Wire {
         len: usize,
         memory: &L,
     ) -> io::Result<Result<(), L::Refusal>> {
-        if self.may_lend && self.pages.is_none() {
+        if self.is_plain() && self.pages.is_none() {
             self.pages = Pages::new().ok();
         }
         let mut done = 0;
@@ -213,9 +173,10 @@ impl Wire {
                 .lend(|span| Span::from(&mut self.output[start..]).copy_from(span.skip(done))));
         }
         while done < len {
-            let attempt =
-                || transpose(memory.lend(|span| span.skip(done).send_to(self.socket.as_fd())));
-            match retry(&self.socket, true, attempt).await? {
+            let attempt = |stream: &mut Stream| {
+                transpose(memory.lend(|span| stream.try_send(span.skip(done))))
+            };
+            match self.stream.retry(Interest::WRITABLE, attempt).await? {
                 Ok(count) => done += count,
                 Err(refusal) => {
                     for start in (done..len).step_by(BUFFER) {
@@ -231,7 +192,8 @@ impl Wire {
 
     async fn fill(&mut self, limit: usize) -> io::Result<()> {
         let into = Span::from(&mut self.input[..limit]);
-        self.unread = 0..retry(&self.socket, false, || receive(into, &self.socket)).await?;
+        let attempt = |stream: &mut Stream| stream.try_receive(into);
+        self.unread = 0..self.stream.retry(Interest::READABLE, attempt).await?;
         Ok(())
     }
 
@@ -267,9 +229,12 @@ impl Wire {
         let (mut done, mut result) = (0, memory.lend(|_| ()));
         while done < len {
             if self.unread.is_empty() && len >= DIRECT && result.is_ok() {
-                let attempt =
-                    || transpose(memory.lend(|span| receive(span.skip(done), &self.socket)));
-                result = retry(&self.socket, false, attempt)
+                let attempt = |stream: &mut Stream| {
+                    transpose(memory.lend(|span| stream.try_receive(span.skip(done))))
+                };
+                result = self
+                    .stream
+                    .retry(Interest::READABLE, attempt)
                     .await?
                     .map(|count| done += count);
                 continue;
@@ -290,12 +255,11 @@ impl Wire {
 #[cfg(test)]
 mod tests {
     use std::{
-        io::Read,
         net::{TcpListener, TcpStream},
-        os::unix::net::UnixStream,
         sync::atomic::{AtomicUsize, Ordering},
     };
 
+    use actix_mesh::plugin::Socket;
     use rustix::fs::{OFlags, fcntl_setfl};
 
     use super::*;
@@ -315,7 +279,7 @@ mod tests {
             socket.set_nonblocking(true).unwrap();
             socket.set_send_buffer_size(64 << 10).unwrap();
             socket.set_recv_buffer_size(64 << 10).unwrap();
-            Wire::new(socket).unwrap()
+            Wire::new(socket.into()).unwrap()
         })
     }
 
@@ -421,11 +385,14 @@ mod tests {
     async fn a_socket_that_takes_no_pages_gets_their_bytes_in_order() {
         let mut wires = connected();
         // `splice` refuses a descriptor that appends, as it would in a sandbox.
-        fcntl_setfl(&wires[0].socket, OFlags::APPEND | OFlags::NONBLOCK).unwrap();
+        fcntl_setfl(wires[0].stream.socket(), OFlags::APPEND | OFlags::NONBLOCK).unwrap();
         let mut pages = Pages::new().unwrap();
         pages.push(noise(1)[..].into()).unwrap();
         assert_eq!(
-            pages.send_to(wires[0].socket.as_fd()).unwrap_err().kind(),
+            pages
+                .send_to(wires[0].stream.socket().as_fd())
+                .unwrap_err()
+                .kind(),
             io::ErrorKind::InvalidInput
         );
 
@@ -438,23 +405,5 @@ mod tests {
             );
             assert!(arrived == source);
         }
-    }
-
-    #[tokio::test]
-    async fn a_bridge_gets_a_copy_in_place_of_pages() {
-        let ((ours, mut bridge), old) = (
-            UnixStream::pair().unwrap(),
-            fastrand::u128(..).to_ne_bytes().repeat(2048),
-        );
-        let (mut wire, mut memory) = (Wire::new(Socket::new(ours.into())).unwrap(), old.clone());
-        wire.send_pages(memory.len(), &Span::from(&memory[..]))
-            .await
-            .unwrap()
-            .unwrap();
-        wire.finish().await.unwrap();
-        memory.reverse();
-        let mut arrived = vec![0; old.len()];
-        bridge.read_exact(&mut arrived).unwrap();
-        assert!(arrived == old && memory != old);
     }
 }

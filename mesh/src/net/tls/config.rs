@@ -1,0 +1,105 @@
+//! rustls, set up with no certificates for users to manage.
+
+use std::{
+    io,
+    sync::{Arc, LazyLock},
+};
+
+use rustls::{
+    CipherSuite, ClientConfig, ClientConnection, Connection, DigitallySignedStruct, ServerConfig,
+    ServerConnection, SignatureScheme,
+    client::{
+        Resumption,
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    },
+    crypto::{self, WebPkiSupportedAlgorithms},
+    pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime},
+};
+
+use crate::{BoxError, net::Side};
+
+const NAME: &str = "actix-mesh";
+
+#[derive(Debug)]
+struct AnyName(WebPkiSupportedAlgorithms);
+
+impl ServerCertVerifier for AnyName {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        Err(rustls::PeerIncompatible::Tls12NotOffered.into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls13_signature(message, certificate, signature, &self.0)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_schemes()
+    }
+}
+
+type Configs = (Arc<ClientConfig>, Arc<ServerConfig>);
+
+#[allow(deprecated, reason = "the other provider needs cmake to build")]
+fn configure() -> Result<Configs, BoxError> {
+    let mut provider = crypto::ring::default_provider();
+    // The fastest suite comes first.
+    provider
+        .cipher_suites
+        .sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+    let provider = Arc::new(provider);
+
+    let mut client = ClientConfig::builder_with_provider(provider.clone())
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(AnyName(
+            provider.signature_verification_algorithms,
+        )))
+        .with_no_client_auth();
+    client.resumption = Resumption::disabled();
+
+    let throwaway = rcgen::generate_simple_self_signed([NAME.to_owned()])?;
+    let key = PrivatePkcs8KeyDer::from(throwaway.signing_key.serialize_der());
+    let mut server = ServerConfig::builder_with_provider(provider)
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .with_no_client_auth()
+        .with_single_cert(vec![throwaway.cert.der().clone()], key.into())?;
+    server.send_tls13_tickets = 0;
+    Ok((Arc::new(client), Arc::new(server)))
+}
+
+pub(super) fn connection(side: Side) -> io::Result<Connection> {
+    static CONFIGS: LazyLock<Result<Configs, BoxError>> = LazyLock::new(configure);
+    let (client, server) = CONFIGS
+        .as_ref()
+        .map_err(|error| io::Error::other(error.to_string()))?;
+
+    let connection = match side {
+        Side::Dialling => {
+            let name = ServerName::try_from(NAME).map_err(io::Error::other)?;
+            ClientConnection::new(client.clone(), name).map(Connection::from)
+        }
+        Side::Accepting => ServerConnection::new(server.clone()).map(Connection::from),
+    };
+    connection.map_err(io::Error::other)
+}

@@ -1,0 +1,132 @@
+//! A connection's socket, plain or under TLS. Encryption runs on the thread that moves the bytes.
+
+use std::{
+    future::poll_fn,
+    io::{self, IoSlice},
+    os::fd::AsFd,
+    task::{Poll, ready},
+};
+
+use actix_mesh::plugin::{Connection, Socket, Tls};
+use tokio::io::{Interest, unix::AsyncFd};
+
+use crate::memory::Span;
+
+/// How much is encrypted at a time.
+const STEP: usize = 128 << 10;
+
+struct Encrypted {
+    tls: Box<Tls>,
+    /// Exposed memory may change while it is read, so TLS gets a copy.
+    plaintext: Box<[u8]>,
+}
+
+pub(super) struct Stream {
+    socket: AsyncFd<Socket>,
+    encrypted: Option<Encrypted>,
+}
+
+pub(super) fn would_block<T>(result: &io::Result<T>) -> bool {
+    result.as_ref().is_err_and(|error| {
+        matches!(
+            error.kind(),
+            io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+        )
+    })
+}
+
+fn closed() -> io::Error {
+    io::Error::new(
+        io::ErrorKind::UnexpectedEof,
+        "the other proc closed the connection",
+    )
+}
+
+impl Stream {
+    pub fn new(connection: Connection) -> io::Result<Self> {
+        Ok(Self {
+            socket: connection.socket.register()?,
+            encrypted: connection.tls.map(|tls| Encrypted {
+                tls,
+                plaintext: vec![0; STEP].into(),
+            }),
+        })
+    }
+
+    pub fn socket(&self) -> &Socket {
+        self.socket.get_ref()
+    }
+
+    pub fn is_plain(&self) -> bool {
+        self.encrypted.is_none()
+    }
+
+    /// Repeats `attempt` while it would block. It is tried before the runtime is asked, so that a caller that polls for a
+    /// reply needn't wait for another thread.
+    pub async fn retry<T>(
+        &mut self,
+        interest: Interest,
+        mut attempt: impl FnMut(&mut Self) -> io::Result<T>,
+    ) -> io::Result<T> {
+        poll_fn(|cx| {
+            loop {
+                let result = attempt(self);
+                if !would_block(&result) {
+                    return Poll::Ready(result);
+                }
+                let readiness = if interest.is_writable() {
+                    self.socket.poll_write_ready(cx)
+                } else {
+                    self.socket.poll_read_ready(cx)
+                };
+                ready!(readiness)?.clear_ready();
+            }
+        })
+        .await
+    }
+
+    /// Takes what fits now. Some of that may wait for [`Self::flush`].
+    pub fn try_send(&mut self, from: Span<'_>) -> io::Result<usize> {
+        let socket = self.socket.get_ref();
+        let Some(Encrypted { tls, plaintext }) = &mut self.encrypted else {
+            return from.send_to(socket.as_fd());
+        };
+        // First, so that no copy is made in vain.
+        tls.flush(socket)?;
+
+        let plaintext = &mut plaintext[..from.len().min(STEP)];
+        let from = from.slice(0, plaintext.len());
+        Span::from(&mut *plaintext).copy_from(from);
+        tls.send(socket, &[IoSlice::new(plaintext)])
+    }
+
+    pub async fn flush(&mut self) -> io::Result<()> {
+        self.retry(Interest::WRITABLE, |stream| match &mut stream.encrypted {
+            Some(encrypted) => encrypted.tls.flush(stream.socket.get_ref()),
+            None => Ok(()),
+        })
+        .await
+    }
+
+    /// Receives at least a byte. Under TLS, only bytes that have been authenticated land.
+    pub fn try_receive(&mut self, into: Span<'_>) -> io::Result<usize> {
+        let socket = self.socket.get_ref();
+        let Some(Encrypted { tls, .. }) = &mut self.encrypted else {
+            return match into.receive_from(socket.as_fd())? {
+                0 => Err(closed()),
+                count => Ok(count),
+            };
+        };
+        loop {
+            let count = tls.decrypt(into.len(), |offset, bytes| {
+                into.slice(offset, bytes.len()).copy_from(bytes.into());
+            })?;
+            if count > 0 {
+                return Ok(count);
+            }
+            if tls.receive(socket)? == 0 {
+                return Err(closed());
+            }
+        }
+    }
+}
