@@ -80,6 +80,17 @@ pub enum Error {
         /// What failed, with the peer and the transport.
         error: actix_rdma::Error,
     },
+    /// The op panicked.
+    #[error(
+        "the op panicked on rank {rank}: {message}; this is a bug, in the library or in the memory's owner"
+    )]
+    #[non_exhaustive]
+    Panicked {
+        /// The rank.
+        rank: usize,
+        /// What was given to `panic!`.
+        message: String,
+    },
     /// This proc can't take part in the group.
     #[error("can't join the group: {reason}")]
     #[non_exhaustive]

@@ -143,7 +143,7 @@ impl Group {
         self.refuse_if_forked().unwrap_or_else(|| {
             let limit = Limit::new(self.rank(), self.timeout, Arc::default());
             let (work, outcome) = Work::new(self.rank(), limit.stop.clone());
-            let op = op(self.member.clone(), limit);
+            let op = task::catch_panic(self.rank(), op(self.member.clone(), limit));
             task::start(
                 &self.member.hub.runtime,
                 async move { outcome.settle(op.await) },

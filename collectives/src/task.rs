@@ -3,6 +3,7 @@
 //! So a small op's message leaves with no thread hop, and the hub goes on with the op as soon as the answer is in.
 
 use std::{
+    panic::AssertUnwindSafe,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -10,9 +11,11 @@ use std::{
     task::{Context, Wake, Waker},
 };
 
-use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::runtime;
+
+use crate::Error;
 
 struct Task {
     future: Mutex<Option<BoxFuture<'static, ()>>>,
@@ -56,6 +59,22 @@ pub(crate) fn start(runtime: &runtime::Handle, future: impl Future<Output = ()> 
         runtime: runtime.clone(),
     })
     .poll();
+}
+
+/// Makes a panic in `op` its error, since somebody waits for it to end.
+pub(crate) async fn catch_panic<T>(
+    rank: usize,
+    op: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    AssertUnwindSafe(op)
+        .catch_unwind()
+        .await
+        .unwrap_or_else(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(panic.downcast_ref::<&str>().copied());
+            let message = text.unwrap_or("(no message)").to_owned();
+            Err(Error::Panicked { rank, message })
+        })
 }
 
 /// Moves to the hub's thread, or if already there, lets its other work have a turn.

@@ -1,6 +1,6 @@
 //! Brings a proc up from settings that are all settled.
 
-use std::{ffi::OsString, net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use actix::{Actor, System};
 use futures_util::future::BoxFuture;
@@ -14,6 +14,7 @@ use crate::{
     net::{Credentials, Listener, Secret, TlsPolicy},
     node::{Node, Traits},
     plugin::ProcExt,
+    spawn::Command,
 };
 
 pub(crate) type StartPlugin =
@@ -39,8 +40,8 @@ pub(crate) struct Config {
     pub stop_timeout: Duration,
     pub device: Option<u32>,
     pub launcher_pid: u32,
-    /// The program and arguments that start a child.
-    pub command: Vec<OsString>,
+    pub stop_on_signals: bool,
+    pub command: Command,
 }
 
 pub(crate) async fn boot(config: Config, program: Program) -> Result<Proc, Error> {
@@ -88,7 +89,6 @@ async fn start(
     let Config {
         tls,
         liveness,
-        start_timeout,
         stop_timeout,
         device,
         launcher_pid,
@@ -104,7 +104,6 @@ async fn start(
     let node = Node::new(
         Traits {
             credentials,
-            start_timeout,
             stop_timeout,
             device,
             launcher_pid,

@@ -10,7 +10,7 @@ use crate::{
     launch::{self, Launcher},
     net::{self, Endpoint, Secret, TlsPolicy},
     settings::{self, parse_duration, setting},
-    spawn,
+    spawn::{self, Command, Rerun},
 };
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -41,9 +41,9 @@ pub struct ProcBuilder {
     liveness: Option<Duration>,
     start_timeout: Option<Duration>,
     stop_timeout: Option<Duration>,
-    command: Option<Vec<OsString>>,
+    command: Option<Command>,
     stop_on_signals: bool,
-    launched: bool,
+    launcher_pid: Option<u32>,
 }
 
 impl Proc {
@@ -142,18 +142,22 @@ impl ProcBuilder {
         program: impl Into<OsString>,
         args: impl IntoIterator<Item = S>,
     ) -> Self {
+        let command = Command {
+            program: program.into(),
+            args: args.into_iter().map(Into::into).collect(),
+            rerun: Rerun::Program,
+        };
         Self {
-            command: Some(
-                [program.into()]
-                    .into_iter()
-                    .chain(args.into_iter().map(Into::into))
-                    .collect(),
-            ),
+            command: Some(command),
             ..self
         }
     }
 
     /// On Ctrl-C or SIGTERM, stops the proc in good order and then ends the process; a second signal ends it at once.
+    ///
+    /// If the program handles that signal itself, as actix-web does, the proc goes on serving while the program drains,
+    /// and the program calls [`Proc::stop`]. Spawned procs that get the signal together with this one wait for it.
+    ///
     /// Without this, the process handles signals as it always did, and its children end with it.
     pub fn stop_on_signals(self) -> Self {
         Self {
@@ -162,11 +166,14 @@ impl ProcBuilder {
         }
     }
 
-    /// Says that the parent process started this proc's peers too, as a launcher does. Where the kernel restricts
-    /// cross-process copies, the parent's descendants are then allowed to make them. [`join`](Self::join) implies it.
+    /// Names the process that started this proc's peers too, if that is the job's own and no launcher that we know.
+    /// Where the kernel restricts cross-process copies, its descendants are then allowed to make them.
     #[doc(hidden)]
-    pub fn launched(self, launched: bool) -> Self {
-        Self { launched, ..self }
+    pub fn launcher_pid(self, launcher_pid: Option<u32>) -> Self {
+        Self {
+            launcher_pid,
+            ..self
+        }
     }
 
     /// In a spawned child, serves as its proc and never returns. Elsewhere it does nothing. The methods that start a
@@ -176,7 +183,7 @@ impl ProcBuilder {
             std::process::exit(status);
         }
         Self {
-            command: self.command.or_else(|| Some(spawn::current_command())),
+            command: self.command.or_else(|| Some(Command::current())),
             ..self
         }
     }
@@ -240,9 +247,18 @@ impl ProcBuilder {
         let start_timeout = duration("ACTIX_MESH_START_TIMEOUT", self.start_timeout, 300)?;
         let meeting = match launcher {
             Some(launcher) => launch::Meeting::locate(launcher, rendezvous, start_timeout).await?,
-            None => launch::Meeting::NONE,
+            None => launch::Meeting::none(),
         };
-        let config = self.config(launcher, &meeting, start_timeout)?;
+        let mut config = self.config(launcher, &meeting, start_timeout)?;
+        if let Some(launcher) = launcher
+            && meeting.hides_own_address()
+            && config.bind.ip().is_unspecified()
+            && endpoint("ACTIX_MESH_ANNOUNCE", &self.announce)?.is_none()
+            && let Some(address) = launch::learn_own_address(launcher, meeting, &config).await?
+        {
+            config.announce.set_ip(address);
+        }
+
         let proc = boot(config, self.program).await?;
         if self.stop_on_signals {
             spawn::stop_on_signals(&proc)?;
@@ -293,12 +309,11 @@ impl ProcBuilder {
             start_timeout,
             stop_timeout: duration("ACTIX_MESH_STOP_TIMEOUT", self.stop_timeout, 5)?,
             device: launcher.and_then(|launcher| launcher.local_rank),
-            launcher_pid: if launcher.is_some() || self.launched {
-                std::os::unix::process::parent_id()
-            } else {
-                std::process::id()
-            },
-            command: self.command.clone().unwrap_or_default(),
+            launcher_pid: launch::launcher_pid()
+                .or(self.launcher_pid)
+                .unwrap_or_else(std::process::id),
+            stop_on_signals: self.stop_on_signals,
+            command: self.command.clone().unwrap_or_else(Command::current),
         })
     }
 

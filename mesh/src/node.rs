@@ -45,7 +45,7 @@ pub(crate) struct Child {
 }
 
 impl Child {
-    /// Waits until it has ended, and its last output has been passed on.
+    /// Waits until it has ended, what it started has too, and its last output has been passed on.
     pub async fn finished(mut self) -> Cause {
         while self.exit.changed().await.is_ok() {}
         self.exited().await
@@ -72,7 +72,6 @@ struct Peers {
 /// Facts about a proc that are settled when it starts.
 pub(crate) struct Traits {
     pub credentials: Credentials,
-    pub start_timeout: Duration,
     pub stop_timeout: Duration,
     pub device: Option<u32>,
     pub launcher_pid: u32,
@@ -208,6 +207,14 @@ impl Node {
 
     pub async fn flush(&self) {
         join_all(self.links().iter().map(|link| link.flushed())).await;
+    }
+
+    /// Waits, for the stop timeout at most, until `peer` holds all that was sent to it.
+    pub async fn flush_to(&self, peer: ProcId) {
+        let link = self.peers.lock().dialled.get(&peer).cloned();
+        if let Some(link) = link {
+            let _ = timeout(self.traits.stop_timeout, link.flushed()).await;
+        }
     }
 
     /// Waits for the request to stop, and carries it out. Every step is bounded, so that it always ends.

@@ -80,7 +80,7 @@ pub trait ProcExt: sealed::Sealed {
         reach: Reach,
     ) -> impl Future<Output = Result<Connection, Error>> + Send;
 
-    /// The process that this proc and its siblings on the host all descend from.
+    /// The job's own process that this proc and its siblings on the host all descend from.
     #[doc(hidden)]
     fn launcher_pid(&self) -> u32;
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import _pickle
 import builtins
-import os
-import sys
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
-from . import _native
+from . import _inheritance, _native
 from ._native import Endpoint, Future
 from ._shape import Mesh, Sizes, ValueMesh, spell
 
@@ -23,11 +21,6 @@ def endpoints_of(cls: type) -> list[str]:
     """The marked methods. One that overrides an endpoint is an endpoint too."""
     members = (member for base in cls.__mro__ for member in vars(base).items())
     return sorted({name for name, member in members if getattr(member, ENDPOINT_MARK, False) is True})
-
-
-def search_path() -> list[str]:
-    """`sys.path` in a form that means the same in another process."""
-    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
 
 
 def _lay_out(sizes: Sizes, results: list[Any]) -> ValueMesh[Any]:
@@ -57,7 +50,7 @@ class ProcMesh(Mesh):
         if name.startswith("$"):
             raise ValueError(f"can't name an actor {name!r}: names that start with $ are the mesh's own")
         actors = ActorMesh(self, name, endpoints_of(cls))
-        recipe = (self._sizes, search_path(), dumps((cls, args, kwargs)))
+        recipe = (self._sizes, _inheritance.search_path(), _inheritance.logging_settings(), dumps((cls, args, kwargs)))
         return _native.spawn_actors(self._procs, name, recipe)._then(lambda _: actors)
 
     def stop(self) -> Future[None]:

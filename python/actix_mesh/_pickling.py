@@ -3,12 +3,13 @@
 import io
 import sys
 import types
+from functools import partial
 from os.path import realpath
 from typing import Any
 
 import cloudpickle
 
-from . import _tensors
+from . import _script, _tensors
 
 _judged_modules = {"__main__"}
 
@@ -31,12 +32,21 @@ def _judge(name: str) -> None:
     _judged_modules.add(name)
 
 
+def _to_be_bound(reduced: Any) -> Any:
+    """Has the receiver bind a definition of the script. The sixth item of a reduction is what sets its state."""
+    if not isinstance(reduced, tuple) or len(reduced) < 6:
+        return reduced
+    return (*reduced[:5], partial(_script.restore, reduced[5]))
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | types.FunctionType):
             name = getattr(value, "__module__", None)
             if isinstance(name, str) and name not in _judged_modules:
                 _judge(name)
+            if name == "__main__":
+                return _to_be_bound(super().reducer_override(value))
         elif _tensors.is_tensor(value):
             return _tensors.reduce(value)
         return super().reducer_override(value)

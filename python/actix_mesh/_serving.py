@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextvars import copy_context
 from types import CoroutineType, FunctionType
 
-from . import _context, _exit, _native
+from . import _context, _exit, _inheritance, _native
 from ._meshes import endpoints_of
 from ._shape import Point, spell
 
@@ -59,9 +59,11 @@ class _Recipe:
         self._order = order
         self.built: Callable[[], object] | None = None
         """Once the actor is built, a weak reference to it."""
-        scope.point.sizes, path, pickled = order.take_recipe()
-        sys.path.extend(entry for entry in path if entry not in sys.path)
+        scope.point.sizes, path, logging, pickled = order.take_recipe()
+        _inheritance.follow_search_path(path)
         self._class, self._args, self._kwargs = _pickle.loads(pickled)
+        # After the imports that this has made, which set their libraries' own levels.
+        _inheritance.follow_logging(logging)
         self.endpoints = {name: getattr(self._class, name) for name in endpoints_of(self._class)}
 
     def build(self) -> object:

@@ -10,13 +10,13 @@ counters = await procs.spawn("counter", Counter)
 assert (await counters.rank.call()).values() == [0, 1]
 """
 
-import os
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
-from . import _context, _native
-from ._meshes import ENDPOINT_MARK, ActorMesh, ProcMesh, Stream, search_path
+from . import _context, _inheritance, _native
+from ._meshes import ENDPOINT_MARK, ActorMesh, ProcMesh, Stream
 from ._native import Endpoint, Future
 from ._shape import Point, ValueMesh, checked_sizes
 from .errors import ActorError
@@ -60,15 +60,15 @@ def endpoint(method: Method) -> Method:
 def proc_mesh(*, env: Mapping[str, str] | None = None, **dimensions: int) -> Future[ProcMesh]:
     """Starts a process on this host for each point of the dimensions, such as `gpus=2`. No real GPU is needed.
 
-    They have this process's environment, changed by `env`, and never outlive it.
+    They have this process's environment, changed by `env`, and never outlive it, or the actor that starts them.
     """
     # Whoever passes one of these means an option, and they are kept for that.
     if reserved := dimensions.keys() & {"cwd", "name", "options", "timeout"}:
         raise TypeError(f"{min(reserved)!r} is not an option of proc_mesh, and can't name a dimension; leave it out")
     sizes = checked_sizes(dimensions)
-    environment = {**(env or {}), "ACTIX_MESH_SYS_PATH": os.pathsep.join(search_path())}
-    environment[_context.HOME_VARIABLE] = _context.home or _native.own_proc_id()
-    return _native.spawn_procs(list(sizes.items()), environment)._then(partial(ProcMesh, sizes))
+    environment = {**_inheritance.environment(math.prod(sizes.values())), **(env or {})}
+    spawned = _native.spawn_procs(list(sizes.items()), environment, _context.current.get().name)
+    return spawned._then(partial(ProcMesh, sizes))
 
 
 def this_proc() -> ProcMesh:

@@ -38,13 +38,13 @@ struct Candidate(Proc);
 #[pymethods]
 impl Candidate {
     #[new]
-    fn new(py: Python<'_>, bind: &str, secret: &str, launched: bool) -> PyResult<Self> {
+    fn new(py: Python<'_>, bind: &str, secret: &str, parent: Option<u32>) -> PyResult<Self> {
         start_logging()?;
         let builder = Proc::builder()
             .plugin(Rdma::default())
             .bind(bind)
             .secret(secret)
-            .launched(launched);
+            .launcher_pid(parent);
         py.detach(|| block_on(builder.start()))
             .map(Self)
             .or_raise(py)

@@ -8,6 +8,7 @@ mod callback;
 mod error;
 mod future;
 mod groups;
+mod key_exchange;
 mod memory;
 mod pickle;
 mod process;
@@ -31,6 +32,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(doctor, module)?)?;
     actor::register(module)?;
     groups::register(module)?;
+    key_exchange::register(module)?;
     memory::register(module)?;
     rdma::register(module)?;
     process::register(module)?;

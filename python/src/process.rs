@@ -83,12 +83,21 @@ fn builder(py: Python<'_>) -> PyResult<ProcBuilder> {
         .plugin(Adopt))
 }
 
+/// Python's names for the levels work too.
+fn parse_level(text: &str) -> Option<LevelFilter> {
+    match text.to_lowercase().as_str() {
+        "warning" => Some(LevelFilter::WARN),
+        "critical" | "fatal" => Some(LevelFilter::ERROR),
+        other => other.parse().ok(),
+    }
+}
+
 /// Logs go straight to stderr, since Python's `logging` would need the GIL.
 pub(crate) fn start_logging() -> PyResult<()> {
     let level = setting(
         "ACTIX_MESH_LOG",
         "off, error, warn, info, debug or trace",
-        |text| text.parse().ok(),
+        parse_level,
     );
     let level = level
         .map_err(|error| PyValueError::new_err(error.to_string()))?

@@ -75,17 +75,26 @@ fn spawn_procs(
     py: Python<'_>,
     dimensions: Vec<(String, usize)>,
     env: HashMap<OsString, OsString>,
+    actor: Option<&str>,
 ) -> PyResult<Future> {
-    let spawn = env
-        .into_iter()
-        .fold(proc(py)?.spawn(dimensions), |spawn, (name, value)| {
-            spawn.env(name, value)
-        });
+    let mut spawn = proc(py)?.spawn(dimensions);
+    for (name, value) in env {
+        spawn = spawn.env(name, value);
+    }
+    if let Some(actor) = actor {
+        spawn = spawn.owned_by(actor);
+    }
     Ok(Future::spawn(
         py,
         IntoFuture::into_future(spawn),
         |_, mesh| Ok(printed(&mesh)),
     ))
+}
+
+/// The cores that this process may use, by its affinity and its container's quota.
+#[pyfunction]
+fn usable_cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// Ends as soon as one of the procs has.
@@ -101,6 +110,7 @@ fn any_ended(py: Python<'_>, ids: Vec<String>) -> PyResult<Future> {
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Procs>()?;
+    module.add_function(wrap_pyfunction!(usable_cores, module)?)?;
     module.add_function(wrap_pyfunction!(any_ended, module)?)?;
     module.add_function(wrap_pyfunction!(spawn_procs, module)?)
 }

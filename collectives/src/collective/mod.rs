@@ -59,7 +59,7 @@ pub(crate) fn start(
                 .await
                 .or_else(|error| limit.stop.check().and(Err(error)))
         };
-        let result = run
+        let result = task::catch_panic(member.rank, run)
             .await
             .inspect_err(|error| member.fail_round(round, error));
         member.end_round(round);

@@ -11,7 +11,11 @@ mod request;
 mod thread;
 
 pub(crate) use self::{
-    addr::Target, binding::current_node, pump::export, remote::envelope, thread::start_on_thread,
+    addr::Target,
+    binding::current_node,
+    pump::export,
+    remote::envelope,
+    thread::{end_of_this_threads_actor, start_on_thread},
 };
 pub use self::{
     addr::{Ended, RemoteAddr},

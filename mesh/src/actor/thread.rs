@@ -1,10 +1,11 @@
 //! Runs an actor on a thread of its own, and builds it again after a panic if asked to.
 
-use std::{panic::AssertUnwindSafe, sync::Arc};
+use std::{cell::RefCell, panic::AssertUnwindSafe, sync::Arc};
 
 use actix::System;
 use futures_util::FutureExt;
 use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
 
 use super::{
     RemoteActor,
@@ -13,6 +14,13 @@ use super::{
     pump::{Pump, interface},
 };
 use crate::{BoxError, Cause, Error, node::Node, threads::Threads};
+
+thread_local!(static ACTOR_ENDED: RefCell<Option<CancellationToken>> = const { RefCell::new(None) });
+
+/// On the thread of an actor that has one to itself: cancelled when that actor ends, or is built again.
+pub(crate) fn end_of_this_threads_actor() -> Option<CancellationToken> {
+    ACTOR_ENDED.with_borrow(Clone::clone)
+}
 
 /// Starts a thread with an actix system, and runs what `main` returns on it.
 pub(super) fn spawn_system<F: Future<Output = ()>>(
@@ -46,6 +54,10 @@ pub(crate) async fn start_on_thread<A: RemoteActor, F: Future<Output = Result<A,
     let spawned = spawn_system(name, move || async move {
         let (mut built, mut cause) = (Some(built), Cause::Stopped);
         loop {
+            let this_one_ended = CancellationToken::new();
+            ACTOR_ENDED.set(Some(this_one_ended.clone()));
+            let _ends = this_one_ended.drop_guard();
+
             let creating = async {
                 let future = {
                     let _binding = Binding::to(&node);

@@ -111,14 +111,7 @@ impl ProcMesh {
 }
 
 async fn stop_proc(node: &Arc<Node>, proc: ProcId) -> Cause {
-    if let Some(link) = node
-        .links()
-        .iter()
-        .find(|link| link.peer == proc)
-        .and(node.link_to(proc).ok())
-    {
-        let _ = tokio::time::timeout(node.traits.stop_timeout, link.flushed()).await;
-    }
+    node.flush_to(proc).await;
     let child = node.children.lock().get(&proc).cloned();
     if let Some(child) = child {
         child.dismiss.cancel();

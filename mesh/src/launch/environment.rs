@@ -4,9 +4,15 @@ use std::str::FromStr;
 
 use crate::{SettingError, limits::MAX_RANKS};
 
-/// torch's default port is 29500; ours is this far above whichever it uses.
-const PORT_OFFSET: u16 = 100;
-const DEFAULT_PORT: u16 = 29_500 + PORT_OFFSET;
+const DEFAULT_PORT: u16 = 29_600;
+
+/// The port of a job whose launcher has taken `torch` for itself.
+///
+/// People put jobs on ports near each other, so ours must be far from all of those. It is above the range that Linux
+/// hands out by itself. The modulus is prime, so that round numbers don't collide.
+fn port_beside(torch: u16) -> u16 {
+    61_000 + torch % 4523
+}
 
 /// One launcher's names for: rank, world size, local rank, local size.
 type Names = [&'static str; 4];
@@ -35,6 +41,10 @@ const LAUNCHERS: [Names; 5] = [
         "LOCAL_WORLD_SIZE",
     ],
 ];
+
+pub(super) fn rank_variables() -> impl Iterator<Item = &'static str> {
+    LAUNCHERS.into_iter().map(|names| names[0])
+}
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Launcher {
@@ -101,9 +111,7 @@ impl Launcher {
                 .unwrap_or(0)
         };
         let port = match number::<u16>(get, "MASTER_PORT")? {
-            Some(torch) => torch
-                .checked_add(PORT_OFFSET)
-                .unwrap_or(torch.wrapping_sub(PORT_OFFSET)),
+            Some(torch) => port_beside(torch),
             // Slurm puts several jobs, and steps of a job, on one node.
             None if is_slurm => {
                 DEFAULT_PORT
@@ -122,7 +130,7 @@ impl Launcher {
             .find_map(get)
         };
         let job_names: &[&str] = match rank_name {
-            "RANK" => &["TORCHELASTIC_RUN_ID"],
+            "RANK" => &["TORCHELASTIC_RUN_ID", "MASTER_PORT"],
             "SLURM_PROCID" => &["SLURM_JOB_ID", "SLURM_STEP_ID"],
             _ => &["PMIX_NAMESPACE"],
         };
@@ -216,7 +224,7 @@ mod tests {
         } = torchrun.unwrap().unwrap();
         assert_eq!(
             (rank, one_host, first_host.as_deref(), port),
-            (1, Some(true), Some("a"), 29_600)
+            (1, Some(true), Some("a"), 63_362)
         );
         assert_eq!(
             detect(&format!("{SRUN} PMI_RANK=2 PMI_SIZE=3 MPI_LOCALNRANKS=1"))
@@ -232,6 +240,14 @@ mod tests {
                 .rank,
             3
         );
+    }
+
+    #[test]
+    fn jobs_on_nearby_ports_stay_apart() {
+        let torch = 27_000..31_500;
+        let ours: std::collections::HashSet<_> = torch.clone().map(port_beside).collect();
+        assert_eq!(ours.len(), torch.len());
+        assert!((0..=u16::MAX).all(|port| port_beside(port) > 60_999 && port_beside(port) != port));
     }
 
     #[test]

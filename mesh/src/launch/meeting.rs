@@ -15,19 +15,39 @@ use crate::{
     net::{Endpoint, Listener},
 };
 
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
+pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// Where a job's ranks meet.
+#[derive(Clone, Copy)]
 pub(crate) struct Meeting {
     pub address: SocketAddr,
     pub across_hosts: bool,
+    pub deadline: Instant,
+}
+
+/// Whether an id is that of a rank that has no proc yet, since it is still learning its own address.
+pub(super) fn is_provisional(id: ProcId) -> bool {
+    id.address().port() == 0
 }
 
 impl Meeting {
-    pub const NONE: Self = Self {
-        address: SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0),
-        across_hosts: false,
-    };
+    /// For a proc that no launcher started.
+    pub fn none() -> Self {
+        Self {
+            address: (Ipv4Addr::LOCALHOST, 0).into(),
+            across_hosts: false,
+            deadline: Instant::now(),
+        }
+    }
+
+    /// Whether this is rank 0's host, and its name doesn't tell the address at which other hosts reach it.
+    pub fn hides_own_address(&self) -> bool {
+        self.across_hosts && self.address.ip().is_loopback()
+    }
+
+    pub fn address_to_bind(&self) -> SocketAddr {
+        SocketAddr::new(self.host_to_bind(), self.address.port())
+    }
 
     /// Loopback for a job on one host, and else every interface.
     pub fn host_to_bind(&self) -> IpAddr {
@@ -72,6 +92,7 @@ impl Meeting {
         Ok(Self {
             address,
             across_hosts,
+            deadline: Instant::now() + patience,
         })
     }
 }
@@ -106,7 +127,7 @@ pub(crate) async fn meet(
     launcher: &Launcher,
     meeting: Meeting,
 ) -> Result<ProcMesh, Error> {
-    let deadline = Instant::now() + proc.node.traits.start_timeout;
+    let deadline = meeting.deadline;
     let first = match launcher.rank {
         0 => host(proc, launcher, &meeting).await?,
         _ => find(proc, meeting.address, deadline).await?,
@@ -139,7 +160,7 @@ async fn host(proc: &Proc, launcher: &Launcher, meeting: &Meeting) -> Result<Pro
     let roll_call = RollCall::new(launcher.job.clone(), launcher.world_size);
     proc.start_actor(RollCall::NAME, || async { Ok(roll_call) })
         .await?;
-    let address = SocketAddr::new(meeting.host_to_bind(), meeting.address.port());
+    let address = meeting.address_to_bind();
     let bound = {
         let _io = proc.node.io.enter();
         Listener::bind(&address.into()).map(|listener| proc.node.listen(listener))
@@ -148,7 +169,8 @@ async fn host(proc: &Proc, launcher: &Launcher, meeting: &Meeting) -> Result<Pro
         return Ok(proc.id());
     };
     let other = if error.kind() == io::ErrorKind::AddrInUse {
-        proc.connect(meeting.address).await.ok()
+        let other = proc.connect(meeting.address).await.ok();
+        other.filter(|other| !is_provisional(*other))
     } else {
         None
     };
@@ -168,6 +190,7 @@ async fn find(proc: &Proc, address: SocketAddr, deadline: Instant) -> Result<Pro
         {
             match tried {
                 Err(Error::Io { error, .. }) => reason = error.to_string(),
+                Ok(first) if is_provisional(first) => {}
                 settled => return settled,
             }
             tokio::time::sleep(RETRY_PAUSE).await;

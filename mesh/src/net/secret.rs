@@ -9,6 +9,7 @@ use std::{
 };
 
 use hmac::{Hmac, KeyInit, Mac};
+use rustix::fs::Access;
 use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 
@@ -39,11 +40,22 @@ impl Secret {
 
     /// The secret that this user's procs on this machine share, made on first use.
     pub fn of_user() -> Result<Self, Error> {
-        // Not XDG_RUNTIME_DIR or TMPDIR: launchers give those different values in different ranks.
-        let path = PathBuf::from(format!(
-            "/tmp/actix-mesh-{}.secret",
-            rustix::process::geteuid().as_raw()
-        ));
+        // TMPDIR comes last, since launchers may give it a different value in each rank.
+        Self::in_first_of(&["/tmp".into(), "/dev/shm".into(), std::env::temp_dir()])
+    }
+
+    /// Uses the first of the folders that has the file, or can take it.
+    fn in_first_of(folders: &[PathBuf]) -> Result<Self, Error> {
+        let name = format!("actix-mesh-{}.secret", rustix::process::geteuid().as_raw());
+        let can_have_it = |folder: &&PathBuf| {
+            folder.join(&name).symlink_metadata().is_ok()
+                || rustix::fs::access(*folder, Access::WRITE_OK).is_ok()
+        };
+        let path = folders
+            .iter()
+            .find(can_have_it)
+            .unwrap_or(&folders[0])
+            .join(name);
         Self::from_file(&path).map_err(Error::io(format!(
             "use the secret file {path:?} (remove it, or set ACTIX_MESH_SECRET)"
         )))

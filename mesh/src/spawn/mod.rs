@@ -1,15 +1,21 @@
 //! Child processes.
 //!
-//! A child's standard input is its lifeline: a socket on which it gets its settings, secret included, and answers
-//! with its id. When the lifeline closes it shuts down, and if its owner dies the kernel kills it.
+//! A child gets its settings, secret included, on its [lifeline]. When that closes it shuts down, and if its owner dies
+//! the kernel kills it. However it ends, its [warden] then ends the processes that it started.
 
+mod catch;
 mod child;
+mod command;
+mod keeper;
+mod lifeline;
 mod output;
 mod owner;
 mod signals;
+mod warden;
 
 pub use self::owner::SpawnProcs;
 pub(crate) use self::{
-    child::{current_command, serve_if_child},
+    child::serve_if_child,
+    command::{Command, Rerun},
     signals::stop_on_signals,
 };

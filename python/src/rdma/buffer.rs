@@ -176,8 +176,13 @@ fn word(number: i128) -> PyResult<u64> {
 #[pymethods]
 impl RdmaBuffer {
     #[new]
-    #[pyo3(signature = (data, *, readonly=None))]
-    fn new(py: Python<'_>, data: &Bound<'_, PyAny>, readonly: Option<bool>) -> PyResult<Self> {
+    #[pyo3(signature = (data, *, readonly=None, shared=true))]
+    fn new(
+        py: Python<'_>,
+        data: &Bound<'_, PyAny>,
+        readonly: Option<bool>,
+        shared: bool,
+    ) -> PyResult<Self> {
         let local = Local::of(data)?;
         if !local.layout.is_contiguous() {
             return Err(PyValueError::new_err(
@@ -189,7 +194,7 @@ impl RdmaBuffer {
             Some(readonly) => local.writable && !readonly,
             None => local.is_known_writable,
         };
-        let exposed = Exposed::share(py, local.span, writable)?;
+        let exposed = Exposed::new(py, local.span, writable, shared)?;
         Self::whole(py, exposed.handle.clone(), Some(exposed))
     }
 

@@ -4,7 +4,7 @@ use std::{
     collections::HashMap,
     sync::{
         Arc, Weak,
-        atomic::{AtomicBool, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
     },
 };
 
@@ -27,6 +27,8 @@ struct Key {
     address: usize,
     len: usize,
     writable: bool,
+    /// Zero, or a number that no other buffer has.
+    alone: u64,
 }
 
 /// Nothing that holds memory is dropped under this lock: that can run Python code, which can come back here.
@@ -46,8 +48,14 @@ pub(super) struct Exposed {
 }
 
 impl Exposed {
-    /// Exposes the region for the running actor, unless that has done so already.
-    pub fn share(py: Python<'_>, region: Region, writable: bool) -> PyResult<Arc<Self>> {
+    /// Exposes the region for the running actor, or if `shared`, finds where that has done so already.
+    pub fn new(
+        py: Python<'_>,
+        region: Region,
+        writable: bool,
+        shared: bool,
+    ) -> PyResult<Arc<Self>> {
+        static NUMBERS: AtomicU64 = AtomicU64::new(1);
         static SCOPE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let scope = SCOPE
             .import(py, "actix_mesh._context", "current")?
@@ -58,6 +66,11 @@ impl Exposed {
             address: region.as_ptr().addr(),
             len: region.len(),
             writable,
+            alone: if shared {
+                0
+            } else {
+                NUMBERS.fetch_add(1, SeqCst)
+            },
         };
         if region.location() != Location::Host {
             // From here on the GIL is kept, so that two threads don't both expose it.

@@ -1,11 +1,15 @@
 //! Cuts a run's ops into pieces for several workers, and puts their outcomes together again.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+use std::{
+    panic::{AssertUnwindSafe, resume_unwind},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use actix_mesh::plugin::offer_core;
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
@@ -188,7 +192,7 @@ impl Job {
         }
     }
 
-    /// Runs the workers, the first on this task, until all have ended.
+    /// Runs the workers, the first on this task, until all have ended. A panic in any is this one's.
     pub async fn run<F: Future<Output = ()> + Send + 'static>(
         self: Arc<Self>,
         worker: impl Fn(Arc<Self>) -> F,
@@ -200,9 +204,18 @@ impl Job {
             // The newest task waits in a slot that idle threads can't steal from, until another takes its place.
             tokio::spawn(async {});
         }
-        worker(self.clone()).await;
+        // No worker may still touch the ops' memory when this ends, even by a panic.
+        let mut panic = AssertUnwindSafe(worker(self.clone()))
+            .catch_unwind()
+            .await
+            .err();
         for other in others {
-            let _ = other.await;
+            if let Err(error) = other.await {
+                panic = panic.or(error.try_into_panic().ok());
+            }
+        }
+        if let Some(panic) = panic {
+            resume_unwind(panic);
         }
         let finish = |(outcome, left): (Option<Outcome>, usize)| match outcome {
             Some(Ok(_)) if left > 0 => Err(Trouble::Stopped),

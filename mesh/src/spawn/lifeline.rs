@@ -1,0 +1,137 @@
+//! The socket between a child and its owner, which is the child's standard input.
+//!
+//! The owner sends a greeting and the settings. The child answers with its warden's process id, and then with how its
+//! start went. After that it sends a byte for each signal that it leaves to its owner. It stops when the socket closes.
+
+use std::{
+    fs::File,
+    io::{self, Read, Write},
+    net::Shutdown,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+    time::Duration,
+};
+
+use rustix::{
+    net::RecvFlags,
+    process::{Pid, WaitOptions, waitpid},
+};
+use socket2::{Domain, Socket, Type};
+use tokio::{io::AsyncReadExt, time::timeout};
+
+use crate::{BoxError, ProcId, boot::Config, codec, fork::CloseOnFork, net::Stream};
+
+/// Tells a lifeline from any other input.
+const GREETING: &[u8; 8] = b"lifeline";
+/// Well over the two seconds that a warden tries for.
+const WARDEN_WAIT: Duration = Duration::from_secs(10);
+
+pub(super) type Started = Result<ProcId, String>;
+
+fn with_length(value: &impl serde::Serialize) -> Result<Vec<u8>, BoxError> {
+    let bytes = codec::encode(value)?;
+    Ok([&(bytes.len() as u32).to_le_bytes()[..], &bytes].concat())
+}
+
+pub(super) struct OwnerEnd {
+    stream: Stream,
+    warden: Option<Pid>,
+}
+
+impl OwnerEnd {
+    /// Gives the other end too.
+    pub fn new(config: &Config) -> Result<(Self, OwnedFd), BoxError> {
+        let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
+        let stream = Stream::new(ours)?;
+        // Written before the child exists, so that it can tell its lifeline from other input without waiting.
+        let message = [&GREETING[..], &with_length(config)?].concat();
+        if stream.try_write(&[io::IoSlice::new(&message)])? < message.len() {
+            return Err("its arguments are too long; use ProcBuilder::command to give children shorter ones".into());
+        }
+        let warden = None;
+        Ok((Self { stream, warden }, theirs.into()))
+    }
+
+    async fn warden(&mut self) -> io::Result<Pid> {
+        if self.warden.is_none() {
+            self.warden = Pid::from_raw(self.stream.read_i32_le().await?.max(0));
+        }
+        self.warden.ok_or(io::ErrorKind::InvalidData.into())
+    }
+
+    pub async fn started(&mut self) -> io::Result<Started> {
+        self.warden().await?;
+        let mut bytes = vec![0; self.stream.read_u32_le().await?.min(1 << 20) as usize];
+        self.stream.read_exact(&mut bytes).await?;
+        codec::decode(&bytes).map_err(io::Error::other)
+    }
+
+    /// Waits until the child has been signalled.
+    pub async fn signalled(&mut self) {
+        if self.stream.read_u8().await.is_err() {
+            std::future::pending().await
+        }
+    }
+
+    pub fn dismiss(&self) {
+        let _ = self.stream.socket().shutdown(Shutdown::Write);
+    }
+
+    /// Once the child has ended: waits until its warden has ended what it started.
+    pub async fn reap_warden(mut self) {
+        // With its own side closed too, a read ends even if a process that the child started holds the other.
+        let _ = self.stream.socket().shutdown(Shutdown::Both);
+        let Ok(warden) = self.warden().await else {
+            return;
+        };
+        drop(self);
+        let reap =
+            move || rustix::io::retry_on_intr(|| waitpid(Some(warden), WaitOptions::empty()));
+        let _ = timeout(WARDEN_WAIT, tokio::task::spawn_blocking(reap)).await;
+    }
+}
+
+pub(super) struct ChildEnd(CloseOnFork<UnixStream>);
+
+impl ChildEnd {
+    /// Takes the lifeline off standard input, which becomes `/dev/null`.
+    pub fn take() -> Result<(Self, Config), BoxError> {
+        let mut header = [0; GREETING.len() + 4];
+        rustix::net::recv(
+            io::stdin(),
+            &mut header,
+            RecvFlags::PEEK | RecvFlags::DONTWAIT,
+        )?;
+        let (greeting, length) = header.split_at(GREETING.len());
+        if greeting != GREETING {
+            return Err("its standard input is not from its owner".into());
+        }
+
+        let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+        rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+        let mut bytes = vec![0; header.len() + u32::from_le_bytes(length.try_into()?) as usize];
+        socket.read_exact(&mut bytes)?;
+        let config = codec::decode(&bytes[header.len()..])?;
+        Ok((Self(CloseOnFork::new(socket)), config))
+    }
+
+    pub fn tell_warden(&self, warden: Pid) -> io::Result<()> {
+        (&*self.0).write_all(&warden.as_raw_pid().to_le_bytes())
+    }
+
+    pub fn tell_started(&self, started: &Started) -> Result<(), BoxError> {
+        Ok((&*self.0).write_all(&with_length(started)?)?)
+    }
+
+    pub fn tell_signalled(&self) {
+        let _ = (&*self.0).write_all(&[0]);
+    }
+
+    /// Ends when the owner wants the child to stop.
+    pub fn dismissed(&self) -> io::Result<impl Future<Output = ()> + use<>> {
+        let mut stream = Stream::new(self.0.try_clone()?.into())?;
+        Ok(async move { drop(stream.read_u8().await) })
+    }
+}

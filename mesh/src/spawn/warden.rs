@@ -1,0 +1,200 @@
+//! The warden: a small process beside each spawned proc, which ends what that proc started once it is gone.
+//!
+//! A proc that is killed can't clean up, and its owner may be killed with it, so this takes a third process. It sleeps
+//! on a pipe that only the proc holds open.
+//!
+//! It knows the proc's descendants by a *mark*: a random value of `RLIMIT_LOCKS`, which Linux hands down to every child
+//! and has not enforced since 2.4. Unlike a process group, a parent or an environment variable, that survives `setsid`,
+//! a double fork, `env -i` and `setproctitle`. Members of the proc's process group count too.
+//!
+//! The warden is a bare copy of a process that has threads. So it must take no lock, allocate nothing and never panic.
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::CStr,
+    io::{self, Write},
+    mem::MaybeUninit,
+    os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd},
+    ptr,
+    time::Duration,
+};
+
+use rustix::{
+    fs::{Mode, OFlags, RawDir},
+    pipe::{PipeFlags, pipe_with},
+    process::{self, Pid, Resource, Rlimit, Signal},
+};
+
+use crate::{fork::CloseOnFork, net::random};
+
+const LOOK_EVERY: Duration = Duration::from_millis(20);
+/// A second after SIGTERM comes SIGKILL. In that time, trackers such as Python's remove what the others left behind.
+const LOOKS_PER_SIGNAL: u32 = 50;
+
+/// The processes that one proc started.
+#[derive(Clone, Copy)]
+struct Descendants {
+    group: Pid,
+    mark: u64,
+}
+
+/// Marks this process and starts its warden, as a child of this process's parent, which must reap it.
+pub(super) fn start() -> io::Result<Pid> {
+    let descendants = Descendants {
+        group: process::getpid(),
+        mark: u64::from_le_bytes(random()?) >> 2,
+    };
+    let (watched, held) = pipe_with(PipeFlags::CLOEXEC)?;
+    let held = CloseOnFork::new(held);
+
+    let Some(warden) = start_sibling()? else {
+        drop(held);
+        keep_watch(&watched, descendants);
+        // SAFETY: `_exit` runs none of the program's code.
+        unsafe { libc::_exit(0) }
+    };
+    std::mem::forget(held);
+    set_mark(Some(descendants.mark));
+    Ok(warden)
+}
+
+/// Like `fork`, but for the copy's parent. The copy gets `None`, and has every signal blocked.
+fn start_sibling() -> io::Result<Option<Pid>> {
+    let mut all = MaybeUninit::uninit();
+    let mut before = MaybeUninit::uninit();
+    let flags = libc::c_long::from(libc::CLONE_PARENT | libc::SIGCHLD);
+    // SAFETY: each set is written before it is read. With no shared memory and no new stack, `clone` returns twice as
+    // `fork` does, and the copy keeps to the rule at the top of this file.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let copy = libc::syscall(libc::SYS_clone, flags, 0usize, 0usize, 0usize, 0usize);
+        if copy == 0 {
+            return Ok(None);
+        }
+        let error = io::Error::last_os_error();
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
+        if copy < 0 {
+            return Err(error);
+        }
+        Ok(Pid::from_raw(copy as i32))
+    }
+}
+
+/// Under a hard limit, which nobody has reason to set, this fails and only the process group is left to go by.
+fn set_mark(mark: Option<u64>) {
+    let limit = Rlimit {
+        current: mark,
+        ..process::getrlimit(Resource::Locks)
+    };
+    let _ = process::setrlimit(Resource::Locks, limit);
+}
+
+fn mark_of(process: Pid) -> Option<u64> {
+    let mut limit = libc::rlimit64 {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    let id = process.as_raw_pid();
+    // SAFETY: it sets nothing, and writes only `limit`.
+    let status = unsafe { libc::prlimit64(id, libc::RLIMIT_LOCKS, ptr::null(), &mut limit) };
+    (status == 0).then_some(limit.rlim_cur)
+}
+
+fn group_of(process: Pid) -> Option<Pid> {
+    // SAFETY: it takes a number and gives one. That is 0 for the kernel's threads, and -1 for a process that is gone.
+    Pid::from_raw(unsafe { libc::getpgid(process.as_raw_pid()) }.max(0))
+}
+
+fn keep_watch(watched: &OwnedFd, descendants: Descendants) {
+    // It must outlive the proc's group, and the descendants of any proc further up.
+    let _ = process::setpgid(None, None);
+    set_mark(None);
+    let _ = rustix::thread::set_name(c"mesh-warden");
+    close_all_but(watched.as_raw_fd());
+
+    while rustix::io::read(watched, &mut [0u8]) == Err(rustix::io::Errno::INTR) {}
+
+    if descendants.signal(&[Signal::TERM, Signal::CONT]) && !descendants.wait_out(&[]) {
+        descendants.wait_out(&[Signal::KILL]);
+    }
+}
+
+impl Descendants {
+    /// Signals each one. True if any of them still runs.
+    fn signal(self, signals: &[Signal]) -> bool {
+        let mut any_runs = false;
+        for_each_number(c"/proc", |number, _| {
+            let Some(id) = Pid::from_raw(number) else {
+                return;
+            };
+            if mark_of(id) == Some(self.mark) || group_of(id) == Some(self.group) {
+                for signal in signals {
+                    let _ = process::kill_process(id, *signal);
+                }
+                any_runs |= is_running(id);
+            }
+        });
+        any_runs
+    }
+
+    /// Repeats the signals until none runs. False if it gave up.
+    fn wait_out(self, signals: &[Signal]) -> bool {
+        (0..LOOKS_PER_SIGNAL).any(|_| {
+            let any_runs = self.signal(signals);
+            if any_runs {
+                std::thread::sleep(LOOK_EVERY);
+            }
+            !any_runs
+        })
+    }
+}
+
+/// False for a zombie, which may have nobody to reap it.
+fn is_running(process: Pid) -> bool {
+    let mut path = [0; 32];
+    let _ = write!(&mut path[..], "/proc/{}/stat", process.as_raw_pid());
+    let mut stat = [0; 512];
+    let Some(len) = CStr::from_bytes_until_nul(&path)
+        .ok()
+        .and_then(|path| rustix::fs::open(path, OFlags::RDONLY, Mode::empty()).ok())
+        .and_then(|file| rustix::io::read(file, &mut stat).ok())
+    else {
+        return false;
+    };
+
+    // After the name come the state and, 17 fields later, the threads. Only its first thread may have ended.
+    let after_name = stat[..len]
+        .rsplit(|byte| *byte == b')')
+        .next()
+        .unwrap_or_default();
+    let mut fields = after_name.trim_ascii().split(|byte| *byte == b' ');
+    !matches!(
+        (fields.next(), fields.nth(16)),
+        (Some(b"Z" | b"X"), Some(b"0" | b"1"))
+    )
+}
+
+/// The proc's sockets and pipes must close with the proc.
+fn close_all_but(kept: RawFd) {
+    for_each_number(c"/proc/self/fd", |descriptor, folder| {
+        if descriptor != kept && descriptor != folder.as_raw_fd() {
+            // SAFETY: whatever owns it belongs to the program, which never runs again in this process.
+            unsafe { libc::close(descriptor) };
+        }
+    });
+}
+
+/// Visits the entries of a folder whose names are numbers. It passes the open folder too.
+fn for_each_number(path: &CStr, mut visit: impl FnMut(i32, BorrowedFd<'_>)) {
+    let Ok(folder) = rustix::fs::open(path, OFlags::DIRECTORY, Mode::empty()) else {
+        return;
+    };
+    let mut buffer = [MaybeUninit::uninit(); 4096];
+    let mut entries = RawDir::new(&folder, &mut buffer);
+    while let Some(Ok(entry)) = entries.next() {
+        if let Ok(Ok(number)) = entry.file_name().to_str().map(str::parse) {
+            visit(number, std::os::fd::AsFd::as_fd(&folder));
+        }
+    }
+}

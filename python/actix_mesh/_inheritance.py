@@ -1,0 +1,61 @@
+"""What a proc takes over from the script that starts it, or that spawns an actor on it."""
+
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from . import _context, _native, _script
+
+if TYPE_CHECKING:
+    from ._logging import Settings
+
+SCRIPT_VARIABLE = "ACTIX_MESH_SCRIPT"
+CORES_VARIABLE = "ACTIX_MESH_CORES"
+"""A proc's share of the cores. It tells the pool sizes that we set from those that the user did."""
+POOL_VARIABLES = ("OMP_NUM_THREADS", "RAYON_NUM_THREADS")
+"""torch, MKL, OpenBLAS and numexpr follow the first; tokenizers and safetensors the second."""
+
+
+def environment(procs: int) -> dict[str, str]:
+    """For each of so many new procs."""
+    variables = {
+        "ACTIX_MESH_SYS_PATH": os.pathsep.join(search_path()),
+        SCRIPT_VARIABLE: _script.importable_path(),
+        _context.HOME_VARIABLE: _context.home or _native.own_proc_id(),
+    }
+    our_share = os.environ.get(CORES_VARIABLE, "")
+    cores = int(our_share) if our_share.isdecimal() else _native.usable_cores()
+    share = str(max(1, cores // (procs + _native.proc_stats()["children"])))
+    for name in (*POOL_VARIABLES, CORES_VARIABLE):
+        if os.environ.get(name, "").strip() in ("", our_share):
+            variables[name] = share
+    return variables
+
+
+def search_path() -> list[str]:
+    """`sys.path` in a form that means the same in another process."""
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+def follow_search_path(spawners: list[str]) -> None:
+    """A spawned proc takes its spawner's order. A process that runs a script of its own only gains entries."""
+    if _context.is_spawned:
+        sys.path[:] = spawners + [entry for entry in sys.path if entry not in spawners]
+    else:
+        sys.path.extend([entry for entry in spawners if entry not in sys.path])
+
+
+def logging_settings() -> "Settings | None":
+    """It is None if the script has no use for `logging`, which is slow to import."""
+    if "logging" not in sys.modules:
+        return None
+    from ._logging import settings
+
+    return settings()
+
+
+def follow_logging(spawners: "Settings | None") -> None:
+    if spawners and _context.is_spawned:
+        from ._logging import follow
+
+        follow(spawners)
