@@ -106,6 +106,6 @@ pub mod fuzzing {
     pub use crate::{
         codec::fuzzing::values,
         link::fuzzing::{frames, session},
-        net::fuzzing::handshake,
+        net::{fuzzing::handshake, tls::fuzzing::tls},
     };
 }

@@ -2,7 +2,7 @@
 //!
 //! Both first send a preamble whose form no version may change: magic, version, a stance on TLS and a nonce. TLS
 //! starts next, if either insists. Then the caller sends a [`Hello`] and is answered, each signed over both preambles and the TLS
-//! session's exported key, so that neither can be replayed or relayed into another session.
+//! session's keys, so that neither can be replayed or relayed into another session.
 
 use std::{io, time::Duration};
 

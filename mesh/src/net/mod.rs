@@ -9,7 +9,7 @@ mod privacy;
 mod secret;
 mod stream;
 #[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
-mod tls;
+pub(crate) mod tls;
 
 pub(crate) use self::{
     address::{Endpoint, announced, is_own},

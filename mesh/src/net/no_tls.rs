@@ -1,32 +1,29 @@
 //! Stands for TLS in a build without it, where a proc that would need it is refused at its start.
 #![allow(missing_docs, reason = "there is no value to call these on")]
 
-use std::io::{self, IoSlice};
+use std::io;
 
 use socket2::Socket;
 
 pub enum Tls {}
 
 impl Tls {
-    pub(super) fn new(_: super::Side) -> io::Result<Self> {
+    pub(super) async fn start<S>(_: &mut S, _: super::Side) -> io::Result<(Self, [u8; 32])> {
         Err(io::Error::other(
             "actix-mesh is built without its tls feature",
         ))
-    }
-
-    pub(super) fn exported_key(&self) -> io::Result<Option<[u8; 32]>> {
-        match *self {}
-    }
-
-    pub(super) fn advance_handshake(&mut self) -> io::Result<bool> {
-        match *self {}
     }
 
     pub(super) fn has_emptied_socket(&self) -> bool {
         match *self {}
     }
 
-    pub fn send(&mut self, _: &Socket, _: &[IoSlice<'_>]) -> io::Result<usize> {
+    pub fn send(
+        &mut self,
+        _: &Socket,
+        _: usize,
+        _: impl FnMut(usize, &mut [u8]),
+    ) -> io::Result<usize> {
         match *self {}
     }
 

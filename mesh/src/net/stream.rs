@@ -56,6 +56,17 @@ fn tune(socket: &socket2::Socket) -> io::Result<()> {
     socket.set_tcp_nodelay(true)
 }
 
+/// Fills `into` from `offset` bytes into the slices.
+fn gather(slices: &[IoSlice<'_>], mut offset: usize, mut into: &mut [u8]) {
+    for slice in slices {
+        let from = slice.get(offset..).unwrap_or_default();
+        offset = offset.saturating_sub(slice.len());
+        let (filled, rest) = into.split_at_mut(from.len().min(into.len()));
+        filled.copy_from_slice(&from[..filled.len()]);
+        into = rest;
+    }
+}
+
 pub(crate) struct Stream {
     socket: AsyncFd<Socket>,
     tls: Option<Mutex<Box<Tls>>>,
@@ -103,25 +114,11 @@ impl Stream {
         Ok(stream)
     }
 
-    /// Encrypts all that follows. Gives a key that only the two ends of this session have.
+    /// Encrypts all that follows. Gives a value that only the two ends of this session have.
     pub(super) async fn start_tls(&mut self, side: Side) -> io::Result<[u8; 32]> {
-        let mut tls = Box::new(Tls::new(side)?);
-        let key = loop {
-            self.write_with(|| tls.flush(self.socket())).await?;
-            if let Some(key) = tls.exported_key()? {
-                break key;
-            }
-            if !tls.advance_handshake()? {
-                let receive = self
-                    .socket
-                    .async_io(Interest::READABLE, |socket| tls.receive(socket));
-                if receive.await? == 0 {
-                    return Err(io::ErrorKind::UnexpectedEof.into());
-                }
-            }
-        };
-        self.tls = Some(Mutex::new(tls));
-        Ok(key)
+        let (tls, binding) = Tls::start(self, side).await?;
+        self.tls = Some(Mutex::new(Box::new(tls)));
+        Ok(binding)
     }
 
     pub fn socket(&self) -> &socket2::Socket {
@@ -138,7 +135,12 @@ impl Stream {
     /// Takes what fits now, from any thread. Under TLS, call it again until [`Self::is_flushed`], if need be with nothing.
     pub fn try_write(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         match (&self.tls, slices) {
-            (Some(tls), _) => tls.lock().send(self.socket(), slices),
+            (Some(tls), _) => {
+                let len = slices.iter().map(|slice| slice.len()).sum();
+                tls.lock().send(self.socket(), len, |offset, into| {
+                    gather(slices, offset, into)
+                })
+            }
             (None, [only]) => self.socket().send_with_flags(only, libc::MSG_NOSIGNAL),
             (None, _) => self
                 .socket()

@@ -6,17 +6,16 @@ use std::{
 };
 
 use rustls::{
-    CipherSuite, ClientConfig, ClientConnection, Connection, DigitallySignedStruct, ServerConfig,
-    ServerConnection, SignatureScheme,
+    ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme,
     client::{
         Resumption,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     },
-    crypto::{self, WebPkiSupportedAlgorithms},
+    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime},
 };
 
-use crate::{BoxError, net::Side};
+use crate::BoxError;
 
 const NAME: &str = "actix-mesh";
 
@@ -62,12 +61,10 @@ type Configs = (Arc<ClientConfig>, Arc<ServerConfig>);
 
 #[allow(deprecated, reason = "the other provider needs cmake to build")]
 fn configure() -> Result<Configs, BoxError> {
-    let mut provider = crypto::ring::default_provider();
-    // The fastest suite comes first.
-    provider
-        .cipher_suites
-        .sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
-    let provider = Arc::new(provider);
+    let provider = Arc::new(CryptoProvider {
+        cipher_suites: vec![crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256],
+        ..crypto::ring::default_provider()
+    });
 
     let mut client = ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&[&rustls::version::TLS13])?
@@ -77,6 +74,7 @@ fn configure() -> Result<Configs, BoxError> {
         )))
         .with_no_client_auth();
     client.resumption = Resumption::disabled();
+    client.enable_secret_extraction = true;
 
     let throwaway = rcgen::generate_simple_self_signed([NAME.to_owned()])?;
     let key = PrivatePkcs8KeyDer::from(throwaway.signing_key.serialize_der());
@@ -85,21 +83,22 @@ fn configure() -> Result<Configs, BoxError> {
         .with_no_client_auth()
         .with_single_cert(vec![throwaway.cert.der().clone()], key.into())?;
     server.send_tls13_tickets = 0;
+    server.enable_secret_extraction = true;
     Ok((Arc::new(client), Arc::new(server)))
 }
 
-pub(super) fn connection(side: Side) -> io::Result<Connection> {
+fn configs() -> io::Result<&'static Configs> {
     static CONFIGS: LazyLock<Result<Configs, BoxError>> = LazyLock::new(configure);
-    let (client, server) = CONFIGS
+    CONFIGS
         .as_ref()
-        .map_err(|error| io::Error::other(error.to_string()))?;
+        .map_err(|error| io::Error::other(error.to_string()))
+}
 
-    let connection = match side {
-        Side::Dialling => {
-            let name = ServerName::try_from(NAME).map_err(io::Error::other)?;
-            ClientConnection::new(client.clone(), name).map(Connection::from)
-        }
-        Side::Accepting => ServerConnection::new(server.clone()).map(Connection::from),
-    };
-    connection.map_err(io::Error::other)
+pub(super) fn client() -> io::Result<(Arc<ClientConfig>, ServerName<'static>)> {
+    let name = ServerName::try_from(NAME).map_err(io::Error::other)?;
+    Ok((configs()?.0.clone(), name))
+}
+
+pub(super) fn server() -> io::Result<Arc<ServerConfig>> {
+    Ok(configs()?.1.clone())
 }

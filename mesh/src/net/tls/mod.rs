@@ -1,145 +1,151 @@
 //! TLS 1.3 on a non-blocking socket, run by whichever thread uses that socket.
 //!
+//! rustls does the handshake and derives every key. It then hands the [records] over, as it would to the kernel's TLS.
+//! They are encrypted and decrypted in the buffers that the socket uses, which spares three copies of every byte.
+//!
 //! The certificate is a throwaway and nobody checks who it names. The peer is authenticated by the mesh's handshake,
-//! which signs this session's exported key with the secret (channel binding, as in RFC 9266).
+//! which signs a hash of this session's keys with the secret. A man in the middle has two sessions, and so two hashes.
 
 mod config;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
+mod handshake;
+mod records;
 
 use std::{
-    io::{self, BufRead, IoSlice, Read, Write},
+    io::{self, Read},
     ops::Range,
 };
 
 use socket2::Socket;
+use tokio::io::{AsyncRead, AsyncWrite};
 
+use self::records::{FULL_RECORD, HEADER, MAX_CONTENT, Records};
 use super::Side;
 
-const EXPORT_LABEL: &[u8] = b"EXPORTER-Channel-Binding";
-/// The most that one system call moves. It is many records, and stays in the cache.
-const BATCH: usize = 256 << 10;
+/// What one system call moves stays in the cache.
+const SEND_BUFFER: usize = 8 * FULL_RECORD;
+const RECEIVE_BUFFER: usize = 16 * FULL_RECORD;
 
 /// One connection's session. Every method returns at once, with `WouldBlock` if the socket isn't ready.
 pub struct Tls {
-    session: rustls::Connection,
-    /// rustls would read a socket 4 KiB at a time.
-    received: Box<[u8]>,
-    unread: Range<usize>,
-}
-
-/// Writes to a socket without raising SIGPIPE.
-struct Quietly<'a>(&'a Socket);
-
-impl Write for Quietly<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.send_with_flags(bytes, libc::MSG_NOSIGNAL)
-    }
-
-    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        self.0.send_vectored_with_flags(slices, libc::MSG_NOSIGNAL)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+    records: Records,
+    outgoing: Box<[u8]>,
+    unsent: Range<usize>,
+    incoming: Box<[u8]>,
+    /// In `incoming`: what is left of the last record that was opened, and the records after it.
+    opened: Range<usize>,
+    unopened: Range<usize>,
 }
 
 impl Tls {
-    pub(super) fn new(side: Side) -> io::Result<Self> {
-        let mut session = config::connection(side)?;
-        session.set_buffer_limit(Some(BATCH));
-        Ok(Self {
-            session,
-            received: vec![0; BATCH].into(),
-            unread: 0..0,
-        })
+    /// Shakes hands. Gives a value too that only the two ends of this session have.
+    pub(super) async fn start(
+        stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+        side: Side,
+    ) -> io::Result<(Self, [u8; 32])> {
+        let (records, binding) = handshake::run(stream, side).await?;
+        let tls = Self {
+            records,
+            outgoing: vec![0; SEND_BUFFER].into(),
+            unsent: 0..0,
+            incoming: vec![0; RECEIVE_BUFFER].into(),
+            opened: 0..0,
+            unopened: 0..0,
+        };
+        Ok((tls, binding))
     }
 
-    /// The key that only this session's two ends have, once they have agreed on it.
-    pub(super) fn exported_key(&self) -> io::Result<Option<[u8; 32]>> {
-        if self.session.is_handshaking() {
-            return Ok(None);
-        }
-        let key = self
-            .session
-            .export_keying_material([0; 32], EXPORT_LABEL, None);
-        key.map(Some).map_err(io::Error::other)
-    }
-
-    /// Encrypts some of `slices`, and says how much. What the socket doesn't take at once waits for [`Self::flush`].
-    pub fn send(&mut self, socket: &Socket, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+    /// Encrypts up to `len` bytes, and says how many. `fill` supplies them in pieces, and is told each one's offset.
+    ///
+    /// What the socket doesn't take at once waits for [`Self::flush`].
+    pub fn send(
+        &mut self,
+        socket: &Socket,
+        len: usize,
+        mut fill: impl FnMut(usize, &mut [u8]),
+    ) -> io::Result<usize> {
         self.flush(socket)?;
-        let count = self.session.writer().write_vectored(slices)?;
+        self.unsent = 0..self.records.update_key_if_due(&mut self.outgoing)?;
+
+        let mut done = 0;
+        while done < len && SEND_BUFFER - self.unsent.end >= FULL_RECORD {
+            let record = &mut self.outgoing[self.unsent.end..];
+            let count = (len - done).min(MAX_CONTENT);
+            fill(done, &mut record[HEADER..][..count]);
+            self.unsent.end += self.records.seal(record, count)?;
+            done += count;
+        }
+
         match self.flush(socket) {
             Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(error),
-            _ => Ok(count),
+            _ => Ok(done),
         }
     }
 
     /// Whether all that was encrypted has left.
     pub fn is_flushed(&self) -> bool {
-        !self.session.wants_write()
+        self.unsent.is_empty()
     }
 
     /// Sends all that was encrypted.
     pub fn flush(&mut self, socket: &Socket) -> io::Result<()> {
-        while self.session.wants_write() {
-            self.session.write_tls(&mut Quietly(socket))?;
+        while !self.unsent.is_empty() {
+            let unsent = &self.outgoing[self.unsent.clone()];
+            self.unsent.start += socket.send_with_flags(unsent, libc::MSG_NOSIGNAL)?;
         }
         Ok(())
     }
 
     /// Reads the socket once. To be called when [`Self::decrypt`] has no more. Zero is the connection's end.
     pub fn receive(&mut self, mut socket: &Socket) -> io::Result<usize> {
-        debug_assert!(self.unread.is_empty());
-        self.unread = 0..socket.read(&mut self.received)?;
-        Ok(self.unread.len())
+        assert!(self.opened.is_empty(), "there is more to decrypt");
+        self.incoming.copy_within(self.unopened.clone(), 0);
+        self.unopened = 0..self.unopened.len();
+
+        let count = socket.read(&mut self.incoming[self.unopened.end..])?;
+        self.unopened.end += count;
+        Ok(count)
     }
 
     /// Whether the last [`Self::receive`] left nothing in the socket.
     pub(super) fn has_emptied_socket(&self) -> bool {
-        (1..BATCH).contains(&self.unread.end)
+        self.unopened.end < RECEIVE_BUFFER
     }
 
-    /// Hands up to `limit` bytes of what has been received to `take`, in pieces, each with its offset. Says how many.
+    /// Hands up to `limit` authenticated bytes to `take`, in pieces, each with its offset. Says how many.
     pub fn decrypt(
         &mut self,
         limit: usize,
         mut take: impl FnMut(usize, &[u8]),
     ) -> io::Result<usize> {
         let mut done = 0;
-        while done < limit {
-            let mut reader = self.session.reader();
-            match reader.fill_buf() {
-                Ok([]) => return Err(io::ErrorKind::UnexpectedEof.into()),
-                Ok(bytes) => {
-                    let count = bytes.len().min(limit - done);
-                    take(done, &bytes[..count]);
-                    reader.consume(count);
-                    done += count;
-                }
-                Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
-                Err(_) if self.unread.is_empty() => break,
-                Err(_) => self.open_next()?,
-            }
+        while done < limit && (!self.opened.is_empty() || self.open_next()?) {
+            let count = self.opened.len().min(limit - done);
+            take(done, &self.incoming[self.opened.start..][..count]);
+            self.opened.start += count;
+            done += count;
         }
         Ok(done)
     }
 
-    /// Gives rustls the next received bytes. False if there are none.
-    pub(super) fn advance_handshake(&mut self) -> io::Result<bool> {
-        if self.unread.is_empty() {
+    /// False if no whole record has come.
+    fn open_next(&mut self) -> io::Result<bool> {
+        let unopened = &mut self.incoming[self.unopened.clone()];
+        let Some(header) = unopened.first_chunk() else {
             return Ok(false);
-        }
-        self.open_next().map(|()| true)
-    }
+        };
+        let len = records::length(header)?;
+        let Some(record) = unopened.get_mut(..len) else {
+            return Ok(false);
+        };
 
-    fn open_next(&mut self) -> io::Result<()> {
-        let mut unread = &self.received[self.unread.clone()];
-        self.unread.start += self.session.read_tls(&mut unread)?;
-        match self.session.process_new_packets() {
-            Ok(state) if state.peer_has_closed() => Err(io::ErrorKind::UnexpectedEof.into()),
-            Ok(_) => Ok(()),
-            Err(error) => Err(io::Error::new(io::ErrorKind::InvalidData, error)),
-        }
+        let start = self.unopened.start + HEADER;
+        self.opened = start..start + self.records.open(record)?;
+        self.unopened.start += len;
+        Ok(true)
     }
 }
+
+#[cfg(test)]
+mod tests;

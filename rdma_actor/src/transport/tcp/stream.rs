@@ -2,7 +2,7 @@
 
 use std::{
     future::poll_fn,
-    io::{self, IoSlice},
+    io,
     os::fd::AsFd,
     task::{Poll, ready},
 };
@@ -12,18 +12,9 @@ use tokio::io::{Interest, unix::AsyncFd};
 
 use crate::memory::Span;
 
-/// How much is encrypted at a time.
-const STEP: usize = 128 << 10;
-
-struct Encrypted {
-    tls: Box<Tls>,
-    /// Exposed memory may change while it is read, so TLS gets a copy.
-    plaintext: Box<[u8]>,
-}
-
 pub(super) struct Stream {
     socket: AsyncFd<Socket>,
-    encrypted: Option<Encrypted>,
+    tls: Option<Box<Tls>>,
 }
 
 pub(super) fn would_block<T>(result: &io::Result<T>) -> bool {
@@ -46,10 +37,7 @@ impl Stream {
     pub fn new(connection: Connection) -> io::Result<Self> {
         Ok(Self {
             socket: connection.socket.register()?,
-            encrypted: connection.tls.map(|tls| Encrypted {
-                tls,
-                plaintext: vec![0; STEP].into(),
-            }),
+            tls: connection.tls,
         })
     }
 
@@ -58,7 +46,7 @@ impl Stream {
     }
 
     pub fn is_plain(&self) -> bool {
-        self.encrypted.is_none()
+        self.tls.is_none()
     }
 
     /// Repeats `attempt` while it would block. It is tried before the runtime is asked, so that a caller that polls for a
@@ -88,30 +76,27 @@ impl Stream {
     /// Takes what fits now. Some of that may wait for [`Self::flush`].
     pub fn try_send(&mut self, from: Span<'_>) -> io::Result<usize> {
         let socket = self.socket.get_ref();
-        let Some(Encrypted { tls, plaintext }) = &mut self.encrypted else {
-            return from.send_to(socket.as_fd());
-        };
-        // First, so that no copy is made in vain.
-        tls.flush(socket)?;
-
-        let plaintext = &mut plaintext[..from.len().min(STEP)];
-        let from = from.slice(0, plaintext.len());
-        Span::from(&mut *plaintext).copy_from(from);
-        tls.send(socket, &[IoSlice::new(plaintext)])
+        match &mut self.tls {
+            None => from.send_to(socket.as_fd()),
+            Some(tls) => tls.send(socket, from.len(), |offset, into| {
+                let piece = from.slice(offset, into.len());
+                Span::from(into).copy_from(piece);
+            }),
+        }
     }
 
     pub async fn flush(&mut self) -> io::Result<()> {
-        self.retry(Interest::WRITABLE, |stream| match &mut stream.encrypted {
-            Some(encrypted) => encrypted.tls.flush(stream.socket.get_ref()),
+        let attempt = |stream: &mut Self| match &mut stream.tls {
+            Some(tls) => tls.flush(stream.socket.get_ref()),
             None => Ok(()),
-        })
-        .await
+        };
+        self.retry(Interest::WRITABLE, attempt).await
     }
 
     /// Receives at least a byte. Under TLS, only bytes that have been authenticated land.
     pub fn try_receive(&mut self, into: Span<'_>) -> io::Result<usize> {
         let socket = self.socket.get_ref();
-        let Some(Encrypted { tls, .. }) = &mut self.encrypted else {
+        let Some(tls) = &mut self.tls else {
             return match into.receive_from(socket.as_fd())? {
                 0 => Err(closed()),
                 count => Ok(count),
