@@ -309,3 +309,14 @@ def test_dlpack_that_cannot_say_whether_it_is_writable_is_exposed_read_only():
     assert buffer.readonly and (Unversioned.array == before).all()
     RDMABuffer(Unversioned(), readonly=False).write_from(written := noise(8)).get(PATIENCE)
     assert (Unversioned.array == written).all()
+
+
+def test_a_buffer_that_is_not_shared_has_a_life_of_its_own():
+    memory, local = noise(100), bytearray(100)
+    first, second, third = RDMABuffer(memory), RDMABuffer(memory, shared=False), RDMABuffer(memory, shared=False)
+    first.drop().get(PATIENCE)
+    second.drop().get(PATIENCE)
+    third.read_into(local).get(PATIENCE)
+    assert local == memory.tobytes()
+    with pytest.raises(RevokedError):
+        second.read_into(local).get(PATIENCE)

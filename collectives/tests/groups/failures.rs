@@ -227,3 +227,43 @@ async fn leaving_or_stopping_ends_pending_ops_at_both_ends() {
         }
     }
 }
+
+/// Memory whose owner panics when it gets it back.
+struct Treacherous(#[allow(dead_code, reason = "it only keeps the memory")] Vec<u8>);
+
+impl Drop for Treacherous {
+    fn drop(&mut self) {
+        panic!("the owner objects");
+    }
+}
+
+#[allow(unsafe_code)]
+fn treacherous() -> Array {
+    let mut bytes = vec![0; 8];
+    // SAFETY: the vector lives as long as the region, and nothing else uses it.
+    let region =
+        unsafe { actix_rdma::Region::from_raw(bytes.as_mut_ptr(), 8, true, Treacherous(bytes)) };
+    Array::new(region, Dtype::I32).unwrap()
+}
+
+#[actix::test]
+async fn an_op_that_panics_ends_with_an_error() {
+    let world = World::new(2).await;
+    let [first, second] = &world.ranks[..] else {
+        unreachable!()
+    };
+
+    let sum = first.all_reduce(&treacherous(), Reduction::Sum);
+    let _either_way = second
+        .all_reduce(&array(Dtype::I32, 2), Reduction::Sum)
+        .await;
+    let receive = first.recv(1, 7, treacherous());
+    let _either_way = second.send(0, 7, &array(Dtype::I32, 2)).await;
+
+    for error in [sum.wait().unwrap_err(), receive.wait().unwrap_err()] {
+        assert!(
+            matches!(&error, Error::Panicked { rank: 0, message, .. } if message == "the owner objects")
+        );
+    }
+    assert_usable(&world).await;
+}

@@ -64,6 +64,11 @@ impl Cluster {
             .liveness(liveness)
             .stop_timeout(PATIENCE / 2)
             .plugin(Rdma::default());
+        let builder = if options.tls {
+            builder.tls(true)
+        } else {
+            builder
+        };
         let builder = builder.actor::<Worker>().actor::<Gate>();
         let proc = builder.start().await?;
         let mut cluster = Self {

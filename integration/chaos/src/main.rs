@@ -37,6 +37,9 @@ struct Options {
     /// Use verbs too, and break the links. It works only under integration/softroce/with-softroce.
     #[arg(long, conflicts_with = "network")]
     guest: bool,
+    /// Encrypt every connection, as between hosts.
+    #[arg(long)]
+    tls: bool,
     /// The transport lists that workers take in turn, with spaces between. Any two must share a transport.
     #[arg(long, value_name = "LISTS")]
     transports: Option<String>,
@@ -132,4 +135,10 @@ async fn main() -> ExitCode {
 #[actix::test]
 async fn the_promises_hold_under_faults() {
     run_and_tell(Options::parse_from(["chaos"])).await.unwrap();
+}
+
+#[actix::test]
+async fn the_promises_hold_under_faults_with_tls() {
+    let options = Options::parse_from(["chaos", "--tls", "--seed=2", "--transports=tcp"]);
+    run_and_tell(options).await.unwrap();
 }

@@ -3,6 +3,7 @@
 #[macro_use]
 mod conformance;
 mod alone;
+mod builds;
 mod choice;
 mod cuda;
 mod exhaustion;

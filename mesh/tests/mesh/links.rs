@@ -70,9 +70,19 @@ async fn behind_proxy(
 
 #[actix::test]
 async fn resets_lose_and_repeat_nothing_while_both_ends_dial() {
+    flood_through_resets(builder()).await;
+}
+
+#[actix::test]
+#[cfg_attr(not(feature = "tls"), ignore = "needs the tls feature")]
+async fn resets_lose_and_repeat_nothing_under_tls() {
+    flood_through_resets(builder().tls(true)).await;
+}
+
+async fn flood_through_resets(described: actix_mesh::ProcBuilder) {
     let ((first, resets), (second, _)) = (
-        behind_proxy(builder(), 20_000..200_000).await,
-        behind_proxy(builder(), 20_000..200_000).await,
+        behind_proxy(described.clone(), 20_000..200_000).await,
+        behind_proxy(described.clone(), 20_000..200_000).await,
     );
     let flood = async |server, client| {
         let (probe, _) = probe_on(server, "probe", client).await;
@@ -129,8 +139,13 @@ async fn tls_hides_messages_and_checks_the_secret() {
     assert!(seen.len() > payload.len() && !contains(&seen, &payload[..16]));
 
     let server = builder().tls(true).start().await.unwrap();
+    let by_default = builder().start().await.unwrap();
+    assert_eq!(
+        by_default.connect(server.id().address()).await.unwrap(),
+        server.id()
+    );
     for (client, expected) in [
-        (builder(), Rejection::Tls),
+        (builder().tls(false), Rejection::Tls),
         (builder().tls(true).secret("other"), Rejection::WrongSecret),
     ] {
         assert_eq!(

@@ -8,4 +8,5 @@ mod launch;
 mod links;
 mod meshes;
 mod probe;
+mod processes;
 mod supervision;

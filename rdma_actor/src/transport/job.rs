@@ -258,3 +258,41 @@ impl Job {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn any_workers_panic_is_the_jobs_once_all_have_ended() {
+        for panicking in 0..3 {
+            let job = Arc::new(Job {
+                ops: Ops::default(),
+                stop: CancellationToken::new(),
+                weight: 0,
+                bundle_weight: 0,
+                workers: 3,
+                progress: Mutex::new(Progress {
+                    next: (0, 0),
+                    ops: Vec::new(),
+                }),
+            });
+            let started = AtomicUsize::new(0);
+            let worker = |job: Arc<Job>| {
+                let number = started.fetch_add(1, Relaxed);
+                async move {
+                    assert_ne!(number, panicking);
+                    tokio::task::yield_now().await;
+                    drop(job);
+                }
+            };
+            assert!(
+                AssertUnwindSafe(job.clone().run(worker))
+                    .catch_unwind()
+                    .await
+                    .is_err()
+            );
+            assert_eq!(Arc::strong_count(&job), 1);
+        }
+    }
+}

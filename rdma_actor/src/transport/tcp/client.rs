@@ -39,6 +39,17 @@ struct Connection {
     wire: Wire,
 }
 
+impl Connection {
+    async fn dial(context: &Context, owner: ProcId) -> Result<Self, Trouble> {
+        let stream = context.proc.open_stream(owner, SERVICE, Reach::Network);
+        let mut wire = Wire::new(stream.await.map_err(stream_trouble)?).map_err(Trouble::broken)?;
+        Ok(Self {
+            id: u64::from_le_bytes(wire.take().await.map_err(Trouble::broken)?),
+            wire,
+        })
+    }
+}
+
 pub(super) struct Client {
     context: Context,
     owner: ProcId,
@@ -54,31 +65,24 @@ impl Client {
         owner: ProcId,
         fences: Arc<Fences>,
     ) -> Result<Self, Trouble> {
-        let streams = context.settings.threads.min(MAX_STREAMS);
-        let (small, bulk) = (Pool::new(SMALL_CONNECTIONS), Pool::new(streams));
-        let client = Self {
+        let first = Connection::dial(context, owner).await?;
+        let threads = context.settings.threads;
+        let streams = if first.wire.is_plain() {
+            threads.min(MAX_STREAMS)
+        } else {
+            // Encryption takes every core, so each needs a second stream for when its first one waits.
+            2 * threads.min(MAX_STREAMS)
+        };
+
+        let small = Pool::new(SMALL_CONNECTIONS);
+        small.take().await.0.give_back(first);
+        Ok(Self {
             context: context.clone(),
             owner,
             fences,
             streams,
             small,
-            bulk,
-        };
-        client.small.take().await.0.give_back(client.dial().await?);
-        Ok(client)
-    }
-
-    async fn dial(&self) -> Result<Connection, Trouble> {
-        let stream = self
-            .context
-            .proc
-            .open_stream(self.owner, SERVICE, Reach::Network)
-            .await
-            .map_err(stream_trouble)?;
-        let mut wire = Wire::new(stream).map_err(Trouble::broken)?;
-        Ok(Connection {
-            id: u64::from_le_bytes(wire.take().await.map_err(Trouble::broken)?),
-            wire,
+            bulk: Pool::new(streams),
         })
     }
 
@@ -108,7 +112,7 @@ impl Client {
         let (turn, idle) = pool.take().await;
         let mut connection = match idle {
             Some(connection) => connection,
-            None => Box::pin(self.dial()).await?,
+            None => Box::pin(Connection::dial(&self.context, self.owner)).await?,
         };
         let writes = bundle.iter().any(|piece| job.ops[piece.index].write);
         let mut unanswered = Unanswered(

@@ -93,8 +93,8 @@ impl Stream {
         self.retry(Interest::WRITABLE, attempt).await
     }
 
-    /// Receives at least a byte. Under TLS, only bytes that have been authenticated land.
-    pub fn try_receive(&mut self, into: Span<'_>) -> io::Result<usize> {
+    /// Receives at least a byte. Under TLS, only bytes that have been authenticated land: past the cache if `is_bulk`.
+    pub fn try_receive(&mut self, into: Span<'_>, is_bulk: bool) -> io::Result<usize> {
         let socket = self.socket.get_ref();
         let Some(tls) = &mut self.tls else {
             return match into.receive_from(socket.as_fd())? {
@@ -104,7 +104,12 @@ impl Stream {
         };
         loop {
             let count = tls.decrypt(into.len(), |offset, bytes| {
-                into.slice(offset, bytes.len()).copy_from(bytes.into());
+                let piece = into.slice(offset, bytes.len());
+                if is_bulk {
+                    piece.stream_from(bytes.into());
+                } else {
+                    piece.copy_from(bytes.into());
+                }
             })?;
             if count > 0 {
                 return Ok(count);

@@ -17,6 +17,8 @@ pub(super) const DIRECT: usize = 16 << 10;
 /// The same for a call that also makes a packet of its own.
 const DIRECT_SEND: usize = 64 << 10;
 const BUFFER: usize = 256 << 10;
+/// A piece of this size is part of a transfer that won't stay in the cache.
+const BULK: usize = 2 << 20;
 /// Read ahead only this much while large pieces are likely, since it must be copied again.
 const SHORT_READ: usize = 8 << 10;
 
@@ -192,7 +194,7 @@ impl Wire {
 
     async fn fill(&mut self, limit: usize) -> io::Result<()> {
         let into = Span::from(&mut self.input[..limit]);
-        let attempt = |stream: &mut Stream| stream.try_receive(into);
+        let attempt = |stream: &mut Stream| stream.try_receive(into, false);
         self.unread = 0..self.stream.retry(Interest::READABLE, attempt).await?;
         Ok(())
     }
@@ -230,7 +232,7 @@ impl Wire {
         while done < len {
             if self.unread.is_empty() && len >= DIRECT && result.is_ok() {
                 let attempt = |stream: &mut Stream| {
-                    transpose(memory.lend(|span| stream.try_receive(span.skip(done))))
+                    transpose(memory.lend(|span| stream.try_receive(span.skip(done), len >= BULK)))
                 };
                 result = self
                     .stream
