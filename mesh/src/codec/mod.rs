@@ -34,6 +34,8 @@ pub(crate) use self::{
 use self::{described::Naming, payload::Writer};
 use crate::{Fault, ProcId};
 
+/// The most that an envelope adds to a value.
+pub(crate) const STAMP_SIZE: usize = size_of::<u64>();
 /// What a described message has in the place of a stamp.
 const NO_STAMP: u64 = 0;
 
@@ -103,14 +105,14 @@ impl Envelope {
     }
 
     pub fn seal<T: Serialize>(self, form: Form, value: &T) -> Result<Payload, Fault> {
-        let mut out = Writer::default();
+        let stamp = match form {
+            Form::Compact => self.stamp,
+            Form::Described => NO_STAMP,
+        };
+        let mut out = Writer::after(&stamp.to_le_bytes());
         match form {
-            Form::Compact => {
-                out.put(&self.stamp.to_le_bytes())?;
-                compact::write(value, &mut out)?;
-            }
+            Form::Compact => compact::write(value, &mut out)?,
             Form::Described => {
-                out.put(&NO_STAMP.to_le_bytes())?;
                 described::write(&(self.actor)(), &mut out)?;
                 described::write(value, &mut out)?;
             }

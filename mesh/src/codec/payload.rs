@@ -5,7 +5,7 @@ use std::ops::Deref;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use crate::{Fault, limits::MAX_MESSAGE_SIZE};
+use crate::limits::MAX_MESSAGE_SIZE;
 
 /// Up to this size, copying a payload is cheaper than sharing it.
 pub(crate) const COPY_LIMIT: usize = 16 << 10;
@@ -55,34 +55,46 @@ impl Default for Payload {
 /// The writer has reached the size limit of a message.
 pub(super) struct Full;
 
-impl From<Full> for Fault {
-    fn from(_: Full) -> Self {
-        Self::TooLarge
+pub(super) struct Writer {
+    bytes: Inline,
+    limit: usize,
+}
+
+impl Default for Writer {
+    #[inline]
+    fn default() -> Self {
+        Self::after(&[])
     }
 }
 
-#[derive(Default)]
-pub(super) struct Writer(Inline);
-
 impl Writer {
+    /// The prefix doesn't count towards the limit.
+    #[inline]
+    pub fn after(prefix: &[u8]) -> Self {
+        Self {
+            bytes: Inline::from_slice(prefix),
+            limit: prefix.len() + MAX_MESSAGE_SIZE,
+        }
+    }
+
     #[inline]
     pub fn put(&mut self, bytes: &[u8]) -> Result<(), Full> {
-        if self.0.len() + bytes.len() > MAX_MESSAGE_SIZE {
+        if self.bytes.len() + bytes.len() > self.limit {
             return Err(Full);
         }
         match bytes {
-            [byte] => self.0.push(*byte),
-            _ => self.0.extend_from_slice(bytes),
+            [byte] => self.bytes.push(*byte),
+            _ => self.bytes.extend_from_slice(bytes),
         }
         Ok(())
     }
 
     #[inline]
     pub fn finish(self) -> Payload {
-        if self.0.len() <= COPY_LIMIT {
-            Payload::Copied(self.0)
+        if self.bytes.len() <= COPY_LIMIT {
+            Payload::Copied(self.bytes)
         } else {
-            Payload::Shared(self.0.into_vec().into())
+            Payload::Shared(self.bytes.into_vec().into())
         }
     }
 }

@@ -7,13 +7,13 @@ use bytes::{BufMut, Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    codec::{self, COPY_LIMIT, Payload},
+    codec::{self, COPY_LIMIT, Payload, STAMP_SIZE},
     error::Failure,
     limits::MAX_MESSAGE_SIZE,
 };
 
 const HEADER: usize = 4 + 1 + 8 + 8;
-const MAX_BODY: usize = MAX_MESSAGE_SIZE + 8 + 3 * (2 + u16::MAX as usize);
+const MAX_BODY: usize = MAX_MESSAGE_SIZE + STAMP_SIZE + 8 + 3 * (2 + u16::MAX as usize);
 const READ_BUFFER: usize = 64 << 10;
 
 /// Whom a message is for, and what it is.

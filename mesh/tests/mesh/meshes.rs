@@ -164,7 +164,7 @@ async fn a_failed_spawn_says_why_and_leaves_nothing() {
             .await
             .unwrap_err()
             .to_string()
-            .contains(".actor::<Probe>()")
+            .contains(".actor::<probe::Probe>()")
     );
 }
 
