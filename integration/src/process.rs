@@ -69,6 +69,12 @@ impl Process {
         fs::exists(format!("/proc/{}", self.0)).unwrap_or(false)
     }
 
+    /// A zombie exists, but doesn't run.
+    pub fn is_running(self) -> bool {
+        fs::read_to_string(format!("/proc/{}/stat", self.0))
+            .is_ok_and(|stat| !stat.contains(") Z "))
+    }
+
     pub fn descriptors(self) -> usize {
         self.entries("fd").count()
     }

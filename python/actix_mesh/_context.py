@@ -23,6 +23,8 @@ class Scope:
         self.name, self.point = name, point
         self.number = next(_numbers)
         """Never reused, unlike a name."""
+        self.process = os.getpid()
+        """A fork keeps the scope, but not the actor."""
         self.stores: dict[tuple[str, str], Any] = {}
         """Its clients, by their own proc and their home."""
 

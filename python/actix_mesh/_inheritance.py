@@ -25,7 +25,7 @@ def environment(procs: int) -> dict[str, str]:
     }
     our_share = os.environ.get(CORES_VARIABLE, "")
     cores = int(our_share) if our_share.isdecimal() else _native.usable_cores()
-    share = str(max(1, cores // (procs + _native.proc_stats()["children"])))
+    share = str(max(1, cores // (procs + _native.spawned_procs())))
     for name in (*POOL_VARIABLES, CORES_VARIABLE):
         if os.environ.get(name, "").strip() in ("", our_share):
             variables[name] = share

@@ -11,6 +11,7 @@ assert (await counters.rank.call()).values() == [0, 1]
 """
 
 import math
+import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -66,9 +67,10 @@ def proc_mesh(*, env: Mapping[str, str] | None = None, **dimensions: int) -> Fut
     if reserved := dimensions.keys() & {"cwd", "name", "options", "timeout"}:
         raise TypeError(f"{min(reserved)!r} is not an option of proc_mesh, and can't name a dimension; leave it out")
     sizes = checked_sizes(dimensions)
+    scope = _context.current.get()
+    actor = scope.name if scope.process == os.getpid() else None
     environment = {**_inheritance.environment(math.prod(sizes.values())), **(env or {})}
-    spawned = _native.spawn_procs(list(sizes.items()), environment, _context.current.get().name)
-    return spawned._then(partial(ProcMesh, sizes))
+    return _native.spawn_procs(list(sizes.items()), environment, actor)._then(partial(ProcMesh, sizes))
 
 
 def this_proc() -> ProcMesh:

@@ -1,6 +1,10 @@
 //! Spawns and stops other procs. Python knows a proc by its printed id.
 
-use std::{collections::HashMap, ffi::OsString};
+use std::{
+    collections::HashMap,
+    ffi::OsString,
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+};
 
 use actix_mesh::{Error, ProcId, ProcMesh, Shape, ValueMesh, plugin::Birthplace};
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
@@ -9,7 +13,7 @@ use pyo3::{exceptions::PyValueError, prelude::*};
 use crate::{
     error::{OrRaise, forked},
     future::Future,
-    process::proc,
+    process::{PerProcess, proc},
 };
 
 /// Some procs, in rank order, as this process reaches them.
@@ -70,6 +74,24 @@ pub(crate) fn printed(mesh: &ProcMesh) -> Vec<String> {
     mesh.values().iter().map(ToString::to_string).collect()
 }
 
+static STARTING: PerProcess<AtomicUsize> = PerProcess::new();
+
+/// Counts so many procs as starting, until it is dropped.
+struct Starting(&'static AtomicUsize, usize);
+
+impl Drop for Starting {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, SeqCst);
+    }
+}
+
+/// The procs that this one has running or starting. Those of a spawn that is half done may count twice.
+#[pyfunction]
+fn spawned_procs(py: Python<'_>) -> PyResult<usize> {
+    let starting = STARTING.get().map_or(0, |starting| starting.load(SeqCst));
+    Ok(starting + proc(py)?.stats().children)
+}
+
 #[pyfunction]
 fn spawn_procs(
     py: Python<'_>,
@@ -77,6 +99,10 @@ fn spawn_procs(
     env: HashMap<OsString, OsString>,
     actor: Option<&str>,
 ) -> PyResult<Future> {
+    let count = Shape::new(dimensions.clone()).map_or(0, |shape| shape.points().count());
+    let starting = Starting(STARTING.get_or_init(py, AtomicUsize::default), count);
+    starting.0.fetch_add(count, SeqCst);
+
     let mut spawn = proc(py)?.spawn(dimensions);
     for (name, value) in env {
         spawn = spawn.env(name, value);
@@ -84,11 +110,11 @@ fn spawn_procs(
     if let Some(actor) = actor {
         spawn = spawn.owned_by(actor);
     }
-    Ok(Future::spawn(
-        py,
-        IntoFuture::into_future(spawn),
-        |_, mesh| Ok(printed(&mesh)),
-    ))
+    let spawned = async move {
+        let _starting = starting;
+        spawn.await
+    };
+    Ok(Future::spawn(py, spawned, |_, mesh| Ok(printed(&mesh))))
 }
 
 /// The cores that this process may use, by its affinity and its container's quota.
@@ -110,6 +136,7 @@ fn any_ended(py: Python<'_>, ids: Vec<String>) -> PyResult<Future> {
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Procs>()?;
+    module.add_function(wrap_pyfunction!(spawned_procs, module)?)?;
     module.add_function(wrap_pyfunction!(usable_cores, module)?)?;
     module.add_function(wrap_pyfunction!(any_ended, module)?)?;
     module.add_function(wrap_pyfunction!(spawn_procs, module)?)

@@ -208,3 +208,23 @@ def test_procs_stop_with_the_actor_that_started_them(procs, spawn):
     pid = pid_of(child)
     parent.stop().get(PATIENCE)
     until(lambda: is_gone(pid))
+
+
+def test_procs_that_start_together_count_each_other(tmp_path):
+    source = """
+    starting = [proc_mesh(gpus=3), proc_mesh()]
+    print(worker_on(starting[1].get()).call_one(os.getenv, "OMP_NUM_THREADS").get())
+    """
+    assert run_script(tmp_path, source, env={"OMP_NUM_THREADS": "", "ACTIX_MESH_CORES": "8"}).stdout in ("2\n", "1\n")
+
+
+def test_a_fork_of_an_actor_keeps_the_procs_that_it_starts(tmp_path):
+    source = """
+    def fork():
+        if (child := os.fork()) == 0:
+            os._exit(worker_on(proc_mesh().get()).call_one(int, "7").get())
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    print(worker_on(proc_mesh().get()).call_one(fork).get())
+    """
+    assert run_script(tmp_path, source).stdout == "7\n"

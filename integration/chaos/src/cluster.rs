@@ -13,7 +13,7 @@ use crate::{
     checker::Checker,
     history::RANKS,
     puts::Puts,
-    worker::{Debrief, Fixtures, Gate, Retire, Settle, Setup, Worker},
+    worker::{Debrief, Fixtures, Gate, Retire, Settle, Setup, StartDaemon, Worker},
 };
 
 pub const SEATS: usize = RANKS;
@@ -30,6 +30,7 @@ pub struct Member {
     pub worker: RemoteAddr<Worker>,
     pub gate: RemoteAddr<Gate>,
     pub process: Process,
+    pub daemon: Process,
     pub fixtures: Fixtures,
 }
 
@@ -145,10 +146,9 @@ impl Cluster {
         };
         let procs = spawn.await?;
         let worker: RemoteAddr<Worker> = procs.spawn("worker", &setup).at_rank(0).await?;
-        let (id, gate) = (
-            worker.id().proc(),
-            procs.spawn("gate", &()).at_rank(0).await?,
-        );
+        let id = worker.id().proc();
+        let gate: RemoteAddr<Gate> = procs.spawn("gate", &()).at_rank(0).await?;
+        let daemon = gate.send(StartDaemon).timeout(PATIENCE).await??;
         let report = worker.send(Debrief(Vec::new())).timeout(PATIENCE).await?;
         self.checker.admit(id, transports);
         report
@@ -161,6 +161,7 @@ impl Cluster {
             worker,
             gate,
             process: report.process,
+            daemon,
             fixtures: report.fixtures,
         })
     }

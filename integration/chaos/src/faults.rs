@@ -190,6 +190,11 @@ async fn end(
         return Err(format!("a worker that was told to stop ended as {causes:?}").into());
     }
     mourn(cluster, &victim, false).await?;
+    for (other, member) in cluster.members.iter().enumerate() {
+        if member.daemon.is_running() != (other != seat) {
+            return Err("M8 is broken: a proc's own processes, and no others, end with it".into());
+        }
+    }
     // The successor makes none of the puts that are under way, so they must be from before its time.
     cluster.puts.finish(&mut cluster.checker).await?;
     cluster.members[seat] = cluster.spawn().await?;

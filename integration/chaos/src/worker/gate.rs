@@ -1,9 +1,10 @@
-//! Blocks a worker's thread until a second actor of its proc lets it go.
+//! A second actor on each worker's proc. It holds the worker's thread up, and starts a process that must end with the proc.
 
-use std::sync::Barrier;
+use std::{os::unix::process::CommandExt, process::Command, sync::Barrier};
 
 use actix::prelude::*;
 use actix_mesh::{BoxError, Place, Spawnable, remote};
+use actix_mesh_integration::process::Process;
 use serde::{Deserialize, Serialize};
 
 use super::Worker;
@@ -50,4 +51,19 @@ impl Handler<Pass> for Gate {
     }
 }
 
-remote!(Gate: Pass);
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(result = "Result<Process, String>")]
+pub struct StartDaemon;
+
+impl Handler<StartDaemon> for Gate {
+    type Result = Result<Process, String>;
+
+    fn handle(&mut self, _: StartDaemon, _: &mut Context<Self>) -> Self::Result {
+        match Command::new("sleep").arg("100000").process_group(0).spawn() {
+            Ok(daemon) => Ok(Process(daemon.id())),
+            Err(error) => Err(format!("can't run sleep: {error}")),
+        }
+    }
+}
+
+remote!(Gate: Pass, StartDaemon);

@@ -30,7 +30,7 @@ use tokio::{
 };
 
 pub use self::{
-    gate::{Gate, Pass, Stall},
+    gate::{Gate, Pass, Stall, StartDaemon},
     owner::Fixtures,
     probes::{Mourn, Probe, Trouble},
     shards::PutSteps,
