@@ -1,16 +1,15 @@
 """The main program of a spawned proc. It never runs its owner's script."""
 
 import atexit
-import contextlib
 import gc
 import os
 import sys
 import threading
 
-from . import _context, _exit, _inheritance, _native, _script
+from . import _context, _exit, _files, _inheritance, _native, _script
 
-THREAD_WAIT = 2.0
-"""Seconds that a stopped proc waits for threads that aren't daemons, where a program would wait for ever."""
+PATIENCE = 2.0
+"""Seconds that a stopped proc waits for threads and processes that aren't daemons. A program would wait for ever."""
 
 
 def main() -> None:
@@ -24,38 +23,30 @@ def main() -> None:
 
 
 def _end_as_a_program(status: int) -> None:
-    """The interpreter joins threads, runs exit handlers, and closes files. Only the first step may be cut short."""
+    """The interpreter joins threads, runs exit handlers, and closes files. The timer bounds its waits."""
     first = threading.Lock()
 
-    def give_up_on_threads() -> None:
+    def stop_waiting() -> None:
+        if "multiprocessing.process" in sys.modules:
+            for child in sys.modules["multiprocessing.process"].active_children():
+                child.terminate()
         if first.acquire(blocking=False):
-            atexit.unregister(threads_have_ended)
             atexit._run_exitfuncs()
-            _flush_files()
+            _files.flush_all()
             os._exit(status)
 
     def threads_have_ended() -> None:
-        first.acquire()
-        timer.cancel()
-        timer.join()
-        # The interpreter never closes what a daemon thread still holds.
-        if threading.active_count() > 1:
-            _flush_files()
+        if threading.current_thread() is not timer:
+            # If the timer came first, this thread stays here until that has ended the process.
+            first.acquire()
+            # The interpreter never closes what a daemon thread holds, and closes what is in a cycle in any order.
+            with _files.held():
+                gc.collect()
+            _files.flush_all()
 
-    timer = threading.Timer(THREAD_WAIT, give_up_on_threads)
+    timer = threading.Timer(PATIENCE, stop_waiting)
     timer.daemon = True
     timer.start()
     # The last to be registered runs first.
     atexit.register(threads_have_ended)
     sys.exit(status)
-
-
-def _flush_files() -> None:
-    import _io
-
-    for file in gc.get_objects():
-        if issubclass(type(file), _io._IOBase):
-            with contextlib.suppress(Exception):
-                # A reader that waits for input holds the lock that a flush needs.
-                if file.writable():
-                    file.flush()

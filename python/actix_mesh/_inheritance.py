@@ -20,7 +20,7 @@ def environment(procs: int) -> dict[str, str]:
     """For each of so many new procs."""
     variables = {
         "ACTIX_MESH_SYS_PATH": os.pathsep.join(search_path()),
-        SCRIPT_VARIABLE: _script.importable_path(),
+        SCRIPT_VARIABLE: _script.import_name(),
         _context.HOME_VARIABLE: _context.home or _native.own_proc_id(),
     }
     our_share = os.environ.get(CORES_VARIABLE, "")
@@ -30,6 +30,17 @@ def environment(procs: int) -> dict[str, str]:
         if os.environ.get(name, "").strip() in ("", our_share):
             variables[name] = share
     return variables
+
+
+def settings() -> "tuple[list[str], list[str], Settings | None]":
+    """What goes with each actor."""
+    return search_path(), [str(argument) for argument in sys.argv], _logging_settings()
+
+
+def follow_arguments(spawners: list[str]) -> None:
+    """`multiprocessing` hands them on to the children that import the script."""
+    if _context.is_spawned and sys.argv == ["-c"]:
+        sys.argv[:] = spawners
 
 
 def search_path() -> list[str]:
@@ -45,7 +56,7 @@ def follow_search_path(spawners: list[str]) -> None:
         sys.path.extend([entry for entry in spawners if entry not in sys.path])
 
 
-def logging_settings() -> "Settings | None":
+def _logging_settings() -> "Settings | None":
     """It is None if the script has no use for `logging`, which is slow to import."""
     if "logging" not in sys.modules:
         return None

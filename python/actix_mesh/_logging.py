@@ -4,9 +4,14 @@ A proc has only its output to write to. It does so through `logging.lastResort`,
 handler, so an actor's own `basicConfig` still works.
 """
 
+import contextlib
+import functools
 import logging
+import pickle
 import sys
-from typing import Literal, NamedTuple
+from typing import NamedTuple
+
+from ._pickling import dumps
 
 
 class Console(NamedTuple):
@@ -14,9 +19,8 @@ class Console(NamedTuple):
 
     level: int
     is_stdout: bool = False
-    format: str | None = None
-    date_format: str | None = None
-    style: Literal["%", "{", "$"] = "%"
+    style: bytes = pickle.dumps((logging.Formatter(), []))
+    """Its formatter and its filters. They are unpickled only when they are needed, since that can import a library."""
 
 
 class Settings(NamedTuple):
@@ -45,18 +49,10 @@ def _is_on_terminal(handler: logging.Handler) -> bool:
 
 
 def _describe(handler: logging.Handler) -> Console:
-    plain = Console(handler.level, getattr(handler, "stream", None) is sys.stdout)
-    formatter = handler.formatter
-    if formatter is None:
-        return plain
-    if type(formatter) is not logging.Formatter:
-        return plain._replace(format=logging.BASIC_FORMAT)
-    described = plain._replace(format=formatter._fmt, date_format=formatter.datefmt)
-    if isinstance(formatter._style, logging.StrFormatStyle):
-        return described._replace(style="{")
-    if isinstance(formatter._style, logging.StringTemplateStyle):
-        return described._replace(style="$")
-    return described
+    style = b""
+    with contextlib.suppress(Exception):
+        style = dumps((handler.formatter or logging.Formatter(), handler.filters))
+    return Console(handler.level, getattr(handler, "stream", None) is sys.stdout, style)
 
 
 def follow(spawners: Settings) -> None:
@@ -83,13 +79,28 @@ class _LastResort(logging.Handler):
         if record.levelno < console.level:
             return
         try:
-            (sys.stdout if console.is_stdout else sys.stderr).write(_format(record, console) + "\n")
+            style = _load(console.style)
+            if style.filter(record):
+                (sys.stdout if console.is_stdout else sys.stderr).write(_format(record, style) + "\n")
         except Exception:
             self.handleError(record)
 
 
-def _format(record: logging.LogRecord, console: Console) -> str:
+_BASIC = logging.Formatter(logging.BASIC_FORMAT)
+
+
+@functools.lru_cache(maxsize=64)
+def _load(pickled: bytes) -> logging.Handler:
+    style = logging.Handler()
     try:
-        return logging.Formatter(console.format, console.date_format, console.style).format(record)
-    except ValueError:  # A filter of the spawner's adds fields that this record lacks.
-        return logging.Formatter(logging.BASIC_FORMAT).format(record)
+        style.formatter, style.filters = pickle.loads(pickled)
+    except Exception:
+        style.formatter = _BASIC
+    return style
+
+
+def _format(record: logging.LogRecord, style: logging.Handler) -> str:
+    try:
+        return style.format(record)
+    except (AttributeError, KeyError, ValueError):  # The spawner's records have fields that this one lacks.
+        return _BASIC.format(record)

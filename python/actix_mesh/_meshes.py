@@ -50,7 +50,7 @@ class ProcMesh(Mesh):
         if name.startswith("$"):
             raise ValueError(f"can't name an actor {name!r}: names that start with $ are the mesh's own")
         actors = ActorMesh(self, name, endpoints_of(cls))
-        recipe = (self._sizes, _inheritance.search_path(), _inheritance.logging_settings(), dumps((cls, args, kwargs)))
+        recipe = (self._sizes, *_inheritance.settings(), dumps((cls, args, kwargs)))
         return _native.spawn_actors(self._procs, name, recipe)._then(lambda _: actors)
 
     def stop(self) -> Future[None]:

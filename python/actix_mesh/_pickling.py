@@ -3,7 +3,7 @@
 import io
 import sys
 import types
-from functools import partial
+from functools import cached_property, lru_cache, partial
 from os.path import realpath
 from typing import Any
 
@@ -32,11 +32,22 @@ def _judge(name: str) -> None:
     _judged_modules.add(name)
 
 
-def _to_be_bound(reduced: Any) -> Any:
+def _to_be_bound(value: Any, reduced: Any) -> Any:
     """Has the receiver bind a definition of the script. The sixth item of a reduction is what sets its state."""
     if not isinstance(reduced, tuple) or len(reduced) < 6:
         return reduced
-    return (*reduced[:5], partial(_script.restore, reduced[5]))
+    return (*reduced[:5], partial(_script.restore, reduced[5], value.__qualname__, _script.is_global(value)))
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(function)
+
+
+def _keep_state(value: object, state: object) -> None:
+    pass
+
+
+_CachedFunction: Any = type(lru_cache(len))
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -46,7 +57,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if isinstance(name, str) and name not in _judged_modules:
                 _judge(name)
             if name == "__main__":
-                return _to_be_bound(super().reducer_override(value))
+                return _to_be_bound(value, super().reducer_override(value))
+        elif type(value) is _CachedFunction and value.__module__ == "__main__":
+            # cloudpickle would send only its name. It arrives with an empty cache.
+            recipe = (value.__wrapped__, value.cache_parameters())
+            return _to_be_bound(value, (_cached, recipe, (), None, None, _keep_state))
+        elif type(value) is cached_property:
+            # Before Python 3.12 it holds a lock.
+            return cached_property, (value.func,), {"attrname": value.attrname}
         elif _tensors.is_tensor(value):
             return _tensors.reduce(value)
         return super().reducer_override(value)

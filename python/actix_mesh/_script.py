@@ -9,9 +9,9 @@ import functools
 import itertools
 import os
 import sys
-import types
 import weakref
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 from . import _context
@@ -20,29 +20,25 @@ _numbers = itertools.count(1)
 _earlier: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
-def is_top_level(value: type | types.FunctionType) -> bool:
-    """Whether it is defined at the top of the script."""
-    return value.__module__ == "__main__" and _name_of(value).isidentifier()
+def is_global(value: Any) -> bool:
+    """Whether the script has this definition under its own name, or had it."""
+    name = value.__qualname__
+    return vars(sys.modules["__main__"]).get(name) is value or _earlier.get(name) is value
 
 
-def _name_of(value: type | types.FunctionType) -> str:
-    return value.__qualname__.partition("@")[0]
-
-
-def restore(set_state: Callable[[Any, Any], object], value: Any, state: object) -> None:
-    """Finishes unpickling one of the script's definitions."""
+def restore(set_state: Callable[[Any, Any], object], name: str, bind: bool, value: Any, state: object) -> None:
+    """Finishes unpickling one of the script's definitions. cloudpickle leaves out where a class is nested."""
     set_state(value, state)
-    if not is_top_level(value):
-        return
-    name = _name_of(value)
-    if isinstance(value, types.FunctionType):
+    name = name.partition("@")[0]
+    if value.__qualname__ != name:
         value.__qualname__ = name
-    if not _context.is_spawned:
+    if not (bind and _context.is_spawned):
         return
 
     main = vars(sys.modules["__main__"])
-    previous, main[name] = main.get(name), value
-    if isinstance(previous, types.FunctionType) and previous is not value and is_top_level(previous):
+    previous: Any = main.get(name)
+    main[name] = value
+    if previous is not value and getattr(previous, "__qualname__", None) == name and not isinstance(previous, type):
         previous.__qualname__ = f"{name}@{next(_numbers)}"
         _earlier[previous.__qualname__] = previous
 
@@ -55,28 +51,32 @@ def _find_earlier(alias: str) -> object:
     return found
 
 
-def stand_in(path: str) -> None:
-    """Prepares `__main__`. Given a path, `multiprocessing` imports that in its children, as under the script."""
+def stand_in(name: str) -> None:
+    """Given the script's `import_name`, `multiprocessing` imports that in its children, as under the script."""
     main = vars(sys.modules["__main__"])
     main["__getattr__"] = _find_earlier
-    if path:
-        main["__file__"] = path
+    if os.path.isabs(name):
+        main["__file__"] = name
+    elif name:
+        main["__spec__"] = ModuleSpec(name, None)
 
 
 @functools.cache
-def importable_path() -> str:
-    """The script's path, if importing it doesn't run its main program."""
-    path = getattr(sys.modules["__main__"], "__file__", None)
-    if not isinstance(path, str) or _context.is_spawned:
-        return path or ""
+def import_name() -> str:
+    """The script's path, or its name after `python -m`. It is empty if importing it would run its main program."""
+    main = vars(sys.modules["__main__"])
+    path = main.get("__file__")
+    name: str = main["__spec__"].name if main.get("__spec__") else os.path.abspath(path) if path else ""
+    return name if _context.is_spawned or (path and _has_guard(path)) else ""
+
+
+def _has_guard(path: str) -> bool:
     import ast
 
     try:
         with open(path, "rb") as file:
             statements = ast.parse(file.read()).body
     except (OSError, SyntaxError, ValueError):
-        return ""
+        return False
     tests = {ast.unparse(statement.test) for statement in statements if isinstance(statement, ast.If)}
-    is_guarded = bool(tests & {"__name__ == '__main__'", "'__main__' == __name__"})
-    # A package's main module can't be imported by its path.
-    return os.path.abspath(path) if is_guarded and not sys.modules["__main__"].__package__ else ""
+    return bool(tests & {"__name__ == '__main__'", "'__main__' == __name__"})

@@ -5,12 +5,11 @@ import contextlib
 import gc
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from contextvars import copy_context
 from types import CoroutineType, FunctionType
 
-from . import _context, _exit, _inheritance, _native
+from . import _context, _exit, _files, _inheritance, _native
 from ._meshes import endpoints_of
 from ._shape import Point, spell
 
@@ -36,16 +35,15 @@ def _run(order: _native.Order) -> None:
         else:
             _serve_plainly(recipe.build())
     except BaseException as error:
-        failure = describe("the event loop" if recipe and recipe.built else "__init__()", error)
+        failure = describe("the event loop" if recipe and recipe.is_built else "__init__()", error)
     finally:
         try:
             _native.drop_exposures(scope.number).get()
-            # An actor in a reference cycle would keep its memory and its files past its end.
-            if recipe and recipe.built and recipe.built():
-                gc.collect()
+            if recipe:
+                recipe.release()
         finally:
             _native.close_mailbox()
-    if failure and recipe and recipe.built:
+    if failure and recipe and recipe.is_built:
         _print(failure)
     elif failure:
         # Only now, so that the spawner can use the name again at once.
@@ -57,10 +55,11 @@ class _Recipe:
 
     def __init__(self, order: _native.Order, scope: _context.Scope) -> None:
         self._order = order
-        self.built: Callable[[], object] | None = None
-        """Once the actor is built, a weak reference to it."""
-        scope.point.sizes, path, logging, pickled = order.take_recipe()
+        self.is_built = False
+        self._actor: list[object] = []
+        scope.point.sizes, path, arguments, logging, pickled = order.take_recipe()
         _inheritance.follow_search_path(path)
+        _inheritance.follow_arguments(arguments)
         self._class, self._args, self._kwargs = _pickle.loads(pickled)
         # After the imports that this has made, which set their libraries' own levels.
         _inheritance.follow_logging(logging)
@@ -69,9 +68,19 @@ class _Recipe:
     def build(self) -> object:
         actor = self._class(*self._args, **self._kwargs)
         self._args = self._kwargs = None
-        self.built = weakref.ref(actor) if hasattr(actor, "__weakref__") else object
+        self.is_built = True
+        self._actor.append(actor)
         self._order.succeed()
         return actor
+
+    def release(self) -> None:
+        """Lets go of the actor. One in a reference cycle would keep its memory and its files past its end."""
+        # The list and the argument are two references.
+        if self._actor and sys.getrefcount(self._actor[0]) > 2:
+            with _files.held():
+                self._actor.clear()
+                gc.collect()
+        self._actor.clear()
 
 
 def _is_async(method: Callable[..., object]) -> bool:

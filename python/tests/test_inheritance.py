@@ -228,3 +228,121 @@ def test_a_fork_of_an_actor_keeps_the_procs_that_it_starts(tmp_path):
     print(worker_on(proc_mesh().get()).call_one(fork).get())
     """
     assert run_script(tmp_path, source).stdout == "7\n"
+
+
+def test_an_exit_handler_that_ends_a_thread_runs_once(tmp_path):
+    source = """
+    def start():
+        import atexit, threading
+        stop = threading.Event()
+        (thread := threading.Thread(target=stop.wait, daemon=False)).start()
+        atexit.register(lambda: (print("begins"), stop.set(), thread.join(), print("ends")))
+
+    with proc_mesh().get() as procs:
+        worker_on(procs).call_one(start).get()
+    """
+    assert run_script(tmp_path, source).stdout.split()[1::2] == ["begins", "ends"]
+
+
+def test_a_proc_that_is_stuck_in_its_exit_still_ends_with_its_script(tmp_path):
+    source = """
+    import atexit, threading
+    procs = proc_mesh().get()
+    stuck = lambda: (print(os.getpid()), threading.Event().wait())
+    worker_on(procs).call_one(lambda: bool(atexit.register(stuck))).get()
+    procs.stop().get()
+    """
+    with subprocess.Popen([sys.executable, write_script(tmp_path, PRELUDE + source)], stdout=subprocess.PIPE) as script:
+        pid = int(script.stdout.readline().split()[-1])
+        script.kill()
+    until(lambda: is_gone(pid))
+
+
+@pytest.mark.parametrize("ending", ["actor", "proc"])
+def test_an_actor_in_a_reference_cycle_closes_its_files(tmp_path, ending):
+    def write(self):
+        self.itself = self
+        self.files = open(tmp_path / "plain", "w"), gzip.open(tmp_path / "packed", "wt")
+        for file in self.files:
+            file.write("metrics")
+
+    with proc_mesh().get(PATIENCE) as procs:
+        on(worker := procs.spawn("worker", Worker).get(PATIENCE), write)
+        (worker if ending == "actor" else procs).stop().get(PATIENCE)
+        assert (tmp_path / "plain").read_bytes() == gzip.decompress((tmp_path / "packed").read_bytes()) == b"metrics"
+
+
+def test_a_stop_does_not_wait_out_a_process_that_is_no_daemon(tmp_path):
+    source = """
+    import atexit, multiprocessing, threading
+    def start():
+        atexit.register(print, "ended well")
+        multiprocessing.get_context("fork").Process(target=threading.Event().wait).start()
+
+    with proc_mesh().get() as procs:
+        worker_on(procs).call_one(start).get()
+    """
+    assert "ended well" in run_script(tmp_path, source, env={"ACTIX_MESH_STOP_TIMEOUT": "1h"}).stdout
+
+
+def test_nested_and_cached_definitions_pickle_too(tmp_path):
+    source = """
+    import functools
+
+    class Encoder:
+        class Block:
+            @functools.cached_property
+            def width(self):
+                return fibonacci(10)
+
+    class Decoder:
+        class Block:
+            pass
+
+    @functools.cache
+    def fibonacci(n):
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    def save():
+        return Encoder.Block().width, pickle.dumps([Encoder.Block, Decoder.Block, fibonacci])
+
+    width, saved = worker_on(proc_mesh().get()).call_one(save).get()
+    print(width, pickle.loads(saved) == [Encoder.Block, Decoder.Block, fibonacci])
+    """
+    assert run_script(tmp_path, source).stdout == "55 True\n"
+
+
+@pytest.mark.parametrize("command", [["job/script.py"], ["-m", "job.script"]])
+def test_a_pool_that_imports_the_script_sees_its_arguments(tmp_path, command):
+    source = """
+    import multiprocessing
+    SCALE = int(sys.argv[1]) if sys.argv[1:] else 1
+
+    def scale(number):
+        return SCALE * number
+
+    def in_a_pool():
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            return pool.map(scale, [2])
+
+    if __name__ == "__main__":
+        print(worker_on(proc_mesh().get()).call_one(in_a_pool).get())
+    """
+    (tmp_path / "job").mkdir()
+    write_script(tmp_path / "job", PRELUDE + source)
+    assert run_python(*command, "10", cwd=tmp_path).stdout == "[20]\n"
+
+
+def test_the_scripts_own_formatter_and_filter_apply(tmp_path):
+    source = """
+    class Shouting(logging.Formatter):
+        def format(self, record):
+            return f"{record.job} {record.getMessage().upper()}"
+
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(Shouting())
+    handler.addFilter(lambda record: setattr(record, "job", 7) or record.msg != "hidden")
+    logging.getLogger("app").addHandler(handler)
+    worker_on(proc_mesh().get()).call_one(lambda: [*map(logging.getLogger("app").error, ["hidden", "shown"])]).get()
+    """
+    assert run_script(tmp_path, source).stdout == "[hosts=0] 7 SHOWN\n"

@@ -1,6 +1,6 @@
 //! Pairs of types that differ in one way, as two builds of a program do.
 
-use std::{collections::BTreeMap, fmt::Debug};
+use std::{any::type_name, collections::BTreeMap, fmt::Debug};
 
 use bytes::Bytes;
 use fastrand::Rng;
@@ -20,7 +20,7 @@ macro_rules! types {
 }
 
 types! {
-    enum Holder<T> { Empty, Tuple(u8, T), Fields { inner: T } }
+    enum Holder<T> { Empty, Newtype(T), Tuple(u8, T), Fields { inner: T } }
 }
 
 fn send<S: Serialize, R: DeserializeOwned>(form: Form, value: &S) -> Result<R, Fault> {
@@ -44,6 +44,9 @@ fn pair<S: Value, R: Value>(
     make: impl Fn(&mut Rng) -> S,
     expect: impl Fn(S) -> Result<R, &'static str>,
 ) {
+    // Within a tuple, types must keep their names too. Serde's own have none.
+    let name = |type_name: &'static str| type_name.rsplit("::").next();
+    let is_positional_too = name(type_name::<S>()) == name(type_name::<R>());
     let mut random = Rng::with_seed(1);
     for _ in 0..64 {
         let sent = make(&mut random);
@@ -53,12 +56,15 @@ fn pair<S: Value, R: Value>(
                 check(&$wrap(sent.clone()), expected.clone().map($wrap));
             )*};
         }
+        if is_positional_too {
+            inside!(|value| Holder::Tuple(7, value));
+        }
         inside!(
             std::convert::identity,
             Some,
             |value| vec![None, Some(value)],
             |value| BTreeMap::from([((1u8, 'k'), value)]),
-            |value| Holder::Tuple(7, value),
+            Holder::Newtype,
             |inner| vec![Holder::Empty, Holder::Fields { inner }],
             Ok::<_, String>
         );
@@ -217,17 +223,63 @@ fn what_has_no_field_names_must_stay_in_place() {
     pair(meters, |Meters(length)| Ok(length));
     pair(|random| random.u32(..), |length| Ok(Meters(length)));
     refused::<_, Feet>(meters, "`Meters(_)` was sent, and the reader has `Feet(_)`");
-    refused::<_, (u32, Meters)>(
-        |random| (meters(random), 1u32),
-        "`Meters` was sent in one place",
-    );
+    refused::<_, (u32, Meters)>(|random| (meters(random), 1u32), "`Meters(_)` was sent");
     refused::<_, (u64, u32)>(|random| (random.u32(..), 1u64), "[0], u32 was sent");
     refused::<_, (u8, u8)>(|random| (random.u8(..), 1u8, 2u8), "tuple of 3 was sent");
     refused::<_, (Target, Source)>(
         |random| (Source { id: random.u32(..) }, Target { id: 1 }),
-        "was sent in one place",
+        "was sent, and the reader has",
     );
-    refused::<_, (Alarm, Light)>(|_| (Light::On, Alarm::Off), "was sent in one place");
+    refused::<_, std::ops::RangeInclusive<u8>>(|random| 0..random.u8(..), "`Range {..}` was sent");
+    refused::<_, (Alarm, Light)>(|_| (Light::On, Alarm::Off), "was sent, and the reader has");
+}
+
+#[test]
+fn a_swap_is_seen_when_only_one_of_the_two_is_sent() {
+    types! {
+        struct Credit { amount: u32 }
+        struct Debit { amount: u32 }
+        struct Cents(u32);
+    }
+    refused::<_, (Vec<Debit>, Vec<Credit>)>(
+        |random| {
+            (
+                vec![Credit {
+                    amount: random.u32(..),
+                }],
+                Vec::<Debit>::new(),
+            )
+        },
+        "[0][0], `Credit {..}` was sent, and the reader has `Debit {..}`",
+    );
+    refused::<_, (Option<u32>, Option<Cents>)>(
+        |_| (Some(Cents(1)), None::<u32>),
+        "`Cents(_)` was sent",
+    );
+    refused::<_, (Option<Cents>, Option<u32>)>(|_| (Some(1u32), None::<Cents>), "u32 was sent");
+}
+
+#[test]
+fn a_type_that_is_read_through_a_helper_is_itself_everywhere() {
+    types! {
+        #[serde(from = "Unchecked")] struct Range { end: u8 }
+        struct Unchecked { end: u8 }
+        #[serde(from = "u16")] struct Percent(u16);
+    }
+    impl From<Unchecked> for Range {
+        fn from(Unchecked { end }: Unchecked) -> Self {
+            Self { end }
+        }
+    }
+    impl From<u16> for Percent {
+        fn from(value: u16) -> Self {
+            Self(value)
+        }
+    }
+    pair(
+        |random| (Some(Range { end: random.u8(..) }), Percent(random.u16(..))),
+        Ok,
+    );
 }
 
 #[test]
@@ -235,6 +287,7 @@ fn a_message_may_be_renamed_but_not_sent_to_another_actor() {
     types! {
         struct Add(u32);
         struct Increment(u32);
+        #[serde(transparent)] struct Wrapper(Increment);
     }
     let counter = Envelope::message::<u8, Add>(|| "Counter");
     let described = counter.seal(Form::Described, &Add(7)).unwrap();
@@ -242,6 +295,8 @@ fn a_message_may_be_renamed_but_not_sent_to_another_actor() {
         counter.open(&described),
         Ok((Increment(7), Form::Described))
     );
+
+    assert!(counter.open::<Wrapper>(&described).is_err());
 
     let billing = Envelope::message::<u16, Add>(|| "Billing");
     let compact = counter.seal(Form::Compact, &Add(7)).unwrap();
@@ -256,6 +311,8 @@ fn a_type_never_disagrees_with_itself() {
     types! {
         enum Order { #[serde(skip)] #[allow(dead_code)] Local, Pause, #[serde(alias = "Drop")] Delete, Last }
         struct Sparse { #[serde(skip_serializing_if = "Option::is_none")] limit: Option<u8> }
+        struct Lopsided { #[serde(skip_deserializing)] id: u8, age: u8, #[serde(skip_serializing, default)] pin: u8 }
+        #[serde(rename_all(serialize = "PascalCase"))] struct Restyled { user_id: u8 }
         #[serde(untagged)] enum Either { Number(u8) }
     }
     for form in [Form::Compact, Form::Described] {
@@ -264,9 +321,22 @@ fn a_type_never_disagrees_with_itself() {
 
         let skipped = send::<_, Sparse>(form, &Sparse { limit: None }).unwrap_err();
         assert!(skipped.to_string().contains("`limit` was skipped"));
+        assert!(
+            send::<_, Lopsided>(
+                form,
+                &Lopsided {
+                    id: 1,
+                    age: 2,
+                    pin: 0
+                }
+            )
+            .is_err()
+        );
         let untagged = send::<_, Either>(form, &Either::Number(1)).unwrap_err();
         assert!(untagged.to_string().contains("no fixed shape"));
     }
+    let restyled = Restyled { user_id: 1 };
+    assert_eq!(send(Form::Compact, &restyled), Ok(restyled));
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

@@ -9,15 +9,12 @@ use std::{
     mem,
     os::fd::IntoRawFd,
     ptr,
-    sync::{
-        LazyLock,
-        atomic::{AtomicI32, AtomicUsize, Ordering::SeqCst},
-    },
+    sync::atomic::{AtomicI32, AtomicUsize, Ordering::SeqCst},
+    time::Instant,
 };
 
 use parking_lot::Mutex;
 use tokio::sync::broadcast;
-use tokio_util::sync::CancellationToken;
 
 type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
@@ -29,8 +26,7 @@ static REPLACED: [(AtomicUsize, AtomicI32); 2] =
 static PIPE: AtomicI32 = AtomicI32::new(-1);
 static CATCHING_PROCESS: AtomicI32 = AtomicI32::new(0);
 
-/// Cancelled once a signal has been caught.
-pub(super) static CAUGHT: LazyLock<CancellationToken> = LazyLock::new(CancellationToken::new);
+pub(super) static LAST_CAUGHT: Mutex<Option<Instant>> = Mutex::new(None);
 
 #[derive(Clone, Copy)]
 pub(super) struct Caught {
@@ -94,7 +90,7 @@ fn install() -> io::Result<broadcast::Sender<Caught>> {
         let mut number = [0];
         while reader.read_exact(&mut number).is_ok() {
             let number = number[0].into();
-            CAUGHT.cancel();
+            *LAST_CAUGHT.lock() = Some(Instant::now());
             let is_shared = is_shared(number);
             let _ = sender.send(Caught { number, is_shared });
         }

@@ -32,6 +32,12 @@ pub(crate) fn serve_if_child(program: &Program) -> Option<i32> {
     if SERVING.swap(true, SeqCst) {
         return None;
     }
+    // The signal comes when the owner's I/O thread ends, which outlives its proc. It also reaches a stopped child. The
+    // request is this thread's, which lasts until the process exits.
+    if set_parent_process_death_signal(Some(Signal::KILL)).is_err() {
+        eprintln!("actix-mesh: a spawned proc can't tie its life to its owner's");
+        return Some(1);
+    }
     let program = program.clone();
     // The caller may be inside a runtime, where no other can block.
     let served = std::thread::scope(|scope| scope.spawn(|| serve(program)).join());
@@ -43,11 +49,8 @@ pub(crate) fn serve_if_child(program: &Program) -> Option<i32> {
 }
 
 fn serve(program: Program) -> Result<(), BoxError> {
-    // The signal comes when the owner's I/O thread ends, which outlives its proc. It also reaches a stopped child.
-    set_parent_process_death_signal(Some(Signal::KILL))?;
     let (lifeline, config) = ChildEnd::take()?;
-    let warden = warden::start().map_err(|error| format!("can't start its warden: {error}"))?;
-    lifeline.tell_warden(warden)?;
+    warden::start(lifeline.as_fd()).map_err(|error| format!("can't start its warden: {error}"))?;
 
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_io()

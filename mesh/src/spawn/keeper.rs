@@ -171,8 +171,8 @@ impl Keeper {
     async fn await_end(&self, id: ProcId, process: &mut Process) -> Cause {
         let signalled_alone = async {
             process.lifeline.signalled().await;
-            if signals::was_for_all().await {
-                std::future::pending().await
+            while signals::was_for_all().await {
+                process.lifeline.signalled().await;
             }
         };
         let orphaned = async {

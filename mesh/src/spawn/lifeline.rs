@@ -1,6 +1,6 @@
 //! The socket between a child and its owner, which is the child's standard input.
 //!
-//! The owner sends a greeting and the settings. The child answers with its warden's process id, and then with how its
+//! The owner sends a greeting and the settings. The child's warden answers with its process id, and then the child with how its
 //! start went. After that it sends a byte for each signal that it leaves to its owner. It stops when the socket closes.
 
 use std::{
@@ -8,7 +8,7 @@ use std::{
     io::{self, Read, Write},
     net::Shutdown,
     os::{
-        fd::{AsFd, OwnedFd},
+        fd::{AsFd, BorrowedFd, OwnedFd},
         unix::net::UnixStream,
     },
     time::Duration,
@@ -81,9 +81,7 @@ impl OwnerEnd {
 
     /// Once the child has ended: waits until its warden has ended what it started.
     pub async fn reap_warden(mut self) {
-        // With its own side closed too, a read ends even if a process that the child started holds the other.
-        let _ = self.stream.socket().shutdown(Shutdown::Both);
-        let Ok(warden) = self.warden().await else {
+        let Ok(Ok(warden)) = timeout(WARDEN_WAIT, self.warden()).await else {
             return;
         };
         drop(self);
@@ -117,8 +115,8 @@ impl ChildEnd {
         Ok((Self(CloseOnFork::new(socket)), config))
     }
 
-    pub fn tell_warden(&self, warden: Pid) -> io::Result<()> {
-        (&*self.0).write_all(&warden.as_raw_pid().to_le_bytes())
+    pub fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 
     pub fn tell_started(&self, started: &Started) -> Result<(), BoxError> {

@@ -5,12 +5,9 @@
 
 use std::time::Duration;
 
-use tokio::{
-    sync::broadcast,
-    time::{sleep, timeout},
-};
+use tokio::{sync::broadcast, time::sleep};
 
-use super::catch::{CAUGHT, Caught, catch};
+use super::catch::{Caught, LAST_CAUGHT, catch};
 use crate::{Error, Proc};
 
 /// Signals within this time of each other are taken for one.
@@ -61,5 +58,8 @@ pub(super) fn defer_to_owner(
 
 /// In the owner of a child that has just been signalled: whether this process was too.
 pub(super) async fn was_for_all() -> bool {
-    timeout(TOGETHER, CAUGHT.cancelled()).await.is_ok()
+    sleep(TOGETHER).await;
+    // The child's word may have been slow to come.
+    let last = *LAST_CAUGHT.lock();
+    last.is_some_and(|last| last.elapsed() < 10 * TOGETHER)
 }

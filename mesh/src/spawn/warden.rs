@@ -32,30 +32,45 @@ const LOOK_EVERY: Duration = Duration::from_millis(20);
 const LOOKS_PER_SIGNAL: u32 = 50;
 
 /// The processes that one proc started.
-#[derive(Clone, Copy)]
 struct Descendants {
-    group: Pid,
+    /// `None` once the group has been seen empty, since its number may then go to another.
+    group: Option<Pid>,
     mark: u64,
 }
 
-/// Marks this process and starts its warden, as a child of this process's parent, which must reap it.
-pub(super) fn start() -> io::Result<Pid> {
+/// Marks this process and starts its warden, as a child of this process's parent.
+///
+/// The warden itself writes its id to `parent`, which must reap it even if this process is killed meanwhile.
+pub(super) fn start(parent: BorrowedFd<'_>) -> io::Result<()> {
     let descendants = Descendants {
-        group: process::getpid(),
+        group: Some(process::getpid()),
         mark: u64::from_le_bytes(random()?) >> 2,
     };
     let (watched, held) = pipe_with(PipeFlags::CLOEXEC)?;
     let held = CloseOnFork::new(held);
+    let (ready, unready) = pipe_with(PipeFlags::CLOEXEC)?;
+    let unready = CloseOnFork::new(unready);
 
-    let Some(warden) = start_sibling()? else {
-        drop(held);
-        keep_watch(&watched, descendants);
+    if start_sibling()?.is_none() {
+        let _ = rustix::io::write(parent, &process::getpid().as_raw_pid().to_le_bytes());
+        leave_the_proc();
+        drop((held, unready));
+        close_all_but(watched.as_raw_fd());
+        await_close(&watched);
+        descendants.end();
         // SAFETY: `_exit` runs none of the program's code.
         unsafe { libc::_exit(0) }
-    };
+    }
+
     std::mem::forget(held);
+    drop(unready);
+    await_close(&ready);
     set_mark(Some(descendants.mark));
-    Ok(warden)
+    Ok(())
+}
+
+fn await_close(pipe: &OwnedFd) {
+    let _ = rustix::io::retry_on_intr(|| rustix::io::read(pipe, &mut [0u8]));
 }
 
 /// Like `fork`, but for the copy's parent. The copy gets `None`, and has every signal blocked.
@@ -106,47 +121,50 @@ fn group_of(process: Pid) -> Option<Pid> {
     Pid::from_raw(unsafe { libc::getpgid(process.as_raw_pid()) }.max(0))
 }
 
-fn keep_watch(watched: &OwnedFd, descendants: Descendants) {
-    // It must outlive the proc's group, and the descendants of any proc further up.
+/// The warden must outlive the proc's group, and the descendants of any proc further up.
+fn leave_the_proc() {
     let _ = process::setpgid(None, None);
     set_mark(None);
     let _ = rustix::thread::set_name(c"mesh-warden");
-    close_all_but(watched.as_raw_fd());
-
-    while rustix::io::read(watched, &mut [0u8]) == Err(rustix::io::Errno::INTR) {}
-
-    if descendants.signal(&[Signal::TERM, Signal::CONT]) && !descendants.wait_out(&[]) {
-        descendants.wait_out(&[Signal::KILL]);
-    }
 }
 
 impl Descendants {
+    fn end(mut self) {
+        if self.signal(&[Signal::TERM, Signal::CONT]) && !self.wait_out(&[]) {
+            self.wait_out(&[Signal::KILL]);
+        }
+    }
+
     /// Signals each one. True if any of them still runs.
-    fn signal(self, signals: &[Signal]) -> bool {
+    fn signal(&mut self, signals: &[Signal]) -> bool {
         let mut any_runs = false;
+        let mut group_lives = false;
         for_each_number(c"/proc", |number, _| {
             let Some(id) = Pid::from_raw(number) else {
                 return;
             };
-            if mark_of(id) == Some(self.mark) || group_of(id) == Some(self.group) {
+            let is_member = self.group.is_some() && group_of(id) == self.group;
+            if is_member || mark_of(id) == Some(self.mark) {
                 for signal in signals {
                     let _ = process::kill_process(id, *signal);
                 }
                 any_runs |= is_running(id);
+                group_lives |= is_member;
             }
         });
+        self.group = self.group.filter(|_| group_lives);
         any_runs
     }
 
     /// Repeats the signals until none runs. False if it gave up.
-    fn wait_out(self, signals: &[Signal]) -> bool {
-        (0..LOOKS_PER_SIGNAL).any(|_| {
-            let any_runs = self.signal(signals);
-            if any_runs {
-                std::thread::sleep(LOOK_EVERY);
+    fn wait_out(&mut self, signals: &[Signal]) -> bool {
+        for _ in 0..LOOKS_PER_SIGNAL {
+            if !self.signal(signals) {
+                return true;
             }
-            !any_runs
-        })
+            std::thread::sleep(LOOK_EVERY);
+        }
+        false
     }
 }
 

@@ -289,3 +289,27 @@ async fn only_a_launcher_may_trace_its_ranks_and_never_a_shell() {
         parent.wait().await.unwrap();
     }
 }
+
+#[actix::test]
+async fn spawns_that_are_given_up_leave_no_zombie() {
+    if role().is_none() {
+        return assert!(rerun("owner").output().await.unwrap().status.success());
+    }
+    let proc = builder().start().await.unwrap();
+    for _ in 0..100 {
+        let patience = std::time::Duration::from_micros(fastrand::u64(..20_000));
+        let _ = tokio::time::timeout(patience, proc.spawn([("procs", 4)])).await;
+    }
+    proc.stop().await;
+
+    let has_children = |thread: std::fs::DirEntry| {
+        std::fs::read(thread.path().join("children")).is_ok_and(|children| !children.is_empty())
+    };
+    eventually(|| {
+        !std::fs::read_dir("/proc/self/task")
+            .unwrap()
+            .flatten()
+            .any(has_children)
+    })
+    .await;
+}

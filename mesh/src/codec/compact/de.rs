@@ -1,4 +1,4 @@
-//! Reads variants from their codes.
+//! Reads variants from their codes, and checks structs' digests.
 
 use std::fmt;
 
@@ -10,13 +10,17 @@ use serde::{
     },
 };
 
-use super::variant_of;
+use super::{add_field, variant_of};
+use crate::codec::NO_FIXED_SHAPE;
 
 /// Wraps a value, a seed, a deserializer, a visitor or an accessor. Each hands only wrapped things to the next.
 pub(super) struct Coded<T>(pub T);
 
 /// The visitor or the accessor of an enum, with the names of its variants.
 struct CodedEnum<T>(T, &'static [&'static str]);
+
+/// The visitor of a struct, with the names of its fields.
+struct CodedStruct<V>(V, &'static [&'static str]);
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for Coded<T> {
     #[inline]
@@ -62,7 +66,7 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Coded<D> {
         deserialize_u8() deserialize_u16() deserialize_u32() deserialize_u64() deserialize_u128()
         deserialize_str() deserialize_string() deserialize_bytes() deserialize_byte_buf()
         deserialize_unit() deserialize_unit_struct(name: &'static str)
-        deserialize_identifier() deserialize_ignored_any()
+        deserialize_ignored_any()
     }
 
     compounds! {
@@ -72,7 +76,21 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Coded<D> {
         deserialize_tuple(len: usize)
         deserialize_tuple_struct(name: &'static str, len: usize)
         deserialize_map()
-        deserialize_struct(name: &'static str, fields: &'static [&'static str])
+    }
+
+    #[inline]
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        fields: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, D::Error> {
+        self.0
+            .deserialize_tuple(fields.len() + 1, CodedStruct(visitor, fields))
+    }
+
+    fn deserialize_identifier<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
+        self.deserialize_any(visitor)
     }
 
     #[inline]
@@ -87,7 +105,7 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Coded<D> {
     }
 
     fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, D::Error> {
-        Err(D::Error::custom(crate::codec::NO_FIXED_SHAPE))
+        Err(D::Error::custom(NO_FIXED_SHAPE))
     }
 
     #[inline]
@@ -168,6 +186,56 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for Coded<A> {
     }
 }
 
+/// A struct's fields, without the digest that follows them.
+struct Fields<A> {
+    elements: A,
+    left: usize,
+}
+
+impl<'de, A: SeqAccess<'de>> SeqAccess<'de> for Fields<A> {
+    type Error = A::Error;
+
+    #[inline]
+    fn next_element_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, A::Error> {
+        if self.left == 0 {
+            return Ok(None);
+        }
+        self.left -= 1;
+        self.elements.next_element_seed(Coded(seed))
+    }
+}
+
+impl<'de, V: Visitor<'de>> Visitor<'de> for CodedStruct<V> {
+    type Value = V::Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.expecting(f)
+    }
+
+    #[inline]
+    fn visit_seq<A: SeqAccess<'de>>(self, elements: A) -> Result<V::Value, A::Error> {
+        let Self(visitor, names) = self;
+        let mut fields = Fields {
+            elements,
+            left: names.len(),
+        };
+        let value = visitor.visit_seq(&mut fields)?;
+        let written = fields.elements.next_element::<u16>()?;
+
+        // Names are left over if some are aliases, and there is no telling which.
+        let read = names.iter().fold(0, |digest, name| add_field(digest, name));
+        if fields.left > 0 || written == Some(read) {
+            return Ok(value);
+        }
+        Err(A::Error::custom(format_args!(
+            "a struct writes other fields than the {names:?} that it reads; skip or rename them in both directions"
+        )))
+    }
+}
+
 impl<'de, V: Visitor<'de>> Visitor<'de> for CodedEnum<V> {
     type Value = V::Value;
 
@@ -205,9 +273,16 @@ impl<'de, A: EnumAccess<'de>> EnumAccess<'de> for CodedEnum<A> {
 impl<'de, A: VariantAccess<'de>> VariantAccess<'de> for Coded<A> {
     type Error = A::Error;
 
-    compounds! {
-        tuple_variant(len: usize)
-        struct_variant(fields: &'static [&'static str])
+    compounds!(tuple_variant(len: usize));
+
+    #[inline]
+    fn struct_variant<V: Visitor<'de>>(
+        self,
+        fields: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, A::Error> {
+        self.0
+            .tuple_variant(fields.len() + 1, CodedStruct(visitor, fields))
     }
 
     #[inline]

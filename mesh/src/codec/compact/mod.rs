@@ -1,12 +1,15 @@
-//! The form for procs of one build: [`binary`], with two of serde's traps closed.
+//! The form for procs of one build: [`binary`], with serde's traps closed.
 //!
 //! Even one type can disagree with itself in a format that goes by position:
 //!
 //! - After a variant with `#[serde(skip)]`, serde writes other indices than it reads. So a variant is written as a
 //!   *code* made from its name, and is read by that name.
 //! - A field left out by `skip_serializing_if` shifts all that follows it. So that is an error.
+//! - So does a field that is skipped in one direction only, and two such can cancel out. So a struct ends with a
+//!   *digest* of the names that were written, which must be that of the names that are read.
 //!
-//! Both directions are thin wrappers around bincode's serializer and deserializer, which the compiler removes.
+//! Both directions are thin wrappers around bincode's serializer and deserializer. Names are constants, so the compiler
+//! folds their codes and digests.
 
 mod de;
 mod ser;
@@ -45,6 +48,15 @@ fn variant_of(code: u32, variants: &[&'static str]) -> Option<&'static str> {
         (Some(only), None) => Some(only),
         _ => None,
     }
+}
+
+/// Adds a field to a digest. A name counts by its first and last letters, which `rename_all` keeps but for their case.
+#[inline]
+fn add_field(digest: u16, name: &str) -> u16 {
+    let name = name.as_bytes();
+    let letter = |byte: Option<&u8>| byte.map_or(0, u8::to_ascii_lowercase);
+    let ends = u16::from_le_bytes([letter(name.first()), letter(name.last())]);
+    digest.wrapping_mul(0x9e37).wrapping_add(ends)
 }
 
 #[inline]

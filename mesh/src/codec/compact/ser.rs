@@ -1,15 +1,21 @@
-//! Writes variants as codes, and refuses to skip a field.
+//! Writes variants as codes, and structs with their digests.
 
 use serde::{
     Serialize, Serializer,
     ser::{self, Error},
 };
 
-use super::code_of;
-use crate::codec::skipped_field;
+use super::{add_field, code_of};
+use crate::codec::{NO_FIXED_SHAPE, skipped_field};
 
 /// Wraps a value, a serializer, or the state of one. Each hands only wrapped things to the next.
 pub(super) struct Coded<T>(pub T);
+
+/// The state of a serializer within a struct.
+pub(super) struct Fields<S> {
+    state: S,
+    digest: u16,
+}
 
 impl<T: Serialize + ?Sized> Serialize for Coded<&T> {
     #[inline]
@@ -34,23 +40,6 @@ macro_rules! compounds {
         #[inline]
         fn $method(self, $($argument: $type),*) -> Result<Self::$state, S::Error> {
             self.0.$method($($argument),*).map(Coded)
-        }
-    )*};
-}
-
-macro_rules! compound_variants {
-    ($($method:ident -> $state:ident)*) => {$(
-        type $state = Coded<S::$state>;
-
-        #[inline]
-        fn $method(
-            self,
-            name: &'static str,
-            index: u32,
-            variant: &'static str,
-            len: usize,
-        ) -> Result<Self::$state, S::Error> {
-            self.0.$method(name, code_of(index, variant), variant, len).map(Coded)
         }
     )*};
 }
@@ -85,13 +74,58 @@ impl<S: Serializer> Serializer for Coded<S> {
         serialize_seq(len: Option<usize>) -> SerializeSeq
         serialize_tuple(len: usize) -> SerializeTuple
         serialize_tuple_struct(name: &'static str, len: usize) -> SerializeTupleStruct
-        serialize_map(len: Option<usize>) -> SerializeMap
-        serialize_struct(name: &'static str, len: usize) -> SerializeStruct
     }
 
-    compound_variants! {
-        serialize_tuple_variant -> SerializeTupleVariant
-        serialize_struct_variant -> SerializeStructVariant
+    type SerializeTupleVariant = Coded<S::SerializeTupleVariant>;
+    type SerializeMap = Coded<S::SerializeMap>;
+    type SerializeStruct = Fields<S::SerializeStruct>;
+    type SerializeStructVariant = Fields<S::SerializeStructVariant>;
+
+    #[inline]
+    fn serialize_map(self, len: Option<usize>) -> Result<Self::SerializeMap, S::Error> {
+        match len {
+            Some(_) => self.0.serialize_map(len).map(Coded),
+            None => Err(S::Error::custom(NO_FIXED_SHAPE)),
+        }
+    }
+
+    #[inline]
+    fn serialize_struct(
+        self,
+        name: &'static str,
+        len: usize,
+    ) -> Result<Self::SerializeStruct, S::Error> {
+        let state = self.0.serialize_struct(name, len + 1)?;
+        Ok(Fields { state, digest: 0 })
+    }
+
+    #[inline]
+    fn serialize_struct_variant(
+        self,
+        name: &'static str,
+        index: u32,
+        variant: &'static str,
+        len: usize,
+    ) -> Result<Self::SerializeStructVariant, S::Error> {
+        let code = code_of(index, variant);
+        let state = self
+            .0
+            .serialize_struct_variant(name, code, variant, len + 1)?;
+        Ok(Fields { state, digest: 0 })
+    }
+
+    #[inline]
+    fn serialize_tuple_variant(
+        self,
+        name: &'static str,
+        index: u32,
+        variant: &'static str,
+        len: usize,
+    ) -> Result<Self::SerializeTupleVariant, S::Error> {
+        let code = code_of(index, variant);
+        self.0
+            .serialize_tuple_variant(name, code, variant, len)
+            .map(Coded)
     }
 
     #[inline]
@@ -166,7 +200,7 @@ by_position! {
 
 macro_rules! by_name {
     ($($state:ident)*) => {$(
-        impl<S: ser::$state> ser::$state for Coded<S> {
+        impl<S: ser::$state> ser::$state for Fields<S> {
             type Ok = S::Ok;
             type Error = S::Error;
 
@@ -176,14 +210,19 @@ macro_rules! by_name {
                 name: &'static str,
                 value: &T,
             ) -> Result<(), S::Error> {
-                self.0.serialize_field(name, &Coded(value))
+                self.digest = add_field(self.digest, name);
+                self.state.serialize_field(name, &Coded(value))
             }
 
             fn skip_field(&mut self, name: &'static str) -> Result<(), S::Error> {
                 Err(S::Error::custom(skipped_field(name)))
             }
 
-            unchanged!(end());
+            #[inline]
+            fn end(mut self) -> Result<S::Ok, S::Error> {
+                self.state.serialize_field("digest", &self.digest)?;
+                self.state.end()
+            }
         }
     )*};
 }

@@ -1,7 +1,5 @@
 //! Reads tokens into a type, by the rules of [the module](super).
 
-use std::{collections::BTreeSet, fmt};
-
 use serde::{
     Deserializer,
     de::{
@@ -12,8 +10,8 @@ use serde::{
 use smallvec::SmallVec;
 
 use super::{
-    Naming,
     difference::Difference,
+    place::{Kind, Place},
     token::{Token, Tokens},
 };
 use crate::codec::{
@@ -26,43 +24,30 @@ type Read<T> = Result<T, Difference>;
 pub(super) struct Reader<'de> {
     tokens: Tokens<'de>,
     stack: StackLimit,
-    /// The length of the input, if the type at its start may have any name.
-    unnamed_at: Option<usize>,
-    /// Types that were sent where the reader has another name, or none.
-    displaced: BTreeSet<&'de str>,
-    /// Types that the reader has where another name was sent, or none.
-    substitutes: BTreeSet<&'static str>,
+    place: Place,
 }
 
 impl<'de> Reader<'de> {
-    pub fn new(bytes: &'de [u8], naming: Naming) -> Self {
+    pub fn new(bytes: &'de [u8], place: Place) -> Self {
         Self {
             tokens: Tokens(bytes),
             stack: StackLimit::from_here(),
-            unnamed_at: (naming == Naming::ByRoute).then_some(bytes.len()),
-            displaced: BTreeSet::new(),
-            substitutes: BTreeSet::new(),
+            place,
         }
     }
 
-    /// The checks that take the whole value.
     pub fn finish(&self) -> Read<()> {
-        if !self.tokens.0.is_empty() {
-            let count = self.tokens.0.len();
-            return Err(Difference::new(format_args!("{count} bytes are left over")));
-        }
-        let mut substitutes = self.substitutes.iter();
-        match substitutes.find(|name| self.displaced.contains(**name)) {
-            Some(name) => Err(Difference::new(format_args!(
-                "`{name}` was sent in one place, and the reader has it in another"
-            ))),
-            None => Ok(()),
+        match self.tokens.0.len() {
+            0 => Ok(()),
+            count => Err(Difference::new(format_args!("{count} bytes are left over"))),
         }
     }
 
-    /// Whether the type that comes next is known by its own name.
-    fn is_named(&self) -> bool {
-        self.unnamed_at != Some(self.tokens.0.len())
+    /// Reads a field or an element.
+    #[inline]
+    fn part<S: DeserializeSeed<'de>>(&mut self, kind: Kind, seed: S) -> Read<S::Value> {
+        self.place = Place::of::<S::Value>(kind);
+        seed.deserialize(self)
     }
 
     #[inline]
@@ -78,22 +63,16 @@ impl<'de> Reader<'de> {
     fn unwrapped(&mut self) -> Read<Token<'de>> {
         loop {
             match self.token()? {
-                Token::Newtype(name) => self.displaced.insert(name),
+                Token::Newtype(name) => self.place.check_unwrapping(name)?,
                 token => return Ok(token),
             };
         }
     }
 
-    fn allow_rename(&mut self, sent: &'de str, ours: &'static str) {
-        if sent != ours {
-            self.displaced.insert(sent);
-            self.substitutes.insert(ours);
-        }
-    }
-
-    fn elements<V: Visitor<'de>>(&mut self, len: usize, visitor: V) -> Read<V::Value> {
+    fn elements<V: Visitor<'de>>(&mut self, kind: Kind, len: usize, visitor: V) -> Read<V::Value> {
         let mut elements = Elements {
             reader: self,
+            kind,
             len,
             done: 0,
         };
@@ -132,13 +111,6 @@ fn check_all_read(done: usize, len: usize) -> Read<()> {
     } else {
         Err(Difference::between(format_args!("a length of {len}"), done))
     }
-}
-
-fn renamed(sent: Token<'_>, ours: impl fmt::Display) -> Difference {
-    let difference = Difference::between(sent, ours);
-    Difference::new(format_args!(
-        "{difference}; if it was only renamed, keep its name with #[serde(rename)]"
-    ))
 }
 
 macro_rules! scalars {
@@ -195,14 +167,14 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
 
     fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Read<V::Value> {
         match self.unwrapped()? {
-            Token::List(len) => self.elements(len, visitor),
+            Token::List(len) => self.elements(self.place.kind_within(), len, visitor),
             other => Err(Difference::between(other, "a list")),
         }
     }
 
     fn deserialize_tuple<V: Visitor<'de>>(self, len: usize, visitor: V) -> Read<V::Value> {
         match self.unwrapped()? {
-            Token::List(sent) if sent == len => self.elements(len, visitor),
+            Token::List(sent) if sent == len => self.elements(Kind::Positional, len, visitor),
             other => Err(Difference::between(other, format_args!("a tuple of {len}"))),
         }
     }
@@ -213,6 +185,7 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
             other => return Err(Difference::between(other, Token::Map(0))),
         };
         let mut entries = Elements {
+            kind: self.place.kind_within(),
             reader: self,
             len,
             done: 0,
@@ -226,11 +199,13 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
         name: &'static str,
         visitor: V,
     ) -> Read<V::Value> {
-        let is_named = self.is_named();
         let ours = Token::Struct(name, 0);
         match self.unwrapped()? {
-            sent @ Token::Struct(other, _) if is_named && other != name => Err(renamed(sent, ours)),
-            Token::Struct(_, len) => self.skip_fields(len).and_then(|()| visitor.visit_unit()),
+            sent @ Token::Struct(_, len) => {
+                self.place.check_name(sent, ours)?;
+                self.skip_fields(len)?;
+                visitor.visit_unit()
+            }
             other => Err(Difference::between(other, ours)),
         }
     }
@@ -240,16 +215,12 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
         name: &'static str,
         visitor: V,
     ) -> Read<V::Value> {
-        let is_named = self.is_named();
         let before = self.tokens;
         match self.token()? {
-            sent @ Token::Newtype(other) if is_named && other != name => {
-                return Err(renamed(sent, Token::Newtype(name)));
-            }
-            Token::Newtype(_) => {}
-            _ => {
+            sent @ Token::Newtype(_) => self.place.check_name(sent, Token::Newtype(name))?,
+            bare => {
+                self.place.check_wrapping(bare, name)?;
                 self.tokens = before;
-                self.substitutes.insert(name);
             }
         }
         visitor.visit_newtype_struct(self)
@@ -261,13 +232,12 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
         len: usize,
         visitor: V,
     ) -> Read<V::Value> {
-        let is_named = self.is_named();
         let ours = Token::TupleStruct(name, len);
         match self.unwrapped()? {
-            sent @ Token::TupleStruct(other, _) if is_named && other != name => {
-                Err(renamed(sent, ours))
+            sent @ Token::TupleStruct(_, sent_len) if sent_len == len => {
+                self.place.check_name(sent, ours)?;
+                self.elements(Kind::Positional, len, visitor)
             }
-            Token::TupleStruct(_, sent) if sent == len => self.elements(len, visitor),
             other => Err(Difference::between(other, ours)),
         }
     }
@@ -278,16 +248,10 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
         fields: &'static [&'static str],
         visitor: V,
     ) -> Read<V::Value> {
-        let is_named = self.is_named();
         let ours = Token::Struct(name, fields.len());
         match self.unwrapped()? {
-            sent @ Token::Struct(other, len)
-                if is_named && other != name && (len == 0 || fields.is_empty()) =>
-            {
-                Err(renamed(sent, ours))
-            }
-            Token::Struct(sent, len) => {
-                self.allow_rename(sent, name);
+            sent @ Token::Struct(_, len) => {
+                self.place.check_name(sent, ours)?;
                 self.fields(len, fields, visitor)
             }
             other => Err(Difference::between(other, ours)),
@@ -301,7 +265,7 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
         visitor: V,
     ) -> Read<V::Value> {
         match self.unwrapped()? {
-            Token::Enum(sent) => self.allow_rename(sent, name),
+            sent @ Token::Enum(_) => self.place.check_name(sent, Token::Enum(name))?,
             other => return Err(Difference::between(other, Token::Enum(name))),
         }
         match self.token()? {
@@ -335,6 +299,7 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
 /// The elements of a list, or the entries of a map.
 struct Elements<'a, 'de> {
     reader: &'a mut Reader<'de>,
+    kind: Kind,
     len: usize,
     done: usize,
 }
@@ -349,7 +314,7 @@ impl<'de> SeqAccess<'de> for Elements<'_, 'de> {
             return Ok(None);
         }
         self.done += 1;
-        match seed.deserialize(&mut *self.reader) {
+        match self.reader.part(self.kind, seed) {
             Ok(element) => Ok(Some(element)),
             Err(difference) => Err(difference.at(format_args!("[{index}]"))),
         }
@@ -368,12 +333,12 @@ impl<'de> MapAccess<'de> for Elements<'_, 'de> {
             return Ok(None);
         }
         self.done += 1;
-        let key = seed.deserialize(&mut *self.reader);
+        let key = self.reader.part(Kind::Positional, seed);
         key.map(Some).map_err(|difference| difference.at("[key]"))
     }
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Read<S::Value> {
-        let value = seed.deserialize(&mut *self.reader);
+        let value = self.reader.part(self.kind, seed);
         value.map_err(|difference| difference.at("[value]"))
     }
 
@@ -435,7 +400,7 @@ impl<'de> MapAccess<'de> for Fields<'_, 'de> {
     }
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Read<S::Value> {
-        let value = seed.deserialize(&mut *self.reader);
+        let value = self.reader.part(Kind::Named, seed);
         value.map_err(|difference| difference.at(format_args!(".{}", self.current)))
     }
 }
@@ -474,7 +439,7 @@ impl<'de> VariantAccess<'de> for Variant<'_, 'de> {
 
     fn newtype_variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Read<S::Value> {
         match self.sent {
-            Token::Newtype(_) => self.contents(|reader| seed.deserialize(reader)),
+            Token::Newtype(_) => self.contents(|reader| reader.part(Kind::Named, seed)),
             other => Err(Difference::between(other, Token::Newtype(self.name))),
         }
     }
@@ -484,7 +449,7 @@ impl<'de> VariantAccess<'de> for Variant<'_, 'de> {
         if self.sent != ours {
             return Err(Difference::between(self.sent, ours));
         }
-        self.contents(|reader| reader.elements(len, visitor))
+        self.contents(|reader| reader.elements(Kind::Positional, len, visitor))
     }
 
     fn struct_variant<V: Visitor<'de>>(

@@ -7,16 +7,20 @@
 //! - Fields and variants go by name. A field that the reader lacks is dropped, and one that the writer lacks takes its
 //!   default. Both at once, in one struct, look like a rename, and are refused.
 //! - A newtype, tuple struct or unit struct has only its name to say what it means, so that must be the same.
-//! - Other types may be renamed, or wrapped in a newtype, as long as no two of them trade places.
+//! - Other types may be renamed, and values wrapped in a newtype, except in a [place] where two could have been swapped.
 
 mod de;
 mod difference;
+mod place;
 mod ser;
 mod token;
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use self::token::{Token, Tokens};
+use self::{
+    place::{Kind, Place},
+    token::{Token, Tokens},
+};
 use super::{payload::Writer, unreadable};
 use crate::Fault;
 
@@ -36,7 +40,11 @@ pub(super) fn write<T: Serialize>(value: &T, out: &mut Writer) -> Result<(), Fau
 }
 
 pub(super) fn read<T: DeserializeOwned>(bytes: &[u8], naming: Naming) -> Result<T, Fault> {
-    let mut reader = de::Reader::new(bytes, naming);
+    let place = Place::of::<T>(match naming {
+        Naming::ByRoute => Kind::Message,
+        Naming::ByType => Kind::Named,
+    });
+    let mut reader = de::Reader::new(bytes, place);
     T::deserialize(&mut reader)
         .and_then(|value| reader.finish().map(|()| value))
         .map_err(|difference| {

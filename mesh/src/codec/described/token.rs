@@ -80,7 +80,18 @@ fn write_extension(out: &mut Writer, kind: i8, data: &[u8]) -> io::Result<()> {
     io::Write::write_all(out, data)
 }
 
-impl Token<'_> {
+impl<'a> Token<'a> {
+    /// Its type's name, which is empty for serde's own types.
+    pub fn name(self) -> &'a str {
+        match self {
+            Self::Newtype(name)
+            | Self::TupleStruct(name, _)
+            | Self::Struct(name, _)
+            | Self::Enum(name) => name,
+            _ => "",
+        }
+    }
+
     /// It fails only at the size limit.
     #[inline]
     pub fn write(self, out: &mut Writer) -> io::Result<()> {
