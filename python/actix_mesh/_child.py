@@ -44,6 +44,10 @@ def _end_as_a_program(status: int) -> None:
                 gc.collect()
             _files.flush_all()
 
+    # An actor that is stuck in native code, such as torch's, could abort an interpreter that is shutting down.
+    if any(thread.is_alive() for thread in _exit.actor_threads):
+        stop_waiting()
+
     timer = threading.Timer(PATIENCE, stop_waiting)
     timer.daemon = True
     timer.start()
