@@ -175,6 +175,13 @@ impl Node {
             .collect()
     }
 
+    pub fn linked_since(&self, peer: ProcId) -> Option<std::time::Instant> {
+        let peers = self.peers.lock();
+        let accepted = peers.accepted.get(&peer).map(|(link, _)| link);
+        let links = peers.dialled.get(&peer).into_iter().chain(accepted);
+        links.map(|link| link.opened).min()
+    }
+
     pub async fn gone(self: &Arc<Self>, peer: ProcId) -> Cause {
         if self.birthplace.is_forked() {
             return Cause::Forked;

@@ -227,6 +227,11 @@ impl Proc {
         self.node.started.elapsed()
     }
 
+    /// When this proc first sent to `proc` or heard from it, which had started by then. `None` if they have no link.
+    pub fn linked_since(&self, proc: ProcId) -> Option<std::time::Instant> {
+        self.node.linked_since(proc)
+    }
+
     /// Waits until `proc` is gone. The verdict is final.
     pub fn ended(&self, proc: ProcId) -> impl Future<Output = Cause> + Send + use<> {
         let node = self.node.clone();

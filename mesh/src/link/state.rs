@@ -166,6 +166,7 @@ impl State {
 #[repr(align(128))]
 pub(crate) struct Link {
     pub peer: ProcId,
+    pub opened: Instant,
     state: Mutex<State>,
     pub(super) wants_flush: Notify,
     pub(super) wants_settling: Notify,
@@ -177,6 +178,7 @@ impl Link {
     pub fn new(peer: ProcId) -> Arc<Self> {
         Arc::new(Self {
             peer,
+            opened: Instant::now(),
             state: Mutex::default(),
             wants_flush: Notify::new(),
             wants_settling: Notify::new(),

@@ -4,7 +4,7 @@ use std::{
     cell::RefCell,
     collections::{HashMap, HashSet},
     rc::Rc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use actix::{Actor, Context, Handler, MessageResult, ResponseFuture};
@@ -100,8 +100,16 @@ impl Controller {
         let pairing = pairings.entry(topic.clone());
         let pairing = pairing.or_insert_with(|| Pairing::new(topic.name(), topic.ranks));
         let now = Instant::now();
-        pairing.enter(*rank, *proc, now.checked_sub(*uptime).unwrap_or(now), now)
+        pairing.enter(*rank, *proc, born_by(&self.proc, *proc, *uptime, now), now)
     }
+}
+
+/// A time by which `peer` had started. Its uptime alone makes it younger by as long as its message took to come, and
+/// a put that began in that time would fail as one from before its own.
+fn born_by(here: &Proc, peer: ProcId, uptime: Duration, now: Instant) -> Instant {
+    let by_uptime = now.checked_sub(uptime).unwrap_or(now);
+    here.linked_since(peer)
+        .map_or(by_uptime, |linked| linked.min(by_uptime))
 }
 
 /// No rank goes back to a step that it has passed, so only the highest step that waits can land. The others fail at once,
@@ -351,3 +359,19 @@ impl Handler<Dismantle> for Controller {
 }
 
 remote!(Controller: Put, Skip, Lookup, Close, Delete, Exists, Keys, AddVolume, Usage, FindHub, Dismantle);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[actix::test]
+    async fn a_rank_whose_put_is_slow_to_come_is_no_younger_for_it() {
+        let start = || Proc::builder().secret("shared").start();
+        let (home, rank) = (start().await.unwrap(), start().await.unwrap());
+        let _no_such_actor = home.lookup::<Controller>(rank.id(), "store").await;
+        let round_began = Instant::now();
+
+        let arrival = round_began + Duration::from_secs(60);
+        assert!(born_by(&home, rank.id(), rank.uptime(), arrival) < round_began);
+    }
+}
