@@ -11,7 +11,7 @@ use crate::{
     BoxError, Error, Proc, ProcId, actor,
     codec::build,
     grid::{Host, Kinds},
-    net::{Credentials, Listener, Secret, TlsPolicy},
+    net::{self, Credentials, Listener, Secret, TlsPolicy},
     node::{Node, Traits},
     plugin::ProcExt,
     spawn::Command,
@@ -85,7 +85,8 @@ async fn start(
     } else {
         config.announce.port()
     };
-    let incarnation = build::fresh_incarnation().map_err(Error::io("get random numbers"))?;
+    let random = net::random().map_err(Error::io("get random numbers"))?;
+    let incarnation = build::with_check_bits(u64::from_le_bytes(random));
     let Config {
         tls,
         liveness,

@@ -6,7 +6,6 @@
 use std::{
     any::TypeId,
     hash::{BuildHasher, RandomState},
-    io,
     sync::LazyLock,
 };
 
@@ -53,16 +52,11 @@ pub(crate) fn stamp(of: TypeId) -> u64 {
     (*BUILD ^ FxBuildHasher.hash_one(of)) | 1
 }
 
-fn with_check_bits(number: u64) -> u64 {
+/// Makes a random number into an incarnation for a proc of this build.
+pub(crate) fn with_check_bits(number: u64) -> u64 {
     let random = number >> CHECK_BITS;
     let check = (random ^ *BUILD).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - CHECK_BITS);
     random << CHECK_BITS | check
-}
-
-/// An incarnation for a new proc of this build.
-pub(crate) fn fresh_incarnation() -> io::Result<u64> {
-    let random = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
-    Ok(with_check_bits(random))
 }
 
 /// Whether `proc` runs this build. One in 16 million of those that don't passes too, and refuses our stamps.
@@ -77,7 +71,7 @@ mod tests {
     #[test]
     fn a_proc_id_tells_its_build() {
         let id = |incarnation| ProcId::new(([127, 0, 0, 1], 1).into(), incarnation);
-        let ours = fresh_incarnation().unwrap();
+        let ours = with_check_bits(getrandom::u64().unwrap());
         assert!(is_ours(id(ours)));
         assert!(!is_ours(id(ours ^ 1)));
         assert_eq!(identify(), *BUILD, "the linker gave no build id");

@@ -51,7 +51,8 @@ pub(super) fn start(parent: BorrowedFd<'_>) -> io::Result<()> {
     let (ready, unready) = pipe_with(PipeFlags::CLOEXEC)?;
     let unready = CloseOnFork::new(unready);
 
-    if start_sibling()?.is_none() {
+    let is_warden = start_sibling()?;
+    if is_warden {
         let _ = rustix::io::write(parent, &process::getpid().as_raw_pid().to_le_bytes());
         leave_the_proc();
         drop((held, unready));
@@ -73,8 +74,8 @@ fn await_close(pipe: &OwnedFd) {
     let _ = rustix::io::retry_on_intr(|| rustix::io::read(pipe, &mut [0u8]));
 }
 
-/// Like `fork`, but for the copy's parent. The copy gets `None`, and has every signal blocked.
-fn start_sibling() -> io::Result<Option<Pid>> {
+/// Like `fork`, but for the copy's parent. The copy gets `true`, and has every signal blocked.
+fn start_sibling() -> io::Result<bool> {
     let mut all = MaybeUninit::uninit();
     let mut before = MaybeUninit::uninit();
     let flags = libc::c_long::from(libc::CLONE_PARENT | libc::SIGCHLD);
@@ -85,14 +86,14 @@ fn start_sibling() -> io::Result<Option<Pid>> {
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
         let copy = libc::syscall(libc::SYS_clone, flags, 0usize, 0usize, 0usize, 0usize);
         if copy == 0 {
-            return Ok(None);
+            return Ok(true);
         }
         let error = io::Error::last_os_error();
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
         if copy < 0 {
             return Err(error);
         }
-        Ok(Pid::from_raw(copy as i32))
+        Ok(false)
     }
 }
 
