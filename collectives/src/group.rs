@@ -129,7 +129,7 @@ impl Group {
 
     /// A fork has none of the group's threads, and may hold its locks.
     fn refuse_if_forked<T>(&self) -> Option<Work<T>> {
-        self.member.birthplace.is_forked().then(|| {
+        self.member.fork_guard.is_forked().then(|| {
             let (work, outcome) = Work::new(self.rank(), Arc::default());
             outcome.settle(Err(self.member.invalid(Cause::Forked)));
             work

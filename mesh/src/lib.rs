@@ -51,7 +51,6 @@ mod boot;
 mod builder;
 mod codec;
 mod error;
-mod fork;
 mod grid;
 mod id;
 mod launch;
@@ -66,8 +65,6 @@ mod proc;
 mod recent;
 mod settings;
 mod spawn;
-mod spin;
-mod threads;
 mod trace;
 
 pub use self::{

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use actix_mesh_runtime::ForkGuard;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::{
@@ -21,7 +22,6 @@ use crate::{
     ActorId, Cause, ProcId, Rejection, SendError,
     codec::Payload,
     error::Failure,
-    fork::Birthplace,
     link::{self, Body, Connections, Label, Link, Router},
     mail::{Arrivals, Mail, Mailboxes, Origin},
     net::{Caller, Connection, Credentials, Door, Listener, Purpose},
@@ -79,7 +79,7 @@ pub(crate) struct Traits {
 
 pub(crate) struct Node {
     pub traits: Traits,
-    pub birthplace: Birthplace,
+    pub fork_guard: ForkGuard,
     pub started: Instant,
     pub io: runtime::Handle,
     pub mailboxes: Mailboxes,
@@ -103,7 +103,7 @@ impl Node {
         Arc::new(Self {
             mailboxes: Mailboxes::new(traits.credentials.id),
             traits,
-            birthplace: Birthplace::here(),
+            fork_guard: ForkGuard::new(),
             started: Instant::now(),
             io: runtime::Handle::current(),
             peers: Mutex::default(),
@@ -183,7 +183,7 @@ impl Node {
     }
 
     pub async fn gone(self: &Arc<Self>, peer: ProcId) -> Cause {
-        if self.birthplace.is_forked() {
+        if self.fork_guard.is_forked() {
             return Cause::Forked;
         }
         if peer == self.id() {

@@ -2,18 +2,15 @@
 
 use std::{any::TypeId, sync::Arc};
 
+pub use actix_mesh_runtime::SharedThread;
+
 use crate::{
     BoxError, Error, Proc, ProcId,
     net::{Listener, Purpose, local_address},
 };
-// What is hidden serves this project's own crates, which are released together. It is not part of the API.
-#[doc(hidden)]
 pub use crate::{
-    fork::{Birthplace, CloseOnFork},
     net::{Connection, Socket, Tls},
     settings::{parse_size, setting},
-    spin::{Conversation, keep_polling, offer_core},
-    threads::Threads,
 };
 
 /// Something that every proc of a program has, spawned ones too. Add it with
@@ -83,6 +80,10 @@ pub trait ProcExt: sealed::Sealed {
     /// The job's own process that this proc and its siblings on the host all descend from.
     #[doc(hidden)]
     fn launcher_pid(&self) -> u32;
+
+    /// The one thread that all of this proc's plugins share for their own tasks and small actors.
+    /// The first call starts it. It runs until the proc has stopped and the last clone is dropped.
+    fn shared_thread(&self) -> Result<SharedThread, Error>;
 
     /// A copy that doesn't keep the proc running, for state that the proc itself holds.
     fn downgrade(&self) -> Proc;
@@ -159,6 +160,24 @@ impl ProcExt for Proc {
 
     fn launcher_pid(&self) -> u32 {
         self.node.traits.launcher_pid
+    }
+
+    fn shared_thread(&self) -> Result<SharedThread, Error> {
+        struct ForPlugins(SharedThread);
+
+        if self.node.fork_guard.is_forked() {
+            return Err(Error::NotRunning(crate::Cause::Forked));
+        }
+        if let Some(started) = self.extension::<ForPlugins>() {
+            return Ok(started.0.clone());
+        }
+
+        // If two callers race, the loser's thread ends when it is dropped here.
+        let thread = SharedThread::start("mesh-plugins").map_err(Error::io("start a thread"))?;
+        Ok(self
+            .insert_extension(Arc::new(ForPlugins(thread)))
+            .0
+            .clone())
     }
 
     fn downgrade(&self) -> Proc {

@@ -22,7 +22,7 @@ struct StopOnDrop(Arc<Node>);
 
 impl Drop for StopOnDrop {
     fn drop(&mut self) {
-        if self.0.birthplace.is_forked() {
+        if self.0.fork_guard.is_forked() {
             // Its locks and its thread are the parent's: leave them be.
             std::mem::forget(self.0.clone());
         } else {
@@ -98,7 +98,7 @@ impl Proc {
 
     /// Fails if the proc can't take on anything new.
     pub(crate) fn check_running(&self) -> Result<(), Error> {
-        match self.node.birthplace.is_forked() {
+        match self.node.fork_guard.is_forked() {
             true => Err(Error::NotRunning(Cause::Forked)),
             false if self.node.stopping.is_cancelled() => Err(Error::NotRunning(Cause::LocalStop)),
             false => Ok(()),
@@ -202,7 +202,7 @@ impl Proc {
         purpose: Purpose,
         keep: fn(Caller) -> T,
     ) -> Result<T, Error> {
-        if self.node.birthplace.is_forked() {
+        if self.node.fork_guard.is_forked() {
             return Err(Error::NotRunning(Cause::Forked));
         }
         let node = self.node.clone();
@@ -278,7 +278,7 @@ impl Proc {
     ///
     /// The shutdown starts with the call, and goes on if the future is dropped.
     pub fn stop(&self) -> impl Future<Output = ()> + Send + use<> {
-        if !self.node.birthplace.is_forked() {
+        if !self.node.fork_guard.is_forked() {
             self.node.stopping.cancel();
         }
         self.stopped()

@@ -2,10 +2,8 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use actix_mesh::{
-    BoxError, Plugin, Proc, ProcBuilder,
-    plugin::{Birthplace, setting},
-};
+use actix_mesh::{BoxError, Plugin, Proc, ProcBuilder, plugin::setting};
+use actix_mesh_runtime::ForkGuard;
 use parking_lot::Mutex;
 use pyo3::{exceptions::PyValueError, prelude::*};
 use tokio::runtime::Runtime;
@@ -22,7 +20,7 @@ const BOOTSTRAP: &str = "import os, sys; sys.path[:] = os.environ.pop('ACTIX_MES
                          from actix_mesh._child import main; main()";
 
 /// A value that lasts as long as its process. A fork starts without one, and leaves its parent's alone.
-pub(crate) struct PerProcess<T: 'static>(Mutex<Option<(Birthplace, &'static T)>>);
+pub(crate) struct PerProcess<T: 'static>(Mutex<Option<(ForkGuard, &'static T)>>);
 
 impl<T> PerProcess<T> {
     pub const fn new() -> Self {
@@ -32,13 +30,13 @@ impl<T> PerProcess<T> {
     pub fn get(&self) -> Option<&'static T> {
         self.0
             .lock()
-            .filter(|(birthplace, _)| !birthplace.is_forked())
+            .filter(|(fork_guard, _)| !fork_guard.is_forked())
             .map(|(_, value)| value)
     }
 
     pub fn set(&self, value: T) -> &'static T {
         let value = Box::leak(Box::new(value));
-        *self.0.lock() = Some((Birthplace::here(), value));
+        *self.0.lock() = Some((ForkGuard::new(), value));
         value
     }
 
@@ -46,7 +44,7 @@ impl<T> PerProcess<T> {
         self.0
             .lock()
             .take()
-            .filter(|(birthplace, _)| !birthplace.is_forked())
+            .filter(|(fork_guard, _)| !fork_guard.is_forked())
             .map(|(_, value)| value)
     }
 

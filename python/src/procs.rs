@@ -6,7 +6,8 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
 };
 
-use actix_mesh::{Error, ProcId, ProcMesh, Shape, ValueMesh, plugin::Birthplace};
+use actix_mesh::{Error, ProcId, ProcMesh, Shape, ValueMesh};
+use actix_mesh_runtime::ForkGuard;
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use pyo3::{exceptions::PyValueError, prelude::*};
 
@@ -20,13 +21,13 @@ use crate::{
 #[pyclass(frozen, module = "actix_mesh._native")]
 pub(crate) struct Procs {
     mesh: ProcMesh,
-    birthplace: Birthplace,
+    fork_guard: ForkGuard,
 }
 
 impl Procs {
     /// The procs along one dimension, `ranks`. A Python `ProcMesh` keeps its `Procs` in `_procs`.
     pub fn mesh(&self, py: Python<'_>) -> PyResult<&ProcMesh> {
-        if self.birthplace.is_forked() {
+        if self.fork_guard.is_forked() {
             Err(forked(py))
         } else {
             Ok(&self.mesh)
@@ -47,7 +48,7 @@ impl Procs {
         let mesh = ProcMesh::new(proc(py)?, laid_out.map_err(Error::from).or_raise(py)?);
         Ok(Self {
             mesh,
-            birthplace: Birthplace::here(),
+            fork_guard: ForkGuard::new(),
         })
     }
 

@@ -38,7 +38,6 @@ mod settings;
 mod table;
 mod transfer;
 mod transport;
-mod turn;
 
 pub use self::{
     batch::{Batch, BatchFailed, BatchInFlight, BatchRun, Report},

@@ -32,7 +32,6 @@
 //! ```
 
 mod cast;
-mod dtype;
 mod error;
 mod files;
 mod geometry;
@@ -43,8 +42,9 @@ mod tensor;
 mod transfer;
 mod worker;
 
+pub use actix_mesh_dtype::Dtype;
+
 pub use self::{
-    dtype::Dtype,
     error::Error,
     files::Checkpoint,
     keyed::{Get, Store, StoreId, Value, Volume, VolumeUsage},

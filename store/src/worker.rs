@@ -12,13 +12,13 @@ use std::{
 };
 
 use actix_mesh::{
-    Accepts, Cause, Fault, Proc, RemoteAddr, RemoteMessage, SendError,
-    plugin::{ProcExt, Threads},
+    Accepts, Cause, Fault, Proc, RemoteAddr, RemoteMessage, SendError, plugin::ProcExt,
 };
+use actix_mesh_runtime::ThreadPool;
 use actix_rdma::{Exposure, Failed, Rdma, RdmaClient, Region};
 
 use tokio::{
-    runtime::Runtime,
+    runtime::Handle,
     task::{JoinError, JoinHandle},
 };
 use tokio_util::{
@@ -31,7 +31,7 @@ use crate::{Error, Tensor, error::Result};
 pub(crate) struct Worker {
     pub proc: Proc,
     pub rdma: RdmaClient,
-    threads: Threads,
+    threads: ThreadPool,
     /// All work that writes to a caller's memory. It is closed, so that it can be waited for.
     writing: TaskTracker,
 }
@@ -42,9 +42,7 @@ impl Worker {
             return Ok(worker);
         }
         let rdma = Rdma::of(proc)?;
-        let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        let runtime = Threads::start(runtime.worker_threads(1).thread_name("tensor-store"));
-        let threads = runtime
+        let threads = ThreadPool::start("tensor-store", 1)
             .map_err(|error| Error::Start(format!("can't start the store's thread: {error}")))?;
         let worker = Self {
             proc: proc.downgrade(),
@@ -56,8 +54,10 @@ impl Worker {
         Ok(proc.insert_extension(Arc::new(worker)))
     }
 
-    fn runtime(&self) -> Result<&Runtime> {
-        self.threads.get().ok_or(Error::NotRunning(Cause::Forked))
+    fn runtime(&self) -> Result<&Handle> {
+        self.threads
+            .handle()
+            .map_err(|_| Error::NotRunning(Cause::Forked))
     }
 
     /// Runs `work` to its end, whatever becomes of the caller.
@@ -186,7 +186,7 @@ struct StopOnDrop<'a> {
 impl Drop for StopOnDrop<'_> {
     fn drop(&mut self) {
         // In a fork, the work is not running.
-        if self.worker.threads.get().is_some() {
+        if self.worker.threads.handle().is_ok() {
             self.cancel.cancel();
             let _ = self.ended.recv();
         }

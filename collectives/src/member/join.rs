@@ -7,7 +7,8 @@ use std::{
     time::Duration,
 };
 
-use actix_mesh::{Cause, Proc, ProcId, plugin::Birthplace};
+use actix_mesh::{Cause, Proc, ProcId};
+use actix_mesh_runtime::ForkGuard;
 use actix_rdma::Rdma;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
@@ -67,7 +68,7 @@ impl Member {
                 rank,
                 hub: hub.clone(),
                 rdma,
-                birthplace: Birthplace::here(),
+                fork_guard: ForkGuard::new(),
                 scratch: Mutex::default(),
                 number,
                 key,

@@ -6,7 +6,8 @@ mod rounds;
 
 use std::sync::{Arc, OnceLock};
 
-use actix_mesh::{RemoteAddr, plugin::Birthplace};
+use actix_mesh::RemoteAddr;
+use actix_mesh_runtime::ForkGuard;
 use actix_rdma::{Buffer, Location, RdmaClient, Region};
 use futures_util::{FutureExt, future::join_all};
 use parking_lot::Mutex;
@@ -66,7 +67,7 @@ pub(crate) struct Member {
     pub rank: usize,
     pub hub: Arc<Hub>,
     pub rdma: RdmaClient,
-    pub birthplace: Birthplace,
+    pub fork_guard: ForkGuard,
     /// Buffers that reductions read into, kept so that they stay mapped, registered and in cache.
     pub scratch: Mutex<Vec<Buffer>>,
     number: u64,
@@ -349,7 +350,7 @@ impl Resident for Member {
 
 impl Drop for Member {
     fn drop(&mut self) {
-        if self.birthplace.is_forked() {
+        if self.fork_guard.is_forked() {
             // Its locks and its thread are the parent's.
             return std::mem::forget(self.hub.clone());
         }

@@ -74,7 +74,7 @@ impl Target {
 
     fn send_body(&self, message: &'static str, body: Body, mode: Mode) -> Sent {
         let ended = |cause| Failure::undelivered(Fault::Ended(cause));
-        if self.node.birthplace.is_forked() {
+        if self.node.fork_guard.is_forked() {
             return Err(ended(Cause::Forked));
         }
         match body {
@@ -121,7 +121,7 @@ impl Target {
 
     /// True if the message will never be handled.
     pub(super) fn withdraw(&self, ticket: u64) -> bool {
-        if self.node.birthplace.is_forked() {
+        if self.node.fork_guard.is_forked() {
             return false;
         }
         match self.link.get() {

@@ -105,7 +105,7 @@ impl<T> Port<T> {
     }
 
     fn end(&self, fault: Option<Fault>) {
-        if self.is_open.swap(false, Relaxed) && !self.target.node.birthplace.is_forked() {
+        if self.is_open.swap(false, Relaxed) && !self.target.node.fork_guard.is_forked() {
             let envelope = envelope::<Option<Fault>>();
             let sent = self
                 .target

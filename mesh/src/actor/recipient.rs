@@ -7,9 +7,10 @@ use actix::{
     dev::{MessageResponse, OneshotSender, channel},
     fut::ActorFutureExt,
 };
+use actix_mesh_runtime::spawn_system;
 use tokio::sync::mpsc;
 
-use super::{Accepts, RemoteAddr, RemoteMessage, thread::spawn_system};
+use super::{Accepts, RemoteAddr, RemoteMessage};
 use crate::{Error, node::Node};
 
 /// Starts a proc's proxies on one thread, so that callers need no actix system of their own.
@@ -31,7 +32,8 @@ impl ProxyThread {
             while let Some(Some(start)) = stopped.run_until_cancelled(starts.recv()).await {
                 start();
             }
-        })?;
+        })
+        .map_err(Error::io("start a thread for recipients"))?;
         let thread = Arc::new(Self(sender));
         extensions.insert(TypeId::of::<Self>(), thread.clone());
         Ok(thread)

@@ -106,7 +106,7 @@ fn poll_outcome(
     deadline: &mut Option<(Pin<Box<Sleep>>, Duration)>,
     cx: &mut Context<'_>,
 ) -> Poll<Outcome> {
-    if target.node.birthplace.is_forked() {
+    if target.node.fork_guard.is_forked() {
         return Poll::Ready(Err(Failure::unknown(Fault::Ended(Cause::Forked))));
     }
     if let Poll::Ready(outcome) = Pin::new(&mut pending.outcome).poll(cx) {

@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, panic::AssertUnwindSafe, sync::Arc};
 
-use actix::System;
+use actix_mesh_runtime::spawn_system;
 use futures_util::FutureExt;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
@@ -13,31 +13,13 @@ use super::{
     panic,
     pump::{Pump, interface},
 };
-use crate::{BoxError, Cause, Error, node::Node, threads::Threads};
+use crate::{BoxError, Cause, Error, node::Node};
 
 thread_local!(static ACTOR_ENDED: RefCell<Option<CancellationToken>> = const { RefCell::new(None) });
 
 /// On the thread of an actor that has one to itself: cancelled when that actor ends, or is built again.
 pub(crate) fn end_of_this_threads_actor() -> Option<CancellationToken> {
     ACTOR_ENDED.with_borrow(Clone::clone)
-}
-
-/// Starts a thread with an actix system, and runs what `main` returns on it.
-pub(super) fn spawn_system<F: Future<Output = ()>>(
-    name: &str,
-    main: impl FnOnce() -> F + Send + 'static,
-) -> Result<(), Error> {
-    let runtime = Threads::start(&mut tokio::runtime::Builder::new_current_thread());
-    let runtime = parking_lot::Mutex::new(runtime.map_err(Error::io("start an actor's runtime"))?);
-    let run = move || {
-        let system = System::with_tokio_rt(|| runtime.lock().take().expect("actix asks once"));
-        system.block_on(async { main().await });
-    };
-    let thread = std::thread::Builder::new().name(name.replace('\0', ""));
-    thread
-        .spawn(run)
-        .map(drop)
-        .map_err(Error::io("start an actor's thread"))
 }
 
 /// Returns once `create` has built the actor. Mail sent before that waits for it.
@@ -98,7 +80,11 @@ pub(crate) async fn start_on_thread<A: RemoteActor, F: Future<Output = Result<A,
             tracing::warn!(actor = %inbox.id, %cause, restarts_left = restarts, "restarting an actor");
         }
     });
-    spawned.inspect_err(|_| ours.end(Cause::Stopped))?;
+    if let Err(error) = spawned {
+        ours.end(Cause::Stopped);
+        return Err(Error::io("start an actor's thread")(error));
+    }
+
     let built = first_build
         .await
         .unwrap_or_else(|_| Err("its thread ended".to_owned()));

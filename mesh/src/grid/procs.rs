@@ -100,7 +100,7 @@ impl ProcMesh {
 
     /// Shuts the procs down once they have handled what was sent to them, and tells how each ended.
     pub async fn stop(&self) -> ValueMesh<Cause> {
-        if self.node.birthplace.is_forked() {
+        if self.node.fork_guard.is_forked() {
             return self.procs.clone().map(|_| Cause::Forked);
         }
         let (node, procs) = (self.node.clone(), self.values().to_vec());

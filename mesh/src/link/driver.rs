@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use actix_mesh_runtime::spin::Conversation;
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, mpsc},
@@ -24,7 +25,6 @@ use super::{
 use crate::{
     Cause,
     net::{Caller, DialError, Purpose, Stream},
-    spin::Conversation,
 };
 
 /// Silence is counted in ticks, not by the clock, so a proc that was itself suspended blames nobody.

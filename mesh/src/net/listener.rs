@@ -2,6 +2,7 @@
 
 use std::{collections::VecDeque, io, net::SocketAddr, sync::Arc, time::Duration};
 
+use actix_mesh_runtime::CloseOnFork;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{SockAddr, Type};
 use tokio::{
@@ -12,7 +13,6 @@ use tokio::{
 use super::{Caller, Credentials, Purpose, Socket, Stream};
 use crate::{
     ProcId, Rejection,
-    fork::CloseOnFork,
     limits::{HANDSHAKE_TIMEOUT, MAX_HANDSHAKES},
 };
 

@@ -8,12 +8,13 @@ use std::{
     time::Duration,
 };
 
+use actix_mesh_runtime::CloseOnFork;
 use parking_lot::Mutex;
 use socket2::{SockAddr, TcpKeepalive, Type};
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf, unix::AsyncFd};
 
 use super::{Side, Tls};
-use crate::{ProcId, fork::CloseOnFork};
+use crate::ProcId;
 
 const PROBE_EVERY: Duration = Duration::from_secs(5);
 /// Ten minutes' worth: judging a silent peer is left to its link.

@@ -14,6 +14,7 @@ use std::{
     time::Duration,
 };
 
+use actix_mesh_runtime::CloseOnFork;
 use rustix::{
     net::RecvFlags,
     process::{Pid, WaitOptions, waitpid},
@@ -21,7 +22,7 @@ use rustix::{
 use socket2::{Domain, Socket, Type};
 use tokio::{io::AsyncReadExt, time::timeout};
 
-use crate::{BoxError, ProcId, boot::Config, codec, fork::CloseOnFork, net::Stream};
+use crate::{BoxError, ProcId, boot::Config, codec, net::Stream};
 
 /// Tells a lifeline from any other input.
 const GREETING: &[u8; 8] = b"lifeline";

@@ -19,13 +19,14 @@ use std::{
     time::Duration,
 };
 
+use actix_mesh_runtime::CloseOnFork;
 use rustix::{
     fs::{Mode, OFlags, RawDir},
     pipe::{PipeFlags, pipe_with},
     process::{self, Pid, Resource, Rlimit, Signal},
 };
 
-use crate::{fork::CloseOnFork, net::random};
+use crate::net::random;
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 /// A second after SIGTERM comes SIGKILL. In that time, trackers such as Python's remove what the others left behind.

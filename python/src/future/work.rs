@@ -6,7 +6,7 @@ use std::{
     task::{Context, Poll, Wake, Waker},
 };
 
-use actix_mesh::plugin::Birthplace;
+use actix_mesh_runtime::ForkGuard;
 use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use pyo3::{
@@ -109,7 +109,7 @@ pub(super) struct Work {
     pub running: Mutex<Option<Running>>,
     pub outcome: OnceLock<Settled>,
     pub signal: Arc<Signal>,
-    birthplace: Birthplace,
+    fork_guard: ForkGuard,
 }
 
 impl Work {
@@ -122,7 +122,7 @@ impl Work {
             })),
             outcome: OnceLock::new(),
             signal: Arc::default(),
-            birthplace: Birthplace::here(),
+            fork_guard: ForkGuard::new(),
         }
     }
 
@@ -150,7 +150,7 @@ impl Work {
         if let Some(outcome) = self.outcome.get() {
             return Ok(Some(outcome));
         }
-        if self.birthplace.is_forked() {
+        if self.fork_guard.is_forked() {
             return Err(forked(py));
         }
         let mut guard = self.running.lock();
@@ -226,7 +226,7 @@ impl Drop for Work {
         else {
             return;
         };
-        if self.birthplace.is_forked() {
+        if self.fork_guard.is_forked() {
             return std::mem::forget(future);
         }
         let finish = async move {

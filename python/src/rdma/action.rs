@@ -45,7 +45,7 @@ impl Plan {
 #[pyclass(frozen, name = "RDMAAction", module = "actix_mesh.rdma")]
 pub(super) struct Action {
     plan: parking_lot::Mutex<Arc<Plan>>,
-    birthplace: actix_mesh::plugin::Birthplace,
+    fork_guard: actix_mesh_runtime::ForkGuard,
 }
 
 impl Action {
@@ -63,7 +63,7 @@ impl Action {
     fn new() -> Self {
         Self {
             plan: Default::default(),
-            birthplace: actix_mesh::plugin::Birthplace::here(),
+            fork_guard: actix_mesh_runtime::ForkGuard::new(),
         }
     }
 
@@ -107,7 +107,7 @@ impl Action {
     /// Starts them all. If some fail, the others still run, and the first one's error has a list `failed_ops`.
     #[pyo3(signature = (timeout=None))]
     fn submit(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Future> {
-        if self.birthplace.is_forked() {
+        if self.fork_guard.is_forked() {
             return Err(forked(py));
         }
         let (plan, limit) = (self.plan.lock().clone(), seconds(timeout)?);

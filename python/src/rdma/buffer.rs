@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use actix_mesh::plugin::Birthplace;
+use actix_mesh_runtime::ForkGuard;
 use actix_rdma::{AtomicOp, Error, ErrorKind, Handle, InFlight, RdmaClient, Region, Transfer};
 use futures_util::FutureExt;
 use pyo3::{
@@ -35,7 +35,7 @@ pub(crate) struct RdmaBuffer {
     origin: (Handle, usize),
     /// Only in the owner's process.
     pub(super) exposed: Option<Arc<Exposed>>,
-    birthplace: Birthplace,
+    fork_guard: ForkGuard,
     rdma: &'static RdmaClient,
 }
 
@@ -45,7 +45,7 @@ impl RdmaBuffer {
             origin: (handle.clone(), 0),
             handle,
             exposed,
-            birthplace: Birthplace::here(),
+            fork_guard: ForkGuard::new(),
             rdma: client(py)?,
         })
     }
@@ -65,7 +65,7 @@ impl RdmaBuffer {
     }
 
     pub(super) fn rdma(&self, py: Python<'_>) -> PyResult<&'static RdmaClient> {
-        if self.birthplace.is_forked() {
+        if self.fork_guard.is_forked() {
             Err(forked(py))
         } else {
             Ok(self.rdma)

@@ -14,7 +14,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use actix_mesh::{BoxError, Cause, Proc, ProcId, plugin::Threads};
+use actix_mesh::{BoxError, Cause, Proc, ProcId};
+use actix_mesh_runtime::ThreadPool;
 use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 
@@ -51,22 +52,15 @@ pub(crate) struct Engine {
     counters: Counters,
     stages: Stages,
     loans: Loans,
-    threads: Threads,
+    threads: ThreadPool,
 }
 
 impl Engine {
     pub async fn start(proc: Proc, settings: Settings) -> Result<Arc<Self>, BoxError> {
         let failed =
             |error| format!("can't start the transfer engine: {error}; see ulimit -n and -v");
-        let mut builder = tokio::runtime::Builder::new_multi_thread();
-        // A task may copy for a millisecond, so sockets are looked at often.
-        builder
-            .worker_threads(settings.threads)
-            .event_interval(2)
-            .thread_name("rdma-engine");
-        let threads = Threads::start(builder.on_thread_start(crate::turn::mark_engine_thread))
-            .map_err(failed)?;
-        let handle = threads.get().ok_or(Cause::Forked)?.handle().clone();
+        let threads = ThreadPool::start("rdma-engine", settings.threads).map_err(failed)?;
+        let handle = threads.handle()?.clone();
         let context = Context {
             proc,
             table: Table::new().map_err(failed)?,
@@ -138,7 +132,7 @@ impl Engine {
     /// A fork has the engine's memory, but none of its threads or sockets.
     #[inline]
     pub fn check_not_forked(&self) -> Result<(), Error> {
-        if self.threads.get().is_none() {
+        if self.threads.handle().is_err() {
             Err(ErrorKind::NotRunning(Cause::Forked).into())
         } else {
             Ok(())
@@ -190,7 +184,7 @@ impl Engine {
     /// Revokes an exposure now. Its memory is released once nothing can reach it, which is usually at once.
     pub fn retire(self: &Arc<Self>, entry: &Arc<Entry>) {
         // The control file is shared with the parent, whose exposure it is.
-        if self.threads.get().is_none() || !entry.revoke() {
+        if self.threads.handle().is_err() || !entry.revoke() {
             return;
         }
         if !entry.is_pinned() && !self.started().any(|backend| backend.holds(entry)) {

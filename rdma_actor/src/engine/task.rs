@@ -14,7 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use actix_mesh::plugin::keep_polling;
+use actix_mesh_runtime::spin::keep_polling;
 use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime;

@@ -11,7 +11,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use actix_mesh::plugin::Birthplace;
+use actix_mesh_runtime::ForkGuard;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{Mapping, Span, extents::Extents, punch, sealed_file};
@@ -51,7 +51,7 @@ struct Free {
 pub(crate) struct Heap {
     arenas: [OnceLock<Arena>; MAX_ARENAS],
     free: Mutex<Free>,
-    birthplace: Birthplace,
+    fork_guard: ForkGuard,
 }
 
 /// Zeroed memory that returns to its heap when dropped.
@@ -65,7 +65,7 @@ impl Heap {
         Arc::new(Self {
             arenas: [const { OnceLock::new() }; _],
             free: Mutex::default(),
-            birthplace: Birthplace::here(),
+            fork_guard: ForkGuard::new(),
         })
     }
 
@@ -211,7 +211,7 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         // A fork shares the pages with its parent, which still uses them.
-        if !self.heap.birthplace.is_forked() {
+        if !self.heap.fork_guard.is_forked() {
             self.heap.give_back(self.addresses.clone());
         }
     }

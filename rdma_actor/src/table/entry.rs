@@ -5,7 +5,8 @@ use std::sync::{
     atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst, fence},
 };
 
-use actix_mesh::{ProcId, plugin::Birthplace};
+use actix_mesh::ProcId;
+use actix_mesh_runtime::ForkGuard;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -48,7 +49,7 @@ pub(crate) struct Entry {
     region: Mutex<Option<Region>>,
     /// The slot has only the word made of these, and passes to others after revocation.
     versions: Mutex<Versions>,
-    birthplace: Birthplace,
+    fork_guard: ForkGuard,
     pins: AtomicUsize,
     is_awaited: AtomicBool,
     unpinned: Notify,
@@ -102,7 +103,7 @@ impl Entry {
             on_device: region.is_on_device(),
             region: Mutex::new(Some(region)),
             versions: Mutex::default(),
-            birthplace: Birthplace::here(),
+            fork_guard: ForkGuard::new(),
             pins: AtomicUsize::new(0),
             is_awaited: false.into(),
             unpinned: Notify::new(),
@@ -216,7 +217,7 @@ impl Entry {
 
     fn change_versions(&self, change: impl FnOnce(&mut Versions)) {
         // A fork shares the slot with its parent, and must leave it alone.
-        if self.birthplace.is_forked() {
+        if self.fork_guard.is_forked() {
             return;
         }
         let mut versions = self.versions.lock();
@@ -267,6 +268,6 @@ impl Versioned for Entry {
 
     fn is_pinned(&self) -> bool {
         // The threads that held pins are not in a fork.
-        !self.birthplace.is_forked() && Entry::is_pinned(self)
+        !self.fork_guard.is_forked() && Entry::is_pinned(self)
     }
 }

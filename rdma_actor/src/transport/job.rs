@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use actix_mesh::plugin::offer_core;
+use actix_mesh_runtime::spin::offer_core;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -253,7 +253,7 @@ impl Job {
                 }
             }
             if self.has_more() {
-                crate::turn::give_way().await;
+                actix_mesh_runtime::yield_now().await;
             }
         }
     }

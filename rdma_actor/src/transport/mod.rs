@@ -3,6 +3,7 @@
 mod fences;
 mod job;
 mod loopback;
+mod nic;
 mod pool;
 mod shm;
 pub(crate) mod tcp;

@@ -1,5 +1,6 @@
 //! Safetensors files.
 
+mod dtype;
 mod locate;
 mod read;
 mod write;

@@ -6,7 +6,7 @@ use actix_rdma::RdmaClient;
 use safetensors::tensor::Metadata;
 
 use super::{Checkpoint, MAX_HEADER, impostor, problem, unreadable};
-use crate::{Dtype, Tensor, error::Result, worker::in_parallel};
+use crate::{Tensor, error::Result, worker::in_parallel};
 
 pub(super) fn load(rdma: &RdmaClient, path: &Path) -> Result<Checkpoint> {
     // Opening a pipe would wait for a writer.
@@ -32,7 +32,7 @@ pub(super) fn load(rdma: &RdmaClient, path: &Path) -> Result<Checkpoint> {
         };
         let tensor = Tensor::new(
             buffer,
-            Dtype::from_file(info.dtype).ok_or_else(unknown)?,
+            super::dtype::from_safetensors(info.dtype).ok_or_else(unknown)?,
             &info.shape,
         );
         Ok((

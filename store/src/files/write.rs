@@ -71,7 +71,8 @@ fn header(checkpoint: &Checkpoint, tensors: &[(&String, &Tensor)]) -> Result<Vec
         entries.push((
             name.clone(),
             TensorInfo {
-                dtype: tensor.dtype().in_file(),
+                dtype: super::dtype::to_safetensors(tensor.dtype())
+                    .expect("safetensors has every type"),
                 shape: tensor.shape().to_vec(),
                 data_offsets,
             },

@@ -129,7 +129,7 @@ impl Carrier {
                 .for_each(|(piece, leg)| job.record(piece, leg.outcome));
             turn.give_back(lane);
             if job.has_more() {
-                crate::turn::give_way().await;
+                actix_mesh_runtime::yield_now().await;
             }
         }
     }

@@ -6,13 +6,13 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use actix_mesh_runtime::blocking;
 use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute as Attribute};
 
 use super::context::{Context, Gpu};
 use super::driver::{Driver, Result, output};
 use super::stream::Mark;
 use super::{CudaError, Stream};
-use crate::turn::blocking;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {

@@ -119,7 +119,7 @@ impl Pending {
         for (mark, _) in &self.0 {
             while !mark.is_reached()? {
                 match started.get_or_insert_with(Instant::now).elapsed() {
-                    waited if waited < EAGER => crate::turn::give_way().await,
+                    waited if waited < EAGER => actix_mesh_runtime::yield_now().await,
                     _ => tokio::time::sleep(PAUSE).await,
                 }
             }

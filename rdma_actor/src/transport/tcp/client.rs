@@ -97,7 +97,7 @@ impl Client {
                 job.abandon(&trouble);
             }
             if job.has_more() {
-                crate::turn::give_way().await;
+                actix_mesh_runtime::yield_now().await;
             }
         }
     }

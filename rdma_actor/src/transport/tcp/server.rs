@@ -4,8 +4,9 @@ use std::{collections::HashMap, io, sync::Arc};
 
 use actix_mesh::{
     ProcId,
-    plugin::{self, Conversation},
+    plugin::{self},
 };
+use actix_mesh_runtime::spin::Conversation;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 

@@ -2,7 +2,8 @@
 
 use std::{future::poll_fn, io, os::fd::AsFd, pin::pin, time::Duration};
 
-use actix_mesh::plugin::{Connection, Conversation};
+use actix_mesh::plugin::Connection;
+use actix_mesh_runtime::spin::Conversation;
 use tokio::io::Interest;
 
 use super::{

@@ -10,7 +10,7 @@ use std::{
     },
 };
 
-use actix_mesh::plugin::Birthplace;
+use actix_mesh_runtime::ForkGuard;
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -54,7 +54,7 @@ pub struct Registration {
     pieces: Vec<MemoryRegion>,
     exposed: Option<Region>,
     counter: Option<Arc<AtomicUsize>>,
-    birthplace: Birthplace,
+    fork_guard: ForkGuard,
 }
 
 impl Registration {
@@ -113,7 +113,7 @@ impl Registration {
             pieces,
             exposed: (rights != Rights::None).then(|| region.clone()),
             counter: None,
-            birthplace: Birthplace::here(),
+            fork_guard: ForkGuard::new(),
         })
     }
 
@@ -137,7 +137,7 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         // A fork shares the device's descriptor, and would deregister its parent's memory.
-        if self.birthplace.is_forked() {
+        if self.fork_guard.is_forked() {
             std::mem::forget(std::mem::take(&mut self.pieces));
         }
         _ = self.close();

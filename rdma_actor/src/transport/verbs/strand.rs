@@ -72,7 +72,7 @@ pub async fn drive(strands: &mut [Strand], rails: &Rails, stop: &CancellationTok
             (true, _) => {
                 (spins, rounds) = (0, rounds + 1);
                 if rounds % ROUNDS_A_TURN == 0 {
-                    crate::turn::give_way().await;
+                    actix_mesh_runtime::yield_now().await;
                     if stop.is_cancelled() {
                         return false;
                     }

@@ -1,0 +1,1 @@
+//! What any library for RDMA NICs needs, whatever its API.
