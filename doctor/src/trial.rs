@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use actix_mesh::{BoxError, Proc};
 use actix_rdma::{
-    DevicePort, Error, ErrorKind, Rdma, RdmaClient, Region, Transport, cuda::DeviceBuffer,
+    DevicePort, Error, Rdma, RdmaClient, ReasonKind, Region, Transport, cuda::DeviceBuffer,
 };
 use serde::Serialize;
 
@@ -92,7 +92,7 @@ pub fn run_all(ports: &[DevicePort], has_gpu: bool) -> Vec<Trial> {
                 None,
             ),
             Err(error) => {
-                let (status, problem) = judge(transport, &error);
+                let (status, problem) = judge(&error);
                 (status, None, Some(problem))
             }
         };
@@ -112,18 +112,13 @@ pub fn run_all(ports: &[DevicePort], has_gpu: bool) -> Vec<Trial> {
 }
 
 /// The transport's own reason, without the advice to allow others: here one is forced on purpose.
-fn judge(transport: Transport, error: &BoxError) -> (Status, String) {
-    let own = |text: &str| {
-        text.split_once(&format!("{transport}: "))
-            .map_or(text, |(_, reason)| reason)
-            .to_owned()
-    };
-    match error.downcast_ref::<Error>().map(Error::kind) {
-        Some(ErrorKind::NotAttached(text)) => (
-            Status::Missing,
-            own(text.rsplit_once("); see ").map_or(text, |(cause, _)| cause)),
-        ),
-        Some(ErrorKind::NoTransport(text)) => (Status::Failed, own(text)),
+fn judge(error: &BoxError) -> (Status, String) {
+    let reasons = error.downcast_ref::<Error>().map(Error::reasons);
+    match reasons {
+        Some([reason]) if reason.kind == ReasonKind::Absent => {
+            (Status::Missing, reason.text.clone())
+        }
+        Some([reason]) => (Status::Failed, reason.text.clone()),
         _ => (Status::Failed, error.to_string()),
     }
 }

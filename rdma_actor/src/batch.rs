@@ -83,30 +83,19 @@ impl Batch {
             .entry(remote.owner)
             .or_insert(self.groups.len());
         if number == self.groups.len() {
-            self.groups.push(Group {
-                owner: remote.owner,
-                ops: Arc::default(),
-                twins: Arc::default(),
-                bytes: 0,
-                writes: false,
-                uses_cuda: false,
-            });
+            self.groups.push(Group::new(remote.owner));
         }
         let group = &mut self.groups[number];
         let index = group.ops.len();
+        let mut first_read = None;
         if !remote.writable {
             let first = *self
                 .first_reads
                 .entry((number, remote.key))
                 .or_insert(index);
-            if first != index {
-                Arc::make_mut(&mut group.twins).push((index, first));
-            }
+            first_read = (first != index).then_some(first);
         }
-        group.bytes += op.local.len();
-        group.writes |= write;
-        group.uses_cuda |= op.uses_cuda();
-        Arc::make_mut(&mut group.ops).push(op);
+        group.push(op, first_read);
         Arc::make_mut(&mut self.places).push((number as u32, index as u32));
         Ok(self.len() - 1)
     }
@@ -171,6 +160,18 @@ pub struct Report {
 }
 
 impl Report {
+    fn all_failed(places: Arc<Vec<(u32, u32)>>, error: &Error) -> Self {
+        let mut groups: Vec<Outcomes> = Vec::new();
+        for &(group, _) in places.iter() {
+            // Groups are numbered in the order of their first ops.
+            if group as usize == groups.len() {
+                groups.push(Vec::new());
+            }
+            groups[group as usize].push(Err(error.clone()));
+        }
+        Self { places, groups }
+    }
+
     /// Each op's outcome, in the order that they were added.
     pub fn outcomes(&self) -> impl ExactSizeIterator<Item = Result<Completion, &Error>> {
         self.places.iter().map(|&(group, index)| {
@@ -239,13 +240,10 @@ impl BatchRun<'_> {
     /// Starts it now. It runs whether or not the future is polled.
     pub fn start(self) -> BatchInFlight {
         let Batch { groups, places, .. } = self.batch;
-        let running = match self.engine.check_not_forked() {
-            Ok(()) => Ok(self.engine.run(groups.clone(), self.limit)),
-            Err(error) => Err(groups
-                .iter()
-                .map(|group| vec![Err(error.clone()); group.ops.len()])
-                .collect()),
-        };
+        let running = self
+            .engine
+            .check_not_forked()
+            .map(|()| self.engine.run(groups.clone(), self.limit));
         BatchInFlight {
             running,
             places: places.clone(),
@@ -269,7 +267,7 @@ impl IntoFuture for BatchRun<'_> {
 /// As for [`InFlight`](crate::InFlight).
 #[must_use = "dropping it cancels the batch"]
 pub struct BatchInFlight {
-    running: Result<Running<Vec<Outcomes>>, Vec<Outcomes>>,
+    running: Result<Running<Vec<Outcomes>>, Error>,
     places: Arc<Vec<(u32, u32)>>,
 }
 
@@ -284,13 +282,14 @@ impl Future for BatchInFlight {
     type Output = Result<Report, BatchFailed>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let groups = match &mut self.running {
+        let ended = match &mut self.running {
             Ok(running) => ready!(Pin::new(running).poll(cx)),
-            Err(refused) => refused.clone(),
+            Err(refused) => Err(refused.clone()),
         };
-        let report = Report {
-            places: self.places.clone(),
-            groups,
+        let places = self.places.clone();
+        let report = match ended {
+            Ok(groups) => Report { places, groups },
+            Err(error) => Report::all_failed(places, &error),
         };
         let error = report.outcomes().find_map(Result::err).cloned();
         Poll::Ready(match error {

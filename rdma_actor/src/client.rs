@@ -40,7 +40,7 @@ impl RdmaClient {
     pub fn alloc(&self, len: usize) -> Result<Buffer, Error> {
         self.0.check_not_forked()?;
         check_fits(len)?;
-        Buffer::alloc(&self.0.context.table.heap, len)
+        Buffer::alloc(&self.0.context().table.heap, len)
     }
 
     /// Zeroed memory, aligned to 64 bytes, that is this process's own: no peer maps it, and a fork gets a copy.
@@ -89,10 +89,10 @@ impl RdmaClient {
     /// Revokes one of this proc's exposures by its handle, and waits until nothing more can land.
     pub async fn release(&self, handle: &Handle) -> Result<(), Error> {
         self.0.check_not_forked()?;
-        if handle.owner != self.0.context.proc.id() {
+        if handle.owner != self.0.context().proc.id() {
             return Err(Error::with(ErrorKind::NotOwner, handle.owner, None));
         }
-        let Ok(entry) = self.0.context.table.find(handle.slot, handle.key) else {
+        let Ok(entry) = self.0.context().table.find(handle.slot, handle.key) else {
             return Ok(());
         };
         self.0.revoke(&entry, None).await
@@ -185,7 +185,7 @@ fn check_fits(len: usize) -> Result<(), Error> {
 
 impl fmt::Debug for RdmaClient {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "RdmaClient({})", self.0.context.proc.id())
+        write!(f, "RdmaClient({})", self.0.context().proc.id())
     }
 }
 
@@ -247,6 +247,8 @@ impl Future for AtomicOp {
                 return Poll::Ready(applied);
             }
         }
-        Pin::new(running.get_or_insert_with(|| engine.apply(word.clone(), *op, *limit))).poll(cx)
+        Pin::new(running.get_or_insert_with(|| engine.apply(word.clone(), *op, *limit)))
+            .poll(cx)
+            .map(Result::flatten)
     }
 }

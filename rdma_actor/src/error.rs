@@ -3,6 +3,7 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use actix_mesh::{Cause, ProcId};
+use actix_mesh_runtime::Forked;
 use serde::{Deserialize, Serialize};
 
 use crate::{Transport, memory::cuda::CudaError};
@@ -64,11 +65,58 @@ pub enum ErrorKind {
     Cuda(CudaError),
 }
 
-#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// Why one transport was of no use. See [`Error::reasons`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Reason {
+    /// The transport.
+    pub transport: Transport,
+    /// What sort of reason it is.
+    pub kind: ReasonKind,
+    /// The cause in the transport's own words, with the cure if it knows one.
+    pub text: String,
+}
+
+/// The kinds of [`Reason`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ReasonKind {
+    /// This machine lacks the transport.
+    Absent,
+    /// It can't reach this owner or this memory, and trying again won't help.
+    Unsupported,
+    /// It kept failing, but may work later.
+    Broken,
+}
+
+impl Reason {
+    pub(crate) fn new(transport: Transport, kind: ReasonKind, text: &str) -> Self {
+        Self {
+            transport,
+            kind,
+            text: text.to_owned(),
+        }
+    }
+
+    fn join(reasons: &[Self]) -> String {
+        let texts: Vec<_> = reasons.iter().map(Self::to_string).collect();
+        texts.join("; ")
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.transport, self.text)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct Details {
     kind: ErrorKind,
     peer: Option<ProcId>,
     transport: Option<Transport>,
+    #[serde(default)]
+    reasons: Vec<Reason>,
 }
 
 /// An error, with the peer and the transport that it concerns.
@@ -76,12 +124,39 @@ struct Details {
 pub struct Error(Arc<Details>);
 
 impl Error {
-    pub(crate) fn with(kind: ErrorKind, peer: ProcId, transport: Option<Transport>) -> Self {
+    fn new(kind: ErrorKind, reasons: Vec<Reason>) -> Self {
         Self(Arc::new(Details {
             kind,
-            peer: Some(peer),
-            transport,
+            peer: None,
+            transport: None,
+            reasons,
         }))
+    }
+
+    pub(crate) fn with(kind: ErrorKind, peer: ProcId, transport: Option<Transport>) -> Self {
+        Self::from(kind).concerning(peer, transport)
+    }
+
+    /// No allowed transport could carry an op.
+    pub(crate) fn no_transport(reasons: Vec<Reason>) -> Self {
+        Self::new(ErrorKind::NoTransport(Reason::join(&reasons)), reasons)
+    }
+
+    /// This machine has none of the allowed transports.
+    pub(crate) fn none_present(reasons: Vec<Reason>) -> Self {
+        let text = format!(
+            "no allowed transport is present ({}); see ACTIX_RDMA_TRANSPORTS",
+            Reason::join(&reasons)
+        );
+        Self::new(ErrorKind::NotAttached(text), reasons)
+    }
+
+    /// Names the owner and the transport.
+    pub(crate) fn concerning(mut self, peer: ProcId, transport: Option<Transport>) -> Self {
+        let details = Arc::make_mut(&mut self.0);
+        details.peer = Some(peer);
+        details.transport = transport;
+        self
     }
 
     /// What went wrong.
@@ -98,15 +173,30 @@ impl Error {
     pub fn transport(&self) -> Option<Transport> {
         self.0.transport
     }
+
+    /// Why each allowed transport was of no use, in order of preference. It is empty unless that is
+    /// what a [`NoTransport`](ErrorKind::NoTransport) or [`NotAttached`](ErrorKind::NotAttached)
+    /// is about.
+    pub fn reasons(&self) -> &[Reason] {
+        &self.0.reasons
+    }
 }
 
 impl From<ErrorKind> for Error {
     fn from(kind: ErrorKind) -> Self {
-        Self(Arc::new(Details {
-            kind,
-            peer: None,
-            transport: None,
-        }))
+        Self::new(kind, Vec::new())
+    }
+}
+
+impl From<Forked> for Error {
+    fn from(_: Forked) -> Self {
+        ErrorKind::NotRunning(Cause::Forked).into()
+    }
+}
+
+impl From<CudaError> for ErrorKind {
+    fn from(error: CudaError) -> Self {
+        Self::Cuda(error)
     }
 }
 

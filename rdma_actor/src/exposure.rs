@@ -145,7 +145,7 @@ impl<M: Memory> Exposure<M> {
                 return Err(ErrorKind::ReadOnly.into());
             }
             region.synchronize()?;
-            engine.context.table.insert(region.clone(), access)
+            engine.context().table.insert(region.clone(), access)
         };
         match insert() {
             Ok(entry) => Ok(Self {
@@ -163,7 +163,9 @@ impl<M: Memory> Exposure<M> {
 
     /// A handle to all of it.
     pub fn handle(&self) -> Handle {
-        self.claim.entry.handle(self.claim.engine.context.proc.id())
+        self.claim
+            .entry
+            .handle(self.claim.engine.context().proc.id())
     }
 
     /// The engine keeps the memory, until its handle is released or the proc stops.

@@ -42,15 +42,15 @@ mod transport;
 pub use self::{
     batch::{Batch, BatchFailed, BatchInFlight, BatchRun, Report},
     client::{AtomicOp, RdmaClient},
-    engine::{Completion, Path, Stats, TransportStats},
-    error::{Error, ErrorKind, Failed},
+    engine::{Completion, Stats, TransportStats},
+    error::{Error, ErrorKind, Failed, Reason, ReasonKind},
     exposure::{Exposure, Update},
     handle::Handle,
     manager::{Expose, RdmaManagerActor, Read, Release, Write},
-    memory::{Buffer, HostMemory, Memory, Region, cuda::Location},
-    settings::{Rdma, Transport},
+    memory::{Buffer, HostMemory, Location, Memory, Region},
+    settings::Rdma,
     transfer::{InFlight, MemoryInFlight, Transfer},
-    transport::{DevicePort, Gid, GidKind, devices, ibverbs_supported},
+    transport::{DevicePort, Gid, GidKind, Path, Transport, devices, ibverbs_supported},
 };
 
 /// For `integration/fuzz` alone.

@@ -11,7 +11,7 @@ use actix_mesh::{BoxError, Plugin, Proc, plugin::ProcExt};
 use crate::{
     Completion, Error, ErrorKind, Exposure, Failed, Handle, InFlight, Memory, Rdma, RdmaClient,
     Region,
-    engine::{Engine, SERVICE, Service},
+    engine::{Engine, SERVICE},
     table::Access,
 };
 
@@ -38,7 +38,7 @@ pub struct RdmaManagerActor {
 }
 
 /// What the plugin leaves on its proc.
-struct Attachment(Result<(RdmaClient, Addr<RdmaManagerActor>), String>);
+struct Attachment(Result<(RdmaClient, Addr<RdmaManagerActor>), Error>);
 
 impl Plugin for Rdma {
     async fn start(&self, proc: Proc) -> Result<(), BoxError> {
@@ -46,9 +46,10 @@ impl Plugin for Rdma {
             return Err("the Rdma plugin was added twice".into());
         }
         let engine = Engine::start(proc.clone(), self.settle()?).await?;
-        if let Some(absence) = engine.absence() {
-            tracing::warn!(absence, "no RdmaManagerActor is attached");
-            proc.insert_extension(Arc::new(Attachment(Err(absence))));
+        if engine.transports().is_empty() {
+            let error = Error::none_present(engine.absences());
+            tracing::warn!(%error, "no RdmaManagerActor is attached");
+            proc.insert_extension(Arc::new(Attachment(Err(error))));
             return Ok(());
         }
         let (client, (started, manager)) =
@@ -60,8 +61,8 @@ impl Plugin for Rdma {
         // On separate threads, so that peers are answered while the manager waits for a device.
         proc.start_actor("$rdma-manager", || async { Ok(actor) })
             .await?;
-        proc.start_actor(SERVICE, || async { Ok(Service(engine)) })
-            .await?;
+        let service = engine.service();
+        proc.start_actor(SERVICE, || async { Ok(service) }).await?;
         proc.insert_extension(Arc::new(Attachment(Ok((client, manager.await?)))));
         Ok(())
     }
@@ -72,12 +73,7 @@ fn attachment(proc: &Proc) -> Result<(RdmaClient, Addr<RdmaManagerActor>), Error
     let attachment = proc
         .extension::<Attachment>()
         .ok_or_else(|| ErrorKind::NotAttached(missing.into()))?;
-    attachment.0.clone().map_err(|absence| {
-        ErrorKind::NotAttached(format!(
-            "no allowed transport is present ({absence}); see ACTIX_RDMA_TRANSPORTS"
-        ))
-        .into()
-    })
+    attachment.0.clone()
 }
 
 impl Rdma {
@@ -163,7 +159,6 @@ impl Handler<Release> for RdmaManagerActor {
 }
 
 /// A transfer that is cancelled if the sender of its message stops waiting.
-#[doc(hidden)]
 pub struct Started<M>(InFlight<M>);
 
 impl<M: Memory, T> MessageResponse<RdmaManagerActor, T> for Started<M>

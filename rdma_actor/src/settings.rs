@@ -1,60 +1,15 @@
-//! The plugin's settings, and the names of transports.
+//! The plugin's settings.
 
-use std::{fmt, num::NonZero, str::FromStr, time::Duration};
+use std::{num::NonZero, time::Duration};
 
 use actix_mesh::{
     SettingError,
     plugin::{parse_size, setting},
 };
-use serde::{Deserialize, Serialize};
 
-/// A way for bytes to travel.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Transport {
-    /// A direct copy within one proc.
-    Loopback,
-    /// Shared memory, or a cross-process copy, on one host.
-    Shm,
-    /// One-sided READ and WRITE through libibverbs.
-    Verbs,
-    /// TCP connections of its own.
-    Tcp,
-}
-
-impl Transport {
-    /// Every transport, in the default order of preference.
-    pub const ALL: &[Self] = &[Self::Loopback, Self::Shm, Self::Verbs, Self::Tcp];
-
-    /// Its name in settings and reports.
-    pub fn name(self) -> &'static str {
-        ["loopback", "shm", "verbs", "tcp"][self as usize]
-    }
-}
-
-impl fmt::Display for Transport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
+use crate::Transport;
 
 const TRANSPORTS: &str = "ACTIX_RDMA_TRANSPORTS";
-const TRANSPORT_LIST: &str = "one or more of loopback, shm, verbs and tcp, with commas between";
-
-impl FromStr for Transport {
-    type Err = SettingError;
-
-    fn from_str(text: &str) -> Result<Self, SettingError> {
-        let name = text.trim().to_lowercase();
-        let found = Self::ALL
-            .iter()
-            .find(|known| known.name() == name.strip_prefix("ib").unwrap_or(&name));
-        found
-            .copied()
-            .ok_or_else(|| SettingError::new("the transport", text, "loopback, shm, verbs or tcp"))
-    }
-}
 
 fn list(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| c.is_whitespace() || ",;".contains(c))
@@ -136,13 +91,12 @@ impl Rdma {
                 setting(name, expected, parse)
             }
         }
+        let expected = format!(
+            "one or more of {}, with commas between",
+            Transport::all_names("and")
+        );
         let parse_transports = |text: &str| list(text).map(|name| name.parse().ok()).collect();
-        let listed = or_env(
-            &self.transports,
-            TRANSPORTS,
-            TRANSPORT_LIST,
-            parse_transports,
-        )?;
+        let listed = or_env(&self.transports, TRANSPORTS, &expected, parse_transports)?;
         let mut transports = Vec::new();
         for transport in listed.unwrap_or_else(|| Transport::ALL.to_vec()) {
             if !transports.contains(&transport) {
@@ -150,7 +104,7 @@ impl Rdma {
             }
         }
         if transports.is_empty() {
-            return Err(SettingError::new(TRANSPORTS, "", TRANSPORT_LIST));
+            return Err(SettingError::new(TRANSPORTS, "", expected));
         }
         let (chunk_name, chunk_sizes) = (
             "ACTIX_RDMA_CHUNK_SIZE",

@@ -206,9 +206,10 @@ impl<M: Memory> Future for InFlight<M> {
         let this = self.get_mut();
         let result = match &mut this.stage {
             Stage::Ended(result) => result.clone(),
-            Stage::Running(running) => ready!(Pin::new(running).poll(cx))
-                .swap_remove(0)
-                .swap_remove(0),
+            Stage::Running(running) => match ready!(Pin::new(running).poll(cx)) {
+                Ok(mut groups) => groups.swap_remove(0).swap_remove(0),
+                Err(forked) => Err(forked),
+            },
         };
         let memory = this.memory.take().expect("an op was polled after it ended");
         Poll::Ready(match result {

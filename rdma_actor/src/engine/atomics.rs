@@ -1,63 +1,68 @@
-//! Atomics. They must be atomic among all users of a word, so a processor applies them: this one if the word is mapped
-//! here, or else the owner's. A request is a message, and so is never applied twice.
+//! Atomics on remote words.
+//!
+//! They must be atomic among all users of a word, so a processor applies them, and never a NIC.
+//! That is this processor if the word is mapped here, and otherwise the owner's. A request to the
+//! owner is a message, and so is never applied twice.
 
 use std::{sync::Arc, time::Duration};
 
+use actix_mesh_runtime::Start;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Engine, Running,
     peer::{Peer, unanswered},
-    run::interruption,
+    running::{Canceller, Running},
     service::Apply,
-    task::Start,
+    state::Engine,
 };
-use crate::{Error, ErrorKind, Handle, Transport, memory::Atomic, transport::Fence};
+use crate::{Error, ErrorKind, Handle, memory::Atomic};
 
 impl Engine {
+    /// Applies an atomic on this thread, if that needs no waiting. It gives what the word held.
     pub fn apply_now(&self, word: &Handle, op: Atomic) -> Option<Result<u64, Error>> {
-        let peer = self.peers.read().get(&word.owner).cloned()?;
-        let (index, channel) = peer.first_channel().filter(|_| peer.fences.is_clear())?;
-        let transport = self.backends[*index].0;
-        Some(
-            channel
-                .apply_now(word, op)?
-                .map_err(|refusal| Error::with(refusal.into(), word.owner, Some(transport))),
-        )
+        let peer = self.known_peer(word.owner)?;
+        let preferred = peer.preferred(&self.base)?;
+        if !peer.fences.is_clear() {
+            return None;
+        }
+
+        let refused = |refusal| {
+            let kind = ErrorKind::from(refusal);
+            Error::with(kind, word.owner, Some(preferred.transport))
+        };
+        Some(preferred.channel.apply_now(word, op)?.map_err(refused))
     }
 
+    /// Starts an atomic that may have to wait.
     pub fn apply(
         self: &Arc<Self>,
         word: Handle,
         op: Atomic,
         limit: Option<Duration>,
     ) -> Running<Result<u64, Error>> {
-        let (engine, peer, cancel) = (
-            self.clone(),
-            self.peer(word.owner),
-            CancellationToken::new(),
-        );
-        let (writes_to, cancelled) = (vec![peer.fences.clone()], cancel.clone());
-        let limit = limit.unwrap_or(self.context.settings.default_timeout(0));
+        let limit = limit.unwrap_or(self.context().settings.default_timeout(0));
+        let peer = self.peer(word.owner);
+        let token = CancellationToken::new();
+        let canceller = Canceller {
+            token: token.clone(),
+            writes_to: vec![peer.fences.clone()],
+        };
+
+        let engine = self.clone();
         let applied = async move {
-            let mut requested = false;
+            let mut has_asked_owner = false;
             let result = tokio::select! {
                 biased;
-                result = engine.apply_anywhere(&peer, &word, op, &mut requested) => result,
-                reason = interruption(&peer, limit, &cancelled) => Err(reason),
+                result = engine.apply_anywhere(&peer, &word, op, &mut has_asked_owner) => result,
+                reason = peer.interruption(limit, &token) => Err(reason),
             };
-            if requested && result.is_err() {
-                peer.fences.leave(Fence::Request(fastrand::u64(..)));
+
+            if has_asked_owner && result.is_err() {
+                peer.fence_request();
             }
             result.map_err(|kind| Error::with(kind, peer.id, None))
         };
-        Running::start(
-            &self.context.runtime,
-            Start::Here,
-            cancel,
-            writes_to,
-            Box::pin(applied),
-        )
+        Running::start(&self.context().runtime, Start::Inline, canceller, applied)
     }
 
     async fn apply_anywhere(
@@ -65,31 +70,25 @@ impl Engine {
         peer: &Peer,
         word: &Handle,
         op: Atomic,
-        requested: &mut bool,
+        has_asked_owner: &mut bool,
     ) -> Result<u64, ErrorKind> {
         peer.clear_fences().await?;
-        let can_map = |(_, (transport, _)): &(_, &(Transport, _))| {
-            matches!(transport, Transport::Loopback | Transport::Shm)
-        };
-        for (index, (_, backend)) in self
-            .backends
-            .iter()
-            .enumerate()
-            .filter(can_map)
-            .collect::<Vec<_>>()
-        {
-            if let Ok(channel) = peer.channel(index, backend).await {
+
+        for (index, transport) in self.base.transports.iter().enumerate() {
+            if transport.capabilities().maps_memory
+                && let Ok(channel) = peer.connect(index, transport).await
+            {
                 channel.prepare(word).await;
                 if let Some(applied) = channel.apply_now(word, op) {
                     return Ok(applied?);
                 }
             }
         }
-        *requested = true;
-        Ok(peer
-            .service
-            .send(Apply(word.clone(), op))
-            .await
-            .map_err(|error| unanswered(&error))??)
+
+        *has_asked_owner = true;
+        match peer.service.send(Apply(word.clone(), op)).await {
+            Ok(applied) => Ok(applied?),
+            Err(error) => Err(unanswered(&error)),
+        }
     }
 }

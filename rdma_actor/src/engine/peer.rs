@@ -1,35 +1,181 @@
-//! What the engine knows of one owner.
+//! What the engine knows of one owner: its routes there, its fences, and whether the owner lives.
 
-use std::sync::{Arc, OnceLock, atomic::AtomicBool};
-
-use actix_mesh::{ActorId, Cause, Fault, Proc, ProcId, RemoteAddr, SendError};
-use tokio::sync::{OnceCell, SetOnce};
-
-use super::{SERVICE, Service, service::Confirm, staging::Lanes};
-use crate::{
-    ErrorKind,
-    transport::{Channel, Fences, Started, Trouble},
+use std::{
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
 };
+
+use actix_mesh::{ActorId, Cause, Fault, ProcId, RemoteAddr, SendError};
+use tokio::sync::{OnceCell, SetOnce};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    base::{Allowed, Base},
+    service::{Confirm, SERVICE, Service},
+    stage::STAGING_SLOTS,
+};
+use crate::{
+    ErrorKind, Transport,
+    transport::{Channel, Fence, Fences, Pool, TransportError},
+};
+
+/// Lets a warning be logged once.
+#[derive(Default)]
+pub(super) struct LogOnce(AtomicBool);
+
+impl LogOnce {
+    /// True for the first caller alone.
+    pub fn is_first(&self) -> bool {
+        !self.0.load(Relaxed) && !self.0.swap(true, Relaxed)
+    }
+}
 
 /// One transport's way to the owner.
 #[derive(Default)]
 pub(super) struct Route {
-    /// Unset until the first try has given a lasting answer: a channel, or why there can be none.
-    pub channel: OnceCell<Result<Arc<dyn Channel>, Arc<str>>>,
-    pub fallback_logged: AtomicBool,
+    /// Unset until a try has given a lasting answer: a channel, or why there can be none.
+    channel: OnceCell<Result<Arc<dyn Channel>, Arc<str>>>,
+    pub fallback_warning: LogOnce,
+    pub staging_warning: LogOnce,
+}
+
+impl Route {
+    /// The lasting answer, if there is one yet.
+    pub fn known(&self) -> Option<Result<Arc<dyn Channel>, TransportError>> {
+        let known = self.channel.get()?.clone();
+        Some(known.map_err(TransportError::Unsupported))
+    }
+
+    /// Whether this transport is known never to reach the owner.
+    pub fn is_ruled_out(&self) -> bool {
+        matches!(self.channel.get(), Some(Err(_)))
+    }
+}
+
+/// The most preferred transport that reaches the owner.
+pub(super) struct Preferred {
+    pub transport: Transport,
+    pub channel: Arc<dyn Channel>,
 }
 
 pub(super) struct Peer {
     pub id: ProcId,
-    this_proc: ProcId,
+    pub this_proc: ProcId,
     pub service: RemoteAddr<Service>,
-    /// One for each of the engine's transports.
+    /// One for each of the engine's transports, in their order.
     pub routes: Vec<Route>,
     pub fences: Arc<Fences>,
-    pub lanes: Lanes,
+    /// The numbers of the staging slots. They bound the stages that ops on this owner hold, here
+    /// and there, so a stalled owner holds up no other's.
+    pub staging_slots: Pool<usize>,
+    /// How many of those numbers have been given out so far.
+    pub staging_slots_made: AtomicUsize,
     gone: SetOnce<ErrorKind>,
-    /// The preferred route that exists, once all before it are known not to.
-    first: OnceLock<(usize, Arc<dyn Channel>)>,
+    preferred: OnceLock<Preferred>,
+}
+
+impl Peer {
+    pub fn new(base: &Base, id: ProcId) -> Self {
+        let proc = &base.context.proc;
+        Self {
+            id,
+            this_proc: proc.id(),
+            service: proc.addr(ActorId::new(id, SERVICE)),
+            routes: base.transports.iter().map(|_| Route::default()).collect(),
+            fences: Arc::default(),
+            staging_slots: Pool::new(STAGING_SLOTS),
+            staging_slots_made: AtomicUsize::new(0),
+            gone: SetOnce::new(),
+            preferred: OnceLock::new(),
+        }
+    }
+
+    /// Ends all work for this owner.
+    pub fn declare_gone(&self, cause: Cause) {
+        let _ = self.gone.set(gone(cause));
+    }
+
+    /// Ends with the reason why work for this owner must stop.
+    pub async fn interruption(&self, limit: Duration, cancel: &CancellationToken) -> ErrorKind {
+        tokio::select! {
+            biased;
+            () = cancel.cancelled() => ErrorKind::Cancelled,
+            gone = self.gone.wait() => gone.clone(),
+            () = tokio::time::sleep(limit) => ErrorKind::Timeout(limit),
+        }
+    }
+
+    /// The channel of the engine's transport at `index`, which is connected on first use.
+    pub async fn connect(
+        &self,
+        index: usize,
+        transport: &Allowed,
+    ) -> Result<Arc<dyn Channel>, TransportError> {
+        // The inner result lasts. An outer error leaves the next op to try again.
+        let first_try = || async {
+            let backend = match &transport.backend {
+                Ok(backend) => backend,
+                Err(absence) => return Ok(Err(absence.clone())),
+            };
+            match backend.connect(self.id, self.fences.clone()).await {
+                Ok(channel) => Ok(Ok(channel)),
+                Err(TransportError::Unsupported(reason)) => Ok(Err(reason)),
+                Err(passing) => Err(passing),
+            }
+        };
+
+        let route = &self.routes[index];
+        let lasting = route.channel.get_or_try_init(first_try).await?;
+        lasting.clone().map_err(TransportError::Unsupported)
+    }
+
+    /// Known once a transport has connected and all before it have been ruled out.
+    #[inline]
+    pub fn preferred(&self, base: &Base) -> Option<&Preferred> {
+        if let Some(preferred) = self.preferred.get() {
+            return Some(preferred);
+        }
+
+        let index = self.routes.iter().position(|route| !route.is_ruled_out())?;
+        let preferred = Preferred {
+            transport: base.transports[index].name,
+            channel: self.routes[index].known()?.ok()?,
+        };
+        Some(self.preferred.get_or_init(|| preferred))
+    }
+
+    /// Fails if the owner's engine doesn't answer.
+    pub async fn ping(&self) -> Result<(), ErrorKind> {
+        self.confirm(Vec::new()).await
+    }
+
+    /// Waits until no earlier, failed write of this proc can land.
+    pub async fn clear_fences(&self) -> Result<(), ErrorKind> {
+        if self.fences.is_clear() {
+            return Ok(());
+        }
+
+        let fences = self.fences.unconfirmed().await;
+        if !fences.is_empty() {
+            self.confirm(fences.clone()).await?;
+            self.fences.confirm(&fences);
+        }
+        Ok(())
+    }
+
+    /// Notes that a request which writes was abandoned, and may yet be handled.
+    pub fn fence_request(&self) {
+        self.fences.leave(Fence::Request(fastrand::u64(..)));
+    }
+
+    async fn confirm(&self, fences: Vec<Fence>) -> Result<(), ErrorKind> {
+        let writer = self.this_proc;
+        let answer = self.service.send(Confirm { writer, fences }).await;
+        answer.map_err(|error| unanswered(&error))
+    }
 }
 
 fn gone(cause: Cause) -> ErrorKind {
@@ -39,100 +185,10 @@ fn gone(cause: Cause) -> ErrorKind {
     }
 }
 
-/// Judges a failed message to the owner's engine.
+/// The error for a failed message to the owner's engine.
 pub(super) fn unanswered(error: &SendError) -> ErrorKind {
     match error.fault() {
         Fault::Ended(cause) => gone(cause.clone()),
         _ => ErrorKind::NoTransport(format!("the owner's manager doesn't answer: {error}")),
-    }
-}
-
-impl Peer {
-    pub fn new(proc: &Proc, id: ProcId, transports: usize) -> Self {
-        Self {
-            id,
-            this_proc: proc.id(),
-            service: proc.addr(ActorId::new(id, SERVICE)),
-            routes: std::iter::repeat_with(Route::default)
-                .take(transports)
-                .collect(),
-            fences: Arc::default(),
-            lanes: Lanes::default(),
-            gone: SetOnce::new(),
-            first: OnceLock::new(),
-        }
-    }
-
-    pub fn declare_gone(&self, cause: Cause) {
-        let _ = self.gone.set(gone(cause));
-    }
-
-    pub async fn gone(&self) -> ErrorKind {
-        self.gone.wait().await.clone()
-    }
-
-    pub async fn channel(
-        &self,
-        index: usize,
-        backend: &Started,
-    ) -> Result<Arc<dyn Channel>, Trouble> {
-        let connect = || async {
-            match backend {
-                Err(absence) => Ok(Err(absence.as_str().into())),
-                Ok(backend) => match backend.connect(self.id, self.fences.clone()).await {
-                    Err(Trouble::Unsupported(reason)) => Ok(Err(reason)),
-                    connected => connected.map(Ok),
-                },
-            }
-        };
-        self.routes[index]
-            .channel
-            .get_or_try_init(connect)
-            .await?
-            .clone()
-            .map_err(Trouble::Unsupported)
-    }
-
-    #[inline]
-    pub fn first_channel(&self) -> Option<&(usize, Arc<dyn Channel>)> {
-        self.first.get().or_else(|| {
-            let index = self
-                .routes
-                .iter()
-                .position(|route| !matches!(route.channel.get(), Some(Err(_))))?;
-            let channel = self.routes[index].channel.get()?.as_ref().ok()?;
-            Some(self.first.get_or_init(|| (index, channel.clone())))
-        })
-    }
-
-    /// Fails if the owner's engine doesn't answer.
-    pub async fn ping(&self) -> Result<(), ErrorKind> {
-        self.service
-            .send(Confirm {
-                writer: self.this_proc,
-                fences: Vec::new(),
-            })
-            .await
-            .map_err(|error| unanswered(&error))
-    }
-
-    /// Waits until no earlier, failed write of this proc can land.
-    pub async fn clear_fences(&self) -> Result<(), ErrorKind> {
-        if self.fences.is_clear() {
-            return Ok(());
-        }
-        let fences = self.fences.unconfirmed().await;
-        if !fences.is_empty() {
-            let confirm = Confirm {
-                writer: self.this_proc,
-                fences: fences.clone(),
-            };
-            self.service
-                .send(confirm)
-                .await
-                .map_err(|error| unanswered(&error))?;
-            self.fences.confirm(&fences);
-        }
-        Ok(())
     }
 }

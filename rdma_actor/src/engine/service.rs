@@ -1,4 +1,4 @@
-//! What peers' engines ask of this one in messages. The manager answers through this actor, which never waits for a peer.
+//! The actor through which an owner's engine answers its peers' engines. It never waits for a peer.
 
 use std::sync::Arc;
 
@@ -7,20 +7,25 @@ use actix_mesh::ProcId;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Engine,
-    staging::{Borrow, Return},
+    base::Base,
+    lender::{Borrow, Lender, Return},
 };
 use crate::{Handle, memory::Atomic, table::Refusal, transport::Fence};
 
+/// The actor's name on every proc.
 pub(crate) const SERVICE: &str = "$rdma";
 
-pub(crate) struct Service(pub Arc<Engine>);
+pub(crate) struct Service {
+    pub(super) lender: Arc<Lender>,
+    pub(super) base: Arc<Base>,
+}
 
 impl Actor for Service {
     type Context = Context<Self>;
 }
 
-/// Answered once nothing more can land from what the writer has abandoned. With no fences, it is a ping.
+/// Answered once nothing more can land from what the writer has abandoned. With no fences, it is a
+/// ping.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "()")]
 pub(super) struct Confirm {
@@ -31,27 +36,23 @@ pub(super) struct Confirm {
 impl Handler<Confirm> for Service {
     type Result = ResponseFuture<()>;
 
-    fn handle(
-        &mut self,
-        Confirm { writer, fences }: Confirm,
-        _: &mut Context<Self>,
-    ) -> Self::Result {
-        let engine = self.0.clone();
+    fn handle(&mut self, confirm: Confirm, _: &mut Context<Self>) -> Self::Result {
+        let base = self.base.clone();
+
         Box::pin(async move {
-            for fence in fences {
+            for fence in confirm.fences {
+                // An abandoned request needs no wait: it was handled before this one, or never.
                 if let Fence::Connection(transport, connection) = fence
-                    && let Some((_, Ok(backend))) = engine
-                        .backends
-                        .iter()
-                        .find(|(known, _)| *known == transport)
+                    && let Some(backend) = base.backend(transport)
                 {
-                    backend.fence(writer, connection).await;
+                    backend.fence(confirm.writer, connection).await;
                 }
             }
         })
     }
 }
 
+/// Applies an atomic to a word, and answers with what the word held.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "Result<u64, Refusal>")]
 pub(super) struct Apply(pub Handle, pub Atomic);
@@ -60,11 +61,8 @@ impl Handler<Apply> for Service {
     type Result = Result<u64, Refusal>;
 
     fn handle(&mut self, Apply(word, op): Apply, _: &mut Context<Self>) -> Self::Result {
-        self.0
-            .context
-            .table
-            .find(word.slot, word.key)?
-            .apply(word.offset, op)
+        let entry = self.base.context.table.find(word.slot, word.key)?;
+        entry.apply(word.offset, op)
     }
 }
 
@@ -72,7 +70,7 @@ impl Handler<Borrow> for Service {
     type Result = MessageResult<Borrow>;
 
     fn handle(&mut self, borrow: Borrow, _: &mut Context<Self>) -> Self::Result {
-        MessageResult(self.0.lend(borrow))
+        MessageResult(self.lender.lend(borrow))
     }
 }
 
@@ -80,7 +78,7 @@ impl Handler<Return> for Service {
     type Result = MessageResult<Return>;
 
     fn handle(&mut self, returned: Return, _: &mut Context<Self>) -> Self::Result {
-        MessageResult(self.0.take_back(returned))
+        MessageResult(self.lender.take_back(returned))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Counters.
+//! The counters of what a proc has transferred.
 
 use std::{
     collections::BTreeMap,
@@ -7,8 +7,8 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::Engine;
-use crate::Transport;
+use super::group::Completion;
+use crate::{Error, Transport, transport::Op};
 
 /// What this proc has asked of one transport.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,7 +28,7 @@ pub struct TransportStats {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Stats {
-    transports: BTreeMap<Transport, TransportStats>,
+    pub(super) transports: BTreeMap<Transport, TransportStats>,
     /// Live exposures, quarantined ones among them.
     pub exposures: usize,
     /// Live registrations with verbs devices.
@@ -48,45 +48,56 @@ impl Stats {
     }
 }
 
+/// The live form of [`TransportStats`].
 #[derive(Default)]
-pub(super) struct Tally {
-    pub ops: AtomicU64,
-    pub bytes: AtomicU64,
-    pub errors: AtomicU64,
-    pub fallbacks: AtomicU64,
+struct Tally {
+    ops: AtomicU64,
+    bytes: AtomicU64,
+    errors: AtomicU64,
+    fallbacks: AtomicU64,
 }
 
-pub(super) type Counters = [Tally; 4];
+#[derive(Default)]
+pub(super) struct Counters([Tally; Transport::ALL.len()]);
 
-impl Engine {
-    pub fn stats(&self) -> Stats {
-        let (allocated, pooled) = self.context.table.heap.usage();
-        let read = |Tally {
-                        ops,
-                        bytes,
-                        errors,
-                        fallbacks,
-                    }: &Tally| {
-            let [ops, bytes, errors, fallbacks] =
-                [ops, bytes, errors, fallbacks].map(|counter| counter.load(Relaxed));
-            TransportStats {
-                ops,
-                bytes,
-                errors,
-                fallbacks,
+impl Counters {
+    #[inline]
+    fn of(&self, transport: Transport) -> &Tally {
+        &self.0[transport as usize]
+    }
+
+    #[inline]
+    pub fn count(&self, op: &Op, result: &Result<Completion, Error>) {
+        match result {
+            Ok(completion) => {
+                let tally = self.of(completion.transport());
+                tally.ops.fetch_add(1, Relaxed);
+                tally.bytes.fetch_add(op.local.len() as u64, Relaxed);
             }
-        };
-        Stats {
-            transports: Transport::ALL
-                .iter()
-                .copied()
-                .zip(self.counters.iter().map(read))
-                .collect(),
-            exposures: self.context.table.len(),
-            registrations: self.started().map(|backend| backend.registrations()).sum(),
-            peers: self.peers.read().len(),
-            allocated,
-            pooled,
+            Err(error) => {
+                if let Some(transport) = error.transport() {
+                    self.of(transport).errors.fetch_add(1, Relaxed);
+                }
+            }
         }
+    }
+
+    pub fn count_fallbacks(&self, from: Transport, ops: u64) {
+        self.of(from).fallbacks.fetch_add(ops, Relaxed);
+    }
+
+    pub fn read(&self) -> BTreeMap<Transport, TransportStats> {
+        let mut all = BTreeMap::new();
+        for &transport in Transport::ALL {
+            let tally = self.of(transport);
+            let stats = TransportStats {
+                ops: tally.ops.load(Relaxed),
+                bytes: tally.bytes.load(Relaxed),
+                errors: tally.errors.load(Relaxed),
+                fallbacks: tally.fallbacks.load(Relaxed),
+            };
+            all.insert(transport, stats);
+        }
+        all
     }
 }

@@ -3,21 +3,28 @@
 mod buffer;
 mod changes;
 pub(crate) mod cuda;
+mod device;
+mod device_copy;
 mod extents;
+mod foreign;
 mod heap;
 mod limit;
 mod mapping;
+mod pending;
 mod private;
 mod region;
 mod span;
 
 use std::ops::{Bound, Range, RangeBounds};
 
-pub use self::{buffer::Buffer, limit::HostMemory, region::Region};
+pub use self::{buffer::Buffer, device::Location, limit::HostMemory, region::Region};
 pub(crate) use self::{
     changes::{Change, Ending, Versioned},
+    device::{DeviceMemory, Import, Importer, IpcHandle},
+    device_copy::{DeviceCopy, copy_each, pin_for_device},
     heap::{Heap, MAX_ARENAS},
     mapping::{Mapping, punch, sealed_file},
+    pending::PendingWork,
     private::release_free_pages,
     span::{Atomic, Span},
 };

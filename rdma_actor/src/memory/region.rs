@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::{
     Change, Ending, Heap, Memory, Span,
     changes::Exposures,
-    cuda::{self, Allocation},
+    device::{DeviceMemory, Location},
     private, resolve, sealed,
 };
 use crate::{Error, ErrorKind};
@@ -23,7 +23,9 @@ struct Backing {
     /// Nothing outside this crate can reach the memory, so the last region of it may become a `Buffer`.
     exclusive: bool,
     /// Set for device, managed and pinned memory.
-    cuda: Option<Box<Allocation>>,
+    known_to_driver: Option<Box<dyn DeviceMemory>>,
+    /// Kept here as well, since every op asks.
+    location: Location,
     exposures: Exposures,
     _keep_alive: Box<dyn Send + Sync>,
 }
@@ -67,7 +69,8 @@ impl Region {
             len,
             writable,
             exclusive,
-            cuda: None,
+            known_to_driver: None,
+            location: Location::Host,
             exposures: Exposures::default(),
             _keep_alive: keep_alive,
         };
@@ -79,16 +82,51 @@ impl Region {
     }
 
     /// To be called on a region that was just made.
-    pub(super) fn known_to_cuda(mut self, cuda: Option<Allocation>) -> Self {
-        Arc::get_mut(&mut self.backing)
-            .expect("it has no clone yet")
-            .cuda = cuda.map(Box::new);
+    pub(super) fn with_driver(mut self, memory: Box<dyn DeviceMemory>) -> Self {
+        let backing = Arc::get_mut(&mut self.backing).expect("it has no clone yet");
+        backing.location = memory.location();
+        backing.known_to_driver = Some(memory);
         self
     }
 
+    /// The driver's view of it, if it is on a device or is pinned host memory.
     #[inline]
-    pub(crate) fn cuda(&self) -> Option<&Allocation> {
-        self.backing.cuda.as_deref()
+    pub(super) fn known_to_driver(&self) -> Option<&dyn DeviceMemory> {
+        self.backing.known_to_driver.as_deref()
+    }
+
+    /// The driver's view of it, if it is on a device.
+    #[inline]
+    pub(crate) fn device(&self) -> Option<&dyn DeviceMemory> {
+        self.known_to_driver().filter(|_| self.is_on_device())
+    }
+
+    /// Whether its user may have work for it queued on a device's stream.
+    #[inline]
+    pub(crate) fn has_stream(&self) -> bool {
+        self.known_to_driver().is_some()
+    }
+
+    /// Where its memory is.
+    pub fn location(&self) -> Location {
+        self.backing.location
+    }
+
+    /// Whether it is on a GPU, where the processor must not follow [`as_ptr`](Self::as_ptr).
+    #[inline]
+    pub fn is_on_device(&self) -> bool {
+        !matches!(self.backing.location, Location::Host | Location::Pinned)
+    }
+
+    /// Blocks until the work that is on its stream now has finished.
+    #[inline]
+    pub fn synchronize(&self) -> Result<(), Error> {
+        if let Some(memory) = self.known_to_driver()
+            && let Some(mark) = memory.mark()?
+        {
+            mark.wait()?;
+        }
+        Ok(())
     }
 
     pub(super) fn alloc(heap: &Arc<Heap>, len: usize) -> Result<Self, Error> {
@@ -114,30 +152,6 @@ impl Region {
     #[inline]
     pub(super) fn exposures(&self) -> &Exposures {
         &self.backing.exposures
-    }
-
-    /// Wraps memory that something else owns, with no copy.
-    ///
-    /// If this process has started CUDA, the driver is asked whether it is device or pinned memory. This never starts it.
-    /// If the driver can't say, it is taken for host memory, so give device pointers to [`from_cuda`](Self::from_cuda).
-    ///
-    /// # Safety
-    ///
-    /// Until `keep_alive` is dropped, which may be on any thread and after every clone is gone, the `len` bytes at
-    /// `start` must stay mapped for the host and initialised, and writable if `writable` says so. No Rust reference
-    /// to them may be used while an op, a peer or [`write_at`](Self::write_at) may write them, nor a mutable one while
-    /// one may read.
-    pub unsafe fn from_raw(
-        start: *mut u8,
-        len: usize,
-        writable: bool,
-        keep_alive: impl Send + Sync + 'static,
-    ) -> Self {
-        let cuda = Allocation::recognise(start.addr())
-            .ok()
-            .flatten()
-            .filter(|_| len > 0);
-        Self::new(start, len, writable, false, Box::new(keep_alive)).known_to_cuda(cuda)
     }
 
     /// Its length in bytes.
@@ -188,7 +202,7 @@ impl Region {
         self.synchronize()?;
         other.map_or(Ok(()), Self::synchronize)?;
         match self.device().or(other.and_then(Self::device)) {
-            Some(device) => cuda::copy_one(device, to, from)?,
+            Some(device) => device.copy(&[(to, from)])?,
             None => to.copy_from(from),
         }
         Ok(())
@@ -241,9 +255,8 @@ impl Region {
     }
 
     /// Like [`copy_from`](Self::copy_from), but past the cache, which is faster when far more is copied than fits there.
-    #[doc(hidden)]
     pub fn stream_from(&self, source: &Self) -> Result<(), Error> {
-        if self.cuda().or(source.cuda()).is_some() {
+        if self.has_stream() || source.has_stream() {
             return self.copy_from(source);
         }
         self.change(0, source.len, |target| {

@@ -202,3 +202,17 @@ impl Table {
         }
     }
 }
+
+impl From<Refusal> for ErrorKind {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Revoked => Self::Revoked,
+            Refusal::Stale => Self::Stale,
+            Refusal::ReadOnly => Self::ReadOnly,
+            Refusal::OutOfRange => Self::Range("the handle reaches beyond its exposure".into()),
+            Refusal::Unaligned => {
+                Self::Invalid("an atomic needs a word whose address is a multiple of 8".into())
+            }
+        }
+    }
+}

@@ -1,6 +1,9 @@
 //! Keeps a failed write from landing after a later one.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::SeqCst},
+};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -19,8 +22,8 @@ pub(crate) enum Fence {
 #[derive(Default)]
 struct State {
     fences: Vec<Fence>,
-    /// Writes that were dropped, and that the engine has yet to wind up.
-    winding_up: usize,
+    /// How many [`WritesHeld`] there are.
+    holds: usize,
 }
 
 /// What stands between this proc and its next write to one owner.
@@ -36,7 +39,7 @@ impl Fences {
         let mut state = self.state.lock();
         change(&mut state);
         self.any
-            .store(state.winding_up > 0 || !state.fences.is_empty(), SeqCst);
+            .store(state.holds > 0 || !state.fences.is_empty(), SeqCst);
         self.changed.notify_waiters();
     }
 
@@ -49,12 +52,11 @@ impl Fences {
         self.change(|state| state.fences.push(fence));
     }
 
-    pub fn begin_winding_up(&self) {
-        self.change(|state| state.winding_up += 1);
-    }
-
-    pub fn end_winding_up(&self) {
-        self.change(|state| state.winding_up -= 1);
+    /// Makes later writes wait until the guard is dropped. It stands for a cancelled write that has
+    /// yet to end, and so to leave its fence.
+    pub fn hold_writes(self: &Arc<Self>) -> WritesHeld {
+        self.change(|state| state.holds += 1);
+        WritesHeld(self.clone())
     }
 
     /// The fences that the owner must confirm, once all dropped writes have left theirs.
@@ -62,7 +64,7 @@ impl Fences {
         loop {
             let changed = self.changed.notified();
             if let state = self.state.lock()
-                && state.winding_up == 0
+                && state.holds == 0
             {
                 return state.fences.clone();
             }
@@ -72,5 +74,14 @@ impl Fences {
 
     pub fn confirm(&self, confirmed: &[Fence]) {
         self.change(|state| state.fences.retain(|fence| !confirmed.contains(fence)));
+    }
+}
+
+/// See [`Fences::hold_writes`].
+pub(crate) struct WritesHeld(Arc<Fences>);
+
+impl Drop for WritesHeld {
+    fn drop(&mut self) {
+        self.0.change(|state| state.holds -= 1);
     }
 }

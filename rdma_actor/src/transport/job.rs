@@ -13,7 +13,7 @@ use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::{Op, Ops, Outcome, Trouble};
+use super::{Op, Ops, Outcome, TransportError};
 use crate::{memory::Span, settings::Settings, table::Refusal};
 
 /// The most pieces in a bundle.
@@ -181,7 +181,7 @@ impl Job {
     }
 
     /// Fails all that has not been handed out.
-    pub fn abandon(&self, trouble: &Trouble) {
+    pub fn abandon(&self, trouble: &TransportError) {
         let mut progress = self.progress.lock();
         let (first, _) = std::mem::replace(&mut progress.next, (self.ops.len(), 0));
         for (outcome, _) in progress.ops[first..]
@@ -218,8 +218,8 @@ impl Job {
             resume_unwind(panic);
         }
         let finish = |(outcome, left): (Option<Outcome>, usize)| match outcome {
-            Some(Ok(_)) if left > 0 => Err(Trouble::Stopped),
-            outcome => outcome.unwrap_or(Err(Trouble::Stopped)),
+            Some(Ok(_)) if left > 0 => Err(TransportError::Stopped),
+            outcome => outcome.unwrap_or(Err(TransportError::Stopped)),
         };
         std::mem::take(&mut self.progress.lock().ops)
             .into_iter()

@@ -7,32 +7,36 @@ use futures_util::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Backend, Channel, Context, Fences, INLINE_LIMIT, Op, Ops, Outcome, Trouble,
+    Backend, Capabilities, Channel, Context, Fences, INLINE_LIMIT, Op, Ops, Outcome, Path, Started,
+    TransportError,
     job::{Job, Piece},
 };
-use crate::{
-    Handle,
-    memory::{Atomic, cuda},
-    table::Refusal,
-};
+use crate::{Handle, memory::Atomic, table::Refusal};
 
 #[derive(Clone)]
 struct Loopback(Context);
 
-pub(super) fn start(context: &Context) -> Arc<dyn Backend> {
-    Arc::new(Loopback(context.clone()))
+pub(super) async fn start(context: &Context) -> Started {
+    Ok(Arc::new(Loopback(context.clone())))
 }
 
 impl Backend for Loopback {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            maps_memory: true,
+            ..Capabilities::default()
+        }
+    }
+
     fn connect(
         &self,
         owner: ProcId,
         _: Arc<Fences>,
-    ) -> BoxFuture<'_, Result<Arc<dyn Channel>, Trouble>> {
+    ) -> BoxFuture<'_, Result<Arc<dyn Channel>, TransportError>> {
         Box::pin(async move {
             match owner == self.0.proc.id() {
                 true => Ok(Arc::new(self.clone()) as _),
-                false => Err(Trouble::unsupported("the owner is another proc")),
+                false => Err(TransportError::unsupported("the owner is another proc")),
             }
         })
     }
@@ -54,8 +58,12 @@ impl Loopback {
         let remote = pinned.span().slice(piece.offset, piece.len);
         match op.local.device().or(pinned.region.device()) {
             None => piece.copy(op, remote, streaming),
-            Some(device) if op.write => cuda::copy_one(device, remote, piece.local(op))?,
-            Some(device) => cuda::copy_one(device, piece.local(op), remote)?,
+            Some(device) if op.write => device
+                .copy(&[(remote, piece.local(op))])
+                .map_err(TransportError::failed)?,
+            Some(device) => device
+                .copy(&[(piece.local(op), remote)])
+                .map_err(TransportError::failed)?,
         }
         Ok(pinned.version)
     }
@@ -79,8 +87,8 @@ impl Channel for Loopback {
         }))
     }
 
-    fn reaches_device(&self, _: &Op) -> bool {
-        true
+    fn device_path(&self, _: &Op) -> Option<Path> {
+        Some(Path::DeviceCopy)
     }
 
     fn run_now(&self, op: &Op) -> Option<Outcome> {

@@ -4,12 +4,12 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 pub(crate) struct Pool<T> {
-    turns: Semaphore,
+    permits: Semaphore,
     idle: Mutex<Vec<T>>,
 }
 
 /// The right to hold one connection. Whatever isn't given back is gone.
-pub(crate) struct Turn<'a, T> {
+pub(crate) struct Permit<'a, T> {
     pool: &'a Pool<T>,
     _permit: SemaphorePermit<'a>,
 }
@@ -17,16 +17,16 @@ pub(crate) struct Turn<'a, T> {
 impl<T> Pool<T> {
     pub fn new(size: usize) -> Self {
         Self {
-            turns: Semaphore::new(size),
+            permits: Semaphore::new(size),
             idle: Mutex::default(),
         }
     }
 
-    /// Waits for a turn, first come first served. With no idle connection, the caller makes one.
-    pub async fn take(&self) -> (Turn<'_, T>, Option<T>) {
-        let permit = self.turns.acquire().await.expect("it is never closed");
+    /// Waits for a permit, first come first served. With no idle connection, the caller makes one.
+    pub async fn take(&self) -> (Permit<'_, T>, Option<T>) {
+        let permit = self.permits.acquire().await.expect("it is never closed");
         (
-            Turn {
+            Permit {
                 pool: self,
                 _permit: permit,
             },
@@ -40,7 +40,7 @@ impl<T> Pool<T> {
     }
 }
 
-impl<T> Turn<'_, T> {
+impl<T> Permit<'_, T> {
     pub fn give_back(self, connection: T) {
         self.pool.idle.lock().push(connection);
     }

@@ -11,7 +11,6 @@ use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute as Attribute};
 
 use super::context::{Context, Gpu};
 use super::driver::{Driver, Result, output};
-use super::stream::Mark;
 use super::{CudaError, Stream};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -138,11 +137,6 @@ impl Allocation {
 
     pub fn stream(&self) -> Stream {
         Stream(self.stream.load(Relaxed))
-    }
-
-    /// Marks the work that the user has queued so far, if any is left.
-    pub(super) fn mark(&self) -> Result<Option<Mark>> {
-        self.stream().mark(self.context)
     }
 }
 

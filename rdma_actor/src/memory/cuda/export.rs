@@ -13,27 +13,12 @@ use super::CudaError;
 use super::allocation::{Allocation, Kind};
 use super::context::Gpu;
 use super::driver::{Result, output};
-use super::probe::{has, pci_address};
-
-/// The arguments of `ibv_reg_dmabuf_mr`. The descriptor covers whole pages, and the range is `len` bytes at `offset`.
-#[derive(Debug)]
-pub(crate) struct Dmabuf {
-    pub fd: OwnedFd,
-    pub offset: u64,
-    pub len: usize,
-}
-
-/// Names a whole allocation to other processes of this host.
-pub(crate) type IpcHandle = [u8; 64];
+use super::probe::has;
+use crate::memory::device::{Dmabuf, IpcHandle};
 
 impl Allocation {
-    /// The GPU's PCI address as sysfs spells it.
-    pub fn pci_address(&self) -> Result<String> {
-        pci_address(self.context.driver, self.gpu()?.device)
-    }
-
     /// Readies the memory for a NIC, by dmabuf or as peer memory, or says why no NIC may have it.
-    pub fn prepare_for_nic(&self) -> Result {
+    pub fn allow_nic(&self) -> Result {
         if self.kind != Kind::Device {
             return Err(CudaError::unsupported(
                 "managed memory migrates, so a NIC cannot reach it",
@@ -51,8 +36,8 @@ impl Allocation {
     }
 
     /// Exports the pages around a range of this allocation.
-    pub fn export_dmabuf(&self, address: usize, len: usize) -> Result<Dmabuf> {
-        self.prepare_for_nic()?;
+    pub fn dmabuf(&self, address: usize, len: usize) -> Result<Dmabuf> {
+        self.allow_nic()?;
         if !has(
             self.context.driver,
             self.gpu()?.device,
@@ -85,7 +70,7 @@ impl Allocation {
     }
 
     /// The allocation's handle, and the offset of `address` in it.
-    pub fn export_ipc(&self, address: usize) -> Result<(IpcHandle, usize)> {
+    pub fn ipc_handle(&self, address: usize) -> Result<(IpcHandle, usize)> {
         if !self.supports_ipc {
             return Err(CudaError::unsupported(
                 "CUDA IPC cannot share managed, stream-ordered or virtual allocations",
@@ -106,12 +91,12 @@ impl Allocation {
 }
 
 /// Another process's allocation, mapped here. Its owner must not free it while this lives.
-pub(crate) struct Import {
+pub(super) struct Mapping {
     pub(super) gpu: &'static Gpu,
     pub(super) address: usize,
 }
 
-impl Import {
+impl Mapping {
     pub fn open(gpu: u32, handle: IpcHandle) -> Result<Self> {
         let gpu = Gpu::open(gpu)?;
         let raw = sys::CUipcMemHandle {
@@ -131,7 +116,7 @@ impl Import {
     }
 }
 
-impl Drop for Import {
+impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and every copy has been waited for.
         self.gpu

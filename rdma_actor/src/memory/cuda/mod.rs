@@ -3,7 +3,7 @@
 mod allocation;
 mod buffer;
 mod context;
-mod copy;
+mod device;
 mod driver;
 mod error;
 mod export;
@@ -13,15 +13,10 @@ mod region;
 mod slices;
 mod stream;
 
-pub(crate) use self::{
-    allocation::Allocation,
-    copy::{Pending, copy_each, copy_one, pin},
-    export::{Import, IpcHandle},
-};
+pub(super) use self::allocation::Allocation;
 pub use self::{
     buffer::DeviceBuffer,
     error::CudaError,
     probe::{DriverInfo, GpuInfo, probe},
-    region::Location,
     stream::Stream,
 };

@@ -79,13 +79,13 @@ pub(super) struct Mark {
 }
 
 impl Mark {
-    pub fn is_reached(&self) -> Result<bool> {
+    pub fn query(&self) -> Result<bool> {
         // SAFETY: the event is ours.
         self.context
             .run(|driver| is_ready(unsafe { driver.cuEventQuery(self.event as CUevent) }))
     }
 
-    pub fn wait(&self) -> Result {
+    pub fn synchronize(&self) -> Result {
         // SAFETY: the event is ours.
         self.context
             .run(|driver| unsafe { driver.cuEventSynchronize(self.event as CUevent) })

@@ -19,14 +19,14 @@ use actix_mesh::{
     plugin::{ProcExt, Reach, Socket},
 };
 use parking_lot::RwLock;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use tokio::sync::{Mutex, oneshot};
 
 use crate::{
-    Location, Region,
-    memory::cuda::{Import, IpcHandle},
+    Region,
+    memory::{Import, Importer, IpcHandle},
     table::{Control, Refusal, Table},
-    transport::{Context, Op, Trouble, stream_trouble},
+    transport::{Context, Op, TransportError},
 };
 
 const SERVICE: &str = "rdma-cuda-ipc-1";
@@ -46,9 +46,10 @@ struct Id {
 
 impl Id {
     fn of(op: &Op) -> Option<Self> {
-        let Location::Cuda(gpu) = op.remote.on_device.then(|| op.local.location())? else {
+        if !op.remote.on_device {
             return None;
-        };
+        }
+        let gpu = op.local.device()?.index();
         Some(Self {
             slot: op.remote.slot,
             key: op.remote.key,
@@ -152,13 +153,13 @@ fn export(table: &Weak<Table>, id: Id) -> Result<(Region, IpcHandle, usize), Str
 
 /// A mapped exposure.
 pub(super) struct Mapped {
-    pub import: Import,
+    pub import: Box<dyn Import>,
     /// Of the exposure in the import.
     pub offset: usize,
 }
 
-type Known = RwLock<FxHashMap<Id, Result<Arc<Mapped>, Trouble>>>;
-type Request = (Vec<Id>, oneshot::Sender<()>);
+type Known = RwLock<FxHashMap<Id, Result<Arc<Mapped>, TransportError>>>;
+type Request = (Vec<(Id, Importer)>, oneshot::Sender<()>);
 
 /// What is mapped of one owner. The thread starts with the first op that needs it.
 pub(super) struct Imports {
@@ -185,10 +186,10 @@ impl Imports {
         Id::of(op).is_some()
     }
 
-    pub fn get(&self, op: &Op) -> Result<Arc<Mapped>, Trouble> {
+    pub fn get(&self, op: &Op) -> Result<Arc<Mapped>, TransportError> {
         let found = Id::of(op).and_then(|id| self.known.read().get(&id).cloned());
         found.unwrap_or_else(|| {
-            Err(Trouble::unsupported(
+            Err(TransportError::unsupported(
                 "the owner doesn't answer requests for CUDA IPC",
             ))
         })
@@ -196,11 +197,15 @@ impl Imports {
 
     /// Tries to map what the ops need; `get` tells how that went. The future may be dropped.
     pub async fn open(&self, ops: &[Op]) {
-        let missing: FxHashSet<_> = ops
-            .iter()
-            .filter_map(Id::of)
-            .filter(|id| !self.known.read().contains_key(id))
-            .collect();
+        let mut missing = FxHashMap::default();
+        for op in ops {
+            if let Some(id) = Id::of(op)
+                && let Some(device) = op.local.device()
+                && !self.known.read().contains_key(&id)
+            {
+                missing.insert(id, device.importer());
+            }
+        }
         if missing.is_empty() {
             return;
         }
@@ -221,13 +226,13 @@ impl Imports {
         }
     }
 
-    async fn start_keeper(&self) -> Result<mpsc::SyncSender<Request>, Trouble> {
+    async fn start_keeper(&self) -> Result<mpsc::SyncSender<Request>, TransportError> {
         let stream = self
             .context
             .proc
             .open_stream(self.owner, SERVICE, Reach::SameHost)
             .await
-            .map_err(stream_trouble)?;
+            .map_err(TransportError::of_stream)?;
         let (sender, requests) = mpsc::sync_channel(16);
         let (known, control) = (self.known.clone(), self.control.clone());
         let keep = move |socket: &Socket| {
@@ -243,7 +248,7 @@ impl Imports {
         };
         spawn(stream.socket, keep)
             .map(|()| sender)
-            .map_err(Trouble::broken)
+            .map_err(TransportError::broken)
     }
 }
 
@@ -271,9 +276,9 @@ impl Keeper<'_> {
             } else {
                 requests.recv_timeout(SWEEP)
             } {
-                Ok((ids, _done_when_dropped)) => {
-                    ids.into_iter().try_for_each(|id| self.open(id))?
-                }
+                Ok((ids, _done_when_dropped)) => ids
+                    .into_iter()
+                    .try_for_each(|(id, import)| self.open(id, import))?,
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
             }
@@ -284,7 +289,7 @@ impl Keeper<'_> {
         }
     }
 
-    fn open(&self, id: Id) -> io::Result<()> {
+    fn open(&self, id: Id, import: Importer) -> io::Result<()> {
         if self.known.read().contains_key(&id) {
             return Ok(());
         }
@@ -293,17 +298,17 @@ impl Keeper<'_> {
         Blocking(self.socket).read_exact(&mut offset)?;
         Blocking(self.socket).read_exact(&mut body)?;
         let mapped = match u64::from_le_bytes(offset) {
-            REFUSED => Err(Trouble::unsupported(
+            REFUSED => Err(TransportError::unsupported(
                 String::from_utf8_lossy(&body).trim_end_matches('\0'),
             )),
-            offset => Import::open(id.gpu, std::array::from_fn(|index| body[index]))
+            offset => import(id.gpu, std::array::from_fn(|index| body[index]))
                 .map(|import| {
                     Arc::new(Mapped {
                         import,
                         offset: offset as usize,
                     })
                 })
-                .map_err(Trouble::unsupported),
+                .map_err(TransportError::unsupported),
         };
         if mapped.is_err() {
             id.send(self.socket, false)?;

@@ -23,7 +23,7 @@ use parking_lot::RwLock;
 use rustix::process::{PTracer, Pid, set_ptracer};
 
 use self::socket::FileSocket;
-use super::{Backend, Channel, Context, Fences, Trouble};
+use super::{Backend, Capabilities, Channel, Context, Fences, Started, TransportError};
 use crate::{
     memory::{Mapping, sealed_file},
     table::{Entry, Lease, Table},
@@ -39,7 +39,7 @@ struct Shm {
     leases: Arc<RwLock<Vec<Arc<Mapping>>>>,
 }
 
-pub(super) fn start(context: &Context) -> Arc<dyn Backend> {
+pub(super) async fn start(context: &Context) -> Started {
     // Under Yama, this lets the launcher's other descendants copy from here. With no Yama it fails, and isn't needed.
     if let Some(launcher) =
         Pid::from_raw(context.proc.launcher_pid() as i32).filter(|pid| !pid.is_init())
@@ -64,7 +64,7 @@ pub(super) fn start(context: &Context) -> Arc<dyn Backend> {
         });
     });
     ipc::serve(context);
-    shm
+    Ok(shm)
 }
 
 async fn serve(
@@ -103,11 +103,18 @@ async fn serve(
 }
 
 impl Backend for Shm {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            maps_memory: true,
+            ..Capabilities::default()
+        }
+    }
+
     fn connect(
         &self,
         owner: ProcId,
         _: Arc<Fences>,
-    ) -> BoxFuture<'_, Result<Arc<dyn Channel>, Trouble>> {
+    ) -> BoxFuture<'_, Result<Arc<dyn Channel>, TransportError>> {
         Box::pin(async move { Ok(Arc::new(peer::Peer::connect(&self.context, owner).await?) as _) })
     }
 

@@ -26,9 +26,8 @@ use crate::{
     settings::Settings,
     table::{Control, Lease, Place, Refusal},
     transport::{
-        Channel, Context, INLINE_LIMIT, Op, Ops, Outcome, Trouble,
+        Channel, Context, INLINE_LIMIT, Op, Ops, Outcome, TransportError,
         job::{Job, Piece},
-        stream_trouble,
     },
 };
 
@@ -67,9 +66,9 @@ pub(super) struct Peer {
     imports: Imports,
     leases: Mapping,
     arenas: [OnceLock<Mapping>; MAX_ARENAS],
-    process: Result<Process, Trouble>,
+    process: Result<Process, TransportError>,
     /// Set once the kernel has refused a cross-process copy.
-    denied: OnceLock<Trouble>,
+    denied: OnceLock<TransportError>,
 }
 
 async fn receive_mapping(socket: &FileSocket) -> io::Result<(usize, Mapping)> {
@@ -80,7 +79,7 @@ async fn receive_mapping(socket: &FileSocket) -> io::Result<(usize, Mapping)> {
 }
 
 impl Peer {
-    pub async fn connect(context: &Context, owner: ProcId) -> Result<Self, Trouble> {
+    pub async fn connect(context: &Context, owner: ProcId) -> Result<Self, TransportError> {
         let stream = context
             .proc
             .open_stream(owner, SERVICE, Reach::SameHost)
@@ -89,32 +88,36 @@ impl Peer {
                 actix_mesh::Error::Io { error, .. }
                     if error.kind() == io::ErrorKind::ConnectionRefused =>
                 {
-                    Trouble::unsupported("the owner is on another host, or doesn't allow it")
+                    TransportError::unsupported("the owner is on another host, or doesn't allow it")
                 }
-                other => stream_trouble(other),
+                other => TransportError::of_stream(other),
             })?;
-        let socket = FileSocket::new(stream.socket).map_err(Trouble::broken)?;
+        let socket = FileSocket::new(stream.socket).map_err(TransportError::broken)?;
         let pid = socket
             .peer_of_same_user()
             .map_err(|error| match error.kind() {
-                io::ErrorKind::PermissionDenied => Trouble::unsupported(error),
-                _ => Trouble::broken(error),
+                io::ErrorKind::PermissionDenied => TransportError::unsupported(error),
+                _ => TransportError::broken(error),
             })?;
         // Opened before the owner answers, so it is the owner's and not that of a later process with its id.
         let process = match pid.map(|pid| (pid, pidfd_open(pid, PidfdFlags::empty()))) {
-            None => Err(Trouble::unsupported(
+            None => Err(TransportError::unsupported(
                 "the owner is in another process namespace",
             )),
             Some((pid, Ok(descriptor))) => Ok(Process(pid, descriptor)),
             Some((_, Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)))) => {
-                return Err(Trouble::broken(error));
+                return Err(TransportError::broken(error));
             }
-            Some((_, Err(error))) => {
-                Err(Trouble::unsupported(format!("can't open a pidfd: {error}")))
-            }
+            Some((_, Err(error))) => Err(TransportError::unsupported(format!(
+                "can't open a pidfd: {error}"
+            ))),
         };
-        let (_, control) = receive_mapping(&socket).await.map_err(Trouble::broken)?;
-        let (_, leases) = receive_mapping(&socket).await.map_err(Trouble::broken)?;
+        let (_, control) = receive_mapping(&socket)
+            .await
+            .map_err(TransportError::broken)?;
+        let (_, leases) = receive_mapping(&socket)
+            .await
+            .map_err(TransportError::broken)?;
         let control = Arc::new(Control(control));
         Ok(Self {
             imports: Imports::new(context, owner, control.clone()),
@@ -161,8 +164,8 @@ impl Peer {
         write: bool,
         offset: usize,
         len: usize,
-        act: impl FnOnce(Target<'a>) -> Result<T, Trouble>,
-    ) -> Result<(T, u64), Trouble> {
+        act: impl FnOnce(Target<'a>) -> Result<T, TransportError>,
+    ) -> Result<(T, u64), TransportError> {
         let slot = self.control.slot(handle.slot).ok_or(Refusal::Revoked)?;
         let _lease = write.then(|| self.lease(handle.slot));
         let seen = slot.look(handle.key)?;
@@ -220,7 +223,9 @@ impl Peer {
                 Target::Mapped(remote) => piece.copy(op, remote, streaming),
                 Target::Address(address) => self.copy_across(piece.local(op), address, op.write)?,
                 Target::UnmappedArena => {
-                    return Err(Trouble::broken("the owner's memory is not mapped yet"));
+                    return Err(TransportError::broken(
+                        "the owner's memory is not mapped yet",
+                    ));
                 }
             }
             Ok(())
@@ -228,19 +233,25 @@ impl Peer {
         copied.map(|((), version)| version)
     }
 
-    fn copy_between_devices(&self, op: &Op, piece: &Piece) -> Result<(), Trouble> {
+    fn copy_between_devices(&self, op: &Op, piece: &Piece) -> Result<(), TransportError> {
         let mapped = self.imports.get(op)?;
         // SAFETY: `reach` found the range in the exposure, with these rights, and the import holds all of that.
-        Ok(unsafe {
+        unsafe {
             mapped.import.copy(
                 mapped.offset + piece.remote_offset(op),
                 piece.local(op),
                 op.write,
             )
-        }?)
+        }
+        .map_err(TransportError::failed)
     }
 
-    fn copy_across(&self, local: Span<'_>, address: usize, write: bool) -> Result<(), Trouble> {
+    fn copy_across(
+        &self,
+        local: Span<'_>,
+        address: usize,
+        write: bool,
+    ) -> Result<(), TransportError> {
         let process = self
             .denied
             .get()
@@ -261,10 +272,10 @@ impl Peer {
                     "the kernel refuses cross-process copies ({error}): the owner is non-dumpable, or ptrace_scope \
                      or seccomp forbids them; memory from alloc needs none"
                 );
-                self.denied.get_or_init(|| Trouble::unsupported(reason)).clone()
+                self.denied.get_or_init(|| TransportError::unsupported(reason)).clone()
             }
-            Some(libc::EFAULT) => Trouble::unsupported("this kind of memory can't be copied across processes"),
-            _ => Trouble::broken(format!("a cross-process copy failed: {error}")),
+            Some(libc::EFAULT) => TransportError::unsupported("this kind of memory can't be copied across processes"),
+            _ => TransportError::broken(format!("a cross-process copy failed: {error}")),
         })
     }
 }
@@ -287,7 +298,7 @@ impl Channel for Peer {
                 io::Result::Ok(())
             };
             if let Some(Err(error)) = job.stop.run_until_cancelled(map_all).await {
-                job.abandon(&Trouble::broken(error));
+                job.abandon(&TransportError::broken(error));
             }
             job.run(|job| {
                 let this = self.clone();
@@ -300,8 +311,8 @@ impl Channel for Peer {
         })
     }
 
-    fn reaches_device(&self, op: &Op) -> bool {
-        Imports::is_for(op)
+    fn device_path(&self, op: &Op) -> Option<crate::Path> {
+        Imports::is_for(op).then_some(crate::Path::Ipc)
     }
 
     fn run_now(&self, op: &Op) -> Option<Outcome> {
@@ -315,7 +326,7 @@ impl Channel for Peer {
         });
         match applied {
             Ok((old, _)) => old.map(Ok),
-            Err(Trouble::Refused(refusal)) => Some(Err(refusal)),
+            Err(TransportError::Refused(refusal)) => Some(Err(refusal)),
             Err(_) => None,
         }
     }

@@ -18,10 +18,9 @@ use super::{
 use crate::{
     Transport,
     transport::{
-        Channel, Context, Fence, Fences, Ops, Outcome, Trouble,
+        Channel, Context, Fence, Fences, Ops, Outcome, TransportError,
         job::{Job, Piece},
         pool::Pool,
-        stream_trouble,
     },
 };
 
@@ -40,11 +39,12 @@ struct Connection {
 }
 
 impl Connection {
-    async fn dial(context: &Context, owner: ProcId) -> Result<Self, Trouble> {
+    async fn dial(context: &Context, owner: ProcId) -> Result<Self, TransportError> {
         let stream = context.proc.open_stream(owner, SERVICE, Reach::Network);
-        let mut wire = Wire::new(stream.await.map_err(stream_trouble)?).map_err(Trouble::broken)?;
+        let mut wire = Wire::new(stream.await.map_err(TransportError::of_stream)?)
+            .map_err(TransportError::broken)?;
         Ok(Self {
-            id: u64::from_le_bytes(wire.take().await.map_err(Trouble::broken)?),
+            id: u64::from_le_bytes(wire.take().await.map_err(TransportError::broken)?),
             wire,
         })
     }
@@ -64,7 +64,7 @@ impl Client {
         context: &Context,
         owner: ProcId,
         fences: Arc<Fences>,
-    ) -> Result<Self, Trouble> {
+    ) -> Result<Self, TransportError> {
         let first = Connection::dial(context, owner).await?;
         let threads = context.settings.threads;
         let streams = if first.wire.is_plain() {
@@ -103,7 +103,7 @@ impl Client {
     }
 
     /// If this fails or is dropped, its connection closes.
-    async fn carry(&self, job: &Job, bundle: &[Piece]) -> Result<(), Trouble> {
+    async fn carry(&self, job: &Job, bundle: &[Piece]) -> Result<(), TransportError> {
         let pool = if job.weight() <= SMALL {
             &self.small
         } else {
@@ -121,7 +121,7 @@ impl Client {
         );
         if let Err(error) = exchange(&mut connection.wire, job, bundle).await {
             pool.clear();
-            return Err(Trouble::broken(error));
+            return Err(TransportError::broken(error));
         }
         unanswered.1 = None;
         turn.give_back(connection);
@@ -195,7 +195,7 @@ async fn exchange(wire: &mut Wire, job: &Job, bundle: &[Piece]) -> io::Result<()
     bundle
         .iter()
         .zip(verdicts)
-        .for_each(|(piece, verdict)| job.record(piece, verdict.map_err(Trouble::from)));
+        .for_each(|(piece, verdict)| job.record(piece, verdict.map_err(TransportError::from)));
     Ok(())
 }
 

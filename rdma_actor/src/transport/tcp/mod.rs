@@ -16,7 +16,7 @@ use actix_mesh::{ProcId, plugin::ProcExt};
 use futures_util::future::BoxFuture;
 
 use self::{client::Client, server::Server};
-use super::{Backend, Channel, Context, Fences, Trouble};
+use super::{Backend, Channel, Context, Fences, Started, TransportError};
 use crate::table::Entry;
 
 const SERVICE: &str = "rdma-tcp-1";
@@ -26,7 +26,7 @@ struct Tcp {
     server: Arc<Server>,
 }
 
-pub(super) fn start(context: &Context) -> Arc<dyn Backend> {
+pub(super) async fn start(context: &Context) -> Started {
     let server = Arc::new(Server::new(context));
     let tcp = Tcp {
         context: context.clone(),
@@ -35,7 +35,7 @@ pub(super) fn start(context: &Context) -> Arc<dyn Backend> {
     context
         .proc
         .serve_streams(SERVICE, move |peer, stream| server.accept(peer, stream));
-    Arc::new(tcp)
+    Ok(Arc::new(tcp))
 }
 
 impl Backend for Tcp {
@@ -43,7 +43,7 @@ impl Backend for Tcp {
         &self,
         owner: ProcId,
         fences: Arc<Fences>,
-    ) -> BoxFuture<'_, Result<Arc<dyn Channel>, Trouble>> {
+    ) -> BoxFuture<'_, Result<Arc<dyn Channel>, TransportError>> {
         Box::pin(
             async move { Ok(Arc::new(Client::connect(&self.context, owner, fences).await?) as _) },
         )

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Transport,
-    transport::{Fence, Outcome, Trouble},
+    transport::{Fence, Outcome, TransportError},
 };
 
 /// Targets asked for in one message, which keeps it far below the mesh's limit.
@@ -64,7 +64,7 @@ impl Carrier<'_> {
         &mut self,
         jobs: &impl Fn(usize) -> Job<'j>,
         outcomes: &mut [Outcome],
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), TransportError> {
         let mut suspects = Vec::new();
         while !self.plan.todo.is_empty()
             || self
@@ -93,7 +93,7 @@ impl Carrier<'_> {
                 Box::pin(self.open_lanes()).await?;
             }
             if !drive(&mut self.plan.strands, &self.peer.shared.rails, self.stop).await {
-                return Err(Trouble::Stopped);
+                return Err(TransportError::Stopped);
             }
             if lacks_a_lane {
                 let worked = self
@@ -120,7 +120,10 @@ impl Carrier<'_> {
     }
 
     /// Both ends register at the same time.
-    async fn fetch_keys<'j>(&mut self, jobs: &impl Fn(usize) -> Job<'j>) -> Result<(), Trouble> {
+    async fn fetch_keys<'j>(
+        &mut self,
+        jobs: &impl Fn(usize) -> Job<'j>,
+    ) -> Result<(), TransportError> {
         let Self {
             peer,
             stop,
@@ -162,9 +165,9 @@ impl Carrier<'_> {
                     .service
                     .send(Fetch(wants.to_vec()))
                     .await
-                    .map_err(Trouble::broken)?;
+                    .map_err(TransportError::broken)?;
                 if answers.len() != wants.len() {
-                    return Err(Trouble::broken("the owner is stopping"));
+                    return Err(TransportError::broken("the owner is stopping"));
                 }
                 let grants = &mut peer.known.lock().grants;
                 for (&(target, rail), answer) in wants.iter().zip(answers) {
@@ -183,13 +186,13 @@ impl Carrier<'_> {
         // It holds local memory, so it is awaited even after a stop.
         if let Some(registering) = registering {
             plan.held
-                .extend(registering.await.map_err(Trouble::broken)?);
+                .extend(registering.await.map_err(TransportError::broken)?);
         }
-        asked.unwrap_or(Err(Trouble::Stopped))
+        asked.unwrap_or(Err(TransportError::Stopped))
     }
 
     /// The work of a path that can't be opened goes back to `todo`.
-    async fn open_lanes(&mut self) -> Result<(), Trouble> {
+    async fn open_lanes(&mut self) -> Result<(), TransportError> {
         let (
             peer,
             Plan {
@@ -211,7 +214,7 @@ impl Carrier<'_> {
             .stop
             .run_until_cancelled(opening)
             .await
-            .ok_or(Trouble::Stopped)?
+            .ok_or(TransportError::Stopped)?
         {
             match opened {
                 Ok(lane) => {
@@ -238,7 +241,7 @@ impl Carrier<'_> {
         jobs: &impl Fn(usize) -> Job<'j>,
         outcomes: &mut [Outcome],
         suspects: &mut Vec<usize>,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), TransportError> {
         let (peer, Plan { strands, todo, .. }) = (self.peer, &mut *self.plan);
         // A striped op faults on each of its strands at once, and that is still its first time.
         let (mut fenced, earlier) = (Vec::new(), suspects.len());
@@ -252,7 +255,7 @@ impl Carrier<'_> {
             );
             match fault.culprit().and_then(|id| strand.window.job_of(id)) {
                 Some(job) if suspects[..earlier].contains(&job) => {
-                    outcomes[job] = Err(Trouble::broken(reason))
+                    outcomes[job] = Err(TransportError::broken(reason))
                 }
                 Some(job) => suspects.push(job),
                 None => peer.path_failed(
@@ -282,7 +285,9 @@ impl Carrier<'_> {
                 .stop
                 .run_until_cancelled(peer.service.send(Close(connection)))
                 .await;
-            closed.ok_or(Trouble::Stopped)?.map_err(Trouble::broken)?;
+            closed
+                .ok_or(TransportError::Stopped)?
+                .map_err(TransportError::broken)?;
             peer.fences
                 .confirm(&[Fence::Connection(Transport::Verbs, connection.number)]);
         }

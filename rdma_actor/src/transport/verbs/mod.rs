@@ -41,7 +41,7 @@ use self::{
     protocol::{Connection, SERVICE},
     rails::{Rails, Survey},
 };
-use super::{Backend, Channel, Context, Fences, Started, Trouble};
+use super::{Backend, Capabilities, Channel, Context, Fences, StartError, Started, TransportError};
 use crate::table::Entry;
 
 /// Every port of this host's InfiniBand and RoCE devices, up or down. Without libibverbs there are none.
@@ -66,7 +66,7 @@ struct Verbs {
     registrations: Arc<AtomicUsize>,
 }
 
-pub(super) async fn start(context: &Context) -> Result<Started, SettingError> {
+pub(super) async fn start(context: &Context) -> Started {
     let (names, gid_index) = (context.settings.devices.clone(), context.settings.gid_index);
     // Opening a host's devices can take a second, which is too long for the proc's I/O thread.
     let opened = context
@@ -74,9 +74,11 @@ pub(super) async fn start(context: &Context) -> Result<Started, SettingError> {
         .spawn_blocking(move || Rails::open(&names, gid_index))
         .await;
     let opened = opened.unwrap_or_else(|error| Ok(Err(error.to_string())));
-    let rails = match opened.map_err(|bad| SettingError::new(bad.name, bad.value, bad.expected))? {
+    let rails = match opened
+        .map_err(|bad| StartError::Setting(SettingError::new(bad.name, bad.value, bad.expected)))?
+    {
         Ok(rails) => Arc::new(rails),
-        Err(absence) => return Ok(Err(absence)),
+        Err(absence) => return Err(StartError::Absent(absence)),
     };
     for device in rails.devices() {
         context.runtime.spawn(rails.clone().watch(device.clone()));
@@ -95,22 +97,29 @@ pub(super) async fn start(context: &Context) -> Result<Started, SettingError> {
         .start_actor(SERVICE, || async { Ok(service) })
         .await
     {
-        return Ok(Err(error.to_string()));
+        return Err(StartError::Absent(error.to_string()));
     }
     let shared = Arc::new(Shared::new(context.clone(), rails, cache));
-    Ok(Ok(Arc::new(Verbs {
+    Ok(Arc::new(Verbs {
         owner,
         shared,
         registrations,
-    })))
+    }))
 }
 
 impl Backend for Verbs {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            should_reach_every_peer: true,
+            ..Capabilities::default()
+        }
+    }
+
     fn connect(
         &self,
         owner: ProcId,
         fences: Arc<Fences>,
-    ) -> BoxFuture<'_, Result<Arc<dyn Channel>, Trouble>> {
+    ) -> BoxFuture<'_, Result<Arc<dyn Channel>, TransportError>> {
         Box::pin(async move { Ok(Peer::connect(&self.shared, owner, fences).await? as _) })
     }
 

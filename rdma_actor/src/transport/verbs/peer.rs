@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     Location, Transport,
-    transport::{Channel, Context, Fences, Op, Ops, Outcome, Trouble, pool::Pool},
+    transport::{Channel, Context, Fences, Op, Ops, Outcome, TransportError, pool::Pool},
 };
 
 /// Runs up to this size have crews of their own, so that they never wait behind bulk.
@@ -175,23 +175,23 @@ impl Peer {
         shared: &Arc<Shared>,
         owner: ProcId,
         fences: Arc<Fences>,
-    ) -> Result<Arc<Self>, Trouble> {
+    ) -> Result<Arc<Self>, TransportError> {
         let service: RemoteAddr<Service> = shared.context.proc.addr(ActorId::new(owner, SERVICE));
         let remote = service
             .send(Describe)
             .await
             .map_err(|error| match error.fault() {
-                Fault::NoSuchActor => Trouble::unsupported(
+                Fault::NoSuchActor => TransportError::unsupported(
                     "the owner has no active RDMA port, or doesn't allow verbs",
                 ),
-                _ => Trouble::broken(error),
+                _ => TransportError::broken(error),
             })?;
         let (rails_epoch, now, mut routes) =
             (shared.rails.epoch(), Instant::now(), Routes::default());
         routes.set_rails(shared.rails.addresses(), remote);
         let failure = "no port that is up here can reach one that is up at the owner; compare them with rdma-doctor";
         if !routes.is_degraded() && routes.between(Reach::ANY, Reach::ANY).is_empty() {
-            return Err(Trouble::unsupported(failure));
+            return Err(TransportError::unsupported(failure));
         }
         let (grants, failure) = (Grants::default(), failure.into());
         let known = Mutex::new(Known {
@@ -303,8 +303,8 @@ impl Peer {
 
 impl Channel for Peer {
     /// Only registering it tells, and refusals are remembered.
-    fn reaches_device(&self, _: &Op) -> bool {
-        true
+    fn device_path(&self, _: &Op) -> Option<crate::Path> {
+        Some(crate::Path::GpuDirect)
     }
 
     fn run(self: Arc<Self>, ops: Ops, stop: CancellationToken) -> BoxFuture<'static, Vec<Outcome>> {
@@ -316,7 +316,7 @@ impl Channel for Peer {
                 &self.bulk
             };
             let Some((turn, idle)) = stop.run_until_cancelled(pool.take()).await else {
-                return vec![Err(Trouble::Stopped); ops.len()];
+                return vec![Err(TransportError::Stopped); ops.len()];
             };
             let (mut crew, now) = (idle.unwrap_or_default(), Instant::now());
             self.review(now);

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     Region,
     table::Refusal,
-    transport::{Outcome, Trouble},
+    transport::{Outcome, TransportError},
 };
 
 /// Less than this is not worth a rail of its own.
@@ -94,7 +94,7 @@ impl Plan {
                         began,
                     };
                     self.place(&ends, routes).map_err(|trouble| {
-                        trouble.unwrap_or_else(|| Trouble::Broken(failure.clone()))
+                        trouble.unwrap_or_else(|| TransportError::Broken(failure.clone()))
                     })
                 }),
                 None if self.revoked.contains(&job.target) => Err(Refusal::Revoked.into()),
@@ -112,7 +112,11 @@ impl Plan {
 
     /// False if keys are wanted first. The error is `None` if no path is up.
     #[inline]
-    fn place(&mut self, ends: &Ends<'_>, routes: &mut Routes) -> Result<bool, Option<Trouble>> {
+    fn place(
+        &mut self,
+        ends: &Ends<'_>,
+        routes: &mut Routes,
+    ) -> Result<bool, Option<TransportError>> {
         let &Ends {
             job,
             span,
@@ -136,7 +140,7 @@ impl Plan {
                 .refusal(began)
                 .or(remote.keys.refusal(began))
                 .cloned()
-                .map(Trouble::Unsupported));
+                .map(TransportError::Unsupported));
         }
         // The same span always takes the same paths, so that a warm batch needs no new registration.
         let stripes = (span.len / SMALLEST_STRIPE).clamp(1, route.len());

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::sys::{Domain, MemoryRegion, abi};
-use crate::{Region, memory::cuda::Allocation};
+use crate::{Region, memory::DeviceMemory};
 
 /// What peers may do with registered memory.
 #[derive(Clone, Copy, PartialEq)]
@@ -153,7 +153,7 @@ impl Drop for Registration {
 /// As for [`Domain::register`].
 unsafe fn register(
     domain: &Arc<Domain>,
-    device: Option<&Allocation>,
+    device: Option<&dyn DeviceMemory>,
     address: usize,
     len: usize,
     iova: u64,
