@@ -1,0 +1,5 @@
+//! The runtime's promises, through its public API.
+
+mod forks;
+mod ops;
+mod threads;
