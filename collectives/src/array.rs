@@ -20,14 +20,29 @@ pub struct Array {
 }
 
 impl Array {
-    /// Views memory, at any alignment, as elements. It must hold a whole number of them.
+    /// Views memory, at any alignment, as elements in the host's byte order. It must hold a whole
+    /// number of them.
+    ///
+    /// The packed types, whose elements have 4 or 6 bits, are refused: view them as
+    /// [`Dtype::U8`]. Any other type can be moved, but not all have a
+    /// [`Reduction`](crate::Reduction).
     pub fn new(memory: impl Into<Region>, dtype: Dtype) -> Result<Self, Error> {
         let region = memory.into();
-        match region.len() % dtype.size() {
+
+        // Lengths and slices are counted in elements, so each element needs bytes of its own.
+        let bits = dtype.bitsize();
+        if bits != 8 * dtype.size() {
+            return Err(Error::array(format!(
+                "an array can't hold {dtype}, whose elements are packed in {bits} bits each; \
+                 move its bytes as U8, or convert it to F32 to reduce it"
+            )));
+        }
+
+        let len = region.len();
+        match len % dtype.size() {
             0 => Ok(Self { region, dtype }),
             _ => Err(Error::array(format!(
-                "{} bytes are not a whole number of {dtype} elements",
-                region.len()
+                "{len} bytes are not a whole number of {dtype} elements"
             ))),
         }
     }
@@ -35,10 +50,10 @@ impl Array {
     /// A copy of `values`.
     pub fn from_slice<T: Element>(values: &[T]) -> Self {
         let mut bytes = vec![0; size_of_val(values)];
-        values
-            .iter()
-            .zip(bytes.chunks_exact_mut(size_of::<T>()))
-            .for_each(|(value, bytes)| value.store(bytes));
+        for (value, element) in values.iter().zip(bytes.chunks_exact_mut(size_of::<T>())) {
+            value.store(element);
+        }
+
         Self {
             region: bytes.into(),
             dtype: T::DTYPE,
@@ -54,6 +69,7 @@ impl Array {
                 T::DTYPE
             )));
         }
+
         let bytes = self
             .region
             .to_vec()
@@ -63,20 +79,20 @@ impl Array {
 
     /// A view of a range of the elements.
     pub fn slice(&self, range: Range<usize>) -> Result<Self, Error> {
-        let in_bytes = |index: usize| index.saturating_mul(self.dtype.size());
-        match self
-            .region
-            .slice(in_bytes(range.start)..in_bytes(range.end))
-        {
-            Ok(region) => Ok(Self {
-                region,
-                dtype: self.dtype,
-            }),
-            Err(_) => Err(Error::array(format!(
+        let start = range.start.saturating_mul(self.dtype.size());
+        let end = range.end.saturating_mul(self.dtype.size());
+
+        let Ok(region) = self.region.slice(start..end) else {
+            return Err(Error::array(format!(
                 "the range {range:?} is not within {} elements",
                 self.len()
-            ))),
-        }
+            )));
+        };
+
+        Ok(Self {
+            region,
+            dtype: self.dtype,
+        })
     }
 
     /// The number of elements.

@@ -19,7 +19,8 @@ pub enum Error {
     },
     /// The deadline passed.
     #[error(
-        "rank {rank} waited in vain for {} within the timeout of {limit:?}; check that the matching call is made, or raise the timeout",
+        "rank {rank} waited in vain for {} within the timeout of {limit:?}; \
+         check that the matching call is made, or raise the timeout",
         list(awaited)
     )]
     #[non_exhaustive]
@@ -62,7 +63,7 @@ pub enum Error {
         /// The buffer's length.
         room: usize,
     },
-    /// A rank's arguments make no sense.
+    /// A rank's arguments make no sense, such as a reduction that its [`Dtype`](crate::Dtype) lacks.
     #[error("rank {rank} made a bad call: {reason}")]
     #[non_exhaustive]
     Invalid {
@@ -82,7 +83,8 @@ pub enum Error {
     },
     /// The op panicked.
     #[error(
-        "the op panicked on rank {rank}: {message}; this is a bug, in the library or in the memory's owner"
+        "the op panicked on rank {rank}: {message}; \
+         this is a bug, in the library or in the memory's owner"
     )]
     #[non_exhaustive]
     Panicked {
@@ -108,26 +110,46 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn join(reason: String) -> Self {
-        Self::Join { reason }
+    pub(crate) fn join(reason: impl ToString) -> Self {
+        Self::Join {
+            reason: reason.to_string(),
+        }
     }
 
     pub(crate) fn array(reason: String) -> Self {
         Self::Array { reason }
     }
 
+    pub(crate) fn invalid(rank: usize, reason: impl ToString) -> Self {
+        Self::Invalid {
+            rank,
+            reason: reason.to_string(),
+        }
+    }
+
+    pub(crate) fn left_the_group(rank: usize) -> Self {
+        Self::Gone {
+            rank,
+            reason: "it left the group".into(),
+        }
+    }
+
+    /// For `map_err`, on a transfer that `rank` made.
     pub(crate) fn transfer(rank: usize) -> impl Fn(actix_rdma::Error) -> Self {
         move |error| Self::Transfer { rank, error }
     }
 }
 
+/// Names the ranks, or the first few of many.
 fn list(ranks: &[usize]) -> String {
     const SHOWN: usize = 16;
+
     let shown: Vec<_> = ranks
         .iter()
         .take(SHOWN)
         .map(|rank| format!("rank {rank}"))
         .collect();
+
     match ranks.len().saturating_sub(SHOWN) {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),

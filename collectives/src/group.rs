@@ -2,16 +2,17 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use actix_mesh::{Cause, Proc, ProcId};
+use actix_mesh::{Proc, ProcId};
 use actix_rdma::Region;
 use futures_util::future::BoxFuture;
 
 use crate::{
     Algorithm, Array, Error, Received, Reduction, Source, Work,
     collective::{self, Call},
-    limit::{DEFAULT_TIMEOUT, Limit},
+    context::{DEFAULT_TIMEOUT, OpContext},
     member::Member,
-    tagged, task,
+    tagged,
+    work::Output,
 };
 
 /// One rank's handle to a group of procs. Clones are cheap and work on any thread; dropping the last leaves the group.
@@ -62,17 +63,18 @@ impl IntoFuture for Join {
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
-            let (member, _claim) = Member::new(&self.proc, &self.procs, &self.name).await?;
+            let (member, _join_guard) = Member::new(&self.proc, &self.procs, &self.name).await?;
             let group = Group {
                 member,
                 timeout: self.timeout,
                 algorithm: Algorithm::Auto,
                 label: None,
             };
+
             group
-                .start(|member, limit| async move { member.meet_all(&limit).await })
-                .await
-                .map(|()| group)
+                .start(|member, ctx| async move { member.meet_all(&ctx).await })
+                .await?;
+            Ok(group)
         })
     }
 }
@@ -127,50 +129,38 @@ impl Group {
         }
     }
 
-    /// A fork has none of the group's threads, and may hold its locks.
-    fn refuse_if_forked<T>(&self) -> Option<Work<T>> {
-        self.member.fork_guard.is_forked().then(|| {
-            let (work, outcome) = Work::new(self.rank(), Arc::default());
-            outcome.settle(Err(self.member.invalid(Cause::Forked)));
-            work
-        })
-    }
-
-    fn start<T: Send + 'static, F>(&self, op: impl FnOnce(Arc<Member>, Limit) -> F) -> Work<T>
+    /// Starts an op that is not a collective.
+    fn start<T: Output, F>(&self, op: impl FnOnce(Arc<Member>, OpContext) -> F) -> Work<T>
     where
         F: Future<Output = Result<T, Error>> + Send + 'static,
     {
-        self.refuse_if_forked().unwrap_or_else(|| {
-            let limit = Limit::new(self.rank(), self.timeout, Arc::default());
-            let (work, outcome) = Work::new(self.rank(), limit.stop.clone());
-            let op = task::catch_panic(self.rank(), op(self.member.clone(), limit));
-            task::start(
-                &self.member.hub.runtime,
-                async move { outcome.settle(op.await) },
-            );
-            work
-        })
+        let Ok(runtime) = self.member.runtime() else {
+            return Work::forked(self.rank());
+        };
+
+        let ctx = OpContext::new(self.rank(), self.timeout, Arc::default());
+        let signal = ctx.signal.clone();
+        Work::start(runtime, self.rank(), signal, op(self.member.clone(), ctx))
     }
 
+    /// Starts a collective. One whose arguments were refused starts too, to fail the other ranks.
     fn collective(&self, call: Result<Call, Error>) -> Work<()> {
         let call = call.and_then(|mut call| {
             call.check_memory(&self.member)?;
             call.signature.label = self.label.as_deref().map(str::to_owned);
             Ok(call)
         });
-        self.refuse_if_forked()
-            .unwrap_or_else(|| collective::start(&self.member, self.timeout, call))
+
+        collective::start(&self.member, self.timeout, call)
     }
 
     /// Sends `data` to a rank. Sends to one rank with one tag are received in the order of the calls.
     ///
-    /// Up to 64 KiB go inline, and the send ends once the peer's proc holds them.
+    /// Up to [`INLINE_LIMIT`](crate::INLINE_LIMIT) bytes go inline, and the send ends once the peer's proc holds them.
     /// A larger send, or one to a rank that holds 4 MiB of this one's already, ends once it has been received.
     pub fn send(&self, to: usize, tag: u64, data: impl Into<Region>) -> Work<()> {
         let data = data.into();
-        self.start(
-            |member, limit| async move { tagged::send(&member, to, tag, &data, &limit).await },
-        )
+        self.start(|member, ctx| async move { tagged::send(&member, to, tag, &data, &ctx).await })
     }
 
     /// Receives the oldest message with this tag from a rank, a set of ranks or [`Source::Any`], into the start of
@@ -183,10 +173,12 @@ impl Group {
         tag: u64,
         into: impl AsRef<Region>,
     ) -> Work<Received> {
-        let (from, into) = (from.into(), into.as_ref().clone());
-        self.start(|member, limit| async move {
-            tagged::receive(&member, from, tag, &into, &limit).await
-        })
+        let from = from.into();
+        let into = into.as_ref().clone();
+
+        self.start(
+            |member, ctx| async move { tagged::receive(&member, from, tag, &into, &ctx).await },
+        )
     }
 
     /// Ends once every rank has called it.
@@ -206,12 +198,8 @@ impl Group {
 
     /// Combines the ranks' `data` in place. All ranks end with the same bits.
     pub fn all_reduce(&self, data: &Array, reduction: Reduction) -> Work<()> {
-        self.collective(Call::all_reduce(
-            &self.member,
-            data,
-            reduction,
-            self.algorithm,
-        ))
+        let call = Call::all_reduce(&self.member, data, reduction, self.algorithm);
+        self.collective(call)
     }
 
     /// Copies rank `i`'s `input` to `outputs[i]` on every rank. The ranks' lengths may differ.
@@ -226,12 +214,8 @@ impl Group {
         output: &Array,
         reduction: Reduction,
     ) -> Work<()> {
-        self.collective(Call::reduce_scatter(
-            &self.member,
-            inputs,
-            output,
-            reduction,
-        ))
+        let call = Call::reduce_scatter(&self.member, inputs, output, reduction);
+        self.collective(call)
     }
 
     /// Copies rank `i`'s `input` to the root's `outputs[i]`. Other ranks' `outputs` are ignored.
@@ -250,7 +234,22 @@ impl Group {
     }
 
     /// Stands in for a collective that this rank can't call, and fails it on every rank with `reason`.
-    #[doc(hidden)]
+    ///
+    /// Call it in place of the collective when this rank can't build the arguments. The others then
+    /// get [`Error::Invalid`] at once, and don't wait for their timeout. It counts as one
+    /// collective, so the ranks stay in step and the group can go on.
+    ///
+    /// ```
+    /// # use actix_collectives::{Error, Group};
+    /// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
+    /// # let proc = actix_mesh::Proc::builder().plugin(actix_rdma::Rdma::default()).start().await?;
+    /// # let group = Group::join(&proc, &[proc.id()], "alone").await?;
+    /// let refused = group.refuse("the loader is empty").await;
+    /// assert!(matches!(refused, Err(Error::Invalid { rank: 0, .. })));
+    ///
+    /// group.barrier().await?;
+    /// # Ok(()) }
+    /// ```
     pub fn refuse(&self, reason: &str) -> Work<()> {
         self.collective(Err(self.member.invalid(reason)))
     }
@@ -258,9 +257,9 @@ impl Group {
     /// Leaves the group now, which fails this rank's pending ops and the peers' ops that need it. The work ends once
     /// the peers hold all that was sent to them. Wait for it, or for [`Proc::stop`], before the process exits.
     pub fn leave(&self) -> Work<()> {
-        self.start(|member, limit| async move {
+        self.start(|member, ctx| async move {
             member.leave();
-            member.flush(&limit).await
+            member.flush(&ctx).await
         })
     }
 }

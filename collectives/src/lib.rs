@@ -16,41 +16,51 @@
 //!
 //! # #[actix::main] async fn main() -> Result<(), BoxError> {
 //! let builder = Proc::builder().secret("shared").plugin(actix_rdma::Rdma::default());
-//! let (a, b) = (builder.clone().start().await?, builder.start().await?);
+//! let a = builder.clone().start().await?;
+//! let b = builder.start().await?;
+//!
 //! let procs = [a.id(), b.id()];
 //! let (on_a, on_b) = tokio::try_join!(rank(&a, &procs), rank(&b, &procs))?;
 //! assert_eq!([on_a, on_b], [[0.5, 10.0]; 2]);
 //! # Ok(()) }
 //! ```
 
+// From the top down:
+//
+// - `group` and `work` are the API. Each call starts an op.
+// - `collective` and `tagged` are what those ops do, with `payload` and `local` to move bytes
+//   and `reduce` for the arithmetic. `context` is what ends an op early.
+// - `member` is one rank's state, in which ops wait for what the other ranks send.
+// - `dispatcher` hands each packet that reaches a proc to its member. `wire` defines the packets.
+
 mod array;
 mod collective;
-mod dtype;
+mod context;
+mod dispatcher;
+mod element;
 mod error;
 mod group;
-mod hub;
-mod limit;
+mod local;
 mod matching;
 mod member;
 mod payload;
 mod reduce;
 mod tagged;
-mod task;
 mod wire;
 mod work;
 
+pub use actix_mesh_dtype::Dtype;
 pub use half::{bf16, f16};
 
-#[doc(hidden)]
-pub use self::wire::INLINE_LIMIT;
 pub use self::{
     array::Array,
     collective::Algorithm,
-    dtype::{Dtype, Element},
+    element::Element,
     error::Error,
     group::{Group, Join},
     matching::Source,
     reduce::Reduction,
     tagged::Received,
+    wire::INLINE_LIMIT,
     work::Work,
 };

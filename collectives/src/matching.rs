@@ -1,4 +1,7 @@
 //! Pairs messages with receives, by tag and sender, the oldest first. It has no I/O.
+//!
+//! Whichever of the two comes first waits in its tag's queue. So no message in a queue suits any
+//! receive in it, and a newcomer need only look for the first of the other kind that suits it.
 
 use std::collections::{VecDeque, hash_map::Entry};
 
@@ -55,9 +58,17 @@ impl<const N: usize> From<[usize; N]> for Source {
     }
 }
 
+/// What waits on one tag, the oldest first.
 struct Queue<M, R> {
+    /// Each with its sender.
     messages: VecDeque<(usize, M)>,
     receives: VecDeque<(Source, R)>,
+}
+
+impl<M, R> Queue<M, R> {
+    fn is_empty(&self) -> bool {
+        self.messages.is_empty() && self.receives.is_empty()
+    }
 }
 
 impl<M, R> Default for Queue<M, R> {
@@ -69,11 +80,13 @@ impl<M, R> Default for Queue<M, R> {
     }
 }
 
-fn take_first<T>(queue: &mut VecDeque<T>, is_it: impl FnMut(&T) -> bool) -> Option<T> {
-    queue.remove(queue.iter().position(is_it)?)
+fn take_first<T>(queue: &mut VecDeque<T>, is_wanted: impl FnMut(&T) -> bool) -> Option<T> {
+    let index = queue.iter().position(is_wanted)?;
+    queue.remove(index)
 }
 
-/// Messages `M` and receives `R` that wait for each other. A tag takes room only while something waits on it.
+/// Messages `M` and receives `R` that wait for each other. A tag takes room only while something
+/// waits on it.
 pub(crate) struct Matcher<M, R>(FxHashMap<u64, Queue<M, R>>);
 
 impl<M, R> Default for Matcher<M, R> {
@@ -83,12 +96,14 @@ impl<M, R> Default for Matcher<M, R> {
 }
 
 impl<M, R> Matcher<M, R> {
+    /// Takes something out of a tag's queue, and drops the queue if that empties it.
     fn take<T>(&mut self, tag: u64, take: impl FnOnce(&mut Queue<M, R>) -> Option<T>) -> Option<T> {
         let Entry::Occupied(mut queue) = self.0.entry(tag) else {
             return None;
         };
+
         let taken = take(queue.get_mut());
-        if queue.get().messages.is_empty() && queue.get().receives.is_empty() {
+        if queue.get().is_empty() {
             queue.remove();
         }
         taken
@@ -96,57 +111,57 @@ impl<M, R> Matcher<M, R> {
 
     /// Pairs a message with the oldest receive that takes it, or keeps it.
     pub fn arrive(&mut self, tag: u64, from: usize, message: M) -> Option<(M, R)> {
-        match self.take(tag, |queue| {
+        let waiting = self.take(tag, |queue| {
             take_first(&mut queue.receives, |(source, _)| source.includes(from))
-        }) {
-            Some((_, receive)) => Some((message, receive)),
-            None => {
-                self.0
-                    .entry(tag)
-                    .or_default()
-                    .messages
-                    .push_back((from, message));
-                None
-            }
+        });
+        if let Some((_, receive)) = waiting {
+            return Some((message, receive));
         }
+
+        let queue = self.0.entry(tag).or_default();
+        queue.messages.push_back((from, message));
+        None
     }
 
-    /// Removes the oldest kept message that `is_it` picks, given its sender.
-    pub fn take_message(&mut self, tag: u64, is_it: impl Fn(usize, &M) -> bool) -> Option<M> {
-        let taken = self.take(tag, |queue| {
-            take_first(&mut queue.messages, |(from, message)| is_it(*from, message))
-        });
-        taken.map(|(_, message)| message)
+    /// Removes the oldest kept message that is wanted, given its sender.
+    pub fn take_message(&mut self, tag: u64, is_wanted: impl Fn(usize, &M) -> bool) -> Option<M> {
+        let (_, message) = self.take(tag, |queue| {
+            take_first(&mut queue.messages, |(from, message)| {
+                is_wanted(*from, message)
+            })
+        })?;
+        Some(message)
     }
 
     /// Keeps a receive for which [`Self::take_message`] found nothing.
     pub fn post(&mut self, tag: u64, source: Source, receive: R) {
-        self.0
-            .entry(tag)
-            .or_default()
-            .receives
-            .push_back((source, receive));
+        let queue = self.0.entry(tag).or_default();
+        queue.receives.push_back((source, receive));
     }
 
-    pub fn take_receive(&mut self, tag: u64, is_it: impl Fn(&R) -> bool) -> Option<R> {
-        let taken = self.take(tag, |queue| {
-            take_first(&mut queue.receives, |(_, receive)| is_it(receive))
-        });
-        taken.map(|(_, receive)| receive)
+    /// Removes the oldest kept receive that is wanted.
+    pub fn take_receive(&mut self, tag: u64, is_wanted: impl Fn(&R) -> bool) -> Option<R> {
+        let (_, receive) = self.take(tag, |queue| {
+            take_first(&mut queue.receives, |(_, receive)| is_wanted(receive))
+        })?;
+        Some(receive)
     }
 
-    /// Removes every receive whose source `is_it` picks.
-    pub fn take_receives(&mut self, is_it: impl Fn(&Source) -> bool) -> Vec<R> {
+    /// Removes every receive, of any tag, whose source is wanted.
+    pub fn take_receives(&mut self, is_wanted: impl Fn(&Source) -> bool) -> Vec<R> {
         let mut taken = Vec::new();
+
         self.0.retain(|_, queue| {
-            let (picked, kept) = queue
-                .receives
-                .drain(..)
-                .partition::<Vec<_>, _>(|(source, _)| is_it(source));
-            taken.extend(picked.into_iter().map(|(_, receive)| receive));
-            queue.receives = kept.into();
-            !(queue.messages.is_empty() && queue.receives.is_empty())
+            for (source, receive) in std::mem::take(&mut queue.receives) {
+                if is_wanted(&source) {
+                    taken.push(receive);
+                } else {
+                    queue.receives.push_back((source, receive));
+                }
+            }
+            !queue.is_empty()
         });
+
         taken
     }
 }
@@ -159,11 +174,15 @@ mod tests {
     fn it_matches_like_two_plain_lists_and_keeps_nothing_more() {
         let mut rng = fastrand::Rng::with_seed(3);
         let mut matcher = Matcher::default();
-        let (mut messages, mut receives) = (VecDeque::new(), VecDeque::<(u64, Source, u32)>::new());
+        let mut messages = VecDeque::new();
+        let mut receives = VecDeque::<(u64, Source, u32)>::new();
+
         for id in 0..20_000 {
-            let (tag, rank) = (u64::MAX - rng.u64(..4), rng.usize(..4));
-            let source =
-                [Source::Any, rank.into(), [rank, rng.usize(..4)].into()][rng.usize(..3)].clone();
+            let tag = u64::MAX - rng.u64(..4);
+            let rank = rng.usize(..4);
+            let sources = [Source::Any, rank.into(), [rank, rng.usize(..4)].into()];
+            let source = sources[rng.usize(..3)].clone();
+
             if rng.bool() {
                 let expected = take_first(&mut receives, |(at, source, _)| {
                     *at == tag && source.includes(rank)
@@ -172,7 +191,9 @@ mod tests {
                     matcher.arrive(tag, rank, id),
                     expected.as_ref().map(|receive| (id, receive.2))
                 );
-                messages.extend(expected.is_none().then_some((tag, rank, id)));
+                if expected.is_none() {
+                    messages.push_back((tag, rank, id));
+                }
             } else {
                 let expected = take_first(&mut messages, |(at, from, _)| {
                     *at == tag && source.includes(*from)
@@ -187,6 +208,7 @@ mod tests {
                 }
             }
         }
+
         for (tag, _, id) in messages {
             assert_eq!(
                 matcher.take_message(tag, |_, message| *message == id),

@@ -2,70 +2,81 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use actix_mesh_runtime::yield_now;
 use actix_rdma::{Buffer, Completion, ErrorKind, Exposure, Handle, Memory, Region, Transport};
 use futures_util::future::join_all;
 
-use crate::{Error, limit::Limit, member::Member, reduce::Kernel, task::give_way, wire::Payload};
+use crate::{
+    Error,
+    context::OpContext,
+    local,
+    member::Member,
+    reduce::Kernel,
+    wire::{Envelope, Payload, SendId},
+};
 
-/// What is combined at a time: it stays in the first-level cache between its copy out and its copy back.
-const BLOCK: usize = 8 << 10;
-/// What a reduction reads at a time on one host: it stays in the second-level cache until it is combined.
-const NEAR_CHUNK: usize = 256 << 10;
+/// What a reduction reads at a time on one host: it stays in the second-level cache until it is
+/// combined.
+const SAME_HOST_CHUNK: usize = 256 << 10;
 /// The same over a network, where each read has a round trip to make up for.
-const FAR_CHUNK: usize = 1 << 20;
-/// Reads that a reduction keeps in flight, so that the network works while the processor does.
-const DEPTH: usize = 3;
+const NETWORK_CHUNK: usize = 1 << 20;
+/// A reduction keeps this many reads going, so that the network works while the processor does.
+const READS_IN_FLIGHT: usize = 3;
 
-type RdmaResult<T> = Result<T, actix_rdma::Error>;
-
-/// A payload, and the exposure that it needs if it is not inline.
-pub(crate) struct Offer {
-    pub payload: Payload,
+/// A payload to send, and the exposure that it needs if it is not inline.
+pub(crate) struct Outgoing {
+    payload: Payload,
     exposure: Option<Exposure<Region>>,
 }
 
-impl Offer {
-    /// For ordinary host memory it is ready at the first poll, which keeps sends in the order of their calls.
-    pub async fn new(member: &Member, region: &Region, inline: bool) -> Result<Self, Error> {
+impl Outgoing {
+    /// For ordinary host memory it is ready at the first poll, which keeps sends in the order of
+    /// their calls.
+    pub async fn new(member: &Member, region: &Region, is_inline: bool) -> Result<Self, Error> {
         let failed = Error::transfer(member.rank);
-        if inline {
+
+        if is_inline {
+            let bytes = region.to_vec().map_err(failed)?;
             return Ok(Self {
-                payload: Payload::Inline(region.to_vec().map_err(failed)?.into()),
+                payload: Payload::Inline(bytes.into()),
                 exposure: None,
             });
         }
-        let exposure = member
-            .rdma
-            .expose_unversioned(region)
-            .await
-            .map_err(|refused| failed(refused.error))?;
+
+        let exposing = member.rdma.expose_unversioned(region);
+        let exposure = exposing.await.map_err(|refused| failed(refused.error))?;
         Ok(Self {
             payload: Payload::Exposed(exposure.handle()),
             exposure: Some(exposure),
         })
     }
 
+    /// An envelope for one receiver. It shares the payload's bytes.
+    pub fn envelope(&self, send_id: SendId) -> Envelope {
+        Envelope {
+            send_id,
+            payload: self.payload.clone(),
+        }
+    }
+
     /// Once this returns, no peer gets the memory's later contents.
     pub async fn close(self, member: &Member) -> Result<(), Error> {
-        match self.exposure {
-            Some(exposure) => exposure
-                .revoke()
-                .await
-                .map(drop)
-                .map_err(Error::transfer(member.rank)),
-            None => Ok(()),
+        if let Some(exposure) = self.exposure {
+            let revoked = exposure.revoke().await;
+            revoked.map_err(Error::transfer(member.rank))?;
         }
+        Ok(())
     }
 }
 
-/// Takes a payload of `from` into local memory.
-pub(crate) struct Intake<'a> {
+/// Takes a payload that the rank `from` has sent into local memory.
+pub(crate) struct Reader<'a> {
     pub member: &'a Member,
     pub from: usize,
-    pub limit: &'a Limit,
+    pub ctx: &'a OpContext,
 }
 
-impl Intake<'_> {
+impl Reader<'_> {
     /// Fills the start of `into`.
     pub async fn copy(&self, payload: &Payload, into: &Region) -> Result<(), Error> {
         match payload {
@@ -83,129 +94,89 @@ impl Intake<'_> {
         into: &Region,
         kernel: Kernel,
     ) -> Result<(), Error> {
-        let handle = match payload {
+        match payload {
             Payload::Inline(bytes) => {
-                return fold(into, 0, bytes, kernel).map_err(Error::transfer(self.member.rank));
+                local::combine(into, 0, bytes, kernel).map_err(Error::transfer(self.member.rank))
             }
-            Payload::Exposed(handle) => handle,
-        };
-        let next = AtomicUsize::new(0);
-        let lanes = (0..DEPTH).map(|_| self.combine_chunks(handle, into, kernel, &next));
-        join_all(lanes).await.into_iter().collect()
+            Payload::Exposed(handle) => {
+                let next_offset = AtomicUsize::new(0);
+                let workers = (0..READS_IN_FLIGHT)
+                    .map(|_| self.combine_chunks(handle, into, kernel, &next_offset));
+
+                join_all(workers).await.into_iter().collect()
+            }
+        }
     }
 
+    /// Claims the next chunk, reads it and combines it, until no chunk is left.
     async fn combine_chunks(
         &self,
         handle: &Handle,
         into: &Region,
         kernel: Kernel,
-        next: &AtomicUsize,
+        next_offset: &AtomicUsize,
     ) -> Result<(), Error> {
-        let (failed, mut chunk) = (Error::transfer(self.member.rank), NEAR_CHUNK);
+        let failed = Error::transfer(self.member.rank);
+        // The first read shows how far away the peer is.
+        let mut chunk_len = SAME_HOST_CHUNK;
+
         loop {
-            let start = next.fetch_add(chunk, Relaxed);
+            let start = next_offset.fetch_add(chunk_len, Relaxed);
             if start >= handle.len() {
                 return Ok(());
             }
-            let part = handle
-                .slice(start..handle.len().min(start + chunk))
-                .map_err(&failed)?;
-            let (scratch, completion) = self.read(&part, self.scratch().map_err(&failed)?).await?;
-            fold(into, start, &scratch[..part.len()], kernel).map_err(&failed)?;
+            let end = handle.len().min(start + chunk_len);
+            let chunk = handle.slice(start..end).map_err(&failed)?;
+
+            let scratch = self.take_scratch().map_err(&failed)?;
+            let (scratch, completion) = self.read(&chunk, scratch).await?;
+            local::combine(into, start, &scratch[..chunk.len()], kernel).map_err(&failed)?;
             self.member.scratch.lock().push(scratch);
+
             if !matches!(completion.transport(), Transport::Shm | Transport::Loopback) {
-                chunk = FAR_CHUNK;
+                chunk_len = NETWORK_CHUNK;
             }
-            give_way().await;
+            yield_now().await;
         }
     }
 
-    fn scratch(&self) -> RdmaResult<Buffer> {
-        let warmest = self.member.scratch.lock().pop();
-        warmest.map_or_else(|| self.member.rdma.alloc(FAR_CHUNK), Ok)
+    /// A buffer for one chunk. The one that was used last is the likeliest to be in cache.
+    fn take_scratch(&self) -> Result<Buffer, actix_rdma::Error> {
+        let last_used = self.member.scratch.lock().pop();
+        match last_used {
+            Some(buffer) => Ok(buffer),
+            None => self.member.rdma.alloc(NETWORK_CHUNK),
+        }
     }
 
+    /// Reads the sender's memory. However it ends, the read no longer touches `into` by then.
     async fn read<M: Memory>(&self, handle: &Handle, into: M) -> Result<(M, Completion), Error> {
-        let rank = self.from;
-        self.limit.check(rank)?;
-        let mut reading = self
-            .member
-            .rdma
-            .read(handle, into)
-            .timeout(self.limit.left())
-            .start();
-        let result = match self.limit.wait(&mut reading, || vec![rank]).await {
-            Ok(result) => result,
-            Err(error) => {
+        self.ctx.check(self.from)?;
+
+        let read = self.member.rdma.read(handle, into);
+        let mut reading = read.timeout(self.ctx.deadline.left()).start();
+
+        match self.ctx.wait(&mut reading, || vec![self.from]).await {
+            Ok(result) => result.map_err(|failed| self.read_error(failed.error)),
+            Err(gave_up) => {
                 reading.cancel();
-                return reading.await.map_err(|_| error);
+                reading.await.map_err(|_| gave_up)
             }
-        };
-        result.map_err(|failed| match failed.error.kind() {
+        }
+    }
+
+    /// What a failed read means to the group.
+    fn read_error(&self, error: actix_rdma::Error) -> Error {
+        let rank = self.from;
+        match error.kind() {
+            // A sender revokes early only when it gives up.
             ErrorKind::Revoked => Error::Cancelled { rank },
             ErrorKind::OwnerGone(cause) => Error::Gone {
                 rank,
                 reason: cause.to_string(),
             },
-            ErrorKind::Timeout(_) => self.limit.timed_out(vec![rank]),
-            _ => Error::transfer(self.member.rank)(failed.error),
-        })
-    }
-}
-
-/// Combines `bytes` into the region at `offset`. A region lends no slice, so it goes through the stack.
-fn fold(into: &Region, offset: usize, bytes: &[u8], kernel: Kernel) -> RdmaResult<()> {
-    let mut block = [0; BLOCK];
-    for (at, theirs) in (offset..).step_by(BLOCK).zip(bytes.chunks(BLOCK)) {
-        let ours = &mut block[..theirs.len()];
-        into.read_at(at, ours)?;
-        (kernel.combine)(ours, theirs);
-        into.write_at(at, ours)?;
-    }
-    Ok(())
-}
-
-/// Fills `into` with `convert` of each block of `from`, whose elements have these widths. The two may be the same.
-pub(crate) async fn convert(
-    (into, into_width): (&Region, usize),
-    (from, from_width): (&Region, usize),
-    convert: impl Fn(&mut [u8], &[u8]),
-) -> RdmaResult<()> {
-    let (count, stride) = (from.len() / from_width, BLOCK / from_width.max(into_width));
-    let (mut source, mut target) = (vec![0; BLOCK], vec![0; BLOCK]);
-    for (index, first) in (0..count).step_by(stride).enumerate() {
-        let count = stride.min(count - first);
-        let (source, target) = (
-            &mut source[..count * from_width],
-            &mut target[..count * into_width],
-        );
-        from.read_at(first * from_width, source)?;
-        convert(target, source);
-        into.write_at(first * into_width, target)?;
-        if (index + 1) % (FAR_CHUNK / BLOCK) == 0 {
-            give_way().await;
+            ErrorKind::Timeout(_) => self.ctx.timed_out(vec![rank]),
+            _ => Error::transfer(self.member.rank)(error),
         }
     }
-    Ok(())
-}
-
-pub(crate) fn overlap(a: &Region, b: &Region) -> bool {
-    let (a_start, b_start) = (a.as_ptr().addr(), b.as_ptr().addr());
-    a_start.max(b_start) < (a_start + a.len()).min(b_start + b.len())
-}
-
-/// Copies within this proc, without holding up the hub's other work.
-pub(crate) async fn copy(into: &Region, from: &Region) -> RdmaResult<()> {
-    if into.as_ptr() == from.as_ptr() {
-        return Ok(());
-    }
-    if from.len() <= FAR_CHUNK || overlap(into, from) {
-        return into.copy_from(from);
-    }
-    for start in (0..from.len()).step_by(FAR_CHUNK) {
-        give_way().await;
-        into.slice(start..)?
-            .copy_from(&from.slice(start..from.len().min(start + FAR_CHUNK))?)?;
-    }
-    Ok(())
 }

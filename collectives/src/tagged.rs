@@ -1,13 +1,19 @@
 //! Send and receive between two ranks.
+//!
+//! A send posts one envelope, and ends when that is acknowledged. An inline one is acknowledged on
+//! arrival. An exposed one is acknowledged by the receive that has read it.
+//!
+//! Messages match in the order of the calls, because a send posts its envelope, and a receive takes
+//! its place in line, without waiting for anything first.
 
 use actix_rdma::{Location, Region};
 
 use crate::{
     Error, Source,
-    limit::Limit,
-    member::{Arrival, Lane, Member},
-    payload::{Intake, Offer},
-    wire::{Body, INLINE_LIMIT, Parcel, Payload},
+    context::OpContext,
+    member::{Arrival, Member, TagSpace},
+    payload::{Outgoing, Reader},
+    wire::{Body, Envelope, INLINE_LIMIT, Payload},
 };
 
 /// What a receive got.
@@ -25,32 +31,36 @@ pub(crate) async fn send(
     to: usize,
     tag: u64,
     data: &Region,
-    limit: &Limit,
+    ctx: &OpContext,
 ) -> Result<(), Error> {
     member.check_rank(to)?;
     member.check_memory(data)?;
-    // Exposing pinned memory waits for its stream, and a later send could overtake this one meanwhile.
-    let copy = (data.location() == Location::Pinned).then(|| data.to_vec().map(Region::from));
-    let copy = copy.transpose().map_err(Error::transfer(member.rank))?;
+
+    // Exposing pinned memory waits for its stream, and a later send could overtake this one
+    // meanwhile. So a copy is sent.
+    let copy = if data.location() == Location::Pinned {
+        let bytes = data.to_vec().map_err(Error::transfer(member.rank))?;
+        Some(Region::from(bytes))
+    } else {
+        None
+    };
     let data = copy.as_ref().unwrap_or(data);
-    let inline = data.len() <= INLINE_LIMIT && member.reserve(to, data.len());
-    let offer = Offer::new(member, data, inline).await?;
-    let (ticket, receipt) = member.expect_receipt(to)?;
-    member.post(
-        to,
-        Body::Tagged {
-            tag,
-            parcel: Parcel {
-                ticket,
-                payload: offer.payload.clone(),
-            },
-        },
-    );
-    let result = member.await_receipt(to, (ticket, receipt), limit).await;
-    if result.is_err() && !inline {
-        member.post(to, Body::Withdraw { tag, ticket });
+
+    let is_inline = data.len() <= INLINE_LIMIT && member.reserve_window(to, data.len());
+    let outgoing = Outgoing::new(member, data, is_inline).await?;
+
+    let ack = member.expect_ack(to)?;
+    let send_id = ack.send_id;
+    let envelope = outgoing.envelope(send_id);
+    member.post(to, Body::Tagged { tag, envelope });
+
+    let acked = member.await_ack(ack, ctx).await;
+    if acked.is_err() && !is_inline {
+        member.post(to, Body::CancelSend { tag, send_id });
     }
-    result.and(offer.close(member).await)
+
+    let closed = outgoing.close(member).await;
+    acked.and(closed)
 }
 
 pub(crate) async fn receive(
@@ -58,53 +68,51 @@ pub(crate) async fn receive(
     source: Source,
     tag: u64,
     into: &Region,
-    limit: &Limit,
+    ctx: &OpContext,
 ) -> Result<Received, Error> {
-    match source.ranks() {
-        Some([]) => return Err(member.invalid("a receive needs at least one rank to receive from")),
-        ranks => ranks
-            .unwrap_or_default()
-            .iter()
-            .try_for_each(|rank| member.check_rank(*rank))?,
-    }
+    check_source(member, &source)?;
     member.check_memory(into)?;
     if !into.is_writable() {
         return Err(member.invalid("the buffer to receive into is read-only"));
     }
-    let Arrival {
-        from,
-        parcel: Parcel { ticket, payload },
-    } = member.arrival(Lane::Tagged, tag, source, limit).await?;
-    member.repay(from, &payload);
-    let result = match (payload.len(), into.len()) {
-        (sent, room) if sent > room => Err(Error::TooSmall {
+
+    let Arrival { from, envelope } = member.receive(TagSpace::User, tag, source, ctx).await?;
+    let Envelope { send_id, payload } = envelope;
+    member.release_window(from, &payload);
+
+    let len = payload.len();
+    let result = if len > into.len() {
+        Err(Error::TooSmall {
             from,
             to: member.rank,
-            sent,
-            room,
-        }),
+            sent: len,
+            room: into.len(),
+        })
+    } else {
         // The message is spent, so giving up now would lose it.
-        _ => {
-            Intake {
-                member,
-                from,
-                limit: &limit.committed(),
-            }
-            .copy(&payload, into)
-            .await
-        }
+        let ctx = &ctx.committed();
+        let reader = Reader { member, from, ctx };
+        reader.copy(&payload, into).await
     };
+
     if let Payload::Exposed(_) = payload {
-        member.post(
-            from,
-            Body::Done {
-                ticket,
-                result: result.clone(),
-            },
-        );
+        let result = result.clone();
+        member.post(from, Body::Ack { send_id, result });
     }
-    result.map(|()| Received {
-        rank: from,
-        len: payload.len(),
-    })
+
+    result.map(|()| Received { rank: from, len })
+}
+
+fn check_source(member: &Member, source: &Source) -> Result<(), Error> {
+    let Some(ranks) = source.ranks() else {
+        return Ok(());
+    };
+
+    if ranks.is_empty() {
+        return Err(member.invalid("a receive needs at least one rank to receive from"));
+    }
+    for &rank in ranks {
+        member.check_rank(rank)?;
+    }
+    Ok(())
 }

@@ -1,4 +1,11 @@
 //! What the ranks of a group say to each other.
+//!
+//! Two ranks first swap their [`MemberId`]s in a [`Handshake`]. All else is a [`Packet`], and the
+//! packets from one rank to another arrive in order.
+//!
+//! Data takes one of two ways. Small data is *inline*: a copy travels in the packet. Larger data is
+//! *exposed*: the packet has a handle, by which the receiver reads the sender's memory, and a
+//! [`Body::Ack`] then tells the sender that the memory is free again.
 
 use std::fmt;
 
@@ -9,9 +16,20 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Dtype, Error, Reduction};
 
-/// The largest payload that travels inside a message. A larger one is read from the sender's memory.
+/// The most bytes that travel inside a message, which is 64 KiB. Anything larger is read from the
+/// sender's memory.
+///
+/// It decides when a [`send`](crate::Group::send) ends, and how much an op may copy on its caller's
+/// thread for each message.
 pub const INLINE_LIMIT: usize = 64 << 10;
 
+/// The number that a proc gives to its member of a group. The proc never uses it again.
+pub(crate) type MemberId = u64;
+
+/// The number under which a sender waits for a [`Body::Ack`].
+pub(crate) type SendId = u64;
+
+/// The data of one message.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Payload {
     Inline(Bytes),
@@ -27,13 +45,14 @@ impl Payload {
     }
 }
 
-/// A payload, and the number under which its sender waits for [`Body::Done`].
+/// A payload, and the id by which to acknowledge it.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Parcel {
-    pub ticket: u64,
+pub(crate) struct Envelope {
+    pub send_id: SendId,
     pub payload: Payload,
 }
 
+/// Which collective was called. The ring has a kind of its own, since ranks must agree on it too.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Kind {
     Barrier,
@@ -59,6 +78,20 @@ pub(crate) struct Signature {
     pub label: Option<String>,
 }
 
+impl Signature {
+    /// A signature that has nothing but its kind.
+    pub fn new(kind: Kind) -> Self {
+        Self {
+            kind,
+            reduction: None,
+            count: None,
+            dtype: None,
+            root: None,
+            label: None,
+        }
+    }
+}
+
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self.kind {
@@ -73,78 +106,94 @@ impl fmt::Display for Signature {
             Kind::Scatter => "scatter",
             Kind::AllToAll => "all_to_all",
         })?;
-        self.reduction
-            .map_or(Ok(()), |reduction| write!(f, " ({reduction})"))?;
+
+        if let Some(reduction) = self.reduction {
+            write!(f, " ({reduction})")?;
+        }
         match (self.count, self.dtype) {
             (Some(count), Some(dtype)) => write!(f, " of {count} {dtype}")?,
             (None, Some(dtype)) => write!(f, " of {dtype}")?,
             (_, None) => {}
         }
-        self.label
-            .as_ref()
-            .map_or(Ok(()), |label| write!(f, " labelled {label:?}"))?;
-        self.root
-            .map_or(Ok(()), |root| write!(f, " with root {root}"))
+        if let Some(label) = &self.label {
+            write!(f, " labelled {label:?}")?;
+        }
+        if let Some(root) = self.root {
+            write!(f, " with root {root}")?;
+        }
+        Ok(())
     }
 }
 
-/// A group's collectives are its rounds, numbered in the order of the calls.
+/// What a packet says. A *round* is one collective, numbered in the order of the calls.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Body {
     /// A send.
-    Tagged { tag: u64, parcel: Parcel },
+    Tagged { tag: u64, envelope: Envelope },
     /// The sender has given up on a send that is not inline.
-    Withdraw { tag: u64, ticket: u64 },
+    CancelSend { tag: u64, send_id: SendId },
     /// One message of a collective.
     Part {
         round: u64,
         signature: Signature,
         step: u32,
-        parcel: Parcel,
+        envelope: Envelope,
     },
-    /// The receiver holds a send, or has finished reading an exposure.
-    Done {
-        ticket: u64,
+    /// The receiver holds an inline send, or has finished reading an exposure.
+    Ack {
+        send_id: SendId,
         result: Result<(), Error>,
     },
-    /// This much of the sender's window is free again.
+    /// This many bytes of the sender's window are free again.
     Credit(usize),
     /// One collective has failed.
     Fail { round: u64, error: Error },
     /// No collective from this one on can succeed.
-    Doom { round: u64, error: Error },
+    FailFrom { round: u64, error: Error },
     /// The sender takes no part from this round on.
     Leave { round: u64 },
 }
 
+impl Body {
+    /// Acknowledges a send that went well.
+    pub fn success(send_id: SendId) -> Self {
+        Self::Ack {
+            send_id,
+            result: Ok(()),
+        }
+    }
+}
+
+/// A message from one member of a group to another.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "()")]
 pub(crate) struct Packet {
-    pub to: u64,
-    pub from: Seat,
+    pub to: MemberId,
+    pub from: Origin,
     pub body: Body,
 }
 
-/// A rank, and the number that its proc has given to the group.
+/// Who sent a message.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Seat {
+pub(crate) struct Origin {
     pub rank: usize,
-    pub member: u64,
+    pub member: MemberId,
 }
 
 /// Tells groups that are being formed apart.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Key {
+pub(crate) struct GroupKey {
     pub name: String,
+    /// A hash of the procs, in the order of their ranks.
     pub procs_digest: u64,
 }
 
-/// Asks for the receiver's number for a group. There is none unless it is joining too.
+/// Asks a proc for the id of its member of a group. It has none unless it is joining too.
 #[derive(Message, Serialize, Deserialize)]
-#[rtype(result = "Option<u64>")]
-pub(crate) struct Meet {
-    pub key: Key,
-    pub from: Seat,
+#[rtype(result = "Option<MemberId>")]
+pub(crate) struct Handshake {
+    pub key: GroupKey,
+    pub from: Origin,
 }
 
 /// Its answer shows that all earlier packets have been handled.

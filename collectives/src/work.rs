@@ -1,47 +1,19 @@
-//! An op in progress.
+//! An op in progress, as its caller sees it: the runtime's [`Op`], with this crate's errors.
 
 use std::{
     fmt,
     pin::Pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
-    task::{Context, Poll, Waker},
-    time::{Duration, Instant},
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
 };
 
-use parking_lot::{Condvar, Mutex};
+use actix_mesh::Cause;
+use actix_mesh_runtime::{Aborted, Cancel, Forked, Op, Start};
+use futures_util::TryFutureExt;
+use tokio::runtime::Handle;
 
-use crate::{Error, limit::Stop};
-
-/// A small op ends sooner than a sleeping thread wakes, so a blocking wait stays awake this long.
-const STAY_AWAKE: Duration = Duration::from_micros(200);
-
-struct Slot<T> {
-    result: Option<Result<T, Error>>,
-    waker: Option<Waker>,
-}
-
-pub(crate) struct Outcome<T> {
-    done: AtomicBool,
-    slot: Mutex<Slot<T>>,
-    settled: Condvar,
-}
-
-impl<T> Outcome<T> {
-    pub fn settle(&self, result: Result<T, Error>) {
-        let mut slot = self.slot.lock();
-        slot.result = Some(result);
-        let waker = slot.waker.take();
-        self.done.store(true, SeqCst);
-        drop(slot);
-        self.settled.notify_all();
-        if let Some(waker) = waker {
-            waker.wake();
-        }
-    }
-}
+use crate::{Error, context::AbortSignal, tagged::Received};
 
 /// An op that has begun. It goes on by itself; await it on any executor, block on it, or just look now and then.
 ///
@@ -64,76 +36,144 @@ impl<T> Outcome<T> {
 /// ```
 #[must_use = "dropping it cancels the op"]
 pub struct Work<T> {
-    outcome: Arc<Outcome<T>>,
-    stop: Option<Arc<Stop>>,
+    /// An op that is called in a fork never starts.
+    op: Result<Op<Outcome, Canceller>, Forked>,
+    /// This proc's rank, for errors to name.
     rank: usize,
+    /// [`Output::unpack`] of `T`.
+    unpack: fn(Option<Received>) -> T,
+}
+
+/// How any op ends. This is one type for all of them, so that [`Work`] asks no more of its `T`
+/// than `Clone`, while an [`Op`] also needs `Send + 'static`.
+type Outcome = Result<Option<Received>, Error>;
+
+/// What an op that succeeds can give, and its form within an [`Outcome`].
+pub(crate) trait Output: 'static {
+    fn pack(self) -> Option<Received>;
+    fn unpack(packed: Option<Received>) -> Self;
+}
+
+impl Output for () {
+    fn pack(self) -> Option<Received> {
+        None
+    }
+
+    fn unpack(_: Option<Received>) -> Self {}
+}
+
+impl Output for Received {
+    fn pack(self) -> Option<Received> {
+        Some(self)
+    }
+
+    fn unpack(packed: Option<Received>) -> Self {
+        packed.expect("a receive packs what it got")
+    }
+}
+
+/// Aborts an op in the name of this rank.
+struct Canceller {
+    rank: usize,
+    signal: Arc<AbortSignal>,
+}
+
+impl Cancel for Canceller {
+    fn cancel(&self) -> impl Send + use<> {
+        self.signal.abort(Error::Cancelled { rank: self.rank });
+    }
 }
 
 impl<T> Work<T> {
-    pub(crate) fn new(rank: usize, stop: Arc<Stop>) -> (Self, Arc<Outcome<T>>) {
-        let slot = Mutex::new(Slot {
-            result: None,
-            waker: None,
-        });
-        let outcome = Arc::new(Outcome {
-            done: false.into(),
-            slot,
-            settled: Condvar::new(),
-        });
-        (
-            Self {
-                outcome: outcome.clone(),
-                stop: Some(stop),
-                rank,
-            },
-            outcome,
-        )
+    /// Runs `future` on this thread until it first waits, and from then on on `runtime`.
+    ///
+    /// So sends and receives take effect in the order of their calls, and a small op's message
+    /// leaves with no thread hop. The future must heed `signal`, and must keep `runtime` running,
+    /// which it does by holding its member.
+    pub(crate) fn start(
+        runtime: &Handle,
+        rank: usize,
+        signal: Arc<AbortSignal>,
+        future: impl Future<Output = Result<T, Error>> + Send + 'static,
+    ) -> Self
+    where
+        T: Output,
+    {
+        let canceller = Canceller { rank, signal };
+        let op = Op::start(runtime, Start::Inline, canceller, future.map_ok(T::pack));
+
+        Self {
+            op: Ok(op),
+            rank,
+            unpack: T::unpack,
+        }
+    }
+
+    /// Work that has already failed, because it was called in a fork.
+    pub(crate) fn forked(rank: usize) -> Self
+    where
+        T: Output,
+    {
+        Self {
+            op: Err(Forked),
+            rank,
+            unpack: T::unpack,
+        }
     }
 
     /// True once the op has ended, well or not.
     pub fn is_done(&self) -> bool {
-        self.outcome.done.load(SeqCst)
+        match &self.op {
+            Ok(op) => op.is_done(),
+            Err(Forked) => true,
+        }
     }
 
-    /// Asks the op to give up. An op that is too far along ends as it would have: wait for it to learn which.
+    /// Asks the op to give up. An op that is too far along ends as it would have: wait for it to
+    /// learn which.
     ///
     /// A receive that has not matched takes no message. A cancelled collective fails on every rank.
     pub fn cancel(&self) {
-        if let Some(stop) = self.stop.as_ref().filter(|_| !self.is_done()) {
-            stop.pull(Error::Cancelled { rank: self.rank });
+        if let Ok(op) = &self.op {
+            op.cancel();
         }
     }
 
     /// Lets the op run to its end with nobody waiting.
-    pub fn detach(mut self) {
-        self.stop = None;
+    pub fn detach(self) {
+        if let Ok(op) = self.op {
+            op.detach();
+        }
+    }
+
+    /// What the caller is told of an op that has ended.
+    fn result(&self, ended: Result<Outcome, Aborted>) -> Result<T, Error> {
+        let rank = self.rank;
+        match ended {
+            Ok(outcome) => outcome.map(self.unpack),
+            Err(Aborted::Panicked(message)) => Err(Error::Panicked { rank, message }),
+            Err(Aborted::Forked(Forked)) => Err(Error::invalid(rank, Cause::Forked)),
+        }
     }
 }
 
 impl<T: Clone> Work<T> {
     /// Blocks this thread until the op has ended.
     pub fn wait(&self) -> Result<T, Error> {
-        loop {
-            if let Some(result) = self.wait_for(Duration::from_secs(3600)) {
-                return result;
-            }
-        }
+        let ended = match &self.op {
+            Ok(op) => op.wait(),
+            Err(Forked) => Err(Forked.into()),
+        };
+        self.result(ended)
     }
 
     /// Blocks this thread for at most `patience`. `None` means that the op goes on.
     pub fn wait_for(&self, patience: Duration) -> Option<Result<T, Error>> {
-        let began = Instant::now();
-        while !self.is_done() && began.elapsed() < patience.min(STAY_AWAKE) {
-            std::thread::yield_now();
-        }
-        let (mut slot, left) = (
-            self.outcome.slot.lock(),
-            patience.saturating_sub(began.elapsed()),
-        );
-        self.outcome
-            .settled
-            .wait_while_for(&mut slot, |slot| slot.result.is_none(), left);
-        slot.result.clone()
+        let ended = match &self.op {
+            Ok(op) => op.wait_for(patience)?,
+            Err(Forked) => Err(Forked.into()),
+        };
+        Some(self.result(ended))
     }
 }
 
@@ -141,17 +181,11 @@ impl<T: Clone> Future for Work<T> {
     type Output = Result<T, Error>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut slot = self.outcome.slot.lock();
-        slot.result.clone().map(Poll::Ready).unwrap_or_else(|| {
-            slot.waker = Some(cx.waker().clone());
-            Poll::Pending
-        })
-    }
-}
-
-impl<T> Drop for Work<T> {
-    fn drop(&mut self) {
-        self.cancel();
+        let ended = match &self.op {
+            Ok(op) => std::task::ready!(op.poll_cloned(cx)),
+            Err(Forked) => Err(Forked.into()),
+        };
+        Poll::Ready(self.result(ended))
     }
 }
 

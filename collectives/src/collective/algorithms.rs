@@ -1,4 +1,12 @@
 //! The collectives, in terms of sends and receives.
+//!
+//! Each must find out whether all ranks made the same call. Every message has its sender's
+//! signature, so an all-reduce finds out by itself: however the ranks are split into camps that
+//! disagree, some message of it passes between two camps. Every other collective runs a one-word
+//! all-reduce, [`Execution::agree`], while its data moves.
+//!
+//! An average is a sum with a step before and after: the elements may be widened so that the sum
+//! can't overflow, and are divided at the end. The *accumulator* is the memory that is summed.
 
 use std::ops::Range;
 
@@ -6,223 +14,77 @@ use actix_rdma::Region;
 use futures_util::future::{join, join_all};
 
 use super::{
-    Run,
-    schedule::{self, Step},
+    execution::Execution,
+    moves::Moves,
+    schedule::{self, Step, Transfer, TreeNode},
 };
 use crate::{
     Dtype, Error, Reduction,
-    payload::{self, overlap},
+    local::{self, Elements},
     reduce::Kernel,
     wire::{INLINE_LIMIT, Kind},
 };
 
-/// Steps of data that moves while the ranks agree. They are beyond those of any schedule.
-const FIRST_MOVE: u32 = 1 << 30;
-const SECOND_MOVE: u32 = FIRST_MOVE + 1;
+/// The step of data that moves while the ranks agree. It is beyond those of any schedule.
+const DATA_STEP: u32 = 1 << 30;
+/// The step in which a large reduce then brings its result to the root.
+const GATHER_STEP: u32 = DATA_STEP + 1;
 
-/// What one rank sends and receives in a collective whose parts all move directly.
-#[derive(Default)]
-pub(crate) struct Moves {
-    /// To and from other ranks.
-    pub sends: Vec<(Vec<usize>, Region)>,
-    pub receives: Vec<(usize, Region)>,
-    /// From an input of this rank to an output.
-    pub own: Option<(Region, Region)>,
-}
+/// The collectives.
+impl Execution<'_> {
+    /// Ends once all ranks have begun this collective, with one signature and with lengths that
+    /// fit. That makes it the barrier too.
+    pub async fn agree(&self, length_checksum: u64) -> Result<(), Error> {
+        let sum = Kernel::new(Dtype::U64, Reduction::Sum).expect("integers can be summed");
+        let total = Region::from(length_checksum.to_ne_bytes().to_vec());
+        self.combine_everywhere(&total, sum).await?;
 
-impl Moves {
-    /// Over all ranks this sums to zero if each part is as long as its receiver expects.
-    fn balance(&self, rank: usize) -> u64 {
-        let mix = |state: u64, word: usize| {
-            let mixed = (state ^ word as u64)
-                .wrapping_add(1)
-                .wrapping_mul(0x9e37_79b9_7f4a_7c15);
-            mixed ^ mixed >> 29
-        };
-        let mark = |from: usize, to: usize, region: &Region| {
-            [from, to, region.len(), 0].into_iter().fold(0, mix)
-        };
-        let sent = self
-            .sends
-            .iter()
-            .flat_map(|(ranks, region)| ranks.iter().map(move |to| mark(rank, *to, region)));
-        let received = self
-            .receives
-            .iter()
-            .map(|(from, region)| mark(*from, rank, region).wrapping_neg());
-        sent.chain(received).fold(0, u64::wrapping_add)
-    }
-}
-
-async fn both(
-    a: impl Future<Output = Result<(), Error>>,
-    b: impl Future<Output = Result<(), Error>>,
-) -> Result<(), Error> {
-    let (a, b) = join(a, b).await;
-    a.and(b)
-}
-
-impl Run<'_> {
-    fn place(&self) -> (usize, usize) {
-        (self.member.rank, self.member.size())
-    }
-
-    fn elements(
-        &self,
-        data: &Region,
-        range: Range<usize>,
-        kernel: Kernel,
-    ) -> Result<Region, Error> {
-        self.local(data.slice(range.start * kernel.width..range.end * kernel.width))
-    }
-
-    fn alloc(&self, len: usize) -> Result<Region, Error> {
-        self.local(self.member.rdma.alloc(len)).map(Region::from)
-    }
-
-    async fn duplicate(&self, region: &Region) -> Result<Region, Error> {
-        let copy = self.alloc(region.len())?;
-        self.local(payload::copy(&copy, region).await)
-            .map(|()| copy)
-    }
-
-    async fn follow(&self, steps: Vec<Step>, data: &Region, kernel: Kernel) -> Result<(), Error> {
-        for Step {
-            number,
-            send,
-            receive,
-            combines,
-        } in steps
-        {
-            let send = async {
-                let Some((to, range)) = send else {
-                    return Ok(());
-                };
-                self.send(&[to], number, &self.elements(data, range, kernel)?)
-                    .await
-            };
-            let receive = async {
-                let Some((from, range)) = receive else {
-                    return Ok(());
-                };
-                self.receive(
-                    from,
-                    number,
-                    &self.elements(data, range, kernel)?,
-                    combines.then_some(kernel),
-                )
-                .await
-            };
-            // The send is first: where the two cover the same elements, it is inline and copies them at once.
-            both(send, receive).await?;
-        }
-        Ok(())
-    }
-
-    async fn combine_everywhere(&self, data: &Region, kernel: Kernel) -> Result<(), Error> {
-        let ((rank, ranks), count) = (self.place(), data.len() / kernel.width);
-        let steps = match self.signature.kind {
-            Kind::RingAllReduce => schedule::ring(rank, ranks, count),
-            _ => schedule::halving_doubling(rank, ranks, count, INLINE_LIMIT / kernel.width),
-        };
-        self.follow(steps, data, kernel).await
-    }
-
-    /// Ends once all ranks have begun this collective, with one signature and with lengths that fit.
-    ///
-    /// An all-reduce needs no such step: some message of its own passes between any two camps of ranks that disagree.
-    pub async fn agree(&self, balance: u64) -> Result<(), Error> {
-        let total = Region::from(balance.to_ne_bytes().to_vec());
-        self.combine_everywhere(
-            &total,
-            Kernel::new(Dtype::U64, Reduction::Sum).expect("integers can be summed"),
-        )
-        .await?;
-        if self.local(total.to_vec())? == [0; 8] {
+        if self.propagate_local(total.to_vec())? == [0; 8] {
             return Ok(());
         }
+
         // The rank that gets the wrong length will say which it is.
         self.await_failure(self.member.rank).await
     }
 
-    fn narrow_width(&self) -> usize {
-        self.signature.dtype.map_or(1, Dtype::size)
-    }
+    pub async fn broadcast(&self, data: &Region, root: usize) -> Result<(), Error> {
+        let TreeNode { parent, children } =
+            schedule::tree(self.member.rank, self.member.size(), root);
 
-    /// What `kernel` combines for `data`: the memory itself, unless it is averaged in a wider type.
-    async fn widened(&self, data: &Region, kernel: Kernel) -> Result<Region, Error> {
-        let width = self.narrow_width();
-        let Some(mean) = kernel.mean.filter(|_| kernel.width != width) else {
-            return Ok(data.clone());
+        let pass_on = async {
+            if let Some(parent) = parent {
+                self.receive(parent, DATA_STEP, data, None).await?;
+            }
+            self.send(&children, DATA_STEP, data).await
         };
-        let wide = self.alloc(data.len() / width * kernel.width)?;
-        self.local(payload::convert((&wide, kernel.width), (data, width), mean.widen).await)
-            .map(|()| wide)
-    }
-
-    /// Turns sums into averages, if those were asked for. Otherwise the two regions are the same.
-    async fn finish(&self, output: &Region, sums: &Region, kernel: Kernel) -> Result<(), Error> {
-        let Some(mean) = kernel.mean else {
-            return Ok(());
-        };
-        let divide = |into: &mut [u8], from: &[u8]| (mean.divide)(into, from, self.member.size());
-        self.local(
-            payload::convert((output, self.narrow_width()), (sums, kernel.width), divide).await,
-        )
+        both(pass_on, self.agree(0)).await
     }
 
     pub async fn all_reduce(&self, data: &Region, kernel: Kernel) -> Result<(), Error> {
-        let sums = self.widened(data, kernel).await?;
-        self.combine_everywhere(&sums, kernel).await?;
-        self.finish(data, &sums, kernel).await
+        let accumulator = self.accumulator_for(data, kernel).await?;
+        self.combine_everywhere(&accumulator, kernel).await?;
+        self.finish_average(data, &accumulator, kernel).await
     }
 
     pub async fn reduce(&self, data: &Region, kernel: Kernel, root: usize) -> Result<(), Error> {
-        let ((rank, ranks), sums) = (self.place(), self.widened(data, kernel).await?);
-        if sums.len() <= INLINE_LIMIT {
-            // The ranks must agree anyway, and small data rides along for nothing.
-            let ours = if rank == root {
-                sums.clone()
-            } else {
-                self.duplicate(&sums).await?
-            };
-            self.combine_everywhere(&ours, kernel).await?;
+        let is_root = self.member.rank == root;
+        let accumulator = self.accumulator_for(data, kernel).await?;
+
+        // The ranks must agree anyway, and small data rides along for nothing in an all-reduce.
+        // Only the root's memory may change, so the others give it a copy.
+        if accumulator.len() > INLINE_LIMIT {
+            self.reduce_in_pieces(&accumulator, kernel, root).await?;
+        } else if is_root {
+            self.combine_everywhere(&accumulator, kernel).await?;
         } else {
-            let piece = |owner| {
-                self.elements(
-                    &sums,
-                    schedule::piece(sums.len() / kernel.width, ranks, owner),
-                    kernel,
-                )
-            };
-            let pieces = (0..ranks).map(piece).collect::<Result<Vec<_>, _>>()?;
-            let ours = if rank == root {
-                pieces[rank].clone()
-            } else {
-                self.alloc(pieces[rank].len())?
-            };
-            self.exchange(self.scattered(&pieces, &ours), Some(kernel))
-                .await?;
-            let moves = match rank == root {
-                true => Moves {
-                    receives: self
-                        .others()
-                        .map(|from| (from, pieces[from].clone()))
-                        .collect(),
-                    ..Moves::default()
-                },
-                false => Moves {
-                    sends: vec![(vec![root], ours)],
-                    ..Moves::default()
-                },
-            };
-            self.carry_out(&moves, SECOND_MOVE, None).await?;
+            let copy = self.duplicate(&accumulator).await?;
+            self.combine_everywhere(&copy, kernel).await?;
         }
-        if rank == root {
-            self.finish(data, &sums, kernel).await
-        } else {
-            Ok(())
+
+        if is_root {
+            self.finish_average(data, &accumulator, kernel).await?;
         }
+        Ok(())
     }
 
     pub async fn reduce_scatter(
@@ -233,107 +95,234 @@ impl Run<'_> {
     ) -> Result<(), Error> {
         let mut pieces = Vec::with_capacity(inputs.len());
         for input in inputs {
-            pieces.push(self.widened(input, kernel).await?);
+            pieces.push(self.accumulator_for(input, kernel).await?);
         }
-        let sums = if kernel.width == self.narrow_width() {
-            output
-        } else {
+
+        // A widened piece is a copy, so it may be summed into. The output has no room for it.
+        let accumulator = if self.widens(kernel) {
             &pieces[self.member.rank]
+        } else {
+            output
         };
-        self.exchange(self.scattered(&pieces, sums), Some(kernel))
-            .await?;
-        self.finish(output, sums, kernel).await
+
+        self.combine_own_piece(&pieces, accumulator, kernel).await?;
+        self.finish_average(output, accumulator, kernel).await
     }
 
-    fn others(&self) -> impl Iterator<Item = usize> {
-        schedule::others(self.member.rank, self.member.size())
-    }
-
-    /// Each piece goes to its rank, and every rank's piece for this one comes to `ours`.
-    fn scattered(&self, pieces: &[Region], ours: &Region) -> Moves {
-        Moves {
-            sends: self
-                .others()
-                .map(|to| (vec![to], pieces[to].clone()))
-                .collect(),
-            receives: self.others().map(|from| (from, ours.clone())).collect(),
-            own: Some((pieces[self.member.rank].clone(), ours.clone())),
-        }
-    }
-
-    pub async fn broadcast(&self, data: &Region, root: usize) -> Result<(), Error> {
-        let (parent, children) = schedule::tree(self.member.rank, self.member.size(), root);
-        let pass_on = async {
-            if let Some(parent) = parent {
-                self.receive(parent, FIRST_MOVE, data, None).await?;
-            }
-            self.send(&children, FIRST_MOVE, data).await
-        };
-        both(pass_on, self.agree(0)).await
-    }
-
+    /// Makes all the moves while the ranks agree. With a kernel, what is received is combined with
+    /// its output.
     pub async fn exchange(&self, mut moves: Moves, kernel: Option<Kernel>) -> Result<(), Error> {
         // An input that an output overlaps could be overwritten before it is read.
-        let own_output = moves
-            .own
-            .as_ref()
-            .filter(|(from, to)| from.as_ptr() != to.as_ptr())
-            .map(|(_, to)| to.clone());
-        let is_overwritten = |input: &Region| {
-            moves
-                .receives
-                .iter()
-                .any(|(_, output)| overlap(input, output))
-        };
-        for (_, input) in &mut moves.sends {
-            if is_overwritten(input)
-                || own_output
-                    .as_ref()
-                    .is_some_and(|output| overlap(input, output))
-            {
-                *input = self.duplicate(input).await?;
+        for index in 0..moves.sends.len() {
+            let input = &moves.sends[index].input;
+            if moves.overwrites(input) {
+                moves.sends[index].input = self.duplicate(input).await?;
             }
         }
+
+        let checksum = moves.length_checksum(self.member.rank);
         both(
-            self.carry_out(&moves, FIRST_MOVE, kernel),
-            self.agree(moves.balance(self.member.rank)),
+            self.make_moves(&moves, DATA_STEP, kernel),
+            self.agree(checksum),
         )
         .await
     }
+}
 
-    async fn carry_out(
+/// The patterns of messages that they are made of.
+impl Execution<'_> {
+    /// An all-reduce of `data` in place.
+    async fn combine_everywhere(&self, data: &Region, kernel: Kernel) -> Result<(), Error> {
+        let rank = self.member.rank;
+        let ranks = self.member.size();
+        let count = data.len() / kernel.width;
+
+        let steps = match self.signature.kind {
+            Kind::RingAllReduce => schedule::ring(rank, ranks, count),
+            _ => schedule::halving_doubling(rank, ranks, count, INLINE_LIMIT / kernel.width),
+        };
+
+        for step in steps {
+            self.take_step(step, data, kernel).await?;
+        }
+        Ok(())
+    }
+
+    async fn take_step(&self, step: Step, data: &Region, kernel: Kernel) -> Result<(), Error> {
+        let send = async {
+            let Some(Transfer { peer, elements }) = step.send else {
+                return Ok(());
+            };
+
+            let sent = self.slice(data, elements, kernel)?;
+            self.send(&[peer], step.number, &sent).await
+        };
+
+        let receive = async {
+            let Some(Transfer { peer, elements }) = step.receive else {
+                return Ok(());
+            };
+
+            let into = self.slice(data, elements, kernel)?;
+            let kernel = step.combines.then_some(kernel);
+            self.receive(peer, step.number, &into, kernel).await
+        };
+
+        // The send must be first. Where the two cover the same elements, it is inline, and copies
+        // them before the receive can change them.
+        both(send, receive).await
+    }
+
+    /// A reduce of large data: each rank combines one piece, and the root gathers the pieces.
+    async fn reduce_in_pieces(
+        &self,
+        data: &Region,
+        kernel: Kernel,
+        root: usize,
+    ) -> Result<(), Error> {
+        let rank = self.member.rank;
+        let ranks = self.member.size();
+        let count = data.len() / kernel.width;
+
+        let mut pieces = Vec::with_capacity(ranks);
+        for owner in 0..ranks {
+            pieces.push(self.slice(data, schedule::piece(count, ranks, owner), kernel)?);
+        }
+
+        // Only the root's memory may change.
+        let combined = if rank == root {
+            pieces[rank].clone()
+        } else {
+            self.alloc(pieces[rank].len())?
+        };
+        self.combine_own_piece(&pieces, &combined, kernel).await?;
+
+        let gather = if rank == root {
+            Moves::default().receive_from_each(self.member, |from| pieces[from].clone())
+        } else {
+            Moves::default().send(vec![root], combined)
+        };
+        self.make_moves(&gather, GATHER_STEP, None).await
+    }
+
+    /// Sends each of `pieces` to its rank, and combines all ranks' pieces for this one in `output`.
+    async fn combine_own_piece(
+        &self,
+        pieces: &[Region],
+        output: &Region,
+        kernel: Kernel,
+    ) -> Result<(), Error> {
+        let moves = Moves::default()
+            .send_to_each(self.member, |to| pieces[to].clone())
+            .receive_from_each(self.member, |_| output.clone())
+            .keep(pieces[self.member.rank].clone(), output.clone());
+
+        self.exchange(moves, Some(kernel)).await
+    }
+
+    async fn make_moves(
         &self,
         moves: &Moves,
         step: u32,
         kernel: Option<Kernel>,
     ) -> Result<(), Error> {
-        let sends: Vec<_> = moves
-            .sends
-            .iter()
-            .map(|(to, region)| self.send(to, step, region))
-            .collect();
-        let receives = async {
-            if let Some((input, output)) = &moves.own {
-                self.local(payload::copy(output, input).await)?;
-            }
-            let all: Vec<_> = moves
-                .receives
+        let send_all = async {
+            let sends = moves
+                .sends
                 .iter()
-                .map(|(from, into)| self.receive(*from, step, into, kernel))
-                .collect();
-            if kernel.is_none() {
-                return join_all(all).await.into_iter().collect();
+                .map(|part| self.send(&part.to, step, &part.input));
+            join_all(sends).await.into_iter().collect()
+        };
+
+        let receive_all = async {
+            if let Some(own) = &moves.own {
+                self.propagate_local(local::copy(&own.output, &own.input).await)?;
             }
+
+            if kernel.is_none() {
+                let receives = moves
+                    .receives
+                    .iter()
+                    .map(|part| self.receive(part.from, step, &part.output, None));
+                return join_all(receives).await.into_iter().collect();
+            }
+
             // One after another, so that floats round alike in every run.
-            for receive in all {
-                receive.await?;
+            for part in &moves.receives {
+                self.receive(part.from, step, &part.output, kernel).await?;
             }
             Ok(())
         };
-        both(
-            async { join_all(sends).await.into_iter().collect() },
-            receives,
-        )
-        .await
+
+        both(send_all, receive_all).await
     }
+}
+
+/// Their work on this rank's own memory.
+impl Execution<'_> {
+    /// A range of `data`, counted in the elements that `kernel` combines.
+    fn slice(&self, data: &Region, range: Range<usize>, kernel: Kernel) -> Result<Region, Error> {
+        let bytes = range.start * kernel.width..range.end * kernel.width;
+        self.propagate_local(data.slice(bytes))
+    }
+
+    fn alloc(&self, len: usize) -> Result<Region, Error> {
+        let buffer = self.propagate_local(self.member.rdma.alloc(len))?;
+        Ok(buffer.into())
+    }
+
+    async fn duplicate(&self, region: &Region) -> Result<Region, Error> {
+        let copy = self.alloc(region.len())?;
+        self.propagate_local(local::copy(&copy, region).await)?;
+        Ok(copy)
+    }
+
+    /// Whether `kernel` is an average that is summed in a wider type than the caller's.
+    fn widens(&self, kernel: Kernel) -> bool {
+        kernel.width != self.element_width()
+    }
+
+    /// What `kernel` combines for `data`: the memory itself, or else a widened copy.
+    async fn accumulator_for(&self, data: &Region, kernel: Kernel) -> Result<Region, Error> {
+        let mean = match kernel.mean {
+            Some(mean) if self.widens(kernel) => mean,
+            _ => return Ok(data.clone()),
+        };
+
+        let count = data.len() / self.element_width();
+        let wide = self.alloc(count * kernel.width)?;
+
+        let into = Elements::new(&wide, kernel.width);
+        let from = Elements::new(data, self.element_width());
+        self.propagate_local(local::convert(into, from, mean.widen).await)?;
+        Ok(wide)
+    }
+
+    /// For an average, fills `output` with the accumulator's sums, divided by the number of ranks.
+    /// For any other reduction, the accumulator is the output, and nothing is left to do.
+    async fn finish_average(
+        &self,
+        output: &Region,
+        accumulator: &Region,
+        kernel: Kernel,
+    ) -> Result<(), Error> {
+        let Some(mean) = kernel.mean else {
+            return Ok(());
+        };
+
+        let into = Elements::new(output, self.element_width());
+        let from = Elements::new(accumulator, kernel.width);
+        let divide = |into: &mut [u8], from: &[u8]| (mean.divide)(into, from, self.member.size());
+        self.propagate_local(local::convert(into, from, divide).await)
+    }
+}
+
+/// Runs two parts at once, and polls `first` first. Unlike `try_join`, it drops neither when the
+/// other fails.
+async fn both(
+    first: impl Future<Output = Result<(), Error>>,
+    second: impl Future<Output = Result<(), Error>>,
+) -> Result<(), Error> {
+    let (first, second) = join(first, second).await;
+    first.and(second)
 }

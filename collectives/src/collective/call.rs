@@ -1,8 +1,8 @@
-//! A collective whose arguments make sense on this rank.
+//! Checks a collective's arguments on this rank, and plans what the rank is to do.
 
 use actix_rdma::Region;
 
-use super::{Algorithm, Run, algorithms::Moves, schedule::others};
+use super::{execution::Execution, moves::Moves, schedule::others};
 use crate::{
     Array, Error, Reduction,
     member::Member,
@@ -10,108 +10,67 @@ use crate::{
     wire::{Kind, Signature},
 };
 
-/// The bytes for each rank from which the ring is used. The `crossover` example measures where it overtakes.
+/// The bytes for each rank from which the ring is used. The `crossover` example measures where it
+/// overtakes.
 const RING_FROM: usize = 256 << 10;
 
-enum Plan {
-    Barrier,
-    Broadcast(Region, usize),
-    Reduce(Region, Kernel, usize),
-    AllReduce(Region, Kernel),
-    ReduceScatter(Vec<Region>, Region, Kernel),
-    Exchange(Moves),
+/// How an all-reduce moves its data. All ranks must choose alike.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// The ring for large inputs, and halving and doubling for small ones.
+    #[default]
+    Auto,
+    /// 2(n-1) steps between neighbours. It moves the fewest bytes for any number of ranks.
+    Ring,
+    /// Recursive halving and doubling, or bcube of base 2. It takes the fewest steps.
+    HalvingDoubling,
 }
 
+/// A collective whose arguments make sense on this rank.
 pub(crate) struct Call {
+    /// What the other ranks must have called too.
     pub signature: Signature,
     plan: Plan,
 }
 
-/// The checks, which name this rank when they fail.
-struct Check<'a>(&'a Member);
-
-impl Check<'_> {
-    fn that(&self, holds: bool, otherwise: std::fmt::Arguments<'_>) -> Result<(), Error> {
-        if holds {
-            Ok(())
-        } else {
-            Err(self.0.invalid(otherwise))
-        }
-    }
-
-    fn writable(&self, outputs: &[Array]) -> Result<(), Error> {
-        self.that(
-            outputs.iter().all(|output| output.region().is_writable()),
-            format_args!("an output is read-only"),
-        )
-    }
-
-    /// `parts` has one array for each rank, and this rank's is to be copied from or to `own`.
-    fn parts(&self, parts: &[Array], what: &str, own: Option<&Array>) -> Result<(), Error> {
-        let (given, size) = (parts.len(), self.0.size());
-        self.that(
-            given == size,
-            format_args!("it gave {given} {what}, but needs one for each of {size} ranks"),
-        )?;
-        let (ours, own) = (&parts[self.0.rank], own.unwrap_or(&parts[self.0.rank]));
-        let is_alike = parts.iter().all(|part| part.dtype() == own.dtype());
-        self.that(
-            is_alike,
-            format_args!("its inputs and outputs are not all of one dtype"),
-        )?;
-        let (a, b) = (ours.len(), own.len());
-        self.that(
-            a == b,
-            format_args!("its own place among the {what} has {a} elements, where {b} are needed"),
-        )
-    }
-
-    fn kernel(&self, data: &Array, reduction: Reduction) -> Result<Kernel, Error> {
-        let refusal = || {
-            self.0.invalid(format_args!(
-                "{reduction} needs integers, not {}",
-                data.dtype()
-            ))
-        };
-        Kernel::new(data.dtype(), reduction).ok_or_else(refusal)
-    }
-}
-
-fn signature(kind: Kind, like: &Array) -> Signature {
-    Signature {
-        kind,
-        reduction: None,
-        count: None,
-        dtype: Some(like.dtype()),
-        root: None,
-        label: None,
-    }
-}
-
-fn sends(member: &Member, inputs: &[Array]) -> Vec<(Vec<usize>, Region)> {
-    others(member.rank, member.size())
-        .map(|to| (vec![to], (&inputs[to]).into()))
-        .collect()
-}
-
-fn receives(member: &Member, outputs: &[Array]) -> Vec<(usize, Region)> {
-    others(member.rank, member.size())
-        .map(|from| (from, (&outputs[from]).into()))
-        .collect()
+/// What this rank does, and with which memory.
+enum Plan {
+    Barrier,
+    Broadcast {
+        data: Region,
+        root: usize,
+    },
+    Reduce {
+        data: Region,
+        kernel: Kernel,
+        root: usize,
+    },
+    AllReduce {
+        data: Region,
+        kernel: Kernel,
+    },
+    ReduceScatter {
+        inputs: Vec<Region>,
+        output: Region,
+        kernel: Kernel,
+    },
+    /// Any of the gathers and scatters, or an all-to-all.
+    Exchange(Moves),
 }
 
 impl Call {
+    /// A call whose signature has only its kind and the type of `data`.
+    fn new(kind: Kind, data: &Array, plan: Plan) -> Self {
+        let mut signature = Signature::new(kind);
+        signature.dtype = Some(data.dtype());
+
+        Self { signature, plan }
+    }
+
     pub fn barrier() -> Self {
-        let signature = Signature {
-            kind: Kind::Barrier,
-            reduction: None,
-            count: None,
-            dtype: None,
-            root: None,
-            label: None,
-        };
         Self {
-            signature,
+            signature: Signature::new(Kind::Barrier),
             plan: Plan::Barrier,
         }
     }
@@ -119,17 +78,18 @@ impl Call {
     pub fn broadcast(member: &Member, data: &Array, root: usize) -> Result<Self, Error> {
         member.check_rank(root)?;
         if member.rank != root {
-            Check(member).writable(std::slice::from_ref(data))?;
+            check_writable(member, data)?;
         }
-        let signature = Signature {
-            count: Some(data.len()),
-            root: Some(root),
-            ..signature(Kind::Broadcast, data)
+
+        let plan = Plan::Broadcast {
+            data: data.into(),
+            root,
         };
-        Ok(Self {
-            signature,
-            plan: Plan::Broadcast(data.into(), root),
-        })
+
+        let mut call = Self::new(Kind::Broadcast, data, plan);
+        call.signature.count = Some(data.len());
+        call.signature.root = Some(root);
+        Ok(call)
     }
 
     pub fn reduce(
@@ -140,19 +100,20 @@ impl Call {
     ) -> Result<Self, Error> {
         member.check_rank(root)?;
         if member.rank == root {
-            Check(member).writable(std::slice::from_ref(data))?;
+            check_writable(member, data)?;
         }
-        let (count, plan) = (
-            Some(data.len()),
-            Plan::Reduce(data.into(), Check(member).kernel(data, reduction)?, root),
-        );
-        let signature = Signature {
-            reduction: Some(reduction),
-            count,
-            root: Some(root),
-            ..signature(Kind::Reduce, data)
+
+        let plan = Plan::Reduce {
+            data: data.into(),
+            kernel: kernel_for(member, data, reduction)?,
+            root,
         };
-        Ok(Self { signature, plan })
+
+        let mut call = Self::new(Kind::Reduce, data, plan);
+        call.signature.reduction = Some(reduction);
+        call.signature.count = Some(data.len());
+        call.signature.root = Some(root);
+        Ok(call)
     }
 
     pub fn all_reduce(
@@ -161,24 +122,24 @@ impl Call {
         reduction: Reduction,
         algorithm: Algorithm,
     ) -> Result<Self, Error> {
-        Check(member).writable(std::slice::from_ref(data))?;
-        let kernel = Check(member).kernel(data, reduction)?;
+        check_writable(member, data)?;
+        let kernel = kernel_for(member, data, reduction)?;
+
+        let is_large = data.len() * kernel.width >= RING_FROM * member.size();
         let kind = match algorithm {
             Algorithm::Ring => Kind::RingAllReduce,
-            Algorithm::Auto if data.len() * kernel.width >= RING_FROM * member.size() => {
-                Kind::RingAllReduce
-            }
+            Algorithm::Auto if is_large => Kind::RingAllReduce,
             Algorithm::Auto | Algorithm::HalvingDoubling => Kind::AllReduce,
         };
-        let signature = Signature {
-            reduction: Some(reduction),
-            count: Some(data.len()),
-            ..signature(kind, data)
+        let plan = Plan::AllReduce {
+            data: data.into(),
+            kernel,
         };
-        Ok(Self {
-            signature,
-            plan: Plan::AllReduce(data.into(), kernel),
-        })
+
+        let mut call = Self::new(kind, data, plan);
+        call.signature.reduction = Some(reduction);
+        call.signature.count = Some(data.len());
+        Ok(call)
     }
 
     pub fn reduce_scatter(
@@ -187,44 +148,25 @@ impl Call {
         output: &Array,
         reduction: Reduction,
     ) -> Result<Self, Error> {
-        Check(member).parts(inputs, "inputs", Some(output))?;
-        Check(member).writable(std::slice::from_ref(output))?;
-        let kernel = Check(member).kernel(output, reduction)?;
-        let signature = Signature {
-            reduction: Some(reduction),
-            ..signature(Kind::ReduceScatter, output)
-        };
-        Ok(Self {
-            signature,
-            plan: Plan::ReduceScatter(
-                inputs.iter().map(Region::from).collect(),
-                output.into(),
-                kernel,
-            ),
-        })
-    }
+        check_parts(member, inputs, "inputs", Some(output))?;
+        check_writable(member, output)?;
 
-    fn collecting(member: &Member, input: &Array, outputs: &[Array]) -> Result<Moves, Error> {
-        Check(member).parts(outputs, "outputs", Some(input))?;
-        Check(member).writable(outputs)?;
-        let own = Some((input.into(), (&outputs[member.rank]).into()));
-        Ok(Moves {
-            sends: Vec::new(),
-            receives: receives(member, outputs),
-            own,
-        })
+        let plan = Plan::ReduceScatter {
+            kernel: kernel_for(member, output, reduction)?,
+            inputs: inputs.iter().map(Region::from).collect(),
+            output: output.into(),
+        };
+
+        let mut call = Self::new(Kind::ReduceScatter, output, plan);
+        call.signature.reduction = Some(reduction);
+        Ok(call)
     }
 
     pub fn all_gather(member: &Member, input: &Array, outputs: &[Array]) -> Result<Self, Error> {
-        let sends = vec![(others(member.rank, member.size()).collect(), input.into())];
-        let moves = Moves {
-            sends,
-            ..Self::collecting(member, input, outputs)?
-        };
-        Ok(Self {
-            signature: signature(Kind::AllGather, input),
-            plan: Plan::Exchange(moves),
-        })
+        let everyone_else = others(member.rank, member.size()).collect();
+        let moves = gather_here(member, input, outputs)?.send(everyone_else, input.into());
+
+        Ok(Self::new(Kind::AllGather, input, Plan::Exchange(moves)))
     }
 
     pub fn gather(
@@ -234,20 +176,16 @@ impl Call {
         root: usize,
     ) -> Result<Self, Error> {
         member.check_rank(root)?;
-        let moves = match member.rank == root {
-            true => Self::collecting(member, input, outputs)?,
-            false => Moves {
-                sends: vec![(vec![root], input.into())],
-                ..Moves::default()
-            },
+
+        let moves = if member.rank == root {
+            gather_here(member, input, outputs)?
+        } else {
+            Moves::default().send(vec![root], input.into())
         };
-        Ok(Self {
-            signature: Signature {
-                root: Some(root),
-                ..signature(Kind::Gather, input)
-            },
-            plan: Plan::Exchange(moves),
-        })
+
+        let mut call = Self::new(Kind::Gather, input, Plan::Exchange(moves));
+        call.signature.root = Some(root);
+        Ok(call)
     }
 
     pub fn scatter(
@@ -257,76 +195,120 @@ impl Call {
         root: usize,
     ) -> Result<Self, Error> {
         member.check_rank(root)?;
-        Check(member).writable(std::slice::from_ref(output))?;
+        check_writable(member, output)?;
+
         let moves = if member.rank == root {
-            Check(member).parts(inputs, "inputs", Some(output))?;
-            Moves {
-                sends: sends(member, inputs),
-                receives: Vec::new(),
-                own: Some(((&inputs[root]).into(), output.into())),
-            }
+            check_parts(member, inputs, "inputs", Some(output))?;
+            Moves::default()
+                .send_to_each(member, |to| Region::from(&inputs[to]))
+                .keep(Region::from(&inputs[root]), output.into())
         } else {
-            Moves {
-                receives: vec![(root, output.into())],
-                ..Moves::default()
-            }
+            Moves::default().receive(root, output.into())
         };
-        Ok(Self {
-            signature: Signature {
-                root: Some(root),
-                ..signature(Kind::Scatter, output)
-            },
-            plan: Plan::Exchange(moves),
-        })
+
+        let mut call = Self::new(Kind::Scatter, output, Plan::Exchange(moves));
+        call.signature.root = Some(root);
+        Ok(call)
     }
 
     pub fn all_to_all(member: &Member, inputs: &[Array], outputs: &[Array]) -> Result<Self, Error> {
-        Check(member).parts(inputs, "inputs", None)?;
-        let own = &inputs[member.rank];
-        let moves = Moves {
-            sends: sends(member, inputs),
-            ..Self::collecting(member, own, outputs)?
-        };
-        Ok(Self {
-            signature: signature(Kind::AllToAll, own),
-            plan: Plan::Exchange(moves),
-        })
+        check_parts(member, inputs, "inputs", None)?;
+
+        let own_input = &inputs[member.rank];
+        let moves = gather_here(member, own_input, outputs)?
+            .send_to_each(member, |to| Region::from(&inputs[to]));
+
+        Ok(Self::new(Kind::AllToAll, own_input, Plan::Exchange(moves)))
     }
 
+    /// Fails if the plan has memory that a group can't use.
     pub fn check_memory(&self, member: &Member) -> Result<(), Error> {
         let check = |region: &Region| member.check_memory(region);
+
         match &self.plan {
             Plan::Barrier => Ok(()),
-            Plan::Broadcast(data, _) | Plan::Reduce(data, ..) | Plan::AllReduce(data, _) => {
-                check(data)
-            }
-            Plan::ReduceScatter(inputs, output, _) => {
+            Plan::Broadcast { data, .. }
+            | Plan::Reduce { data, .. }
+            | Plan::AllReduce { data, .. } => check(data),
+            Plan::ReduceScatter { inputs, output, .. } => {
                 inputs.iter().chain([output]).try_for_each(check)
             }
-            Plan::Exchange(Moves {
-                sends,
-                receives,
-                own,
-            }) => {
-                sends.iter().try_for_each(|(_, data)| check(data))?;
-                receives.iter().try_for_each(|(_, into)| check(into))?;
-                own.iter()
-                    .try_for_each(|(input, output)| check(input).and_then(|()| check(output)))
-            }
+            Plan::Exchange(moves) => moves.regions().try_for_each(check),
         }
     }
 
-    pub(super) async fn run(self, run: &Run<'_>) -> Result<(), Error> {
-        // Boxed, so that each op carries only its own state.
+    pub(super) async fn run(self, execution: &Execution<'_>) -> Result<(), Error> {
+        // All but the commonest are boxed, so that no op carries room for the largest one's state.
         match self.plan {
-            Plan::AllReduce(data, kernel) => run.all_reduce(&data, kernel).await,
-            Plan::Barrier => Box::pin(run.agree(0)).await,
-            Plan::Broadcast(data, root) => Box::pin(run.broadcast(&data, root)).await,
-            Plan::Reduce(data, kernel, root) => Box::pin(run.reduce(&data, kernel, root)).await,
-            Plan::ReduceScatter(inputs, output, kernel) => {
-                Box::pin(run.reduce_scatter(&inputs, &output, kernel)).await
+            Plan::AllReduce { data, kernel } => execution.all_reduce(&data, kernel).await,
+            Plan::Barrier => Box::pin(execution.agree(0)).await,
+            Plan::Broadcast { data, root } => Box::pin(execution.broadcast(&data, root)).await,
+            Plan::Reduce { data, kernel, root } => {
+                Box::pin(execution.reduce(&data, kernel, root)).await
             }
-            Plan::Exchange(moves) => Box::pin(run.exchange(moves, None)).await,
+            Plan::ReduceScatter {
+                inputs,
+                output,
+                kernel,
+            } => Box::pin(execution.reduce_scatter(&inputs, &output, kernel)).await,
+            Plan::Exchange(moves) => Box::pin(execution.exchange(moves, None)).await,
         }
     }
+}
+
+/// The moves that fill `outputs` with a part from each rank. This rank's own is `input`.
+fn gather_here(member: &Member, input: &Array, outputs: &[Array]) -> Result<Moves, Error> {
+    check_parts(member, outputs, "outputs", Some(input))?;
+    for output in outputs {
+        check_writable(member, output)?;
+    }
+
+    Ok(Moves::default()
+        .receive_from_each(member, |from| Region::from(&outputs[from]))
+        .keep(input.into(), Region::from(&outputs[member.rank])))
+}
+
+fn check_writable(member: &Member, output: &Array) -> Result<(), Error> {
+    if !output.region().is_writable() {
+        return Err(member.invalid("an output is read-only"));
+    }
+    Ok(())
+}
+
+/// Checks that `parts`, which an error calls `what`, has one array for each rank, all of one type.
+///
+/// If this rank's part is to be copied from or to a `counterpart`, the two must be alike.
+fn check_parts(
+    member: &Member,
+    parts: &[Array],
+    what: &str,
+    counterpart: Option<&Array>,
+) -> Result<(), Error> {
+    if parts.len() != member.size() {
+        return Err(member.invalid(format!(
+            "it gave {} {what}, but needs one for each of {} ranks",
+            parts.len(),
+            member.size()
+        )));
+    }
+
+    let own = &parts[member.rank];
+    let counterpart = counterpart.unwrap_or(own);
+
+    if parts.iter().any(|part| part.dtype() != counterpart.dtype()) {
+        return Err(member.invalid("its inputs and outputs are not all of one dtype"));
+    }
+
+    if own.len() != counterpart.len() {
+        return Err(member.invalid(format!(
+            "its own place among the {what} has {} elements, where {} are needed",
+            own.len(),
+            counterpart.len()
+        )));
+    }
+    Ok(())
+}
+
+fn kernel_for(member: &Member, data: &Array, reduction: Reduction) -> Result<Kernel, Error> {
+    Kernel::new(data.dtype(), reduction).map_err(|reason| member.invalid(reason))
 }

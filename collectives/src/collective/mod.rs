@@ -1,70 +1,98 @@
-//! Checks a collective's arguments, and runs it in its turn.
+//! Collectives, from the call to the last message.
+//!
+//! `call` checks the arguments. [`start`] gives the call its round, which is its place in the
+//! group's order, and runs it once the earlier rounds have ended. `algorithms` then turns it into
+//! sends and receives, by a `schedule` or as direct `moves`, and `execution` carries those out.
+//!
+//! Invariants:
+//!
+//! - Every call takes a round and ends it, even one that is invalid, cancelled or panics.
+//! - A round that fails on one rank is announced to all, so no rank waits for it in vain.
+//! - No rank ends a collective well before all have begun it, with the same signature.
 
 mod algorithms;
 mod call;
-mod run;
+mod execution;
+mod moves;
 mod schedule;
 
-use std::{sync::Arc, time::Duration};
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
+use actix_mesh_runtime::panic_message;
+use futures_util::FutureExt;
+use tokio::sync::oneshot;
+
+pub use self::call::Algorithm;
 pub(crate) use self::call::Call;
-use self::run::Run;
-use crate::{Error, Work, limit::Limit, member::Member, task};
+use self::execution::Execution;
+use crate::{
+    Error, Work,
+    context::OpContext,
+    member::{BegunRound, Member},
+};
 
-/// How an all-reduce moves its data. All ranks must choose alike.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Algorithm {
-    /// The ring for large inputs, and halving and doubling for small ones.
-    #[default]
-    Auto,
-    /// 2(n-1) steps between neighbours. It moves the fewest bytes for any number of ranks.
-    Ring,
-    /// Recursive halving and doubling, or bcube of base 2. It takes the fewest steps.
-    HalvingDoubling,
-}
-
+/// Starts the group's next collective. If `call` is an error, that fails it on every rank.
 pub(crate) fn start(
     member: &Arc<Member>,
     timeout: Duration,
     call: Result<Call, Error>,
 ) -> Work<()> {
-    let begun = member.begin_round(call.as_ref().map(|call| &call.signature));
-    let (work, outcome) = Work::new(member.rank, begun.stop.clone());
-    let (round, limit, shared) = (
-        begun.round,
-        Limit::new(member.rank, timeout, begun.stop),
-        member.clone(),
-    );
-    task::start(&member.hub.runtime, async move {
-        let member = &*shared;
-        let run = async {
-            let call = call?;
-            if let Some(turn) = begun.turn {
-                let _ = limit
-                    .wait(turn, || {
-                        schedule::others(member.rank, member.size()).collect()
-                    })
-                    .await?;
-            }
-            limit.stop.check()?;
-            // The first failure is the cause, and any later one its effect.
-            let run = Run {
-                member,
-                round,
-                signature: call.signature.clone(),
-                limit: &limit,
-            };
-            call.run(&run)
-                .await
-                .or_else(|error| limit.stop.check().and(Err(error)))
-        };
-        let result = task::catch_panic(member.rank, run)
-            .await
-            .inspect_err(|error| member.fail_round(round, error));
+    let rank = member.rank;
+    let Ok(runtime) = member.runtime() else {
+        return Work::forked(rank);
+    };
+
+    let BegunRound {
+        number: round,
+        signal,
+        dequeued,
+    } = member.begin_round(call.as_ref().map(|call| &call.signature));
+    let ctx = OpContext::new(rank, timeout, signal.clone());
+    let member = member.clone();
+
+    Work::start(runtime, rank, signal, async move {
+        // `Work` would catch a panic too, but only for this rank, and the round would never end.
+        let running = AssertUnwindSafe(run(&member, round, dequeued, call, &ctx));
+        let result = running.catch_unwind().await.unwrap_or_else(|panic| {
+            let message = panic_message(&*panic).to_owned();
+            Err(Error::Panicked { rank, message })
+        });
+
+        if let Err(error) = &result {
+            member.fail_round(round, error);
+        }
         member.end_round(round);
-        drop(shared);
-        outcome.settle(result);
-    });
-    work
+        result
+    })
+}
+
+/// Waits for the earlier rounds, and then runs this one.
+async fn run(
+    member: &Member,
+    round: u64,
+    dequeued: Option<oneshot::Receiver<()>>,
+    call: Result<Call, Error>,
+    ctx: &OpContext,
+) -> Result<(), Error> {
+    let call = call?;
+
+    if let Some(dequeued) = dequeued {
+        let others = || schedule::others(member.rank, member.size()).collect();
+        let _ = ctx.wait(dequeued, others).await?;
+    }
+    ctx.signal.check()?;
+
+    let execution = Execution {
+        member,
+        round,
+        signature: call.signature.clone(),
+        ctx,
+    };
+    let result = call.run(&execution).await;
+
+    // The round's first failure is the cause, and any later one its effect.
+    if result.is_err() {
+        ctx.signal.check()?;
+    }
+    result
 }

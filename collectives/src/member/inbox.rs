@@ -1,122 +1,77 @@
-//! Receives that wait for parcels, and parcels that wait for receives.
+//! Receives that wait for messages, and messages that wait for receives.
 
 use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
-use super::{Member, State};
 use crate::{
     Error, Source,
-    limit::{Limit, Stop},
+    context::AbortSignal,
     matching::Matcher,
-    wire::Parcel,
+    wire::{Envelope, SendId},
 };
 
+/// A message that has reached this rank.
 pub(crate) struct Arrival {
     pub from: usize,
-    pub parcel: Parcel,
+    pub envelope: Envelope,
 }
 
-struct Waiter {
-    ticket: u64,
-    stop: Arc<Stop>,
-    matched: oneshot::Sender<Result<Arrival, Error>>,
+/// A receive that waits for its message.
+pub(super) struct PostedReceive {
+    /// What its op withdraws it by.
+    pub id: u64,
+    pub signal: Arc<AbortSignal>,
+    pub reply: oneshot::Sender<Result<Arrival, Error>>,
 }
 
 #[derive(Default)]
-pub(super) struct Inbox(Matcher<Arrival, Waiter>);
+pub(super) struct Inbox(Matcher<Arrival, PostedReceive>);
 
 impl Inbox {
-    pub fn arrive(&mut self, tag: u64, mut arrival: Arrival) {
-        while let Some((matched, waiter)) = self.0.arrive(tag, arrival.from, arrival) {
-            // A cancelled receive takes nothing, even if it has not got round to withdrawing.
-            let Err(error) = waiter.stop.check() else {
-                return drop(waiter.matched.send(Ok(matched)));
-            };
-            let _ = waiter.matched.send(Err(error));
-            arrival = matched;
+    /// Gives a message to the oldest receive that takes it, or keeps it.
+    pub fn deliver(&mut self, tag: u64, mut arrival: Arrival) {
+        while let Some((matched, receive)) = self.0.arrive(tag, arrival.from, arrival) {
+            match receive.signal.check() {
+                Ok(()) => {
+                    let _ = receive.reply.send(Ok(matched));
+                    return;
+                }
+                // A cancelled receive takes nothing, even if it has not got round to withdrawing.
+                Err(error) => {
+                    let _ = receive.reply.send(Err(error));
+                    arrival = matched;
+                }
+            }
         }
     }
 
-    pub fn withdraw(&mut self, tag: u64, sender: usize, ticket: u64) {
+    /// Takes the oldest message from `source` that waits.
+    pub fn take_message(&mut self, tag: u64, source: &Source) -> Option<Arrival> {
+        self.0.take_message(tag, |from, _| source.includes(from))
+    }
+
+    /// Drops a message that its sender has given up on, unless a receive already has it.
+    pub fn cancel_message(&mut self, tag: u64, sender: usize, send_id: SendId) {
         self.0.take_message(tag, |from, arrival| {
-            from == sender && arrival.parcel.ticket == ticket
+            from == sender && arrival.envelope.send_id == send_id
         });
     }
 
-    pub fn fail(&mut self, is_hopeless: impl Fn(&Source) -> bool, error: &Error) {
-        for waiter in self.0.take_receives(is_hopeless) {
-            let _ = waiter.matched.send(Err(error.clone()));
-        }
+    /// Keeps a receive for which [`Self::take_message`] found nothing.
+    pub fn post_receive(&mut self, tag: u64, source: Source, receive: PostedReceive) {
+        self.0.post(tag, source, receive);
     }
-}
 
-/// Each collective has tags of its own, apart from those of sends.
-#[derive(Clone, Copy)]
-pub(crate) enum Lane {
-    Tagged,
-    Round(u64),
-}
-
-impl State {
-    fn inbox(&mut self, lane: Lane) -> &mut Matcher<Arrival, Waiter> {
-        match lane {
-            Lane::Tagged => &mut self.tagged.0,
-            Lane::Round(round) => &mut self.rounds.inbox(round).0,
-        }
+    /// Drops a receive whose op has given up, unless it was already answered.
+    pub fn cancel_receive(&mut self, tag: u64, id: u64) {
+        self.0.take_receive(tag, |receive| receive.id == id);
     }
-}
 
-impl Member {
-    /// Waits for a parcel. The receive takes its place in line when this is first polled.
-    pub async fn arrival(
-        &self,
-        lane: Lane,
-        tag: u64,
-        source: Source,
-        limit: &Limit,
-    ) -> Result<Arrival, Error> {
-        let (ticket, mut matched) = {
-            let mut state = self.state.lock();
-            if let Some(arrival) = state
-                .inbox(lane)
-                .take_message(tag, |from, _| source.includes(from))
-            {
-                return Ok(arrival);
-            }
-            self.exhausted(&state.peers, &source).map_or(Ok(()), Err)?;
-            let (ticket, (sender, matched)) = (state.ticket(), oneshot::channel());
-            state.inbox(lane).post(
-                tag,
-                source.clone(),
-                Waiter {
-                    ticket,
-                    stop: limit.stop.clone(),
-                    matched: sender,
-                },
-            );
-            (ticket, matched)
-        };
-        let others = || {
-            (0..self.size())
-                .filter(|rank| *rank != self.rank || self.size() == 1)
-                .collect()
-        };
-        match limit
-            .wait(&mut matched, || {
-                source.ranks().map_or_else(others, <[usize]>::to_vec)
-            })
-            .await
-        {
-            Ok(result) => result.expect("a receive is settled before it is dropped"),
-            Err(error) => {
-                self.state
-                    .lock()
-                    .inbox(lane)
-                    .take_receive(tag, |waiter| waiter.ticket == ticket);
-                // A parcel that matched at the last moment must not be lost.
-                matched.try_recv().unwrap_or(Err(error))
-            }
+    /// Answers with `error` every receive whose source will send no more.
+    pub fn fail_receives(&mut self, is_gone: impl Fn(&Source) -> bool, error: &Error) {
+        for receive in self.0.take_receives(is_gone) {
+            let _ = receive.reply.send(Err(error.clone()));
         }
     }
 }

@@ -1,169 +1,176 @@
-//! Forms a group: each pair of ranks swaps the numbers that their procs have given it.
+//! Forms a group: each pair of ranks swaps the ids that their procs have given to their members.
 //!
-//! Numbers are never reused, so nothing of one group reaches another, even one of the same name and ranks.
+//! The lower rank of a pair sends its id in a handshake, again and again until the higher one has
+//! joined too and answers with its own. The two have then *met*. A join ends once its rank has met
+//! all the others.
+//!
+//! Packets are addressed by id, and ids are never reused. So nothing of one group reaches another,
+//! even one of the same name and ranks.
 
 use std::{
     sync::{Arc, OnceLock},
     time::Duration,
 };
 
-use actix_mesh::{Cause, Proc, ProcId};
-use actix_mesh_runtime::ForkGuard;
+use actix_mesh::{Proc, ProcId};
 use actix_rdma::Rdma;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
-use super::{Member, Peer, Standing, State};
+use super::{Member, Peer, state::State};
 use crate::{
     Error,
-    hub::{Claim, Hub, Mailbox},
-    limit::Limit,
-    wire::{Flush, Key, Meet},
+    context::OpContext,
+    dispatcher::{Dispatcher, JoinGuard, Mailbox},
+    wire::{GroupKey, Handshake},
 };
 
+/// The pause between two handshakes doubles from the first of these to the second.
+const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 impl Member {
-    /// A member that has met nobody yet, and the claim to hold until its join ends.
+    /// A member that has met nobody yet, and the guard to hold until its join ends.
     pub async fn new(
         proc: &Proc,
         procs: &[ProcId],
         name: &str,
-    ) -> Result<(Arc<Self>, Claim), Error> {
-        let Some(rank) = procs.iter().position(|id| *id == proc.id()) else {
-            return Err(Error::join(format!(
-                "this proc, {}, is not among its ranks",
-                proc.id()
-            )));
-        };
-        let mut sorted = procs.to_vec();
-        sorted.sort_unstable();
-        if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
-            return Err(Error::join(format!(
-                "{} is listed twice; a proc has one rank in a group",
-                pair[0]
-            )));
-        }
-        let rdma = Rdma::of(proc).map_err(|error| Error::join(error.to_string()))?;
-        let hub = Hub::of(proc).await?;
-        // Incarnations are random, so any mix that minds their order will do.
-        let procs_digest = procs.iter().fold(0u64, |sum, id| {
-            sum.wrapping_mul(0x100_0000_01b3) ^ id.incarnation()
-        });
-        let key = Key {
+    ) -> Result<(Arc<Self>, JoinGuard), Error> {
+        let rank = rank_among(proc.id(), procs)?;
+        let rdma = Rdma::of(proc).map_err(Error::join)?;
+        let dispatcher = Dispatcher::of(proc).await?;
+
+        let key = GroupKey {
             name: name.to_owned(),
-            procs_digest,
+            procs_digest: digest(procs),
         };
-        let claim = hub.claim(&key)?;
-        let member = hub.admit(|number| {
-            let peer = |id: &ProcId| Peer {
-                mailbox: Mailbox::on(*id, proc),
-                member: if *id == proc.id() {
-                    number.into()
-                } else {
-                    OnceLock::new()
-                },
-            };
-            Self {
-                rank,
-                hub: hub.clone(),
-                rdma,
-                fork_guard: ForkGuard::new(),
-                scratch: Mutex::default(),
-                number,
-                key,
-                peers: procs.iter().map(peer).collect(),
-                state: Mutex::new(State {
-                    peers: vec![Standing::default(); procs.len()],
-                    ..State::default()
-                }),
-                roll_changed: Default::default(),
-                left: Default::default(),
-            }
+        let join_guard = dispatcher.begin_join(&key)?;
+
+        let id = dispatcher.new_id();
+        let unmet_peer = |peer: &ProcId| Peer {
+            mailbox: Mailbox::address(proc, *peer),
+            member: OnceLock::new(),
+        };
+        let mut peers: Vec<_> = procs.iter().map(unmet_peer).collect();
+        peers[rank].member = OnceLock::from(id);
+
+        let member = Arc::new(Self {
+            rank,
+            rdma,
+            scratch: Mutex::default(),
+            dispatcher,
+            id,
+            key,
+            peers,
+            state: Mutex::new(State::new(rank, procs.len())),
+            peers_changed: Notify::new(),
+            left: CancellationToken::new(),
         });
-        procs
-            .iter()
-            .enumerate()
-            .for_each(|(rank, id)| member.watch(rank, proc.ended(*id)));
-        Ok((member, claim))
+
+        member.dispatcher.register(id, Arc::downgrade(&member));
+        for (rank, peer) in procs.iter().enumerate() {
+            member.watch(rank, proc.ended(*peer));
+        }
+        Ok((member, join_guard))
     }
 
-    fn watch(self: &Arc<Self>, rank: usize, ended: impl Future<Output = Cause> + Send + 'static) {
-        let (member, own) = (Arc::downgrade(self), self.peers[self.rank].mailbox.clone());
-        self.hub
-            .runtime
-            .spawn(self.left.clone().run_until_cancelled_owned(async move {
-                let cause = ended.await;
-                // Its last packets may still be in the mailbox.
-                let _ = own.send(Flush).await;
-                if let Some(member) = member.upgrade() {
-                    member.bury(
-                        if cause == Cause::LocalStop {
-                            member.rank
-                        } else {
-                            rank
-                        },
-                        cause.to_string(),
-                    );
-                }
-            }));
+    /// Waits until every rank has been met.
+    pub async fn meet_all(&self, ctx: &OpContext) -> Result<(), Error> {
+        let greet_higher_ranks = async {
+            let higher_ranks = self.rank + 1..self.size();
+            join_all(higher_ranks.map(|rank| self.shake_hands(rank))).await;
+
+            // The lower ranks may be yet to come.
+            std::future::pending().await
+        };
+
+        let met = async {
+            tokio::select! {
+                result = self.all_met() => result,
+                never = greet_higher_ranks => never,
+            }
+        };
+        ctx.wait(met, || self.unmet_ranks()).await?
     }
 
-    fn strangers(&self) -> Vec<usize> {
+    /// Waits until no rank is left to meet. It fails if one of those is gone.
+    async fn all_met(&self) -> Result<(), Error> {
+        while !self.has_met_all()? {
+            self.peers_changed.notified().await;
+        }
+        Ok(())
+    }
+
+    fn has_met_all(&self) -> Result<bool, Error> {
+        // The lock comes first, so that a rank that was met before it went doesn't count as unmet.
+        let state = self.state.lock();
+        let unmet = self.unmet_ranks();
+
+        for &rank in &unmet {
+            if let Some(error) = state.peers.gone(rank) {
+                return Err(error.clone());
+            }
+        }
+        Ok(unmet.is_empty())
+    }
+
+    fn unmet_ranks(&self) -> Vec<usize> {
         (0..self.size())
             .filter(|rank| self.peers[*rank].member.get().is_none())
             .collect()
     }
 
-    /// Waits until every rank has been met. The lower rank of each pair asks.
-    pub async fn meet_all(&self, limit: &Limit) -> Result<(), Error> {
-        let ask_all = async {
-            join_all((self.rank + 1..self.size()).map(|rank| self.ask(rank))).await;
-            std::future::pending().await
-        };
-        let met = async {
-            tokio::select! {
-                result = self.roll_call() => result,
-                never = ask_all => never,
-            }
-        };
-        limit.wait(met, || self.strangers()).await?
-    }
+    /// Sends handshakes to `rank` until the two have met.
+    async fn shake_hands(&self, rank: usize) {
+        let peer = &self.peers[rank];
+        let mut pause = FIRST_PAUSE;
 
-    async fn roll_call(&self) -> Result<(), Error> {
-        loop {
-            {
-                // In this order: a rank that was met before it went is no stranger.
-                let (state, strangers) = (self.state.lock(), self.strangers());
-                if strangers.is_empty() {
-                    return Ok(());
-                }
-                strangers
-                    .into_iter()
-                    .find_map(|rank| state.peers[rank].gone.clone())
-                    .map_or(Ok(()), Err)?;
-            }
-            self.roll_changed.notified().await;
-        }
-    }
-
-    async fn ask(&self, rank: usize) {
-        let (peer, mut pause) = (&self.peers[rank], Duration::from_millis(1));
-        // Until the peer joins, it has no number, and perhaps no mailbox.
         while peer.member.get().is_none() {
-            if let Ok(Some(number)) = peer
-                .mailbox
-                .send(Meet {
-                    key: self.key.clone(),
-                    from: self.seat(),
-                })
-                .await
-            {
-                peer.member.get_or_init(|| number);
-                return self.roll_changed.notify_one();
+            let handshake = Handshake {
+                key: self.key.clone(),
+                from: self.origin(),
+            };
+
+            // Until the peer joins, it has no id to give, and perhaps no mailbox.
+            if let Ok(Some(id)) = peer.mailbox.send(handshake).await {
+                peer.member.get_or_init(|| id);
+                self.peers_changed.notify_one();
+                return;
             }
+
             tokio::time::sleep(pause).await;
             pause = (pause * 2).min(LONGEST_PAUSE);
         }
     }
+}
+
+/// The rank of `own`, if the list is one that makes a group.
+fn rank_among(own: ProcId, procs: &[ProcId]) -> Result<usize, Error> {
+    let Some(rank) = procs.iter().position(|id| *id == own) else {
+        return Err(Error::join(format!(
+            "this proc, {own}, is not among its ranks"
+        )));
+    };
+
+    let mut sorted = procs.to_vec();
+    sorted.sort_unstable();
+    if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
+        return Err(Error::join(format!(
+            "{} is listed twice; a proc has one rank in a group",
+            pair[0]
+        )));
+    }
+
+    Ok(rank)
+}
+
+/// A hash of the list. Incarnations are random, so any mix that minds their order will do.
+fn digest(procs: &[ProcId]) -> u64 {
+    const FNV_PRIME: u64 = 0x100_0000_01b3;
+
+    procs.iter().fold(0, |digest: u64, id| {
+        digest.wrapping_mul(FNV_PRIME) ^ id.incarnation()
+    })
 }

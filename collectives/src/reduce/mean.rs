@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use crate::dtype::sealed::Plain;
+use crate::element::sealed::Plain;
 
 /// A type whose average is summed in `Wide`.
 pub(super) trait Widen<Wide>: Plain {
@@ -26,7 +26,8 @@ macro_rules! by_cast {
     )*};
 }
 
-by_cast!(u8 => i64, u16 => i64, u32 => i64, u64 => i128, i8 => i64, i16 => i64, i32 => i64, i64 => i128);
+by_cast!(u8 => i64, u16 => i64, u32 => i64, u64 => i128);
+by_cast!(i8 => i64, i16 => i64, i32 => i64, i64 => i128);
 by_cast!(f32 => f32, f64 => f64);
 
 impl Widen<f32> for f16 {
@@ -39,6 +40,7 @@ impl Widen<f32> for f16 {
     }
 }
 
+// It has the range of an `f32`, so a wider sum would overflow no later.
 impl Widen<bf16> for bf16 {
     fn widen(self) -> bf16 {
         self
@@ -49,6 +51,7 @@ impl Widen<bf16> for bf16 {
     }
 }
 
+/// The two conversions of one type.
 #[derive(Clone, Copy)]
 pub(crate) struct Mean {
     /// Fills its first argument with the second's elements, widened.
@@ -66,12 +69,13 @@ impl Mean {
     }
 }
 
+/// Fills `into` with `op` of each element of `from`.
 #[inline(always)]
 fn map<A: Plain, B: Plain>(into: &mut [u8], from: &[u8], op: impl Fn(A) -> B) {
-    for (into, from) in into
-        .chunks_exact_mut(size_of::<B>())
-        .zip(from.chunks_exact(size_of::<A>()))
-    {
-        op(A::load(from)).store(into);
+    let outputs = into.chunks_exact_mut(size_of::<B>());
+    let inputs = from.chunks_exact(size_of::<A>());
+
+    for (output, input) in outputs.zip(inputs) {
+        op(A::load(input)).store(output);
     }
 }

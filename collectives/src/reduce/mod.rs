@@ -1,19 +1,24 @@
 //! The arithmetic of reductions, on plain bytes.
 
-mod lanes;
+mod kernels;
 mod mean;
-mod vector;
+mod simd;
 
 use std::fmt;
 
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
-use self::lanes::{Bits, Combine, Number};
-pub(crate) use self::mean::Mean;
+use self::{
+    kernels::{Bitwise, Combine, Number},
+    mean::{Mean, Widen},
+};
 use crate::Dtype;
 
 /// How a reduction combines the ranks' elements.
+///
+/// The integer types can be reduced, and so can `F16`, `BF16`, `F32` and `F64`. Reducing any other
+/// [`Dtype`] fails on every rank as [`Error::Invalid`](crate::Error::Invalid).
 ///
 /// Integers wrap. A NaN in any input gives NaN, for `Min` and `Max` too, and -0 counts as less than +0.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -44,32 +49,80 @@ impl fmt::Display for Reduction {
     }
 }
 
-/// One reduction of one type. It is commutative to the bit, so two ranks that swap their operands agree.
+/// Why a type lacks a reduction.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum NoKernel {
+    #[error("{0} needs integers, not {1}")]
+    NotInteger(Reduction, Dtype),
+    #[error("{0} can be moved but not reduced; {cure}", cure = cure(*.0))]
+    NotReducible(Dtype),
+}
+
+/// How to reduce a type that has no kernels.
+fn cure(dtype: Dtype) -> &'static str {
+    match dtype {
+        Dtype::BOOL => "view it as U8, where Max is a logical or and Min a logical and",
+        Dtype::C64 => "for a sum or an average, view it as twice as many F32",
+        _ => "convert it to F16, BF16 or F32 first",
+    }
+}
+
+/// One reduction of one type. It is commutative to the bit, so two ranks that swap their operands
+/// agree.
 #[derive(Clone, Copy)]
 pub(crate) struct Kernel {
-    /// The bytes in one of the elements that `combine` takes.
+    /// The bytes in one of the elements that `combine` takes. For an average, that can be more
+    /// than in the array's own.
     pub width: usize,
-    /// Folds its second argument into its first.
     pub combine: Combine,
+    /// For an average, what is done before and after the sum.
     pub mean: Option<Mean>,
 }
 
 impl Kernel {
-    /// `None` for a bitwise reduction of floats.
-    pub fn new(dtype: Dtype, reduction: Reduction) -> Option<Self> {
-        match dtype {
-            Dtype::U8 => integer::<u8, i64>(reduction),
-            Dtype::U16 => integer::<u16, i64>(reduction),
-            Dtype::U32 => integer::<u32, i64>(reduction),
-            Dtype::U64 => integer::<u64, i128>(reduction),
-            Dtype::I8 => integer::<i8, i64>(reduction),
-            Dtype::I16 => integer::<i16, i64>(reduction),
-            Dtype::I32 => integer::<i32, i64>(reduction),
-            Dtype::I64 => integer::<i64, i128>(reduction),
-            Dtype::F16 => number::<f16, f32>(reduction),
-            Dtype::BF16 => number::<bf16, bf16>(reduction),
-            Dtype::F32 => number::<f32, f32>(reduction),
-            Dtype::F64 => number::<f64, f64>(reduction),
+    pub fn new(dtype: Dtype, reduction: Reduction) -> Result<Self, NoKernel> {
+        // The second type is the one in which an average is summed.
+        let kernel = match dtype {
+            Dtype::U8 => Self::integer::<u8, i64>(reduction),
+            Dtype::U16 => Self::integer::<u16, i64>(reduction),
+            Dtype::U32 => Self::integer::<u32, i64>(reduction),
+            Dtype::U64 => Self::integer::<u64, i128>(reduction),
+            Dtype::I8 => Self::integer::<i8, i64>(reduction),
+            Dtype::I16 => Self::integer::<i16, i64>(reduction),
+            Dtype::I32 => Self::integer::<i32, i64>(reduction),
+            Dtype::I64 => Self::integer::<i64, i128>(reduction),
+            Dtype::F16 => Self::arithmetic::<f16, f32>(reduction),
+            Dtype::BF16 => Self::arithmetic::<bf16, bf16>(reduction),
+            Dtype::F32 => Self::arithmetic::<f32, f32>(reduction),
+            Dtype::F64 => Self::arithmetic::<f64, f64>(reduction),
+            _ => return Err(NoKernel::NotReducible(dtype)),
+        };
+
+        kernel.ok_or(NoKernel::NotInteger(reduction, dtype))
+    }
+
+    /// Integers have the bitwise reductions as well as the arithmetic ones.
+    fn integer<T: Number + Widen<Wide>, Wide: Number>(reduction: Reduction) -> Option<Self> {
+        match reduction {
+            Reduction::BitAnd => Some(Self::of::<T>(Bitwise::AND)),
+            Reduction::BitOr => Some(Self::of::<T>(Bitwise::OR)),
+            Reduction::BitXor => Some(Self::of::<T>(Bitwise::XOR)),
+            _ => Self::arithmetic::<T, Wide>(reduction),
+        }
+    }
+
+    /// `None` for a bitwise reduction.
+    fn arithmetic<T: Number + Widen<Wide>, Wide: Number>(reduction: Reduction) -> Option<Self> {
+        match reduction {
+            Reduction::Sum => Some(Self::of::<T>(T::SUM)),
+            Reduction::Product => Some(Self::of::<T>(T::PRODUCT)),
+            Reduction::Min => Some(Self::of::<T>(T::LEAST)),
+            Reduction::Max => Some(Self::of::<T>(T::GREATEST)),
+            Reduction::Average => Some(Self {
+                mean: Some(Mean::of::<T, Wide>()),
+                ..Self::of::<Wide>(Wide::SUM)
+            }),
+            Reduction::BitAnd | Reduction::BitOr | Reduction::BitXor => None,
         }
     }
 
@@ -79,29 +132,6 @@ impl Kernel {
             combine,
             mean: None,
         }
-    }
-}
-
-fn number<T: Number + mean::Widen<Wide>, Wide: Number>(reduction: Reduction) -> Option<Kernel> {
-    Some(match reduction {
-        Reduction::Sum => Kernel::of::<T>(T::SUM),
-        Reduction::Product => Kernel::of::<T>(T::PRODUCT),
-        Reduction::Min => Kernel::of::<T>(T::LEAST),
-        Reduction::Max => Kernel::of::<T>(T::GREATEST),
-        Reduction::Average => Kernel {
-            mean: Some(Mean::of::<T, Wide>()),
-            ..Kernel::of::<Wide>(Wide::SUM)
-        },
-        Reduction::BitAnd | Reduction::BitOr | Reduction::BitXor => return None,
-    })
-}
-
-fn integer<T: Number + mean::Widen<Wide>, Wide: Number>(reduction: Reduction) -> Option<Kernel> {
-    match reduction {
-        Reduction::BitAnd => Some(Kernel::of::<T>(Bits::AND)),
-        Reduction::BitOr => Some(Kernel::of::<T>(Bits::OR)),
-        Reduction::BitXor => Some(Kernel::of::<T>(Bits::XOR)),
-        arithmetic => number::<T, Wide>(arithmetic),
     }
 }
 
@@ -132,7 +162,9 @@ mod tests {
                     .map(|_| [0, 0, 0x80, 0x7f, 0xff, 0x7c, rng.u8(..)][rng.usize(..7)])
                     .collect()
             };
-            let (a, b) = (bytes(), bytes());
+            let a = bytes();
+            let b = bytes();
+
             for reduction in ARITHMETIC {
                 let whole = combined(dtype, reduction, &a, &b);
                 let pairs = a.chunks(dtype.size()).zip(b.chunks(dtype.size()));
@@ -147,17 +179,13 @@ mod tests {
     #[test]
     fn nan_wins_and_zeros_are_ordered() {
         let of = |reduction, a: f32, b: f32| {
-            f32::from_ne_bytes(
-                combined(Dtype::F32, reduction, &a.to_ne_bytes(), &b.to_ne_bytes())
-                    .try_into()
-                    .unwrap(),
-            )
+            let bytes = combined(Dtype::F32, reduction, &a.to_ne_bytes(), &b.to_ne_bytes());
+            f32::from_ne_bytes(bytes.try_into().unwrap())
         };
-        assert!(
-            ARITHMETIC
-                .iter()
-                .all(|&reduction| of(reduction, 1.0, f32::NAN).is_nan())
-        );
+
+        for reduction in ARITHMETIC {
+            assert!(of(reduction, 1.0, f32::NAN).is_nan());
+        }
         assert!(of(Reduction::Min, 0.0, -0.0).is_sign_negative());
         assert!(of(Reduction::Max, -0.0, 0.0).is_sign_positive());
     }

@@ -19,9 +19,11 @@ async fn assert_usable(world: &World) {
             .iter()
             .map(|on| Array::from_slice(&[1u64 << on.rank()])),
     );
+
     world
         .all(|on| on.all_reduce(&data[on.rank()], Reduction::Sum))
         .await;
+
     assert!(
         data.iter()
             .all(|sum| sum.to_vec::<u64>().unwrap() == [(1 << data.len()) - 1])
@@ -62,11 +64,13 @@ async fn any_two_calls_that_disagree_fail_on_every_rank() {
     let mut rng = fastrand::Rng::with_seed(1);
     for size in [2, 3, 4, 7] {
         let world = World::new(size).await;
+
         for (a, b) in (0..CALLS.len()).flat_map(|a| (0..a).map(move |b| (a, b))) {
             let camp = rng.usize(1..(1 << size) - 1);
             let errors = world
                 .errors(|on| CALLS[if camp >> on.rank() & 1 == 1 { a } else { b }](on))
                 .await;
+
             assert!(
                 errors
                     .iter()
@@ -74,6 +78,7 @@ async fn any_two_calls_that_disagree_fail_on_every_rank() {
                 "{a}, {b}, {camp:b}: {errors:?}"
             );
         }
+
         assert_usable(&world).await;
     }
 }
@@ -81,6 +86,7 @@ async fn any_two_calls_that_disagree_fail_on_every_rank() {
 #[actix::test]
 async fn one_part_of_the_wrong_length_fails_every_rank_and_is_named() {
     let world = World::new(5).await;
+
     for count in [8, LARGE / 4] {
         let inputs = |on: &Group| {
             let mut inputs = parts(on, count);
@@ -91,6 +97,7 @@ async fn one_part_of_the_wrong_length_fails_every_rank_and_is_named() {
             "rank 3 sends {} elements where rank 1 expects {count}",
             count + 1
         );
+
         let mut errors = world
             .errors(|on| on.all_to_all(&inputs(on), &parts(on, count)))
             .await;
@@ -99,6 +106,7 @@ async fn one_part_of_the_wrong_length_fails_every_rank_and_is_named() {
                 .errors(|on| on.gather(&inputs(on)[1], &parts(on, count), 1))
                 .await,
         );
+
         assert!(
             errors
                 .iter()
@@ -106,6 +114,7 @@ async fn one_part_of_the_wrong_length_fails_every_rank_and_is_named() {
             "{errors:?}"
         );
     }
+
     assert_usable(&world).await;
 }
 
@@ -132,17 +141,14 @@ async fn one_bad_call_fails_every_rank_with_its_reason() {
         ),
         (|on| on.refuse("the loader is empty"), "the loader is empty"),
     ];
+
     for (call, reason) in bad {
-        for error in world
-            .errors(|on| {
-                if on.rank() == 1 {
-                    call(on)
-                } else {
-                    on.barrier()
-                }
-            })
-            .await
-        {
+        let only_on_rank_1 = |on: &Group| match on.rank() {
+            1 => call(on),
+            _ => on.barrier(),
+        };
+
+        for error in world.errors(only_on_rank_1).await {
             assert!(
                 matches!(error, Error::Invalid { rank: 1, .. })
                     && error.to_string().contains(reason),
@@ -150,6 +156,7 @@ async fn one_bad_call_fails_every_rank_with_its_reason() {
             );
         }
     }
+
     assert_usable(&world).await;
 }
 
@@ -160,23 +167,29 @@ async fn a_timeout_or_an_abort_fails_that_collective_on_the_late_rank_too() {
     let error = sum(&world.ranks[0].with_timeout(BRIEFLY))
         .await
         .unwrap_err();
+
     assert!(matches!(&error, Error::Timeout { rank: 0, awaited, .. } if *awaited == [1]));
     assert_eq!(sum(&world.ranks[1]).await, Err(error));
 
     // The middle one of three is given up while it waits for its turn.
     let [first, second, third] = [(); 3].map(|()| sum(&world.ranks[0]));
     second.cancel();
+
     assert!(matches!(
         second.await,
         Err(Error::Cancelled { rank: 0, .. })
     ));
+
     sum(&world.ranks[1]).await.unwrap();
+
     assert!(matches!(
         sum(&world.ranks[1]).await,
         Err(Error::Cancelled { rank: 0, .. })
     ));
+
     sum(&world.ranks[1]).await.unwrap();
     assert_eq!((first.await, third.await), (Ok(()), Ok(())));
+
     assert_usable(&world).await;
 }
 
@@ -185,10 +198,14 @@ async fn queued_collectives_run_in_the_order_of_their_calls() {
     let world = World::new(3).await;
     let data = [(); 3].map(|()| Array::from_slice(&vec![1u64; 30_000]));
     let queue = |on: &Group| {
-        (0..19).for_each(|_| on.all_reduce(&data[on.rank()], Reduction::Sum).detach());
+        for _ in 0..19 {
+            on.all_reduce(&data[on.rank()], Reduction::Sum).detach();
+        }
         on.all_reduce(&data[on.rank()], Reduction::Sum)
     };
+
     world.all(queue).await;
+
     assert!(
         data.iter()
             .all(|data| data.to_vec::<u64>().unwrap() == vec![3u64.pow(20); 30_000])
@@ -207,11 +224,13 @@ async fn leaving_or_stopping_ends_pending_ops_at_both_ends() {
             )
         };
         let ops = [pending(&world.ranks[0]), pending(&world.ranks[2])];
+
         if stops {
             world.procs[2].stop().await;
         } else {
             world.ranks[2].leave().await.unwrap();
         }
+
         for (on, (barrier, receive, send)) in [0, 2].into_iter().zip(ops) {
             for result in [
                 barrier.await,
@@ -265,5 +284,47 @@ async fn an_op_that_panics_ends_with_an_error() {
             matches!(&error, Error::Panicked { rank: 0, message, .. } if message == "the owner objects")
         );
     }
+
     assert_usable(&world).await;
+}
+
+#[actix::test]
+async fn a_panic_fails_the_collective_on_the_other_ranks_too() {
+    let world = World::new(2).await;
+    let [first, second] = &world.ranks[..] else {
+        unreachable!()
+    };
+
+    // The sum times out behind the barrier, and panics as it lets go of its memory. By then this
+    // thread has long let go of its own reference.
+    let barrier = first.barrier();
+    let impatient = first.with_timeout(20 * BRIEFLY);
+    let sum = impatient.all_reduce(&treacherous(), Reduction::Sum);
+    let error = sum.await.unwrap_err();
+
+    assert!(matches!(error, Error::Panicked { rank: 0, .. }), "{error}");
+
+    second.barrier().await.unwrap();
+    barrier.await.unwrap();
+    let late = second.all_reduce(&array(Dtype::I32, 2), Reduction::Sum);
+    assert_eq!(late.await, Err(error));
+
+    assert_usable(&world).await;
+}
+
+#[actix::test]
+async fn ops_end_even_when_nothing_else_of_their_proc_is_left() {
+    let mut world = World::new(2).await;
+    let group = world.ranks.remove(0);
+    let proc = world.procs.remove(0);
+
+    let barrier = group.barrier();
+    let receive = group.recv(1, 0, random(1, 0));
+    drop(group);
+    proc.stop().await;
+    drop(proc);
+
+    for result in [barrier.wait(), receive.wait().map(drop)] {
+        assert!(matches!(result, Err(Error::Gone { .. })), "{result:?}");
+    }
 }

@@ -1,5 +1,6 @@
 //! Groups over real procs, sockets and processes.
 
+mod dtypes;
 mod failures;
 mod membership;
 mod processes;

@@ -13,17 +13,22 @@ async fn no_rank_leaves_a_barrier_before_the_late_one_enters() {
         for late in (0..5).cycle().take(100) {
             let early = || world.ranks.iter().filter(|on| on.rank() != late);
             let waiting = Vec::from_iter(early().map(Group::barrier));
+
             // Enough messages between all pairs for any news of the barrier to get round.
             for (from, to) in early().flat_map(|from| world.ranks.iter().map(move |to| (from, to)))
             {
                 from.send(to.rank(), 0, random(0, 0)).await.unwrap();
             }
             assert!(!waiting.iter().any(|barrier| barrier.is_done()));
+
             world.ranks[late].barrier().await.unwrap();
             try_join_all(waiting).await.unwrap();
         }
+
         // The old group leaves a barrier half entered.
-        world.ranks[..4].iter().for_each(|on| on.barrier().detach());
+        for on in &world.ranks[..4] {
+            on.barrier().detach();
+        }
         world.ranks = join(&world.procs, "world").await;
     }
 }
@@ -51,6 +56,7 @@ async fn groups_of_the_same_procs_do_not_mix() {
             scale * 100 * on.size() as u64,
         ));
     }
+
     for (seed, ranks) in (0..).zip(groups) {
         ranks[0].send(1, 0, random(8, seed)).await.unwrap();
     }
@@ -59,6 +65,7 @@ async fn groups_of_the_same_procs_do_not_mix() {
         ranks[1].recv(Source::Any, 0, &room).await.unwrap();
         assert_holds(&room, 8, seed as u64);
     }
+
     for (work, data, expected) in sums {
         work.await.unwrap();
         assert_eq!(data.to_vec::<u64>().unwrap(), [expected]);
@@ -85,11 +92,13 @@ async fn ranks_that_finish_and_go_fail_nobody() {
 async fn a_join_that_times_out_names_the_missing_and_can_be_tried_again() {
     let world = World::new(3).await;
     let ids = Vec::from_iter(world.procs.iter().map(Proc::id));
+
     let error = Group::join(&world.procs[1], &ids, "late")
         .timeout(BRIEFLY)
         .await
         .unwrap_err();
     assert!(error.to_string().contains("for rank 0, rank 2"), "{error}");
+
     // The last question of that join must not find the next one.
     world.ranks[1].send(2, 0, random(0, 0)).await.unwrap();
     try_join_all(join(&world.procs, "late").await.iter().map(Group::barrier))
@@ -99,13 +108,16 @@ async fn a_join_that_times_out_names_the_missing_and_can_be_tried_again() {
 
 #[actix::test]
 async fn a_join_that_makes_no_sense_is_refused() {
-    let (world, bare) = (World::new(2).await, Proc::builder().start().await.unwrap());
-    let (proc, other) = (&world.procs[0], world.procs[1].id());
+    let world = World::new(2).await;
+    let bare = Proc::builder().start().await.unwrap();
+    let proc = &world.procs[0];
+    let other = world.procs[1].id();
     let cases = [
         (proc, vec![other], "not among its ranks"),
         (proc, vec![proc.id(), other, other], "listed twice"),
         (&bare, vec![bare.id()], "no RdmaManagerActor"),
     ];
+
     for (proc, ids, reason) in cases {
         let error = Group::join(proc, &ids, "bad").await.unwrap_err();
         assert!(
@@ -124,6 +136,7 @@ async fn a_join_is_refused_while_its_twin_is_in_progress() {
             .timeout(PATIENCE)
             .into_future()
     };
+
     let mut first = begin(0);
     assert!((&mut first).now_or_never().is_none());
     let error = begin(0).await.unwrap_err();
@@ -131,6 +144,7 @@ async fn a_join_is_refused_while_its_twin_is_in_progress() {
         matches!(&error, Error::Join { reason, .. } if reason.contains("already joining")),
         "{error}"
     );
+
     let ranks = try_join_all([first, begin(1)]).await.unwrap();
     try_join_all(ranks.iter().map(Group::barrier))
         .await

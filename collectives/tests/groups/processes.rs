@@ -1,5 +1,10 @@
 //! Ranks in processes of their own, which can die.
 
+use std::{
+    cell::{OnceCell, RefCell},
+    rc::Rc,
+};
+
 use actix::prelude::*;
 use actix_collectives::{Array, Error, Group, Reduction};
 use actix_mesh::{ActorMesh, BoxError, Place, Proc, ProcId, ProcMesh, Spawnable, remote};
@@ -10,7 +15,8 @@ use crate::world::{LARGE, PATIENCE, assert_holds, random};
 
 struct Rank {
     proc: Proc,
-    group: std::rc::Rc<std::cell::OnceCell<Group>>,
+    group: Rc<OnceCell<Group>>,
+    other_groups: Rc<RefCell<Vec<Group>>>,
 }
 
 #[derive(Clone, Message, Serialize, Deserialize)]
@@ -21,6 +27,8 @@ enum Order {
     Sum(usize),
     /// Sums until that fails.
     KeepSumming,
+    /// Joins one more group, uses it and keeps it, and answers with the number of threads.
+    JoinAnother(Vec<ProcId>),
     SendAndExit,
     Exit,
 }
@@ -35,7 +43,8 @@ impl Spawnable for Rank {
     async fn build((): (), place: Place) -> Result<Self, BoxError> {
         Ok(Self {
             proc: place.proc().clone(),
-            group: Default::default(),
+            group: Rc::default(),
+            other_groups: Rc::default(),
         })
     }
 }
@@ -43,6 +52,7 @@ impl Spawnable for Rank {
 async fn sum(group: &Group, count: usize) -> Result<u64, Error> {
     let data = Array::from_slice(&vec![group.rank() as u64 + 1; count]);
     group.all_reduce(&data, Reduction::Sum).await?;
+
     let sums = data.to_vec::<u64>()?;
     assert!(sums.iter().all(|sum| *sum == sums[0]));
     Ok(sums[0])
@@ -52,7 +62,10 @@ impl Handler<Order> for Rank {
     type Result = ResponseFuture<Result<u64, Error>>;
 
     fn handle(&mut self, order: Order, _: &mut Context<Self>) -> Self::Result {
-        let (proc, cell) = (self.proc.clone(), self.group.clone());
+        let proc = self.proc.clone();
+        let cell = self.group.clone();
+        let others = self.other_groups.clone();
+
         Box::pin(async move {
             let group = || cell.get().unwrap();
             match order {
@@ -66,6 +79,15 @@ impl Handler<Order> for Rank {
                 Order::KeepSumming => loop {
                     sum(group(), LARGE).await?;
                 },
+                Order::JoinAnother(procs) => {
+                    let another = Group::join(&proc, &procs, "another")
+                        .timeout(PATIENCE)
+                        .await?;
+                    sum(&another, 1).await?;
+                    others.borrow_mut().push(another);
+
+                    return Ok(std::fs::read_dir("/proc/self/task").unwrap().count() as u64);
+                }
                 Order::SendAndExit => group().send(0, 4, random(100, 4)).await?,
                 Order::Exit => {}
             }
@@ -107,6 +129,7 @@ async fn answers(ranks: &ActorMesh<Rank>, order: Order) -> Vec<u64> {
 async fn slices_of_a_proc_mesh_form_groups_of_their_own() {
     let leader = leader().await;
     let (procs, ranks) = spawn(&leader, 5).await;
+
     for slice in [0..2, 2..5] {
         let ids = procs
             .slice("ranks", slice.clone())
@@ -120,7 +143,30 @@ async fn slices_of_a_proc_mesh_form_groups_of_their_own() {
         .await;
         assert_eq!(joined, Vec::from_iter(0..slice.len() as u64));
     }
+
     assert_eq!(answers(&ranks, Order::Sum(LARGE)).await, [3, 3, 6, 6, 6]);
+    leader.stop().await;
+}
+
+// The ranks are processes of their own, so that no other test's threads are counted.
+#[actix::test]
+async fn groups_after_the_first_add_no_threads() {
+    let leader = leader().await;
+    let (procs, ranks) = spawn(&leader, 2).await;
+    let join = Order::JoinAnother(procs.values().to_vec());
+
+    let with_one = answers(&ranks, join.clone()).await;
+    for groups in 2..=30 {
+        let with_more = answers(&ranks, join.clone()).await;
+
+        for (now, before) in with_more.iter().zip(&with_one) {
+            assert!(
+                now <= before,
+                "{before} threads, and {now} with {groups} groups"
+            );
+        }
+    }
+
     leader.stop().await;
 }
 
@@ -133,21 +179,25 @@ enum Moment {
 
 async fn the_others_name(leader: &Proc, victim: usize, moment: Moment) {
     let (procs, ranks) = spawn(leader, 3).await;
+
     let mut order = Order::Join(procs.values().to_vec());
     if moment != Moment::BeforeJoining {
         answers(&ranks, order).await;
         order = Order::KeepSumming;
     }
+
     let mut summing = None;
     if moment == Moment::AmidTraffic {
         answers(&ranks, Order::Sum(LARGE)).await;
         summing = Some(ranks.values()[victim].send(Order::KeepSumming));
     }
+
     let others = Vec::from_iter(
         (0..3)
             .filter(|rank| *rank != victim)
             .map(|rank| ranks.values()[rank].send(order.clone())),
     );
+
     ranks.values()[victim].send(Order::Exit).await.unwrap_err();
     for other in others {
         let error = other.await.unwrap().unwrap_err();
@@ -156,6 +206,7 @@ async fn the_others_name(leader: &Proc, victim: usize, moment: Moment) {
             "{error}"
         );
     }
+
     drop(summing);
     procs.stop().await;
 }
@@ -179,6 +230,7 @@ async fn a_death_ends_a_wait_for_a_rank_that_is_only_late() {
     let leader = leader().await;
     let (procs, ranks) = spawn(&leader, 4).await;
     answers(&ranks, Order::Join(procs.values().to_vec())).await;
+
     let waiting = ranks.values()[0].send(Order::Sum(1));
     ranks.values()[3].send(Order::Exit).await.unwrap_err();
     assert!(matches!(
@@ -197,7 +249,9 @@ async fn a_small_send_outlives_its_sender() {
         Group::join(&leader, &ids, "ranks"),
         answers(&ranks, Order::Join(ids.clone()))
     );
-    let (group, room) = (group.unwrap(), random(100, 0));
+
+    let group = group.unwrap();
+    let room = random(100, 0);
     ranks.values()[0]
         .send(Order::SendAndExit)
         .await

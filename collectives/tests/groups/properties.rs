@@ -64,10 +64,9 @@ impl Case<'_> {
     }
 
     fn count(&mut self) -> usize {
-        let (most, edge) = (
-            self.scale / self.dtype.size(),
-            INLINE_LIMIT / self.dtype.size(),
-        );
+        let most = self.scale / self.dtype.size();
+        let edge = INLINE_LIMIT / self.dtype.size();
+
         match self.rng.usize(..8) {
             0 => self.rng.usize(..=self.size()),
             1 => (edge + self.rng.usize(..3) - 1).min(most),
@@ -108,27 +107,32 @@ impl Case<'_> {
 
     async fn all_reduce(&mut self, algorithm: Algorithm) -> bool {
         let data = self.even_inputs();
+
         self.world
             .all(|on| {
                 on.with_algorithm(algorithm)
                     .all_reduce(&data[on.rank()].array, self.reduction)
             })
             .await;
+
         let expected = self.reduced(&data);
         data.iter().all(|data| data.holds(&expected))
     }
 
     async fn reduce(&mut self) -> bool {
         let mut data = self.even_inputs();
+
         self.world
             .all(|on| on.reduce(&data[on.rank()].array, self.reduction, self.root))
             .await;
+
         let expected = self.reduced(&data);
         data.remove(self.root).holds(&expected) && data.iter().all(Guarded::is_unchanged)
     }
 
     async fn broadcast(&mut self) -> bool {
         let data = self.even_inputs();
+
         self.world
             .all(|on| on.broadcast(&data[on.rank()].array, self.root))
             .await;
@@ -137,11 +141,10 @@ impl Case<'_> {
 
     async fn reduce_scatter(&mut self) -> bool {
         let counts = self.counts();
-        let (inputs, outputs) = (
-            Vec::from_iter(counts.iter().map(|_| self.inputs(&counts))),
-            self.outputs(&counts),
-        );
+        let inputs = Vec::from_iter(counts.iter().map(|_| self.inputs(&counts)));
+        let outputs = self.outputs(&counts);
         let reduction = self.reduction;
+
         self.world
             .all(|on| {
                 on.reduce_scatter(
@@ -158,10 +161,9 @@ impl Case<'_> {
 
     async fn all_gather(&mut self) -> bool {
         let counts = self.counts();
-        let (inputs, outputs) = (
-            self.inputs(&counts),
-            Vec::from_iter(counts.iter().map(|_| self.outputs(&counts))),
-        );
+        let inputs = self.inputs(&counts);
+        let outputs = Vec::from_iter(counts.iter().map(|_| self.outputs(&counts)));
+
         self.world
             .all(|on| on.all_gather(&inputs[on.rank()].array, &arrays(&outputs[on.rank()])))
             .await;
@@ -169,12 +171,11 @@ impl Case<'_> {
     }
 
     async fn gather_and_scatter(&mut self) -> bool {
-        let (counts, root) = (self.counts(), self.root);
-        let (inputs, gathered, scattered) = (
-            self.inputs(&counts),
-            self.outputs(&counts),
-            self.outputs(&counts),
-        );
+        let counts = self.counts();
+        let root = self.root;
+        let inputs = self.inputs(&counts);
+        let gathered = self.outputs(&counts);
+        let scattered = self.outputs(&counts);
         let at_root = |rank| {
             if rank == root {
                 arrays(&gathered)
@@ -182,9 +183,11 @@ impl Case<'_> {
                 Vec::new()
             }
         };
+
         self.world
             .all(|on| on.gather(&inputs[on.rank()].array, &at_root(on.rank()), root))
             .await;
+
         self.world
             .all(|on| on.scatter(&at_root(on.rank()), &scattered[on.rank()].array, root))
             .await;
@@ -196,6 +199,7 @@ impl Case<'_> {
         let inputs = Vec::from_iter(counts.iter().map(|row| self.inputs(row)));
         let column = |to: usize| Vec::from_iter(counts.iter().map(|row| row[to]));
         let outputs = Vec::from_iter((0..self.size()).map(|to| self.outputs(&column(to))));
+
         self.world
             .all(|on| on.all_to_all(&arrays(&inputs[on.rank()]), &arrays(&outputs[on.rank()])))
             .await;
@@ -211,7 +215,8 @@ fn are_copies<'a>(outputs: &[Guarded], inputs: impl IntoIterator<Item = &'a Guar
 }
 
 async fn check(world: &World, seed: u64, (dtype, reduction): (Dtype, Reduction), scale: usize) {
-    let (mut rng, size) = (Rng::with_seed(seed), world.ranks.len());
+    let mut rng = Rng::with_seed(seed);
+    let size = world.ranks.len();
     let mut case = Case {
         world,
         root: rng.usize(..size),
@@ -221,6 +226,7 @@ async fn check(world: &World, seed: u64, (dtype, reduction): (Dtype, Reduction),
         scale,
     };
     let what = format!("{reduction} of {dtype} on {size} ranks, seed {seed}, up to {scale} bytes");
+
     for algorithm in [Algorithm::Auto, Algorithm::Ring, Algorithm::HalvingDoubling] {
         assert!(
             case.all_reduce(algorithm).await,
@@ -229,6 +235,7 @@ async fn check(world: &World, seed: u64, (dtype, reduction): (Dtype, Reduction),
     }
     assert!(case.reduce().await, "reduce: {what}");
     assert!(case.broadcast().await, "broadcast: {what}");
+
     case.scale = scale.div_ceil(size);
     assert!(case.reduce_scatter().await, "reduce_scatter: {what}");
     assert!(case.all_gather().await, "all_gather: {what}");
@@ -237,6 +244,7 @@ async fn check(world: &World, seed: u64, (dtype, reduction): (Dtype, Reduction),
         "gather and scatter: {what}"
     );
     assert!(case.all_to_all().await, "all_to_all: {what}");
+
     assert_eq!(world.exposures(), 0, "{what}");
 }
 
@@ -314,7 +322,8 @@ async fn collectives_work_on_ipv6_loopback() {
 
 #[actix::test]
 async fn inputs_may_be_their_outputs() {
-    let (world, part) = (World::new(3).await, 100_000);
+    let world = World::new(3).await;
+    let part = 100_000;
     let mut rng = Rng::with_seed(5);
     let data = [(); 3].map(|()| Guarded::new(Dtype::U8, elements(&mut rng, Dtype::U8, 3 * part)));
     let parts = |rank: usize| {
@@ -323,6 +332,7 @@ async fn inputs_may_be_their_outputs() {
     world
         .all(|on| on.all_to_all(&parts(on.rank()), &parts(on.rank())))
         .await;
+
     let sent = |to: usize| {
         data.each_ref()
             .map(|from| &from.initial[to * part..(to + 1) * part])
@@ -350,11 +360,12 @@ async fn inexact_sum(
 ) -> (Vec<Vec<u8>>, Vec<u8>) {
     let finite = |rank: usize| {
         let mut bytes = random_bytes(count * dtype.size(), rank as u64);
-        bytes
-            .chunks_exact_mut(dtype.size())
-            .for_each(|element| element[dtype.size() - 1] &= 0xbf);
+        for element in bytes.chunks_exact_mut(dtype.size()) {
+            element[dtype.size() - 1] &= 0xbf;
+        }
         bytes
     };
+
     let inputs = Vec::from_iter((0..world.ranks.len()).map(finite));
     let data = Vec::from_iter(
         inputs
@@ -367,6 +378,7 @@ async fn inexact_sum(
                 .all_reduce(&data[on.rank()], Reduction::Sum)
         })
         .await;
+
     let sum = data[0].region().to_vec().unwrap();
     assert!(
         data.iter()
@@ -392,19 +404,20 @@ async fn sums_that_round_have_the_same_bits_on_all_ranks() {
 
 #[actix::test]
 async fn sums_of_24m_halves_are_correctly_rounded_and_the_same_on_all_ranks() {
-    let (two, three) = (World::new(2).await, World::new(3).await);
+    let two = World::new(2).await;
+    let three = World::new(3).await;
     for dtype in [Dtype::F16, Dtype::BF16] {
         let (inputs, sum) = inexact_sum(&two, dtype, 24_000_000, Algorithm::Auto).await;
+
         // No neighbour of a correctly rounded sum is nearer, and one as near is odd.
         let value = |bits: u16| reference::float(dtype, &bits.to_le_bytes());
         let values = Vec::from_iter((0..=u16::MAX).map(value));
         let bits =
             |bytes: &[u8], at: usize| usize::from(u16::from_le_bytes([bytes[at], bytes[at + 1]]));
+
         for at in (0..sum.len()).step_by(2) {
-            let (exact, got) = (
-                values[bits(&inputs[0], at)] + values[bits(&inputs[1], at)],
-                bits(&sum, at),
-            );
+            let exact = values[bits(&inputs[0], at)] + values[bits(&inputs[1], at)];
+            let got = bits(&sum, at);
             let off = |bits: usize| (values[bits] - exact).abs();
             let nearest_other = off(got + 1).min(if got & 0x7fff == 0 {
                 f64::INFINITY
@@ -416,6 +429,7 @@ async fn sums_of_24m_halves_are_correctly_rounded_and_the_same_on_all_ranks() {
                 "{dtype} at byte {at}"
             );
         }
+
         inexact_sum(&three, dtype, 24_000_000, Algorithm::Auto).await;
     }
 }

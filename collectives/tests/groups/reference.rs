@@ -21,16 +21,17 @@ const REDUCTIONS: [Reduction; 8] = {
 
 /// Every dtype with every reduction that it has.
 pub fn kernels() -> Vec<(Dtype, Reduction)> {
-    let integers = INTEGERS
-        .iter()
-        .flat_map(|dtype| REDUCTIONS.map(|reduction| (*dtype, reduction)));
-    integers
-        .chain(
-            FLOATS
-                .iter()
-                .flat_map(|dtype| REDUCTIONS[..5].iter().map(|reduction| (*dtype, *reduction))),
-        )
-        .collect()
+    let mut kernels = Vec::new();
+
+    for dtype in INTEGERS {
+        kernels.extend(REDUCTIONS.map(|reduction| (dtype, reduction)));
+    }
+    // Floats lack the bitwise ones, which are last.
+    for dtype in FLOATS {
+        kernels.extend(REDUCTIONS[..5].iter().map(|reduction| (dtype, *reduction)));
+    }
+
+    kernels
 }
 
 pub fn push_float(bytes: &mut Vec<u8>, dtype: Dtype, value: f64) {
@@ -66,26 +67,27 @@ pub fn elements(rng: &mut Rng, dtype: Dtype, count: usize) -> Vec<u8> {
     if INTEGERS.contains(&dtype) {
         return crate::world::random_bytes(count * dtype.size(), rng.u64(..));
     }
+
     let mut bytes = Vec::new();
-    (0..count).for_each(|_| {
-        push_float(
-            &mut bytes,
-            dtype,
-            [-4.0, -2.0, -0.5, 0.25, 1.0, 2.0, 4.0][rng.usize(..7)],
-        )
-    });
+    for _ in 0..count {
+        let value = [-4.0, -2.0, -0.5, 0.25, 1.0, 2.0, 4.0][rng.usize(..7)];
+        push_float(&mut bytes, dtype, value);
+    }
     bytes
 }
 
 pub fn reduce(dtype: Dtype, reduction: Reduction, inputs: &[&[u8]]) -> Vec<u8> {
-    let (mut output, size) = (Vec::new(), dtype.size());
+    let mut output = Vec::new();
+    let size = dtype.size();
     let divisor = if reduction == Reduction::Average {
         inputs.len()
     } else {
         1
     };
+
     for at in (0..inputs[0].len()).step_by(size) {
         let column = inputs.iter().map(|input| &input[at..at + size]);
+
         if FLOATS.contains(&dtype) {
             let value = column
                 .map(|bytes| float(dtype, bytes))

@@ -1,9 +1,8 @@
-//! Element types.
-
-use std::fmt;
+//! The Rust types that stand for a [`Dtype`].
 
 use half::{bf16, f16};
-use serde::{Deserialize, Serialize};
+
+use crate::Dtype;
 
 /// A Rust type that an [`Array`](crate::Array) can hold.
 pub trait Element: sealed::Plain {
@@ -35,40 +34,17 @@ macro_rules! plain {
     )*};
 }
 
-macro_rules! dtypes {
-    ($($name:ident = $type:ident),*) => {
-        /// The type of an array's elements. They are stored in the host's byte order.
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-        #[non_exhaustive]
-        pub enum Dtype {
-            $(#[doc = concat!("`", stringify!($type), "`")] $name,)*
-        }
+macro_rules! elements {
+    ($($name:ident = $type:ident),*) => {$(
+        plain!($type);
 
-        impl Dtype {
-            /// The bytes in one element.
-            pub const fn size(self) -> usize {
-                match self {
-                    $(Self::$name => size_of::<$type>(),)*
-                }
-            }
-        }
-
-        impl fmt::Display for Dtype {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str(match self {
-                    $(Self::$name => stringify!($type),)*
-                })
-            }
-        }
-
-        plain!($($type),*);
-        $(impl Element for $type {
+        impl Element for $type {
             const DTYPE: Dtype = Dtype::$name;
-        })*
-    };
+        }
+    )*};
 }
 
-dtypes!(
+elements!(
     U8 = u8,
     U16 = u16,
     U32 = u32,
@@ -82,5 +58,6 @@ dtypes!(
     F32 = f32,
     F64 = f64
 );
+
 // Averages of 64-bit integers are summed in this.
 plain!(i128);
