@@ -280,9 +280,13 @@ async fn an_op_that_panics_ends_with_an_error() {
     let _either_way = second.send(0, 7, &array(Dtype::I32, 2)).await;
 
     for error in [sum.wait().unwrap_err(), receive.wait().unwrap_err()] {
-        assert!(
-            matches!(&error, Error::Panicked { rank: 0, message, .. } if message == "the owner objects")
-        );
+        let Error::Panicked {
+            rank: 0, message, ..
+        } = &error
+        else {
+            panic!("{error}");
+        };
+        assert_eq!(message, "the owner objects");
     }
 
     assert_usable(&world).await;

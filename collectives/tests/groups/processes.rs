@@ -11,7 +11,7 @@ use actix_mesh::{ActorMesh, BoxError, Place, Proc, ProcId, ProcMesh, Spawnable, 
 use actix_rdma::Rdma;
 use serde::{Deserialize, Serialize};
 
-use crate::world::{LARGE, PATIENCE, assert_holds, random};
+use crate::world::{LARGE, PATIENCE, World, assert_holds, random};
 
 struct Rank {
     proc: Proc,
@@ -267,4 +267,42 @@ async fn a_small_send_outlives_its_sender() {
         group.recv(1, 4, &room).await,
         Err(Error::Gone { rank: 1, .. })
     ));
+}
+
+#[actix::test]
+#[allow(unsafe_code)]
+async fn a_fork_is_refused_and_leaves_its_parent_in_the_group() {
+    let mut world = World::new(2).await;
+    let group = world.ranks.remove(0);
+    let inherited = group.barrier();
+    let room = random(1, 0);
+
+    // SAFETY: the child takes no lock but the allocator's, and exits without unwinding.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        let results = [
+            inherited.wait(),
+            group.barrier().wait(),
+            group.recv(1, 0, &room).wait().map(drop),
+            group.leave().wait(),
+        ];
+        let is_refused = |result: &Result<(), Error>| match result {
+            Err(Error::Invalid { reason, .. }) => reason.contains("fork"),
+            _ => false,
+        };
+        let status = i32::from(!results.iter().all(is_refused));
+
+        drop(inherited);
+        drop(group);
+        // SAFETY: it only ends the process.
+        unsafe { libc::_exit(status) };
+    }
+
+    let mut status = -1;
+    // SAFETY: `status` is valid for the call.
+    assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
+    assert_eq!(status, 0);
+
+    world.ranks[0].barrier().await.unwrap();
+    inherited.await.unwrap();
 }

@@ -219,9 +219,17 @@ async fn a_receive_that_is_too_small_fails_and_so_does_a_large_send() {
         let room = random(len - 1, 0);
 
         let error = world.ranks[1].recv(0, 0, &room).await.unwrap_err();
-        assert!(
-            matches!(error, Error::TooSmall { from: 0, to: 1, sent, room, .. } if (sent, room) == (len, len - 1))
-        );
+        let Error::TooSmall {
+            from: 0,
+            to: 1,
+            sent,
+            room: posted,
+            ..
+        } = error
+        else {
+            panic!("{error}");
+        };
+        assert_eq!((sent, posted), (len, len - 1));
         assert_eq!(send.await, if len == LARGE { Err(error) } else { Ok(()) });
         assert_holds(&room, len - 1, 0);
     }
