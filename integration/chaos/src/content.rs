@@ -7,7 +7,9 @@ use actix_rdma::Region;
 
 /// The longest memory. It is no multiple of a page or a chunk.
 pub const LARGEST: usize = (5 << 20) + 4321;
+/// How many different windows there are.
 const WINDOWS: u64 = 1_000_003;
+/// What is compared at a time.
 const STEP: usize = 64 << 10;
 
 static BYTES: LazyLock<Vec<u8>> = LazyLock::new(|| random(LARGEST + WINDOWS as usize, 1));
@@ -25,22 +27,19 @@ pub fn fill(region: &Region, seed: u64) {
 
 /// The first offset at which the region doesn't hold the seed's bytes from `start` on.
 pub fn first_wrong(region: &Region, seed: u64, start: usize) -> Option<usize> {
-    let mut found = vec![0; region.len().min(STEP)];
-    bytes(seed, start + region.len())[start..]
-        .chunks(STEP)
-        .enumerate()
-        .find_map(|(index, expected)| {
-            let found = &mut found[..expected.len()];
-            region
-                .read_at(index * STEP, found)
-                .expect("the range is within the region");
-            if found == expected {
-                return None;
-            }
-            found
-                .iter()
-                .zip(expected)
-                .position(|(found, expected)| found != expected)
-                .map(|at| index * STEP + at)
-        })
+    let expected = &bytes(seed, start + region.len())[start..];
+    let mut buffer = vec![0; region.len().min(STEP)];
+
+    for (offset, expected) in (0..).step_by(STEP).zip(expected.chunks(STEP)) {
+        let found = &mut buffer[..expected.len()];
+        region
+            .read_at(offset, found)
+            .expect("the range is within the region");
+
+        if found != expected {
+            let within = found.iter().zip(expected).position(|(a, b)| a != b);
+            return within.map(|within| offset + within);
+        }
+    }
+    None
 }

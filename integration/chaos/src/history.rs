@@ -11,11 +11,14 @@ pub const TICK: Duration = Duration::from_millis(10);
 /// The size of each message of a flood.
 pub const LOAD: usize = 512 << 10;
 
-/// The key that the workers put their shards under, how many they are, and each shard's length.
+/// The key that the workers put their shards under.
 pub const KEY: &str = "latest";
+/// How many workers there are at a time. A worker that ends hands its rank to a new one.
 pub const RANKS: usize = 3;
+/// Each shard's length.
 pub const SHARD: usize = 100_001;
 
+/// The seed of the bytes that a rank puts in a step.
 pub fn shard_seed(step: u64, rank: usize) -> u64 {
     step * RANKS as u64 + rank as u64
 }
@@ -30,6 +33,7 @@ pub struct Stamp {
     pub haste: Haste,
 }
 
+/// Whether a message or an op may fail just because a fault is under way.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Haste {
     /// Its deadline outlasts any fault.
@@ -51,6 +55,7 @@ pub enum Target {
     Forbidden,
 }
 
+/// A read or a write, with what the checker needs in order to judge its outcome.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Op {
     pub owner: ProcId,
@@ -81,8 +86,10 @@ pub enum Place {
     Returned,
 }
 
+/// One thing that a worker saw.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Event {
+    /// A stamped message reached its handler.
     Handled(Stamp),
     /// A call's reply, which repeats its number, or a message's error.
     Answered {
@@ -95,9 +102,7 @@ pub enum Event {
     /// A call with no deadline and no stamp failed.
     Refused(SendError),
     /// An actor that handled nothing had room for this many bytes.
-    Flooded {
-        admitted: usize,
-    },
+    Flooded { admitted: usize },
     /// A peer was reported gone after this wait, and a call to it afterwards ended so.
     Verdict {
         peer: ProcId,
@@ -106,6 +111,7 @@ pub enum Event {
         ticks: u32,
         later_call: Result<u64, SendError>,
     },
+    /// A read or a write ended.
     Ended {
         op: Op,
         outcome: Result<Transport, Error>,
@@ -116,6 +122,7 @@ pub enum Event {
         known: u64,
         was_demanded: bool,
     },
+    /// Memory was compared with what it should hold.
     Compared {
         place: Place,
         len: usize,
@@ -123,7 +130,9 @@ pub enum Event {
     },
     /// An attempt to release another proc's exposure.
     Released(Result<(), Error>),
+    /// A revocation gave up on a peer, and kept the memory from being reused.
     Quarantined,
+    /// A pull ended, with this version.
     Pulled {
         from: ProcId,
         outcome: Result<u64, actix_tensor_store::Error>,

@@ -1,5 +1,9 @@
 //! Procs read, write, update, revoke, sync and call while they are killed, suspended, restarted and cut off.
 //! A checker holds what they saw against the promises. The seed fixes the faults, though not the timing.
+//!
+//! This process is the only one that is never faulted. It starts the `cluster` of `worker`
+//! processes, which load each other and record all they see as a `history`. It then causes `faults`
+//! one at a time, and between them collects the histories for the `checker`.
 
 mod checker;
 mod cluster;
@@ -7,6 +11,7 @@ mod content;
 mod faults;
 mod history;
 mod network;
+mod options;
 mod puts;
 mod soak;
 mod worker;
@@ -20,125 +25,105 @@ use actix_mesh::BoxError;
 use actix_mesh_integration::process::PATIENCE;
 use clap::Parser;
 
-use self::{cluster::Cluster, faults::Dealer};
+use self::{cluster::Cluster, faults::Injector, options::Options};
 
-/// Runs workers under faults, and checks their history. It stops at the first violations.
-#[derive(Parser)]
-struct Options {
-    /// Fixes the faults and the workers' settings.
-    #[arg(long, default_value_t = 1)]
-    seed: u64,
-    /// How many faults to cause.
-    #[arg(long, default_value_t = 14)]
-    faults: usize,
-    /// Also partition workers and reset their connections, in a network namespace. It needs root and nftables.
-    #[arg(long)]
-    network: bool,
-    /// Use verbs too, and break the links. It works only under integration/softroce/with-softroce.
-    #[arg(long, conflicts_with = "network")]
-    guest: bool,
-    /// Encrypt every connection, as between hosts.
-    #[arg(long)]
-    tls: bool,
-    /// The transport lists that workers take in turn, with spaces between. Any two must share a transport.
-    #[arg(long, value_name = "LISTS")]
-    transports: Option<String>,
-    /// The liveness limit. One fault in a hundred lasts this long.
-    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
-    liveness: u64,
-    /// In place of a number of faults, go on for this long, and fail unless resources stay flat.
-    #[arg(long, value_name = "MINUTES", conflicts_with = "faults")]
-    soak: Option<u32>,
-}
-
-impl Options {
-    fn transport_lists(&self) -> Vec<&str> {
-        let default = match self.guest {
-            true => "loopback,shm,verbs,tcp verbs,tcp shm,tcp,verbs verbs",
-            false => "loopback,shm,tcp shm,tcp tcp",
-        };
-        self.transports
-            .as_deref()
-            .unwrap_or(default)
-            .split(' ')
-            .collect()
-    }
-}
-
+/// Waits until every kind of work has succeeded at least once more.
 async fn see_all_work_succeed(cluster: &mut Cluster) -> Result<(), BoxError> {
-    let (start, before) = (Instant::now(), cluster.checker.counts.clone());
+    let start = Instant::now();
+    let counts_before = cluster.checker.counts.clone();
     let workers = Vec::from_iter(cluster.members.iter().map(|member| member.id));
-    while let Some(work) = cluster.checker.missing_work(&workers, &before) {
+
+    while let Some(work) = cluster.checker.missing_work(&workers, &counts_before) {
         if start.elapsed() > PATIENCE * cluster.slowness().min(4) {
             return Err(format!("with no fault, there were still no {work}").into());
         }
+
         tokio::time::sleep(Duration::from_millis(20) * cluster.slowness()).await;
-        cluster.debrief().await?;
+        cluster.check_histories().await?;
     }
-    println!(
-        "every kind of work has succeeded, after {} s",
-        start.elapsed().as_secs()
-    );
+
+    let seconds = start.elapsed().as_secs();
+    println!("every kind of work has succeeded, after {seconds} s");
+    Ok(())
+}
+
+/// Causes as many faults as the options ask for, and prints the progress in tenths.
+async fn inject_faults(cluster: &mut Cluster, injector: &mut Injector) -> Result<(), BoxError> {
+    let start = Instant::now();
+    let faults = cluster.options.faults;
+
+    for fault in 1..=faults {
+        injector.inject(cluster, 0).await?;
+
+        if fault % faults.div_ceil(10) == 0 {
+            println!("{fault} faults in {} s", start.elapsed().as_secs());
+        }
+    }
     Ok(())
 }
 
 async fn run(cluster: &mut Cluster) -> Result<(), BoxError> {
     see_all_work_succeed(cluster).await?;
-    let mut dealer = Dealer::new(&cluster.options).await?;
+
+    let mut injector = Injector::new(&cluster.options).await?;
     match cluster.options.soak {
         Some(minutes) => {
-            soak::soak(cluster, &mut dealer, Duration::from_secs(60) * minutes).await?
+            let length = Duration::from_secs(60) * minutes;
+            soak::soak(cluster, &mut injector, length).await?;
         }
-        None => {
-            let (start, faults) = (Instant::now(), cluster.options.faults);
-            for fault in 1..=faults {
-                dealer.deal(cluster, 0).await?;
-                if fault % faults.div_ceil(10) == 0 {
-                    println!("{fault} faults in {} s", start.elapsed().as_secs());
-                }
-            }
-        }
+        None => inject_faults(cluster, &mut injector).await?,
     }
+
     cluster.settle(&cluster.members).await?;
-    cluster.debrief().await?;
+    cluster.check_histories().await?;
+
     // A pull may time out during any fault, so only this shows that none is stuck for good.
     see_all_work_succeed(cluster).await?;
     cluster.retire().await
 }
 
-async fn run_and_tell(options: Options) -> Result<(), BoxError> {
+async fn run_and_report(options: Options) -> Result<(), BoxError> {
     if options.network {
         network::isolate()?;
     }
     if options.guest {
         network::check_in_guest()?;
     }
-    let (start, mut cluster) = (Instant::now(), Cluster::start(options).await?);
+
+    let start = Instant::now();
+    let mut cluster = Cluster::start(options).await?;
     let outcome = run(&mut cluster).await;
     cluster.proc.stop().await;
-    cluster
-        .checker
-        .counts
-        .iter()
-        .for_each(|(what, count)| println!("{count:>9} {what}"));
-    outcome.inspect(|()| println!("no violation in {} s", start.elapsed().as_secs()))
+
+    for (what, count) in &cluster.checker.counts {
+        println!("{count:>9} {what}");
+    }
+
+    outcome?;
+    println!("no violation in {} s", start.elapsed().as_secs());
+    Ok(())
 }
 
 #[actix::main]
 async fn main() -> ExitCode {
-    let outcome = run_and_tell(Options::parse()).await;
-    outcome
-        .inspect_err(|error| eprintln!("{error}"))
-        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    match run_and_report(Options::parse()).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{error}");
+            ExitCode::FAILURE
+        }
+    }
 }
 
 #[actix::test]
 async fn the_promises_hold_under_faults() {
-    run_and_tell(Options::parse_from(["chaos"])).await.unwrap();
+    run_and_report(Options::parse_from(["chaos"]))
+        .await
+        .unwrap();
 }
 
 #[actix::test]
 async fn the_promises_hold_under_faults_with_tls() {
     let options = Options::parse_from(["chaos", "--tls", "--seed=2", "--transports=tcp"]);
-    run_and_tell(options).await.unwrap();
+    run_and_report(options).await.unwrap();
 }

@@ -4,6 +4,7 @@ use std::{fs, os::unix::process::CommandExt, process::Command};
 
 use actix_mesh::BoxError;
 
+/// Set in the run that has a namespace of its own.
 const ISOLATED: &str = "CHAOS_ISOLATED";
 
 /// Runs the program again in a new namespace that has only loopback, unless this is that run.
@@ -11,52 +12,44 @@ pub fn isolate() -> Result<(), BoxError> {
     if std::env::var_os(ISOLATED).is_some() {
         return Ok(());
     }
-    let mut command = Command::new("unshare");
-    command
-        .args([
-            "--net",
-            "sh",
-            "-c",
-            "ip link set lo up && exec \"$@\"",
-            "sh",
-        ])
-        .arg(std::env::current_exe()?);
-    Err(format!(
-        "can't run unshare: {}",
-        command
-            .args(std::env::args_os().skip(1))
-            .env(ISOLATED, "1")
-            .exec()
-    )
-    .into())
+
+    // `exec` returns only if it fails.
+    let error = Command::new("unshare")
+        .args(["--net", "sh", "-c"])
+        .args(["ip link set lo up && exec \"$@\"", "sh"])
+        .arg(std::env::current_exe()?)
+        .args(std::env::args_os().skip(1))
+        .env(ISOLATED, "1")
+        .exec();
+    Err(format!("can't run unshare: {error}").into())
 }
 
 /// Keeps the run from touching the network of any other machine.
 pub fn check_in_guest() -> Result<(), BoxError> {
     let table = fs::read_to_string("/proc/self/net/dev")?;
-    let mut found: Vec<_> = table
+    let mut interfaces: Vec<_> = table
         .lines()
         .filter_map(|line| Some(line.split_once(':')?.0.trim()))
         .collect();
-    found.sort();
-    match found == ["lo", "roce0", "roce1", "roce2", "roce3"]
-        && std::env::var_os("GUEST_OUT").is_some()
-    {
-        true => Ok(()),
-        false => Err("--guest works only under integration/softroce/with-softroce".into()),
+    interfaces.sort();
+
+    let is_guest = interfaces == ["lo", "roce0", "roce1", "roce2", "roce3"]
+        && std::env::var_os("GUEST_OUT").is_some();
+    if !is_guest {
+        return Err("--guest works only under integration/softroce/with-softroce".into());
     }
+    Ok(())
 }
 
+/// Runs a command, which is split at its spaces, with no shell.
 fn run(command: &str) -> Result<(), BoxError> {
     let mut words = command.split(' ');
-    let status = Command::new(words.next().unwrap_or_default())
-        .args(words)
-        .status();
-    let status = status.map_err(|error| format!("can't run {command}: {error}"))?;
-    if status.success() {
-        Ok(())
-    } else {
-        Err(format!("{command} failed").into())
+    let program = words.next().unwrap_or_default();
+
+    match Command::new(program).args(words).status() {
+        Ok(status) if status.success() => Ok(()),
+        Ok(_) => Err(format!("{command} failed").into()),
+        Err(error) => Err(format!("can't run {command}: {error}").into()),
     }
 }
 
@@ -67,7 +60,8 @@ pub struct Damage(String);
 impl Damage {
     fn filter(rules: &str) -> Result<Self, BoxError> {
         run(&format!(
-            "nft table inet chaos {{ chain in {{ type filter hook input priority 0; {rules}; }}; }}"
+            "nft table inet chaos \
+             {{ chain in {{ type filter hook input priority 0; {rules}; }}; }}"
         ))?;
         Ok(Self("nft delete table inet chaos".into()))
     }

@@ -3,11 +3,14 @@
 use std::time::{Duration, Instant};
 
 use actix_mesh::BoxError;
+use actix_mesh_integration::process::Process;
 use actix_rdma::Stats;
 
-use crate::{cluster::Cluster, faults::Dealer};
+use crate::{cluster::Cluster, faults::Injector};
 
+/// How many workers are never ended, and are measured.
 const SPARED: usize = 2;
+/// The soak is cut into this many periods, each with its own medians.
 const PERIODS: usize = 5;
 /// Each figure, and how far it may rise beyond a tenth: the load is random, so a median wanders.
 const FIGURES: [(&str, usize); 8] = [
@@ -21,6 +24,7 @@ const FIGURES: [(&str, usize); 8] = [
     ("registrations", 8),
 ];
 
+/// One value for each of the [`FIGURES`].
 type Sample = [usize; FIGURES.len()];
 
 fn medians(samples: &[Sample]) -> Sample {
@@ -33,65 +37,68 @@ fn medians(samples: &[Sample]) -> Sample {
 
 /// The figures that rose from the second period to the last. In the first, pools and caches are still filling.
 fn risen(periods: &[Sample]) -> Vec<String> {
-    let figures = FIGURES
-        .iter()
-        .zip(periods[1].iter().zip(periods[periods.len() - 1]));
-    let risen = figures.filter(|((_, slack), (warm, last))| *last > *warm + *warm / 10 + slack);
+    let warm = periods[1];
+    let last = periods[periods.len() - 1];
+
+    let mut risen = Vec::new();
+    for (index, (name, slack)) in FIGURES.into_iter().enumerate() {
+        let from = warm[index];
+        let to = last[index];
+        if to > from + from / 10 + slack {
+            risen.push(format!("{name} rose from {from} to {to}"));
+        }
+    }
     risen
-        .map(|((name, _), (warm, last))| format!("{name} rose from {warm} to {last}"))
-        .collect()
+}
+
+fn sample(process: Process, stats: &Stats) -> Sample {
+    [
+        process.memory("VmRSS") >> 20,
+        process.memory("RssAnon") >> 20,
+        stats.allocated >> 20,
+        (stats.allocated + stats.pooled) >> 20,
+        process.descriptors(),
+        process.threads(),
+        stats.exposures,
+        stats.registrations,
+    ]
 }
 
 pub async fn soak(
     cluster: &mut Cluster,
-    dealer: &mut Dealer,
+    injector: &mut Injector,
     length: Duration,
 ) -> Result<(), BoxError> {
-    let (start, mut periods) = (Instant::now(), [const { Vec::new() }; SPARED]);
+    let start = Instant::now();
+    // Each spared worker's medians, period by period.
+    let mut periods = [const { Vec::new() }; SPARED];
     println!("medians of {:?}", FIGURES.map(|(name, _)| name));
+
     for period in 1..=PERIODS {
+        let period_end = length * period as u32 / PERIODS as u32;
         let mut samples = [const { Vec::new() }; SPARED];
-        while samples[0].is_empty() || start.elapsed() < length * period as u32 / PERIODS as u32 {
-            dealer.deal(cluster, SPARED).await?;
-            let stats = cluster.debrief().await?;
-            for ((samples, stats), member) in samples.iter_mut().zip(stats).zip(&cluster.members) {
-                let process = member.process;
-                let [resident, heap] =
-                    ["VmRSS", "RssAnon"].map(|field| process.memory(field) >> 20);
-                let (descriptors, threads) = (process.descriptors(), process.threads());
-                let Stats {
-                    allocated,
-                    pooled,
-                    exposures,
-                    registrations,
-                    ..
-                } = stats;
-                let [allocated, kept] = [allocated, allocated + pooled].map(|bytes| bytes >> 20);
-                samples.push([
-                    resident,
-                    heap,
-                    allocated,
-                    kept,
-                    descriptors,
-                    threads,
-                    exposures,
-                    registrations,
-                ]);
+
+        while samples[0].is_empty() || start.elapsed() < period_end {
+            injector.inject(cluster, SPARED).await?;
+
+            let stats = cluster.check_histories().await?;
+            for (rank, samples) in samples.iter_mut().enumerate() {
+                samples.push(sample(cluster.members[rank].process, &stats[rank]));
             }
         }
+
         let medians = samples.map(|samples| medians(&samples));
         println!("to {:>4} s: {medians:?}", start.elapsed().as_secs());
-        periods
-            .iter_mut()
-            .zip(medians)
-            .for_each(|(periods, medians)| periods.push(medians));
+        for (periods, medians) in periods.iter_mut().zip(medians) {
+            periods.push(medians);
+        }
     }
+
     let risen: Vec<_> = periods.iter().flat_map(|periods| risen(periods)).collect();
-    if risen.is_empty() {
-        Ok(())
-    } else {
-        Err(format!("the soak is not flat: {}", risen.join("; ")).into())
+    if !risen.is_empty() {
+        return Err(format!("the soak is not flat: {}", risen.join("; ")).into());
     }
+    Ok(())
 }
 
 #[test]

@@ -7,10 +7,12 @@ use actix_mesh::{BoxError, Place, Spawnable, remote};
 use actix_mesh_integration::process::Process;
 use serde::{Deserialize, Serialize};
 
-use super::Worker;
+use super::shared::Worker;
 
-static MEETING: Barrier = Barrier::new(2);
+/// The worker and the gate wait here twice: when a stall begins, and when it ends.
+static RENDEZVOUS: Barrier = Barrier::new(2);
 
+/// Blocks the worker's thread until the gate has had two [`Pass`]es.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "()")]
 pub struct Stall;
@@ -19,8 +21,8 @@ impl Handler<Stall> for Worker {
     type Result = ();
 
     fn handle(&mut self, _: Stall, _: &mut Context<Self>) {
-        MEETING.wait();
-        MEETING.wait();
+        RENDEZVOUS.wait();
+        RENDEZVOUS.wait();
     }
 }
 
@@ -47,10 +49,11 @@ impl Handler<Pass> for Gate {
     type Result = ();
 
     fn handle(&mut self, _: Pass, _: &mut Context<Self>) {
-        MEETING.wait();
+        RENDEZVOUS.wait();
     }
 }
 
+/// Starts a process in a process group of its own, as a daemon would be.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "Result<Process, String>")]
 pub struct StartDaemon;

@@ -1,81 +1,52 @@
 //! Numbered messages, sent in every way there is.
 
-use std::cell::Cell;
-
 use actix::prelude::*;
-use actix_mesh::{ActorMesh, ProcId, RemoteAddr, Request, SendError, Shape, ValueMesh};
+use actix_mesh::{Request, SendError};
 use serde::{Deserialize, Serialize};
 
-use super::{Shared, Worker};
+use super::shared::{Peer, Shared, Worker};
 use crate::history::{Event, Haste, Stamp};
 
-/// Another worker, or this one, as a receiver.
-pub struct Peer {
-    pub id: ProcId,
-    pub addr: RemoteAddr<Worker>,
-    /// It alone, for casts.
-    mesh: ActorMesh<Worker>,
-    sent: Cell<u64>,
-    patient_sent: Cell<u64>,
-}
-
-impl Peer {
-    pub fn new(addr: RemoteAddr<Worker>) -> Self {
-        let mesh = Shape::new([("workers", 1)])
-            .and_then(|shape| ValueMesh::new(shape, vec![addr.clone()]));
-        let mesh = mesh.expect("one actor fills one rank").into();
-        Self {
-            id: addr.id().proc(),
-            addr,
-            mesh,
-            sent: 0.into(),
-            patient_sent: 0.into(),
-        }
-    }
-}
-
 impl Shared {
-    pub(super) fn stamp(
-        &self,
-        Peer {
-            sent, patient_sent, ..
-        }: &Peer,
-        haste: Haste,
-    ) -> Stamp {
-        let patient_before =
-            patient_sent.replace(patient_sent.get() + u64::from(haste == Haste::Patient));
-        Stamp {
+    /// The stamp of the next message to `peer`, which must be sent before any other is stamped.
+    pub(super) fn stamp(&self, peer: &Peer, haste: Haste) -> Stamp {
+        let stamp = Stamp {
             from: self.proc.id(),
-            number: sent.replace(sent.get() + 1),
-            patient_before,
+            number: peer.sent.get(),
+            patient_before: peer.patient_sent.get(),
             haste,
+        };
+
+        peer.sent.set(stamp.number + 1);
+        if haste == Haste::Patient {
+            peer.patient_sent.set(stamp.patient_before + 1);
         }
+        stamp
     }
 
     pub(super) fn call(&self, peer: &Peer, haste: Haste) -> (Stamp, Request<u64>) {
         let stamp = self.stamp(peer, haste);
-        let call = peer.addr.send(Call(stamp));
-        (
-            stamp,
-            if haste == Haste::Hasty {
-                call.timeout(self.short_deadline())
-            } else {
-                call
-            },
-        )
+
+        let mut call = peer.addr.send(Call(stamp));
+        if haste == Haste::Hasty {
+            call = call.timeout(self.short_deadline());
+        }
+        (stamp, call)
     }
 
     pub(super) fn answered(&self, peer: &Peer, stamp: Stamp, outcome: Result<u64, SendError>) {
-        self.note(Event::Answered {
+        self.record(Event::Answered {
             to: peer.id,
             stamp,
             outcome,
         });
     }
 
+    /// Sends a burst of messages of all kinds, and waits for the calls among them.
     pub(super) async fn talk(&self, peer: &Peer) {
         let note = || Note(self.stamp(peer, Haste::Patient), String::new());
         let mut calls = Vec::new();
+
         for _ in 0..self.pick(20) {
             match self.pick(5) {
                 0 => peer.addr.do_send(note()),
@@ -91,6 +62,7 @@ impl Shared {
                 _ => calls.push(self.call(peer, Haste::Hasty)),
             }
         }
+
         // Backwards, since the order is that of the calls, not of their first polls.
         for (stamp, call) in calls.into_iter().rev() {
             self.answered(peer, stamp, call.await);
@@ -107,10 +79,11 @@ impl Handler<Note> for Worker {
     type Result = ();
 
     fn handle(&mut self, Note(stamp, _): Note, _: &mut Context<Self>) {
-        self.0.note(Event::Handled(stamp));
+        self.0.record(Event::Handled(stamp));
     }
 }
 
+/// It is answered with its stamp's number.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "u64")]
 pub struct Call(pub Stamp);
@@ -119,7 +92,7 @@ impl Handler<Call> for Worker {
     type Result = u64;
 
     fn handle(&mut self, Call(stamp): Call, _: &mut Context<Self>) -> u64 {
-        self.0.note(Event::Handled(stamp));
+        self.0.record(Event::Handled(stamp));
         stamp.number
     }
 }

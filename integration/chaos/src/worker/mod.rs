@@ -1,51 +1,44 @@
 //! An actor that keeps changing and revoking its own memory, and using its peers'.
+//!
+//! A worker is several endless loops on one thread, around one [`Shared`]. Some work on its own
+//! memory (`owner`, `sync`), and one for each worker uses that worker's (`visitor`). They record
+//! what they see, and the run's own proc collects the records with [`Debrief`].
 
 mod gate;
 mod mail;
+mod memory;
 mod ops;
 mod owner;
 mod probes;
 mod shards;
+mod shared;
 mod sync;
 mod visitor;
 
-use std::{
-    cell::RefCell,
-    collections::{HashMap, VecDeque},
-    panic::AssertUnwindSafe,
-    rc::Rc,
-    time::Duration,
-};
+use std::{cell::RefCell, collections::hash_map::Entry, rc::Rc};
 
 use actix::prelude::*;
-use actix_mesh::{BoxError, Proc, ProcId, RemoteAddr, Spawnable, remote};
+use actix_mesh::{BoxError, RemoteAddr, Spawnable, remote};
 use actix_mesh_integration::process::Process;
-use actix_rdma::{Rdma, RdmaClient, Region, Stats};
-use actix_tensor_store::Store;
-use futures_util::{FutureExt, StreamExt};
+use actix_rdma::{Rdma, Stats};
+use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
-use tokio::{
-    sync::{RwLock, watch},
-    time::sleep,
-};
+use tokio::sync::{RwLock, watch};
 
 pub use self::{
     gate::{Gate, Pass, Stall, StartDaemon},
-    owner::Fixtures,
-    probes::{Mourn, Probe, Trouble},
+    memory::Fixtures,
+    probes::{Condition, ConfirmGone, Probe},
     shards::PutSteps,
+    shared::Worker,
 };
 use self::{
-    mail::{Call, Note, Peer},
-    owner::{Inspect, Owned, Visit},
+    mail::{Call, Note},
+    memory::Owned,
+    owner::{Inspect, Visit},
+    shared::{Peer, Shared},
 };
-use crate::{
-    content::{bytes, fill, first_wrong},
-    history::{Event, Place},
-};
-
-/// Reused memory is compared once this much has joined it.
-const WATCHED_BYTES: usize = 16 << 20;
+use crate::history::Event;
 
 #[derive(Serialize, Deserialize)]
 pub struct Setup {
@@ -56,41 +49,18 @@ pub struct Setup {
     pub most_watched: usize,
 }
 
-/// What a worker's loops and handlers have in common.
-struct Shared {
-    proc: Proc,
-    rdma: RdmaClient,
-    slowness: u32,
-    most_watched: usize,
-    random: RefCell<fastrand::Rng>,
-    events: RefCell<Vec<Event>>,
-    peers: RefCell<HashMap<ProcId, Rc<Peer>>>,
-    owned: Owned,
-    /// Its client as a rank, from its first put on.
-    store: RefCell<Option<Store>>,
-    /// Each round of each loop holds this for reading.
-    rounds: RwLock<()>,
-    is_retired: watch::Sender<bool>,
-}
-
-pub struct Worker(Rc<Shared>);
-
-impl Actor for Worker {
-    type Context = Context<Self>;
-}
-
 impl Spawnable for Worker {
     type Args = Setup;
 
-    async fn build(
-        Setup {
+    async fn build(setup: Setup, place: actix_mesh::Place) -> Result<Self, BoxError> {
+        let Setup {
             seed,
             slowness,
             most_watched,
-        }: Setup,
-        place: actix_mesh::Place,
-    ) -> Result<Self, BoxError> {
-        let (proc, rdma) = (place.proc().clone(), Rdma::of(place.proc())?);
+        } = setup;
+        let proc = place.proc().clone();
+        let rdma = Rdma::of(&proc)?;
+
         let shared = Rc::new(Shared {
             owned: Owned::new(&proc, &rdma, seed).await?,
             proc,
@@ -104,13 +74,15 @@ impl Spawnable for Worker {
             rounds: RwLock::default(),
             is_retired: watch::Sender::new(false),
         });
+
         let mut reports = shared.proc.undelivered();
         shared.spawn(async move |this| {
             while let Some(report) = reports.next().await {
-                this.note(Event::Reported(report.error));
+                this.record(Event::Reported(report.error));
             }
             Ok(())
         });
+
         shared.spawn(async |this| this.keep_updating(0).await);
         shared.spawn(async |this| this.keep_updating(1).await);
         shared.spawn(async |this| this.keep_revoking().await);
@@ -119,89 +91,7 @@ impl Spawnable for Worker {
     }
 }
 
-/// Memory that nothing may touch any more, and the seed of what it was given to hold.
-#[derive(Default)]
-struct Watched(VecDeque<(Region, u64)>);
-
-impl Shared {
-    fn spawn(self: &Rc<Self>, work: impl AsyncFnOnce(&Self) -> Result<(), BoxError> + 'static) {
-        let this = self.clone();
-        actix::spawn(async move {
-            let mut is_retired = this.is_retired.subscribe();
-            let until_retired = async {
-                tokio::select! {
-                    biased;
-                    _ = is_retired.wait_for(|is_retired| *is_retired) => Ok(()),
-                    ended = work(&this) => ended,
-                }
-            };
-            let ended = AssertUnwindSafe(until_retired).catch_unwind().await;
-            if let Err(error) = ended.unwrap_or_else(|_| Err("it panicked".into())) {
-                this.note(Event::Crashed(error.to_string()));
-            }
-        });
-    }
-
-    fn pick(&self, below: usize) -> usize {
-        self.random.borrow_mut().usize(..below)
-    }
-
-    fn choose<T: Copy>(&self, choices: &[T]) -> T {
-        choices[self.pick(choices.len())]
-    }
-
-    fn seed(&self) -> u64 {
-        self.random.borrow_mut().u64(..1 << 60)
-    }
-
-    fn note(&self, event: Event) {
-        self.events.borrow_mut().push(event);
-    }
-
-    /// Allocated or foreign memory, at random.
-    fn memory(&self, len: usize, seed: u64) -> Region {
-        if self.pick(2) == 0 {
-            return bytes(seed, len).to_vec().into();
-        }
-        let region = self.rdma.alloc(len).expect("there is memory").into();
-        fill(&region, seed);
-        region
-    }
-
-    async fn pause(&self, most_milliseconds: usize) {
-        sleep(Duration::from_millis(self.pick(most_milliseconds + 1) as u64) * self.slowness).await;
-    }
-
-    fn short_deadline(&self) -> Duration {
-        Duration::from_micros(self.choose(&[100, 1_000, 5_000])) * self.slowness.min(20)
-    }
-
-    fn compare(&self, place: Place, region: &Region, seed: u64, start: usize) {
-        self.note(Event::Compared {
-            place,
-            len: region.len(),
-            first_wrong: first_wrong(region, seed, start),
-        });
-    }
-
-    /// Puts memory to another use at once, as its owner may, and later sees whether it was left alone.
-    fn reuse(&self, Watched(watched): &mut Watched, place: Place, region: Region) {
-        let seed = self.seed();
-        fill(&region, seed);
-        watched.push_back((region, seed));
-        while watched
-            .iter()
-            .map(|(region, _)| region.len())
-            .sum::<usize>()
-            > WATCHED_BYTES
-            || watched.len() > self.most_watched
-        {
-            let (oldest, seed) = watched.pop_front().expect("it is over its limit");
-            self.compare(place, &oldest, seed, 0);
-        }
-    }
-}
-
+/// The answer to a [`Debrief`].
 #[derive(Serialize, Deserialize)]
 pub struct Report {
     pub events: Vec<Event>,
@@ -219,17 +109,18 @@ impl Handler<Debrief> for Worker {
     type Result = MessageResult<Debrief>;
 
     fn handle(&mut self, Debrief(workers): Debrief, _: &mut Context<Self>) -> Self::Result {
-        let (this, mut peers) = (&self.0, self.0.peers.borrow_mut());
+        let this = &self.0;
+        let mut peers = self.0.peers.borrow_mut();
+
         peers.retain(|id, _| workers.iter().any(|worker| worker.id().proc() == *id));
         for worker in workers {
-            peers.entry(worker.id().proc()).or_insert_with(|| {
-                let peer = Rc::new(Peer::new(worker));
-                let visited = peer.clone();
-                this.spawn(async move |this| this.keep_visiting(&visited).await);
-                peer
-            });
+            if let Entry::Vacant(entry) = peers.entry(worker.id().proc()) {
+                let peer = entry.insert(Rc::new(Peer::new(worker))).clone();
+                this.spawn(async move |this| this.keep_visiting(&peer).await);
+            }
         }
-        this.owned.keep_lanes(|visitor| peers.contains_key(visitor));
+        this.owned.keep_areas(|visitor| peers.contains_key(visitor));
+
         MessageResult(Report {
             events: this.events.take(),
             process: Process::current(),
@@ -262,17 +153,19 @@ impl Handler<Retire> for Worker {
     type Result = Result<Stats, String>;
 
     fn handle(&mut self, _: Retire, _: &mut Context<Self>) -> Self::Result {
-        let (was_retired, events) = (self.0.is_retired.send_replace(true), self.0.events.take());
+        let was_retired = self.0.is_retired.send_replace(true);
+        let events = self.0.events.take();
         self.0.owned.drop_all();
+
         // Until now, a peer that retired first may have caused anything.
-        match events
-            .into_iter()
-            .find(|event| was_retired && matches!(event, Event::Crashed(_)))
-        {
-            Some(crash) => Err(format!("dropping its work: {crash:?}")),
-            None => Ok(self.0.rdma.stats()),
+        let is_crash = |event: &&Event| matches!(event, Event::Crashed(_));
+        if was_retired && let Some(crash) = events.iter().find(is_crash) {
+            return Err(format!("dropping its work: {crash:?}"));
         }
+        Ok(self.0.rdma.stats())
     }
 }
 
-remote!(Worker: Note, Call, Visit, Inspect, Stall, Probe, Mourn, PutSteps, Debrief, Settle, Retire);
+remote!(
+    Worker: Note, Call, Visit, Inspect, Stall, Probe, ConfirmGone, PutSteps, Debrief, Settle, Retire
+);

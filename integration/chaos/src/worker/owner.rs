@@ -1,145 +1,74 @@
-//! A worker's own memory: what it offers, and the loops that update and revoke it.
+//! A worker as an owner: the loops that update and revoke its memory, and what it offers visitors.
 
-use std::{cell::RefCell, collections::HashMap, time::Duration};
+use std::time::Duration;
 
 use actix::prelude::*;
-use actix_mesh::{BoxError, Proc, ProcId};
-use actix_rdma::{ErrorKind, Exposure, Handle, RdmaClient, Region};
-use actix_tensor_store::Feed;
+use actix_mesh::{BoxError, ProcId};
+use actix_rdma::{ErrorKind, Exposure, Handle, Region};
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
 
-use super::{Shared, Watched, Worker};
+use super::{
+    memory::{Current, Fixtures, INBOX, MARGIN, PRIVATE_AREA, PrivateArea, Versioned},
+    shared::{Shared, Watched, Worker},
+};
 use crate::{
     content::{LARGEST, fill},
     history::{Event, Place},
 };
 
-pub const LANE: usize = 300_001;
-pub const INBOX: usize = 512 << 10;
-const MARGIN: usize = 5000;
-/// For each of the two changing exposures: its lengths, and its longest pauses between versions, in milliseconds.
-const CHANGING: [(&[usize], &[usize]); 2] = [
-    (&[0, 1, 4099, 100_000, 256 << 10, 700_001], &[2, 8]),
-    (&[2 << 20, 3_500_000, LARGEST], &[15, 80]),
+/// How one of the changing exposures behaves. Each time, one of each list is chosen.
+struct Changing {
+    lens: &'static [usize],
+    /// The longest pause between two versions, in milliseconds.
+    pauses: &'static [usize],
+}
+
+/// A small one that changes quickly, and a large one.
+const CHANGING: [Changing; 2] = [
+    Changing {
+        lens: &[0, 1, 4099, 100_000, 256 << 10, 700_001],
+        pauses: &[2, 8],
+    },
+    Changing {
+        lens: &[2 << 20, 3_500_000, LARGEST],
+        pauses: &[15, 80],
+    },
 ];
 
-/// Read-only memory. At version `v` it holds the bytes of `seed + v`.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Versioned {
-    pub handle: Handle,
-    pub seed: u64,
-    /// This one, at least, is committed.
-    pub version: u64,
-}
-
-/// What lasts as long as its worker.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Fixtures {
-    pub steady: Versioned,
-    /// Anyone may write anything here.
-    pub scratch: Handle,
-    pub feed: Feed,
-    pub seed: u64,
-}
-
-/// What is replaced as the worker goes.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Current {
-    pub changing: [Option<Versioned>; 2],
-    /// Writable, and soon revoked.
-    pub inbox: Option<Handle>,
-    /// The inbox before it.
-    pub revoked: Option<Handle>,
-}
-
-/// Memory that one visitor writes. Only its middle is exposed.
-struct Lane {
-    whole: Region,
-    seed: u64,
-    exposure: Exposure<Region>,
-}
-
-pub struct Owned {
-    pub fixtures: Fixtures,
-    pub current: watch::Sender<Current>,
-    lanes: RefCell<HashMap<ProcId, Lane>>,
-    exposures: RefCell<Vec<Exposure<Region>>>,
-}
-
-impl Owned {
-    pub async fn new(proc: &Proc, rdma: &RdmaClient, seed: u64) -> Result<Self, BoxError> {
-        let (steady, scratch) = (
-            Region::from(rdma.alloc(LARGEST)?),
-            Region::from(rdma.alloc(LANE)?),
-        );
-        [&steady, &scratch]
-            .into_iter()
-            .for_each(|region| fill(region, seed));
-        let (steady, scratch) = (
-            rdma.expose(steady).await?,
-            rdma.expose_writable(scratch).await?,
-        );
-        let fixtures = Fixtures {
-            steady: Versioned {
-                handle: steady.handle(),
-                seed,
-                version: 0,
-            },
-            scratch: scratch.handle(),
-            feed: Feed::start(proc, "weights").await?,
-            seed,
-        };
-        let exposures = vec![steady, scratch].into();
-        Ok(Self {
-            fixtures,
-            current: Default::default(),
-            lanes: RefCell::default(),
-            exposures,
-        })
-    }
-
-    pub fn drop_all(&self) {
-        self.lanes.take();
-        self.exposures.take();
-    }
-
-    pub fn keep_lanes(&self, is_alive: impl Fn(&ProcId) -> bool) {
-        self.lanes
-            .borrow_mut()
-            .retain(|visitor, _| is_alive(visitor));
-    }
-}
-
 impl Shared {
+    /// Exposes memory, commits a few versions of it and revokes it, again and again.
     pub(super) async fn keep_updating(&self, index: usize) -> Result<(), BoxError> {
+        let Changing { lens, pauses } = CHANGING[index];
+        let current = &self.owned.current;
+
         loop {
-            let (seed, pace) = (self.seed(), self.choose(CHANGING[index].1));
-            let mut exposure = self
-                .rdma
-                .expose(self.memory(self.choose(CHANGING[index].0), seed))
-                .await?;
+            let seed = self.seed();
+            let longest_pause = self.choose(pauses);
+            let memory = self.memory(self.choose(lens), seed);
+            let mut exposure = self.rdma.expose(memory).await?;
+
             for _ in 0..2 + self.pick(10) {
-                let (handle, version) = (exposure.handle(), exposure.version());
-                let offered = Some(Versioned {
-                    handle,
+                let version = exposure.version();
+                let offered = Versioned {
+                    handle: exposure.handle(),
                     seed,
                     version,
-                });
-                self.owned
-                    .current
-                    .send_modify(|current| current.changing[index] = offered);
-                self.pause(pace).await;
+                };
+                current.send_modify(|current| current.changing[index] = Some(offered));
+                self.pause(longest_pause).await;
+
                 let _round = self.rounds.read().await;
                 if self.pick(8) == 0 {
                     // Nobody may see an update that is dropped.
                     fill(exposure.update().await.region(), self.seed());
                     self.pause(2).await;
                 }
+
                 let next = exposure.update().await;
                 fill(next.region(), seed + version + 1);
                 next.commit()?;
             }
+
             // Nor may a read that is still under way see the memory's next use.
             if let Some(region) = self.revoke(exposure).await? {
                 fill(&region, self.seed());
@@ -147,74 +76,77 @@ impl Shared {
         }
     }
 
+    /// Offers writable memory for a moment, revokes it and reuses it at once, again and again.
     pub(super) async fn keep_revoking(&self) -> Result<(), BoxError> {
+        let current = &self.owned.current;
         let mut watched = Watched::default();
+
         loop {
-            let inbox = self
-                .rdma
-                .expose_writable(self.memory(INBOX, self.seed()))
-                .await?;
+            let memory = self.memory(INBOX, self.seed());
+            let inbox = self.rdma.expose_writable(memory).await?;
             let handle = inbox.handle();
-            self.owned
-                .current
-                .send_modify(|current| current.inbox = Some(handle.clone()));
+            current.send_modify(|current| current.inbox = Some(handle.clone()));
             self.pause(30).await;
+
             if let Some(region) = self.revoke(inbox).await? {
                 self.reuse(&mut watched, Place::Revoked, region);
-                self.owned
-                    .current
-                    .send_modify(|current| current.revoked = Some(handle));
+                current.send_modify(|current| current.revoked = Some(handle));
             }
         }
     }
 
+    /// Gives the memory back, unless it was quarantined.
     async fn revoke(&self, exposure: Exposure<Region>) -> Result<Option<Region>, BoxError> {
         let _round = self.rounds.read().await;
-        match exposure
-            .revoke_within(Duration::from_millis(20) * self.slowness)
-            .await
-        {
+        let limit = Duration::from_millis(20) * self.slowness;
+
+        match exposure.revoke_within(limit).await {
             Err(error) if *error.kind() == ErrorKind::Quarantined => {
-                self.note(Event::Quarantined);
+                self.record(Event::Quarantined);
                 Ok(None)
             }
             revoked => Ok(Some(revoked?)),
         }
     }
 
-    async fn lane_of(&self, visitor: ProcId) -> Handle {
-        if let Some(lane) = self.owned.lanes.borrow().get(&visitor) {
-            return lane.exposure.handle();
+    /// A visitor's private area, which its first visit makes.
+    async fn area_of(&self, visitor: ProcId) -> Handle {
+        if let Some(area) = self.owned.areas.borrow().get(&visitor) {
+            return area.exposure.handle();
         }
+
         let seed = self.seed();
-        let whole = self.memory(LANE + 2 * MARGIN, seed);
-        let middle = whole.slice(MARGIN..MARGIN + LANE).expect("it has margins");
+        let whole = self.memory(PRIVATE_AREA + 2 * MARGIN, seed);
+        let middle = whole
+            .slice(MARGIN..MARGIN + PRIVATE_AREA)
+            .expect("it has margins");
         let exposure = self
             .rdma
             .expose_writable(middle)
             .await
             .expect("it is writable");
+
         let handle = exposure.handle();
-        self.owned.lanes.borrow_mut().insert(
-            visitor,
-            Lane {
-                whole,
-                seed,
-                exposure,
-            },
-        );
+        let area = PrivateArea {
+            whole,
+            seed,
+            exposure,
+        };
+        self.owned.areas.borrow_mut().insert(visitor, area);
         handle
     }
 }
 
+/// The handles that a visitor may use.
 #[derive(Serialize, Deserialize)]
 pub struct Offer {
     pub fixtures: Fixtures,
     pub current: Current,
     /// Only this visitor writes here.
-    pub lane: Handle,
+    pub area: Handle,
 }
 
+/// Asks for an [`Offer`] to the visitor on this proc.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "Offer")]
 pub struct Visit(pub ProcId);
@@ -225,17 +157,17 @@ impl Handler<Visit> for Worker {
     fn handle(&mut self, Visit(visitor): Visit, _: &mut Context<Self>) -> Self::Result {
         let this = self.0.clone();
         Box::pin(async move {
-            let lane = this.lane_of(visitor).await;
+            let area = this.area_of(visitor).await;
             Offer {
                 fixtures: this.owned.fixtures.clone(),
                 current: this.owned.current.borrow().clone(),
-                lane,
+                area,
             }
         })
     }
 }
 
-/// Has the owner compare the start of a visitor's lane with what was last written there.
+/// Has the owner compare the start of a visitor's private area with what was last written there.
 #[derive(Clone, Copy, Message, Serialize, Deserialize)]
 #[rtype(result = "()")]
 pub struct Inspect {
@@ -248,29 +180,23 @@ pub struct Inspect {
 impl Handler<Inspect> for Worker {
     type Result = ();
 
-    fn handle(
-        &mut self,
-        Inspect {
-            visitor,
-            place,
-            len,
-            seed,
-        }: Inspect,
-        _: &mut Context<Self>,
-    ) {
-        let lanes = self.0.owned.lanes.borrow();
-        let Some(lane) = lanes.get(&visitor) else {
+    fn handle(&mut self, inspect: Inspect, _: &mut Context<Self>) {
+        let areas = self.0.owned.areas.borrow();
+        let Some(area) = areas.get(&inspect.visitor) else {
             return;
         };
         let part = |start: usize, len: usize| {
-            lane.whole
+            area.whole
                 .slice(start..start + len)
-                .expect("it is in the lane")
+                .expect("it is in the area")
         };
-        self.0.compare(place, &part(MARGIN, len), seed, 0);
-        for start in [0, MARGIN + LANE] {
+
+        let written = part(MARGIN, inspect.len);
+        self.0.compare(inspect.place, &written, inspect.seed, 0);
+
+        for start in [0, MARGIN + PRIVATE_AREA] {
             self.0
-                .compare(Place::Margin, &part(start, MARGIN), lane.seed, start);
+                .compare(Place::Margin, &part(start, MARGIN), area.seed, start);
         }
     }
 }

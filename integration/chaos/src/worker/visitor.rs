@@ -7,9 +7,9 @@ use actix_rdma::Handle;
 use tokio::time::sleep;
 
 use super::{
-    Shared, Watched,
-    mail::Peer,
-    owner::{INBOX, Inspect, LANE, Offer, Visit},
+    memory::{INBOX, PRIVATE_AREA, Versioned},
+    owner::{Inspect, Offer, Visit},
+    shared::{Peer, Shared, Watched},
     sync::Subscription,
 };
 use crate::{
@@ -21,8 +21,10 @@ const LONGEST_REST: Duration = Duration::from_secs(3);
 
 /// What a worker carries from one visit to the next.
 #[derive(Default)]
-struct Memory {
+struct Visits {
+    /// The last write to the area, which is to be inspected once more.
     last_write: Option<Inspect>,
+    /// Those of reads that have ended.
     destinations: Watched,
     subscription: Option<Subscription>,
 }
@@ -30,15 +32,18 @@ struct Memory {
 impl Shared {
     /// Ends when the peer does.
     pub(super) async fn keep_visiting(&self, peer: &Peer) -> Result<(), BoxError> {
-        let mut memory = Memory::default();
+        let mut visits = Visits::default();
         loop {
             self.pause(10).await;
-            let (round, start) = (self.rounds.read().await, Instant::now());
-            if let Err(error) = self.visit(peer, &mut memory).await {
-                self.note(Event::Refused(*error.downcast::<SendError>()?));
+
+            let round = self.rounds.read().await;
+            let start = Instant::now();
+            if let Err(error) = self.visit(peer, &mut visits).await {
+                self.record(Event::Refused(*error.downcast::<SendError>()?));
                 return Ok(());
             }
             drop(round);
+
             // A slow machine rests as long as it worked, so that faults get their share of it.
             if self.slowness > 1 {
                 sleep(start.elapsed().min(LONGEST_REST)).await;
@@ -46,122 +51,119 @@ impl Shared {
         }
     }
 
-    async fn visit(&self, peer: &Peer, memory: &mut Memory) -> Result<(), BoxError> {
+    /// Sends some messages, and then does one kind of work on the peer's memory.
+    async fn visit(&self, peer: &Peer, visits: &mut Visits) -> Result<(), BoxError> {
         self.talk(peer).await;
+
         let Offer {
             fixtures,
             current,
-            lane,
+            area,
         } = peer.addr.send(Visit(self.proc.id())).await?;
+
+        // A new worker's loops may not have made all of these yet.
         let [Some(small), Some(large)] = &current.changing else {
             return Ok(());
         };
         let (Some(inbox), Some(revoked)) = (&current.inbox, &current.revoked) else {
             return Ok(());
         };
+        let steady = &fixtures.steady;
+
         match self.pick(10) {
             0 | 1 => {
                 for _ in 0..4 {
-                    let local = self.read(small, Target::Changing, self.haste()).await;
-                    self.reuse(&mut memory.destinations, Place::Returned, local);
+                    self.read_and_reuse(small, Target::Changing, visits).await;
                 }
             }
-            2 | 3 => {
-                let (from, target) = self.choose(&[
-                    (large, Target::Changing),
-                    (large, Target::Changing),
-                    (&fixtures.steady, Target::Steady),
-                ]);
-                let local = self.read(from, target, self.haste()).await;
-                self.reuse(&mut memory.destinations, Place::Returned, local);
-            }
+            2 | 3 => match self.pick(3) {
+                0 | 1 => self.read_and_reuse(large, Target::Changing, visits).await,
+                _ => self.read_and_reuse(steady, Target::Steady, visits).await,
+            },
             4 => {
-                self.read_batch(
-                    self.choose(&[small, small, large]),
-                    &fixtures.steady,
-                    revoked,
-                )
-                .await?
+                let changing = self.choose(&[small, small, large]);
+                self.read_batch(changing, steady, revoked).await?;
             }
-            5 => self.write_lane(peer, &lane, &mut memory.last_write).await?,
-            6 | 7 => {
-                // A run of writes, so that the revocation often comes in the middle of one.
-                let source = self.memory(INBOX, self.seed());
-                for _ in 0..(24 / self.slowness).max(3) {
-                    if !self
-                        .write(inbox, &source, Target::Changing, Haste::Patient)
-                        .await
-                    {
-                        break;
-                    }
-                }
-            }
-            8 => {
-                let source = self.memory(1000, self.seed());
-                self.write(revoked, &source, Target::Revoked, Haste::Patient)
-                    .await;
-                self.touch(revoked, Target::Revoked).await;
-                self.write(
-                    &fixtures.steady.handle,
-                    &source,
-                    Target::Forbidden,
-                    Haste::Patient,
-                )
-                .await;
-                if peer.id != self.proc.id() {
-                    self.note(Event::Released(
-                        self.rdma.release(&fixtures.steady.handle).await,
-                    ));
-                }
-            }
+            5 => self.write_area(peer, &area, &mut visits.last_write).await?,
+            6 | 7 => self.write_until_revoked(inbox).await,
+            8 => self.try_forbidden_ops(peer, &steady.handle, revoked).await,
             _ => {
-                self.pull(peer.id, &fixtures, &mut memory.subscription)
+                self.pull(peer.id, &fixtures, &mut visits.subscription)
                     .await?
             }
         }
         Ok(())
     }
 
+    async fn read_and_reuse(&self, from: &Versioned, target: Target, visits: &mut Visits) {
+        let local = self.read(from, target, self.haste()).await;
+        self.reuse(&mut visits.destinations, Place::Returned, local);
+    }
+
+    /// A run of writes, so that the revocation often comes in the middle of one.
+    async fn write_until_revoked(&self, inbox: &Handle) {
+        let source = self.memory(INBOX, self.seed());
+
+        for _ in 0..(24 / self.slowness).max(3) {
+            let write = self.write(inbox, &source, Target::Changing, Haste::Patient);
+            if !write.await {
+                break;
+            }
+        }
+    }
+
+    /// Each of these must be refused.
+    async fn try_forbidden_ops(&self, peer: &Peer, read_only: &Handle, revoked: &Handle) {
+        let source = self.memory(1000, self.seed());
+
+        self.write(revoked, &source, Target::Revoked, Haste::Patient)
+            .await;
+        self.touch(revoked, Target::Revoked).await;
+        self.write(read_only, &source, Target::Forbidden, Haste::Patient)
+            .await;
+
+        if peer.id != self.proc.id() {
+            let outcome = self.rdma.release(read_only).await;
+            self.record(Event::Released(outcome));
+        }
+    }
+
     /// Writes that may fail, and then one that must win over them, now and later.
-    async fn write_lane(
+    async fn write_area(
         &self,
         peer: &Peer,
-        lane: &Handle,
+        area: &Handle,
         last: &mut Option<Inspect>,
     ) -> Result<(), SendError> {
         if let Some(last) = last.take() {
-            peer.addr
-                .send(Inspect {
-                    place: Place::WrittenEarlier,
-                    ..last
-                })
-                .await?;
+            let place = Place::WrittenEarlier;
+            peer.addr.send(Inspect { place, ..last }).await?;
         }
+
         for _ in 0..self.pick(6) {
-            self.write(
-                lane,
-                &self.memory(LANE, self.seed()),
-                Target::Steady,
-                Haste::Hasty,
-            )
-            .await;
+            let source = self.memory(PRIVATE_AREA, self.seed());
+            self.write(area, &source, Target::Steady, Haste::Hasty)
+                .await;
         }
-        let (len, seed) = (self.choose(&[0, 1, 5000, LANE, LANE, LANE]), self.seed());
+
+        let len = self.choose(&[0, 1, 5000, PRIVATE_AREA, PRIVATE_AREA, PRIVATE_AREA]);
+        let seed = self.seed();
         let source = self.memory(len, seed);
-        if self
-            .write(lane, &source, Target::Steady, Haste::Patient)
-            .await
-        {
-            // An engine that still read the source would now send these.
-            fill(&source, self.seed());
-            let inspect = Inspect {
-                visitor: self.proc.id(),
-                place: Place::Written,
-                len,
-                seed,
-            };
-            peer.addr.send(*last.insert(inspect)).await?;
+        let write = self.write(area, &source, Target::Steady, Haste::Patient);
+        if !write.await {
+            return Ok(());
         }
-        Ok(())
+
+        // An engine that still read the source would now send these.
+        fill(&source, self.seed());
+
+        let inspect = Inspect {
+            visitor: self.proc.id(),
+            place: Place::Written,
+            len,
+            seed,
+        };
+        *last = Some(inspect);
+        peer.addr.send(inspect).await
     }
 }
