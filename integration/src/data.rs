@@ -4,6 +4,7 @@ use actix_rdma::{RdmaClient, Region, cuda::DeviceBuffer};
 use cudarc::driver::CudaContext;
 use serde::{Deserialize, Serialize};
 
+/// What is copied into or out of a region at a time.
 const STEP: usize = 1 << 20;
 
 /// `len` bytes that depend only on `seed`.
@@ -15,10 +16,9 @@ pub fn random(len: usize, seed: u64) -> Vec<u8> {
 
 /// Gives a region the bytes of [`random`].
 pub fn fill(region: &Region, seed: u64) {
-    let (mut generator, mut bytes) = (
-        fastrand::Rng::with_seed(seed),
-        vec![0; region.len().min(STEP)],
-    );
+    let mut generator = fastrand::Rng::with_seed(seed);
+    let mut bytes = vec![0; region.len().min(STEP)];
+
     for start in (0..region.len()).step_by(STEP) {
         let bytes = &mut bytes[..STEP.min(region.len() - start)];
         generator.fill(bytes);
@@ -28,8 +28,11 @@ pub fn fill(region: &Region, seed: u64) {
     }
 }
 
+/// The CRC-32 of a region's bytes.
 pub fn checksum(region: &Region) -> u32 {
-    let (mut hasher, mut bytes) = (crc32fast::Hasher::new(), vec![0; region.len().min(STEP)]);
+    let mut hasher = crc32fast::Hasher::new();
+    let mut bytes = vec![0; region.len().min(STEP)];
+
     for start in (0..region.len()).step_by(STEP) {
         let bytes = &mut bytes[..STEP.min(region.len() - start)];
         region
@@ -37,9 +40,11 @@ pub fn checksum(region: &Region) -> u32 {
             .expect("the range is within the region");
         hasher.update(bytes);
     }
+
     hasher.finalize()
 }
 
+/// Where memory comes from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
@@ -69,6 +74,7 @@ impl Kind {
                 let slice = stream
                     .alloc_zeros::<u8>(len.max(1))
                     .expect("there is memory");
+
                 let whole = Region::try_from(slice).expect("the driver knows it");
                 whole
                     .synchronize()
@@ -76,6 +82,7 @@ impl Kind {
                     .expect("the GPU works")
             }
         };
+
         fill(&region, seed);
         region
     }

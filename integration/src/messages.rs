@@ -1,8 +1,18 @@
 //! Shorthand for the actors that tests drive.
 
 /// Declares each message, with its fields, its reply and its handler.
+///
+/// An entry is `Name { field: Type } -> Reply = |this| body;`. The body sees the fields as
+/// variables and the actor as `this`, and gives a `Response<Reply>`.
 macro_rules! messages {
-    ($actor:ty: $($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* } -> $reply:ty = |$this:pat_param| $body:expr;)*) => {
+    (
+        $actor:ty:
+        $(
+            $(#[$doc:meta])*
+            $name:ident { $($field:ident: $type:ty),* } -> $reply:ty
+                = |$this:pat_param| $body:expr;
+        )*
+    ) => {
         $(
             $(#[$doc])*
             #[derive(Serialize, Deserialize)]
@@ -15,7 +25,8 @@ macro_rules! messages {
             impl Handler<$name> for $actor {
                 type Result = Response<$reply>;
 
-                fn handle(&mut self, $name { $($field),* }: $name, _: &mut Context<Self>) -> Self::Result {
+                fn handle(&mut self, message: $name, _: &mut Context<Self>) -> Self::Result {
+                    let $name { $($field),* } = message;
                     let $this = self;
                     $body
                 }

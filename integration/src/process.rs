@@ -20,6 +20,7 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     }
 }
 
+/// A process, by its id.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Process(pub u32);
 
@@ -30,13 +31,12 @@ impl Process {
 
     fn signal(self, signal: Signal) {
         assert_ne!(self, Self::current());
-        kill_process(
-            Pid::from_raw(self.0 as i32).expect("ids are positive"),
-            signal,
-        )
-        .expect("it is a live child");
+
+        let pid = Pid::from_raw(self.0 as i32).expect("ids are positive");
+        kill_process(pid, signal).expect("it is a live child");
     }
 
+    /// The paths in a folder of its `/proc` entry. There are none once it is gone.
     fn entries(self, folder: &str) -> impl Iterator<Item = std::path::PathBuf> + use<> {
         fs::read_dir(format!("/proc/{}/{folder}", self.0))
             .into_iter()
@@ -48,6 +48,7 @@ impl Process {
     /// Returns once every thread has stopped.
     pub async fn suspend(self) {
         self.signal(Signal::STOP);
+
         let runs = |task: std::path::PathBuf| {
             fs::read_to_string(task.join("stat")).is_ok_and(|stat| !stat.contains(") T "))
         };
@@ -86,12 +87,14 @@ impl Process {
     /// A figure of `/proc/PID/status`, such as `VmRSS`, in bytes.
     pub fn memory(self, field: &str) -> usize {
         let status = fs::read_to_string(format!("/proc/{}/status", self.0)).unwrap_or_default();
-        let line = status
+        let value = status
             .lines()
             .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
-        line.and_then(|line| line.split_whitespace().next()?.parse::<usize>().ok())
-            .expect("it is a live process")
-            << 10
+
+        let kib: usize = value
+            .and_then(|value| value.split_whitespace().next()?.parse().ok())
+            .expect("it is a live process");
+        kib << 10
     }
 
     /// Makes `VmHWM` start again from what is resident now.
@@ -99,15 +102,13 @@ impl Process {
         fs::write(format!("/proc/{}/clear_refs", self.0), "5").expect("it is this user's process");
     }
 
+    /// The processor time of the threads that it has now.
     pub fn cpu_time(self) -> Duration {
         let nanoseconds = |task: std::path::PathBuf| {
-            fs::read_to_string(task.join("schedstat"))
-                .ok()?
-                .split(' ')
-                .next()?
-                .parse::<u64>()
-                .ok()
+            let schedstat = fs::read_to_string(task.join("schedstat")).ok()?;
+            schedstat.split(' ').next()?.parse::<u64>().ok()
         };
+
         Duration::from_nanos(self.entries("task").filter_map(nanoseconds).sum())
     }
 }

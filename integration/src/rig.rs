@@ -12,6 +12,7 @@ use crate::{
 /// Names the verbs devices of spawned owners, where they should differ from the test's own.
 pub const OWNER_DEVICES: &str = "ACTIX_TEST_OWNER_DEVICES";
 
+/// The transport between the two ends, and the kind of memory at each.
 #[derive(Debug, Clone, Copy)]
 pub struct Setup {
     pub transport: Transport,
@@ -30,6 +31,7 @@ impl Setup {
     }
 }
 
+/// A proc that can be a rig, or spawn one's owner.
 pub fn builder(rdma: Rdma) -> ProcBuilder {
     Proc::builder().plugin(rdma).actor::<Owner>()
 }
@@ -44,16 +46,17 @@ pub async fn spawn_owner(proc: &Proc, environment: &[(&str, &str)]) -> RemoteAdd
         .expect("the owner starts")
 }
 
+/// Starts one proc in a new process, with these variables added to its environment.
 pub async fn spawn_proc(proc: &Proc, environment: &[(&str, &str)]) -> ProcMesh {
-    let devices = std::env::var(OWNER_DEVICES).ok();
-    let variables = devices
-        .as_deref()
-        .map(|names| ("ACTIX_RDMA_DEVICES", names))
-        .into_iter()
-        .chain(environment.iter().copied());
-    let spawning = variables.fold(proc.spawn([("procs", 1)]), |spawning, (name, value)| {
-        spawning.env(name, value)
-    });
+    let mut spawning = proc.spawn([("procs", 1)]);
+
+    if let Ok(devices) = std::env::var(OWNER_DEVICES) {
+        spawning = spawning.env("ACTIX_RDMA_DEVICES", devices.as_str());
+    }
+    for &(name, value) in environment {
+        spawning = spawning.env(name, value);
+    }
+
     spawning.await.expect("the proc starts")
 }
 
@@ -62,6 +65,7 @@ pub async fn local_owner(proc: &Proc, name: &str) -> RemoteAddr<Owner> {
     let only = Shape::new([("procs", 1)])
         .and_then(|shape| ValueMesh::new(shape, vec![proc.id()]))
         .expect("it has one rank");
+
     ProcMesh::new(proc, only)
         .spawn(name, &())
         .at_rank(0)
@@ -80,16 +84,14 @@ pub struct Rig {
 impl Rig {
     /// In a spawned child, this serves and never returns.
     pub async fn start(setup: Setup) -> Self {
-        Self::start_with(
-            setup,
-            builder(Rdma::default().transports([setup.transport])),
-        )
-        .await
+        let rdma = Rdma::default().transports([setup.transport]);
+        Self::start_with(setup, builder(rdma)).await
     }
 
     pub async fn start_with(setup: Setup, builder: ProcBuilder) -> Self {
         let proc = builder.start().await.expect("the proc starts");
         let rdma = Rdma::of(&proc).expect("the transport is present");
+
         let owner = match setup.transport {
             Transport::Loopback => local_owner(&proc, "owner").await,
             _ => spawn_owner(&proc, &[]).await,
@@ -102,6 +104,7 @@ impl Rig {
         }
     }
 
+    /// The owner's memory, of which the `i`th holds `random(sizes[i], seed + i)`.
     pub async fn expose_all(&self, sizes: &[usize], seed: u64, writable: bool) -> Vec<Handle> {
         let expose = Expose {
             kind: self.setup.remote,
@@ -124,12 +127,9 @@ impl Rig {
 
     /// The checksum of a whole exposure's memory, as its owner sees it.
     pub async fn remote_checksum(&self, handle: &Handle) -> u32 {
-        self.owner
-            .send(Checksums {
-                handles: vec![handle.clone()],
-            })
-            .await
-            .expect("the owner answers")[0]
+        let handles = vec![handle.clone()];
+        let checksums = self.owner.send(Checksums { handles }).await;
+        checksums.expect("the owner answers")[0]
     }
 
     pub async fn inspect(&self) -> (Process, Stats) {

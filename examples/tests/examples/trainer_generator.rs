@@ -1,17 +1,22 @@
+//! The weight-sync example, on generated weights and on files of every kind.
+
 use std::{fs, path::Path, process::Output};
 
 use serde_json::{Value, json};
 
 /// A safetensors file of random BF16 vectors, whose data starts at an odd offset.
 fn safetensors(tensors: &[(&str, usize)]) -> Vec<u8> {
-    let (mut header, mut end) = (json!({}), 0);
+    let mut header = json!({});
+    let mut end = 0;
     for (name, len) in tensors {
         header[name] =
             json!({"dtype": "BF16", "shape": [len], "data_offsets": [end, end + 2 * len]});
         end += 2 * len;
     }
+
     let mut header = header.to_string().into_bytes();
     header.resize(header.len() | 1, b' ');
+
     let data = std::iter::repeat_with(|| fastrand::u8(..))
         .take(end)
         .collect();
@@ -27,46 +32,38 @@ fn run(weights: &Path, transports: &str) -> Output {
     command.output().unwrap()
 }
 
+/// The last line of a run that succeeded, without its time, which varies.
 fn summary(output: Output) -> Value {
     assert!(output.status.success(), "{output:?}");
-    let mut summary: Value = serde_json::from_str(
-        str::from_utf8(&output.stdout)
-            .unwrap()
-            .lines()
-            .last()
-            .unwrap(),
-    )
-    .unwrap();
-    assert!(
-        summary
-            .as_object_mut()
-            .unwrap()
-            .remove("median_ms")
-            .unwrap()
-            .as_f64()
-            .unwrap()
-            > 0.0
-    );
+
+    let stdout = str::from_utf8(&output.stdout).unwrap();
+    let mut summary: Value = serde_json::from_str(stdout.lines().last().unwrap()).unwrap();
+
+    let median_ms = summary.as_object_mut().unwrap().remove("median_ms");
+    assert!(median_ms.unwrap().as_f64().unwrap() > 0.0);
     summary
 }
 
+/// The summary of a [`run`] that went well.
 fn verified(tensors: usize, bytes: usize, transport: &str) -> Value {
-    json!({"tensors": tensors, "bytes": bytes, "generators": 2, "steps": 2, "transport": transport, "verified": true})
+    json!({
+        "tensors": tensors,
+        "bytes": bytes,
+        "generators": 2,
+        "steps": 2,
+        "transport": transport,
+        "verified": true,
+    })
 }
 
 #[track_caller]
 fn assert_refused(weights: &Path, cause: &str) {
     let output = run(weights, "");
     let text = String::from_utf8(output.stderr).unwrap();
-    assert_eq!(
-        (
-            output.status.code(),
-            text.lines().count(),
-            output.stdout.len()
-        ),
-        (Some(1), 1, 0),
-        "{text}"
-    );
+
+    assert_eq!(output.status.code(), Some(1), "{text}");
+    assert_eq!(text.lines().count(), 1, "{text}");
+    assert!(output.stdout.is_empty(), "{text}");
     assert!(text.contains(cause), "{text}");
 }
 
@@ -108,6 +105,7 @@ fn a_file_or_its_folder_is_verified_on_each_transport() {
         "left by macOS",
     )
     .unwrap();
+
     assert_eq!(summary(run(&file, "shm")), verified(3, 1_400_008, "shm"));
     assert_eq!(
         summary(run(folder.path(), "tcp")),
@@ -127,15 +125,14 @@ fn a_sharded_index_is_read_however_it_was_saved() {
     assert_refused(folder.path(), "but no *.safetensors.index.json");
 
     let index = folder.path().join("model.safetensors.index.json");
-    let text = format!(
-        "{:#}",
-        json!({"metadata": {}, "weight_map": {"a": shards[0], "b": shards[0], "c": shards[1]}})
-    );
+    let weight_map = json!({"a": shards[0], "b": shards[0], "c": shards[1]});
+    let text = format!("{:#}", json!({"metadata": {}, "weight_map": weight_map}));
     fs::write(&index, &text).unwrap();
     assert_refused(
         folder.path(),
         "00002-of-00002.safetensors\": there is no such file",
     );
+
     fs::write(folder.path().join(&shards[1]), safetensors(&[("other", 1)])).unwrap();
     assert_refused(folder.path(), "it lacks \"c\"");
 
@@ -149,25 +146,23 @@ fn a_sharded_index_is_read_however_it_was_saved() {
         fs::write(&index, bytes).unwrap();
         assert_eq!(summary(run(folder.path(), "shm")), verified(3, 2030, "shm"));
     }
+
     fs::write(&index, &text[..40]).unwrap();
     assert_refused(&index, "truncated");
-    fs::write(
-        &index,
-        json!({"weight_map": {"a": "../model.safetensors"}}).to_string(),
-    )
-    .unwrap();
+
+    let escaping = json!({"weight_map": {"a": "../model.safetensors"}});
+    fs::write(&index, escaping.to_string()).unwrap();
     assert_refused(&index, "not a file inside its folder");
 }
 
 #[test]
 fn a_bad_file_gets_one_line_that_names_the_cause() {
     let folder = tempfile::tempdir().unwrap();
-    let (file, good) = (
-        folder.path().join("model.safetensors"),
-        safetensors(&[("a", 1000)]),
-    );
+    let file = folder.path().join("model.safetensors");
+    let good = safetensors(&[("a", 1000)]);
     assert_refused(&file, "no such file");
     assert_refused(folder.path(), "no *.safetensors file");
+
     let pointer =
         "version https://git-lfs.github.com/spec/v1\noid sha256:5af571cb\nsize 269060552\n";
     let cases: [(&[u8], _); 9] = [
@@ -184,6 +179,7 @@ fn a_bad_file_gets_one_line_that_names_the_cause() {
         (b"\x04\0\0\0\0\0\0\0{\n\n]", "header is invalid"),
         (b"just some text", "not a safetensors file"),
     ];
+
     for (contents, cause) in cases {
         fs::write(&file, contents).unwrap();
         assert_refused(&file, cause);

@@ -104,6 +104,7 @@ remote!(Service as "builds::Service": Order, Job, Load, History, cache::Reset);
 async fn main() -> Result<(), BoxError> {
     let proc = Proc::builder().actor::<Service>().start().await?;
     proc.export("service", Service.start())?;
+
     println!("{}", proc.id().address());
     tokio::task::spawn_blocking(|| std::io::stdin().read_line(&mut String::new())).await??;
     Ok(())

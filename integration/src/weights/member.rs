@@ -1,6 +1,10 @@
 //! An actor that holds a model, and publishes, pulls, puts or gets it as it is told.
 
-use std::{cell::RefCell, rc::Rc, time::Duration};
+use std::{
+    cell::{Ref, RefCell},
+    rc::Rc,
+    time::Duration,
+};
 
 use actix::prelude::*;
 use actix_mesh::{BoxError, Place, Proc, Spawnable, remote};
@@ -29,6 +33,12 @@ impl State {
             .clone()
             .expect("it was told to publish")
     }
+
+    fn subscriber(&self) -> Ref<'_, Subscriber> {
+        Ref::map(self.subscriber.borrow(), |subscriber| {
+            subscriber.as_ref().expect("it was told to subscribe")
+        })
+    }
 }
 
 impl Actor for Member {
@@ -40,10 +50,9 @@ impl Spawnable for Member {
     type Args = (Model, u64);
 
     async fn build((model, step): Self::Args, place: Place) -> Result<Self, BoxError> {
-        let (tensors, proc) = (
-            model.at(&Rdma::of(place.proc())?, step),
-            place.proc().clone(),
-        );
+        let proc = place.proc().clone();
+        let tensors = model.at(&Rdma::of(&proc)?, step);
+
         Ok(Self(Rc::new(State {
             proc,
             tensors,
@@ -53,6 +62,7 @@ impl Spawnable for Member {
     }
 }
 
+/// How a publisher serves its versions.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Mode {
     Direct,
@@ -76,25 +86,35 @@ pub enum Change {
     Nothing,
     /// They get the contents of the step that has the new version's number.
     Step,
+    /// About this many elements in 100 change.
     Percent(u32),
 }
 
 crate::messages::messages! { Member:
-    /// The first version is numbered `step`.
-    Publish { feed: Feed, mode: Mode, seat: (usize, usize), step: u64 } -> Result<(), Error> = |Member(this)| {
-        let builder = mode.apply(Publisher::builder(&feed)).rank(seat.0, seat.1).first_version(step);
+    /// The first version is numbered `step`. A `seat` is a rank and the number of ranks.
+    Publish { feed: Feed, mode: Mode, seat: (usize, usize), step: u64 } -> Result<(), Error>
+    = |Member(this)| {
         let this = this.clone();
+        let (rank, ranks) = seat;
+        let builder = mode.apply(Publisher::builder(&feed)).rank(rank, ranks).first_version(step);
+
         Response::fut(async move {
-            this.publisher.replace(Some(Rc::new(builder.start(&this.proc, &this.tensors).await?)));
+            let publisher = builder.start(&this.proc, &this.tensors).await?;
+            this.publisher.replace(Some(Rc::new(publisher)));
             Ok(())
         })
     };
+
     /// Commits `times` updates with no pause, and gives the last version.
     Train { change: Change, times: u64 } -> Result<u64, Error> = |Member(this)| {
-        let (this, publisher) = (this.clone(), this.publisher());
+        let this = this.clone();
+        let publisher = this.publisher();
+
         Response::fut(async move {
             for _ in 0..times {
-                let (update, step) = (publisher.update()?, publisher.version() + 1);
+                let update = publisher.update()?;
+                let step = publisher.version() + 1;
+
                 match change {
                     Change::Nothing => {}
                     Change::Step => set_step(&this.tensors, step),
@@ -105,34 +125,52 @@ crate::messages::messages! { Member:
             Ok(publisher.version())
         })
     };
+
     /// With a `relay_patience` it relays; with none it doesn't.
-    Subscribe { feed: Feed, relay_patience: Option<Duration> } -> Result<(), Error> = |Member(this)| {
-        let builder = Subscriber::builder(&feed).relay(relay_patience.is_some());
-        let (this, builder) = (this.clone(), builder.relay_patience(relay_patience.unwrap_or(PATIENCE)));
+    Subscribe { feed: Feed, relay_patience: Option<Duration> } -> Result<(), Error>
+    = |Member(this)| {
+        let this = this.clone();
+        let builder = Subscriber::builder(&feed)
+            .relay(relay_patience.is_some())
+            .relay_patience(relay_patience.unwrap_or(PATIENCE));
+
         Response::fut(async move {
-            this.subscriber.replace(Some(builder.start(&this.proc, &this.tensors).await?));
+            let subscriber = builder.start(&this.proc, &this.tensors).await?;
+            this.subscriber.replace(Some(subscriber));
             Ok(())
         })
     };
+
+    /// Pulls the latest version, or waits for the `next` one.
     Pull { next: bool } -> Result<Pulled, Error> = |Member(this)| {
-        let pull = this.subscriber.borrow().as_ref().expect("it was told to subscribe").pull().timeout(PATIENCE);
-        Response::fut(if next { pull.next() } else { pull }.into_future())
+        let mut pull = this.subscriber().pull().timeout(PATIENCE);
+        if next {
+            pull = pull.next();
+        }
+        Response::fut(pull.into_future())
     };
+
     /// Pins the latest version, and never reads it.
     Reserve {} -> Result<(), Error> = |Member(this)| {
-        let pull = this.subscriber.borrow().as_ref().expect("it was told to subscribe").pull().timeout(10 * PATIENCE);
+        let pull = this.subscriber().pull().timeout(10 * PATIENCE);
         Response::fut(async move { pull.reserve().await.map(std::mem::forget) })
     };
+
     /// Changes the tensors behind the back of any publisher or subscriber.
     Overwrite { step: u64 } -> () = |Member(this)| {
         set_step(&this.tensors, step);
         Response::reply(())
     };
+
     /// Puts the state dict as it is at each of `steps`.
-    Put { store: StoreId, key: String, steps: Vec<u64>, seat: (usize, usize) } -> Result<(), Error> = |Member(this)| {
+    Put { store: StoreId, key: String, steps: Vec<u64>, seat: (usize, usize) } -> Result<(), Error>
+    = |Member(this)| {
         let this = this.clone();
+        let (rank, ranks) = seat;
+
         Response::fut(async move {
-            let store = Store::connect(&this.proc, &store)?.with_rank(seat.0, seat.1)?;
+            let store = Store::connect(&this.proc, &store)?.with_rank(rank, ranks)?;
+
             for step in steps {
                 set_step(&this.tensors, step);
                 store.put_state_dict(&key, &this.tensors).await?;
@@ -140,13 +178,17 @@ crate::messages::messages! { Member:
             Ok(())
         })
     };
+
     /// Starts a volume in this member's proc.
     HostVolume { store: StoreId, limit: Option<usize> } -> Result<(), Error> = |Member(this)| {
         let store = Store::connect(&this.proc, &store);
         Response::fut(async move { store?.add_volume(limit).await })
     };
+
     Checksums {} -> Vec<u32> = |Member(this)| Response::reply(checksums(&this.tensors));
+
     Inspect {} -> (Process, Stats) = |Member(this)| {
-        Response::reply((Process::current(), Rdma::of(&this.proc).expect("it has the plugin").stats()))
+        let rdma = Rdma::of(&this.proc).expect("it has the plugin");
+        Response::reply((Process::current(), rdma.stats()))
     };
 }

@@ -36,32 +36,31 @@ impl Model {
     /// Its tensors as they are at `step`.
     pub fn at(&self, rdma: &RdmaClient, step: u64) -> StateDict {
         let tensor = |(index, len): (usize, &usize)| {
-            let tensor = Tensor::new(
-                self.kind.make(rdma, *len, seed(step, index)),
-                Dtype::BF16,
-                &[len / 2],
-            );
+            let memory = self.kind.make(rdma, *len, seed(step, index));
+            let tensor = Tensor::new(memory, Dtype::BF16, &[len / 2]);
             (format!("{index:05}"), tensor.expect("the memory fits"))
         };
+
         self.sizes.iter().enumerate().map(tensor).collect()
     }
 }
 
+/// The seed of one tensor's bytes at one step.
 fn seed(step: u64, index: usize) -> u64 {
     step << 32 | index as u64
 }
 
 /// Gives the tensors of a [`Model`] their contents at `step`.
 pub fn set_step(tensors: &StateDict, step: u64) {
-    tensors
-        .values()
-        .enumerate()
-        .for_each(|(index, tensor)| fill(tensor.region(), seed(step, index)));
+    for (index, tensor) in tensors.values().enumerate() {
+        fill(tensor.region(), seed(step, index));
+    }
 }
 
 /// Changes each element with a chance of `percent` in 100.
 pub fn perturb(tensors: &StateDict, percent: u32, seed: u64) {
     let mut random = fastrand::Rng::with_seed(seed);
+
     for tensor in tensors.values() {
         let width = tensor.dtype().bitsize().div_ceil(8);
         let change = |bytes: &mut [u8]| {
@@ -82,6 +81,7 @@ pub fn checksums(tensors: &StateDict) -> Vec<u32> {
         .collect()
 }
 
+/// A proc that can host members and volumes, as well as owners.
 pub fn builder(rdma: Rdma) -> ProcBuilder {
     // A process that a test has suspended must not count as dead meanwhile.
     rig::builder(rdma)

@@ -7,7 +7,7 @@ use std::{
 
 use actix_mesh::{BoxError, ProcBuilder, RemoteAddr};
 use actix_rdma::{Rdma, Transport};
-use actix_tensor_store::{Feed, Publisher};
+use actix_tensor_store::{Feed, Publisher, StateDict};
 use futures_util::future::try_join_all;
 
 use super::{
@@ -18,6 +18,7 @@ use super::{
 use crate::process::PATIENCE;
 
 pub const GENERATORS: usize = 8;
+/// Each host's link, as `tc` takes it.
 pub const RATE: &str = "500mbit";
 
 /// One sync to some of the generators.
@@ -40,78 +41,89 @@ pub async fn measure(
     rounds: usize,
 ) -> Result<Option<Vec<Round>>, BoxError> {
     if std::env::var_os("SHAPED_HOST").is_none() {
-        let mut hosts = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/shaped-hosts"));
-        let status = hosts
-            .args([&(GENERATORS + 1).to_string(), RATE])
-            .arg(std::env::current_exe()?)
-            .args(arguments)
-            .status()?;
-        return if status.success() {
-            Ok(None)
-        } else {
-            Err(format!("the shaped hosts failed: {status}").into())
-        };
+        run_on_hosts(arguments)?;
+        return Ok(None);
     }
+
     let (proc, workers) = builder.lead(GENERATORS).await?;
-    let (tensors, feed) = (
-        model.at(&Rdma::of(&proc)?, 0),
-        Feed::start(&proc, "feed").await?,
-    );
+    let tensors = model.at(&Rdma::of(&proc)?, 0);
+    let feed = Feed::start(&proc, "feed").await?;
     let publisher = Publisher::builder(&feed)
         .deltas(true)
         .start(&proc, &tensors)
         .await?;
+
     let generators = workers
         .spawn::<Member>("member", &(model.clone(), 0))
         .await?;
-    generators
-        .call(&Subscribe {
-            feed,
-            relay_patience: Some(PATIENCE),
-        })
-        .await
-        .transpose()?
-        .transpose()?;
-
-    let sync = async |generators: &[RemoteAddr<Member>]| {
-        let (version, before, start) = (publisher.publish().await?, bytes_sent()?, Instant::now());
-        let pulls = try_join_all(
-            generators
-                .iter()
-                .map(|generator| generator.send(Pull { next: false })),
-        )
-        .await?;
-        let sync = Sync {
-            time: start.elapsed(),
-            sent: bytes_sent()? - before,
-        };
-        for (generator, pulled) in generators.iter().zip(pulls) {
-            let pulled = pulled?;
-            assert_eq!(
-                (pulled.version(), pulled.transports()),
-                (version, &[Transport::Tcp][..])
-            );
-            assert_eq!(generator.send(Checksums {}).await?, checksums(&tensors));
-        }
-        Ok::<_, BoxError>(sync)
+    let subscribe = Subscribe {
+        feed,
+        relay_patience: Some(PATIENCE),
     };
-    let (all, mut measured) = (generators.values(), Vec::new());
+    generators.call(&subscribe).await.transpose()?.transpose()?;
+
+    let all = generators.values();
+    let mut measured = Vec::new();
     for round in 0..rounds as u64 {
         set_step(&tensors, 2 * round + 1);
-        let to_one = sync(&all[..1]).await?;
+        let to_one = sync(&publisher, &tensors, &all[..1]).await?;
+
         set_step(&tensors, 2 * round + 2);
-        let to_all = sync(all).await?;
+        let to_all = sync(&publisher, &tensors, all).await?;
+
         perturb(&tensors, 2, round);
-        measured.push([to_one, to_all, sync(&all[..1]).await?]);
+        let delta_to_one = sync(&publisher, &tensors, &all[..1]).await?;
+
+        measured.push([to_one, to_all, delta_to_one]);
     }
+
     proc.stop().await;
     Ok(Some(measured))
 }
 
+fn run_on_hosts(arguments: &[&str]) -> Result<(), BoxError> {
+    let status = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/shaped-hosts"))
+        .args([&(GENERATORS + 1).to_string(), RATE])
+        .arg(std::env::current_exe()?)
+        .args(arguments)
+        .status()?;
+
+    if !status.success() {
+        return Err(format!("the shaped hosts failed: {status}").into());
+    }
+    Ok(())
+}
+
+/// Publishes the tensors, times the generators' pulls, and checks what they got.
+async fn sync(
+    publisher: &Publisher,
+    tensors: &StateDict,
+    generators: &[RemoteAddr<Member>],
+) -> Result<Sync, BoxError> {
+    let version = publisher.publish().await?;
+
+    let sent_before = bytes_sent()?;
+    let start = Instant::now();
+    let pulls = generators
+        .iter()
+        .map(|generator| generator.send(Pull { next: false }));
+    let pulls = try_join_all(pulls).await?;
+    let sync = Sync {
+        time: start.elapsed(),
+        sent: bytes_sent()? - sent_before,
+    };
+
+    for (generator, pulled) in generators.iter().zip(pulls) {
+        let pulled = pulled?;
+        assert_eq!(pulled.version(), version);
+        assert_eq!(pulled.transports(), [Transport::Tcp]);
+        assert_eq!(generator.send(Checksums {}).await?, checksums(tensors));
+    }
+    Ok(sync)
+}
+
+/// All that this host's network interface has sent.
 fn bytes_sent() -> Result<usize, BoxError> {
-    Ok(
-        std::fs::read_to_string("/sys/class/net/eth0/statistics/tx_bytes")?
-            .trim()
-            .parse()?,
-    )
+    let count = std::fs::read_to_string("/sys/class/net/eth0/statistics/tx_bytes")?;
+    Ok(count.trim().parse()?)
 }

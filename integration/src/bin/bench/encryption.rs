@@ -1,52 +1,72 @@
 //! What TLS costs, beside the same work in the clear.
 
+use std::slice;
+
 use actix_mesh::BoxError;
 use actix_mesh_integration::{
     data::Kind,
     rig::{Rig, Setup},
 };
-use actix_rdma::{Rdma, Transport};
+use actix_rdma::{Handle, Region, Transport};
 
 use crate::{
-    messages, program,
+    messages,
     report::{ROUNDS, Report, Samples},
-    transfers::{check, row},
+    setup::{check, program_on, row},
 };
 
 const SIZE: usize = 1 << 30;
 
 async fn rig(tls: bool) -> Rig {
-    let builder = program(Rdma::default().transports([Transport::Tcp])).tls(tls);
+    let builder = program_on(Transport::Tcp).tls(tls);
     Rig::start_with(Setup::new(Transport::Tcp, Kind::Foreign), builder).await
 }
 
+/// One rig's memory and times.
+struct Side<'a> {
+    rig: &'a Rig,
+    remote: Handle,
+    local: Region,
+    samples: Samples,
+}
+
+/// Times `case`, which is "read" or "write", on the plain rig and the encrypted one in turn.
 async fn transfer(report: &Report, rigs: &[Rig; 2], case: &str) -> Result<(), BoxError> {
     let mut sides = Vec::new();
+
     for rig in rigs {
-        let remote = rig.expose(SIZE, 1, true).await;
-        sides.push((rig, remote, rig.local(SIZE, 2), Samples::default()));
+        sides.push(Side {
+            rig,
+            remote: rig.expose(SIZE, 1, true).await,
+            local: rig.local(SIZE, 2),
+            samples: Samples::default(),
+        });
     }
+
     for _ in 0..ROUNDS {
-        for (rig, remote, local, samples) in &mut sides {
-            let once = async || match case {
-                "read" => rig.rdma.read(remote, local.clone()).await.map(drop),
-                _ => rig.rdma.write(remote, local.clone()).await.map(drop),
+        for side in &mut sides {
+            let once = async || {
+                let transfer = match case {
+                    "read" => side.rig.rdma.read(&side.remote, side.local.clone()),
+                    _ => side.rig.rdma.write(&side.remote, side.local.clone()),
+                };
+                transfer.await.expect("the owner lives");
             };
-            samples
-                .round(async || once().await.expect("the owner lives"))
-                .await;
+            side.samples.round(once).await;
         }
     }
-    for (rig, remote, local, _) in &sides {
+
+    for side in &sides {
         check(
-            rig,
-            std::slice::from_ref(remote),
-            std::slice::from_ref(local),
+            side.rig,
+            slice::from_ref(&side.remote),
+            slice::from_ref(&side.local),
         )
         .await?;
     }
 
-    let (plain, encrypted) = (&sides[0].3, &sides[1].3);
+    let plain = &sides[0].samples;
+    let encrypted = &sides[1].samples;
     report.print(row(case, &rigs[0], SIZE, plain));
     report.print(row(&format!("{case}_tls"), &rigs[1], SIZE, encrypted).against(case, plain));
     Ok(())
@@ -54,9 +74,11 @@ async fn transfer(report: &Report, rigs: &[Rig; 2], case: &str) -> Result<(), Bo
 
 pub async fn beside_plain(report: &Report) -> Result<(), BoxError> {
     let rigs = [rig(false).await, rig(true).await];
+
     transfer(report, &rigs, "read").await?;
     transfer(report, &rigs, "write").await?;
     messages::compare(report, &rigs[0], &rigs[1], "tls").await;
+
     for rig in rigs {
         rig.proc.stop().await;
     }

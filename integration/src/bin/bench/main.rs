@@ -4,19 +4,22 @@ mod allocations;
 mod encryption;
 mod limits;
 mod messages;
+mod perftest;
 mod procs;
 mod report;
+mod setup;
+mod steps;
 mod transfers;
 mod verbs;
 mod weights;
 
-use actix_mesh::{BoxError, ProcBuilder};
+use actix_mesh::BoxError;
 use actix_rdma::Rdma;
 use clap::{CommandFactory, Parser, error::ErrorKind};
 
-use self::report::Report;
+use self::{report::Report, setup::program};
 
-/// Cases that run by default, and those that run only when named.
+/// The cases that run by default.
 const CASES: &[&str] = &[
     "call",
     "messages_per_s",
@@ -26,6 +29,7 @@ const CASES: &[&str] = &[
     "spawn_8",
     "idle_rss",
 ];
+/// Those that run only when named.
 const EXTRA_CASES: &[&str] = &[
     "call_under_load",
     "other_build",
@@ -56,32 +60,34 @@ struct Arguments {
     cases: Vec<String>,
 }
 
-/// What every proc of the benchmark can do.
-fn program(rdma: Rdma) -> ProcBuilder {
-    actix_mesh_integration::weights::builder(rdma).actor::<limits::Bare>()
-}
+/// The cases to run. It exits if one of those `named` doesn't exist.
+fn choose_cases(named: Vec<String>) -> Vec<String> {
+    if named.is_empty() {
+        return CASES.iter().map(|case| case.to_string()).collect();
+    }
 
-#[actix::main]
-async fn main() -> Result<(), BoxError> {
-    let _ = program(Rdma::default()).enter();
-    let Arguments { json, mut cases } = Arguments::parse();
-    if let Some(unknown) = cases
-        .iter()
-        .find(|case| !CASES.iter().chain(EXTRA_CASES).any(|known| known == case))
-    {
+    let known = [CASES, EXTRA_CASES].concat();
+    if let Some(unknown) = named.iter().find(|case| !known.contains(&case.as_str())) {
         let message = format!(
             "there is no case {unknown:?}; there are {}",
-            [CASES, EXTRA_CASES].concat().join(", ")
+            known.join(", ")
         );
         Arguments::command()
             .error(ErrorKind::InvalidValue, message)
             .exit();
     }
-    if cases.is_empty() {
-        cases = CASES.iter().map(|case| case.to_string()).collect();
-    }
+    named
+}
+
+#[actix::main]
+async fn main() -> Result<(), BoxError> {
+    // In a process that the benchmark has spawned, this serves and never returns.
+    let _ = program(Rdma::default()).enter();
+
+    let Arguments { json, cases } = Arguments::parse();
     let report = Report { json };
-    for case in &cases {
+
+    for case in &choose_cases(cases) {
         match case.as_str() {
             "call" => messages::call(&report).await?,
             "call_under_load" => messages::call_under_load(&report).await?,
@@ -103,7 +109,7 @@ async fn main() -> Result<(), BoxError> {
             "delta" => weights::delta(&report).await?,
             "store" => weights::store(&report).await?,
             "relay" => weights::relay(&report).await?,
-            "verbs" => verbs::beside_perftest(&report).await?,
+            "verbs" => perftest::beside_perftest(&report).await?,
             "verbs_allocations" => verbs::count_allocations(&report).await?,
             "verbs_instructions" => verbs::count_instructions(&report)?,
             _ => unreachable!("the names were checked"),

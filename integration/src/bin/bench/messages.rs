@@ -12,49 +12,45 @@ use actix_rdma::{Rdma, Transport};
 
 use crate::{
     limits::Limits,
-    program,
     report::{ROUNDS, Report, Row, Samples},
+    setup::{self, program},
 };
 
 async fn rig(transport: Transport) -> Rig {
-    Rig::start_with(
-        Setup::new(transport, Kind::Allocated),
-        program(Rdma::default().transports([transport])),
-    )
-    .await
+    setup::rig(Setup::new(transport, Kind::Allocated)).await
 }
 
-pub async fn echo(rig: &Rig) {
+/// One call, and a check of its answer.
+async fn echo(rig: &Rig) {
     let payload = fastrand::u64(..);
     assert_eq!(rig.owner.send(Echo { payload }).await, Ok(payload));
 }
 
+/// A call beside a bare round trip on TCP, and a call that follows a one-way message.
 pub async fn call(report: &Report) -> Result<(), BoxError> {
     let rig = rig(Transport::Tcp).await;
     let mut limits = Limits::start(&rig.proc, 8).await?;
-    let [mut raw, mut calls, mut mixed] = [(); 3].map(|()| Samples::default());
+
+    let send_then_call = async || {
+        rig.owner.do_send(Note { payload: 1 });
+        echo(&rig).await;
+    };
+
+    let mut raw = Samples::default();
+    let mut calls = Samples::default();
+    let mut mixed = Samples::default();
     for _ in 0..ROUNDS {
         raw.round(async || limits.tcp(8)).await;
         calls.round(async || echo(&rig).await).await;
-        mixed
-            .round(async || {
-                rig.owner.do_send(Note { payload: 1 });
-                echo(&rig).await;
-            })
-            .await;
+        mixed.round(send_then_call).await;
     }
     limits.check(8);
+
+    let row = |case, samples| Row::new(case, "tcp", 8).timed(samples);
     report.print(Row::limit("tcp_read", 8, &raw));
-    report.print(
-        Row::new("call", "tcp", 8)
-            .timed(&calls)
-            .against("tcp_read", &raw),
-    );
-    report.print(
-        Row::new("send_then_call", "tcp", 8)
-            .timed(&mixed)
-            .against("call", &calls),
-    );
+    report.print(row("call", &calls).against("tcp_read", &raw));
+    report.print(row("send_then_call", &mixed).against("call", &calls));
+
     rig.proc.stop().await;
     Ok(())
 }
@@ -63,22 +59,25 @@ pub async fn call(report: &Report) -> Result<(), BoxError> {
 pub async fn call_under_load(report: &Report) -> Result<(), BoxError> {
     for transport in [Transport::Shm, Transport::Tcp] {
         let rig = rig(transport).await;
-        let (remote, local, mut calls) = (
-            rig.expose(1 << 30, 1, true).await,
-            rig.local(1 << 30, 2),
-            Samples::default(),
-        );
+        let remote = rig.expose(1 << 30, 1, true).await;
+        let local = rig.local(1 << 30, 2);
+        let mut calls = Samples::default();
         rig.rdma.read(&remote, local.clone()).await?;
+
         let measure = async {
             for _ in 0..4 * ROUNDS {
                 calls.round(async || echo(&rig).await).await;
             }
         };
         let load = async { while rig.rdma.read(&remote, local.clone()).await.is_ok() {} };
+
         tokio::select! {
-            () = measure => report.print(Row::new("call_under_load", transport, 8).timed(&calls)),
+            () = measure => {}
             () = load => return Err("a bulk read failed".into()),
         }
+
+        report.print(Row::new("call_under_load", transport, 8).timed(&calls));
+
         rig.proc.stop().await;
     }
     Ok(())
@@ -107,8 +106,10 @@ impl Handler<TakeNotes> for Counter {
     }
 }
 
+/// The one-way messages in one sample.
 const COUNT: u64 = 200_000;
 
+/// Posts them, and waits until all have been handled.
 async fn post_notes(rig: &Rig) {
     for payload in 1..=COUNT {
         rig.owner
@@ -119,24 +120,32 @@ async fn post_notes(rig: &Rig) {
     assert_eq!(rig.owner.send(TakeNotes {}).await, Ok(COUNT));
 }
 
+/// One-way messages to another process, beside those to an actor on the same thread.
 pub async fn one_way(report: &Report) -> Result<(), BoxError> {
-    let (rig, counter) = (rig(Transport::Tcp).await, Counter(0).start());
-    let (mut plain, mut remote) = (Samples::default(), Samples::default());
+    let rig = rig(Transport::Tcp).await;
+    let counter = Counter(0).start();
+    let send_locally = async || {
+        for payload in 1..=COUNT {
+            counter.do_send(Note { payload });
+        }
+        assert_eq!(counter.send(TakeNotes {}).await, Ok(COUNT));
+    };
+
+    let mut plain = Samples::default();
+    let mut remote = Samples::default();
     for _ in 0..ROUNDS {
-        plain
-            .round(async || {
-                (1..=COUNT).for_each(|payload| counter.do_send(Note { payload }));
-                assert_eq!(counter.send(TakeNotes {}).await, Ok(COUNT));
-            })
-            .await;
+        plain.round(send_locally).await;
         remote.round(async || post_notes(&rig).await).await;
     }
-    let (plain, remote) = (plain.per(COUNT as usize), remote.per(COUNT as usize));
+
+    let plain = plain.per(COUNT as usize);
+    let remote = remote.per(COUNT as usize);
     report.print(Row::limit("actix_one_thread", 8, &plain));
     let row = Row::new("messages_per_s", "tcp", 8)
         .timed(&remote)
         .against("actix_one_thread", &plain);
     report.print(row.with("per_s", remote.median().recip() as u64));
+
     rig.proc.stop().await;
     Ok(())
 }
@@ -168,6 +177,7 @@ pub async fn other_build(report: &Report) -> Result<(), BoxError> {
     let usual = rig(Transport::Tcp).await;
 
     compare(report, &usual, &other, "other_build").await;
+
     usual.proc.stop().await;
     other.proc.stop().await;
     Ok(())

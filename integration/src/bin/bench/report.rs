@@ -6,11 +6,13 @@ use serde_json::{Map, Value, json};
 
 /// Sides are measured in turn, this many times each, so that a machine's moods hit them alike.
 pub const ROUNDS: usize = 5;
+/// A round repeats its op for this long, and at least once.
 const ROUND_BUDGET: Duration = Duration::from_millis(100);
 
 /// The times of one side, in seconds.
 #[derive(Default, Clone)]
 pub struct Samples {
+    /// The cold call, which counts for nothing else.
     first: Option<f64>,
     round_medians: Vec<f64>,
     all: Vec<f64>,
@@ -19,10 +21,9 @@ pub struct Samples {
 fn quantile(times: &[f64], fraction: f64) -> f64 {
     let mut sorted = times.to_vec();
     sorted.sort_by(f64::total_cmp);
-    sorted
-        .get((sorted.len() as f64 * fraction) as usize)
-        .copied()
-        .unwrap_or(f64::NAN)
+
+    let index = (sorted.len() as f64 * fraction) as usize;
+    sorted.get(index).copied().unwrap_or(f64::NAN)
 }
 
 impl Samples {
@@ -40,13 +41,17 @@ impl Samples {
             }
             start.elapsed().as_secs_f64() / f64::from(repeats)
         };
+
         if self.first.is_none() {
             self.first = Some(time(1).await);
         }
-        let (start, mut times) = (Instant::now(), Vec::new());
+
+        let start = Instant::now();
+        let mut times = Vec::new();
         while times.is_empty() || start.elapsed() < ROUND_BUDGET {
             times.push(time(repeats).await);
         }
+
         self.round_medians.push(quantile(&times, 0.5));
         self.all.extend(times);
     }
@@ -59,14 +64,14 @@ impl Samples {
 
     /// The time of each of the `count` things that one op did.
     pub fn per(mut self, count: usize) -> Self {
-        self.first
-            .iter_mut()
-            .chain(&mut self.round_medians)
-            .chain(&mut self.all)
-            .for_each(|time| *time /= count as f64);
+        let warm = self.round_medians.iter_mut().chain(&mut self.all);
+        for time in warm.chain(&mut self.first) {
+            *time /= count as f64;
+        }
         self
     }
 
+    /// The median of the rounds' medians.
     pub fn median(&self) -> f64 {
         quantile(&self.round_medians, 0.5)
     }
@@ -77,14 +82,23 @@ fn rounded(value: f64) -> Value {
 }
 
 /// One figure.
-pub struct Row(Map<String, Value>, Option<f64>);
+pub struct Row {
+    fields: Map<String, Value>,
+    /// The time in seconds before rounding, once the row is timed.
+    median: Option<f64>,
+}
 
 impl Row {
     pub fn new(case: &str, transport: impl ToString, bytes: usize) -> Self {
-        let row = Self(Map::new(), None)
+        let empty = Self {
+            fields: Map::new(),
+            median: None,
+        };
+
+        empty
             .with("peer", "actix-mesh")
-            .with("transport", transport.to_string());
-        row.with("case", case)
+            .with("transport", transport.to_string())
+            .with("case", case)
             .with("bytes", bytes)
             .with("median_us", Value::Null)
             .with("gb_per_s", Value::Null)
@@ -98,13 +112,16 @@ impl Row {
     }
 
     pub fn with(mut self, key: &str, value: impl serde::Serialize) -> Self {
-        self.0.insert(key.to_owned(), json!(value));
+        self.fields.insert(key.to_owned(), json!(value));
         self
     }
 
+    /// Adds the times, and the rate that follows from them.
     pub fn timed(mut self, samples: &Samples) -> Self {
-        let (median, bytes) = (samples.median(), self.0["bytes"].as_f64().unwrap_or(0.0));
-        self.1 = Some(median);
+        let median = samples.median();
+        let bytes = self.fields["bytes"].as_f64().unwrap_or(0.0);
+        self.median = Some(median);
+
         self.with("median_us", rounded(median * 1e6))
             .with("gb_per_s", rounded(bytes / median / 1e9))
             .with("p99_us", rounded(quantile(&samples.all, 0.99) * 1e6))
@@ -113,7 +130,7 @@ impl Row {
 
     /// Adds how many times as fast as `other` this is.
     pub fn against(self, name: &str, other: &Samples) -> Self {
-        let speed = other.median() / self.1.unwrap_or(f64::NAN);
+        let speed = other.median() / self.median.unwrap_or(f64::NAN);
         self.with("against", name).with("speed", rounded(speed))
     }
 }
@@ -123,36 +140,43 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn print(&self, Row(mut row, _): Row) {
+    pub fn print(&self, row: Row) {
         if self.json {
-            return println!("{}", Value::Object(row));
+            println!("{}", Value::Object(row.fields));
+        } else {
+            println!("{}", table_line(row.fields));
         }
-        let text = |value: Value| {
-            value
-                .as_str()
-                .map_or_else(|| value.to_string(), str::to_owned)
-        };
-        let [peer, case, transport, memory, bytes, time, rate] = [
-            "peer",
-            "case",
-            "transport",
-            "memory",
-            "bytes",
-            "median_us",
-            "gb_per_s",
-        ]
-        .map(|key| {
-            row.remove(key)
-                .filter(|value| !value.is_null())
-                .map_or("-".to_owned(), text)
-        });
-        let rest = row
-            .into_iter()
-            .filter(|(_, value)| !value.is_null())
-            .map(|(key, value)| format!("{key}={}", text(value)));
-        let rest = rest.collect::<Vec<_>>().join(" ");
-        println!(
-            "{peer:10} {case:16} {transport:8} {memory:9} {bytes:>10} B {time:>12} us {rate:>7} GB/s  {rest}"
-        );
     }
+}
+
+/// The usual fields in columns, and then any others as `key=value`.
+fn table_line(mut fields: Map<String, Value>) -> String {
+    let text = |value: Value| match value {
+        Value::String(text) => text,
+        other => other.to_string(),
+    };
+    let mut column = |key: &str| match fields.remove(key) {
+        None | Some(Value::Null) => "-".to_owned(),
+        Some(value) => text(value),
+    };
+
+    let peer = column("peer");
+    let case = column("case");
+    let transport = column("transport");
+    let memory = column("memory");
+    let bytes = column("bytes");
+    let time = column("median_us");
+    let rate = column("gb_per_s");
+
+    let others: Vec<_> = fields
+        .into_iter()
+        .filter(|(_, value)| !value.is_null())
+        .map(|(key, value)| format!("{key}={}", text(value)))
+        .collect();
+
+    format!(
+        "{peer:10} {case:16} {transport:8} {memory:9} {bytes:>10} B {time:>12} us \
+         {rate:>7} GB/s  {}",
+        others.join(" ")
+    )
 }
