@@ -1,7 +1,9 @@
 //! Verbs beside perftest. In the guest:
 //!
-//!     integration/softroce/with-softroce \
-//!         env ACTIX_RDMA_DEVICES=rxe0 ACTIX_TEST_OWNER_DEVICES=rxe1 target/release/bench verbs
+//! ```sh
+//! integration/softroce/with-softroce \
+//!     env ACTIX_RDMA_DEVICES=rxe0 ACTIX_TEST_OWNER_DEVICES=rxe1 target/release/bench verbs
+//! ```
 
 use std::{
     env, fs,

@@ -1,8 +1,10 @@
 //! What each op of a warm batch on verbs costs the processor. In the guest:
 //!
-//!     integration/softroce/with-softroce \
-//!         env ACTIX_RDMA_DEVICES=rxe0 ACTIX_TEST_OWNER_DEVICES=rxe1 \
-//!         target/release/bench verbs_allocations verbs_instructions
+//! ```sh
+//! integration/softroce/with-softroce \
+//!     env ACTIX_RDMA_DEVICES=rxe0 ACTIX_TEST_OWNER_DEVICES=rxe1 \
+//!     target/release/bench verbs_allocations verbs_instructions
+//! ```
 
 use std::thread;
 
