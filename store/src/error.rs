@@ -3,6 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use actix_mesh::{ActorId, Cause, SendError};
+use actix_mesh_runtime::Forked;
 use serde::{Deserialize, Serialize};
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
@@ -64,8 +65,8 @@ pub enum Error {
     },
     /// A put of shards has failed because of another rank. Nothing was changed.
     #[error(
-        "the put of {key:?} has failed, since rank {rank} {reason}; put it again on every rank, and if they are out of \
-         step, name the step in each put"
+        "the put of {key:?} has failed, since rank {rank} {reason}; put it again on every rank, \
+         and if they are out of step, name the step in each put"
     )]
     #[non_exhaustive]
     PutAbandoned {
@@ -78,7 +79,8 @@ pub enum Error {
     },
     /// A rank of the trainer is gone.
     #[error(
-        "the publisher of rank {rank} is gone: {cause}; pull again once another has taken its place"
+        "the publisher of rank {rank} is gone: {cause}; pull again once another has taken its \
+         place"
     )]
     #[non_exhaustive]
     PublisherGone {
@@ -89,7 +91,8 @@ pub enum Error {
     },
     /// The publisher no longer has this version.
     #[error(
-        "version {0} is no longer kept; pull the latest, or give the publisher more snapshots or memory"
+        "version {0} is no longer kept; pull the latest, or give the publisher more snapshots or \
+         memory"
     )]
     VersionGone(u64),
     /// The deadline passed.
@@ -101,7 +104,8 @@ pub enum Error {
         /// What didn't happen in that time.
         waiting_for: String,
     },
-    /// A pull failed, and its destination holds no single version. The next pull that succeeds mends it.
+    /// A pull failed, and its destination holds no single version. The next pull that succeeds
+    /// mends it.
     #[error("the destination is mixed, so don't use it until a pull succeeds: {0}")]
     Mixed(Box<Error>),
     /// A checkpoint can't be read or written.
@@ -138,24 +142,49 @@ impl From<actix_mesh::Error> for Error {
 }
 
 impl Error {
+    pub(crate) fn forked(_: Forked) -> Self {
+        Self::NotRunning(Cause::Forked)
+    }
+
+    pub(crate) fn invalid(reason: &str) -> Self {
+        Self::Invalid(reason.to_owned())
+    }
+
+    pub(crate) fn mismatch(key: &str, reason: impl Into<String>) -> Self {
+        Self::Mismatch {
+            key: key.to_owned(),
+            reason: reason.into(),
+        }
+    }
+
+    /// For work that was asked to stop. Its caller has gone, and so never sees this.
+    pub(crate) fn cancelled() -> Self {
+        actix_rdma::Error::from(actix_rdma::ErrorKind::Cancelled).into()
+    }
+
+    /// For two destinations that are one memory, though their values differ.
     pub(crate) fn tied_only_here(key: &str, other: &str) -> Self {
         let reason = format!(
-            "it shares memory with {other:?} here, but not at the source; untie them, or leave one out"
+            "it shares memory with {other:?} here, but not at the source; untie them, or leave \
+             one out"
         );
         Self::mismatch(key, reason)
     }
 
+    /// For a tensor that was written to while a `call`, a put or a commit, was copying it.
     pub(crate) fn changed_meanwhile(key: &str, call: &str) -> Self {
         let reason = format!(
-            "it was changed during the {call}, which has had no effect; let a {call} end before the next change"
+            "it was changed during the {call}, which has had no effect; let a {call} end before \
+             the next change"
         );
         Self::mismatch(key, reason)
     }
 
+    /// For replicas that differ.
     pub(crate) fn ranks_disagree(key: &str, [one, other]: [usize; 2]) -> Self {
         let reason = format!(
-            "ranks {one} and {other} put different values under this name, so nothing was stored; put each rank's \
-             under a name of its own, or leave it out on all ranks but one"
+            "ranks {one} and {other} put different values under this name, so nothing was stored; \
+             put each rank's under a name of its own, or leave it out on all ranks but one"
         );
         Self::mismatch(key, reason)
     }
@@ -164,12 +193,5 @@ impl Error {
         Self::Invalid(format!(
             "there are no tensors to {purpose}; give a model, or its tensors by name"
         ))
-    }
-
-    pub(crate) fn mismatch(key: &str, reason: impl Into<String>) -> Self {
-        Self::Mismatch {
-            key: key.to_owned(),
-            reason: reason.into(),
-        }
     }
 }

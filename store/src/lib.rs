@@ -1,8 +1,8 @@
 //! Tensors by key, and weight sync from trainers to generators, on [`actix_rdma`].
 //!
-//! A [`Store`] keeps copies of tensors in the mesh's memory. A [`Publisher`] offers a trainer's weights on a [`Feed`],
-//! and each [`Subscriber`] pulls whole versions of them into tensors that it already has, however either side is
-//! sharded. A [`Checkpoint`] is a safetensors file.
+//! A [`Store`] keeps copies of tensors in the mesh's memory. A [`Publisher`] offers a trainer's
+//! weights on a [`Feed`], and each [`Subscriber`] pulls whole versions of them into tensors that it
+//! already has, however either side is sharded. A [`Checkpoint`] is a safetensors file.
 //!
 //! ```
 //! use actix_mesh::Proc;
@@ -11,14 +11,17 @@
 //!
 //! # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
 //! let builder = Proc::builder().secret("shared").plugin(Rdma::default());
-//! let (trainer, generator) = (builder.clone().start().await?, builder.start().await?);
+//! let trainer = builder.clone().start().await?;
+//! let generator = builder.start().await?;
 //!
 //! let weight = Tensor::from_bytes(&Rdma::of(&trainer)?, Dtype::U8, &[2, 2], &[1, 2, 3, 4])?;
+//! let model = StateDict::from([("w".into(), weight.clone())]);
 //! let feed = Feed::start(&trainer, "policy").await?; // a small serde value, for any message
-//! let publisher = Publisher::builder(&feed).start(&trainer, &StateDict::from([("w".into(), weight.clone())])).await?;
+//! let publisher = Publisher::builder(&feed).start(&trainer, &model).await?;
 //!
 //! // This generator holds only the second column.
-//! let column = Tensor::alloc(&Rdma::of(&generator)?, Dtype::U8, &[2, 1])?.shard_of(&[2, 2], &[0, 1])?;
+//! let column = Tensor::alloc(&Rdma::of(&generator)?, Dtype::U8, &[2, 1])?;
+//! let column = column.shard_of(&[2, 2], &[0, 1])?;
 //! let tensors = StateDict::from([("w".into(), column.clone())]);
 //! let subscriber = Subscriber::builder(&feed).start(&generator, &tensors).await?;
 //!
@@ -31,16 +34,26 @@
 //! # Ok(()) }
 //! ```
 
-mod cast;
-mod error;
+// The features. `keyed` and `sync` each open with their protocol.
 mod files;
-mod geometry;
-mod group;
 mod keyed;
 mod sync;
+
+// How they describe and move bytes.
+mod cast;
+mod geometry;
 mod tensor;
 mod transfer;
+
+// How they run their work.
+mod deadline;
+mod owned_actor;
 mod worker;
+
+// What all of them use.
+mod error;
+mod id;
+mod rank;
 
 pub use actix_mesh_dtype::Dtype;
 

@@ -1,4 +1,7 @@
 //! Finds the safetensors files that a path stands for.
+//!
+//! The path may be one file, the JSON index of a sharded checkpoint, or a folder that has exactly
+//! one of either.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -8,7 +11,7 @@ use std::{
 
 use serde::Deserialize;
 
-use super::{impostor, problem, unreadable};
+use super::diagnose::{file_error, recognize_wrong_file, unreadable};
 use crate::error::Result;
 
 /// Each file, with the tensors that an index says it has.
@@ -20,15 +23,14 @@ pub(super) fn shards(path: &Path) -> Result<Shards> {
     } else {
         path.to_owned()
     };
-    if !file
-        .extension()
-        .is_some_and(|extension| extension.eq_ignore_ascii_case("json"))
-    {
-        return Ok([(file, Vec::new())].into());
+
+    let extension = file.extension().unwrap_or_default();
+    if !extension.eq_ignore_ascii_case("json") {
+        return Ok(Shards::from([(file, Vec::new())]));
     }
 
-    let shards = read_index(&file)?;
     // Find a missing shard before gigabytes of the others are read.
+    let shards = read_index(&file)?;
     for file in shards.keys() {
         file.metadata().map_err(unreadable(file))?;
     }
@@ -37,140 +39,205 @@ pub(super) fn shards(path: &Path) -> Result<Shards> {
 
 /// The folder's one checkpoint: an index, or a file that no index lists.
 fn choose_in(folder: &Path) -> Result<PathBuf> {
-    let mut checkpoints = Vec::new();
-    let mut leftovers = Vec::new();
-    let mut taken = HashSet::new();
-    for index in named(folder, ".safetensors.index.json")? {
-        let files: Vec<_> = read_index(&index)?
-            .keys()
-            .filter_map(|file| identity(file))
-            .collect();
-        if files.is_empty() {
-            // Saving one file over a sharded checkpoint may remove the shards, and leave their index.
-            leftovers.push(index);
-        } else if identity(&index).is_some_and(|index| taken.insert(index)) {
-            checkpoints.push(index);
-            taken.extend(files);
-        }
-    }
-    for file in named(folder, ".safetensors")? {
-        if identity(&file).is_none_or(|file| taken.insert(file)) {
-            checkpoints.push(file);
-        }
+    let Candidates {
+        checkpoints,
+        mut stale_indexes,
+    } = Candidates::find(folder)?;
+
+    let whole = checkpoints
+        .iter()
+        .find(|path| !is_one_of_several(&name_of(path)));
+    if let Some(whole) = whole {
+        let Some(other) = checkpoints.iter().find(|other| *other != whole) else {
+            return Ok(whole.clone());
+        };
+        let reason = format!(
+            "it has two different checkpoints, {:?} and {:?}; name the one to load, or remove \
+             the other",
+            name_of(whole),
+            name_of(other)
+        );
+        return Err(file_error(folder, reason));
     }
 
-    let name = |path: &Path| {
-        path.file_name()
-            .unwrap_or_default()
-            .to_string_lossy()
-            .into_owned()
-    };
-    let is_shard = |path: &&PathBuf| is_one_of_several(&name(path));
-    let whole = checkpoints.iter().find(|path| !is_shard(path));
-    let reason = match (whole, &checkpoints[..]) {
-        (Some(only), [_]) => return Ok(only.clone()),
-        (Some(one), _) => {
-            let other = checkpoints
-                .iter()
-                .find(|other| *other != one)
-                .unwrap_or(one);
-            format!(
-                "it has two different checkpoints, {:?} and {:?}; name the one to load, or remove the other",
-                name(one),
-                name(other)
-            )
-        }
-        (None, _) if let Some(index) = leftovers.pop() => return Ok(index),
-        (None, [shard, ..]) => format!(
+    // Loading this fails with the name of a shard that is missing, which is the most useful error.
+    if let Some(index) = stale_indexes.pop() {
+        return Ok(index);
+    }
+
+    let reason = match checkpoints.first() {
+        Some(shard) => format!(
             "it has the shard {:?} but no *.safetensors.index.json; download that",
-            name(shard)
+            name_of(shard)
         ),
-        (None, []) => "it has no *.safetensors file and no *.safetensors.index.json".to_owned(),
+        None => "it has no *.safetensors file and no *.safetensors.index.json".to_owned(),
     };
-    Err(problem(folder, reason))
+    Err(file_error(folder, reason))
+}
+
+/// What a folder has that could be its checkpoint.
+#[derive(Default)]
+struct Candidates {
+    /// The indexes, and then the files that no index lists. Links to one file count once.
+    checkpoints: Vec<PathBuf>,
+    /// Indexes whose shards are all gone. Saving one file over a sharded checkpoint may remove the
+    /// shards, and leave their index.
+    stale_indexes: Vec<PathBuf>,
+}
+
+impl Candidates {
+    fn find(folder: &Path) -> Result<Self> {
+        let mut found = Self::default();
+        let mut seen = HashSet::new();
+
+        for index in files_ending_in(folder, ".safetensors.index.json")? {
+            let listed = read_index(&index)?;
+            let shards: Vec<_> = listed.keys().filter_map(|file| FileId::of(file)).collect();
+
+            if shards.is_empty() {
+                found.stale_indexes.push(index);
+            } else if let Some(id) = FileId::of(&index)
+                && seen.insert(id)
+            {
+                found.checkpoints.push(index);
+                seen.extend(shards);
+            }
+        }
+
+        for file in files_ending_in(folder, ".safetensors")? {
+            // A link to nothing is kept, so that the load can say what is wrong with it.
+            let is_new = match FileId::of(&file) {
+                Some(id) => seen.insert(id),
+                None => true,
+            };
+            if is_new {
+                found.checkpoints.push(file);
+            }
+        }
+        Ok(found)
+    }
+}
+
+/// The same for all links to one file.
+#[derive(PartialEq, Eq, Hash)]
+struct FileId {
+    device: u64,
+    inode: u64,
+}
+
+impl FileId {
+    /// `None` if there is no such file.
+    fn of(path: &Path) -> Option<Self> {
+        let file = path.metadata().ok()?;
+        Some(Self {
+            device: file.dev(),
+            inode: file.ino(),
+        })
+    }
 }
 
 /// The folder's files whose names have this ending, sorted.
-fn named(folder: &Path, ending: &str) -> Result<Vec<PathBuf>> {
+fn files_ending_in(folder: &Path, ending: &str) -> Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
     for entry in folder.read_dir().map_err(unreadable(folder))? {
         let entry = entry.map_err(unreadable(folder))?;
         let name = entry.file_name().to_string_lossy().to_lowercase();
+
         // macOS leaves a `._` twin beside each file that it copies.
         if name.ends_with(ending) && !name.starts_with('.') {
             paths.push(entry.path());
         }
     }
+
     paths.sort();
     Ok(paths)
 }
 
-/// The same for all links to one file. `None` if there is no such file.
-fn identity(path: &Path) -> Option<(u64, u64)> {
-    path.metadata().ok().map(|file| (file.dev(), file.ino()))
+fn name_of(path: &Path) -> String {
+    let name = path.file_name().unwrap_or_default();
+    name.to_string_lossy().into_owned()
 }
 
-/// As in `model-00001-of-00004.safetensors`.
+/// Whether it is a name like `model-00001-of-00004.safetensors`.
 fn is_one_of_several(name: &str) -> bool {
-    let total = name
-        .rsplit_once("-of-")
-        .and_then(|(_, rest)| rest.split('.').next()?.parse::<u32>().ok());
-    total.is_some_and(|total| total > 1)
+    let Some((_, rest)) = name.rsplit_once("-of-") else {
+        return false;
+    };
+
+    let total = rest.split('.').next().unwrap_or_default();
+    total.parse::<u32>().is_ok_and(|total| total > 1)
+}
+
+/// The part of an index that matters here.
+#[derive(Deserialize)]
+struct Index {
+    /// For each tensor, the file that has it.
+    weight_map: BTreeMap<String, String>,
 }
 
 fn read_index(path: &Path) -> Result<Shards> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
+    let Index { weight_map } = parse_index(path)?;
+    if weight_map.is_empty() {
+        return Err(file_error(path, "its weight_map is empty"));
     }
-    let bytes = std::fs::read(path).map_err(unreadable(path))?;
-    if let Some(reason) = impostor(&bytes) {
-        return Err(problem(path, reason));
-    }
-    let text = decode(&bytes)
-        .ok_or_else(|| problem(path, "it is not UTF-8 or UTF-16 text; save it as UTF-8"))?;
-    let index: Index =
-        serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
-            match error.is_eof() {
-                true => problem(
-                    path,
-                    format!("it is truncated ({error}); download it again"),
-                ),
-                false => problem(path, format!("it is not a safetensors index: {error}")),
-            }
-        })?;
+
+    let folder = path.with_file_name("");
     let mut shards = Shards::new();
-    for (tensor, file) in index.weight_map {
+    for (tensor, file) in weight_map {
+        // An index that was written on Windows has backslashes.
         let relative = PathBuf::from(file.trim().replace('\\', "/"));
-        let stays_inside = relative
-            .components()
-            .all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-        if !stays_inside || relative.file_name().is_none() {
-            return Err(problem(
-                path,
-                format!("it puts {tensor:?} in {file:?}, which is not a file inside its folder"),
-            ));
+        if !names_a_file_inside(&relative) {
+            let reason =
+                format!("it puts {tensor:?} in {file:?}, which is not a file inside its folder");
+            return Err(file_error(path, reason));
         }
-        shards
-            .entry(path.with_file_name("").join(relative))
-            .or_default()
-            .push(tensor);
+
+        let listed = shards.entry(folder.join(relative)).or_default();
+        listed.push(tensor);
     }
-    if shards.is_empty() {
-        Err(problem(path, "its weight_map is empty"))
-    } else {
-        Ok(shards)
-    }
+    Ok(shards)
 }
 
-/// Windows tools save text as UTF-16.
-fn decode(bytes: &[u8]) -> Option<String> {
-    let unit = match bytes {
+fn parse_index(path: &Path) -> Result<Index> {
+    let bytes = std::fs::read(path).map_err(unreadable(path))?;
+    if let Some(reason) = recognize_wrong_file(&bytes) {
+        return Err(file_error(path, reason));
+    }
+
+    let Some(text) = decode_text(&bytes) else {
+        let reason = "it is not UTF-8 or UTF-16 text; save it as UTF-8";
+        return Err(file_error(path, reason));
+    };
+    let json = text.trim_start_matches('\u{feff}');
+
+    serde_json::from_str(json).map_err(|error| {
+        let reason = if error.is_eof() {
+            format!("it is truncated ({error}); download it again")
+        } else {
+            format!("it is not a safetensors index: {error}")
+        };
+        file_error(path, reason)
+    })
+}
+
+/// Whether it leads to a file without leaving the folder that it starts from.
+fn names_a_file_inside(relative: &Path) -> bool {
+    let stays_inside = relative
+        .components()
+        .all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    stays_inside && relative.file_name().is_some()
+}
+
+/// Decodes UTF-8, or the UTF-16 in which Windows tools save text.
+fn decode_text(bytes: &[u8]) -> Option<String> {
+    // UTF-16 shows by its byte order mark, or by the zero half of a first character in ASCII.
+    let to_unit = match bytes {
         [0xff, 0xfe, ..] | [_, 0, ..] => u16::from_le_bytes,
         [0xfe, 0xff, ..] | [0, ..] => u16::from_be_bytes,
         _ => return String::from_utf8(bytes.to_vec()).ok(),
     };
-    char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit))
-        .collect::<Result<_, _>>()
-        .ok()
+
+    let (pairs, _) = bytes.as_chunks();
+    let units: Vec<u16> = pairs.iter().copied().map(to_unit).collect();
+    String::from_utf16(&units).ok()
 }

@@ -1,7 +1,11 @@
 //! Writes one safetensors file, a piece at a time.
+//!
+//! The bytes go to a temporary file in the same folder, which takes the place of the old file only
+//! once all of it is on disk.
 
 use std::{
     cmp::Reverse,
+    collections::BTreeMap,
     fs::{File, Permissions},
     io::{self, BufWriter, Write},
     os::unix::fs::PermissionsExt,
@@ -9,87 +13,119 @@ use std::{
 };
 
 use safetensors::tensor::{Metadata, TensorInfo};
+use tempfile::NamedTempFile;
 
-use super::{Checkpoint, MAX_HEADER, problem};
-use crate::{Error, Tensor, error::Result};
+use super::{
+    diagnose::file_error,
+    format::{MAX_HEADER, to_safetensors},
+};
+use crate::{
+    error::{Error, Result},
+    tensor::{StateDict, Tensor},
+};
 
-pub(super) fn save(checkpoint: &Checkpoint, path: &Path) -> Result<()> {
-    let mut tensors: Vec<_> = checkpoint.tensors.iter().collect();
+pub(super) fn save(
+    tensors: &StateDict,
+    metadata: &BTreeMap<String, String>,
+    path: &Path,
+) -> Result<()> {
     // The widest come first, so that each is aligned for readers that map the file.
+    let mut tensors: Vec<_> = tensors.iter().collect();
     tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().bitsize()));
-    let header = header(checkpoint, &tensors)?;
+    let header = encode_header(&tensors, metadata)?;
 
-    let failed = |error: io::Error| problem(path, format!("it can't be written: {error}"));
-    let folder = path
-        .parent()
-        .filter(|folder| !folder.as_os_str().is_empty())
-        .unwrap_or(Path::new("."));
-    let permissions = path
-        .metadata()
-        .map_or(Permissions::from_mode(0o666), |old| old.permissions());
-    let draft = tempfile::Builder::new()
-        .permissions(permissions)
-        .tempfile_in(folder)
-        .map_err(failed)?;
+    let failed = |error: io::Error| file_error(path, format!("it can't be written: {error}"));
+    let draft = create_draft(path).map_err(failed)?;
+
     let mut out = BufWriter::new(draft.as_file());
-    out.write_all(&(header.len() as u64).to_le_bytes())
-        .and_then(|()| out.write_all(&header))
-        .map_err(failed)?;
+    let header_len = header.len() as u64;
+    out.write_all(&header_len.to_le_bytes()).map_err(failed)?;
+    out.write_all(&header).map_err(failed)?;
     for (_, tensor) in tensors {
         for piece in tensor.pieces() {
             out.write_all(&tensor.gather(&piece)?).map_err(failed)?;
         }
     }
-    out.into_inner()
-        .map_err(io::IntoInnerError::into_error)
-        .and_then(File::sync_all)
-        .map_err(failed)?;
-    draft
-        .persist(path)
-        .map_err(|refused| failed(refused.error))?;
-    File::open(folder)
-        .and_then(|folder| folder.sync_all())
-        .map_err(failed)
+    out.flush().map_err(failed)?;
+    drop(out);
+
+    replace_durably(draft, path).map_err(failed)
 }
 
-fn header(checkpoint: &Checkpoint, tensors: &[(&String, &Tensor)]) -> Result<Vec<u8>> {
-    let (mut entries, mut end) = (Vec::new(), 0);
-    for &(name, tensor) in tensors {
-        if tensor.shape() != tensor.global_shape() {
-            return Err(Error::mismatch(
-                name,
-                "it is one shard; put all in the store, and save what a get returns",
-            ));
-        }
-        if name == "__metadata__" {
-            return Err(Error::mismatch(
-                name,
-                "safetensors keeps that name for itself; rename the tensor",
-            ));
-        }
-        let data_offsets = (end, end + tensor.byte_len());
-        entries.push((
-            name.clone(),
-            TensorInfo {
-                dtype: super::dtype::to_safetensors(tensor.dtype())
-                    .expect("safetensors has every type"),
-                shape: tensor.shape().to_vec(),
-                data_offsets,
-            },
-        ));
-        end = data_offsets.1;
+fn folder_of(path: &Path) -> &Path {
+    match path.parent() {
+        Some(folder) if !folder.as_os_str().is_empty() => folder,
+        _ => Path::new("."),
     }
-    let text = (!checkpoint.metadata.is_empty())
-        .then(|| checkpoint.metadata.clone().into_iter().collect());
+}
+
+/// A temporary file beside `path`, with the permissions of the file that it is to replace.
+fn create_draft(path: &Path) -> io::Result<NamedTempFile> {
+    let permissions = match path.metadata() {
+        Ok(old) => old.permissions(),
+        Err(_) => Permissions::from_mode(0o666),
+    };
+
+    tempfile::Builder::new()
+        .permissions(permissions)
+        .tempfile_in(folder_of(path))
+}
+
+/// Renames `draft` to `path`. The syncs see to it that a crash leaves the old file or the new.
+fn replace_durably(draft: NamedTempFile, path: &Path) -> io::Result<()> {
+    draft.as_file().sync_all()?;
+    draft.persist(path)?;
+    File::open(folder_of(path))?.sync_all()
+}
+
+/// The header of a file that has these tensors in this order.
+fn encode_header(
+    tensors: &[(&String, &Tensor)],
+    metadata: &BTreeMap<String, String>,
+) -> Result<Vec<u8>> {
+    let mut entries = Vec::new();
+    let mut start = 0;
+    for &(name, tensor) in tensors {
+        entries.push((name.clone(), describe(name, tensor, start)?));
+        start += tensor.byte_len();
+    }
+
+    let text = (!metadata.is_empty()).then(|| metadata.clone().into_iter().collect());
     let header = Metadata::new(text, entries).map_err(|error| Error::Invalid(error.to_string()))?;
     let mut json =
         serde_json::to_vec(&header).map_err(|error| Error::Invalid(error.to_string()))?;
+
+    // The padding aligns the tensors' bytes.
     json.resize(json.len().next_multiple_of(8), b' ');
-    if json.len() as u64 > MAX_HEADER {
-        let size = json.len();
+
+    let size = json.len();
+    if size as u64 > MAX_HEADER {
         return Err(Error::Invalid(format!(
-            "the names and metadata take {size} bytes, and safetensors allows {MAX_HEADER}; save large values as tensors"
+            "the names and metadata take {size} bytes, and safetensors allows {MAX_HEADER}; save \
+             large values as tensors"
         )));
     }
     Ok(json)
+}
+
+/// The header's entry for a tensor whose bytes begin at `start`, if a file can hold that tensor.
+fn describe(name: &str, tensor: &Tensor, start: usize) -> Result<TensorInfo> {
+    if tensor.shape() != tensor.global_shape() {
+        let reason = "it is one shard; put all in the store, and save what a get returns";
+        return Err(Error::mismatch(name, reason));
+    }
+    if name == "__metadata__" {
+        let reason = "safetensors keeps that name for itself; rename the tensor";
+        return Err(Error::mismatch(name, reason));
+    }
+    let Some(dtype) = to_safetensors(tensor.dtype()) else {
+        let reason = format!("safetensors has no dtype {}; convert it", tensor.dtype());
+        return Err(Error::mismatch(name, reason));
+    };
+
+    Ok(TensorInfo {
+        dtype,
+        shape: tensor.shape().to_vec(),
+        data_offsets: (start, start + tensor.byte_len()),
+    })
 }

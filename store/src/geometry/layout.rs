@@ -5,17 +5,19 @@ use std::{
     ops::Range,
 };
 
+use actix_mesh_dtype::Dtype;
 use serde::{Deserialize, Serialize};
 
-use super::Block;
-use crate::Dtype;
+use super::block::Block;
 
-/// A block of cells in memory. A cell is an element, or a byte where elements are smaller than that.
+/// A block of cells in memory. A cell is an element, or a byte where elements are smaller than
+/// that.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Grid {
     /// A cell's size in bytes.
     pub width: usize,
     pub block: Block,
+    /// For each dimension, how many cells apart its neighbours are.
     pub strides: Vec<usize>,
 }
 
@@ -26,6 +28,7 @@ impl Grid {
         for dim in (1..strides.len()).rev() {
             strides[dim - 1] = strides[dim] * block.shape[dim].max(1);
         }
+
         Self {
             width,
             block,
@@ -45,35 +48,45 @@ impl Grid {
         self.block.len() * self.width
     }
 
-    /// The bytes from the first cell to the end of the last.
+    /// The bytes from the first cell to the end of the last. `None` if that overflows.
     pub fn span(&self) -> Option<usize> {
-        if self.block.len() == 0 {
+        if self.block.is_empty() {
             return Some(0);
         }
-        let mut dims = self.block.shape.iter().zip(&self.strides);
-        let cells = dims.try_fold(1usize, |span, (size, stride)| {
-            span.checked_add((size - 1).checked_mul(*stride)?)
-        })?;
+
+        let mut cells = 1usize;
+        for (size, stride) in self.block.shape.iter().zip(&self.strides) {
+            let reach = (size - 1).checked_mul(*stride)?;
+            cells = cells.checked_add(reach)?;
+        }
         cells.checked_mul(self.width)
     }
 
     /// True unless the strides show that each cell has memory of its own.
     pub fn may_overlap(&self) -> bool {
-        let dims = self
-            .strides
-            .iter()
-            .zip(&self.block.shape)
-            .filter(|(_, size)| **size > 1);
-        let mut dims: Vec<_> = dims.collect();
+        if self.block.is_empty() {
+            return false;
+        }
+
+        let mut dims: Vec<_> = self.strides.iter().zip(&self.block.shape).collect();
+        dims.retain(|(_, size)| **size > 1);
         dims.sort_unstable();
-        let nested = |span, (stride, size): (&usize, &usize)| {
-            (*stride >= span).then(|| span + stride * (size - 1))
-        };
-        self.block.len() > 0 && dims.into_iter().try_fold(1, nested).is_none()
+
+        // From the smallest stride up, each must step over all that the smaller ones span.
+        let mut span = 1;
+        for (stride, size) in dims {
+            if *stride < span {
+                return true;
+            }
+            span += stride * (size - 1);
+        }
+        false
     }
 }
 
-/// Errors are reasons, to which callers add the tensor's name.
+/// All that there is to know of a tensor or a shard, except where its memory is.
+///
+/// The errors of its methods are reasons, to which callers add the tensor's name.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Layout {
     pub dtype: Dtype,
@@ -81,7 +94,9 @@ pub(crate) struct Layout {
     pub global: Vec<usize>,
     /// The elements that are here.
     pub block: Block,
+    /// The cells that hold them. Its block differs only if elements are smaller than a byte.
     pub grid: Grid,
+    /// The user's own number, which means nothing to the store.
     pub tag: u8,
 }
 
@@ -93,36 +108,21 @@ impl Layout {
 
     /// A part of a tensor, in row-major order.
     pub fn packed(dtype: Dtype, global: &[usize], block: Block) -> Result<Self, String> {
-        if global
-            .iter()
-            .try_fold(dtype.bitsize(), |bits, size| {
-                bits.checked_mul(*size.max(&1))
-            })
-            .is_none()
-        {
-            return Err(format!("the shape {global:?} is too large to address"));
-        }
-        let Block { offset, shape } = &block;
-        let fits = |dim: usize| {
-            offset[dim]
-                .checked_add(shape[dim])
-                .is_some_and(|end| end <= global[dim])
+        check_addressable(dtype, global)?;
+        check_inside(&block, global)?;
+
+        let cells = if has_whole_bytes(dtype) {
+            block.clone()
+        } else {
+            in_bytes(dtype, global, &block).ok_or_else(|| {
+                format!(
+                    "{dtype} elements are smaller than a byte, and the part {block} doesn't start \
+                     and end on whole bytes"
+                )
+            })?
         };
-        if offset.len() != global.len()
-            || shape.len() != global.len()
-            || !(0..global.len()).all(fits)
-        {
-            return Err(format!(
-                "a part of shape {shape:?} at {offset:?} is not inside the shape {global:?}"
-            ));
-        }
-        let grid = match dtype.bitsize() {
-            bits if bits % 8 == 0 => Grid::packed(bits / 8, block.clone()),
-            bits => Grid::packed(
-                1,
-                in_bytes(bits, global, &block).ok_or_else(|| splits_bytes(dtype, &block))?,
-            ),
-        };
+        let grid = Grid::packed(dtype.size(), cells);
+
         Ok(Self {
             dtype,
             global: global.to_vec(),
@@ -140,7 +140,8 @@ impl Layout {
                 "the strides {strides:?} don't fit the shape {shape:?}"
             ));
         }
-        if self.dtype.bitsize().is_multiple_of(8) {
+
+        if has_whole_bytes(self.dtype) {
             self.grid.strides = strides.to_vec();
         } else if strides != Grid::packed(1, self.block.clone()).strides {
             return Err(format!(
@@ -158,45 +159,51 @@ impl Layout {
             shape: self.block.shape.clone(),
         };
         let mut placed = Self::packed(self.dtype, global, block)?;
+        placed.tag = self.tag;
+
+        // Small elements may be counted as one row of bytes in only one of the two.
         if placed.grid.strides.len() == self.grid.strides.len() {
             placed.grid.strides.clone_from(&self.grid.strides);
         }
-        Ok(Self {
-            tag: self.tag,
-            ..placed
-        })
+        Ok(placed)
     }
 
-    /// A packed part of this part. `ranges` count from this part's corner, and those left out keep everything.
-    /// An end of `usize::MAX` is the dimension's end.
+    /// A packed part of this part. `ranges` count from this part's corner, and those left out keep
+    /// everything. An end of `usize::MAX` is the dimension's end.
     pub fn slice(&self, ranges: &[Range<usize>]) -> Result<Self, String> {
-        let (mut block, mut ranges) = (self.block.clone(), ranges.to_vec());
-        let open_ended = ranges
-            .iter_mut()
-            .zip(&block.shape)
-            .filter(|(range, _)| range.end == usize::MAX);
-        open_ended.for_each(|(range, size)| range.end = *size);
-        let inside =
+        let shape = &self.block.shape;
+
+        let mut ranges = ranges.to_vec();
+        for (range, size) in ranges.iter_mut().zip(shape) {
+            if range.end == usize::MAX {
+                range.end = *size;
+            }
+        }
+
+        let is_inside =
             |(range, size): (&Range<usize>, &usize)| range.start <= range.end && range.end <= *size;
-        if ranges.len() > block.shape.len() || !ranges.iter().zip(&block.shape).all(inside) {
+        if ranges.len() > shape.len() || !ranges.iter().zip(shape).all(is_inside) {
             return Err(format!(
-                "the slice {ranges:?} is not inside the shape {:?}",
-                block.shape
+                "the slice {ranges:?} is not inside the shape {shape:?}"
             ));
         }
+
+        let mut block = self.block.clone();
         for (dim, range) in ranges.iter().enumerate() {
             block.offset[dim] += range.start;
             block.shape[dim] = range.len();
         }
+
         Ok(Self {
             tag: self.tag,
             ..Self::packed(self.dtype, &self.global, block)?
         })
     }
 
-    /// The same elements in row-major order, as `dtype`, which is this dtype or one that it can be cast to.
+    /// The same elements in row-major order, as `dtype`, which is this dtype or one that it can be
+    /// cast to.
     pub fn repacked(&self, dtype: Dtype) -> Self {
-        let grid = Grid::packed(dtype.bitsize().div_ceil(8), self.grid.block.clone());
+        let grid = Grid::packed(dtype.size(), self.grid.block.clone());
         Self {
             dtype,
             grid,
@@ -205,31 +212,65 @@ impl Layout {
     }
 }
 
+/// The tag is left out, so that subscribers whose tensors differ only by it can relay to each
+/// other.
 impl Hash for Layout {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (self.dtype as u32, &self.global, &self.block, &self.grid).hash(state);
     }
 }
 
-/// Rows of small elements become rows of bytes. If rows end inside bytes, only the whole tensor has an address.
-fn in_bytes(bits: usize, global: &[usize], block: &Block) -> Option<Block> {
-    let bytes = |elements: usize| {
-        (elements * bits)
-            .is_multiple_of(8)
-            .then_some(elements * bits / 8)
-    };
-    if bytes(*global.last()?).is_none() {
-        return Some(Block::whole(&[bytes(block.len())?]))
-            .filter(|_| block.shape == global || block.len() == 0);
-    }
-    let (mut block, last) = (block.clone(), global.len() - 1);
-    (block.offset[last], block.shape[last]) =
-        (bytes(block.offset[last])?, bytes(block.shape[last])?);
-    Some(block)
+fn has_whole_bytes(dtype: Dtype) -> bool {
+    dtype.bitsize().is_multiple_of(8)
 }
 
-fn splits_bytes(dtype: Dtype, block: &Block) -> String {
-    format!(
-        "{dtype} elements are smaller than a byte, and the part {block} doesn't start and end on whole bytes"
-    )
+/// Fails unless the tensor's bits can be counted. After that, no product of its sizes overflows.
+fn check_addressable(dtype: Dtype, global: &[usize]) -> Result<(), String> {
+    let mut bits = dtype.bitsize();
+    for &size in global {
+        bits = bits
+            .checked_mul(size.max(1))
+            .ok_or_else(|| format!("the shape {global:?} is too large to address"))?;
+    }
+    Ok(())
+}
+
+fn check_inside(block: &Block, global: &[usize]) -> Result<(), String> {
+    let Block { offset, shape } = block;
+    let has_same_dims = offset.len() == global.len() && shape.len() == global.len();
+    let fits = |dim: usize| {
+        let end = offset[dim].checked_add(shape[dim]);
+        end.is_some_and(|end| end <= global[dim])
+    };
+
+    if !has_same_dims || !(0..global.len()).all(fits) {
+        return Err(format!(
+            "a part of shape {shape:?} at {offset:?} is not inside the shape {global:?}"
+        ));
+    }
+    Ok(())
+}
+
+/// The bytes that hold a block of elements which are smaller than a byte. `None` if the block
+/// starts or ends inside a byte.
+fn in_bytes(dtype: Dtype, global: &[usize], block: &Block) -> Option<Block> {
+    let to_bytes = |elements: usize| {
+        let bits = elements * dtype.bitsize();
+        bits.is_multiple_of(8).then_some(bits / 8)
+    };
+    let last = global.len().checked_sub(1)?;
+
+    // If rows end inside bytes, only the whole tensor has an address: it is one row of bytes.
+    if to_bytes(global[last]).is_none() {
+        if block.shape != global && !block.is_empty() {
+            return None;
+        }
+        return Some(Block::whole(&[to_bytes(block.len())?]));
+    }
+
+    // Otherwise each row of elements is a row of bytes.
+    let mut bytes = block.clone();
+    bytes.offset[last] = to_bytes(block.offset[last])?;
+    bytes.shape[last] = to_bytes(block.shape[last])?;
+    Some(bytes)
 }

@@ -2,23 +2,36 @@
 
 use std::cmp::Reverse;
 
-use super::{Block, Grid};
+use super::{block::Block, layout::Grid};
 
+/// One loop of a copy.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Axis {
+    /// How many times it goes round.
     pub size: usize,
+    /// The stride in the source.
     pub from: usize,
+    /// The stride in the destination.
     pub to: usize,
 }
 
-/// Everything is counted in cells. It is never empty.
+impl Axis {
+    /// Whether a step along this is, on both sides, one more step past the end of `inner`.
+    fn continues(&self, inner: &Self) -> bool {
+        self.from == inner.from * inner.size && self.to == inner.to * inner.size
+    }
+}
+
+/// Nested loops around the copy of one run. Everything is counted in cells. It is never empty.
 #[derive(Debug, Clone)]
 pub(crate) struct Walk {
+    /// Where the first run starts in the source.
     pub(super) from: usize,
+    /// Where the first run starts in the destination.
     pub(super) to: usize,
-    /// The source's largest stride comes first.
+    /// The outermost comes first, and has the largest stride in the source.
     pub(super) axes: Vec<Axis>,
-    /// The cells that are adjacent on both sides.
+    /// How many cells are adjacent on both sides.
     pub run: usize,
 }
 
@@ -30,11 +43,9 @@ impl Walk {
             from: from.strides[dim],
             to: to.strides[dim],
         };
-        Self::new(
-            from.start_of(block),
-            to.start_of(block),
-            (0..block.shape.len()).map(axis).collect(),
-        )
+        let axes = (0..block.shape.len()).map(axis).collect();
+
+        Self::new(from.start_of(block), to.start_of(block), axes)
     }
 
     /// Copies `len` adjacent cells to the start of the destination.
@@ -47,23 +58,29 @@ impl Walk {
         }
     }
 
+    /// The simplest walk that copies the same cells as `axes`, which may be in any order.
     pub(super) fn new(from: usize, to: usize, mut axes: Vec<Axis>) -> Self {
         axes.retain(|axis| axis.size > 1);
         axes.sort_by_key(|axis| Reverse(axis.from));
+
+        // Merge each axis with the one outside it, where the two are really one loop.
         axes.dedup_by(|inner, outer| {
-            let continues =
-                outer.from == inner.from * inner.size && outer.to == inner.to * inner.size;
-            if continues {
+            let can_merge = outer.continues(inner);
+            if can_merge {
                 *outer = Axis {
                     size: outer.size * inner.size,
                     ..*inner
                 };
             }
-            continues
+            can_merge
         });
-        let run = axes
-            .pop_if(|axis| axis.from == 1 && axis.to == 1)
-            .map_or(1, |axis| axis.size);
+
+        // If the innermost axis has no gaps on either side, it is the run.
+        let run = match axes.pop_if(|axis| axis.from == 1 && axis.to == 1) {
+            Some(axis) => axis.size,
+            None => 1,
+        };
+
         Self {
             from,
             to,
@@ -72,29 +89,32 @@ impl Walk {
         }
     }
 
+    /// How many cells it copies.
     pub fn len(&self) -> usize {
-        self.run * self.axes.iter().map(|axis| axis.size).product::<usize>()
+        let runs: usize = self.axes.iter().map(|axis| axis.size).product();
+        runs * self.run
     }
 
-    /// All its axes, the run among them.
+    /// All its axes, with the run as the last.
     pub(super) fn all_axes(&self) -> Vec<Axis> {
-        self.axes
-            .iter()
-            .copied()
-            .chain([Axis {
-                size: self.run,
-                from: 1,
-                to: 1,
-            }])
-            .collect()
+        let run = Axis {
+            size: self.run,
+            from: 1,
+            to: 1,
+        };
+        self.axes.iter().copied().chain([run]).collect()
     }
 
     /// Cuts the source's outermost axis in two. There must be more than one cell.
     pub(super) fn halves(&self) -> [Self; 2] {
-        let (mut first, mut second) = (self.all_axes(), self.all_axes());
+        let mut first = self.all_axes();
+        let mut second = first.clone();
+
         let Axis { size, from, to } = first[0];
         let half = size / 2;
-        (first[0].size, second[0].size) = (half, size - half);
+        first[0].size = half;
+        second[0].size = size - half;
+
         [
             Self::new(self.from, self.to, first),
             Self::new(self.from + half * from, self.to + half * to, second),
@@ -104,13 +124,17 @@ impl Walk {
     /// Where each run starts, in the source and in the destination.
     pub fn runs(&self) -> impl Iterator<Item = (usize, usize)> {
         let mut counters = vec![0; self.axes.len()];
+
+        // This counts like an odometer: an axis that is at its end starts over, and carries.
         std::iter::successors(Some((self.from, self.to)), move |&(mut from, mut to)| {
             for (axis, counter) in self.axes.iter().zip(&mut counters).rev() {
                 if *counter + 1 < axis.size {
                     *counter += 1;
                     return Some((from + axis.from, to + axis.to));
                 }
-                (from, to) = (from - *counter * axis.from, to - *counter * axis.to);
+
+                from -= *counter * axis.from;
+                to -= *counter * axis.to;
                 *counter = 0;
             }
             None

@@ -1,4 +1,7 @@
 //! The actor that knows every key. No tensor's bytes pass through it.
+//!
+//! Its handlers for puts are futures, which share its state and run on its thread. None holds a
+//! borrow of that state across an await, so each change to it, such as a commit, is atomic.
 
 use std::{
     cell::RefCell,
@@ -9,165 +12,140 @@ use std::{
 
 use actix::{Actor, Context, Handler, MessageResult, ResponseFuture};
 use actix_mesh::{ActorId, Proc, ProcId, RemoteAddr, remote};
+use actix_mesh_runtime::Deadline;
 use futures_util::future::join_all;
 use tokio::sync::oneshot;
 
 use super::{
+    account::{Blob, VolumeAccount},
     catalog::{self, Catalog, Item, Items},
-    pairing::{Pairing, Round},
-    protocol::*,
+    pairing_table::PairingTable,
+    placement,
+    protocol::{
+        AddVolume, Delete, EndLease, Exists, FindHub, Found, Keys, Lease, Lookup, Participant, Put,
+        Shutdown, Skip, Usage,
+    },
     replicas,
-    space::{self, Blob, Space},
+    round::Round,
     volume::{Limit, Volume},
 };
-use crate::{error::Result, sync::Hub, worker::Deadline};
+use crate::{
+    deadline::DeadlineExt,
+    error::{Error, Result},
+    id::fresh_name,
+    sync::Hub,
+};
 
 pub(super) struct Controller {
     proc: Proc,
     state: Rc<RefCell<State>>,
-    /// It has all the store's feeds.
+    /// It has all the store's feeds, and runs on the controller's thread.
     hub: RemoteAddr<Hub>,
 }
 
 #[derive(Default)]
 struct State {
     catalog: Catalog,
-    spaces: Vec<Rc<Space>>,
-    tickets: HashMap<u64, Open>,
-    /// Of puts by several ranks, by the first key that they change.
-    pairings: HashMap<String, HashMap<Topic, Pairing<ProcId>>>,
-    /// The procs that have made such puts.
+    volumes: Vec<Rc<VolumeAccount>>,
+    /// By id, the leases of the puts and gets that are under way.
+    leases: HashMap<u64, OpenLease>,
+    pairings: PairingTable,
+    /// The procs whose end `pairings` will be told of.
     watched: HashSet<ProcId>,
 }
 
-/// Dropping it closes the ticket.
-struct Open {
-    _lease: Vec<Rc<Blob>>,
-    _closer: oneshot::Sender<()>,
+/// Dropping it ends the lease.
+struct OpenLease {
+    /// What a get is reading, which must not be freed meanwhile.
+    _blobs: Vec<Rc<Blob>>,
+    /// Its drop wakes the future that [`Controller::open_lease`] gave.
+    _end: oneshot::Sender<()>,
+}
+
+/// Why a lease has ended.
+enum LeaseEnd {
+    /// The client has ended it, or is gone.
+    ClientLeft,
+    DeadlinePassed,
 }
 
 impl Controller {
     pub fn new(proc: Proc) -> Result<Self> {
+        let hub = Hub::new(proc.clone()).start();
         Ok(Self {
-            hub: proc.export(&Hub::fresh_name(), Hub::new(proc.clone()).start())?,
+            hub: proc.export(&fresh_name("feeds"), hub)?,
             proc,
             state: Rc::default(),
         })
     }
 
-    /// Gives a future that ends when the ticket does. It tells whether that was at its deadline.
-    fn open(&self, ticket: Ticket, lease: Vec<Rc<Blob>>) -> impl Future<Output = bool> + use<> {
-        let (closer, closed) = oneshot::channel();
-        let open = Open {
-            _lease: lease,
-            _closer: closer,
+    /// Holds `blobs` under the lease, and gives a future that waits for the lease's end. The caller
+    /// then removes the lease from the state.
+    fn open_lease(
+        &self,
+        lease: Lease,
+        blobs: Vec<Rc<Blob>>,
+    ) -> impl Future<Output = LeaseEnd> + use<> {
+        let (end, ended) = oneshot::channel();
+        let open = OpenLease {
+            _blobs: blobs,
+            _end: end,
         };
-        self.state.borrow_mut().tickets.insert(ticket.id, open);
-        let client_gone = self.proc.ended(ticket.client);
+        self.state.borrow_mut().leases.insert(lease.id, open);
+
+        let client_gone = self.proc.ended(lease.client);
         async move {
             tokio::select! {
-                _ = closed => false,
-                _ = client_gone => false,
-                () = tokio::time::sleep(ticket.limit) => true,
+                _ = ended => LeaseEnd::ClientLeft,
+                _ = client_gone => LeaseEnd::ClientLeft,
+                () = tokio::time::sleep(lease.limit) => LeaseEnd::DeadlinePassed,
             }
         }
     }
 
-    fn round_of(&self, part: &Part) -> Rc<Round> {
-        let Part {
-            topic,
-            rank,
-            proc,
-            uptime,
-        } = part;
-        if topic.ranks == 1 {
-            return Round::new(topic.name(), 1);
+    /// Counts one put of this participant, and gives the round that it is part of.
+    fn enter_round(&self, participant: &Participant) -> Rc<Round> {
+        let signature = &participant.signature;
+        if signature.ranks == 1 {
+            return Round::new(signature.name(), 1);
         }
 
-        let mut state = self.state.borrow_mut();
-        if state.watched.insert(*proc) {
-            let (state, proc) = (self.state.clone(), *proc);
-            let ended = self.proc.ended(proc);
-            actix::spawn(async move {
-                ended.await;
-                state.borrow_mut().mourn(proc);
-            });
-        }
-        let pairings = state.pairings.entry(topic.name().to_owned()).or_default();
-        if let Some(overtaken) = order_steps(pairings, part) {
-            return overtaken;
-        }
-        let pairing = pairings.entry(topic.clone());
-        let pairing = pairing.or_insert_with(|| Pairing::new(topic.name(), topic.ranks));
+        self.watch(participant.proc);
+
         let now = Instant::now();
-        pairing.enter(*rank, *proc, born_by(&self.proc, *proc, *uptime, now), now)
+        let started = started_by(&self.proc, participant.proc, participant.uptime, now);
+        let mut state = self.state.borrow_mut();
+        state.pairings.enter(participant, started, now)
     }
-}
 
-/// A time by which `peer` had started. Its uptime alone makes it younger by as long as its message took to come, and
-/// a put that began in that time would fail as one from before its own.
-fn born_by(here: &Proc, peer: ProcId, uptime: Duration, now: Instant) -> Instant {
-    let by_uptime = now.checked_sub(uptime).unwrap_or(now);
-    here.linked_since(peer)
-        .map_or(by_uptime, |linked| linked.min(by_uptime))
-}
-
-/// No rank goes back to a step that it has passed, so only the highest step that waits can land. The others fail at once,
-/// which lets a rank that is behind catch up. Gives a failed round if `part` is one of them.
-fn order_steps(pairings: &HashMap<Topic, Pairing<ProcId>>, part: &Part) -> Option<Rc<Round>> {
-    let step = part.topic.step?;
-    for (topic, pairing) in pairings {
-        let is_same_put = part.topic
-            == Topic {
-                step: Some(step),
-                ..topic.clone()
-            };
-        let (Some(other), Some((waiting, ahead))) =
-            (topic.step.filter(|_| is_same_put), pairing.waiting())
-        else {
-            continue;
-        };
-        if other < step {
-            waiting.abandon(part.rank, &format!("has gone on to step {step}"));
-        } else if other > step {
-            let round = Round::new(topic.name(), topic.ranks);
-            round.abandon(ahead, &format!("has gone on to step {other}"));
-            return Some(round);
+    /// Sees to it that the pairings hear of the end of `proc`.
+    fn watch(&self, proc: ProcId) {
+        let is_new = self.state.borrow_mut().watched.insert(proc);
+        if !is_new {
+            return;
         }
-    }
-    None
-}
 
-impl State {
-    fn mourn(&mut self, proc: ProcId) {
-        self.watched.remove(&proc);
-        self.pairings.retain(|_, pairings| {
-            pairings.retain(|_, pairing| {
-                pairing.mourn(proc);
-                !pairing.is_over()
-            });
-            !pairings.is_empty()
+        let state = self.state.clone();
+        let ended = self.proc.ended(proc);
+        actix::spawn(async move {
+            ended.await;
+
+            let mut state = state.borrow_mut();
+            state.watched.remove(&proc);
+            state.pairings.proc_ended(proc);
         });
     }
+}
 
-    /// Forgets the counts of the puts of `key` that `choose` picks.
-    fn forget_puts(&mut self, key: &str, choose: impl Fn(&Topic, &Pairing<ProcId>) -> bool) {
-        let Some(pairings) = self.pairings.get_mut(key) else {
-            return;
-        };
-        pairings.retain(|topic, pairing| !choose(topic, pairing));
-        if pairings.is_empty() {
-            self.pairings.remove(key);
-        }
-    }
-
-    /// Puts that name their step need no count.
-    fn leave(&mut self, topic: &Topic) {
-        if topic.step.is_some() {
-            self.forget_puts(topic.name(), |other, pairing| {
-                other == topic && pairing.waiting().is_none()
-            });
-        }
+/// A time by which `peer` had started.
+///
+/// Its uptime alone makes it younger by as long as its message took to come, and a put that began
+/// in that time would fail as one from before its own. The age of the link to it corrects that.
+fn started_by(here: &Proc, peer: ProcId, uptime: Duration, now: Instant) -> Instant {
+    let by_uptime = now.checked_sub(uptime).unwrap_or(now);
+    match here.linked_since(peer) {
+        Some(linked) => linked.min(by_uptime),
+        None => by_uptime,
     }
 }
 
@@ -179,99 +157,119 @@ impl Handler<Put> for Controller {
     type Result = ResponseFuture<Result<()>>;
 
     fn handle(&mut self, put: Put, _: &mut Context<Self>) -> Self::Result {
+        // These happen in the order in which the messages came, before any future runs.
+        let lease_ended = self.open_lease(put.lease, Vec::new());
+        let round = self.enter_round(&put.participant);
+
         let state = self.state.clone();
-        let closed = self.open(put.ticket, Vec::new());
-        let round = self.round_of(&put.part);
         Box::pin(async move {
-            let rank = put.part.rank;
             let take_part = async {
                 if let Err(error) = contribute(&state, &put, &round).await {
                     round.end(Err(error));
                 }
                 round.outcome().await
             };
+
+            // The order matters: a round that has ended is not left, and a put whose lease has
+            // ended goes no further towards its commit.
             let outcome = tokio::select! {
                 biased;
                 outcome = round.outcome() => outcome,
-                is_late = closed => {
-                    let awaited = round.awaited(rank);
-                    let reason = match is_late {
-                        true => format!("has left this put, at its deadline, while waiting for {awaited}"),
-                        false => "has left this put".to_owned(),
-                    };
-                    round.abandon(rank, &reason);
-                    Err(Deadline::after(put.ticket.limit).missed(awaited))
-                }
+                end = lease_ended => Err(leave(&put, &round, end)),
                 outcome = take_part => outcome,
             };
 
             let mut state = state.borrow_mut();
-            state.tickets.remove(&put.ticket.id);
-            state.leave(&put.part.topic);
+            state.leases.remove(&put.lease.id);
+            state.pairings.put_ended(&put.participant.signature);
             outcome
         })
     }
 }
 
-/// Stores one rank's part. The last rank to arrive commits for all.
+/// Stores one rank's part. The last rank to do so commits for all.
 async fn contribute(state: &RefCell<State>, put: &Put, round: &Round) -> Result<()> {
-    let spaces = state.borrow().spaces.clone();
-    let blobs = space::store(put, &spaces).await?;
+    let volumes = state.borrow().volumes.clone();
+    let blobs = placement::store(put, &volumes).await?;
+
     let mut part = Items::new();
     for (upload, blob) in put.uploads.iter().zip(blobs) {
         let item = Item {
             digest: upload.digest,
             blobs: vec![Rc::new(blob)],
         };
-        part.extend(upload.names.iter().map(|name| (name.clone(), item.clone())));
+        // Tied names share the blob.
+        for name in &upload.names {
+            part.insert(name.clone(), item.clone());
+        }
     }
-    let Some(parts) = round.arrive(put.part.rank, part) else {
+    let Some(parts) = round.add_part(put.participant.rank, part) else {
         return Ok(());
     };
 
-    let topic = &put.part.topic;
-    let joined = catalog::join(&topic.scope, parts)?;
-    let items = catalog::without_replicas(&topic.scope, &joined)?;
-    replicas::compare(&topic.scope, &joined).await?;
+    let signature = &put.participant.signature;
+    let joined = catalog::join(&signature.scope, parts)?;
+    let items = catalog::without_replicas(&signature.scope, &joined)?;
+    replicas::compare(&signature.scope, &joined).await?;
+
+    // A rank may have left while the replicas were compared.
     if !round.has_ended() {
-        round.end(state.borrow_mut().catalog.commit(topic, items));
+        round.end(state.borrow_mut().catalog.commit(signature, items));
     }
     Ok(())
+}
+
+/// Fails the round for the other ranks, and gives the error for the rank whose lease has ended.
+fn leave(put: &Put, round: &Round, end: LeaseEnd) -> Error {
+    let rank = put.participant.rank;
+    let awaited = round.awaited_by(rank);
+
+    let reason = match end {
+        LeaseEnd::ClientLeft => "has left this put".to_owned(),
+        LeaseEnd::DeadlinePassed => {
+            format!("has left this put, at its deadline, while waiting for {awaited}")
+        }
+    };
+    round.abandon(rank, &reason);
+
+    Deadline::after(put.lease.limit).missed(awaited)
 }
 
 impl Handler<Skip> for Controller {
     type Result = ();
 
-    fn handle(&mut self, Skip(part): Skip, _: &mut Context<Self>) {
+    fn handle(&mut self, Skip(participant): Skip, _: &mut Context<Self>) {
+        let round = self.enter_round(&participant);
         let reason = "has left this put, which failed or was cancelled there";
-        self.round_of(&part).abandon(part.rank, reason);
-        self.state.borrow_mut().leave(&part.topic);
+        round.abandon(participant.rank, reason);
+
+        let mut state = self.state.borrow_mut();
+        state.pairings.put_ended(&participant.signature);
     }
 }
 
 impl Handler<Lookup> for Controller {
     type Result = Result<Vec<Found>>;
 
-    fn handle(
-        &mut self,
-        Lookup { ticket, selection }: Lookup,
-        _: &mut Context<Self>,
-    ) -> Self::Result {
-        let (found, lease) = self.state.borrow().catalog.find(&selection)?;
-        let (state, closed) = (self.state.clone(), self.open(ticket, lease));
+    fn handle(&mut self, lookup: Lookup, _: &mut Context<Self>) -> Self::Result {
+        let Lookup { lease, selection } = lookup;
+        let (found, blobs) = self.state.borrow().catalog.find(&selection)?;
+
+        let lease_ended = self.open_lease(lease, blobs);
+        let state = self.state.clone();
         actix::spawn(async move {
-            closed.await;
-            state.borrow_mut().tickets.remove(&ticket.id);
+            lease_ended.await;
+            state.borrow_mut().leases.remove(&lease.id);
         });
         Ok(found)
     }
 }
 
-impl Handler<Close> for Controller {
+impl Handler<EndLease> for Controller {
     type Result = ();
 
-    fn handle(&mut self, Close(ticket): Close, _: &mut Context<Self>) {
-        self.state.borrow_mut().tickets.remove(&ticket);
+    fn handle(&mut self, EndLease(id): EndLease, _: &mut Context<Self>) {
+        self.state.borrow_mut().leases.remove(&id);
     }
 }
 
@@ -280,10 +278,15 @@ impl Handler<Delete> for Controller {
 
     fn handle(&mut self, Delete(keys): Delete, _: &mut Context<Self>) -> usize {
         let mut state = self.state.borrow_mut();
+
+        let mut deleted = 0;
         for key in &keys {
-            state.forget_puts(key, |_, pairing| pairing.is_level());
+            state.pairings.key_deleted(key);
+            if state.catalog.delete(key) {
+                deleted += 1;
+            }
         }
-        keys.iter().filter(|key| state.catalog.delete(key)).count()
+        deleted
     }
 }
 
@@ -307,12 +310,15 @@ impl Handler<AddVolume> for Controller {
     type Result = ResponseFuture<Result<()>>;
 
     fn handle(&mut self, AddVolume(id): AddVolume, _: &mut Context<Self>) -> Self::Result {
-        let (state, addr) = (self.state.clone(), self.proc.addr::<Volume>(id));
+        let state = self.state.clone();
+        let addr = self.proc.addr::<Volume>(id);
+
         Box::pin(async move {
             let limit = addr.send(Limit).await?;
-            let spaces = &mut state.borrow_mut().spaces;
-            spaces.retain(|space| space.is_alive());
-            spaces.push(Space::new(addr, limit));
+
+            let volumes = &mut state.borrow_mut().volumes;
+            volumes.retain(|volume| volume.is_alive());
+            volumes.push(VolumeAccount::open(addr, limit));
             Ok(())
         })
     }
@@ -322,15 +328,9 @@ impl Handler<Usage> for Controller {
     type Result = MessageResult<Usage>;
 
     fn handle(&mut self, _: Usage, _: &mut Context<Self>) -> Self::Result {
-        MessageResult(
-            self.state
-                .borrow()
-                .spaces
-                .iter()
-                .filter(|space| space.is_alive())
-                .map(|space| space.usage())
-                .collect(),
-        )
+        let state = self.state.borrow();
+        let alive = state.volumes.iter().filter(|volume| volume.is_alive());
+        MessageResult(alive.map(|volume| volume.usage()).collect())
     }
 }
 
@@ -342,23 +342,24 @@ impl Handler<FindHub> for Controller {
     }
 }
 
-impl Handler<Dismantle> for Controller {
+impl Handler<Shutdown> for Controller {
     type Result = ResponseFuture<()>;
 
-    fn handle(&mut self, _: Dismantle, _: &mut Context<Self>) -> Self::Result {
-        let volumes = join_all(
-            self.state
-                .take()
-                .spaces
-                .iter()
-                .map(|space| space.addr.stop()),
-        );
-        let feeds = self.hub.stop();
-        Box::pin(async { drop(tokio::join!(volumes, feeds)) })
+    fn handle(&mut self, _: Shutdown, _: &mut Context<Self>) -> Self::Result {
+        let state = self.state.take();
+        let volumes = join_all(state.volumes.iter().map(|volume| volume.addr.stop()));
+        drop(state);
+
+        let hub = self.hub.stop();
+        Box::pin(async {
+            let _ = tokio::join!(volumes, hub);
+        })
     }
 }
 
-remote!(Controller: Put, Skip, Lookup, Close, Delete, Exists, Keys, AddVolume, Usage, FindHub, Dismantle);
+remote!(Controller:
+    Put, Skip, Lookup, EndLease, Delete, Exists, Keys, AddVolume, Usage, FindHub, Shutdown
+);
 
 #[cfg(test)]
 mod tests {
@@ -367,11 +368,12 @@ mod tests {
     #[actix::test]
     async fn a_rank_whose_put_is_slow_to_come_is_no_younger_for_it() {
         let start = || Proc::builder().secret("shared").start();
-        let (home, rank) = (start().await.unwrap(), start().await.unwrap());
+        let home = start().await.unwrap();
+        let rank = start().await.unwrap();
         let _no_such_actor = home.lookup::<Controller>(rank.id(), "store").await;
         let round_began = Instant::now();
 
         let arrival = round_began + Duration::from_secs(60);
-        assert!(born_by(&home, rank.id(), rank.uptime(), arrival) < round_began);
+        assert!(started_by(&home, rank.id(), rank.uptime(), arrival) < round_began);
     }
 }

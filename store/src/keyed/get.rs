@@ -1,4 +1,4 @@
-//! Reads the values that the controller has found.
+//! A client's side of a get: it looks the values up, plans, and reads them from the volumes.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -6,183 +6,270 @@ use std::{
 };
 
 use actix_mesh::Fault;
-use actix_rdma::Handle;
+use actix_mesh_runtime::Deadline;
+use actix_rdma::{Handle, RdmaClient};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Get, Value, Volume,
-    protocol::{Found, Scope},
-    volume::Limit,
+    client::Client,
+    order::Access,
+    protocol::{Found, Lookup, Scope, Selection},
+    value::{Get, Value},
+    volume::{Limit, Volume},
 };
 use crate::{
-    Error, StateDict, Tensor,
-    error::Result,
+    error::{Error, Result},
     geometry::Layout,
-    tensor::Distinct,
-    transfer::{Move, Reader, share_out},
-    worker::{Deadline, Worker},
+    tensor::{DistinctTensors, StateDict, Tensor},
+    transfer::{Move, Reader, assign_sources},
+    worker::Worker,
 };
+
+/// Values that are no tensors are copied once more after the read. Up to this many bytes in all,
+/// that is quick enough for the shared thread.
+const SMALL_COPY: usize = 1 << 20;
+
+/// Gets the values of `selection`, each with its name. Once they are found, `choose` says what to
+/// do with each.
+pub(super) async fn get(
+    client: &Client,
+    selection: Selection,
+    choose: impl FnOnce(&[Found]) -> Result<Vec<Get>>,
+) -> Result<Vec<(String, Value)>> {
+    let deadline = client.deadline();
+    let permit = client
+        .order
+        .enqueue(selection.keys().to_vec(), Access::Read);
+    client.wait_for(&permit, deadline).await?;
+
+    let scope = selection.scope();
+    let lease = client.new_lease(deadline);
+    let lookup = Lookup {
+        lease: lease.lease,
+        selection,
+    };
+    let found = client.ask_by(lookup, deadline).await??;
+    let gets = choose(&found)?;
+
+    let read = Read {
+        worker: client.worker.clone(),
+        scope,
+        found,
+        deadline,
+    };
+    client.worker.write(|cancel| read.run(gets, cancel)).await
+}
+
+/// What to do with each member that was found: fill the tensor of its name, or else read it whole.
+pub(super) fn members_into(key: &str, found: &[Found], tensors: &StateDict) -> Result<Vec<Get>> {
+    // A tensor with several names needs only one of them, since checkpoints leave out all but one
+    // name of tied weights.
+    let stored: HashSet<_> = found.iter().map(|found| &found.name).collect();
+    for names in DistinctTensors::of(tensors).names {
+        if !names.iter().any(|name| stored.contains(name)) {
+            let label = Scope::Dict(key.to_owned()).label(&names[0]);
+            return Err(Error::MissingKey(label));
+        }
+    }
+
+    let choose = |found: &Found| match tensors.get(&found.name) {
+        Some(tensor) => Get::Into(tensor.clone()),
+        None => Get::Whole,
+    };
+    Ok(found.iter().map(choose).collect())
+}
 
 pub(super) fn not_a_tensor(key: &str) -> Error {
     Error::mismatch(key, "it is not a tensor; get it whole")
 }
 
+/// The part of a get that writes, and so runs away from its caller.
+struct Read {
+    worker: Arc<Worker>,
+    scope: Scope,
+    found: Vec<Found>,
+    deadline: Deadline,
+}
+
+impl Read {
+    /// There is a get for each value that was found. Nothing lands unless every one fits.
+    async fn run(self, gets: Vec<Get>, cancel: CancellationToken) -> Result<Vec<(String, Value)>> {
+        let mut plan = Plan::default();
+        let mut tensors = Vec::new();
+        for (found, get) in self.found.iter().zip(gets) {
+            // A state dict may have a great many members, and the thread is shared.
+            tokio::task::coop::consume_budget().await;
+
+            let key = self.scope.label(&found.name);
+            tensors.push(plan.add(&self.worker.rdma, &key, found, get)?);
+        }
+
+        let dests = plan.dests.into();
+        let mut reader = Reader::new(&self.worker, self.deadline, cancel.clone());
+        if let Err(error) = reader.read(&plan.moves, &plan.sources, &dests).await {
+            let lost = cancel.run_until_cancelled(self.find_lost_volume()).await;
+            return Err(lost.flatten().unwrap_or(error));
+        }
+        drop(dests);
+
+        let values: Vec<_> = self.found.into_iter().zip(tensors).collect();
+        let opaque = values.iter().filter(|(found, _)| found.is_opaque);
+        let bytes_to_copy: usize = opaque.map(|(_, tensor)| tensor.byte_len()).sum();
+        if bytes_to_copy <= SMALL_COPY {
+            into_values(values)
+        } else {
+            self.worker.compute(move || into_values(values)).await
+        }
+    }
+
+    /// Looks for a volume that has ended. A read can fail for that before the controller knows.
+    async fn find_lost_volume(&self) -> Option<Error> {
+        let mut asked = HashSet::new();
+        let mut answers = FuturesUnordered::new();
+        for found in &self.found {
+            for shard in &found.shards {
+                if !asked.insert(&shard.volume) {
+                    continue;
+                }
+
+                // Any question will do.
+                let volume = self.worker.proc.addr::<Volume>(shard.volume.clone());
+                let answer = volume.send(Limit).timeout(self.deadline.left());
+                answers.push(async move { (found, answer.await) });
+            }
+        }
+
+        while let Some((found, answer)) = answers.next().await {
+            if let Err(error) = answer
+                && let Fault::Ended(cause) = error.fault()
+            {
+                return Some(Error::VolumeGone {
+                    key: self.scope.label(&found.name),
+                    volume: error.actor().clone().into(),
+                    cause: cause.clone(),
+                });
+            }
+        }
+        None
+    }
+}
+
+/// Turns the tensors that were read back into the kinds of value that were put.
+fn into_values(read: Vec<(Found, Tensor)>) -> Result<Vec<(String, Value)>> {
+    let mut values = Vec::with_capacity(read.len());
+    for (found, tensor) in read {
+        let value = if found.is_opaque {
+            Value::Bytes(tensor.to_vec()?)
+        } else {
+            Value::Tensor(tensor)
+        };
+        values.push((found.name, value));
+    }
+    Ok(values)
+}
+
+/// All the reads of one get.
 #[derive(Default)]
 struct Plan {
     moves: Vec<Move>,
     sources: Vec<Handle>,
     dests: Vec<Tensor>,
-    /// By the blobs read and the memory filled, if the caller gave any. Tied tensors meet here, and move once.
-    planned: HashMap<(Vec<u64>, Layout, Option<usize>), usize>,
-    /// The key that fills each piece of the caller's memory.
+    /// The index in `dests` of each read that is planned. Tied tensors meet here, and move once.
+    planned: HashMap<ReadId, usize>,
+    /// By its address and layout, the key that fills each of the caller's tensors.
     claimed: HashMap<(usize, Layout), String>,
 }
 
+/// Two values with the same id take the same bytes to the same place.
+#[derive(PartialEq, Eq, Hash)]
+struct ReadId {
+    blobs: Vec<u64>,
+    layout: Layout,
+    /// Of the caller's memory, if that is the destination.
+    address: Option<usize>,
+}
+
 impl Plan {
-    /// Gives the tensor that will hold the value.
-    fn add(&mut self, worker: &Worker, key: &str, found: &Found, get: Get) -> Result<Tensor> {
-        let stored = &found.shards[0].layout;
-        let whole = Layout::whole(stored.dtype, &stored.global)
-            .map_err(|reason| Error::mismatch(key, reason))?;
-        let whole = Layout {
-            tag: stored.tag,
-            ..whole
+    /// Adds the reads for one value, and gives the tensor that will hold it.
+    fn add(&mut self, rdma: &RdmaClient, key: &str, found: &Found, get: Get) -> Result<Tensor> {
+        let layout = dest_layout(key, found, &get)?;
+        let given = match get {
+            Get::Into(tensor) => Some(tensor),
+            Get::Whole | Get::Slice(_) => None,
         };
-        let (layout, given) = match get {
-            Get::Whole => (whole, None),
-            _ if found.opaque => return Err(not_a_tensor(key)),
-            Get::Slice(ranges) => (
-                whole
-                    .slice(&ranges)
-                    .map_err(|reason| Error::mismatch(key, reason))?,
-                None,
-            ),
-            Get::Into(tensor) => (
-                tensor.layout.clone(),
-                Some(tensor.check_destination(key).map(|()| tensor)?),
-            ),
+
+        let id = ReadId {
+            blobs: found.shards.iter().map(|shard| shard.blob).collect(),
+            layout: layout.clone(),
+            address: given.as_ref().map(|tensor| tensor.region().as_ptr().addr()),
         };
-        let blobs = found.shards.iter().map(|shard| shard.blob).collect();
-        let identity = (
-            blobs,
-            layout.clone(),
-            given.as_ref().map(|tensor| tensor.region().as_ptr().addr()),
-        );
-        if let Some(dest) = self.planned.get(&identity) {
+        if let Some(dest) = self.planned.get(&id) {
             return Ok(self.dests[*dest].clone());
         }
-        if let Some(address) = identity.2.filter(|_| layout.block.len() > 0)
-            && let Some(other) = self
-                .claimed
-                .insert((address, layout.clone()), key.to_owned())
-        {
-            return Err(Error::tied_only_here(key, &other));
+        if let Some(address) = id.address {
+            self.claim(key, address, &layout)?;
         }
-        let offers: Vec<_> = found
-            .shards
-            .iter()
-            .map(|shard| &shard.layout)
-            .enumerate()
-            .collect();
-        for mut share in share_out(key, (self.dests.len(), &layout), &offers, false)? {
-            let shard = &found.shards[share.source];
-            share.source = self.sources.len();
-            share.plan(&shard.layout, &layout, &mut self.moves);
-            self.sources.push(shard.handle.clone());
-        }
-        let tensor = given.map_or_else(|| Tensor::alloc_private(&worker.rdma, layout), Ok)?;
-        self.planned.insert(identity, self.dests.len());
+
+        let dest = self.dests.len();
+        self.add_moves(key, found, dest, &layout)?;
+
+        let tensor = match given {
+            Some(tensor) => tensor,
+            None => Tensor::alloc_private(rdma, layout)?,
+        };
         self.dests.push(tensor.clone());
+        self.planned.insert(id, dest);
         Ok(tensor)
     }
-}
 
-/// What to do with each member that was found: fill the tensor of its name, or else read it whole.
-///
-/// A tensor with several names needs only one of them, since checkpoints leave out all but one name of tied weights.
-pub(super) fn members_into(key: &str, found: &[Found], tensors: &StateDict) -> Result<Vec<Get>> {
-    let stored: HashSet<_> = found.iter().map(|found| &found.name).collect();
-    for names in Distinct::of(tensors).names {
-        if !names.iter().any(|name| stored.contains(name)) {
-            return Err(Error::MissingKey(
-                Scope::Dict(key.to_owned()).label(&names[0]),
-            ));
+    /// Fails if another value is to fill the same memory.
+    fn claim(&mut self, key: &str, address: usize, layout: &Layout) -> Result<()> {
+        if layout.block.is_empty() {
+            return Ok(());
         }
-    }
-    let get = |found: &Found| {
-        tensors
-            .get(&found.name)
-            .cloned()
-            .map_or(Get::Whole, Get::Into)
-    };
-    Ok(found.iter().map(get).collect())
-}
 
-/// There is a get for each value. Nothing lands unless every one fits.
-pub(super) async fn read(
-    worker: Arc<Worker>,
-    scope: Scope,
-    found: Vec<Found>,
-    gets: Vec<Get>,
-    deadline: Deadline,
-    cancel: CancellationToken,
-) -> Result<Vec<(String, Value)>> {
-    let mut plan = Plan::default();
-    let mut tensors = Vec::new();
-    for (found, get) in found.iter().zip(gets) {
-        tensors.push(plan.add(&worker, &scope.label(&found.name), found, get)?);
-    }
-    let mut reader = Reader::new(&worker, deadline, cancel.clone());
-    if let Err(error) = reader
-        .read(&plan.moves, &plan.sources, &plan.dests.into())
-        .await
-    {
-        let lost = cancel
-            .run_until_cancelled(lost_volume(&worker, &scope, &found, deadline))
-            .await;
-        return Err(lost.flatten().unwrap_or(error));
-    }
-    let value = |(found, tensor): (Found, Tensor)| match found.opaque {
-        true => Ok((found.name, Value::Bytes(tensor.to_vec()?))),
-        false => Ok((found.name, Value::Tensor(tensor))),
-    };
-    found.into_iter().zip(tensors).map(value).collect()
-}
-
-/// A read can fail for a volume's end before the controller knows of it.
-async fn lost_volume(
-    worker: &Worker,
-    scope: &Scope,
-    found: &[Found],
-    deadline: Deadline,
-) -> Option<Error> {
-    let (mut asked, mut answers) = (HashSet::new(), FuturesUnordered::new());
-    for found in found {
-        for shard in found
-            .shards
-            .iter()
-            .filter(|shard| asked.insert(&shard.volume))
+        match self
+            .claimed
+            .insert((address, layout.clone()), key.to_owned())
         {
-            let answer = worker
-                .proc
-                .addr::<Volume>(shard.volume.clone())
-                .send(Limit)
-                .timeout(deadline.left());
-            answers.push(async move { (found, answer.await) });
+            Some(other) => Err(Error::tied_only_here(key, &other)),
+            None => Ok(()),
         }
     }
-    while let Some((found, answer)) = answers.next().await {
-        if let Err(error) = answer
-            && let Fault::Ended(cause) = error.fault()
-        {
-            let (key, volume) = (scope.label(&found.name), error.actor().clone().into());
-            return Some(Error::VolumeGone {
-                key,
-                volume,
-                cause: cause.clone(),
-            });
+
+    /// Adds the moves that fill the destination number `dest` from the value's shards.
+    fn add_moves(&mut self, key: &str, found: &Found, dest: usize, layout: &Layout) -> Result<()> {
+        let layouts = found.shards.iter().map(|shard| &shard.layout);
+        let offers: Vec<_> = layouts.enumerate().collect();
+
+        for mut assignment in assign_sources(key, dest, layout, &offers, false)? {
+            // Its source was an index among the shards, and becomes one among the plan's.
+            let shard = &found.shards[assignment.source];
+            assignment.source = self.sources.len();
+            self.sources.push(shard.handle.clone());
+
+            assignment.plan(&shard.layout, layout, &mut self.moves);
+        }
+        Ok(())
+    }
+}
+
+/// The layout of the tensor that `get` fills, if that is a get which the value allows.
+fn dest_layout(key: &str, found: &Found, get: &Get) -> Result<Layout> {
+    let mismatch = |reason| Error::mismatch(key, reason);
+
+    let stored = &found.shards[0].layout;
+    let mut whole = Layout::whole(stored.dtype, &stored.global).map_err(mismatch)?;
+    whole.tag = stored.tag;
+
+    match get {
+        Get::Whole => Ok(whole),
+        _ if found.is_opaque => Err(not_a_tensor(key)),
+        Get::Slice(ranges) => whole.slice(ranges).map_err(mismatch),
+        Get::Into(tensor) => {
+            tensor.check_destination(key)?;
+            Ok(tensor.layout.clone())
         }
     }
-    None
 }

@@ -1,114 +1,45 @@
-//! Tells which puts of the ranks are the same put. No I/O, and no clock of its own.
+//! Tells which puts of the ranks are the same put. It has no I/O, and no clock of its own.
 //!
-//! Each rank's puts of a key go into *rounds*, one after the other, and a round lands only if every rank's part does. A
-//! round that has failed stays until each rank has had its turn in it. So a rank that is late for a put fails too, and
-//! never joins the next one.
+//! Each rank's puts of a key go into *rounds*, one after the other, and a round lands only if every
+//! rank's part does. A round that has failed stays open until each rank has entered it. So a rank
+//! that is late for a put fails too, and never joins the next one.
 //!
-//! A process that takes over a rank skips the rounds that can't be its own: those that began before it did, and have
-//! failed or were begun by the colleagues of its predecessor.
+//! A rank may pass to a new process, a *successor*, whose count of puts starts again. It skips the
+//! rounds that can't be its own. Those began before it started, and either have failed, or were
+//! begun by an *established* process: one that had been through a whole round before, and so was a
+//! colleague of the predecessor. A waiting round that a new process began may well be the
+//! successor's own, as when a whole job restarts.
 
 use std::{
-    cell::RefCell,
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::{HashMap, VecDeque},
     rc::Rc,
     time::Instant,
 };
 
-use tokio::sync::watch;
+use super::round::Round;
 
-use super::catalog::Items;
-use crate::{Error, error::Result, group::absent};
-
-/// One put of all the ranks.
-pub(super) struct Round {
-    key: String,
-    ranks: usize,
-    /// By rank.
-    parts: RefCell<BTreeMap<usize, Items>>,
-    outcome: watch::Sender<Option<Result<()>>>,
-}
-
-impl Round {
-    pub fn new(key: &str, ranks: usize) -> Rc<Self> {
-        Rc::new(Self {
-            key: key.to_owned(),
-            ranks,
-            parts: RefCell::default(),
-            outcome: watch::Sender::new(None),
-        })
-    }
-
-    pub fn has_ended(&self) -> bool {
-        self.outcome.borrow().is_some()
-    }
-
-    /// The last rank to arrive gets all the parts.
-    pub fn arrive(&self, rank: usize, part: Items) -> Option<Vec<Items>> {
-        if self.has_ended() {
-            return None;
-        }
-        let mut parts = self.parts.borrow_mut();
-        parts.insert(rank, part);
-        (parts.len() == self.ranks).then(|| parts.values().cloned().collect())
-    }
-
-    /// Only the first outcome counts.
-    pub fn end(&self, outcome: Result<()>) {
-        if !self.has_ended() {
-            self.parts.take();
-            self.outcome.send_replace(Some(outcome));
-        }
-    }
-
-    /// Ends it because of one rank. `reason` goes on from the rank's name.
-    pub fn abandon(&self, rank: usize, reason: &str) {
-        self.end(Err(Error::PutAbandoned {
-            key: self.key.clone(),
-            rank,
-            reason: reason.to_owned(),
-        }));
-    }
-
-    pub async fn outcome(&self) -> Result<()> {
-        let mut outcomes = self.outcome.subscribe();
-        loop {
-            if let Some(outcome) = &*outcomes.borrow_and_update() {
-                return outcome.clone();
-            }
-            let _ = outcomes.changed().await;
-        }
-    }
-
-    /// What `rank` is waiting for.
-    pub fn awaited(&self, rank: usize) -> String {
-        let parts = self.parts.borrow();
-        if !parts.contains_key(&rank) || parts.len() == self.ranks {
-            return "a volume to take the put".to_owned();
-        }
-        let missing = absent(self.ranks, |rank| parts.contains_key(&rank));
-        format!("the same put from {missing}")
-    }
-}
-
-/// A round in which some rank has yet to have its turn.
-struct Open {
-    round: Rc<Round>,
+/// A round that some rank has yet to enter.
+pub(super) struct OpenRound {
+    pub round: Rc<Round>,
+    /// The rank that began it.
+    pub first_rank: usize,
     began: Instant,
-    /// The first rank in it.
-    rank: usize,
-    turns: usize,
-    /// The first rank in it had been through a whole round before.
-    is_by_veteran: bool,
-    /// Its only rank so far is a successor that made a waiting put fail, which may have been this very one.
-    is_doubtful: bool,
+    /// How many ranks have entered it, or been counted as if they had.
+    entered: usize,
+    /// Whether the process that began it was established.
+    is_by_established: bool,
+    /// It was begun by a successor that had just made a waiting put fail. That put may have been
+    /// this very one, in which case no other rank will come.
+    may_be_repeat: bool,
 }
 
-struct Holder<P> {
+/// The process that has a rank now.
+struct Member<P> {
     proc: P,
-    /// The number of the round that its next put goes into.
-    next: u64,
     /// The number of the round that its first put went into.
-    first: u64,
+    first_round: u64,
+    /// The number of the round that its next put goes into.
+    next_round: u64,
     is_gone: bool,
 }
 
@@ -116,10 +47,12 @@ struct Holder<P> {
 pub(super) struct Pairing<P> {
     key: String,
     ranks: usize,
-    holders: HashMap<usize, Holder<P>>,
-    open: VecDeque<Open>,
-    /// The number of the first open round.
-    oldest: u64,
+    /// By rank. A rank is here from its first put on.
+    members: HashMap<usize, Member<P>>,
+    /// The oldest comes first. Rounds are numbered in order, from 0.
+    open: VecDeque<OpenRound>,
+    /// The number of the first open round. Every rank has entered all those before it.
+    first_open: u64,
 }
 
 impl<P: PartialEq + Copy> Pairing<P> {
@@ -127,119 +60,140 @@ impl<P: PartialEq + Copy> Pairing<P> {
         Self {
             key: key.to_owned(),
             ranks,
-            holders: HashMap::new(),
+            members: HashMap::new(),
             open: VecDeque::new(),
-            oldest: 0,
+            first_open: 0,
         }
     }
 
-    /// The round of this rank's next put. Its process has been running since `born`.
-    pub fn enter(&mut self, rank: usize, proc: P, born: Instant, now: Instant) -> Rc<Round> {
-        self.forget_doubtful();
-        let mut is_doubtful = false;
-        if self
-            .holders
-            .get(&rank)
-            .is_none_or(|holder| holder.proc != proc)
-        {
-            is_doubtful = self.take_over(rank, proc, born);
+    /// The round of this rank's next put. Its process has been running since `started`.
+    pub fn enter(&mut self, rank: usize, proc: P, started: Instant, now: Instant) -> Rc<Round> {
+        self.forget_repeat();
+
+        let member = self.members.get(&rank);
+        let is_known = member.is_some_and(|member| member.proc == proc);
+        let mut may_be_repeat = false;
+        if !is_known {
+            may_be_repeat = self.take_over(rank, proc, started);
         }
 
-        if self.next_of(rank).is_none() {
-            self.open.push_back(Open {
+        // A rank that has entered all the open rounds begins a new one.
+        if self.next_round_of(rank).is_none() {
+            self.open.push_back(OpenRound {
                 round: Round::new(&self.key, self.ranks),
+                first_rank: rank,
                 began: now,
-                rank,
-                turns: 0,
-                is_by_veteran: self.holders[&rank].first < self.oldest,
-                is_doubtful,
+                entered: 0,
+                is_by_established: self.members[&rank].first_round < self.first_open,
+                may_be_repeat,
             });
         }
-        self.take_turn(rank)
+        self.advance(rank)
     }
 
-    /// Whether that has made a waiting put fail.
-    fn take_over(&mut self, rank: usize, proc: P, born: Instant) -> bool {
-        let next = self.holders.get(&rank).map_or(self.oldest, |old| old.next);
-        let holder = Holder {
+    /// Gives the rank to a new process, and moves it past the rounds that can't be its own. The
+    /// result tells whether that has made a waiting put fail.
+    fn take_over(&mut self, rank: usize, proc: P, started: Instant) -> bool {
+        let next_round = match self.members.get(&rank) {
+            Some(predecessor) => predecessor.next_round,
+            None => self.first_open,
+        };
+        let member = Member {
             proc,
-            next,
-            first: u64::MAX,
+            first_round: next_round,
+            next_round,
             is_gone: false,
         };
-        self.holders.insert(rank, holder);
+        self.members.insert(rank, member);
 
-        let mut has_ended_one = false;
-        while let Some(open) = self.next_of(rank)
-            && open.began < born
-            && (open.round.has_ended() || open.is_by_veteran)
+        let mut has_failed_a_put = false;
+        while let Some(open) = self.next_round_of(rank)
+            && open.began < started
+            && (open.round.has_ended() || open.is_by_established)
         {
-            has_ended_one |= !open.round.has_ended();
-            let round = self.take_turn(rank);
+            has_failed_a_put |= !open.round.has_ended();
+            let round = self.advance(rank);
             round.abandon(rank, "was started anew while this put was waiting");
         }
-        self.holders
-            .entry(rank)
-            .and_modify(|holder| holder.first = holder.next);
-        has_ended_one
+
+        let member = self.member_mut(rank);
+        member.first_round = member.next_round;
+        has_failed_a_put
     }
 
-    /// If no other rank came to a doubtful round, they have had their turn at that put already.
-    fn forget_doubtful(&mut self) {
-        let is_void =
-            |open: &mut Open| open.is_doubtful && open.turns == 1 && open.round.has_ended();
-        if self.open.pop_back_if(is_void).is_some() {
-            let end = self.oldest + self.open.len() as u64;
-            for holder in self.holders.values_mut() {
-                holder.next = holder.next.min(end);
-            }
+    /// Drops the last round if it may have been a repeat, and has ended with no other rank in it.
+    /// The others have made that put already, so it must not count against their next.
+    fn forget_repeat(&mut self) {
+        let was_repeat = |open: &mut OpenRound| {
+            open.may_be_repeat && open.entered == 1 && open.round.has_ended()
+        };
+        if self.open.pop_back_if(was_repeat).is_none() {
+            return;
+        }
+
+        let end = self.first_open + self.open.len() as u64;
+        for member in self.members.values_mut() {
+            member.next_round = member.next_round.min(end);
         }
     }
 
-    fn next_of(&self, rank: usize) -> Option<&Open> {
-        self.open
-            .get((self.holders[&rank].next - self.oldest) as usize)
+    fn member_mut(&mut self, rank: usize) -> &mut Member<P> {
+        self.members
+            .get_mut(&rank)
+            .expect("the rank has made a put")
     }
 
-    fn take_turn(&mut self, rank: usize) -> Rc<Round> {
-        let index = (self.holders[&rank].next - self.oldest) as usize;
-        self.holders
-            .entry(rank)
-            .and_modify(|holder| holder.next += 1);
-        self.open[index].turns += 1;
-        let round = self.open[index].round.clone();
+    /// Where the rank's next round is in `open`. It is the length if that round has yet to begin.
+    fn next_index_of(&self, rank: usize) -> usize {
+        (self.members[&rank].next_round - self.first_open) as usize
+    }
 
-        while self
-            .open
-            .pop_front_if(|open| open.turns == self.ranks)
-            .is_some()
+    fn next_round_of(&self, rank: usize) -> Option<&OpenRound> {
+        self.open.get(self.next_index_of(rank))
+    }
+
+    /// Counts the rank into its next round, which must be open, and gives that round.
+    fn advance(&mut self, rank: usize) -> Rc<Round> {
+        let index = self.next_index_of(rank);
+        self.member_mut(rank).next_round += 1;
+
+        let open = &mut self.open[index];
+        open.entered += 1;
+        let round = open.round.clone();
+
+        // Close the rounds that every rank has now entered.
+        while let Some(oldest) = self.open.front()
+            && oldest.entered == self.ranks
         {
-            self.oldest += 1;
+            self.open.pop_front();
+            self.first_open += 1;
         }
         round
     }
 
-    /// Ends the puts that wait for a process which is gone.
-    pub fn mourn(&mut self, proc: P) {
+    /// Fails the puts that wait for a process which is gone.
+    pub fn proc_ended(&mut self, proc: P) {
         let mut ranks = Vec::new();
-        for (rank, holder) in &mut self.holders {
-            if holder.proc == proc {
-                holder.is_gone = true;
+        for (rank, member) in &mut self.members {
+            if member.proc == proc {
+                member.is_gone = true;
                 ranks.push(*rank);
             }
         }
+
+        // A round that a successor has begun is left for this rank's own successor.
         for rank in ranks {
-            // A round that a successor has begun is for this rank's successor.
-            while self.next_of(rank).is_some_and(|open| open.is_by_veteran) {
-                self.take_turn(rank).abandon(rank, "is gone");
+            while let Some(open) = self.next_round_of(rank)
+                && open.is_by_established
+            {
+                self.advance(rank).abandon(rank, "is gone");
             }
         }
     }
 
-    /// A round that waits for some rank to come, and a rank that is in it.
-    pub fn waiting(&self) -> Option<(&Round, usize)> {
-        let open = self.open.iter().find(|open| !open.round.has_ended())?;
-        Some((&open.round, open.rank))
+    /// The first round that still waits for some rank to come.
+    pub fn waiting(&self) -> Option<&OpenRound> {
+        self.open.iter().find(|open| !open.round.has_ended())
     }
 
     /// Whether every rank has made the same number of puts.
@@ -247,10 +201,10 @@ impl<P: PartialEq + Copy> Pairing<P> {
         self.open.is_empty()
     }
 
-    /// Whether forgetting it would change nothing.
+    /// Whether every rank's process is gone, so that forgetting this would change nothing.
     pub fn is_over(&self) -> bool {
-        let all_came = self.holders.len() == self.ranks;
-        all_came && self.holders.values().all(|holder| holder.is_gone)
+        let all_came = self.members.len() == self.ranks;
+        all_came && self.members.values().all(|member| member.is_gone)
     }
 }
 
@@ -260,7 +214,8 @@ mod tests {
 
     use super::*;
 
-    /// Two ranks, with a clock that ticks at each event. A process is named by the time of its birth.
+    /// Two ranks, with a clock that ticks at each event. A process is named by the time at which it
+    /// started.
     struct Job {
         pairing: Pairing<Instant>,
         now: Instant,
@@ -300,7 +255,8 @@ mod tests {
         }
 
         fn both_meet(&mut self) -> bool {
-            let [first, second] = [self.put(1), self.put(0)];
+            let first = self.put(1);
+            let second = self.put(0);
             Rc::ptr_eq(&first, &second) && !first.has_ended()
         }
     }
@@ -324,7 +280,9 @@ mod tests {
             let mut rounds = Vec::new();
             for event in 0..3 {
                 if event == noticed_after {
-                    dead.into_iter().for_each(|proc| job.pairing.mourn(proc));
+                    for proc in dead {
+                        job.pairing.proc_ended(proc);
+                    }
                 }
                 if event < 2 {
                     job.replace(event);
@@ -340,7 +298,7 @@ mod tests {
     fn a_death_ends_the_put_that_waits_for_it() {
         let mut job = Job::new();
         let waiting = job.put(0);
-        job.pairing.mourn(job.procs[1]);
+        job.pairing.proc_ended(job.procs[1]);
         assert!(waiting.has_ended());
         job.time_out(0);
         job.replace(1);
@@ -351,7 +309,7 @@ mod tests {
     fn a_successor_never_joins_a_put_from_before_its_time() {
         for was_the_same_put in [false, true] {
             let mut job = Job::new();
-            job.pairing.mourn(job.procs[1]);
+            job.pairing.proc_ended(job.procs[1]);
             let waiting = job.put(0);
             job.replace(1);
             let first = job.put(1);

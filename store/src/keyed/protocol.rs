@@ -9,9 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{error::Result, geometry::Layout};
 
-/// Names one put or get. It is open until it is closed, its time is up, or its client is gone.
+/// The time for which the controller holds blobs for one put or get. It lasts until the client ends
+/// it, its limit has passed, or the client's proc is gone.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Ticket {
+pub(super) struct Lease {
     pub id: u64,
     pub client: ProcId,
     pub limit: Duration,
@@ -20,6 +21,7 @@ pub(super) struct Ticket {
 /// What the names in a message are.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) enum Scope {
+    /// Keys of the store.
     Keys,
     /// The members of the state dict that has this key.
     Dict(String),
@@ -35,19 +37,20 @@ impl Scope {
     }
 }
 
+/// One value of a put, in the client's memory.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Upload {
     /// More than one if tensors are tied.
     pub names: Vec<String>,
-    /// Set for the bytes of a value that is no tensor.
+    /// Set for the bytes of a value that is no tensor. The ranks' values are compared by it.
     pub digest: Option<u64>,
     pub layout: Layout,
     pub handle: Handle,
 }
 
-/// What the ranks of one put agree on.
+/// What the ranks of one put agree on. Only puts with equal signatures can be the same put.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct Topic {
+pub(super) struct PutSignature {
     pub scope: Scope,
     /// Sorted. It is empty for a state dict, whose ranks may have different members.
     pub keys: Vec<String>,
@@ -56,7 +59,7 @@ pub(super) struct Topic {
     pub step: Option<u64>,
 }
 
-impl Topic {
+impl PutSignature {
     /// The keys that the put changes.
     pub fn keys(&self) -> &[String] {
         match &self.scope {
@@ -69,37 +72,62 @@ impl Topic {
     pub fn name(&self) -> &str {
         self.keys().first().map_or("", String::as_str)
     }
+
+    pub fn is_same_but_for_step(&self, other: &Self) -> bool {
+        let Self {
+            scope,
+            keys,
+            ranks,
+            group,
+            step: _,
+        } = self;
+        *scope == other.scope
+            && *keys == other.keys
+            && *ranks == other.ranks
+            && *group == other.group
+    }
 }
 
-/// Whose part of which put it is.
+/// Whose part of which put a message is.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Part {
-    pub topic: Topic,
+pub(super) struct Participant {
+    pub signature: PutSignature,
     pub rank: usize,
     pub proc: ProcId,
+    /// Of that proc. It tells a rank that was restarted from one that is only late.
     pub uptime: Duration,
 }
 
+/// One rank's part of a put. The answer comes when the whole put has landed or failed.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "Result<()>")]
 pub(super) struct Put {
-    pub ticket: Ticket,
-    pub part: Part,
+    pub lease: Lease,
+    pub participant: Participant,
     pub uploads: Vec<Upload>,
+}
+
+impl Put {
+    /// What errors call one of its uploads.
+    pub fn label(&self, upload: &Upload) -> String {
+        self.participant.signature.scope.label(&upload.names[0])
+    }
 }
 
 /// Takes the place of a put that failed before it was sent.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "()")]
-pub(super) struct Skip(pub Part);
+pub(super) struct Skip(pub Participant);
 
+/// Which values a get is for.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Selection {
     /// The answer has them in this order.
     Keys(Vec<String>),
     /// All of a state dict.
     Dict(String),
-    /// Those of `names` that the state dict has, all below each of `branches`, and all its members that are no tensors.
+    /// Those of `names` that the state dict has, all below each of `branches`, and all its members
+    /// that are no tensors.
     Members {
         key: String,
         names: Vec<String>,
@@ -115,6 +143,7 @@ impl Selection {
         }
     }
 
+    /// The keys that the get reads.
     pub fn keys(&self) -> &[String] {
         match self {
             Self::Keys(keys) => keys,
@@ -123,22 +152,25 @@ impl Selection {
     }
 }
 
-/// What it finds stays readable while the ticket is open.
+/// Asks where values are. What it finds stays readable while the lease lasts.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "Result<Vec<Found>>")]
 pub(super) struct Lookup {
-    pub ticket: Ticket,
+    pub lease: Lease,
     pub selection: Selection,
 }
 
+/// One value that a lookup has found.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Found {
     pub name: String,
-    pub opaque: bool,
+    /// Whether it is the bytes of a value that is no tensor.
+    pub is_opaque: bool,
     /// At least one.
     pub shards: Vec<Shard>,
 }
 
+/// One blob, as a get needs to know it.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Shard {
     pub blob: u64,
@@ -147,38 +179,45 @@ pub(super) struct Shard {
     pub handle: Handle,
 }
 
+/// Ends the lease that has this id. If that is of a put which has not landed, the put fails.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "()")]
-pub(super) struct Close(pub u64);
+pub(super) struct EndLease(pub u64);
 
+/// Removes keys, and answers how many were there.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "usize")]
 pub(super) struct Delete(pub Vec<String>);
 
+/// Asks whether a key is there.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "bool")]
 pub(super) struct Exists(pub String);
 
+/// Asks for the keys that have this prefix.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "Vec<String>")]
 pub(super) struct Keys(pub String);
 
+/// Gives the store a volume that is running and empty.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "Result<()>")]
 pub(super) struct AddVolume(pub ActorId);
 
+/// Asks how full the running volumes are.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "Vec<VolumeUsage>")]
 pub(super) struct Usage;
 
+/// Asks for the hub of the store's feeds.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "Result<ActorId>")]
 pub(super) struct FindHub;
 
-/// Stops the volumes and the feeds.
+/// Forgets every key, and stops the volumes and the feeds.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "()")]
-pub(super) struct Dismantle;
+pub(super) struct Shutdown;
 
 /// How full a volume is.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -186,8 +225,8 @@ pub(super) struct Dismantle;
 pub struct VolumeUsage {
     /// The volume.
     pub volume: ActorId,
-    /// Bytes that are stored, on their way in, or replaced but still being read, and the records of them beyond the
-    /// first MiB.
+    /// Bytes that are stored, on their way in, or replaced but still being read, and the records of
+    /// them beyond the first MiB.
     pub used: usize,
     /// The most that it takes.
     pub limit: usize,

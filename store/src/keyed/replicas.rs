@@ -1,4 +1,7 @@
-//! Checks that ranks which put the same elements gave them the same values, before all but one copy is dropped.
+//! Checks that ranks which put the same elements gave them the same values, before all but one
+//! copy is dropped.
+//!
+//! The copies may be on different volumes, so they are compared by checksums that the volumes make.
 
 use std::{
     collections::{HashMap, hash_map::Entry},
@@ -9,12 +12,15 @@ use actix_mesh::ActorId;
 use futures_util::future::try_join_all;
 
 use super::{
+    account::Blob,
     catalog::Items,
     protocol::Scope,
-    space::Blob,
-    volume::{Checksums, Stretch},
+    volume::{BlobPart, Checksums},
 };
-use crate::{Error, error::Result, geometry::Block};
+use crate::{
+    error::{Error, Result},
+    geometry::Block,
+};
 
 /// Elements that two ranks have both put.
 struct Overlap<'a> {
@@ -23,21 +29,51 @@ struct Overlap<'a> {
     block: Block,
 }
 
-/// The shards of each item are known to be of one tensor, and to cover it.
+/// One blob's copy of an overlap.
+#[derive(Clone, Copy)]
+struct Replica<'a> {
+    name: &'a str,
+    blob: &'a Blob,
+    block: &'a Block,
+}
+
+/// The blob's id, and the block. Overlaps that have a replica in common need its checksum once.
+type ReplicaId<'a> = (u64, &'a Block);
+
+impl Overlap<'_> {
+    fn replicas(&self) -> [Replica<'_>; 2] {
+        self.blobs.map(|blob| Replica {
+            name: self.name,
+            blob,
+            block: &self.block,
+        })
+    }
+}
+
+impl<'a> Replica<'a> {
+    fn id(&self) -> ReplicaId<'a> {
+        (self.blob.id(), self.block)
+    }
+}
+
+/// Fails if any replicas differ. Each item's shards must be known to be of one tensor, and to
+/// cover it.
 pub(super) async fn compare(scope: &Scope, joined: &Items) -> Result<()> {
+    // Values that are no tensors have been compared already, by their digests.
     let mut overlaps = Vec::new();
     for (name, item) in joined {
-        if item.digest.is_none() {
+        if item.is_tensor() {
             find_overlaps(name, &item.blobs, &mut overlaps);
         }
     }
 
-    let sums = checksums(scope, &overlaps).await?;
-    for Overlap { name, blobs, block } in &overlaps {
-        let [one, other] = blobs.map(|blob| sums[&(blob.id(), block)]);
-        if one != other {
-            let ranks = blobs.map(|blob| blob.rank);
-            return Err(Error::ranks_disagree(&scope.label(name), ranks));
+    let checksums = checksums(scope, &overlaps).await?;
+
+    for overlap in &overlaps {
+        let [one, other] = overlap.replicas();
+        if checksums[&one.id()] != checksums[&other.id()] {
+            let ranks = [one.blob.rank, other.blob.rank];
+            return Err(Error::ranks_disagree(&scope.label(overlap.name), ranks));
         }
     }
     Ok(())
@@ -51,61 +87,72 @@ fn find_overlaps<'a>(name: &'a str, blobs: &'a [Rc<Blob>], overlaps: &mut Vec<Ov
         }
     };
 
-    // Replicas of one box are each held against the first.
-    let mut firsts: HashMap<&Block, &Blob> = HashMap::new();
+    // Blobs of the very same block are each compared with the first of them.
+    let mut first_by_block: HashMap<&Block, &Blob> = HashMap::new();
     let mut distinct: Vec<&Blob> = Vec::new();
     for blob in blobs {
-        match firsts.entry(&blob.layout.block) {
+        match first_by_block.entry(&blob.layout.block) {
             Entry::Occupied(first) => add(first.get(), blob),
-            Entry::Vacant(first) => distinct.push(first.insert(&**blob)),
+            Entry::Vacant(first) => {
+                first.insert(blob);
+                distinct.push(blob);
+            }
         }
     }
 
-    // Boxes that cover a tensor overlap only if they have more elements than it.
-    let elements: usize = distinct.iter().map(|blob| blob.layout.block.len()).sum();
-    if elements > blobs[0].layout.global.iter().product() {
+    // Blocks that cover a tensor overlap only if they have more elements than it does. That spares
+    // the usual put the search through all pairs.
+    let in_blocks: usize = distinct.iter().map(|blob| blob.layout.block.len()).sum();
+    let in_tensor: usize = blobs[0].layout.global.iter().product();
+    if in_blocks > in_tensor {
         for (index, one) in distinct.iter().enumerate() {
-            distinct[index + 1..]
-                .iter()
-                .for_each(|other| add(one, other));
+            for other in &distinct[index + 1..] {
+                add(one, other);
+            }
         }
     }
 }
 
-/// By blob and block. Each volume is asked once.
+/// The checksum of every replica. Each volume is asked once.
 async fn checksums<'a>(
     scope: &Scope,
     overlaps: &'a [Overlap<'a>],
-) -> Result<HashMap<(u64, &'a Block), u32>> {
-    let mut by_volume: HashMap<&ActorId, HashMap<_, _>> = HashMap::new();
-    for overlap in overlaps {
-        for blob in overlap.blobs {
-            let wanted = by_volume.entry(blob.volume().id()).or_default();
-            wanted.insert((blob.id(), &overlap.block), (blob, overlap.name));
-        }
+) -> Result<HashMap<ReplicaId<'a>, u32>> {
+    let mut by_volume: HashMap<&ActorId, HashMap<ReplicaId, Replica>> = HashMap::new();
+    for replica in overlaps.iter().flat_map(Overlap::replicas) {
+        let on_volume = by_volume.entry(replica.blob.volume().id()).or_default();
+        on_volume.insert(replica.id(), replica);
     }
 
-    let mut answers = Vec::new();
-    for wanted in by_volume.into_values() {
-        let (keys, blobs): (Vec<_>, Vec<_>) = wanted.into_iter().unzip();
-        let stretches = keys
-            .iter()
-            .zip(&blobs)
-            .map(|((id, block), (blob, _))| Stretch {
-                blob: *id,
-                layout: blob.layout.clone(),
-                block: Block::clone(block),
-            });
-        let (blob, name) = blobs[0];
-        let answer = blob.volume().send(Checksums(stretches.collect()));
-        answers.push(async move {
-            let sums = answer.await.map_err(|error| Error::PutFailed {
-                key: scope.label(name),
-                volume: blob.volume().id().clone().into(),
+    let questions = by_volume
+        .into_values()
+        .map(|replicas| ask_volume(scope, replicas.into_values().collect()));
+    let answers = try_join_all(questions).await?;
+    Ok(answers.into_iter().flatten().collect())
+}
+
+/// Asks for the checksums of `replicas`, which are all on one volume. There is at least one.
+async fn ask_volume<'a>(
+    scope: &Scope,
+    replicas: Vec<Replica<'a>>,
+) -> Result<Vec<(ReplicaId<'a>, u32)>> {
+    let part = |replica: &Replica| BlobPart {
+        blob: replica.blob.id(),
+        layout: replica.blob.layout.clone(),
+        block: replica.block.clone(),
+    };
+    let question = Checksums(replicas.iter().map(part).collect());
+
+    let volume = replicas[0].blob.volume();
+    let checksums = match volume.send(question).await {
+        Ok(answer) => answer?,
+        Err(error) => {
+            return Err(Error::PutFailed {
+                key: scope.label(replicas[0].name),
+                volume: volume.id().clone().into(),
                 reason: error.fault().to_string(),
-            })??;
-            Ok::<_, Error>(keys.into_iter().zip(sums))
-        });
-    }
-    Ok(try_join_all(answers).await?.into_iter().flatten().collect())
+            });
+        }
+    };
+    Ok(replicas.iter().map(Replica::id).zip(checksums).collect())
 }

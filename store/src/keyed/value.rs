@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::Tensor;
+use crate::tensor::Tensor;
 
 /// What a key holds.
 #[derive(Debug, Clone)]
@@ -12,7 +12,8 @@ pub enum Value {
     Tensor(Tensor),
     /// Anything else, serialized as its owner likes.
     Bytes(Vec<u8>),
-    /// Bytes in an encoding that varies among equal values. A get gives them as [`Bytes`](Self::Bytes).
+    /// Bytes in an encoding that varies among equal values. A get gives them as
+    /// [`Bytes`](Self::Bytes).
     Encoded {
         /// The encoding.
         bytes: Vec<u8>,
@@ -63,8 +64,8 @@ impl From<Vec<u8>> for Value {
 pub enum Get {
     /// Returns all of it, in new memory.
     Whole,
-    /// Returns part of a tensor, in new memory. Dimensions that are left out are taken whole, and an end of
-    /// `usize::MAX` is the dimension's end.
+    /// Returns part of a tensor, in new memory. Dimensions that are left out are taken whole, and
+    /// an end of `usize::MAX` is the dimension's end.
     Slice(Vec<Range<usize>>),
     /// Fills this tensor, or this shard, and returns it.
     Into(Tensor),

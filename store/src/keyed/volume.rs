@@ -1,4 +1,8 @@
 //! The actor that holds stored bytes.
+//!
+//! It knows blobs by their ids, and nothing of keys. The controller keeps the account of its
+//! memory, and says when to fill a blob and when to free one. Gets read the blobs one-sidedly, so
+//! they take none of this actor's time.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -6,16 +10,17 @@ use actix::{
     Actor, ActorFutureExt, Context, Handler, Message, ResponseActFuture, ResponseFuture, WrapFuture,
 };
 use actix_mesh::{BoxError, Place, Proc, Spawnable, remote};
+use actix_mesh_runtime::{Deadline, in_parallel};
 use actix_rdma::{Exposure, Handle, HostMemory, Region};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Tensor,
-    error::Result,
+    error::{Error, Result},
     geometry::{Block, Layout},
-    transfer::{Reader, Share},
-    worker::{Deadline, Worker, cancelled, in_parallel},
+    tensor::{Tensor, expose_all_unversioned},
+    transfer::{Assignment, Reader},
+    worker::Worker,
 };
 
 /// Holds a store's bytes in its proc's memory. List it with `ProcBuilder::actor`, and
@@ -23,7 +28,7 @@ use crate::{
 pub struct Volume {
     worker: Arc<Worker>,
     limit: usize,
-    /// `None` while it is being filled.
+    /// By id. A blob is `None` while it is being filled.
     blobs: HashMap<u64, Option<Exposure<Region>>>,
 }
 
@@ -34,6 +39,31 @@ impl Volume {
             limit: limit.unwrap_or_else(|| HostMemory::now().total / 2),
             blobs: HashMap::new(),
         })
+    }
+
+    /// Keeps the blobs that have been filled, and gives their handles.
+    fn keep(&mut self, ids: Vec<u64>, filled: Vec<Exposure<Region>>) -> Vec<Handle> {
+        let mut handles = Vec::with_capacity(filled.len());
+        for (id, exposure) in ids.into_iter().zip(filled) {
+            handles.push(exposure.handle());
+
+            // A blob that was freed meanwhile has no entry, and is dropped here.
+            if let Some(blob) = self.blobs.get_mut(&id) {
+                *blob = Some(exposure);
+            }
+        }
+        handles
+    }
+
+    /// Views a blob as a tensor, and gives that with the block that `part` is about.
+    fn view(&self, part: BlobPart) -> Result<(Tensor, Block)> {
+        // If it has been freed, the put that asks has ended already.
+        let Some(Some(blob)) = self.blobs.get(&part.blob) else {
+            return Err(Error::cancelled());
+        };
+
+        let tensor = Tensor::over(blob.region(), 0, part.layout)?;
+        Ok((tensor, part.block))
     }
 }
 
@@ -55,6 +85,7 @@ impl Spawnable for Volume {
     }
 }
 
+/// Asks for the most bytes that the volume takes.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "usize")]
 pub(super) struct Limit;
@@ -67,62 +98,67 @@ impl Handler<Limit> for Volume {
     }
 }
 
-/// Copies each source, packed, to a new blob of that number.
+/// Makes new blobs, and answers with their handles in the same order.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "Result<Vec<Handle>>")]
 pub(super) struct Fill {
-    pub blobs: Vec<(u64, Layout, Handle)>,
+    pub blobs: Vec<NewBlob>,
+    /// How long the reads may take.
     pub limit: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct NewBlob {
+    pub id: u64,
+    /// How the shard lies in the client's memory. In the blob it is packed.
+    pub layout: Layout,
+    pub source: Handle,
 }
 
 impl Handler<Fill> for Volume {
     type Result = ResponseActFuture<Self, Result<Vec<Handle>>>;
 
-    fn handle(&mut self, order: Fill, _: &mut Context<Self>) -> Self::Result {
-        let ids: Vec<_> = order.blobs.iter().map(|(id, ..)| *id).collect();
+    fn handle(&mut self, fill: Fill, _: &mut Context<Self>) -> Self::Result {
+        // The entries are made now, so that a `Free` which comes during the reads is not lost.
+        let ids: Vec<_> = fill.blobs.iter().map(|blob| blob.id).collect();
         self.blobs.extend(ids.iter().map(|id| (*id, None)));
-        Box::pin(
-            fill(self.worker.clone(), order)
-                .into_actor(self)
-                .map(|filled, volume, _| {
-                    let keep = |(id, exposure): (u64, Exposure<Region>)| {
-                        let handle = exposure.handle();
-                        // A blob that was freed meanwhile is dropped here.
-                        volume
-                            .blobs
-                            .entry(id)
-                            .and_modify(|blob| *blob = Some(exposure));
-                        handle
-                    };
-                    Ok(ids.into_iter().zip(filled?).map(keep).collect())
-                }),
-        )
+
+        let reading = read_in(self.worker.clone(), fill).into_actor(self);
+        Box::pin(reading.map(|filled, volume, _| Ok(volume.keep(ids, filled?))))
     }
 }
 
-async fn fill(worker: Arc<Worker>, Fill { blobs, limit }: Fill) -> Result<Vec<Exposure<Region>>> {
-    let (mut moves, mut sources, mut copies) = (Vec::new(), Vec::new(), Vec::new());
-    for (index, (_, layout, handle)) in blobs.into_iter().enumerate() {
+/// Reads each source into new memory, and exposes that.
+async fn read_in(worker: Arc<Worker>, fill: Fill) -> Result<Vec<Exposure<Region>>> {
+    let mut moves = Vec::new();
+    let mut sources = Vec::new();
+    let mut copies = Vec::new();
+    for (index, NewBlob { layout, source, .. }) in fill.blobs.into_iter().enumerate() {
         let copy = Tensor::alloc_as(&worker.rdma, layout.repacked(layout.dtype))?;
+
         if copy.byte_len() > 0 {
-            Share {
+            let whole = Assignment {
                 source: index,
                 dest: index,
                 block: layout.grid.block.clone(),
-            }
-            .plan(&layout, &copy.layout, &mut moves);
+            };
+            whole.plan(&layout, &copy.layout, &mut moves);
         }
-        sources.push(handle);
+        sources.push(source);
         copies.push(copy);
     }
     let copies = copies.into();
-    let mut reader = Reader::new(&worker, Deadline::after(limit), CancellationToken::new());
+
+    let deadline = Deadline::after(fill.limit);
+    let mut reader = Reader::new(&worker, deadline, CancellationToken::new());
     // Any other version is a change that the writer has made since its put began.
-    reader.demand = Some(0);
+    reader.required_version = Some(0);
     reader.read(&moves, &sources, &copies).await?;
-    worker.expose_unversioned(&copies).await
+
+    expose_all_unversioned(&worker.rdma, &copies).await
 }
 
+/// Drops the blobs that have these ids.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "()")]
 pub(super) struct Free(pub Vec<u64>);
@@ -131,7 +167,10 @@ impl Handler<Free> for Volume {
     type Result = ();
 
     fn handle(&mut self, Free(ids): Free, _: &mut Context<Self>) {
-        ids.iter().for_each(|id| drop(self.blobs.remove(id)));
+        for id in ids {
+            self.blobs.remove(&id);
+        }
+
         if self.blobs.len() < self.blobs.capacity() / 4 {
             self.blobs.shrink_to_fit();
         }
@@ -140,30 +179,25 @@ impl Handler<Free> for Volume {
 
 /// Some of a blob's cells.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Stretch {
+pub(super) struct BlobPart {
     pub blob: u64,
+    /// Of the whole blob.
     pub layout: Layout,
     pub block: Block,
 }
 
+/// Asks for the CRC-32 of each part.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "Result<Vec<u32>>")]
-pub(super) struct Checksums(pub Vec<Stretch>);
+pub(super) struct Checksums(pub Vec<BlobPart>);
 
 impl Handler<Checksums> for Volume {
     type Result = ResponseFuture<Result<Vec<u32>>>;
 
-    fn handle(&mut self, Checksums(stretches): Checksums, _: &mut Context<Self>) -> Self::Result {
-        let view = |stretch: Stretch| match self.blobs.get(&stretch.blob) {
-            Some(Some(blob)) => Ok((
-                Tensor::over(blob.region(), 0, stretch.layout)?,
-                stretch.block,
-            )),
-            _ => Err(cancelled()),
-        };
-        let views: Result<Vec<_>> = stretches.into_iter().map(view).collect();
-
+    fn handle(&mut self, Checksums(parts): Checksums, _: &mut Context<Self>) -> Self::Result {
+        let views: Result<Vec<_>> = parts.into_iter().map(|part| self.view(part)).collect();
         let worker = self.worker.clone();
+
         Box::pin(async move {
             let views = views?;
             let bytes = views.iter().map(|(tensor, _)| tensor.byte_len()).sum();

@@ -1,56 +1,62 @@
-//! Turns a trainer's tensors, wherever and however they lie now, into something that can be published.
+//! Turns a trainer's tensors, wherever and however they lie now, into a version that can be
+//! published.
 
 use std::sync::Arc;
 
+use actix_mesh_dtype::Dtype;
 use actix_rdma::{Exposure, Location, Region};
 
 use super::{
     budget::Budget,
-    manifest::{Grant, Manifest},
-    snapshot::{Camera, Snapshot},
-    source::{Held, SharedVersions},
+    manifest::{Manifest, VersionInfo},
+    server::{SharedSnapshots, VersionData},
+    snapshot::{Snapshot, SnapshotWriter},
 };
 use crate::{
-    Dtype, Error, Tensor, error::Result, geometry::Layout, tensor::Distinct, worker::Worker,
+    error::{Error, Result},
+    geometry::Layout,
+    tensor::{DistinctTensors, Tensor, expose_all},
+    worker::Worker,
 };
 
 /// A version that is ready, and that no subscriber has seen.
 pub(super) struct Captured {
-    pub grant: Grant,
-    pub held: Held,
+    /// The commit fills in its number and its attachment.
+    pub info: VersionInfo,
+    pub data: VersionData,
 }
 
+/// How a publisher captures, with what it keeps from one capture to the next.
 pub(super) enum Mode {
-    Direct(Direct),
-    Snapshots(Snapshots),
+    Direct(DirectMode),
+    Snapshots(SnapshotMode),
 }
 
-type Exposures = Arc<[Exposure<Region>]>;
-
+/// Subscribers read the tensors themselves.
 #[derive(Default)]
-pub(super) struct Direct {
-    /// Of the last tensors.
-    exposed: Option<(Arc<Manifest>, Exposures)>,
+pub(super) struct DirectMode {
+    /// The tensors of the last capture.
+    exposed: Option<Exposed>,
 }
 
-impl Direct {
-    pub async fn capture(&mut self, worker: &Worker, weights: &Distinct) -> Result<Captured> {
-        let layouts: Vec<_> = weights.layouts().cloned().collect();
-        let (manifest, exposures) = match self.exposed.take() {
-            Some((manifest, exposures))
-                if manifest.describes(&weights.names, &layouts) && weights.lie_in(&exposures) =>
-            {
-                (manifest, exposures)
-            }
-            _ => {
-                let exposures = worker.expose(&weights.tensors).await?;
-                let live = exposures.iter().map(Exposure::handle).collect();
-                let manifest = Manifest::new(&weights.names, layouts, Some(live), false);
-                (Arc::new(manifest), exposures.into())
-            }
-        };
-        self.exposed = Some((manifest.clone(), exposures.clone()));
+#[derive(Clone)]
+struct Exposed {
+    manifest: Arc<Manifest>,
+    exposures: Arc<[Exposure<Region>]>,
+}
 
+impl DirectMode {
+    pub async fn capture(
+        &mut self,
+        worker: &Worker,
+        weights: &DistinctTensors,
+    ) -> Result<Captured> {
+        let Exposed {
+            manifest,
+            exposures,
+        } = self.expose(worker, weights).await?;
+
+        // Only device memory can make this block.
         let is_on_host =
             |exposure: &Exposure<Region>| exposure.region().location() == Location::Host;
         if exposures.iter().all(is_on_host) {
@@ -58,138 +64,178 @@ impl Direct {
         } else {
             worker.compute(move || commit_writes(&exposures)).await?;
         }
-        Ok(Captured {
-            grant: Grant::of(&manifest),
-            held: Held {
-                manifest,
-                snapshot: None,
-            },
-        })
+
+        let info = VersionInfo {
+            manifest_id: manifest.id,
+            ..VersionInfo::default()
+        };
+        let data = VersionData {
+            manifest,
+            snapshot: None,
+        };
+        Ok(Captured { info, data })
+    }
+
+    /// Exposes the tensors, unless they are those of the last capture.
+    async fn expose(&mut self, worker: &Worker, weights: &DistinctTensors) -> Result<Exposed> {
+        let layouts: Vec<_> = weights.layouts().cloned().collect();
+
+        let exposed = match self.exposed.take() {
+            Some(last)
+                if last.manifest.describes(&weights.names, &layouts)
+                    && weights.are_exposed_by(&last.exposures) =>
+            {
+                last
+            }
+            _ => {
+                let exposures = expose_all(&worker.rdma, &weights.tensors).await?;
+                let handles = exposures.iter().map(Exposure::handle).collect();
+                Exposed {
+                    manifest: Arc::new(Manifest::direct(&weights.names, layouts, handles)),
+                    exposures: exposures.into(),
+                }
+            }
+        };
+
+        self.exposed = Some(exposed.clone());
+        Ok(exposed)
     }
 }
 
-/// It blocks until the work on device tensors' streams has finished.
+/// Makes the exposures readable with what has been written to their memory. It blocks until the
+/// work on device tensors' streams has finished.
 fn commit_writes(exposures: &[Exposure<Region>]) -> Result<()> {
     for exposure in exposures {
         exposure.region().synchronize()?;
-        if !exposure.is_at(exposure.version()) {
+
+        let is_readable = exposure.is_at(exposure.version());
+        if !is_readable {
             exposure.commit_update()?;
         }
     }
     Ok(())
 }
 
-pub(super) struct Snapshots {
+/// Subscribers read copies of the tensors.
+pub(super) struct SnapshotMode {
     pub budget: Budget,
+    /// What `F32` tensors become in a snapshot.
     pub cast: Option<Dtype>,
-    pub deltas: bool,
-    /// For the last tensors' names and layouts.
-    pub camera: Option<Arc<Camera>>,
+    pub has_deltas: bool,
+    /// For the names and layouts of the last capture.
+    pub writer: Option<Arc<SnapshotWriter>>,
 }
 
-impl Snapshots {
+impl SnapshotMode {
     pub async fn capture(
         &mut self,
         worker: &Worker,
-        versions: &SharedVersions,
-        weights: &Distinct,
+        snapshots: &SharedSnapshots,
+        weights: &DistinctTensors,
     ) -> Result<Captured> {
-        // These are never read. They tell whether anything writes to the tensors meanwhile.
-        let witnesses = worker.expose(&weights.tensors).await?;
-        let camera = self.camera_for(weights);
-        let manifest = camera.manifest.clone();
-        let snapshot = self.take_snapshot(worker, versions, &manifest).await?;
+        // Nobody reads these. They stay at version 0 unless something writes to the tensors.
+        let change_detectors = expose_all(&worker.rdma, &weights.tensors).await?;
 
-        let target = snapshot.region().clone();
-        let base = base_for_deltas(versions, &manifest)?;
+        let writer = self.writer_for(weights);
+        let manifest = writer.manifest.clone();
+        let snapshot = self
+            .allocate(worker, snapshots, manifest.snapshot_len())
+            .await?;
+
         let tensors = weights.tensors.clone();
-        let shoot = move || camera.shoot(&tensors, &target, base.as_ref());
-        let deltas = worker.compute(shoot).await?;
-        if let Some(changed) = witnesses.iter().position(|witness| !witness.is_at(0)) {
-            return Err(Error::changed_meanwhile(
-                &weights.names[changed][0],
-                "commit",
-            ));
+        let dest = snapshot.region().clone();
+        let base = base_for_deltas(snapshots, &manifest)?;
+        let write = move || writer.write(&tensors, &dest, base.as_ref());
+        let deltas = worker.compute(write).await?;
+
+        for (detector, names) in change_detectors.iter().zip(&weights.names) {
+            if !detector.is_at(0) {
+                return Err(Error::changed_meanwhile(&names[0], "commit"));
+            }
         }
 
-        let grant = Grant {
+        let info = VersionInfo {
+            manifest_id: manifest.id,
             snapshot: Some(snapshot.handle()),
             deltas,
-            ..Grant::of(&manifest)
+            ..VersionInfo::default()
         };
-        let held = Held {
+        let data = VersionData {
             manifest,
             snapshot: Some(snapshot),
         };
-        Ok(Captured { grant, held })
+        Ok(Captured { info, data })
     }
 
-    fn camera_for(&mut self, weights: &Distinct) -> Arc<Camera> {
-        let layouts: Vec<_> = weights
-            .tensors
-            .iter()
-            .map(|tensor| self.packed(tensor))
-            .collect();
-        if let Some(camera) = &self.camera
-            && camera.manifest.describes(&weights.names, &layouts)
+    /// The last writer if the names and layouts are the same, or else one with a new manifest.
+    fn writer_for(&mut self, weights: &DistinctTensors) -> Arc<SnapshotWriter> {
+        let tensors = weights.tensors.iter();
+        let layouts: Vec<_> = tensors.map(|tensor| self.snapshot_layout(tensor)).collect();
+
+        if let Some(writer) = &self.writer
+            && writer.manifest.describes(&weights.names, &layouts)
         {
-            return camera.clone();
+            return writer.clone();
         }
-        let manifest = Manifest::new(&weights.names, layouts, None, self.deltas);
-        let camera = Arc::new(Camera::new(Arc::new(manifest)));
-        self.camera.insert(camera).clone()
+
+        let manifest = Manifest::for_snapshots(&weights.names, layouts, self.has_deltas);
+        let writer = Arc::new(SnapshotWriter::new(manifest));
+        self.writer = Some(writer.clone());
+        writer
     }
 
-    fn packed(&self, tensor: &Tensor) -> Layout {
+    fn snapshot_layout(&self, tensor: &Tensor) -> Layout {
         match self.cast {
             Some(dtype) if tensor.dtype() == Dtype::F32 => tensor.layout.repacked(dtype),
             _ => tensor.layout.repacked(tensor.dtype()),
         }
     }
 
-    /// Memory for the next version: that of one which makes way, if it fits.
-    async fn take_snapshot(
+    /// Finds `len` bytes for the next version: those of a version that makes way, if they fit.
+    async fn allocate(
         &mut self,
         worker: &Worker,
-        versions: &SharedVersions,
-        manifest: &Manifest,
+        snapshots: &SharedSnapshots,
+        len: usize,
     ) -> Result<Snapshot> {
-        let len = manifest.snapshot_len();
-        let (held, pinned) = versions
-            .lock()
-            .map(|versions| (versions.count(), versions.pinned()))?;
-        let room = self.budget.room(len, held, pinned)?;
-        let freed = loop {
-            let made = versions.lock()?.make_room(room);
-            match made {
-                Ok(freed) => break freed,
+        let usage = snapshots.lock()?.usage();
+        let retention = self.budget.retention(len, usage)?;
+
+        let evicted = loop {
+            // The lock is let go before the wait.
+            let made_room = snapshots.lock()?.make_room(retention);
+            match made_room {
+                Ok(evicted) => break evicted,
                 Err(unpinned) => unpinned.notified().await,
             }
         };
 
-        let mut snapshots = freed.into_iter().filter_map(|held| held.snapshot);
-        let reusable = snapshots.find(|snapshot| snapshot.region().len() == len);
-        drop(snapshots);
+        // All the others are freed here, before any new memory is taken.
+        let reusable = evicted
+            .into_iter()
+            .filter_map(|data| data.snapshot)
+            .find(|snapshot| snapshot.region().len() == len);
         if let Some(snapshot) = reusable {
             return Ok(snapshot);
         }
-        let exposed = worker
-            .rdma
-            .expose_unversioned(worker.rdma.alloc(len)?)
-            .await;
+
+        let buffer = worker.rdma.alloc(len)?;
+        let exposed = worker.rdma.expose_unversioned(buffer).await;
         Ok(exposed.map_err(|failed| failed.error)?)
     }
 }
 
 /// The snapshot of the version just before the next, if deltas are on and it is laid out alike.
-fn base_for_deltas(versions: &SharedVersions, manifest: &Manifest) -> Result<Option<Region>> {
-    let versions = versions.lock()?;
-    let before = versions.next_version().checked_sub(1);
-    Ok(match before.and_then(|before| versions.get(before)) {
-        Some(Held {
-            manifest: old,
-            snapshot: Some(snapshot),
-        }) if manifest.deltas && old.id == manifest.id => Some(snapshot.region().clone()),
-        _ => None,
-    })
+fn base_for_deltas(snapshots: &SharedSnapshots, manifest: &Manifest) -> Result<Option<Region>> {
+    let snapshots = snapshots.lock()?;
+
+    if manifest.has_deltas
+        && let Some(previous) = snapshots.next_version().checked_sub(1)
+        && let Some(data) = snapshots.get(previous)
+        && data.manifest.id == manifest.id
+        && let Some(snapshot) = &data.snapshot
+    {
+        return Ok(Some(snapshot.region().clone()));
+    }
+    Ok(None)
 }

@@ -1,4 +1,8 @@
 //! Brings a destination from one version to the next with the publishers' deltas.
+//!
+//! A publisher makes a delta for each piece of its snapshot, and knows nothing of how subscribers
+//! are sharded. So a subscriber reads the whole delta of each piece that meets its tensors, and
+//! applies the changes that fall inside them.
 
 use std::sync::Arc;
 
@@ -6,122 +10,153 @@ use actix_rdma::Handle;
 
 use super::{
     delta,
-    manifest::{Grant, Piece},
-    route::{Route, Target},
+    manifest::{Piece, VersionInfo},
+    route::{Route, Source, Target},
 };
 use crate::{
-    Error,
     cast::cast,
-    error::Result,
+    error::{Error, Result},
     geometry::Walk,
-    transfer::{Reader, Share, Staged},
+    transfer::{Assignment, Reader, StagedRead},
 };
 
+/// What a pull left in the destination. The next version's deltas apply only if it is still there.
+pub(super) struct DeltaBase {
+    pub version: u64,
+    /// Of the route's chunks.
+    pub checksums: Vec<u32>,
+}
+
 /// Where one piece of a snapshot meets one tensor of the destination.
-pub(super) struct Patch {
-    share: Share,
+struct Patch {
+    /// The cells that are in both.
+    assignment: Assignment,
     piece: Piece,
-    /// The piece's index at its rank.
-    number: usize,
+    /// The piece's index among those of its rank.
+    piece_index: usize,
 }
 
-pub(super) fn plan(route: &Route) -> Arc<[Patch]> {
-    let pieces: Vec<_> = route
-        .manifests
-        .iter()
-        .map(|manifest| manifest.pieces())
-        .collect();
-    let mut patches = Vec::new();
-    for share in &route.shares {
-        let (rank, part) = route.sources[share.source];
-        let first = pieces[rank].partition_point(|piece| piece.part < part);
-        for (number, piece) in pieces[rank]
-            .iter()
-            .enumerate()
-            .skip(first)
-            .take_while(|(_, piece)| piece.part == part)
-        {
-            patches.extend(share.within(&piece.block).map(|share| Patch {
-                share,
-                piece: piece.clone(),
-                number,
-            }));
+/// A route's assignments, cut at the borders of the publishers' pieces.
+#[derive(Clone, Default)]
+pub(super) struct Patches(Arc<[Patch]>);
+
+impl Patches {
+    /// There are none unless a publisher offers deltas.
+    pub fn plan(route: &Route) -> Self {
+        if !route.has_deltas() {
+            return Self::default();
         }
-    }
-    patches.into()
-}
 
-/// The destination holds the version before that of `grants`. Pieces whose delta saves nothing are read whole.
-/// Tells whether any did save.
-pub(super) async fn read(
-    reader: &mut Reader,
-    target: &Target,
-    patches: &Arc<[Patch]>,
-    grants: &[Grant],
-    handles: &[Handle],
-) -> Result<bool> {
-    let route = &target.route;
-    let (mut moves, mut sparse, mut saved) = (Vec::new(), Vec::new(), false);
-    for (
-        index,
-        Patch {
-            share,
-            piece,
-            number,
-        },
-    ) in patches.iter().enumerate()
-    {
-        let rank = route.sources[share.source].0;
-        let whole = share.block.len() * route.part(share.source).layout.grid.width;
-        let len = grants[rank]
-            .deltas
-            .as_ref()
-            .and_then(|deltas| *deltas.get(*number)?)
-            .map(|len| len as usize);
-        let (Some(len), Some(snapshot)) = (len.filter(|len| *len < whole), &grants[rank].snapshot)
-        else {
-            route.plan_share(share, &mut moves);
-            continue;
-        };
-        saved = true;
-        if len > 0 {
-            let fetch = Walk::single(route.manifests[rank].delta_room(piece).start, len);
+        let manifests = route.manifests.iter();
+        let pieces_by_rank: Vec<_> = manifests.map(|manifest| manifest.pieces()).collect();
+
+        let mut patches = Vec::new();
+        for assignment in &route.assignments {
+            let Source { rank, part } = route.sources[assignment.source];
+            let pieces = &pieces_by_rank[rank];
+            let first = pieces.partition_point(|piece| piece.part < part);
+            let end = pieces.partition_point(|piece| piece.part <= part);
+
+            for (piece_index, piece) in (first..end).zip(&pieces[first..end]) {
+                if let Some(assignment) = assignment.within(&piece.block) {
+                    patches.push(Patch {
+                        assignment,
+                        piece: piece.clone(),
+                        piece_index,
+                    });
+                }
+            }
+        }
+        Self(patches.into())
+    }
+
+    /// Updates `target`, which holds the version before `versions`. Pieces whose delta would save
+    /// nothing are read whole, from `sources`. The result tells whether any delta did save bytes.
+    pub async fn read(
+        &self,
+        reader: &mut Reader,
+        target: &Target,
+        versions: &[VersionInfo],
+        sources: &[Handle],
+    ) -> Result<bool> {
+        let route = &target.route;
+        let mut whole_pieces = Vec::new();
+        let mut deltas = Vec::new();
+        let mut saves_bytes = false;
+
+        for (index, patch) in self.0.iter().enumerate() {
+            // A large model has a great many patches, and the thread is shared.
+            tokio::task::coop::consume_budget().await;
+
+            let rank = route.sources[patch.assignment.source].rank;
+            let Some((snapshot, len)) = patch.useful_delta(route, &versions[rank]) else {
+                route.plan_moves(&patch.assignment, &mut whole_pieces);
+                continue;
+            };
+
+            saves_bytes = true;
+            if len == 0 {
+                continue;
+            }
+
+            let start = route.manifests[rank].delta_range(&patch.piece).start;
+            let patches = self.0.clone();
             let target = target.clone();
-            let patches = patches.clone();
-            let finish = Box::new(move |delta: &[u8]| patches[index].apply(&target, delta));
-            sparse.push(Staged {
+            deltas.push(StagedRead {
                 source: snapshot.clone(),
-                fetch,
+                fetch: Walk::single(start, len),
                 width: 1,
-                finish,
+                finish: Box::new(move |delta| patches[index].apply(&target, delta)),
             });
         }
+
+        reader.read(&whole_pieces, sources, &target.tensors).await?;
+        reader.read_staged(deltas).await?;
+        Ok(saves_bytes)
     }
-    reader.read(&moves, handles, &target.tensors).await?;
-    reader.stage(sparse).await.map(|()| saved)
 }
 
 impl Patch {
+    /// The snapshot that has this piece's delta, and the delta's length. `None` unless there is a
+    /// delta, and it is shorter than the cells that are needed of the piece.
+    fn useful_delta<'a>(
+        &self,
+        route: &Route,
+        info: &'a VersionInfo,
+    ) -> Option<(&'a Handle, usize)> {
+        let snapshot = info.snapshot.as_ref()?;
+        let delta_len = info.delta_len(self.piece_index)?;
+
+        let width = route.part(self.assignment.source).layout.grid.width;
+        let whole_len = self.assignment.block.len() * width;
+        (delta_len < whole_len).then_some((snapshot, delta_len))
+    }
+
+    /// Writes those of the piece's changes that fall inside this patch.
     fn apply(&self, target: &Target, delta: &[u8]) -> Result<()> {
-        let part = target.route.part(self.share.source);
-        let tensor = &target.tensors[self.share.dest];
-        let (piece, block, width) = (
-            &self.piece.block,
-            &self.share.block,
-            tensor.layout.grid.width,
-        );
+        let part = target.route.part(self.assignment.source);
+        let tensor = &target.tensors[self.assignment.dest];
+        let piece = &self.piece.block;
+        let block = &self.assignment.block;
+
         // A snapshot that was given up for a later version can hold anything.
-        let changes = delta::decode(delta, part.layout.grid.width, piece.len());
-        let changes = changes
-            .ok_or_else(|| Error::mismatch(&part.names[0], "its delta is damaged; pull again"))?;
+        let Some(changes) = delta::decode(delta, part.layout.grid.width, piece.len()) else {
+            let reason = "its delta is damaged; pull again";
+            return Err(Error::mismatch(&part.names[0], reason));
+        };
         let values = cast(changes.values.into(), part.layout.dtype, tensor.dtype());
-        let (mut cells, is_whole) = (tensor.gather(block)?, piece == block);
-        for (position, value) in changes.positions.into_iter().zip(values.chunks(width)) {
-            if let Some(position) = if is_whole {
-                Some(position)
+
+        let width = tensor.width();
+        let is_whole_piece = piece == block;
+        let mut cells = tensor.gather(block)?;
+        for (in_piece, value) in changes.positions.into_iter().zip(values.chunks(width)) {
+            let in_block = if is_whole_piece {
+                Some(in_piece)
             } else {
-                piece.index_in(block, position)
-            } {
+                piece.index_in(block, in_piece)
+            };
+
+            if let Some(position) = in_block {
                 cells[position * width..][..width].copy_from_slice(value);
             }
         }

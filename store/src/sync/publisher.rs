@@ -1,25 +1,28 @@
-//! The trainer's side.
+//! The trainer's side, as its users see it.
 
 use std::{fmt, sync::Arc};
 
 use actix_mesh::Proc;
+use actix_mesh_dtype::Dtype;
+use actix_mesh_runtime::Deadline;
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
 use super::{
-    Feed,
     budget::Budget,
-    capture::{Captured, Direct, Mode, Snapshots},
-    feed::Join,
-    source::{SharedVersions, Source},
+    capture::{Captured, DirectMode, Mode, SnapshotMode},
+    feed::Feed,
+    hub::AddPublisher,
+    server::{SharedSnapshots, VersionServer},
 };
 use crate::{
-    Dtype, Error, StateDict,
     cast::is_castable,
-    error::Result,
-    group::Seat,
-    tensor::Distinct,
-    worker::{Deadline, Owned, Worker, fresh_id},
+    deadline::DEFAULT_TIMEOUT,
+    error::{Error, Result},
+    owned_actor::OwnedActor,
+    rank::Rank,
+    tensor::{DistinctTensors, StateDict},
+    worker::Worker,
 };
 
 /// Describes a [`Publisher`]. With no settings it is the only rank, and publishes snapshots.
@@ -27,7 +30,7 @@ use crate::{
 #[must_use]
 pub struct PublisherBuilder {
     feed: Feed,
-    seat: Seat,
+    rank: Rank,
     is_direct: bool,
     budget: Budget,
     cast: Option<Dtype>,
@@ -37,16 +40,21 @@ pub struct PublisherBuilder {
 }
 
 impl PublisherBuilder {
-    /// Makes it one of `ranks` publishers that hold the model between them. Each must make the same updates.
+    /// Makes it one of `ranks` publishers that hold the model between them. Each must make the same
+    /// updates.
     pub fn rank(self, rank: usize, ranks: usize) -> Self {
         Self {
-            seat: Seat { rank, ranks },
+            rank: Rank {
+                index: rank,
+                count: ranks,
+            },
             ..self
         }
     }
 
-    /// Direct mode: subscribers read the tensors themselves, which takes no memory for snapshots. Every change must be
-    /// inside an [`update`](Publisher::update), and a pull needs a pause between updates that is as long as itself.
+    /// Direct mode: subscribers read the tensors themselves, which takes no memory for snapshots.
+    /// Every change must be inside an [`update`](Publisher::update), and a pull needs a pause
+    /// between updates that is as long as itself.
     pub fn direct(self) -> Self {
         Self {
             is_direct: true,
@@ -60,8 +68,9 @@ impl PublisherBuilder {
         self
     }
 
-    /// The most that snapshots may take, in bytes. At the limit, new pulls wait for earlier ones to end. The default is
-    /// half of the memory that is free in the host or container, or two snapshots if that is more and they fit.
+    /// The most that snapshots may take, in bytes. At the limit, new pulls wait for earlier ones to
+    /// end. The default is half of the memory that is free in the host or container, or two
+    /// snapshots if that is more and they fit.
     pub fn memory_limit(mut self, bytes: usize) -> Self {
         self.budget.limit = Some(bytes);
         self
@@ -80,7 +89,8 @@ impl PublisherBuilder {
         Self { deltas: on, ..self }
     }
 
-    /// The number of the first version, in place of 0. A rank that replaces another must go on from where that was.
+    /// The number of the first version, in place of 0. A rank that replaces another must go on from
+    /// where that was.
     pub fn first_version(self, version: u64) -> Self {
         Self {
             first_version: version,
@@ -93,69 +103,80 @@ impl PublisherBuilder {
         Self { attachment, ..self }
     }
 
+    /// Checks that the settings fit together, and gives the mode that they describe.
     fn mode(&self) -> Result<Mode> {
-        let refuse = |reason: &str| Err(Error::Invalid(reason.to_owned()));
         let Budget { keep, limit, .. } = self.budget;
+
         if self.first_version > u64::MAX / 2 {
-            return refuse("the first version must be below 2^63");
+            return Err(Error::invalid("the first version must be below 2^63"));
         }
+
         if self.is_direct {
             if keep.is_some() || limit.is_some() || self.cast.is_some() || self.deltas {
-                return refuse(
-                    "a number of snapshots, a memory limit, a cast or deltas is for snapshots, and direct mode \
-                     has none; leave one of the settings out",
-                );
+                return Err(Error::invalid(
+                    "a number of snapshots, a memory limit, a cast or deltas is for snapshots, \
+                     and direct mode has none; leave one of the settings out",
+                ));
             }
-            return Ok(Mode::Direct(Direct::default()));
+            return Ok(Mode::Direct(DirectMode::default()));
         }
 
-        match (keep, self.cast) {
-            (Some(0), _) => refuse("a publisher keeps at least one snapshot, unless it is direct"),
-            (Some(1), _) if self.deltas => refuse("deltas need at least two snapshots"),
-            (_, Some(dtype)) if !is_castable(dtype) => refuse(&format!(
-                "F32 can be cast to BF16 or F16, but not to {dtype}"
-            )),
-            _ => Ok(Mode::Snapshots(Snapshots {
-                budget: self.budget.clone(),
-                cast: self.cast,
-                deltas: self.deltas,
-                camera: None,
-            })),
+        if keep == Some(0) {
+            let reason = "a publisher keeps at least one snapshot, unless it is direct";
+            return Err(Error::invalid(reason));
         }
+        if keep == Some(1) && self.deltas {
+            return Err(Error::invalid("deltas need at least two snapshots"));
+        }
+        if let Some(dtype) = self.cast
+            && !is_castable(dtype)
+        {
+            let reason = format!("F32 can be cast to BF16 or F16, but not to {dtype}");
+            return Err(Error::Invalid(reason));
+        }
+
+        Ok(Mode::Snapshots(SnapshotMode {
+            budget: self.budget.clone(),
+            cast: self.cast,
+            has_deltas: self.deltas,
+            writer: None,
+        }))
     }
 
-    /// Publishes `tensors`, as they are now, as the first version. They may be shards, and tied ones are sent once.
+    /// Publishes `tensors`, as they are now, as the first version. They may be shards, and tied
+    /// ones are sent once.
     pub async fn start(self, proc: &Proc, tensors: &StateDict) -> Result<Publisher> {
         self.prepare(proc, tensors).await?.join().await
     }
 
-    /// The first half of [`start`](Self::start): it makes the first version, which no subscriber can see yet.
+    /// The first half of [`start`](Self::start): it makes the first version, which no subscriber
+    /// can see yet.
     pub async fn prepare(self, proc: &Proc, tensors: &StateDict) -> Result<PreparedPublisher> {
-        let seat = self.seat.check()?;
+        let rank = self.rank.check()?;
         let mode = self.mode()?;
         let worker = Worker::of(proc)?;
 
-        let versions = SharedVersions::new(seat.rank, self.first_version);
-        let source = Source::new(worker.clone(), versions.clone());
-        let name = format!("publisher-{:016x}", fresh_id());
-        let addr = proc.start_actor(&name, || async { Ok(source) }).await?;
+        let snapshots = SharedSnapshots::new(rank.index, self.first_version);
+        let server = VersionServer::new(worker.proc.clone(), snapshots.clone());
+        let server = OwnedActor::start(worker, "publisher", server).await?;
 
         let publisher = Publisher(Arc::new(Inner {
-            versions,
+            snapshots,
             is_direct: self.is_direct,
-            has_peers: seat.ranks > 1,
-            bound: Mutex::new(Some(Arc::new(Distinct::of(tensors)))),
+            has_peers: rank.has_peers(),
+            bound: Mutex::new(Some(Arc::new(DistinctTensors::of(tensors)))),
             mode: Arc::new(mode.into()),
-            actor: Owned { addr, worker },
+            server,
         }));
 
         let mut first = publisher.update()?;
         first.attach(self.attachment);
         first.commit().await?;
+
         Ok(PreparedPublisher {
             publisher,
             feed: self.feed,
-            seat,
+            rank,
         })
     }
 }
@@ -166,55 +187,61 @@ impl PublisherBuilder {
 pub struct PreparedPublisher {
     publisher: Publisher,
     feed: Feed,
-    seat: Seat,
+    rank: Rank,
 }
 
 impl PreparedPublisher {
     /// Takes its rank's place on the feed.
     pub async fn join(self) -> Result<Publisher> {
-        let Owned { addr, worker } = &self.publisher.0.actor;
-        let join = |topic| Join {
+        let OwnedActor { addr, worker } = &self.publisher.0.server;
+        let add = |topic| AddPublisher {
             topic,
-            seat: self.seat,
-            source: addr.id().clone(),
+            rank: self.rank,
+            server: addr.id().clone(),
         };
-        let deadline = Deadline::after(Deadline::DEFAULT);
-        self.feed.ask(&worker.proc, join, deadline).await??;
+
+        let deadline = Deadline::after(DEFAULT_TIMEOUT);
+        self.feed.ask(&worker.proc, add, deadline).await??;
         Ok(self.publisher)
     }
 }
 
+/// What a publisher and its open update share.
 struct Inner {
-    versions: SharedVersions,
+    snapshots: SharedSnapshots,
     is_direct: bool,
+    /// Whether it is one of several ranks.
     has_peers: bool,
-    /// The tensors that it started with.
-    bound: Mutex<Option<Arc<Distinct>>>,
-    /// Held by the open update.
+    /// The tensors that it started with, until it is unbound.
+    bound: Mutex<Option<Arc<DistinctTensors>>>,
+    /// The open update holds this lock, so there is only one at a time.
     mode: Arc<tokio::sync::Mutex<Mode>>,
-    actor: Owned<Source>,
+    server: OwnedActor<VersionServer>,
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
         // From now on the tensors may change with no update, so no pull may be confirmed.
-        self.versions.close();
+        self.snapshots.close();
     }
 }
 
 /// Offers one rank's tensors on a [`Feed`], a version at a time, until it is dropped.
 ///
-/// Subscribers read snapshots, so the tensors may change freely between commits. A commit during which they change
-/// fails, and publishes nothing. It waits for no subscriber, unless memory has room for only one snapshot.
+/// Subscribers read snapshots, so the tensors may change freely between commits. A commit during
+/// which they change fails, and publishes nothing. It waits for no subscriber, unless memory has
+/// room for only one snapshot.
 ///
 /// ```
 /// # use actix_tensor_store::*;
 /// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
 /// # let proc = actix_mesh::Proc::builder().plugin(actix_rdma::Rdma::default()).start().await?;
-/// # let (rdma, feed) = (actix_rdma::Rdma::of(&proc)?, Feed::start(&proc, "policy").await?);
+/// # let rdma = actix_rdma::Rdma::of(&proc)?;
+/// # let feed = Feed::start(&proc, "policy").await?;
 /// let weight = Tensor::alloc(&rdma, Dtype::F32, &[4])?;
 /// let tensors = StateDict::from([("w".into(), weight.clone())]);
-/// let publisher = Publisher::builder(&feed).cast(Dtype::BF16).start(&proc, &tensors).await?;
+/// let builder = Publisher::builder(&feed).cast(Dtype::BF16);
+/// let publisher = builder.start(&proc, &tensors).await?;
 ///
 /// weight.copy_from_slice(&1.5f32.to_le_bytes().repeat(4))?;
 /// assert_eq!(publisher.publish().await?, 1);
@@ -227,7 +254,7 @@ impl Publisher {
     pub fn builder(feed: &Feed) -> PublisherBuilder {
         PublisherBuilder {
             feed: feed.clone(),
-            seat: Seat::ALONE,
+            rank: Rank::ONLY,
             is_direct: false,
             budget: Budget::default(),
             cast: None,
@@ -237,53 +264,61 @@ impl Publisher {
         }
     }
 
-    /// Begins the next version. Until it is committed, pulls get the last one. In direct mode they wait or start again
-    /// instead, and if it is dropped, they wait for a later one.
+    /// Begins the next version. Until it is committed, pulls get the last one. In direct mode they
+    /// wait or start again instead, and if it is dropped, they wait for a later one.
     ///
-    /// With several ranks, an update that is dropped or fails uses up its number, so that the ranks stay in step.
+    /// With several ranks, an update that is dropped or fails uses up its number, so that the ranks
+    /// stay in step.
     pub fn update(&self) -> Result<Update> {
-        let still_open = "this publisher's last update is still open; commit it first";
-        let mode = self.0.mode.clone().try_lock_owned();
-        let mode = mode.map_err(|_| Error::Invalid(still_open.into()))?;
+        let Ok(mode) = self.0.mode.clone().try_lock_owned() else {
+            let reason = "this publisher's last update is still open; commit it first";
+            return Err(Error::invalid(reason));
+        };
 
-        let mut versions = self.0.versions.lock()?;
+        // In direct mode the last version's memory is about to change.
+        let mut snapshots = self.0.snapshots.lock()?;
         if self.0.is_direct {
-            versions.withdraw();
+            snapshots.withdraw();
         }
+
         Ok(Update {
             publisher: self.0.clone(),
-            version: versions.next_version(),
+            version: snapshots.next_version(),
             captured: None,
             attachment: Vec::new(),
             mode,
         })
     }
 
-    /// Publishes the tensors as they are now, and returns the version's number. Direct mode needs an update instead.
+    /// Publishes the tensors as they are now, and returns the version's number. Direct mode needs
+    /// an update instead.
     pub async fn publish(&self) -> Result<u64> {
         if self.0.is_direct {
-            return Err(Error::Invalid(
-                "in direct mode, wrap each change in update(); publish() is for snapshots".into(),
+            return Err(Error::invalid(
+                "in direct mode, wrap each change in update(); publish() is for snapshots",
             ));
         }
         self.update()?.commit().await
     }
 
-    /// Lets go of the tensors that it started with. Each later update names its own, with [`Update::capture`].
+    /// Lets go of the tensors that it started with. Each later update names its own, with
+    /// [`Update::capture`].
     pub fn unbind(&self) {
-        let _dropped_unlocked = self.0.bound.lock().take();
+        // Their destructors may be anybody's code, so they run after the lock has been let go.
+        let bound = self.0.bound.lock().take();
+        drop(bound);
     }
 
     /// The last version that was committed.
     pub fn version(&self) -> u64 {
-        let versions = self.0.versions.lock();
-        versions.map_or(0, |versions| versions.last_published())
+        let snapshots = self.0.snapshots.lock();
+        snapshots.map_or(0, |snapshots| snapshots.last_published())
     }
 }
 
 impl fmt::Debug for Publisher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let rank = self.0.versions.rank;
+        let rank = self.0.snapshots.rank;
         write!(f, "Publisher(rank {rank} at version {})", self.version())
     }
 }
@@ -300,38 +335,39 @@ pub struct Update {
 
 impl Drop for Update {
     fn drop(&mut self) {
-        if let Ok(mut versions) = self.publisher.versions.lock()
-            && versions.next_version() == self.version
+        // If it was published, the next version is a later one, and the update has ended already.
+        if let Ok(mut snapshots) = self.publisher.snapshots.lock()
+            && snapshots.next_version() == self.version
         {
-            versions.end_update(self.publisher.has_peers);
+            snapshots.end_update(self.publisher.has_peers);
         }
     }
 }
 
 impl Update {
-    /// Makes `tensors`, as they are now, this version, in place of those that the publisher started with. They may be in
-    /// other memory, and have other names, types and shards. Subscribers see nothing until the commit.
+    /// Makes `tensors`, as they are now, this version, in place of those that the publisher started
+    /// with. They may be in other memory, and have other names, types and shards. Subscribers see
+    /// nothing until the commit.
     pub async fn capture(&mut self, tensors: &StateDict) -> Result<()> {
-        self.capture_distinct(&Distinct::of(tensors)).await
+        self.capture_distinct(&DistinctTensors::of(tensors)).await
     }
 
-    async fn capture_distinct(&mut self, weights: &Distinct) -> Result<()> {
-        let Inner {
-            versions,
-            has_peers,
-            actor: Owned { worker, .. },
-            ..
-        } = &*self.publisher;
+    async fn capture_distinct(&mut self, weights: &DistinctTensors) -> Result<()> {
         // One of several ranks may well have none.
-        if weights.tensors.is_empty() && !has_peers {
+        if weights.tensors.is_empty() && !self.publisher.has_peers {
             return Err(Error::no_tensors("publish"));
         }
 
+        // An earlier capture's snapshot is freed before the next is taken.
         self.captured = None;
-        self.captured = Some(match &mut *self.mode {
-            Mode::Direct(direct) => direct.capture(worker, weights).await?,
-            Mode::Snapshots(snapshots) => snapshots.capture(worker, versions, weights).await?,
-        });
+
+        let worker = &self.publisher.server.worker;
+        let snapshots = &self.publisher.snapshots;
+        let captured = match &mut *self.mode {
+            Mode::Direct(mode) => mode.capture(worker, weights).await?,
+            Mode::Snapshots(mode) => mode.capture(worker, snapshots, weights).await?,
+        };
+        self.captured = Some(captured);
         Ok(())
     }
 
@@ -341,29 +377,34 @@ impl Update {
         self.attachment = attachment;
     }
 
-    /// Publishes the version, and returns its number. It waits for the work on device tensors' streams.
+    /// Publishes the version, and returns its number. It waits for the work on device tensors'
+    /// streams.
     ///
     /// # Cancel safety
     ///
     /// If the future is dropped, nothing is published.
     pub async fn commit(mut self) -> Result<u64> {
         let bound = self.publisher.bound.lock().clone();
-        if let (None, Some(weights)) = (&self.captured, bound) {
+        if let Some(weights) = bound
+            && self.captured.is_none()
+        {
             self.capture_distinct(&weights).await?;
         }
-        let unbound = "this publisher has let go of its tensors; capture some before the commit";
-        let Captured { mut grant, held } =
-            self.captured.take().ok_or(Error::Invalid(unbound.into()))?;
 
-        grant.version = self.version;
-        grant.attachment = std::mem::take(&mut self.attachment).into();
-        self.publisher.versions.lock()?.publish(grant, held);
+        let Some(Captured { mut info, data }) = self.captured.take() else {
+            let reason = "this publisher has let go of its tensors; capture some before the commit";
+            return Err(Error::invalid(reason));
+        };
+        info.version = self.version;
+        info.attachment = std::mem::take(&mut self.attachment).into();
+
+        self.publisher.snapshots.lock()?.publish(info, data);
         Ok(self.version)
     }
 }
 
 impl fmt::Debug for Update {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Update(rank {})", self.publisher.versions.rank)
+        write!(f, "Update(rank {})", self.publisher.snapshots.rank)
     }
 }

@@ -18,6 +18,7 @@ pub struct Pulled {
 }
 
 impl Pulled {
+    /// A report that has only the counts of a read so far.
     pub(super) fn of(traffic: Traffic) -> Self {
         Self {
             bytes: traffic.bytes,

@@ -1,330 +1,292 @@
-//! The second half of a pull: from a pinned version to the word that what was read is that version.
+//! The second half of a pull: from a pinned version to tensors that are known to hold it.
+//!
+//! An attempt plans, reads, confirms and completes, in that order: see [`Puller::attempt`]. With
+//! snapshots there is only ever one attempt. A direct publisher may begin an update at any time,
+//! and an attempt that overlaps one starts again with a later version.
+//!
+//! The destination counts as [`Contents::Mixed`] from before the first byte can land until every
+//! rank has confirmed the version. So a pull that ends in between, for any reason, leaves it so.
 
 use std::{sync::Arc, time::Duration};
 
-use actix_rdma::{ErrorKind, Handle};
+use actix_mesh_runtime::Deadline;
+use actix_rdma::ErrorKind;
 use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
 
 use super::{
-    Pulled,
-    feed::{Edition, Enlist},
-    finder::{Finder, Pinned, Selector},
-    patch::{self, Patch},
-    relay::{Board, Chain, Relay},
-    route::{Destination, Route, Target, fingerprint, layout_of},
+    fetch::Fetch,
+    patch::{DeltaBase, Patches},
+    pins::Pinned,
+    pulled::Pulled,
+    relay::RelayHandle,
+    request::Request,
+    resolver::Resolver,
+    route::{Destination, Route, Target},
 };
 use crate::{
-    Error,
-    error::Result,
-    tensor::Distinct,
-    transfer::Reader,
-    worker::{Deadline, Owned, cancelled},
+    deadline::DeadlineExt,
+    error::{Error, Result},
+    worker::Worker,
 };
 
-pub(super) struct Order {
-    pub selector: Selector,
-    pub weights: Arc<Distinct>,
-    pub deadline: Deadline,
-    pub cancel: CancellationToken,
+/// A subscriber's settings. Its builder explains them.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Settings {
+    pub may_cast: bool,
+    /// If this is not set, relays are used when any publisher is on another host.
+    pub use_relays: Option<bool>,
+    pub relay_patience: Duration,
 }
 
-impl Order {
-    /// For steps that write nothing, and so can be dropped.
-    async fn unless_cancelled<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
-        let outcome = self.cancel.run_until_cancelled(step).await;
-        outcome.unwrap_or_else(|| Err(cancelled()))
-    }
-
-    /// A pin lapses at the deadline, and its version may then go.
-    fn check_pin_lasts(&self, version: u64) -> Result<()> {
-        match self.deadline.has_passed() {
-            true => Err(self
-                .deadline
-                .missed(format!("version {version} to be read"))),
-            false => Ok(()),
-        }
-    }
-}
-
-/// What the destination holds.
+/// What a subscriber's tensors hold.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Contents {
+    /// No pull has begun to write.
     Untouched,
+    /// A pull is writing, or has ended midway.
     Mixed,
     Version(u64),
 }
 
-/// It serves every pull for as long as both sides keep their names and layouts.
+/// What one pull leaves for the next. It serves for as long as both sides keep their names and
+/// layouts.
 pub(super) struct Plan {
     route: Arc<Route>,
-    patches: Arc<[Patch]>,
-    /// If deltas are in use: the last version that was pulled, and the chunks' checksums at that version.
-    base: Option<(u64, Vec<u32>)>,
+    /// Empty unless a publisher offers deltas.
+    patches: Patches,
+    /// What the last pull left in the destination, if it succeeded and deltas are on offer.
+    base: Option<DeltaBase>,
 }
 
+/// How an attempt has ended, if not with an error.
+enum Attempt {
+    Done(Pulled),
+    /// A direct publisher began an update meanwhile, so its version is gone.
+    Overtaken,
+}
+
+/// Carries out one subscriber's pulls, which take place one at a time.
 pub(super) struct Puller {
-    pub finder: Finder,
-    pub relay: Owned<Relay>,
-    pub may_cast: bool,
-    pub relays: Option<bool>,
-    pub patience: Duration,
-    pub board: watch::Sender<Board>,
-    pub contents: watch::Sender<Contents>,
+    pub worker: Arc<Worker>,
+    pub resolver: Resolver,
+    pub relay: RelayHandle,
+    settings: Settings,
+    contents: watch::Sender<Contents>,
 }
 
 impl Puller {
-    pub async fn pull(
-        &self,
-        plan: &mut Option<Plan>,
-        order: &Order,
-        pinned: Pinned,
-    ) -> Result<Pulled> {
-        let mut first = Some(pinned);
-        let mut retries = 0;
-        loop {
-            match self.attempt(plan, order, first.take()).await {
-                Ok(Some(mut pulled)) => {
-                    pulled.retries = retries;
-                    return Ok(pulled);
-                }
-                Ok(None) => retries += 1,
-                Err(_) if retries > 0 && order.deadline.has_passed() => {
-                    let cure = format!(
-                        "a pause between updates, after {retries} tries; snapshots need none"
-                    );
-                    return Err(self.with_contents(order.deadline.missed(cure)));
-                }
-                Err(error) => return Err(self.with_contents(error)),
-            }
+    pub fn new(
+        worker: Arc<Worker>,
+        resolver: Resolver,
+        relay: RelayHandle,
+        settings: Settings,
+    ) -> Self {
+        Self {
+            worker,
+            resolver,
+            relay,
+            settings,
+            contents: watch::Sender::new(Contents::Untouched),
         }
     }
 
+    pub fn contents(&self) -> Contents {
+        *self.contents.borrow()
+    }
+
     /// Makes an error say so if the destination holds no single version.
-    pub fn with_contents(&self, error: Error) -> Error {
-        match *self.contents.borrow() {
+    pub fn wrap_if_mixed(&self, error: Error) -> Error {
+        match self.contents() {
             Contents::Mixed => Error::Mixed(Box::new(error)),
             Contents::Untouched | Contents::Version(_) => error,
         }
     }
 
-    /// `None` if it overlapped an update in direct mode.
-    async fn attempt(
+    /// Reads the version that is `pinned`, or a later one if a direct publisher replaces that.
+    pub async fn pull(
         &self,
         plan: &mut Option<Plan>,
-        order: &Order,
-        pinned: Option<Pinned>,
-    ) -> Result<Option<Pulled>> {
-        let pinned = match pinned {
-            Some(pinned) => pinned,
-            None => {
-                let pinning = self.finder.pin(order.selector, order.deadline);
-                order.unless_cancelled(pinning).await?
+        request: &Request,
+        pinned: Pinned,
+    ) -> Result<Pulled> {
+        let mut retries = 0;
+        let mut attempt = self.attempt(plan, request, pinned).await;
+
+        let error = loop {
+            match attempt {
+                Ok(Attempt::Done(mut pulled)) => {
+                    pulled.retries = retries;
+                    return Ok(pulled);
+                }
+                Ok(Attempt::Overtaken) => {
+                    retries += 1;
+                    attempt = self.retry(plan, request).await;
+                }
+                Err(_) if retries > 0 && request.deadline.has_passed() => {
+                    break request.deadline.missed(format!(
+                        "a pause between updates, after {retries} tries; snapshots need none"
+                    ));
+                }
+                Err(error) => break error,
             }
         };
+        Err(self.wrap_if_mixed(error))
+    }
+
+    /// Pins a version anew, and makes an attempt at that.
+    async fn retry(&self, plan: &mut Option<Plan>, request: &Request) -> Result<Attempt> {
+        let pinning = self.resolver.pin(request.selector, request.deadline);
+        let pinned = request.unless_cancelled(pinning).await?;
+        self.attempt(plan, request, pinned).await
+    }
+
+    async fn attempt(
+        &self,
+        last_plan: &mut Option<Plan>,
+        request: &Request,
+        pinned: Pinned,
+    ) -> Result<Attempt> {
         let version = pinned.version();
-        let plan = self.plan(plan, order, &pinned);
-        let plan = order.unless_cancelled(plan).await?;
-        order.check_pin_lasts(version)?;
+
+        // Plan. Nothing is written yet.
+        let planning = self.plan(last_plan, request, &pinned);
+        let plan = request.unless_cancelled(planning).await?;
+        check_pins_last(request.deadline, version)?;
         let Some(plan) = plan else {
-            return Ok(None);
+            return Ok(Attempt::Overtaken);
         };
         let target = Target {
             route: plan.route.clone(),
-            tensors: order.weights.tensors.clone(),
+            tensors: request.dest.tensors.clone(),
         };
 
-        // Followers may ask as soon as the feed has heard of this pull.
-        self.board.send_modify(|board| {
-            board.ticket = Some(pinned.pins.ticket);
-            board.sums.clear();
-        });
-        self.contents.send_replace(Contents::Mixed);
-        let read = self.read(plan, order, &target, &pinned).await;
-        if read.is_err() {
-            self.board.send_modify(|board| board.ticket = None);
-        }
-
-        let intact = match read {
-            Err(error) if order.deadline.has_passed() => return Err(error),
-            // A read fails too when its version goes, and the publishers can name that cause.
-            _ => order.unless_cancelled(pinned.pins.confirm(version)).await?,
+        // Read. A read fails too when its version goes, and only the publishers can name that
+        // cause. So an error is kept for later, unless there is no time left to ask them.
+        let read = match self.read(plan, request, &target, &pinned).await {
+            Err(error) if request.deadline.has_passed() => return Err(error),
+            read => read,
         };
-        if let Some(rank) = intact.iter().position(|is_intact| !is_intact) {
-            order.check_pin_lasts(version)?;
-            let is_direct = target.route.manifests[rank].live.is_some();
-            return if is_direct {
-                Ok(None)
-            } else {
-                Err(Error::VersionGone(version))
-            };
+
+        // Confirm. The bytes are good only if every rank has had the version all along.
+        if let Some(rank) = request.unless_cancelled(pinned.confirm()).await? {
+            check_pins_last(request.deadline, version)?;
+            if target.route.manifests[rank].is_direct() {
+                return Ok(Attempt::Overtaken);
+            }
+            return Err(Error::VersionGone(version));
         }
         let mut pulled = read.map_err(explain_stale)?;
         pulled.version = version;
-        pulled.attachments = pinned
-            .grants
-            .iter()
-            .map(|grant| grant.attachment.to_vec())
-            .collect();
-        drop(pinned);
+        pulled.attachments = pinned.attachments();
 
-        if target.route.has_echoes() || target.route.has_deltas() {
-            let sums = self.relay.worker.compute(move || finish(&target)).await?;
-            plan.base = sums.map(|sums| (version, sums));
-        }
-        self.finder.note_pulled(&plan.route.ranks, version);
+        // Complete. What is left is local, so the publishers can have their snapshots back.
+        drop(pinned);
+        plan.base = self.complete(target, version).await?;
+        self.resolver.note_pulled(&plan.route.servers, version);
         self.contents.send_replace(Contents::Version(version));
-        Ok(Some(pulled))
+        Ok(Attempt::Done(pulled))
     }
 
-    /// The last plan if it still fits, or else a new one. `None` if the version was lost meanwhile.
+    /// The last plan if it still fits, or else a new one, which takes its place. `None` if a rank
+    /// has lost the version meanwhile.
     async fn plan<'a>(
         &self,
         last: &'a mut Option<Plan>,
-        order: &Order,
+        request: &Request,
         pinned: &Pinned,
     ) -> Result<Option<&'a mut Plan>> {
-        last.take_if(|plan| !plan.route.fits(&pinned.grants, &order.weights));
+        last.take_if(|plan| !plan.route.fits(&pinned.versions, &request.dest));
         if let Some(plan) = last {
             return Ok(Some(plan));
         }
-        let Some(manifests) = pinned.pins.describe(pinned.version()).await? else {
+
+        let Some(manifests) = pinned.describe().await? else {
             return Ok(None);
         };
 
-        let worker = &self.relay.worker;
-        let ranks = pinned.pins.ranks.clone();
-        let home = worker.proc.id();
-        let destination = Destination::new(&order.weights, self.may_cast);
-        let relays = self.relays;
-        let plan = worker.compute(move || {
-            let route = Route::plan(destination, ranks, manifests, home, relays)?;
-            let patches = if route.has_deltas() {
-                patch::plan(&route)
-            } else {
-                Arc::default()
-            };
+        let dest = Destination::new(&request.dest, self.settings.may_cast);
+        let servers = pinned.servers().clone();
+        let home = self.worker.proc.id();
+        let use_relays = self.settings.use_relays;
+        let make_plan = move || {
+            let route = Route::plan(dest, servers, manifests, home, use_relays)?;
             Ok(Plan {
+                patches: Patches::plan(&route),
                 route: Arc::new(route),
-                patches,
                 base: None,
             })
-        });
-        Ok(Some(last.insert(plan.await?)))
+        };
+
+        let plan = self.worker.compute(make_plan).await?;
+        Ok(Some(last.insert(plan)))
     }
 
-    /// Reads by the cheapest way that is open: deltas, then relays, then the trainer alone.
+    /// Lands the bytes. Whether they are all of one version is not known yet.
     async fn read(
         &self,
         plan: &mut Plan,
-        order: &Order,
+        request: &Request,
         target: &Target,
         pinned: &Pinned,
     ) -> Result<Pulled> {
-        let worker = &self.relay.worker;
-        let route = &target.route;
-        let handles = route.handles(&pinned.grants)?;
-        let mut reader = Reader::new(worker, order.deadline, order.cancel.clone());
+        // This comes first, since other subscribers may ask as soon as the hub hears of this pull.
+        self.relay.begin_pull(pinned.pull_id());
+        self.contents.send_replace(Contents::Mixed);
 
-        let mut deltas = pinned.grants.iter().flat_map(|grant| &grant.deltas);
-        if let Some((base, sums)) = plan.base.take()
-            && base + 1 == pinned.version()
-            && deltas.any(|deltas| is_mostly_sparse(deltas, route.relays))
-        {
-            // The owner may have changed its tensors since.
-            let checked = target.clone();
-            if worker.compute(move || checked.checksums()).await? == sums {
-                let is_delta =
-                    patch::read(&mut reader, target, &plan.patches, &pinned.grants, &handles)
-                        .await?;
-                let mut pulled = Pulled::of(reader.traffic);
-                pulled.is_delta = is_delta;
-                return Ok(pulled);
-            }
-        }
+        let fetch = Fetch {
+            worker: &self.worker,
+            feed: &self.resolver.feed,
+            relay: &self.relay,
+            relay_patience: self.settings.relay_patience,
+            request,
+            target,
+            pinned,
+        };
+        let read = fetch.run(&plan.patches, plan.base.take()).await;
 
-        if route.relays
-            && let Some(pulled) = self.read_relayed(order, target, &handles, pinned).await?
-        {
-            return Ok(pulled);
+        if read.is_err() {
+            self.relay.abandon_pull();
         }
-        reader.read(&route.moves, &handles, &target.tensors).await?;
-        Ok(Pulled::of(reader.traffic))
+        read
     }
 
-    /// `None` if there is nobody to relay to or from.
-    async fn read_relayed(
-        &self,
-        order: &Order,
-        target: &Target,
-        handles: &[Handle],
-        pinned: &Pinned,
-    ) -> Result<Option<Pulled>> {
-        let worker = &self.relay.worker;
-        let enlist = |topic| Enlist {
-            topic,
-            relay: self.relay.addr.id().clone(),
-            layout: layout_of(&order.weights),
-            edition: Edition {
-                roster: fingerprint(&pinned.pins.ranks),
-                version: pinned.version(),
-            },
-            ticket: pinned.pins.ticket,
-        };
-        let limit = Deadline::after(self.patience.min(order.deadline.left()));
-        let enlisted = self.finder.feed.ask(&worker.proc, enlist, limit);
-        // The trainer can be read with no feed.
-        let Ok(Some(ahead)) = order.unless_cancelled(enlisted).await else {
-            self.board.send_modify(|board| {
-                board.ticket = None;
-                board.exposures.clear();
-            });
+    /// Fills the tensors that are copies of others here, and notes what the next pull's deltas
+    /// would apply to.
+    async fn complete(&self, target: Target, version: u64) -> Result<Option<DeltaBase>> {
+        let has_deltas = target.route.has_deltas();
+        if !has_deltas && !target.route.has_local_copies() {
             return Ok(None);
-        };
-
-        if !order.weights.lie_in(&self.board.borrow().exposures) {
-            let exposures = worker.expose_unversioned(&target.tensors).await?;
-            self.board.send_modify(|board| board.exposures = exposures);
         }
-        let chain = Chain {
-            worker,
-            target,
-            handles,
-            deadline: order.deadline,
-            patience: self.patience,
-            cancel: order.cancel.child_token(),
+
+        let complete = move || {
+            target.make_local_copies()?;
+            if !has_deltas {
+                return Ok(None);
+            }
+
+            let checksums = target.checksums()?;
+            Ok(Some(DeltaBase { version, checksums }))
         };
-        let (traffic, relayed_bytes) = chain.read(ahead, &self.board).await?;
-        let mut pulled = Pulled::of(traffic);
-        pulled.relayed_bytes = relayed_bytes;
-        Ok(Some(pulled))
+        self.worker.compute(complete).await
     }
 }
 
-/// For the read of a version that every rank still has.
+/// Pins lapse at the pull's deadline. If the version has gone since, the deadline is to blame.
+fn check_pins_last(deadline: Deadline, version: u64) -> Result<()> {
+    if deadline.has_passed() {
+        return Err(deadline.missed(format!("version {version} to be read")));
+    }
+    Ok(())
+}
+
+/// Explains the error of a read whose version every rank still has. If that read was stale, the
+/// memory changed though no update was open.
 fn explain_stale(error: Error) -> Error {
     match error {
-        Error::Rdma(error) if *error.kind() == ErrorKind::Stale => Error::Invalid(
-            "a direct publisher's tensors were changed outside an update; wrap each change in update(), \
-             or publish snapshots"
-                .into(),
+        Error::Rdma(error) if *error.kind() == ErrorKind::Stale => Error::invalid(
+            "a direct publisher's tensors were changed outside an update; wrap each change in \
+             update(), or publish snapshots",
         ),
         other => other,
     }
-}
-
-/// Pieces with no delta come straight from the trainer, so where relays could share that load, they must be few.
-fn is_mostly_sparse(deltas: &[Option<u32>], relays: bool) -> bool {
-    let sparse = deltas.iter().flatten().count();
-    sparse > if relays { deltas.len() / 2 } else { 0 }
-}
-
-/// Completes the destination, and gives the checksums that the next delta is held against.
-fn finish(target: &Target) -> Result<Option<Vec<u32>>> {
-    target.echo()?;
-    target
-        .route
-        .has_deltas()
-        .then(|| target.checksums())
-        .transpose()
 }

@@ -1,263 +1,175 @@
-//! Subscribers with the same layout pass a version down a chain, each serving chunks from its own tensors as they land.
+//! The serving side of relays: a subscriber offers the chunks of its own pull as they land.
 //!
-//! A relay gives the checksum that each chunk had when it landed. Its owner may change the tensors at any time: what
-//! is read from them afterwards fails the check, and the reader goes elsewhere.
+//! Other subscribers read the chunks one-sidedly, from this one's tensors (`chain.rs`). The actor
+//! only tells them how far the pull has come, and the checksum that each chunk had when it landed.
+//!
+//! Nothing is locked for those readers, and the tensors' owner may change them at any time. What
+//! is read from them afterwards fails its checksum, and the reader goes elsewhere.
 
-use std::{
-    collections::VecDeque,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use actix::{Actor, Context, Handler, Message, ResponseFuture};
-use actix_mesh::{ActorId, RemoteAddr, remote};
+use actix_mesh::{ActorId, remote};
 use actix_rdma::{Exposure, Handle, Region};
-use futures_util::{StreamExt, stream::FuturesOrdered};
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Mutex, watch};
-use tokio_util::sync::CancellationToken;
+use tokio::sync::watch;
 
-use super::route::Target;
 use crate::{
     error::Result,
-    transfer::{Reader, Traffic},
-    worker::{Deadline, Worker},
+    owned_actor::OwnedActor,
+    tensor::{DistinctTensors, expose_all_unversioned},
+    worker::Worker,
 };
 
-/// Chunks under way at once. More would keep a fast link fuller, but each delays the next subscriber.
-const WINDOW: usize = 3;
-/// A relay that answers but has nothing new gets this many times the patience, since it may be routing around another.
-const IDLE_PATIENCE: u32 = 4;
-
+/// What a relay has to offer. The subscriber's pulls write it, and the actor reads it.
 #[derive(Default)]
-pub(super) struct Board {
-    /// The pull that the checksums are from, unless it failed.
-    pub ticket: Option<u64>,
-    /// Of the chunks that have landed.
-    pub sums: Vec<u32>,
+struct RelayState {
+    /// The pull that the checksums are from, unless it has failed or is not being relayed.
+    pull_id: Option<u64>,
+    /// Of the chunks that have landed, which do so in order.
+    checksums: Vec<u32>,
     /// One for each tensor, from the first relayed pull on.
-    pub exposures: Vec<Exposure<Region>>,
+    exposures: Vec<Exposure<Region>>,
 }
 
-pub(super) struct Relay(pub watch::Receiver<Board>);
+/// A subscriber's end of its relay.
+pub(super) struct RelayHandle {
+    actor: OwnedActor<Relay>,
+    state: watch::Sender<RelayState>,
+}
+
+impl RelayHandle {
+    pub async fn start(worker: Arc<Worker>) -> Result<Self> {
+        let (state, watched) = watch::channel(RelayState::default());
+        let actor = OwnedActor::start(worker, "subscriber", Relay { state: watched }).await?;
+        Ok(Self { actor, state })
+    }
+
+    /// The actor's id, by which the hub knows the subscriber.
+    pub fn id(&self) -> &ActorId {
+        self.actor.addr.id()
+    }
+
+    /// Replaces the last pull by one of which nothing has landed.
+    pub fn begin_pull(&self, pull_id: u64) {
+        self.state.send_modify(|state| {
+            state.pull_id = Some(pull_id);
+            state.checksums.clear();
+        });
+    }
+
+    /// Lets other subscribers read `dest`, unless they can already.
+    pub async fn expose(&self, dest: &DistinctTensors) -> Result<()> {
+        let is_exposed = dest.are_exposed_by(&self.state.borrow().exposures);
+        if is_exposed {
+            return Ok(());
+        }
+
+        let exposures = expose_all_unversioned(&self.actor.worker.rdma, &dest.tensors).await?;
+        self.state.send_modify(|state| state.exposures = exposures);
+        Ok(())
+    }
+
+    /// Offers the next chunk.
+    pub fn chunk_landed(&self, checksum: u32) {
+        self.state
+            .send_modify(|state| state.checksums.push(checksum));
+    }
+
+    /// Tells those who follow this pull that it has nothing more to give.
+    pub fn abandon_pull(&self) {
+        self.state.send_modify(|state| state.pull_id = None);
+    }
+
+    /// Abandons the pull, and lets go of the tensors too. The caller may revoke their exposures.
+    pub fn withdraw(&self) -> Vec<Exposure<Region>> {
+        let mut exposures = Vec::new();
+        self.state.send_modify(|state| {
+            state.pull_id = None;
+            exposures = std::mem::take(&mut state.exposures);
+        });
+        exposures
+    }
+
+    pub fn has_tensors(&self) -> bool {
+        !self.state.borrow().exposures.is_empty()
+    }
+}
+
+/// The actor that other subscribers ask.
+pub(super) struct Relay {
+    state: watch::Receiver<RelayState>,
+}
 
 impl Actor for Relay {
     type Context = Context<Self>;
+
+    fn stopped(&mut self, _: &mut Context<Self>) {
+        // The exposures may be the last owners of a whole model, which takes a while to free.
+        if !self.state.borrow().exposures.is_empty() {
+            let (_, empty) = watch::channel(RelayState::default());
+            let state = std::mem::replace(&mut self.state, empty);
+            tokio::task::spawn_blocking(move || drop(state));
+        }
+    }
 }
 
-/// Waits a while for chunk `needed`. The answer is `None` if that pull has nothing more to give.
+/// Waits for at most `limit` until the chunk number `needed` has landed, and tells what has.
+///
+/// The answer is `None` if that pull has nothing more to give.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "Option<Progress>")]
-pub(super) struct Follow {
-    ticket: u64,
-    /// The asker has the checksums before this one.
-    known: usize,
-    needed: usize,
-    limit: Duration,
-    with_handles: bool,
+pub(super) struct AwaitChunk {
+    pub pull_id: u64,
+    pub needed: usize,
+    pub limit: Duration,
+    /// How many checksums the asker has already.
+    pub known: usize,
+    pub wants_handles: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Progress {
-    sums: Vec<u32>,
-    handles: Option<Vec<Handle>>,
+    /// Those that the asker didn't have.
+    pub checksums: Vec<u32>,
+    /// One for each of the relay's tensors.
+    pub handles: Option<Vec<Handle>>,
 }
 
-impl Handler<Follow> for Relay {
+impl RelayState {
+    fn progress(&self, question: &AwaitChunk) -> Option<Progress> {
+        if self.pull_id != Some(question.pull_id) {
+            return None;
+        }
+        let checksums = self.checksums.get(question.known..)?.to_vec();
+
+        // Until a chunk has landed, the exposures may still be those of an earlier pull.
+        let sends_handles = question.wants_handles && !self.checksums.is_empty();
+        let handles = sends_handles.then(|| self.exposures.iter().map(Exposure::handle).collect());
+
+        Some(Progress { checksums, handles })
+    }
+}
+
+impl Handler<AwaitChunk> for Relay {
     type Result = ResponseFuture<Option<Progress>>;
 
-    fn handle(&mut self, follow: Follow, _: &mut Context<Self>) -> Self::Result {
-        let mut board = self.0.clone();
+    fn handle(&mut self, question: AwaitChunk, _: &mut Context<Self>) -> Self::Result {
+        let mut state = self.state.clone();
+
         Box::pin(async move {
-            let is_news = |board: &Board| {
-                board.ticket != Some(follow.ticket) || board.sums.len() > follow.needed
+            let has_news = |state: &RelayState| {
+                state.pull_id != Some(question.pull_id) || state.checksums.len() > question.needed
             };
-            drop(tokio::time::timeout(follow.limit, board.wait_for(is_news)).await);
-            board.has_changed().ok()?;
-            let board = board.borrow();
-            let sums = board
-                .sums
-                .get(follow.known..)
-                .filter(|_| board.ticket == Some(follow.ticket))?
-                .to_vec();
-            let handles = follow.with_handles && !board.sums.is_empty();
-            Some(Progress {
-                sums,
-                handles: handles.then(|| board.exposures.iter().map(Exposure::handle).collect()),
-            })
+            let _ = tokio::time::timeout(question.limit, state.wait_for(has_news)).await;
+
+            let is_subscriber_gone = state.has_changed().is_err();
+            if is_subscriber_gone {
+                return None;
+            }
+            state.borrow().progress(&question)
         })
     }
 }
 
-remote!(Relay: Follow);
-
-struct Upstream {
-    addr: RemoteAddr<Relay>,
-    ticket: u64,
-    sums: Vec<u32>,
-    handles: Option<Arc<[Handle]>>,
-}
-
-/// A chunk that a relay has.
-struct Offer {
-    ticket: u64,
-    sum: u32,
-    handles: Arc<[Handle]>,
-}
-
-/// One relayed pull.
-pub(super) struct Chain<'a> {
-    pub worker: &'a Arc<Worker>,
-    pub target: &'a Target,
-    /// The trainer's.
-    pub handles: &'a [Handle],
-    pub deadline: Deadline,
-    pub patience: Duration,
-    pub cancel: CancellationToken,
-}
-
-impl Chain<'_> {
-    /// Reads every chunk, and posts each on `board`. Gives what was read in all, and how many bytes of it from relays.
-    pub async fn read(
-        &self,
-        ahead: Vec<(ActorId, u64)>,
-        board: &watch::Sender<Board>,
-    ) -> Result<(Traffic, usize)> {
-        let upstream = |(id, ticket)| Upstream {
-            addr: self.worker.proc.addr(id),
-            ticket,
-            sums: Vec::new(),
-            handles: None,
-        };
-        let upstreams = Mutex::new(ahead.into_iter().map(upstream).collect());
-        let (mut traffic, mut relayed, mut failure) = (Traffic::default(), 0, None);
-        let (mut chunks, mut running) = (0..self.target.route.chunks.len(), FuturesOrdered::new());
-        loop {
-            while failure.is_none()
-                && running.len() < WINDOW
-                && let Some(chunk) = chunks.next()
-            {
-                running.push_back(self.read_chunk(chunk, &upstreams));
-            }
-            // After a failure the others are still awaited: only their end shows that nothing more will land.
-            match running.next().await {
-                Some(Ok((sum, read, is_relayed))) if failure.is_none() => {
-                    board.send_modify(|board| board.sums.push(sum));
-                    relayed += if is_relayed { read.bytes } else { 0 };
-                    traffic.add(read.bytes, read.transports);
-                }
-                Some(Ok(_)) => {}
-                Some(Err(error)) => {
-                    failure.get_or_insert(error);
-                    self.cancel.cancel();
-                }
-                None => return failure.map_or(Ok((traffic, relayed)), Err),
-            }
-        }
-    }
-
-    async fn read_chunk(
-        &self,
-        index: usize,
-        upstreams: &Mutex<VecDeque<Upstream>>,
-    ) -> Result<(u32, Traffic, bool)> {
-        let (chunk, tensors) = (&self.target.route.chunks[index], &self.target.tensors);
-        while let Some(Some(offer)) = self
-            .cancel
-            .run_until_cancelled(self.offer(index, upstreams))
-            .await
-        {
-            let mut reader = Reader::new(
-                self.worker,
-                Deadline::after(self.limit()),
-                self.cancel.clone(),
-            );
-            let reason = match reader
-                .read(&chunk.from_relay, &offer.handles, tensors)
-                .await
-            {
-                Ok(()) if self.checksum(index).await? == offer.sum => {
-                    return Ok((offer.sum, reader.traffic, true));
-                }
-                Ok(()) => "its tensors have changed".to_owned(),
-                Err(error) => error.to_string(),
-            };
-            if let Some(failed) = upstreams
-                .lock()
-                .await
-                .pop_front_if(|upstream| upstream.ticket == offer.ticket)
-            {
-                tracing::info!(relay = %failed.addr.id(), reason, "routing around a relay");
-            }
-        }
-        let mut reader = Reader::new(self.worker, self.deadline, self.cancel.clone());
-        reader
-            .read(&chunk.from_trainer, self.handles, tensors)
-            .await?;
-        Ok((self.checksum(index).await?, reader.traffic, false))
-    }
-
-    fn limit(&self) -> Duration {
-        self.patience.min(self.deadline.left())
-    }
-
-    async fn checksum(&self, index: usize) -> Result<u32> {
-        let target = self.target.clone();
-        let checksum = move || target.checksum(&target.route.chunks[index]);
-        self.worker.compute(checksum).await
-    }
-
-    /// Waits until the first relay that is still of use has the chunk.
-    async fn offer(&self, index: usize, upstreams: &Mutex<VecDeque<Upstream>>) -> Option<Offer> {
-        let mut upstreams = upstreams.lock().await;
-        loop {
-            let upstream = upstreams.front_mut()?;
-            match self.follow(upstream, index).await {
-                Ok(offer) => return Some(offer),
-                Err(reason) => {
-                    tracing::info!(relay = %upstream.addr.id(), reason, "routing around a relay")
-                }
-            }
-            upstreams.pop_front();
-        }
-    }
-
-    async fn follow(&self, upstream: &mut Upstream, needed: usize) -> Result<Offer, String> {
-        let (ticket, mut last_news) = (upstream.ticket, Instant::now());
-        loop {
-            if let (Some(sum), Some(handles)) = (upstream.sums.get(needed), &upstream.handles) {
-                return Ok(Offer {
-                    ticket,
-                    sum: *sum,
-                    handles: handles.clone(),
-                });
-            }
-            if last_news.elapsed() > self.patience.saturating_mul(IDLE_PATIENCE)
-                || self.deadline.has_passed()
-            {
-                return Err("it has stalled".to_owned());
-            }
-            let (known, with_handles) = (upstream.sums.len(), upstream.handles.is_none());
-            let follow = Follow {
-                ticket,
-                known,
-                needed,
-                limit: self.limit() / 4,
-                with_handles,
-            };
-            let progress = upstream
-                .addr
-                .send(follow)
-                .timeout(self.limit())
-                .await
-                .map_err(|error| error.to_string())?;
-            let Progress { sums, handles } =
-                progress.ok_or("its own pull has failed or been replaced")?;
-            if !sums.is_empty() {
-                last_news = Instant::now();
-            }
-            upstream.sums.extend(sums);
-            upstream.handles = handles.map(Arc::from).or(upstream.handles.take());
-        }
-    }
-}
+remote!(Relay: AwaitChunk);

@@ -1,4 +1,7 @@
-//! Which bytes of which publisher each of a subscriber's tensors takes. It is worked out from names and layouts alone.
+//! Which bytes of which publisher each of a subscriber's tensors takes.
+//!
+//! A route is worked out from names and layouts alone. It holds no memory and no version, so it
+//! serves every pull until either side changes those.
 
 use std::{
     collections::{HashMap, hash_map::Entry},
@@ -7,33 +10,36 @@ use std::{
 };
 
 use actix_mesh::ProcId;
+use actix_mesh_runtime::in_parallel;
 use actix_rdma::Handle;
 
 use super::{
-    agree::Ranks,
-    manifest::{Grant, Manifest, Part},
+    manifest::{Manifest, Part, VersionInfo},
+    pins::Servers,
 };
 use crate::{
-    Error, Tensor,
-    error::Result,
+    error::{Error, Result},
     geometry::{Block, Layout},
-    tensor::Distinct,
-    transfer::{Move, Share, share_out},
-    worker::{fresh_id, in_parallel},
+    id::fresh_id,
+    tensor::{DistinctTensors, Tensor},
+    transfer::{Assignment, Move, assign_sources},
 };
 
-/// A relay passes the model on in about this many chunks, so each hop of a chain adds about that fraction of the time.
+/// A relay passes the model on in about this many chunks, so each hop of a chain adds about that
+/// fraction of the time.
 const CHUNKS: usize = 256;
-const CHUNK_BYTES: (usize, usize) = (128 << 10, 4 << 20);
+const MIN_CHUNK_BYTES: usize = 128 << 10;
+const MAX_CHUNK_BYTES: usize = 4 << 20;
 
-/// The same in every process of one build.
+/// A hash that is the same in every process of one build.
 pub(super) fn fingerprint(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }
 
 /// The same for subscribers that have the same tensors and shards.
-pub(super) fn layout_of(weights: &Distinct) -> u64 {
-    fingerprint((&weights.names, weights.layouts().collect::<Vec<_>>()))
+pub(super) fn layout_fingerprint(tensors: &DistinctTensors) -> u64 {
+    let layouts: Vec<_> = tensors.layouts().collect();
+    fingerprint((&tensors.names, layouts))
 }
 
 /// The tensors that a subscriber fills, without their memory.
@@ -45,197 +51,264 @@ pub(super) struct Destination {
 }
 
 impl Destination {
-    pub fn new(weights: &Distinct, may_cast: bool) -> Self {
+    pub fn new(tensors: &DistinctTensors, may_cast: bool) -> Self {
         Self {
-            names: weights.names.clone(),
-            layouts: weights.layouts().cloned().collect(),
+            names: tensors.names.clone(),
+            layouts: tensors.layouts().cloned().collect(),
             may_cast,
         }
     }
 }
 
+/// One tensor or shard that a rank has published.
+#[derive(Clone, Copy)]
+pub(super) struct Source {
+    pub rank: usize,
+    /// Its index in that rank's manifest.
+    pub part: usize,
+}
+
+/// Two tensors that are tied in the trainer but not here. One is read, and copied to the other.
+struct LocalCopy {
+    from: usize,
+    to: usize,
+}
+
 /// A stretch of the destination that is relayed and checksummed as one.
 #[derive(Default)]
 pub(super) struct Chunk {
-    pieces: Vec<(usize, Block)>,
-    len: usize,
+    /// Its cells, each block after the index of its tensor.
+    blocks: Vec<(usize, Block)>,
+    byte_len: usize,
+    /// The moves that fill it from the route's sources.
     pub from_trainer: Vec<Move>,
-    /// Its sources are the tensors of a subscriber with the same layout.
+    /// The moves that fill it from the tensors of a subscriber with the same layout.
     pub from_relay: Vec<Move>,
 }
 
 pub(super) struct Route {
-    pub ranks: Ranks,
+    pub servers: Servers,
+    /// By rank.
     pub manifests: Vec<Arc<Manifest>>,
+    /// All the ranks' parts, in order. Assignments and moves name their source by its index here.
+    pub sources: Vec<Source>,
     dest: Destination,
-    /// For each source: its rank, and its index among that rank's parts.
-    pub sources: Vec<(usize, usize)>,
+
     /// In the order of their destinations.
-    pub shares: Vec<Share>,
+    pub assignments: Vec<Assignment>,
+    /// The moves that carry out all the assignments.
     pub moves: Vec<Move>,
-    /// Pairs of a tensor that is read, and one that is tied to it only in the trainer and so is copied here.
-    echoes: Vec<(usize, usize)>,
-    /// Empty unless relays or deltas are in use.
+    local_copies: Vec<LocalCopy>,
+
+    pub uses_relays: bool,
+    /// The same work, cut up. It is empty unless relays or deltas are in use.
     pub chunks: Vec<Chunk>,
-    pub relays: bool,
 }
 
 impl Route {
-    /// With `relays` unset, they are used if any rank is on another host than `home`.
+    /// If `use_relays` is not set, relays are used when any rank is on another host than `home`.
     pub fn plan(
         dest: Destination,
-        ranks: Ranks,
+        servers: Servers,
         manifests: Vec<Arc<Manifest>>,
         home: ProcId,
-        relays: Option<bool>,
+        use_relays: Option<bool>,
     ) -> Result<Self> {
-        let is_far: Vec<_> = ranks
+        let host = home.address().ip();
+        let is_remote: Vec<bool> = servers
             .iter()
-            .map(|rank| rank.id().proc().address().ip() != home.address().ip())
+            .map(|server| server.id().proc().address().ip() != host)
             .collect();
-        let sources = manifests.iter().enumerate();
-        let sources = sources
-            .flat_map(|(rank, manifest)| (0..manifest.parts.len()).map(move |part| (rank, part)));
+
+        let mut sources = Vec::new();
+        for (rank, manifest) in manifests.iter().enumerate() {
+            sources.extend((0..manifest.parts.len()).map(|part| Source { rank, part }));
+        }
+
         let mut route = Self {
-            relays: relays.unwrap_or(is_far.contains(&true)),
-            sources: sources.collect(),
-            ranks,
+            servers,
             manifests,
+            sources,
             dest,
-            shares: Vec::new(),
+            assignments: Vec::new(),
             moves: Vec::new(),
-            echoes: Vec::new(),
+            local_copies: Vec::new(),
+            uses_relays: use_relays.unwrap_or(is_remote.contains(&true)),
             chunks: Vec::new(),
         };
-        (route.shares, route.echoes) = route.share_out(&is_far)?;
+        route.assign(&is_remote)?;
+
         let mut moves = Vec::new();
-        route
-            .shares
-            .iter()
-            .for_each(|share| route.plan_share(share, &mut moves));
+        for assignment in &route.assignments {
+            route.plan_moves(assignment, &mut moves);
+        }
         route.moves = moves;
-        if route.relays || route.has_deltas() {
-            route.chunks = route.cut();
+
+        if route.uses_relays || route.has_deltas() {
+            route.chunks = route.cut_into_chunks();
         }
         Ok(route)
     }
 
-    /// Whether it leads from these grants to these tensors.
-    pub fn fits(&self, grants: &[Grant], weights: &Distinct) -> bool {
-        let manifests = self.manifests.iter().map(|manifest| manifest.id);
-        manifests.eq(grants.iter().map(|grant| grant.manifest))
-            && self.dest.names == weights.names
-            && self.dest.layouts.iter().eq(weights.layouts())
+    /// Whether it leads from these versions, one for each rank, to these tensors.
+    pub fn fits(&self, versions: &[VersionInfo], tensors: &DistinctTensors) -> bool {
+        let planned_for = self.manifests.iter().map(|manifest| manifest.id);
+        let published = versions.iter().map(|info| info.manifest_id);
+
+        planned_for.eq(published)
+            && self.dest.names == tensors.names
+            && self.dest.layouts.iter().eq(tensors.layouts())
     }
 
     pub fn has_deltas(&self) -> bool {
-        self.manifests.iter().any(|manifest| manifest.deltas)
+        self.manifests.iter().any(|manifest| manifest.has_deltas)
     }
 
+    pub fn has_local_copies(&self) -> bool {
+        !self.local_copies.is_empty()
+    }
+
+    /// What its rank's manifest says of a source.
     pub fn part(&self, source: usize) -> &Part {
-        let (rank, part) = self.sources[source];
+        let Source { rank, part } = self.sources[source];
         &self.manifests[rank].parts[part]
     }
 
-    pub fn plan_share(&self, share: &Share, moves: &mut Vec<Move>) {
-        share.plan(
-            &self.part(share.source).layout,
-            &self.dest.layouts[share.dest],
-            moves,
-        );
+    /// A handle to each source's memory in these versions.
+    pub fn handles(&self, versions: &[VersionInfo]) -> Result<Vec<Handle>> {
+        let mut handles = Vec::with_capacity(self.sources.len());
+        for (manifest, info) in self.manifests.iter().zip(versions) {
+            manifest.add_handles(info, &mut handles)?;
+        }
+        Ok(handles)
     }
 
-    #[expect(clippy::type_complexity)]
-    fn share_out(&self, is_far: &[bool]) -> Result<(Vec<Share>, Vec<(usize, usize)>)> {
-        let dest = &self.dest;
-        let mut published = HashMap::<_, Vec<_>>::new();
-        for source in 0..self.sources.len() {
-            self.part(source)
-                .names
-                .iter()
-                .for_each(|name| published.entry(name).or_default().push(source));
-        }
-        let (mut shares, mut echoes, mut read, spread) =
-            (Vec::new(), Vec::new(), HashMap::new(), fresh_id() as usize);
-        for (index, (names, layout)) in dest.names.iter().zip(&dest.layouts).enumerate() {
-            let mut found = names
-                .iter()
-                .filter_map(|name| published.get_key_value(name));
-            let (name, sources) = found
-                .next()
-                .ok_or_else(|| Error::MissingKey(names[0].clone()))?;
-            if let Some((other, _)) = found.find(|(_, others)| *others != sources) {
-                return Err(Error::tied_only_here(name, other));
-            }
+    /// Adds the moves that carry out one of its assignments, or part of one.
+    pub fn plan_moves(&self, assignment: &Assignment, moves: &mut Vec<Move>) {
+        let from = &self.part(assignment.source).layout;
+        let to = &self.dest.layouts[assignment.dest];
+        assignment.plan(from, to, moves);
+    }
+
+    /// Finds a source for every cell of the destination. `is_remote` is by rank.
+    fn assign(&mut self, is_remote: &[bool]) -> Result<()> {
+        let published = self.sources_by_name();
+        let first_replica = fresh_id() as usize;
+
+        let mut assignments = Vec::new();
+        let mut local_copies = Vec::new();
+        let mut first_readers = HashMap::new();
+        for (index, layout) in self.dest.layouts.iter().enumerate() {
+            let (name, sources) = find_sources(&published, &self.dest.names[index])?;
+
+            // Replicas on this host come first. Among equals, each tensor and each subscriber
+            // starts with another one, which spreads the load.
             let mut offers: Vec<_> = sources
                 .iter()
                 .map(|source| (*source, &self.part(*source).layout))
                 .collect();
-            // Replicas on this host come first, and among equals each takes its turn.
-            offers.rotate_left(spread.wrapping_add(index) % sources.len());
-            offers.sort_by_key(|(source, _)| is_far[self.sources[*source].0]);
-            let needed = share_out(name, (index, layout), &offers, dest.may_cast)?;
-            match read.entry((sources, layout.dtype as u32, &layout.block)) {
-                Entry::Occupied(twin) => echoes.push((*twin.get(), index)),
+            offers.rotate_left(first_replica.wrapping_add(index) % sources.len());
+            offers.sort_by_key(|(source, _)| is_remote[self.sources[*source].rank]);
+            let needed = assign_sources(name, index, layout, &offers, self.dest.may_cast)?;
+
+            // Only the first of the tensors that take the same values reads them.
+            match first_readers.entry((sources, layout.dtype, &layout.block)) {
                 Entry::Vacant(first) => {
                     first.insert(index);
-                    shares.extend(needed);
+                    assignments.extend(needed);
                 }
+                Entry::Occupied(first) => local_copies.push(LocalCopy {
+                    from: *first.get(),
+                    to: index,
+                }),
             }
         }
-        Ok((shares, echoes))
+
+        self.assignments = assignments;
+        self.local_copies = local_copies;
+        Ok(())
     }
 
-    /// Subscribers with the same layout and publishers cut alike.
-    fn cut(&self) -> Vec<Chunk> {
-        let total: usize = self
-            .dest
-            .layouts
-            .iter()
-            .map(|layout| layout.grid.byte_len())
-            .sum();
-        let limit = (total / CHUNKS).clamp(CHUNK_BYTES.0, CHUNK_BYTES.1);
-        let (mut chunks, mut chunk) = (Vec::new(), Chunk::default());
-        for shares in self.shares.chunk_by(|one, next| one.dest == next.dest) {
-            let (dest, layout) = (shares[0].dest, &self.dest.layouts[shares[0].dest]);
-            for block in layout.grid.block.split(limit / layout.grid.width) {
-                let len = block.len() * layout.grid.width;
-                if chunk.len + len > limit {
-                    chunks.push(std::mem::take(&mut chunk));
-                }
-                for share in shares.iter().filter_map(|share| share.within(&block)) {
-                    self.plan_share(&share, &mut chunk.from_trainer);
-                }
-                Share {
-                    source: dest,
-                    dest,
-                    block: block.clone(),
-                }
-                .plan(layout, layout, &mut chunk.from_relay);
-                chunk.pieces.push((dest, block));
-                chunk.len += len;
+    fn sources_by_name(&self) -> HashMap<&str, Vec<usize>> {
+        let mut by_name: HashMap<&str, Vec<usize>> = HashMap::new();
+        for source in 0..self.sources.len() {
+            for name in &self.part(source).names {
+                by_name.entry(name).or_default().push(source);
             }
         }
+        by_name
+    }
+
+    /// Subscribers with the same layout and the same publishers get the same chunks, whichever
+    /// replicas they chose.
+    fn cut_into_chunks(&self) -> Vec<Chunk> {
+        let layouts = &self.dest.layouts;
+        let total: usize = layouts.iter().map(|layout| layout.grid.byte_len()).sum();
+        let limit = (total / CHUNKS).clamp(MIN_CHUNK_BYTES, MAX_CHUNK_BYTES);
+
+        let mut chunks = Vec::new();
+        let mut chunk = Chunk::default();
+        for assignments in self.assignments.chunk_by(|one, next| one.dest == next.dest) {
+            let grid = &layouts[assignments[0].dest].grid;
+
+            for block in grid.block.split(limit / grid.width) {
+                if chunk.byte_len + block.len() * grid.width > limit {
+                    chunks.push(std::mem::take(&mut chunk));
+                }
+                self.add_to_chunk(&mut chunk, assignments, block);
+            }
+        }
+
         chunks.push(chunk);
         chunks
     }
 
-    /// A handle to each source.
-    pub fn handles(&self, grants: &[Grant]) -> Result<Vec<Handle>> {
-        let mut handles = Vec::with_capacity(self.sources.len());
-        self.manifests
-            .iter()
-            .zip(grants)
-            .try_for_each(|(manifest, grant)| manifest.locate(grant, &mut handles))?;
-        Ok(handles)
-    }
+    /// Adds a block of the one tensor that `assignments` are for.
+    fn add_to_chunk(&self, chunk: &mut Chunk, assignments: &[Assignment], block: Block) {
+        let dest = assignments[0].dest;
+        let layout = &self.dest.layouts[dest];
 
-    pub fn has_echoes(&self) -> bool {
-        !self.echoes.is_empty()
+        for assignment in assignments {
+            if let Some(part) = assignment.within(&block) {
+                self.plan_moves(&part, &mut chunk.from_trainer);
+            }
+        }
+
+        // A relay has the same tensor at the same index, laid out alike.
+        let from_relay = Assignment {
+            source: dest,
+            dest,
+            block: block.clone(),
+        };
+        from_relay.plan(layout, layout, &mut chunk.from_relay);
+
+        chunk.byte_len += block.len() * layout.grid.width;
+        chunk.blocks.push((dest, block));
     }
 }
 
-/// A route, and the memory that one pull fills by it.
+/// The first of one tensor's `names` that is published, with its sources. Any others that are
+/// published must be tied to it in the trainer too.
+fn find_sources<'a>(
+    published: &'a HashMap<&str, Vec<usize>>,
+    names: &'a [String],
+) -> Result<(&'a str, &'a [usize])> {
+    let mut found = names
+        .iter()
+        .filter_map(|name| published.get_key_value(name.as_str()));
+
+    let Some((name, sources)) = found.next() else {
+        return Err(Error::MissingKey(names[0].clone()));
+    };
+    for (other, other_sources) in found {
+        if other_sources != sources {
+            return Err(Error::tied_only_here(name, other));
+        }
+    }
+    Ok((name, sources))
+}
+
+/// A route, and the memory that one pull fills by it. Its methods block.
 #[derive(Clone)]
 pub(super) struct Target {
     pub route: Arc<Route>,
@@ -243,23 +316,26 @@ pub(super) struct Target {
 }
 
 impl Target {
+    /// The CRC-32 of what the chunk holds now.
     pub fn checksum(&self, chunk: &Chunk) -> Result<u32> {
         let mut sum = crc32fast::Hasher::new();
-        for (dest, block) in &chunk.pieces {
+        for (dest, block) in &chunk.blocks {
             sum.update(&self.tensors[*dest].gather(block)?);
         }
         Ok(sum.finalize())
     }
 
+    /// The checksum of every chunk.
     pub fn checksums(&self) -> Result<Vec<u32>> {
         let chunks = &self.route.chunks;
-        let bytes = chunks.iter().map(|chunk| chunk.len).sum();
+        let bytes = chunks.iter().map(|chunk| chunk.byte_len).sum();
         in_parallel(chunks, bytes, |chunk| self.checksum(chunk))
     }
 
-    pub fn echo(&self) -> Result<()> {
-        for (read, twin) in &self.route.echoes {
-            self.tensors[*twin].copy_from(&self.tensors[*read])?;
+    /// Fills the tensors that are not read, from those that are.
+    pub fn make_local_copies(&self) -> Result<()> {
+        for copy in &self.route.local_copies {
+            self.tensors[copy.to].copy_from(&self.tensors[copy.from])?;
         }
         Ok(())
     }

@@ -2,74 +2,96 @@
 
 use std::{borrow::Cow, sync::Arc};
 
+use actix_mesh_runtime::in_parallel;
 use actix_rdma::{Exposure, Region};
 
 use super::{
     delta,
-    manifest::{Manifest, Piece},
+    manifest::{DeltaLens, Manifest, Piece},
 };
-use crate::{Tensor, cast::cast, error::Result, worker::in_parallel};
+use crate::{cast::cast, error::Result, tensor::Tensor};
 
-/// It is reused for later versions, so its pages stay warm and its registrations stay made.
+/// The memory of one version. It is reused for later versions, so its pages stay warm and its
+/// registrations stay made.
 pub(super) type Snapshot = Exposure<Region>;
 
-pub(super) struct Camera {
+/// Writes snapshots that are laid out as one manifest says.
+pub(super) struct SnapshotWriter {
     pub manifest: Arc<Manifest>,
     pieces: Vec<Piece>,
 }
 
-impl Camera {
-    pub fn new(manifest: Arc<Manifest>) -> Self {
+impl SnapshotWriter {
+    pub fn new(manifest: Manifest) -> Self {
         Self {
             pieces: manifest.pieces(),
-            manifest,
+            manifest: Arc::new(manifest),
         }
     }
 
-    /// Fills `target` from a tensor for each part. Given the snapshot of the version before, it adds deltas, and returns
-    /// their lengths.
-    pub fn shoot(
+    /// Fills `snapshot` from a tensor for each part, and blocks meanwhile.
+    ///
+    /// Given `base`, the snapshot of the version before, it adds deltas and returns their lengths.
+    pub fn write(
         &self,
         tensors: &[Tensor],
-        target: &Region,
+        snapshot: &Region,
         base: Option<&Region>,
-    ) -> Result<Option<Arc<[Option<u32>]>>> {
-        let copy = |piece: &Piece| self.copy(&tensors[piece.part], piece, target, base);
-        let deltas = in_parallel(&self.pieces, self.manifest.packed_len, copy)?;
-        Ok(base.map(|_| deltas.into()))
+    ) -> Result<Option<DeltaLens>> {
+        let delta_lens = in_parallel(&self.pieces, self.manifest.packed_len, |piece| {
+            self.write_piece(&tensors[piece.part], piece, snapshot, base)
+        })?;
+        Ok(base.is_some().then(|| delta_lens.into()))
     }
 
-    fn copy(
+    /// Gives the length of the piece's delta, if it has written one.
+    fn write_piece(
         &self,
         tensor: &Tensor,
         piece: &Piece,
-        target: &Region,
+        snapshot: &Region,
         base: Option<&Region>,
     ) -> Result<Option<u32>> {
-        let layout = &self.manifest.parts[piece.part].layout;
-        let place = target.slice(piece.bytes.clone())?;
-        if let Some(run) = tensor
-            .run_of(&piece.block)
-            .filter(|_| base.is_none() && tensor.dtype() == layout.dtype)
+        let dtype = self.manifest.parts[piece.part].layout.dtype;
+        let dest = snapshot.slice(piece.bytes.clone())?;
+
+        // With nothing to convert or compare, the bytes need not pass through a buffer.
+        if base.is_none()
+            && tensor.dtype() == dtype
+            && let Some(source) = tensor.packed_region(&piece.block)
         {
-            return Ok(place.stream_from(&run).map(|()| None)?);
-        }
-        let new = cast(
-            Cow::Owned(tensor.gather(&piece.block)?),
-            tensor.dtype(),
-            layout.dtype,
-        );
-        place.write_at(0, &new)?;
-        let Some(base) = base else { return Ok(None) };
-        let (old, room) = (
-            base.slice(piece.bytes.clone())?.to_vec()?,
-            self.manifest.delta_room(piece),
-        );
-        let mut delta = Vec::new();
-        if !delta::encode(&old, &new, layout.grid.width, room.len(), &mut delta) {
+            dest.stream_from(&source)?;
             return Ok(None);
         }
-        target.write_at(room.start, &delta)?;
+
+        let gathered = tensor.gather(&piece.block)?;
+        let new = cast(Cow::Owned(gathered), tensor.dtype(), dtype);
+        dest.write_at(0, &new)?;
+
+        match base {
+            Some(base) => self.write_delta(piece, &new, snapshot, base),
+            None => Ok(None),
+        }
+    }
+
+    /// Writes how `new` differs from the piece in `base`. `None` if that doesn't fit in its place.
+    fn write_delta(
+        &self,
+        piece: &Piece,
+        new: &[u8],
+        snapshot: &Region,
+        base: &Region,
+    ) -> Result<Option<u32>> {
+        let old = base.slice(piece.bytes.clone())?.to_vec()?;
+        let width = self.manifest.parts[piece.part].layout.grid.width;
+        let place = self.manifest.delta_range(piece);
+
+        let mut delta = Vec::new();
+        if !delta::encode(&old, new, width, place.len(), &mut delta) {
+            return Ok(None);
+        }
+
+        snapshot.write_at(place.start, &delta)?;
         Ok(Some(delta.len() as u32))
     }
 }

@@ -1,29 +1,37 @@
-//! The generator's side.
+//! The generator's side, as its users see it.
+//!
+//! A pull takes two locks, in this order. It holds `Inner::plan` from the start, so that pulls run
+//! one at a time. It takes `Inner::in_use` only once its version is pinned, so that the tensors can
+//! be used while it waits. Both move into the work that writes, and are let go when that has ended.
 
 use std::{fmt, sync::Arc, time::Duration};
 
 use actix_mesh::Proc;
+use actix_mesh_runtime::Deadline;
 use actix_rdma::Exposure;
 use futures_util::{
     FutureExt,
     future::{BoxFuture, try_join_all},
 };
 use parking_lot::Mutex;
-use tokio::sync::{OwnedMutexGuard, OwnedRwLockReadGuard, RwLock, watch};
+use tokio::sync::{OwnedMutexGuard, OwnedRwLockReadGuard, RwLock};
 
 use super::{
-    Feed, Pulled,
-    feed::Subscribe,
-    finder::{Finder, Pinned, Selector},
-    puller::{Contents, Order, Plan, Puller},
-    relay::Relay,
-    route::layout_of,
+    feed::Feed,
+    hub::AddSubscriber,
+    pins::Pinned,
+    pulled::Pulled,
+    puller::{Contents, Plan, Puller, Settings},
+    relay::RelayHandle,
+    request::{Request, VersionSelector},
+    resolver::Resolver,
+    route::layout_fingerprint,
 };
 use crate::{
-    Error, StateDict,
-    error::Result,
-    tensor::Distinct,
-    worker::{Deadline, Owned, Worker, fresh_id},
+    deadline::{DEFAULT_TIMEOUT, DeadlineExt},
+    error::{Error, Result},
+    tensor::{DistinctTensors, StateDict},
+    worker::Worker,
 };
 
 /// Describes a [`Subscriber`].
@@ -31,105 +39,90 @@ use crate::{
 #[must_use]
 pub struct SubscriberBuilder {
     feed: Feed,
-    cast: bool,
-    relays: Option<bool>,
-    patience: Duration,
+    settings: Settings,
 }
 
 impl SubscriberBuilder {
-    /// Lets a tensor take one of another float type, among `F32`, `BF16` and `F16`. It is converted as it arrives.
-    pub fn cast(self, on: bool) -> Self {
-        Self { cast: on, ..self }
+    /// Lets a tensor take one of another float type, among `F32`, `BF16` and `F16`. It is converted
+    /// as it arrives.
+    pub fn cast(mut self, on: bool) -> Self {
+        self.settings.may_cast = on;
+        self
     }
 
-    /// Whether it reads from, and serves, subscribers that have the same tensors and shards. By default it does if any
-    /// publisher is on another host.
-    pub fn relay(self, on: bool) -> Self {
-        Self {
-            relays: Some(on),
-            ..self
-        }
+    /// Whether it reads from, and serves, subscribers that have the same tensors and shards. By
+    /// default it does if any publisher is on another host.
+    pub fn relay(mut self, on: bool) -> Self {
+        self.settings.use_relays = Some(on);
+        self
     }
 
-    /// How long a relay may be silent, or take over one chunk, before it is routed around. The default is 1 s.
-    pub fn relay_patience(self, limit: Duration) -> Self {
-        Self {
-            patience: limit,
-            ..self
-        }
+    /// How long a relay may be silent, or take over one chunk, before it is routed around. The
+    /// default is 1 s.
+    pub fn relay_patience(mut self, limit: Duration) -> Self {
+        self.settings.relay_patience = limit;
+        self
     }
 
-    /// Pulls will land in `tensors`, which may be shards, and any subset of what is published. Nothing is read yet,
-    /// and the publishers may start later.
+    /// Pulls will land in `tensors`, which may be shards, and any subset of what is published.
+    /// Nothing is read yet, and the publishers may start later.
     pub async fn start(self, proc: &Proc, tensors: &StateDict) -> Result<Subscriber> {
         let worker = Worker::of(proc)?;
-        let weights = destination(tensors)?;
+        let dest = destination(tensors)?;
 
-        let (board, posted) = watch::channel(Default::default());
-        let name = format!("subscriber-{:016x}", fresh_id());
-        let addr = proc
-            .start_actor(&name, || async { Ok(Relay(posted)) })
-            .await?;
-        let relay = Owned {
-            addr,
-            worker: worker.clone(),
-        };
-        let subscribe = |topic| Subscribe {
+        let relay = RelayHandle::start(worker.clone()).await?;
+        let add = |topic| AddSubscriber {
             topic,
-            relay: relay.addr.id().clone(),
-            layout: layout_of(&weights),
+            relay: relay.id().clone(),
+            layout: layout_fingerprint(&dest),
         };
-        let deadline = Deadline::after(Deadline::DEFAULT);
-        self.feed.ask(proc, subscribe, deadline).await?;
+        let deadline = Deadline::after(DEFAULT_TIMEOUT);
+        self.feed.ask(proc, add, deadline).await?;
 
-        let puller = Puller {
-            finder: Finder::new(self.feed, worker.clone()),
-            relay,
-            may_cast: self.cast,
-            relays: self.relays,
-            patience: self.patience,
-            board,
-            contents: watch::Sender::new(Contents::Untouched),
-        };
+        let resolver = Resolver::new(self.feed, worker.clone());
         Ok(Subscriber(Arc::new(Inner {
-            worker,
-            puller,
-            bound: Mutex::new(Some(weights)),
+            puller: Puller::new(worker, resolver, relay, self.settings),
+            bound: Mutex::new(Some(dest)),
             plan: Arc::default(),
             in_use: Arc::default(),
         })))
     }
 }
 
-fn destination(tensors: &StateDict) -> Result<Arc<Distinct>> {
+/// Checks that a pull can write to `tensors`.
+fn destination(tensors: &StateDict) -> Result<Arc<DistinctTensors>> {
     if tensors.is_empty() {
         return Err(Error::no_tensors("pull into"));
     }
     for (name, tensor) in tensors {
         tensor.check_destination(name)?;
     }
-    Ok(Arc::new(Distinct::of(tensors)))
+
+    Ok(Arc::new(DistinctTensors::of(tensors)))
 }
 
+/// What a subscriber's clones and its pulls share.
 struct Inner {
-    worker: Arc<Worker>,
     puller: Puller,
-    /// The tensors that it started with.
-    bound: Mutex<Option<Arc<Distinct>>>,
-    /// Held by the pull whose turn it is.
+    /// The tensors that it started with, until it is unbound.
+    bound: Mutex<Option<Arc<DistinctTensors>>>,
+    /// What the last pull left for the next. The pull that is under way holds this lock.
     plan: Arc<tokio::sync::Mutex<Option<Plan>>>,
     /// Shared by holds, and exclusive to the pull that writes.
     in_use: Arc<RwLock<()>>,
 }
 
-/// Pulls whole versions from a [`Feed`] into tensors of its own. Clones are the same subscriber, and take turns.
+/// Pulls whole versions from a [`Feed`] into tensors of its own. Clones are the same subscriber,
+/// whose pulls run one at a time.
 ///
 /// ```
 /// # use actix_tensor_store::*;
 /// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
 /// # let proc = actix_mesh::Proc::builder().plugin(actix_rdma::Rdma::default()).start().await?;
-/// # let (rdma, feed) = (actix_rdma::Rdma::of(&proc)?, Feed::start(&proc, "policy").await?);
-/// # let model = || Tensor::alloc(&rdma, Dtype::BF16, &[4]).map(|weight| StateDict::from([("w".into(), weight)]));
+/// # let rdma = actix_rdma::Rdma::of(&proc)?;
+/// # let feed = Feed::start(&proc, "policy").await?;
+/// # let weight = || Tensor::alloc(&rdma, Dtype::BF16, &[4]);
+/// # let model = || weight().map(|weight| StateDict::from([("w".into(), weight)]));
 /// # let publisher = Publisher::builder(&feed).start(&proc, &model()?).await?;
 /// let subscriber = Subscriber::builder(&feed).start(&proc, &model()?).await?;
 /// assert_eq!(subscriber.pull().await?.version(), 0);
@@ -150,9 +143,11 @@ impl Subscriber {
     pub fn builder(feed: &Feed) -> SubscriberBuilder {
         SubscriberBuilder {
             feed: feed.clone(),
-            cast: false,
-            relays: None,
-            patience: Duration::from_secs(1),
+            settings: Settings {
+                may_cast: false,
+                use_relays: None,
+                relay_patience: Duration::from_secs(1),
+            },
         }
     }
 
@@ -160,19 +155,20 @@ impl Subscriber {
     pub fn pull(&self) -> Pull {
         Pull {
             subscriber: self.clone(),
-            selector: Selector::Latest,
-            limit: Deadline::DEFAULT,
+            selector: VersionSelector::Latest,
+            limit: DEFAULT_TIMEOUT,
         }
     }
 
-    /// Keeps the tensors as they are, for a request. It waits for a pull that is writing or about to, and later pulls
-    /// wait for it. It fails if the tensors are [`Mixed`](Error::Mixed).
+    /// Keeps the tensors as they are, for a request. It waits for a pull that is writing or about
+    /// to, and later pulls wait for it. It fails if the tensors are [`Mixed`](Error::Mixed).
     pub async fn hold(&self) -> Result<Hold> {
         let guard = self.0.in_use.clone().read_owned().await;
-        if *self.0.puller.contents.borrow() == Contents::Mixed {
-            let cause = Error::Invalid("a pull failed or was dropped midway".into());
+        if self.0.puller.contents() == Contents::Mixed {
+            let cause = Error::invalid("a pull failed or was dropped midway");
             return Err(Error::Mixed(Box::new(cause)));
         }
+
         Ok(Hold {
             version: self.version(),
             _guard: guard,
@@ -184,29 +180,27 @@ impl Subscriber {
         drop(self.0.in_use.read().await);
     }
 
-    /// Lets go of all tensors, and serves other subscribers from none until its next pull. Each later pull names its
-    /// own, with [`Reserved::read_into`].
+    /// Lets go of all tensors, and serves other subscribers from none until its next pull. Each
+    /// later pull names its own, with [`Reserved::read_into`].
     pub async fn unbind(&self) -> Result<()> {
+        // Their destructors may be anybody's code, so they run after the lock has been let go.
         let bound = self.0.bound.lock().take();
         drop(bound);
 
-        let mut exposures = Vec::new();
-        self.0.puller.board.send_modify(|board| {
-            board.ticket = None;
-            exposures = std::mem::take(&mut board.exposures);
-        });
+        let exposures = self.0.puller.relay.withdraw();
         try_join_all(exposures.into_iter().map(Exposure::revoke)).await?;
         Ok(())
     }
 
     /// Whether it keeps the tensors of its last pull, to serve other subscribers from them.
     pub fn is_relaying(&self) -> bool {
-        !self.0.puller.board.borrow().exposures.is_empty()
+        self.0.puller.relay.has_tensors()
     }
 
-    /// The version that the tensors hold. It is `None` before the first pull, during one, and while they are mixed.
+    /// The version that the tensors hold. It is `None` before the first pull, during one, and while
+    /// they are mixed.
     pub fn version(&self) -> Option<u64> {
-        match *self.0.puller.contents.borrow() {
+        match self.0.puller.contents() {
             Contents::Version(version) => Some(version),
             Contents::Untouched | Contents::Mixed => None,
         }
@@ -215,7 +209,7 @@ impl Subscriber {
 
 impl fmt::Debug for Subscriber {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Subscriber({:?})", *self.0.puller.contents.borrow())
+        write!(f, "Subscriber({:?})", self.0.puller.contents())
     }
 }
 
@@ -234,19 +228,22 @@ impl Hold {
     }
 }
 
-/// A pull that has not started. Await it for a [`Pulled`]. An error that is not [`Mixed`](Error::Mixed) has left the
-/// tensors as they were.
+/// A pull that has not started. Await it for a [`Pulled`]. An error that is not
+/// [`Mixed`](Error::Mixed) has left the tensors as they were.
 ///
 /// # Cancel safety
 ///
-/// It begins to write only while it is being polled. Dropping it blocks for the moment that it takes to stop writing, so
-/// nothing changes afterwards. That may leave the tensors mixed, which [`Subscriber::hold`] then refuses. To give up
-/// only on the wait for a version, put the timeout on [`reserve`](Self::reserve).
+/// It begins to write only while it is being polled. Dropping it blocks for the moment that it
+/// takes to stop writing, so nothing changes afterwards. That may leave the tensors mixed, which
+/// [`Subscriber::hold`] then refuses. To give up only on the wait for a version, put the timeout on
+/// [`reserve`](Self::reserve).
+///
+/// Since a drop blocks, a pull that a plugin awaits on the proc's shared thread fails.
 #[derive(Debug)]
 #[must_use = "nothing happens until this is awaited"]
 pub struct Pull {
     subscriber: Subscriber,
-    selector: Selector,
+    selector: VersionSelector,
     limit: Duration,
 }
 
@@ -254,7 +251,7 @@ impl Pull {
     /// Waits for a later version than the last that was pulled from these publishers.
     pub fn next(self) -> Self {
         Self {
-            selector: Selector::Next,
+            selector: VersionSelector::Next,
             ..self
         }
     }
@@ -262,7 +259,7 @@ impl Pull {
     /// Takes this version and no other, and waits for it if it is still to come.
     pub fn version(self, version: u64) -> Self {
         Self {
-            selector: Selector::Version(version),
+            selector: VersionSelector::Version(version),
             ..self
         }
     }
@@ -272,15 +269,19 @@ impl Pull {
         Self { limit, ..self }
     }
 
-    /// Only waits until there is such a version, and gives its number. The tensors can be used meanwhile.
+    /// Only waits until there is such a version, and gives its number. The tensors can be used
+    /// meanwhile.
     pub async fn available(self) -> Result<u64> {
-        let inner = self.subscriber.0.clone();
         let deadline = Deadline::after(self.limit);
-        let pin = async move { inner.puller.finder.pin(self.selector, deadline).await };
-        Ok(self.subscriber.0.worker.wait_for(pin).await?.version())
+        let inner = self.subscriber.0.clone();
+        let pin = async move { inner.puller.resolver.pin(self.selector, deadline).await };
+
+        let pinned = self.subscriber.0.puller.worker.run(pin).await?;
+        Ok(pinned.version())
     }
 
-    /// Waits for the version, and has the trainer keep it until the deadline. Nothing is written yet.
+    /// Waits for the version, and has the trainer keep it until the deadline. Nothing is written
+    /// yet.
     pub async fn reserve(self) -> Result<Reserved> {
         let Self {
             subscriber,
@@ -288,20 +289,20 @@ impl Pull {
             limit,
         } = self;
         let deadline = Deadline::after(limit);
+
         let inner = subscriber.0.clone();
         let reserve = async move {
-            let turn = inner
-                .worker
-                .within(deadline, inner.plan.clone().lock_owned());
-            let Some(plan) = turn.await? else {
+            let Some(plan) = deadline.run(inner.plan.clone().lock_owned()).await else {
                 return Err(deadline.missed("this subscriber's earlier pull to end"));
             };
-            let pinned = inner.puller.finder.pin(selector, deadline).await?;
+            let pinned = inner.puller.resolver.pin(selector, deadline).await?;
             Ok((plan, pinned))
         };
 
-        let reserved = subscriber.0.worker.wait_for(reserve).await;
-        let (plan, pinned) = reserved.map_err(|error| subscriber.0.puller.with_contents(error))?;
+        let puller = &subscriber.0.puller;
+        let reserved = puller.worker.run(reserve).await;
+        let (plan, pinned) = reserved.map_err(|error| puller.wrap_if_mixed(error))?;
+
         Ok(Reserved {
             subscriber,
             selector,
@@ -321,36 +322,43 @@ impl IntoFuture for Pull {
     }
 }
 
-/// A [`Pull`] that has its version, and has written nothing. The subscriber's other pulls wait until it has ended.
+/// A [`Pull`] that has its version, and has written nothing. The subscriber's other pulls wait
+/// until it has ended.
 #[must_use = "dropping it gives the version up"]
 pub struct Reserved {
     subscriber: Subscriber,
-    selector: Selector,
+    selector: VersionSelector,
     deadline: Deadline,
     pinned: Pinned,
     plan: OwnedMutexGuard<Option<Plan>>,
 }
 
 impl Reserved {
-    /// The version. From a direct publisher, the read takes a later one if this one is replaced meanwhile.
+    /// The version. From a direct publisher, the read takes a later one if this one is replaced
+    /// meanwhile.
     pub fn version(&self) -> u64 {
         self.pinned.version()
     }
 
     /// Reads it into the tensors that the subscriber started with.
     pub async fn read(self) -> Result<Pulled> {
-        let unbound = "this subscriber has let go of its tensors; give some to read_into";
         let bound = self.subscriber.0.bound.lock().clone();
-        self.write(bound.ok_or(Error::Invalid(unbound.into()))?)
-            .await
+        let Some(dest) = bound else {
+            let reason = "this subscriber has let go of its tensors; give some to read_into";
+            return Err(Error::invalid(reason));
+        };
+
+        self.write(dest).await
     }
 
-    /// Reads it into `tensors` instead. They may be in other memory, and have other names, types and shards.
+    /// Reads it into `tensors` instead. They may be in other memory, and have other names, types
+    /// and shards.
     pub async fn read_into(self, tensors: &StateDict) -> Result<Pulled> {
         self.write(destination(tensors)?).await
     }
 
-    async fn write(self, weights: Arc<Distinct>) -> Result<Pulled> {
+    /// The second half of the pull.
+    async fn write(self, dest: Arc<DistinctTensors>) -> Result<Pulled> {
         let Self {
             subscriber: Subscriber(inner),
             selector,
@@ -358,22 +366,25 @@ impl Reserved {
             pinned,
             mut plan,
         } = self;
-        let worker = inner.worker.clone();
+        let worker = inner.puller.worker.clone();
+
+        // This wait is in the caller's task, so that no write begins behind a caller who has
+        // stopped polling.
         let unheld = inner.in_use.clone().write_owned();
         let Some(exclusive) = worker.within(deadline, unheld).await? else {
             let missed = deadline.missed("the holds of this subscriber to be dropped");
-            return Err(inner.puller.with_contents(missed));
+            return Err(inner.puller.wrap_if_mixed(missed));
         };
 
         let pull = move |cancel| async move {
             let _exclusive = exclusive;
-            let order = Order {
+            let request = Request {
                 selector,
-                weights,
+                dest,
                 deadline,
                 cancel,
             };
-            inner.puller.pull(&mut plan, &order, pinned).await
+            inner.puller.pull(&mut plan, &request, pinned).await
         };
         worker.write(pull).await
     }

@@ -1,74 +1,82 @@
 //! Works out which bytes of which source each destination needs.
 
+use actix_mesh_dtype::Dtype;
+
 use crate::{
-    Dtype,
-    {
-        Error,
-        cast::is_castable,
-        error::Result,
-        geometry::{Block, Layout, Step, Walk},
-    },
+    cast::is_castable,
+    error::{Error, Result},
+    geometry::{Block, Layout, Step, Walk},
 };
 
 /// Cells that one destination takes from one source. Both are indices into the caller's lists.
 #[derive(Debug, Clone)]
-pub(crate) struct Share {
+pub(crate) struct Assignment {
     pub source: usize,
     pub dest: usize,
     pub block: Block,
 }
 
-/// Finds a source for each cell of the destination `wanted`, preferring the earlier of `offers`.
-pub(crate) fn share_out(
-    key: &str,
-    (dest, wanted): (usize, &Layout),
-    offers: &[(usize, &Layout)],
-    may_cast: bool,
-) -> Result<Vec<Share>> {
-    for (_, offer) in offers {
-        let (theirs, ours) = (offer.dtype, wanted.dtype);
-        if offer.global != wanted.global {
-            let reason = format!(
-                "its shape is {:?}, but the destination's is {:?}",
-                offer.global, wanted.global
-            );
-            return Err(Error::mismatch(key, reason));
-        }
-        if theirs != ours && !(may_cast && is_castable(theirs) && is_castable(ours)) {
-            return Err(Error::mismatch(
-                key,
-                format!("its dtype is {theirs}, but the destination's is {ours}"),
-            ));
-        }
-    }
-    let shares = wanted.grid.block.cover(
-        offers
-            .iter()
-            .map(|(source, offer)| (*source, &offer.grid.block)),
-    );
-    let shares = shares.map_err(|gap| {
-        Error::mismatch(key, format!("no rank has its part {gap}; check the shards"))
-    })?;
-    Ok(shares
-        .into_iter()
-        .map(|(source, block)| Share {
-            source,
-            dest,
-            block,
-        })
-        .collect())
-}
-
+/// One step of a copy from a source's memory to a destination's.
 #[derive(Debug)]
 pub(crate) struct Move {
     pub(super) source: usize,
     pub(super) dest: usize,
-    /// The source's.
-    pub(super) dtype: Dtype,
+    pub(super) source_dtype: Dtype,
     pub(super) step: Step,
 }
 
-impl Share {
+/// Finds a source for each cell of the destination number `dest`, whose layout is `wanted`.
+///
+/// Each of `offers` is a source's index with its layout. Where several have a cell, the earliest
+/// gives it. Errors call the tensor `key`.
+pub(crate) fn assign_sources(
+    key: &str,
+    dest: usize,
+    wanted: &Layout,
+    offers: &[(usize, &Layout)],
+    may_cast: bool,
+) -> Result<Vec<Assignment>> {
+    for (_, offer) in offers {
+        check_compatible(key, offer, wanted, may_cast)?;
+    }
+
+    let blocks = offers
+        .iter()
+        .map(|(source, offer)| (*source, &offer.grid.block));
+    let covered = wanted.grid.block.cover(blocks).map_err(|gap| {
+        Error::mismatch(key, format!("no rank has its part {gap}; check the shards"))
+    })?;
+
+    let assign = |(source, block)| Assignment {
+        source,
+        dest,
+        block,
+    };
+    Ok(covered.into_iter().map(assign).collect())
+}
+
+/// Fails unless the two are parts of one tensor, in types that are equal or may be converted.
+fn check_compatible(key: &str, source: &Layout, dest: &Layout, may_cast: bool) -> Result<()> {
+    if source.global != dest.global {
+        let reason = format!(
+            "its shape is {:?}, but the destination's is {:?}",
+            source.global, dest.global
+        );
+        return Err(Error::mismatch(key, reason));
+    }
+
+    let converts = may_cast && is_castable(source.dtype) && is_castable(dest.dtype);
+    if source.dtype != dest.dtype && !converts {
+        let reason = format!(
+            "its dtype is {}, but the destination's is {}",
+            source.dtype, dest.dtype
+        );
+        return Err(Error::mismatch(key, reason));
+    }
+    Ok(())
+}
+
+impl Assignment {
     /// The part of it that is inside `block`.
     pub fn within(&self, block: &Block) -> Option<Self> {
         Some(Self {
@@ -79,19 +87,16 @@ impl Share {
 
     /// Adds the moves that carry it out, given the layouts of its source and its destination.
     pub fn plan(&self, from: &Layout, to: &Layout, moves: &mut Vec<Move>) {
-        let mut emit = |step| {
+        let walk = Walk::between(&from.grid, &to.grid, &self.block);
+        let converts = from.dtype != to.dtype;
+
+        Step::plan(walk, from.grid.width, converts, &mut |step| {
             moves.push(Move {
                 source: self.source,
                 dest: self.dest,
-                dtype: from.dtype,
+                source_dtype: from.dtype,
                 step,
-            })
-        };
-        Step::plan(
-            Walk::between(&from.grid, &to.grid, &self.block),
-            from.grid.width,
-            from.dtype != to.dtype,
-            &mut emit,
-        );
+            });
+        });
     }
 }

@@ -1,31 +1,41 @@
-//! Carries out moves, in batches of bounded size.
+//! Carries out moves as one-sided reads, in batches of bounded size.
+//!
+//! A direct move's runs are read straight into the destination. A staged move is read into a
+//! buffer on the host, and another thread then unpacks it.
 
 use std::sync::Arc;
 
+use actix_mesh_runtime::{Deadline, in_parallel};
 use actix_rdma::{Batch, Handle, Region, Transport};
 use tokio_util::sync::CancellationToken;
 
-use super::Move;
+use super::plan::Move;
 use crate::{
-    Tensor,
-    error::Result,
+    error::{Error, Result},
     geometry::{Step, Walk},
-    worker::{Deadline, Worker, cancelled, in_parallel},
+    tensor::Tensor,
+    worker::Worker,
 };
 
-const OPS_A_BATCH: usize = 1 << 16;
+/// The most reads that are under way at once.
+const OPS_PER_BATCH: usize = 1 << 16;
+/// A large batch takes milliseconds to build, so the thread's other tasks run after this many ops.
+const OPS_PER_YIELD: usize = 1 << 11;
+/// The most that is staged at once.
 const STAGING_BYTES: usize = 16 << 20;
 
-/// What was read.
+/// How much was read, and by what.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Traffic {
     pub bytes: usize,
+    /// Each appears once.
     pub transports: Vec<Transport>,
 }
 
 impl Traffic {
     pub fn add(&mut self, bytes: usize, transports: impl IntoIterator<Item = Transport>) {
         self.bytes += bytes;
+
         for transport in transports {
             if !self.transports.contains(&transport) {
                 self.transports.push(transport);
@@ -34,46 +44,53 @@ impl Traffic {
     }
 }
 
+/// Takes staged bytes to their destination.
 type Finish = Box<dyn Fn(&[u8]) -> Result<()> + Send + Sync>;
 
 /// Bytes that are fetched to the host, and then handed to `finish`.
-pub(crate) struct Staged {
+pub(crate) struct StagedRead {
     pub source: Handle,
     pub fetch: Walk,
+    /// The size in bytes of the cells that `fetch` counts.
     pub width: usize,
     pub finish: Finish,
 }
 
-impl Staged {
-    fn len(&self) -> usize {
+impl StagedRead {
+    fn byte_len(&self) -> usize {
         self.fetch.len() * self.width
     }
 }
 
-/// Whenever one of its methods returns, with an error too, nothing more will land.
+/// Reads remote memory into tensors.
+///
+/// Whenever one of its methods returns, with an error too, nothing more will land. So to stop it,
+/// cancel its token and go on awaiting it.
 pub(crate) struct Reader {
     worker: Arc<Worker>,
     deadline: Deadline,
     cancel: CancellationToken,
+    /// The reads that are queued, and have not started.
     batch: Batch,
-    /// The version that every source must be at.
-    pub demand: Option<u64>,
+    /// If this is set, a read fails unless its source's exposure is at this version.
+    pub required_version: Option<u64>,
     pub traffic: Traffic,
 }
 
 impl Reader {
-    /// Once `cancel` is set, its reads end soon, with an error.
+    /// Once `cancel` is cancelled, its reads end soon, with an error.
     pub fn new(worker: &Arc<Worker>, deadline: Deadline, cancel: CancellationToken) -> Self {
         Self {
             worker: worker.clone(),
             deadline,
             cancel,
             batch: Batch::new(),
-            demand: None,
+            required_version: None,
             traffic: Traffic::default(),
         }
     }
 
+    /// Carries out `moves`, whose indices are into `sources` and `dests`.
     pub async fn read(
         &mut self,
         moves: &[Move],
@@ -81,66 +98,74 @@ impl Reader {
         dests: &Arc<[Tensor]>,
     ) -> Result<()> {
         let mut staged = Vec::new();
-        for &Move {
-            source,
-            dest,
-            dtype,
-            ref step,
-        } in moves
-        {
-            let (source, width) = (&sources[source], dtype.bitsize().div_ceil(8));
-            match step {
+
+        for planned in moves {
+            let source = &sources[planned.source];
+            let dest = planned.dest;
+            let dtype = planned.source_dtype;
+
+            match &planned.step {
                 Step::Direct(walk) => {
-                    self.queue(source, walk, width, dests[dest].region())
-                        .await?
+                    let region = dests[dest].region();
+                    self.queue(source, walk, dtype.size(), region).await?;
                 }
                 Step::Staged { fetch, unpack } => {
-                    let (dests, unpack) = (dests.clone(), unpack.clone());
-                    let finish =
-                        Box::new(move |bytes: &[u8]| dests[dest].unpack(&unpack, bytes, dtype));
-                    staged.push(Staged {
+                    let dests = dests.clone();
+                    let unpack = unpack.clone();
+                    staged.push(StagedRead {
                         source: source.clone(),
                         fetch: fetch.clone(),
-                        width,
-                        finish,
+                        width: dtype.size(),
+                        finish: Box::new(move |bytes| dests[dest].unpack(&unpack, bytes, dtype)),
                     });
                 }
             }
         }
+
         self.flush().await?;
-        self.stage(staged).await
+        self.read_staged(staged).await
     }
 
-    pub async fn stage(&mut self, jobs: Vec<Staged>) -> Result<()> {
-        if jobs.is_empty() {
+    /// Carries out `reads`, as many at a time as fit in one staging buffer.
+    pub async fn read_staged(&mut self, reads: Vec<StagedRead>) -> Result<()> {
+        if reads.is_empty() {
             return Ok(());
         }
-        let capacity = jobs
-            .iter()
-            .map(Staged::len)
-            .sum::<usize>()
-            .min(STAGING_BYTES);
+
+        let total: usize = reads.iter().map(StagedRead::byte_len).sum();
+        let capacity = total.min(STAGING_BYTES);
         let staging = Region::from(self.worker.rdma.alloc(capacity)?);
-        let mut jobs = jobs.into_iter().peekable();
-        while let Some(first) = jobs.next() {
-            let (mut wave, mut used, mut next) = (Vec::new(), 0, Some(first));
-            while let Some(job) = next {
-                let place = staging.slice(used..used + job.len())?;
-                self.queue(&job.source, &job.fetch, job.width, &place)
-                    .await?;
-                used += job.len();
-                wave.push((job.finish, place));
-                next = jobs.next_if(|job| used + job.len() <= capacity);
+
+        // The reads that are in the buffer, each with its part of it.
+        let mut group = Vec::new();
+        let mut used = 0;
+        for read in reads {
+            let len = read.byte_len();
+            if used + len > capacity {
+                self.finish_group(std::mem::take(&mut group), used).await?;
+                used = 0;
             }
-            self.flush().await?;
-            let finish = |(finish, place): &(Finish, Region)| finish(&place.to_vec()?);
-            self.worker
-                .compute(move || in_parallel(&wave, used, finish))
+
+            let part = staging.slice(used..used + len)?;
+            self.queue(&read.source, &read.fetch, read.width, &part)
                 .await?;
+            group.push((read.finish, part));
+            used += len;
         }
+        self.finish_group(group, used).await
+    }
+
+    /// Fetches a group of staged reads, which are `bytes` in all, and hands each its bytes.
+    async fn finish_group(&mut self, group: Vec<(Finish, Region)>, bytes: usize) -> Result<()> {
+        self.flush().await?;
+
+        let finish_all =
+            move || in_parallel(&group, bytes, |(finish, part)| finish(&part.to_vec()?));
+        self.worker.compute(finish_all).await?;
         Ok(())
     }
 
+    /// Adds a read to the batch for each run of `walk`, whose cells are `width` bytes.
     async fn queue(
         &mut self,
         source: &Handle,
@@ -149,46 +174,48 @@ impl Reader {
         dest: &Region,
     ) -> Result<()> {
         let len = walk.run * width;
+        let bytes_at = |cell: usize| cell * width..cell * width + len;
+
         for (from, to) in walk.runs() {
-            let (from, to) = (from * width, to * width);
-            let op = self
-                .batch
-                .read(&source.slice(from..from + len)?, dest.slice(to..to + len)?)?;
-            if self.demand.is_some() {
-                self.batch.version(op, self.demand)?;
+            let remote = source.slice(bytes_at(from))?;
+            let local = dest.slice(bytes_at(to))?;
+            let op = self.batch.read(&remote, local)?;
+            if self.required_version.is_some() {
+                self.batch.version(op, self.required_version)?;
             }
-            if self.batch.len() == OPS_A_BATCH {
+
+            if self.batch.len() == OPS_PER_BATCH {
                 self.flush().await?;
+            } else if self.batch.len().is_multiple_of(OPS_PER_YIELD) {
+                tokio::task::yield_now().await;
             }
         }
         Ok(())
     }
 
+    /// Runs the reads that are queued, and waits until they have ended.
     async fn flush(&mut self) -> Result<()> {
         let batch = std::mem::take(&mut self.batch);
         if batch.is_empty() {
             return Ok(());
         }
         if self.cancel.is_cancelled() {
-            return Err(cancelled());
+            return Err(Error::cancelled());
         }
-        let mut running = self
-            .worker
-            .rdma
-            .run(&batch)
-            .timeout(self.deadline.left())
-            .start();
+
+        let limit = self.deadline.left();
+        let mut running = self.worker.rdma.run(&batch).timeout(limit).start();
         let ended = match self.cancel.run_until_cancelled(&mut running).await {
             Some(ended) => ended,
             None => {
+                // Only its end shows that nothing more will land.
                 running.cancel();
                 running.await
             }
         };
-        self.traffic.add(
-            batch.bytes(),
-            ended.map_err(|failed| failed.error)?.transports(),
-        );
+
+        let report = ended.map_err(|failed| failed.error)?;
+        self.traffic.add(batch.bytes(), report.transports());
         Ok(())
     }
 }

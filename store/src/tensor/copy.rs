@@ -1,0 +1,166 @@
+//! Copies a tensor's elements to and from packed bytes on the host.
+//!
+//! A tensor may be strided, on a device, and larger than the host's memory. So its memory is only
+//! reached through its region's copies, and the work goes a piece at a time.
+
+use actix_mesh_dtype::Dtype;
+use actix_mesh_runtime::in_parallel;
+use actix_rdma::Region;
+
+use super::view::Tensor;
+use crate::{
+    cast::cast,
+    error::{Error, Result},
+    geometry::{Block, Grid, Step, Unpack, Walk},
+};
+
+/// The most bytes of a tensor that one thread holds on the host at a time.
+pub(crate) const PIECE_BYTES: usize = 512 << 10;
+
+impl Tensor {
+    /// A copy of its elements, in row-major order.
+    pub fn to_vec(&self) -> Result<Vec<u8>> {
+        self.gather(&self.layout.grid.block)
+    }
+
+    /// Sets its elements from `bytes`, which are in row-major order.
+    pub fn copy_from_slice(&self, bytes: &[u8]) -> Result<()> {
+        if bytes.len() != self.byte_len() {
+            return Err(Error::Invalid(format!(
+                "{self:?} takes {} bytes, not {}",
+                self.byte_len(),
+                bytes.len()
+            )));
+        }
+
+        let mut start = 0;
+        for piece in self.pieces() {
+            let end = start + piece.len() * self.width();
+            self.scatter(&piece, &bytes[start..end])?;
+            start = end;
+        }
+        Ok(())
+    }
+
+    /// Shows its elements to `visit` in row-major order, a bounded piece at a time.
+    pub fn read(&self, mut visit: impl FnMut(&[u8])) -> Result<()> {
+        for piece in self.pieces() {
+            visit(&self.gather(&piece)?);
+        }
+        Ok(())
+    }
+
+    /// Lets `change` alter its elements in row-major order, a bounded piece at a time.
+    pub fn modify(&self, mut change: impl FnMut(&mut [u8])) -> Result<()> {
+        for piece in self.pieces() {
+            let mut bytes = self.gather(&piece)?;
+            change(&mut bytes);
+            self.scatter(&piece, &bytes)?;
+        }
+        Ok(())
+    }
+
+    /// Its cells in row-major order, as blocks of at most [`PIECE_BYTES`].
+    pub(crate) fn pieces(&self) -> Vec<Block> {
+        self.layout.grid.block.split(PIECE_BYTES / self.width())
+    }
+
+    /// A packed copy of the cells of `block`.
+    pub(crate) fn gather(&self, block: &Block) -> Result<Vec<u8>> {
+        let width = self.width();
+        let mut packed = vec![0; block.len() * width];
+        if packed.is_empty() {
+            return Ok(packed);
+        }
+
+        let walk = Walk::between(&self.layout.grid, &self.packed_grid(block), block);
+        let mut steps = Vec::new();
+        Step::plan(walk, width, false, &mut |step| steps.push(step));
+
+        for step in steps {
+            match step {
+                Step::Direct(walk) => self.read_runs(&walk, &mut packed)?,
+                Step::Staged { fetch, unpack } => {
+                    let mut staged = vec![0; fetch.len() * width];
+                    self.read_runs(&fetch, &mut staged)?;
+
+                    let arranged = unpack.arrange(&staged, width);
+                    for (start, run) in unpack.runs(&arranged, width) {
+                        packed[start..][..run.len()].copy_from_slice(run);
+                    }
+                }
+            }
+        }
+        Ok(packed)
+    }
+
+    /// Carries out `walk`, from this tensor's memory to `dest`.
+    fn read_runs(&self, walk: &Walk, dest: &mut [u8]) -> Result<()> {
+        let width = self.width();
+        for (from, to) in walk.runs() {
+            let run = &mut dest[to * width..][..walk.run * width];
+            self.region().read_at(from * width, run)?;
+        }
+        Ok(())
+    }
+
+    /// Sets the cells of `block`, which is not empty.
+    pub(crate) fn scatter(&self, block: &Block, packed: &[u8]) -> Result<()> {
+        let walk = Walk::between(&self.packed_grid(block), &self.layout.grid, block);
+        self.unpack(&Unpack::new(&walk), packed, self.dtype())
+    }
+
+    /// Writes the wanted cells of `staged`, whose type is `from`, to their places in this tensor.
+    pub(crate) fn unpack(&self, unpack: &Unpack, staged: &[u8], from: Dtype) -> Result<()> {
+        let arranged = unpack.arrange(staged, from.size());
+        let cells = cast(arranged, from, self.dtype());
+
+        for (start, run) in unpack.runs(&cells, self.width()) {
+            self.region().write_at(start, run)?;
+        }
+        Ok(())
+    }
+
+    /// The memory of `block`, which is not empty, if its cells lie there packed and in order.
+    pub(crate) fn packed_region(&self, block: &Block) -> Option<Region> {
+        let grid = &self.layout.grid;
+        let walk = Walk::between(grid, &self.packed_grid(block), block);
+        if walk.run != block.len() {
+            return None;
+        }
+
+        let start = grid.start_of(block) * grid.width;
+        let end = start + block.len() * grid.width;
+        self.region().slice(start..end).ok()
+    }
+
+    /// Sets its elements from a tensor that has the same ones.
+    pub(crate) fn copy_from(&self, source: &Self) -> Result<()> {
+        in_parallel(&self.pieces(), self.byte_len(), |piece| {
+            self.copy_block_from(source, piece)
+        })?;
+        Ok(())
+    }
+
+    /// Sets the cells of `block`, with a single copy if both tensors have them packed.
+    pub(super) fn copy_block_from(&self, source: &Self, block: &Block) -> Result<()> {
+        match (self.packed_region(block), source.packed_region(block)) {
+            (Some(to), Some(from)) => Ok(to.copy_from(&from)?),
+            _ => self.scatter(block, &source.gather(block)?),
+        }
+    }
+
+    /// The CRC-32 of the cells of `block`.
+    pub(crate) fn checksum(&self, block: &Block) -> Result<u32> {
+        let mut sum = crc32fast::Hasher::new();
+        for piece in block.split(PIECE_BYTES / self.width()) {
+            sum.update(&self.gather(&piece)?);
+        }
+        Ok(sum.finalize())
+    }
+
+    /// How `block` lies in a buffer that has nothing else.
+    fn packed_grid(&self, block: &Block) -> Grid {
+        Grid::packed(self.width(), block.clone())
+    }
+}
