@@ -1,3 +1,5 @@
+//! Deltas save bytes where they apply, and give the same bits as a full pull.
+
 use actix_mesh_integration::weights::{
     Model, checksums,
     member::{Change, Checksums, Mode, Train},
@@ -10,11 +12,10 @@ use crate::{Home, UNTRAINED, bytes, dict};
 
 pub async fn only_sparse_steps_from_the_right_base_are_deltas(home: &Home, transport: Transport) {
     let model = Model::new([3_000_000, 600_000, 0, 2, 10_000]);
-    let (trainer, dest) = (
-        home.trainer(&model, Mode::Deltas).await,
-        model.at(&home.rdma, UNTRAINED),
-    );
+    let trainer = home.trainer(&model, Mode::Deltas).await;
+    let dest = model.at(&home.rdma, UNTRAINED);
     let subscriber = home.subscriber(&dest).await;
+
     // Gives the percentage of the model that crossed the link.
     let sync = async |change, times| {
         trainer
@@ -24,6 +25,7 @@ pub async fn only_sparse_steps_from_the_right_base_are_deltas(home: &Home, trans
             .unwrap();
         let before = home.rdma.stats().transport(transport).bytes;
         let pulled = subscriber.pull().await.unwrap();
+
         assert_eq!(checksums(&dest), trainer.send(Checksums {}).await.unwrap());
         assert_eq!(
             home.rdma.stats().transport(transport).bytes - before,
@@ -32,6 +34,7 @@ pub async fn only_sparse_steps_from_the_right_base_are_deltas(home: &Home, trans
         assert_eq!(pulled.is_delta(), pulled.bytes() < model.bytes());
         100.0 * pulled.bytes() as f64 / model.bytes() as f64
     };
+
     assert_eq!(sync(Change::Percent(2), 1).await, 100.0, "it has no base");
     for _ in 0..3 {
         assert!((2.0..5.0).contains(&sync(Change::Percent(2), 1).await));
@@ -43,6 +46,7 @@ pub async fn only_sparse_steps_from_the_right_base_are_deltas(home: &Home, trans
         "it has another base"
     );
     assert_eq!(sync(Change::Step, 1).await, 100.0, "the change is dense");
+
     perturb(&dest, 1, 0);
     assert_eq!(
         sync(Change::Percent(2), 1).await,
@@ -74,6 +78,7 @@ async fn deltas_give_the_same_bits_as_a_full_pull_through_a_cast_on_either_side(
         };
         let publisher = builder.start(&home.proc, &source).await.unwrap();
         let [patched, fresh] = [2, 3].map(|seed| home.random(Dtype::BF16, &[300, 1000], seed));
+
         let subscribe = async |dest| {
             Subscriber::builder(&home.feed)
                 .cast(true)
@@ -82,6 +87,7 @@ async fn deltas_give_the_same_bits_as_a_full_pull_through_a_cast_on_either_side(
         };
         let subscriber = subscribe(&patched).await.unwrap();
         subscriber.pull().await.unwrap();
+
         perturb(&source, 2, 4);
         publisher.publish().await.unwrap();
         assert!(subscriber.pull().await.unwrap().is_delta());

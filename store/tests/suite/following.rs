@@ -14,7 +14,8 @@ use crate::{BRIEF, Home, UNTRAINED, assert_says, bytes, dict, process_of};
 async fn an_update_that_is_dropped_leaves_the_last_version_to_be_pulled() {
     let home = Home::start().await;
     let model = Model::new([1000, 2]);
-    let (source, dest) = (model.at(&home.rdma, 0), model.at(&home.rdma, UNTRAINED));
+    let source = model.at(&home.rdma, 0);
+    let dest = model.at(&home.rdma, UNTRAINED);
     let publisher = home.publisher(&source).await;
     let subscriber = home.subscriber(&dest).await;
 
@@ -41,7 +42,9 @@ async fn each_version_may_have_other_memory_names_and_layouts_at_both_ends() {
             .unwrap();
         let dest = home.random(Dtype::U8, &[4, 6], 9);
         let subscriber = home.subscriber(&dict([("w", &dest)])).await;
+
         assert_eq!(subscriber.pull().await.unwrap().attachments(), [b"first"]);
+
         publisher.unbind();
         subscriber.unbind().await.unwrap();
         assert_says(subscriber.pull().await, "give some to read_into");
@@ -75,6 +78,7 @@ async fn each_version_may_have_other_memory_names_and_layouts_at_both_ends() {
                 "{mode:?} {version}"
             );
         }
+
         assert_says(publisher.update().unwrap().commit().await, "capture some");
     }
 }
@@ -87,11 +91,13 @@ async fn a_pull_under_way_keeps_the_layout_of_its_version() {
     let publisher = home.publisher(&dict([("w", &old)])).await;
     let subscriber = home.subscriber(&dict([("w", &dest)])).await;
     let reserved = subscriber.pull().reserve().await.unwrap();
+
     for _ in 0..3 {
         let mut update = publisher.update().unwrap();
         update.capture(&dict([("other", &new)])).await.unwrap();
         update.commit().await.unwrap();
     }
+
     reserved.read().await.unwrap();
     assert_eq!(bytes(&dest), bytes(&old));
 }
@@ -109,7 +115,7 @@ async fn a_reservation_that_is_read_past_its_deadline_times_out_and_writes_nothi
         }
     };
 
-    // This one waits for its turn until a later deadline than the reservation's.
+    // This one waits behind the reservation, until a later deadline than the reservation's.
     subscriber.pull().timeout(BRIEF).await.unwrap_err();
     for _ in 0..3 {
         publisher.publish().await.unwrap();
@@ -123,7 +129,8 @@ async fn a_reservation_that_is_read_past_its_deadline_times_out_and_writes_nothi
 async fn a_commit_during_which_a_tensor_changes_publishes_nothing() {
     let home = Home::start().await;
     let model = Model::new([8 << 20]);
-    let (source, dest) = (model.at(&home.rdma, 0), model.at(&home.rdma, UNTRAINED));
+    let source = model.at(&home.rdma, 0);
+    let dest = model.at(&home.rdma, UNTRAINED);
     let publisher = home.publisher(&source).await;
     let subscriber = home.subscriber(&dest).await;
 
@@ -140,6 +147,7 @@ async fn a_commit_during_which_a_tensor_changes_publishes_nothing() {
             0
         }
     };
+
     assert_eq!(subscriber.pull().await.unwrap().version(), version);
     assert_eq!(checksums(&dest), home.sums_at(&model, version));
 }
@@ -148,13 +156,15 @@ async fn a_commit_during_which_a_tensor_changes_publishes_nothing() {
 async fn a_direct_publishers_change_outside_an_update_is_no_version() {
     let home = Home::start().await;
     let model = Model::new([1000]);
-    let (source, dest) = (model.at(&home.rdma, 0), model.at(&home.rdma, UNTRAINED));
+    let source = model.at(&home.rdma, 0);
+    let dest = model.at(&home.rdma, UNTRAINED);
     let publisher = Publisher::builder(&home.feed)
         .direct()
         .start(&home.proc, &source)
         .await
         .unwrap();
     let subscriber = home.subscriber(&dest).await;
+
     set_step(&source, 1);
     assert_says(subscriber.pull().await, "changed outside an update");
     assert!(matches!(subscriber.hold().await, Err(Error::Mixed(_))));
@@ -194,7 +204,8 @@ async fn a_hold_and_a_pull_exclude_each_other() {
 async fn a_pull_that_is_not_awaited_does_not_begin_to_write() {
     let home = Home::start().await;
     let model = Model::new([1000]);
-    let (source, dest) = (model.at(&home.rdma, 0), model.at(&home.rdma, UNTRAINED));
+    let source = model.at(&home.rdma, 0);
+    let dest = model.at(&home.rdma, UNTRAINED);
     let publisher = home.publisher(&source).await;
     let subscriber = home.subscriber(&dest).await;
     subscriber.pull().await.unwrap();
@@ -255,6 +266,7 @@ async fn a_stores_feeds_leave_nothing_behind() {
     let store = Store::start(&home.proc, "store").await.unwrap();
     assert!(Store::start(&home.proc, "store").await.is_err());
     let [source, dest] = [1, 2].map(|seed| dict([("w", &home.random(Dtype::U8, &[8], seed))]));
+
     for round in 0..50 {
         let feed = store.feed(&(round % 40).to_string()).await.unwrap();
         let _publisher = Publisher::builder(&feed)
@@ -267,6 +279,7 @@ async fn a_stores_feeds_leave_nothing_behind() {
             .unwrap();
         subscriber.pull().await.unwrap();
     }
+
     let is_back_to = async |count| {
         eventually("their actors stopped", async || {
             home.proc.stats().actors == count

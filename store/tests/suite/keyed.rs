@@ -1,3 +1,5 @@
+//! What is put comes back, and mistakes are named.
+
 use actix_mesh_integration::{
     data::random,
     process::eventually,
@@ -21,12 +23,12 @@ pub async fn every_dtype_and_shape_comes_back(home: &Home) {
             .into_iter()
             .filter(|shape| !shape.is_empty() || dtype.bitsize() >= 8)
         {
-            let (tensor, dest) = (
-                home.random(dtype, shape, seed),
-                home.random(dtype, shape, seed + 100),
-            );
+            let tensor = home.random(dtype, shape, seed);
+            let dest = home.random(dtype, shape, seed + 100);
+
             store.put("key", &tensor).await.unwrap();
             store.get_into("key", &dest).await.unwrap();
+
             let fresh = get_tensor(&store, "key").await;
             assert_eq!((fresh.dtype(), fresh.shape()), (dtype, shape));
             assert_eq!(
@@ -111,6 +113,7 @@ async fn keys_are_listed_and_deleted_and_mistakes_name_them() {
     let store = Store::start(&home.proc, "store").await.unwrap();
     let tensor = home.random(Dtype::F32, &[2, 3], 1);
     assert_says(store.put("a", &tensor).await, "no running volume");
+
     store
         .add_volumes(&home.proc.spawn([("gpus", 2)]).await.unwrap(), None)
         .await
@@ -131,6 +134,7 @@ async fn keys_are_listed_and_deleted_and_mistakes_name_them() {
         .await
         .unwrap();
     assert_eq!(store.keys("a/").await.unwrap(), ["a/1", "a/é ✓"]);
+
     let values = store
         .get_batch([("a/é ✓", Get::Whole), ("b", Get::Whole)])
         .await
@@ -169,15 +173,15 @@ async fn keys_are_listed_and_deleted_and_mistakes_name_them() {
         store.get_state_dict("b").await,
         "\"b\": it is not a state dict",
     );
-    let (fits, misfit) = (
-        home.random(Dtype::F32, &[2, 3], 2),
-        home.random(Dtype::F32, &[3, 2], 2),
-    );
+
+    let fits = home.random(Dtype::F32, &[2, 3], 2);
+    let misfit = home.random(Dtype::F32, &[3, 2], 2);
     let both = [("a/1", Get::Into(fits.clone())), ("a/1", Get::Into(misfit))];
     assert_says(
         store.get_batch(both).await,
         "\"a/1\": its shape is [2, 3], but the destination's is [3, 2]",
     );
+
     store.put("twin", &tensor).await.unwrap();
     let tied = ["a/1", "twin"].map(|key| (key, Get::Into(fits.clone())));
     assert_says(
@@ -209,6 +213,7 @@ async fn keys_are_listed_and_deleted_and_mistakes_name_them() {
         3
     );
     assert_eq!(store.volumes().await.unwrap()[0].used, 0);
+
     store.shutdown().await.unwrap();
     assert_says(store.keys("").await, "\"store\"");
 }
@@ -225,6 +230,7 @@ async fn a_state_dict_with_an_empty_tensor_a_scalar_and_a_rank_with_no_shard_com
         dict([("row", &row), ("tied", &row)]),
         dict([]),
     ];
+
     let put = async |rank: usize| {
         store
             .with_rank(rank, 3)
@@ -245,6 +251,7 @@ async fn a_state_dict_with_an_empty_tensor_a_scalar_and_a_rank_with_no_shard_com
         let got = back[name].clone().into_tensor().unwrap();
         assert_eq!((got.shape(), bytes(&got)), (tensor.shape(), bytes(tensor)));
     }
+
     assert_eq!(
         store.volumes().await.unwrap()[0].used,
         4 + 24,
@@ -257,16 +264,15 @@ async fn a_state_dict_with_an_empty_tensor_a_scalar_and_a_rank_with_no_shard_com
 async fn shards_land_together_or_not_at_all() {
     let home = Home::start().await;
     let (store, _host) = home.store(None).await;
-    let (old, new) = (
-        home.random(Dtype::U8, &[4, 4], 1),
-        home.random(Dtype::U8, &[4, 4], 2),
-    );
+    let old = home.random(Dtype::U8, &[4, 4], 1);
+    let new = home.random(Dtype::U8, &[4, 4], 2);
     let put = async |rank, rows| {
         store
             .with_rank(rank, 2)?
             .put("w", new.slice(&[rows, 0..4])?)
             .await
     };
+
     store.put("w", &old).await.unwrap();
 
     assert_says(
@@ -274,11 +280,12 @@ async fn shards_land_together_or_not_at_all() {
         "\"w\": no rank put its part [2..4, 0..4]",
     );
     let (first, second) = join(put(0, 0..1), put(1, 2..4)).await;
-    [first, second]
-        .into_iter()
-        .for_each(|outcome| assert_says(outcome, "no rank put its part [1..2, 0..4]"));
+    for outcome in [first, second] {
+        assert_says(outcome, "no rank put its part [1..2, 0..4]");
+    }
 
-    // Rank 0 gives up on one step while rank 1 is late for it. Neither shard may count towards the next step.
+    // Rank 0 gives up on one step while rank 1 is late for it. Neither shard may count towards the
+    // next step.
     let skipped = async |rank, rows| {
         store
             .with_rank(rank, 2)?
@@ -318,6 +325,7 @@ async fn past_the_memory_limit_a_put_is_refused_and_nothing_is_lost() {
     let (store, _host) = home.store(Some(1000)).await;
     let tensor = |len, seed| home.random(Dtype::U8, &[len], seed);
     store.put("old", tensor(600, 1)).await.unwrap();
+
     let refused = store
         .put_batch([("fits", tensor(100, 2)), ("old", tensor(600, 3))])
         .await;
@@ -325,17 +333,22 @@ async fn past_the_memory_limit_a_put_is_refused_and_nothing_is_lost() {
         matches!(&refused, Err(Error::Full { key, needed: 600, .. }) if key == "old"),
         "{refused:?}"
     );
+
     assert_eq!(store.keys("").await.unwrap(), ["old"]);
     assert_eq!(bytes(&get_tensor(&store, "old").await), random(600, 1));
+
     store.delete("old").await.unwrap();
     store.put("new", tensor(1000, 4)).await.unwrap();
 }
 
 #[actix::test]
 async fn a_reader_gets_one_whole_put_while_a_writer_replaces_it() {
-    let (home, model) = (Home::start().await, Model::new([100_000; 20]));
-    let ((store, _host), writer) = (home.store(None).await, home.member(&model, 0).await);
-    let (dest, steps) = (model.at(&home.rdma, UNTRAINED), Vec::from_iter(0..60));
+    let home = Home::start().await;
+    let model = Model::new([100_000; 20]);
+    let (store, _host) = home.store(None).await;
+    let writer = home.member(&model, 0).await;
+    let dest = model.at(&home.rdma, UNTRAINED);
+    let steps = Vec::from_iter(0..60);
     let sums: Vec<_> = steps
         .iter()
         .map(|step| home.sums_at(&model, *step))
@@ -344,15 +357,14 @@ async fn a_reader_gets_one_whole_put_while_a_writer_replaces_it() {
         .put_state_dict("model", model.at(&home.rdma, 0))
         .await
         .unwrap();
-    let (writing, mut last) = (
-        writer.send(Put {
-            store: store.id(),
-            key: "model".into(),
-            steps,
-            seat: (0, 1),
-        }),
-        0,
-    );
+
+    let writing = writer.send(Put {
+        store: store.id(),
+        key: "model".into(),
+        steps,
+        seat: (0, 1),
+    });
+    let mut last = 0;
     let reading = async {
         while last + 1 < sums.len() {
             store.get_state_dict_into("model", &dest).await.unwrap();
@@ -363,6 +375,7 @@ async fn a_reader_gets_one_whole_put_while_a_writer_replaces_it() {
                 .expect("it is one step, and no earlier one");
         }
     };
+
     join(reading, async { writing.await.unwrap().unwrap() }).await;
 }
 
@@ -376,6 +389,7 @@ async fn a_thousand_tensors_come_back_alike_in_batches_of_any_size() {
     let mut source = Vec::from_iter(Model::new([2000; 999]).at(&home.rdma, 1));
     source.push(("large".into(), large));
     let expected: Vec<_> = source.iter().map(|(_, tensor)| bytes(tensor)).collect();
+
     for size in [1, 10, 1000] {
         let mut back = Vec::new();
         for batch in source.chunks(size) {
@@ -387,12 +401,14 @@ async fn a_thousand_tensors_come_back_alike_in_batches_of_any_size() {
                     .unwrap(),
             );
         }
+
         assert!(
             back.into_iter()
                 .flat_map(Value::into_tensor)
                 .map(|tensor| bytes(&tensor))
                 .eq(expected.iter().cloned())
         );
+
         assert_eq!(
             store
                 .delete_batch(store.keys("").await.unwrap())
@@ -406,15 +422,20 @@ async fn a_thousand_tensors_come_back_alike_in_batches_of_any_size() {
 #[actix::test]
 #[ignore = "takes 9 GiB of memory"]
 async fn slow_a_tensor_over_four_gibibytes_comes_back() {
-    let (home, model) = (Home::start().await, Model::new([(4 << 30) + 4098]));
-    let ((store, _host), tensors) = (home.store(Some(5 << 30)).await, model.at(&home.rdma, 1));
-    let (tensor, sums) = (&tensors["00000"], checksums(&tensors));
+    let home = Home::start().await;
+    let model = Model::new([(4 << 30) + 4098]);
+    let (store, _host) = home.store(Some(5 << 30)).await;
+    let tensors = model.at(&home.rdma, 1);
+    let tensor = &tensors["00000"];
+    let sums = checksums(&tensors);
     let end = std::slice::from_ref(&(2 << 30..(2 << 30) + 2049)).to_vec();
+
     store.put("large", tensor).await.unwrap();
     assert_eq!(
         bytes(&store.get_slice("large", &end).await.unwrap()),
         bytes(&tensor.slice(&end).unwrap())
     );
+
     actix_mesh_integration::weights::set_step(&tensors, 2);
     store.get_into("large", tensor).await.unwrap();
     assert_eq!(checksums(&tensors), sums);

@@ -1,3 +1,5 @@
+//! The store while its writers and volumes stop or die.
+
 use std::time::Duration;
 
 use actix_mesh_integration::{
@@ -23,9 +25,12 @@ async fn used(store: &Store) -> usize {
 
 #[actix::test]
 async fn a_writer_that_dies_leaves_the_old_value() {
-    let (home, model) = (Home::start().await, Model::new([100_000; 4]));
-    let ((store, host), writer) = (home.store(None).await, home.member(&model, 0).await);
-    let (volume, doomed) = (process_of(&host).await, process_of(&writer).await);
+    let home = Home::start().await;
+    let model = Model::new([100_000; 4]);
+    let (store, host) = home.store(None).await;
+    let writer = home.member(&model, 0).await;
+    let volume = process_of(&host).await;
+    let doomed = process_of(&writer).await;
     store
         .put_state_dict("model", model.at(&home.rdma, 0))
         .await
@@ -59,17 +64,17 @@ async fn a_writer_that_dies_leaves_the_old_value() {
 async fn a_put_that_timed_out_never_lands_later() {
     let home = Home::start().await;
     let (store, host) = home.store(None).await;
-    let (volume, [old, late]) = (
-        process_of(&host).await,
-        [1, 2].map(|seed| home.random(Dtype::U8, &[1000], seed)),
-    );
+    let volume = process_of(&host).await;
+    let [old, late] = [1, 2].map(|seed| home.random(Dtype::U8, &[1000], seed));
     store.put("key", &old).await.unwrap();
+
     volume.suspend().await;
     assert!(matches!(
         store.with_timeout(BRIEF).put("key", &late).await,
         Err(Error::Timeout { .. })
     ));
     volume.resume();
+
     store.put("after", &late).await.unwrap();
     assert_eq!(
         bytes(&store.get("key").await.unwrap().into_tensor().unwrap()),
@@ -90,6 +95,7 @@ async fn a_dead_volume_loses_only_its_own_keys_and_can_be_replaced() {
         .put_batch((0..6).map(|seed| (seed.to_string(), tensor(seed))))
         .await
         .unwrap();
+
     process_of(&doomed).await.kill();
     eventually("the store noticed", async || {
         store.volumes().await.unwrap().len() == 2
@@ -108,6 +114,7 @@ async fn a_dead_volume_loses_only_its_own_keys_and_can_be_replaced() {
         }
     }
     assert_eq!(lost.len(), 2);
+
     let _replacement = home.volume(&store, Some(2000)).await;
     for seed in lost {
         store.put(&seed.to_string(), tensor(seed)).await.unwrap();
@@ -129,16 +136,16 @@ async fn a_dead_volume_loses_only_its_own_keys_and_can_be_replaced() {
 async fn a_volume_that_dies_under_a_get_and_a_put_ends_both() {
     let home = Home::on(actix_rdma::Transport::Tcp).await;
     let (store, doomed) = home.store(None).await;
-    let (tensor, process) = (
-        home.random(Dtype::U8, &[1000], 1),
-        process_of(&doomed).await,
-    );
+    let tensor = home.random(Dtype::U8, &[1000], 1);
+    let process = process_of(&doomed).await;
     store.put("old", &tensor).await.unwrap();
+
     process.suspend().await;
     let (got, put, ()) = tokio::join!(store.get("old"), store.put("new", &tensor), async {
         eventually("the put began", async || used(&store).await == 2000).await;
         process.kill();
     });
+
     assert!(
         matches!(&got, Err(Error::VolumeGone { key, .. }) if key == "old"),
         "{got:?}"
@@ -149,7 +156,9 @@ async fn a_volume_that_dies_under_a_get_and_a_put_ends_both() {
 /// Registrations, descriptors and memory come back to where they were, at both ends.
 pub async fn rounds_leak_nothing(home: &Home, rounds: u64, len: usize) {
     let (store, host) = home.store(None).await;
-    let (tensor, volume) = (home.random(Dtype::U8, &[len], 1), process_of(&host).await);
+    let tensor = home.random(Dtype::U8, &[len], 1);
+    let volume = process_of(&host).await;
+
     let mut descriptors = 0;
     for round in 0..rounds {
         let all = async {
@@ -172,11 +181,13 @@ pub async fn rounds_leak_nothing(home: &Home, rounds: u64, len: usize) {
             Duration::from_secs(3600)
         };
         let _ = tokio::time::timeout(limit, all).await;
+
         store.delete("key").await.unwrap();
         if round == 2 {
             descriptors = volume.descriptors();
         }
     }
+
     drop(tensor);
     store
         .put("held", home.random(Dtype::U8, &[len], 2))
@@ -184,6 +195,7 @@ pub async fn rounds_leak_nothing(home: &Home, rounds: u64, len: usize) {
         .unwrap();
     eventually("only one value is left", async || used(&store).await == len).await;
     store.shutdown().await.unwrap();
+
     let is_clear = |stats: actix_rdma::Stats| {
         (stats.exposures, stats.registrations, stats.allocated) == (0, 0, 0)
     };
@@ -192,6 +204,7 @@ pub async fn rounds_leak_nothing(home: &Home, rounds: u64, len: usize) {
     })
     .await;
     eventually("this proc is clear", async || is_clear(home.rdma.stats())).await;
+
     // Each may keep a pool of 256 MiB, and pooled connections.
     assert!(volume.descriptors() <= descriptors + 32);
     assert!(volume.memory("RssShmem") + volume.memory("RssAnon") < 400 << 20);

@@ -17,15 +17,12 @@ pub struct Whole {
 
 /// Where each element of `ranges` is, given the strides.
 fn positions(ranges: &Ranges, strides: &[usize]) -> Vec<usize> {
-    ranges
-        .iter()
-        .zip(strides)
-        .fold(vec![0], |outer, (range, stride)| {
-            outer
-                .iter()
-                .flat_map(|outer| range.clone().map(move |index| outer + index * stride))
-                .collect()
-        })
+    let mut positions = vec![0];
+    for (range, stride) in ranges.iter().zip(strides) {
+        let along_dim = |outer| range.clone().map(move |index| outer + index * stride);
+        positions = positions.into_iter().flat_map(along_dim).collect();
+    }
+    positions
 }
 
 impl Whole {
@@ -63,21 +60,22 @@ impl Whole {
             .collect()
     }
 
-    /// Cuts it into one part for each rank: unevenly, along any dimensions, some parts empty and some replicated.
+    /// Cuts it into one part for each rank: unevenly, along any dimensions, some parts empty and
+    /// some replicated.
     pub fn partition(&self, ranks: usize, rng: &mut Rng) -> Vec<Ranges> {
         let mut parts: Vec<Ranges> = vec![self.shape.iter().map(|size| 0..*size).collect()];
         while parts.len() < ranks {
             let mut twin = rng.choice(&parts).unwrap().clone();
             if !twin.is_empty() && rng.u8(..5) > 0 {
-                let (dim, index) = (
-                    rng.usize(..twin.len()),
-                    parts.iter().position(|part| *part == twin).unwrap(),
-                );
+                let dim = rng.usize(..twin.len());
+                let index = parts.iter().position(|part| *part == twin).unwrap();
                 let cut = rng.usize(twin[dim].start..=twin[dim].end);
-                (parts[index][dim].end, twin[dim].start) = (cut, cut);
+                parts[index][dim].end = cut;
+                twin[dim].start = cut;
             }
             parts.push(twin);
         }
+
         rng.shuffle(&mut parts);
         parts
     }
@@ -98,21 +96,26 @@ impl Shard {
             .iter()
             .map(|range| (range.start, range.len()))
             .unzip();
-        let (mut order, mut strides, mut span): (Vec<_>, _, _) =
-            ((0..shape.len()).rev().collect(), vec![0; shape.len()], 1);
+
+        // Unless it is plain, its dimensions lie in any order, with gaps between them.
         let is_plain = rng.bool();
+        let mut order: Vec<_> = (0..shape.len()).rev().collect();
         if !is_plain {
             rng.shuffle(&mut order);
         }
+
+        let mut strides = vec![0; shape.len()];
+        let mut span = 1;
         for dim in order {
-            strides[dim] = span
-                + if is_plain {
-                    0
-                } else {
-                    rng.choice([0, 0, 1, span.min(300)]).unwrap()
-                };
+            let gap = if is_plain {
+                0
+            } else {
+                rng.choice([0, 0, 1, span.min(300)]).unwrap()
+            };
+            strides[dim] = span + gap;
             span = strides[dim] * shape[dim].max(1);
         }
+
         let noise = random(span * whole.dtype.bitsize() / 8, rng.u64(..));
         let tensor = Tensor::strided(noise.clone(), whole.dtype, &shape, &strides).unwrap();
         let positions = positions(&shape.iter().map(|size| 0..*size).collect(), &strides);
@@ -126,10 +129,8 @@ impl Shard {
 
     /// What its memory, gaps and all, is when it holds its part of `whole`.
     fn image(&self, whole: &Whole) -> Vec<u8> {
-        let (mut image, width) = (
-            self.noise[..self.tensor.region().len()].to_vec(),
-            whole.dtype.bitsize() / 8,
-        );
+        let mut image = self.noise[..self.tensor.region().len()].to_vec();
+        let width = whole.dtype.bitsize() / 8;
         for (at, element) in self
             .positions
             .iter()

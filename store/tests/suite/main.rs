@@ -10,6 +10,7 @@ mod pace;
 mod puts;
 mod relays;
 mod resharding;
+mod shared_thread;
 mod sync;
 mod sync_faults;
 mod verbs;
@@ -22,7 +23,7 @@ use actix_mesh_integration::{
     process::Process,
     weights::{
         Model, builder, checksums,
-        member::{Checksums, HostVolume, Inspect, Member, Mode, Publish, Subscribe},
+        member::{Change, Checksums, HostVolume, Inspect, Member, Mode, Publish, Subscribe, Train},
         spawn_member,
     },
 };
@@ -160,6 +161,14 @@ impl Home {
 
 /// A step that no trainer reaches.
 const UNTRAINED: u64 = 1 << 20;
+
+async fn train_one_step(trainer: &RemoteAddr<Member>) {
+    let train = Train {
+        change: Change::Step,
+        times: 1,
+    };
+    trainer.send(train).await.unwrap().unwrap();
+}
 
 async fn process_of(member: &RemoteAddr<Member>) -> Process {
     member.send(Inspect {}).await.unwrap().0

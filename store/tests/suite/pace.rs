@@ -22,17 +22,21 @@ fn model() -> Model {
     Model::new([LEN])
 }
 
-struct Trainer(Publisher, StateDict);
+struct Trainer {
+    publisher: Publisher,
+    tensors: StateDict,
+}
 
 impl Trainer {
     async fn start(home: &Home, builder: PublisherBuilder) -> Self {
         let tensors = model().at(&home.rdma, 0);
-        Self(builder.start(&home.proc, &tensors).await.unwrap(), tensors)
+        let publisher = builder.start(&home.proc, &tensors).await.unwrap();
+        Self { publisher, tensors }
     }
 
     async fn step(&self) {
-        set_step(&self.1, self.0.version() + 1);
-        self.0.publish().await.unwrap();
+        set_step(&self.tensors, self.publisher.version() + 1);
+        self.publisher.publish().await.unwrap();
     }
 }
 
@@ -106,6 +110,7 @@ async fn with_room_for_one_snapshot_a_commit_waits_for_the_pull_under_way() {
     reserved.read().await.unwrap();
     assert_eq!(checksums(&tensors), home.sums_at(&model(), 0));
     step.await;
+
     assert_eq!(
         (subscriber.pull().await.unwrap().version(), snapshots(&home)),
         (1, 1)
@@ -140,11 +145,10 @@ async fn many_generators_get_whole_versions_from_ranks_that_never_pause() {
                 builder = builder.memory_limit(limit);
             }
             let tensors = model.at(&home.rdma, 0);
-            trainers.push(Trainer(
-                builder.start(&home.proc, &tensors).await.unwrap(),
-                tensors,
-            ));
+            let publisher = builder.start(&home.proc, &tensors).await.unwrap();
+            trainers.push(Trainer { publisher, tensors });
         }
+
         let generators = join_all((0..4).map(|_| home.generator(&model, None))).await;
 
         let follow = async |generator| {
@@ -162,6 +166,7 @@ async fn many_generators_get_whole_versions_from_ranks_that_never_pause() {
                 join_all(trainers.iter().map(Trainer::step)).await;
             }
         };
+
         tokio::select! {
             _ = join_all(generators.iter().map(follow)) => {}
             never = train => never,

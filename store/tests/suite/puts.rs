@@ -1,4 +1,5 @@
-//! A put stores the values that it was given, from the same put of every rank, and in the order of the calls.
+//! A put stores the values that it was given, from the same put of every rank, and in the order of
+//! the calls.
 
 use actix_mesh_integration::{
     data::{fill, random},
@@ -45,6 +46,7 @@ async fn one_clients_calls_on_a_key_take_effect_in_their_order() {
             store.delete("key"),
             store.exists("key"),
         );
+
         first.and(second).unwrap();
         assert_eq!(
             (got, deleted.unwrap(), exists.unwrap()),
@@ -176,12 +178,14 @@ async fn no_crash_blocks_a_key_or_mixes_its_steps() {
                 home.proc.ended(members[*victim].id().proc()).await;
             }
             assert!(!matches!(begun.await, Ok(Ok(()))));
+
             if victims == [0] {
                 assert_says(
                     members[1].send(put(1, step - 1)).await.unwrap(),
                     "rank 0 has left this put",
                 );
             }
+
             for victim in victims {
                 members[*victim] = home.member(&model, 0).await;
             }
@@ -190,6 +194,7 @@ async fn no_crash_blocks_a_key_or_mixes_its_steps() {
         for outcome in join_all([0, 1].map(|rank| members[rank].send(put(rank, step)))).await {
             outcome.unwrap().unwrap();
         }
+
         let dest = model.at(&home.rdma, UNTRAINED);
         store.get_state_dict_into("model", &dest).await.unwrap();
         assert_eq!(checksums(&dest), home.sums_at(&model, step));
@@ -225,8 +230,11 @@ async fn ranks_that_put_different_values_under_one_name_are_refused() {
         [rows(1, 0..3), rows(1, 2..4)],
         [rows(1, 0..4), rows(1, 0..4)],
     ] {
-        put(agreeing).await.into_iter().for_each(Result::unwrap);
+        for outcome in put(agreeing).await {
+            outcome.unwrap();
+        }
     }
+
     for differing in [
         [encoded(1, 7), encoded(1, 8)],
         [vec![1].into(), vec![2].into()],
@@ -237,6 +245,7 @@ async fn ranks_that_put_different_values_under_one_name_are_refused() {
             assert_says(outcome, "\"k/x\": ranks 0 and 1 put different values");
         }
     }
+
     let kept = store.get_state_dict("k").await.unwrap().remove("x");
     assert!(bytes(&kept.unwrap().into_tensor().unwrap()) == random(1_200_000, 1));
 }
@@ -252,6 +261,7 @@ async fn one_group_does_not_drop_another_groups_tensors() {
             .put_state_dict("k", [(name, &tensor)])
             .await
     };
+
     put(0, "first").await.unwrap();
     put(2, "first").await.unwrap();
     assert_says(
@@ -277,6 +287,7 @@ async fn a_tied_destination_needs_only_one_of_its_names() {
         )
         .await
         .unwrap();
+
     let tied = dict([("embed", &dest), ("a_head", &dest)]);
     let others = store
         .get_members("k", &tied, &["state".into()])
@@ -306,9 +317,11 @@ async fn the_limit_counts_what_small_keys_really_take() {
             Err(refusal) => break refusal,
         }
     };
+
     assert!(matches!(refusal, Error::Full { .. }), "{refusal}");
     assert!((15_000..25_000).contains(&keys), "{keys} keys");
     assert!(volume.memory("VmRSS") - before < LIMIT);
+
     store
         .delete_batch(store.keys("").await.unwrap())
         .await

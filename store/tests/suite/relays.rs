@@ -1,3 +1,5 @@
+//! Subscribers pass versions on to each other, and route around those that fail.
+
 use std::time::Duration;
 
 use actix_mesh::RemoteAddr;
@@ -5,7 +7,7 @@ use actix_mesh_integration::{
     process::{PATIENCE, eventually},
     weights::{
         Model, builder, checksums,
-        member::{Change, Member, Mode, Overwrite, Pull, Train},
+        member::{Member, Mode, Overwrite, Pull},
         set_step, shaped,
     },
 };
@@ -13,7 +15,7 @@ use actix_rdma::{Rdma, Transport};
 use actix_tensor_store::{Error, Publisher, PublisherBuilder, Pulled, Subscriber};
 use futures_util::future::join_all;
 
-use crate::{BRIEF, Home, UNTRAINED, process_of};
+use crate::{BRIEF, Home, UNTRAINED, process_of, train_one_step};
 
 fn model() -> Model {
     Model::new([1_500_000, 0, 2, 40_000, 40_000, 900_000])
@@ -31,19 +33,12 @@ async fn generators(home: &Home, count: usize, patience: Duration) -> Vec<Remote
 }
 
 pub async fn the_trainer_sends_each_version_once(home: &Home, count: usize) {
-    let (trainer, generators) = (
-        home.trainer(&model(), Mode::Direct).await,
-        generators(home, count, PATIENCE).await,
-    );
+    let trainer = home.trainer(&model(), Mode::Direct).await;
+    let generators = generators(home, count, PATIENCE).await;
+
     for _ in 0..2 {
-        trainer
-            .send(Train {
-                change: Change::Step,
-                times: 1,
-            })
-            .await
-            .unwrap()
-            .unwrap();
+        train_one_step(&trainer).await;
+
         let pulls = join_all(generators.iter().map(|generator| pull(home, generator))).await;
         assert_eq!(
             pulls
@@ -63,18 +58,18 @@ async fn the_trainer_sends_each_version_once_to_five_generators() {
 #[actix::test]
 async fn a_relay_that_is_dead_or_has_changed_its_tensors_is_routed_around() {
     let home = Home::on(Transport::Tcp).await;
-    let (_trainer, generators) = (
-        home.trainer(&model(), Mode::Snapshots).await,
-        generators(&home, 4, PATIENCE).await,
-    );
+    let _trainer = home.trainer(&model(), Mode::Snapshots).await;
+    let generators = generators(&home, 4, PATIENCE).await;
     for generator in &generators[..3] {
         pull(&home, generator).await;
     }
+
     process_of(&generators[2]).await.kill();
     generators[1]
         .send(Overwrite { step: UNTRAINED })
         .await
         .unwrap();
+
     assert_eq!(
         pull(&home, &generators[3]).await.relayed_bytes(),
         model().bytes(),
@@ -84,24 +79,26 @@ async fn a_relay_that_is_dead_or_has_changed_its_tensors_is_routed_around() {
 
 /// Holds a pull of version 1 on a stopped relay, and publishes version 2 meanwhile.
 async fn overtaken(home: &Home, publisher: PublisherBuilder) -> Result<Pulled, Error> {
-    let (source, dest) = (model().at(&home.rdma, 0), model().at(&home.rdma, UNTRAINED));
-    let (publisher, relay) = (
-        publisher.start(&home.proc, &source).await?,
-        home.generator(&model(), Some(PATIENCE)).await,
-    );
+    let source = model().at(&home.rdma, 0);
+    let dest = model().at(&home.rdma, UNTRAINED);
+    let publisher = publisher.start(&home.proc, &source).await?;
+    let relay = home.generator(&model(), Some(PATIENCE)).await;
     let subscriber = Subscriber::builder(&home.feed)
         .relay(true)
         .relay_patience(PATIENCE)
         .start(&home.proc, &dest)
         .await?;
+
     let train = async |step| {
         let update = publisher.update().unwrap();
         set_step(&source, step);
         update.commit().await.unwrap();
     };
+
     subscriber.pull().await?;
     train(1).await;
     pull(home, &relay).await;
+
     let stopped = process_of(&relay).await;
     stopped.suspend().await;
     let (pulled, ()) = tokio::join!(subscriber.pull().into_future(), async {
@@ -109,6 +106,7 @@ async fn overtaken(home: &Home, publisher: PublisherBuilder) -> Result<Pulled, E
         train(2).await;
         stopped.resume();
     });
+
     pulled.inspect(|pulled| assert_eq!(checksums(&dest), home.sums_at(&model(), pulled.version())))
 }
 
@@ -132,10 +130,9 @@ async fn a_relayed_pull_keeps_its_snapshot() {
 #[actix::test]
 async fn a_stopped_relay_is_routed_around() {
     let home = Home::on(Transport::Tcp).await;
-    let (_trainer, generators) = (
-        home.trainer(&model(), Mode::Snapshots).await,
-        generators(&home, 2, BRIEF).await,
-    );
+    let _trainer = home.trainer(&model(), Mode::Snapshots).await;
+    let generators = generators(&home, 2, BRIEF).await;
+
     pull(&home, &generators[0]).await;
     let stopped = process_of(&generators[0]).await;
     stopped.suspend().await;
@@ -146,20 +143,13 @@ async fn a_stopped_relay_is_routed_around() {
 #[actix::test]
 async fn the_others_finish_when_one_of_a_chain_stops_at_any_point() {
     let home = Home::on(Transport::Tcp).await;
-    let (trainer, generators) = (
-        home.trainer(&model(), Mode::Snapshots).await,
-        generators(&home, 4, BRIEF).await,
-    );
+    let trainer = home.trainer(&model(), Mode::Snapshots).await;
+    let generators = generators(&home, 4, BRIEF).await;
     let victim = process_of(&generators[0]).await;
+
     for millis in [0, 2, 5] {
-        trainer
-            .send(Train {
-                change: Change::Step,
-                times: 1,
-            })
-            .await
-            .unwrap()
-            .unwrap();
+        train_one_step(&trainer).await;
+
         let stalled = generators[0].send(Pull { next: false });
         let stop = async {
             // This only varies the point; the test holds wherever it falls.
@@ -174,6 +164,7 @@ async fn the_others_finish_when_one_of_a_chain_stops_at_any_point() {
                     .map(|generator| pull(&home, generator))
             )
         );
+
         victim.resume();
         home.assert_holds(
             &generators[0],
@@ -187,14 +178,13 @@ async fn the_others_finish_when_one_of_a_chain_stops_at_any_point() {
 #[actix::test]
 #[ignore = "needs root and iproute2, to make network namespaces"]
 async fn behind_shaped_links_eight_generators_cost_the_trainer_one_copy() {
-    let (model, name) = (
-        Model::new([4 << 20; 8]),
-        std::thread::current().name().unwrap().to_owned(),
-    );
+    let model = Model::new([4 << 20; 8]);
+    let name = std::thread::current().name().unwrap().to_owned();
     let arguments = [&name, "--exact", "--ignored", "--nocapture", "--quiet"];
     let rounds = shaped::measure(builder(Rdma::default()), &arguments, &model, 1)
         .await
         .unwrap();
+
     for [to_one, to_all, sparse] in rounds.into_iter().flatten() {
         println!(
             "{} bytes: to one {to_one:?}, to all {to_all:?}, 2% changed {sparse:?}",

@@ -1,3 +1,5 @@
+//! Each side gets its own elements, however the two are sharded, strided, tied or cast.
+
 use actix_mesh_integration::weights::perturb;
 use actix_tensor_store::{Dtype, Error, Feed, Publisher, StateDict, Store, Subscriber, Tensor};
 use fastrand::Rng;
@@ -28,12 +30,11 @@ fn named(shards: &[Shard]) -> StateDict {
 }
 
 fn fill(ranks: &[Vec<Shard>], model: &[Whole]) {
-    ranks.iter().for_each(|shards| {
-        shards
-            .iter()
-            .zip(model)
-            .for_each(|(shard, whole)| shard.fill(whole))
-    });
+    for shards in ranks {
+        for (shard, whole) in shards.iter().zip(model) {
+            shard.fill(whole);
+        }
+    }
 }
 
 fn holds(shards: &[Shard], model: &[Whole]) -> bool {
@@ -46,17 +47,14 @@ fn holds(shards: &[Shard], model: &[Whole]) -> bool {
 /// Direct, snapshot and delta pulls in turn, with and without relays.
 pub async fn sync_agrees_with_plain_slicing(home: &Home, seeds: std::ops::Range<u64>) {
     for seed in seeds {
-        let (rng, feed) = (
-            &mut Rng::with_seed(seed),
-            Feed::start(&home.proc, &format!("feed-{seed}"))
-                .await
-                .unwrap(),
-        );
+        let rng = &mut Rng::with_seed(seed);
+        let feed = Feed::start(&home.proc, &format!("feed-{seed}"))
+            .await
+            .unwrap();
         let mut model: Vec<_> = (0..4).map(|_| Whole::random(rng)).collect();
-        let (trainers, mut generators) = (
-            shard(&model, rng.usize(1..=5), rng),
-            shard(&model, rng.usize(1..=4), rng),
-        );
+
+        let trainers = shard(&model, rng.usize(1..=5), rng);
+        let mut generators = shard(&model, rng.usize(1..=4), rng);
         let relay = seed % 2 == 0;
         if relay {
             // Replicas of one generator, in memory of their own.
@@ -65,7 +63,9 @@ pub async fn sync_agrees_with_plain_slicing(home: &Home, seeds: std::ops::Range<
                 .collect();
         }
         fill(&trainers, &model);
-        let (mut publishers, mut subscribers) = (Vec::new(), Vec::new());
+
+        let mut publishers = Vec::new();
+        let mut subscribers = Vec::new();
         for (rank, shards) in trainers.iter().enumerate() {
             let builder = Publisher::builder(&feed)
                 .rank(rank, trainers.len())
@@ -77,6 +77,7 @@ pub async fn sync_agrees_with_plain_slicing(home: &Home, seeds: std::ops::Range<
             };
             publishers.push(builder.start(&home.proc, &named(shards)).await.unwrap());
         }
+
         for shards in &generators {
             subscribers.push(
                 Subscriber::builder(&feed)
@@ -86,6 +87,7 @@ pub async fn sync_agrees_with_plain_slicing(home: &Home, seeds: std::ops::Range<
                     .unwrap(),
             );
         }
+
         for version in 0..2 {
             let pulls = try_join_all(
                 subscribers
@@ -129,11 +131,10 @@ pub async fn store_agrees_with_plain_slicing(store: &Store, seeds: std::ops::Ran
     for seed in seeds {
         let rng = &mut Rng::with_seed(seed);
         let model: Vec<_> = (0..4).map(|_| Whole::random(rng)).collect();
-        let (writers, readers) = (
-            shard(&model, rng.usize(1..=5), rng),
-            shard(&model, rng.usize(1..=4), rng),
-        );
+        let writers = shard(&model, rng.usize(1..=5), rng);
+        let readers = shard(&model, rng.usize(1..=4), rng);
         fill(&writers, &model);
+
         let put = async |rank| {
             store
                 .with_rank(rank, writers.len())?
@@ -141,6 +142,7 @@ pub async fn store_agrees_with_plain_slicing(store: &Store, seeds: std::ops::Ran
                 .await
         };
         try_join_all((0..writers.len()).map(put)).await.unwrap();
+
         for shards in &readers {
             store
                 .get_state_dict_into("model", &named(shards))
@@ -148,6 +150,7 @@ pub async fn store_agrees_with_plain_slicing(store: &Store, seeds: std::ops::Ran
                 .unwrap();
             assert!(holds(shards, &model), "seed {seed}");
         }
+
         for (value, whole) in store
             .get_state_dict("model")
             .await
@@ -171,9 +174,11 @@ async fn the_store_agrees_with_plain_slicing_on_random_layouts() {
 
 #[actix::test]
 async fn with_runs_of_a_kibibyte_only_the_bytes_needed_move() {
-    let (home, shape) = (Home::start().await, [48, 3072]);
+    let home = Home::start().await;
+    let shape = [48, 3072];
     let whole = Whole::new(Dtype::BF16, &shape, 1);
     let source = Tensor::new(whole.bytes.clone(), whole.dtype, &shape).unwrap();
+
     // Rows, columns, both, and replicas. Cuts between columns fall on multiples of 512 elements.
     let layouts =
         [(1, 1, 3), (5, 1, 1), (1, 2, 1), (1, 3, 2), (2, 6, 1)].map(|(rows, columns, replicas)| {
@@ -188,11 +193,10 @@ async fn with_runs_of_a_kibibyte_only_the_bytes_needed_move() {
             };
             (0..rows * columns * replicas).map(part).collect::<Vec<_>>()
         });
+
     for (index, from) in layouts.iter().enumerate() {
-        let (feed, mut publishers) = (
-            Feed::start(&home.proc, &index.to_string()).await.unwrap(),
-            Vec::new(),
-        );
+        let feed = Feed::start(&home.proc, &index.to_string()).await.unwrap();
+        let mut publishers = Vec::new();
         for (rank, ranges) in from.iter().enumerate() {
             let tensors = dict([("w", &source.slice(ranges).unwrap())]);
             publishers.push(
@@ -203,19 +207,22 @@ async fn with_runs_of_a_kibibyte_only_the_bytes_needed_move() {
                     .unwrap(),
             );
         }
+
         for (seed, ranges) in layouts.iter().flatten().enumerate() {
             let shard = Shard::new(&whole, ranges.clone(), &mut Rng::with_seed(seed as u64));
             let subscriber = Subscriber::builder(&feed)
                 .start(&home.proc, &dict([("w", &shard.tensor)]))
                 .await
                 .unwrap();
+
             let moved = || {
                 home.rdma
                     .stats()
                     .transport(actix_rdma::Transport::Loopback)
                     .bytes as usize
             };
-            let (before, pulled) = (moved(), subscriber.pull().await.unwrap());
+            let before = moved();
+            let pulled = subscriber.pull().await.unwrap();
             assert_eq!(
                 [pulled.bytes(), moved() - before],
                 [shard.tensor.byte_len(); 2]
@@ -236,6 +243,7 @@ async fn tied_weights_move_once() {
         ("other", &home.random(Dtype::BF16, &[700, 500], 5)),
     ]);
     let _publisher = home.publisher(&published).await;
+
     let also_tied = dict([("alias", &tied), ("embed", &tied), ("head", &tied)]);
     for tensors in [also_tied, dict([("embed", &first), ("head", &second)])] {
         let subscriber = home.subscriber(&tensors).await;
@@ -249,6 +257,7 @@ async fn tied_weights_move_once() {
                 .all(|tensor| bytes(tensor) == bytes(&embedding))
         );
     }
+
     let wrongly_tied = Subscriber::builder(&home.feed)
         .start(&home.proc, &dict([("embed", &tied), ("other", &tied)]))
         .await;
@@ -267,7 +276,8 @@ async fn a_cast_rounds_to_the_nearest_even_on_either_side() {
         (0x8000_0000, 0x8000),
         (0x7f80_0001, 0x7fc0), // a NaN whose only set bit is cut off stays one
     ];
-    let (home, repeats) = (Home::start().await, 600_000);
+    let home = Home::start().await;
+    let repeats = 600_000;
     let wide = CASES
         .map(|(wide, _)| wide.to_le_bytes())
         .as_flattened()
@@ -277,17 +287,17 @@ async fn a_cast_rounds_to_the_nearest_even_on_either_side() {
         .as_flattened()
         .repeat(repeats);
     let published = dict([("w", &Tensor::new(wide, Dtype::F32, &[repeats, 8]).unwrap())]);
+
     for at_publisher in [false, true] {
-        let (builder, dest) = (
-            Publisher::builder(&home.feed),
-            home.random(Dtype::BF16, &[repeats, 8], 1),
-        );
+        let builder = Publisher::builder(&home.feed);
+        let dest = home.random(Dtype::BF16, &[repeats, 8], 1);
         let builder = if at_publisher {
             builder.cast(Dtype::BF16)
         } else {
             builder
         };
         let _publisher = builder.start(&home.proc, &published).await.unwrap();
+
         let subscriber = Subscriber::builder(&home.feed).cast(!at_publisher);
         let pulled = subscriber
             .start(&home.proc, &dict([("w", &dest)]))
@@ -296,6 +306,7 @@ async fn a_cast_rounds_to_the_nearest_even_on_either_side() {
             .pull()
             .await
             .unwrap();
+
         assert_eq!(
             pulled.bytes(),
             narrow.len() * if at_publisher { 1 } else { 2 }
@@ -312,6 +323,7 @@ async fn a_destination_that_does_not_fit_is_named_and_left_alone() {
         .shard_of(&[4, 4], &[0, 0])
         .unwrap();
     let _publisher = home.publisher(&dict([("w", &top)])).await;
+
     for (name, dtype, shape, words) in [
         ("other", Dtype::F32, [4, 4], "there is no \"other\""),
         (
@@ -342,6 +354,7 @@ async fn a_destination_that_does_not_fit_is_named_and_left_alone() {
         );
         assert_says(outcome, words);
     }
+
     let broadcast = Tensor::strided(vec![0; 16], Dtype::F32, &[4, 4], &[0, 1]).unwrap();
     assert_says(
         Subscriber::builder(&home.feed)
@@ -349,6 +362,7 @@ async fn a_destination_that_does_not_fit_is_named_and_left_alone() {
             .await,
         "share memory",
     );
+
     assert_says(
         Tensor::new(vec![0; 15], Dtype::F32, &[4]),
         "15 bytes can't hold",

@@ -1,3 +1,5 @@
+//! A pull gives one whole version, and the right one.
+
 use actix_mesh_integration::weights::{
     Model, checksums,
     member::{Change, Checksums, Mode, Pull, Train},
@@ -7,7 +9,7 @@ use actix_rdma::Transport;
 use actix_tensor_store::{Dtype, Error, Publisher, Store, Subscriber};
 use futures_util::future::{join, join_all};
 
-use crate::{BRIEF, Home, UNTRAINED, assert_says, bytes, dict};
+use crate::{BRIEF, Home, UNTRAINED, assert_says, bytes, dict, train_one_step};
 
 /// Two ranks, each a replica, train at their own pace while two generators pull.
 pub async fn each_pull_holds_one_step(home: &Home, mode: Mode, steps: u64) {
@@ -20,6 +22,7 @@ pub async fn each_pull_holds_one_step(home: &Home, mode: Mode, steps: u64) {
         home.generator(&model, None).await,
         home.generator(&model, None).await,
     ];
+
     let training = trainers.each_ref().map(|trainer| {
         trainer.send(Train {
             change: Change::Step,
@@ -38,6 +41,7 @@ pub async fn each_pull_holds_one_step(home: &Home, mode: Mode, steps: u64) {
             last = Some(version);
         }
     };
+
     join_all(generators.iter().map(follow)).await;
     assert!(
         join_all(training)
@@ -59,11 +63,11 @@ async fn each_pull_of_snapshots_holds_one_step_over_tcp() {
 
 #[actix::test]
 async fn each_direct_pull_holds_one_step() {
-    let (home, model) = (Home::start().await, Model::new([4000; 200]));
-    let (trainer, generator) = (
-        home.trainer(&model, Mode::Direct).await,
-        home.generator(&model, None).await,
-    );
+    let home = Home::start().await;
+    let model = Model::new([4000; 200]);
+    let trainer = home.trainer(&model, Mode::Direct).await;
+    let generator = home.generator(&model, None).await;
+
     for _ in 0..40 {
         // The first update races with the pull, and the others with its retries.
         let (pulled, trained) = join(
@@ -74,10 +78,8 @@ async fn each_direct_pull_holds_one_step() {
             }),
         )
         .await;
-        let (version, last) = (
-            pulled.unwrap().unwrap().version(),
-            trained.unwrap().unwrap(),
-        );
+        let version = pulled.unwrap().unwrap().version();
+        let last = trained.unwrap().unwrap();
         assert!((last - 3..=last).contains(&version));
         home.assert_holds(&generator, &model, version).await;
     }
@@ -85,13 +87,16 @@ async fn each_direct_pull_holds_one_step() {
 
 #[actix::test]
 async fn a_direct_pull_waits_out_an_open_update_and_an_abandoned_one() {
-    let (home, model) = (Home::start().await, Model::new([1000, 0, 2]));
-    let (source, dest) = (model.at(&home.rdma, 0), model.at(&home.rdma, UNTRAINED));
+    let home = Home::start().await;
+    let model = Model::new([1000, 0, 2]);
+    let source = model.at(&home.rdma, 0);
+    let dest = model.at(&home.rdma, UNTRAINED);
     let subscriber = home.subscriber(&dest).await;
     assert!(matches!(
         subscriber.pull().timeout(BRIEF).await,
         Err(Error::Timeout { .. })
     ));
+
     let publisher = Publisher::builder(&home.feed)
         .direct()
         .start(&home.proc, &source)
@@ -130,19 +135,23 @@ async fn a_direct_pull_waits_out_an_open_update_and_an_abandoned_one() {
 
 #[actix::test]
 async fn the_last_versions_are_kept_and_the_next_can_be_awaited() {
-    let (home, model) = (Home::start().await, Model::new([700_000, 6]));
-    let (source, dest) = (model.at(&home.rdma, 0), model.at(&home.rdma, UNTRAINED));
+    let home = Home::start().await;
+    let model = Model::new([700_000, 6]);
+    let source = model.at(&home.rdma, 0);
+    let dest = model.at(&home.rdma, UNTRAINED);
     let publisher = Publisher::builder(&home.feed)
         .snapshots(3)
         .start(&home.proc, &source)
         .await
         .unwrap();
     let subscriber = home.subscriber(&dest).await;
+
     for step in 1..=5 {
         set_step(&source, step);
         assert_eq!(publisher.publish().await.unwrap(), step);
     }
     set_step(&source, 6);
+
     assert!(matches!(
         subscriber.pull().version(2).await,
         Err(Error::VersionGone(2))
@@ -151,6 +160,7 @@ async fn the_last_versions_are_kept_and_the_next_can_be_awaited() {
         subscriber.pull().version(version).await.unwrap();
         assert_eq!(checksums(&dest), home.sums_at(&model, version));
     }
+
     assert!(matches!(
         subscriber.pull().next().timeout(BRIEF).await,
         Err(Error::Timeout { .. })
@@ -165,16 +175,13 @@ async fn the_last_versions_are_kept_and_the_next_can_be_awaited() {
 async fn a_pull_takes_the_version_that_every_rank_has() {
     let home = Home::start().await;
     let store = Store::start(&home.proc, "store").await.unwrap();
-    let (feed, steps) = (
-        store.feed("policy").await.unwrap(),
-        [0, 1, 2, 3].map(|step| home.random(Dtype::U8, &[2, 9], step)),
-    );
+    let feed = store.feed("policy").await.unwrap();
+    let steps = [0, 1, 2, 3].map(|step| home.random(Dtype::U8, &[2, 9], step));
     assert_eq!(feed, store.feed("policy").await.unwrap());
-    let (live, dest, mut publishers) = (
-        home.random(Dtype::U8, &[2, 9], 0),
-        home.random(Dtype::U8, &[2, 9], 9),
-        Vec::new(),
-    );
+
+    let live = home.random(Dtype::U8, &[2, 9], 0);
+    let dest = home.random(Dtype::U8, &[2, 9], 9);
+    let mut publishers = Vec::new();
     for rank in 0..2 {
         let tensors = dict([("w", &live.slice(&[rank..rank + 1, 0..9]).unwrap())]);
         publishers.push(
@@ -186,6 +193,7 @@ async fn a_pull_takes_the_version_that_every_rank_has() {
                 .unwrap(),
         );
     }
+
     let publish = async |rank: usize| {
         live.copy_from_slice(&bytes(&steps[publishers[rank].version() as usize + 1]))
             .unwrap();
@@ -195,6 +203,7 @@ async fn a_pull_takes_the_version_that_every_rank_has() {
         .start(&home.proc, &dict([("w", &dest)]))
         .await
         .unwrap();
+
     publish(0).await;
     assert_eq!(
         (subscriber.pull().await.unwrap().version(), bytes(&dest)),
@@ -235,11 +244,10 @@ async fn a_pull_takes_the_version_that_every_rank_has() {
 #[actix::test]
 async fn settings_that_make_no_sense_are_refused() {
     let home = Home::start().await;
-    let (tensors, builder) = (
-        Model::new([1000]).at(&home.rdma, 0),
-        Publisher::builder(&home.feed),
-    );
+    let tensors = Model::new([1000]).at(&home.rdma, 0);
+    let builder = Publisher::builder(&home.feed);
     let _first = builder.clone().start(&home.proc, &tensors).await.unwrap();
+
     for (builder, words) in [
         (builder.clone().rank(2, 2), "no rank 2 among 2"),
         (builder.clone().snapshots(0), "at least one snapshot"),
@@ -267,26 +275,20 @@ async fn settings_that_make_no_sense_are_refused() {
 
 #[actix::test]
 async fn thousands_of_tensors_need_no_new_exposures_from_step_to_step() {
-    let (home, model) = (Home::start().await, Model::new([64; 5000]));
-    let (trainer, dest) = (
-        home.trainer(&model, Mode::Direct).await,
-        model.at(&home.rdma, UNTRAINED),
-    );
+    let home = Home::start().await;
+    let model = Model::new([64; 5000]);
+    let trainer = home.trainer(&model, Mode::Direct).await;
+    let dest = model.at(&home.rdma, UNTRAINED);
     let subscriber = home.subscriber(&dest).await;
+
     for _ in 0..3 {
-        trainer
-            .send(Train {
-                change: Change::Step,
-                times: 1,
-            })
-            .await
-            .unwrap()
-            .unwrap();
+        train_one_step(&trainer).await;
         assert_eq!(
             subscriber.pull().await.unwrap().transports(),
             [Transport::Shm]
         );
         assert_eq!(trainer.send(Checksums {}).await.unwrap(), checksums(&dest));
+
         let (_, stats) = trainer
             .send(actix_mesh_integration::weights::member::Inspect {})
             .await
