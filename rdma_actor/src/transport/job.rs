@@ -1,6 +1,29 @@
 //! Cuts a run's ops into pieces for several workers, and puts their outcomes together again.
+//!
+//! Ops come in all sizes, from a few bytes to gigabytes. A *job* evens that out. It cuts large ops
+//! into *pieces*, and gathers small ones, so that each *bundle* of pieces is about as much work as
+//! any other. Work is measured as *weight*: bytes, but with a minimum for each piece.
+//!
+//! ```text
+//! ops      |---------------- 0 ----------------|- 1 -|- 2 -|------- 3 -------|
+//! pieces   |------ 0 ------|------ 0 ------|-0-|- 1 -|- 2 -|------- 3 -------|
+//! bundles  |---------------|---------------|---------------|-----------------|
+//! ```
+//!
+//! A transport gives [`Job::run`] a worker, of which several run side by side. Each takes a bundle
+//! with [`Job::next_bundle`], moves its pieces, reports each with [`Job::record`], and comes back
+//! for more. So a slow worker just takes fewer bundles.
+//!
+//! # Invariants
+//!
+//! - Each byte of an op is handed out at most once, and none after the op has failed.
+//! - An op succeeds only if all its bytes were reported, at one version. Otherwise it has its first
+//!   error, or is `Stopped`. So a worker may leave at any point without reporting.
+//! - [`Job::run`] ends only after every worker has, even if one panics. Nothing touches the ops'
+//!   memory from then on.
 
 use std::{
+    mem,
     panic::{AssertUnwindSafe, resume_unwind},
     sync::{
         Arc,
@@ -8,37 +31,47 @@ use std::{
     },
 };
 
-use actix_mesh_runtime::spin::offer_core;
+use actix_mesh_runtime::{spin::offer_core, yield_now};
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::{Op, Ops, Outcome, TransportError};
+use super::contract::{Op, Ops, Outcome, TransportError};
 use crate::{memory::Span, settings::Settings, table::Refusal};
 
 /// The most pieces in a bundle.
 pub(super) const MAX_PIECES: usize = 1024;
+/// A piece costs about as much as moving this many bytes, however small it is.
+const MIN_PIECE_WEIGHT: usize = 256;
 /// Less than this is not worth a worker of its own.
-const SMALLEST_SHARE: usize = 256 << 10;
-/// What a piece costs beyond its bytes, in bytes.
-const PIECE_COST: usize = 256;
-/// Runs this large, all together, would only push everything else out of the cache.
+const MIN_WORKER_WEIGHT: usize = 256 << 10;
+/// The workers' shares are rounded up to whole pages.
+const PAGE: usize = 4096;
+/// Jobs this large, all together, would only push everything else out of the cache.
 const STREAM_FROM: usize = 24 << 20;
-/// Workers that take every core offer theirs after this much, so that a call needn't wait out their time slices.
+/// Workers that take every core offer theirs after this much, so that a call to an actor needn't
+/// wait out their time slices.
 const COPY_STEP: usize = 512 << 10;
 
 /// The weight of the jobs under way in this process, which share its caches.
-static UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
+static WEIGHT_UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
+
+fn weight_of(len: usize) -> usize {
+    len.max(MIN_PIECE_WEIGHT)
+}
 
 /// A range of one op. An empty op has one empty piece, since its handle must still be checked.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Piece {
+    /// The op's index in its job.
     pub index: usize,
+    /// Where the piece starts within the op.
     pub offset: usize,
     pub len: usize,
 }
 
 impl Piece {
+    /// The whole of an op, for use outside a job.
     pub fn all_of(op: &Op) -> Self {
         Self {
             index: 0,
@@ -47,6 +80,7 @@ impl Piece {
         }
     }
 
+    /// Its part of the op's local memory.
     pub fn local<'a>(&self, op: &'a Op) -> Span<'a> {
         op.local.span().slice(self.offset, self.len)
     }
@@ -56,67 +90,134 @@ impl Piece {
         op.remote.offset + self.offset
     }
 
-    /// Copies between the op's local memory and the piece's place in the exposure.
+    /// Its two ends in the op's direction, given its place in the exposure.
     #[inline]
-    pub fn copy(&self, op: &Op, remote: Span<'_>, streaming: bool) {
-        let (to, from) = if op.write {
+    pub fn destination_and_source<'a>(&self, op: &'a Op, remote: Span<'a>) -> (Span<'a>, Span<'a>) {
+        if op.write {
             (remote, self.local(op))
         } else {
             (self.local(op), remote)
-        };
+        }
+    }
+
+    /// Copies between the op's local memory and the piece's place in the exposure, which are both
+    /// host memory. If `streaming`, the bytes go past the cache.
+    #[inline]
+    pub fn copy(&self, op: &Op, remote: Span<'_>, streaming: bool) {
+        let (destination, source) = self.destination_and_source(op, remote);
         if streaming {
-            to.stream_from(from)
+            destination.stream_from(source);
         } else {
-            to.copy_from(from)
+            destination.copy_from(source);
+        }
+    }
+
+    /// Cuts it into pieces of at most `step` bytes. An empty piece stays one empty piece.
+    fn split(self, step: usize) -> impl Iterator<Item = Self> {
+        (0..self.len.max(1)).step_by(step).map(move |done| Self {
+            index: self.index,
+            offset: self.offset + done,
+            len: (self.len - done).min(step),
+        })
+    }
+}
+
+/// The first byte that has not been handed out.
+#[derive(Clone, Copy)]
+struct Cursor {
+    index: usize,
+    offset: usize,
+}
+
+impl Cursor {
+    fn start_of(index: usize) -> Self {
+        Self { index, offset: 0 }
+    }
+}
+
+/// What has been reported of one op.
+struct OpProgress {
+    /// `None` until its first piece is reported.
+    outcome: Option<Outcome>,
+    unreported_bytes: usize,
+}
+
+impl OpProgress {
+    fn new(op: &Op) -> Self {
+        Self {
+            outcome: None,
+            unreported_bytes: op.local.len(),
+        }
+    }
+
+    fn has_failed(&self) -> bool {
+        matches!(self.outcome, Some(Err(_)))
+    }
+
+    fn record(&mut self, len: usize, outcome: Outcome) {
+        self.unreported_bytes -= len;
+
+        self.outcome = Some(match (self.outcome.take(), outcome) {
+            (Some(Err(first_error)), _) => Err(first_error),
+            // An update came between two pieces.
+            (Some(Ok(earlier)), Ok(version)) if earlier != version => Err(Refusal::Stale.into()),
+            (_, outcome) => outcome,
+        });
+    }
+
+    fn into_outcome(self) -> Outcome {
+        match self.outcome {
+            Some(Err(error)) => Err(error),
+            Some(Ok(version)) if self.unreported_bytes == 0 => Ok(version),
+            Some(Ok(_)) | None => Err(TransportError::Stopped),
         }
     }
 }
 
 struct Progress {
-    next: (usize, usize),
-    /// For each op: its outcome so far, and the bytes still to be heard of.
-    ops: Vec<(Option<Outcome>, usize)>,
+    next: Cursor,
+    /// One for each of the job's ops.
+    ops: Vec<OpProgress>,
 }
 
+/// The ops of one [`Channel::run`](super::contract::Channel::run), as its workers share them.
 pub(crate) struct Job {
     pub ops: Ops,
+    /// Once this is cancelled, no more bundles are handed out. A worker that waits must heed it.
     pub stop: CancellationToken,
     weight: usize,
+    /// The weight at which a bundle is full.
     bundle_weight: usize,
     workers: usize,
     progress: Mutex<Progress>,
 }
 
-impl Drop for Job {
-    fn drop(&mut self) {
-        UNDER_WAY.fetch_sub(self.weight, Relaxed);
-    }
-}
-
 impl Job {
-    /// A job that weighs up to `solo_limit` gets one worker.
+    /// A job that weighs up to `solo_limit` gets one worker, and a heavier one up to `max_workers`.
     pub fn new(
         ops: Ops,
         stop: CancellationToken,
         settings: &Settings,
-        workers: usize,
+        max_workers: usize,
         solo_limit: usize,
     ) -> Arc<Self> {
-        let weight: usize = ops.iter().map(|op| op.local.len().max(PIECE_COST)).sum();
+        let weight: usize = ops.iter().map(|op| weight_of(op.local.len())).sum();
         let workers = if weight <= solo_limit {
             1
         } else {
-            workers.min(weight.div_ceil(SMALLEST_SHARE))
+            max_workers.min(weight.div_ceil(MIN_WORKER_WEIGHT))
         };
-        let bundle_weight = weight
-            .div_ceil(workers)
-            .next_multiple_of(4096)
-            .min(settings.chunk_size);
+
+        // Bundles are as large as the settings allow, so long as every worker gets one.
+        let share = weight.div_ceil(workers).next_multiple_of(PAGE);
+        let bundle_weight = share.min(settings.chunk_size);
+
         let progress = Progress {
-            next: (0, 0),
-            ops: ops.iter().map(|op| (None, op.local.len())).collect(),
+            next: Cursor::start_of(0),
+            ops: ops.iter().map(OpProgress::new).collect(),
         };
-        UNDER_WAY.fetch_add(weight, Relaxed);
+
+        WEIGHT_UNDER_WAY.fetch_add(weight, Relaxed);
         Arc::new(Self {
             ops,
             stop,
@@ -132,67 +233,63 @@ impl Job {
         self.weight
     }
 
-    fn is_streaming(&self) -> bool {
-        self.weight >= SMALLEST_SHARE && UNDER_WAY.load(Relaxed) >= STREAM_FROM
-    }
-
-    /// Puts the next pieces in `bundle`. False if there are none, or the job is stopped. Failed ops are skipped.
+    /// Replaces what is in `bundle` by the next pieces. False if there are none, or the job is
+    /// stopped.
     pub fn next_bundle(&self, bundle: &mut Vec<Piece>) -> bool {
         bundle.clear();
-        let (mut progress, mut room) = (self.progress.lock(), self.bundle_weight);
-        while let (index, offset) = progress.next
-            && let Some(op) = self
-                .ops
-                .get(index)
-                .filter(|_| room > 0 && bundle.len() < MAX_PIECES)
-        {
-            let (has_failed, len) = (
-                matches!(progress.ops[index].0, Some(Err(_))),
-                (op.local.len() - offset).min(room),
-            );
-            if !has_failed {
-                bundle.push(Piece { index, offset, len });
-                room = room.saturating_sub(len.max(PIECE_COST));
-            }
-            let is_last = has_failed || offset + len == op.local.len();
-            progress.next = if is_last {
-                (index + 1, 0)
-            } else {
-                (index, offset + len)
+        let mut progress = self.progress.lock();
+        let mut room = self.bundle_weight;
+
+        while room > 0 && bundle.len() < MAX_PIECES {
+            let Cursor { index, offset } = progress.next;
+            let Some(op) = self.ops.get(index) else {
+                break;
             };
+            if progress.ops[index].has_failed() {
+                progress.next = Cursor::start_of(index + 1);
+                continue;
+            }
+
+            let rest = op.local.len() - offset;
+            let len = rest.min(room);
+            bundle.push(Piece { index, offset, len });
+            room = room.saturating_sub(weight_of(len));
+
+            if len == rest {
+                progress.next = Cursor::start_of(index + 1);
+            } else {
+                progress.next.offset += len;
+            }
         }
+
         !bundle.is_empty() && !self.stop.is_cancelled()
     }
 
     /// Whether there is more to hand out.
     pub fn has_more(&self) -> bool {
-        self.progress.lock().next.0 < self.ops.len()
+        self.progress.lock().next.index < self.ops.len()
     }
 
-    /// An op succeeds if all its pieces do, at one version.
+    /// Reports how a piece went. No byte may be reported twice.
     pub fn record(&self, piece: &Piece, outcome: Outcome) {
-        let (so_far, left) = &mut self.progress.lock().ops[piece.index];
-        *left -= piece.len;
-        *so_far = Some(match (so_far.take(), outcome) {
-            (Some(Err(earlier)), _) => Err(earlier),
-            (Some(Ok(earlier)), Ok(version)) if earlier != version => Err(Refusal::Stale.into()),
-            (_, outcome) => outcome,
-        });
+        self.progress.lock().ops[piece.index].record(piece.len, outcome);
     }
 
-    /// Fails all that has not been handed out.
-    pub fn abandon(&self, trouble: &TransportError) {
+    /// Fails every op that has not been wholly handed out.
+    pub fn abandon(&self, error: &TransportError) {
         let mut progress = self.progress.lock();
-        let (first, _) = std::mem::replace(&mut progress.next, (self.ops.len(), 0));
-        for (outcome, _) in progress.ops[first..]
-            .iter_mut()
-            .filter(|(outcome, _)| !matches!(outcome, Some(Err(_))))
-        {
-            *outcome = Some(Err(trouble.clone()));
+        let first = progress.next.index;
+        progress.next = Cursor::start_of(self.ops.len());
+
+        for op in &mut progress.ops[first..] {
+            if !op.has_failed() {
+                op.outcome = Some(Err(error.clone()));
+            }
         }
     }
 
-    /// Runs the workers, the first on this task, until all have ended. A panic in any is this one's.
+    /// Runs the workers, the first on this task, until all have ended, and gives each op's outcome.
+    /// If a worker panics, so does this.
     pub async fn run<F: Future<Output = ()> + Send + 'static>(
         self: Arc<Self>,
         worker: impl Fn(Arc<Self>) -> F,
@@ -201,14 +298,14 @@ impl Job {
             .map(|_| tokio::spawn(worker(self.clone())))
             .collect();
         if !others.is_empty() {
-            // The newest task waits in a slot that idle threads can't steal from, until another takes its place.
+            // Tokio keeps the newest task in a slot that idle threads can't steal from. This empty
+            // task takes that slot, so that the last worker needn't wait for this thread.
             tokio::spawn(async {});
         }
-        // No worker may still touch the ops' memory when this ends, even by a panic.
-        let mut panic = AssertUnwindSafe(worker(self.clone()))
-            .catch_unwind()
-            .await
-            .err();
+
+        // A panic is put off until all have ended, since they may still touch the ops' memory.
+        let first = AssertUnwindSafe(worker(self.clone())).catch_unwind();
+        let mut panic = first.await.err();
         for other in others {
             if let Err(error) = other.await {
                 panic = panic.or(error.try_into_panic().ok());
@@ -217,45 +314,68 @@ impl Job {
         if let Some(panic) = panic {
             resume_unwind(panic);
         }
-        let finish = |(outcome, left): (Option<Outcome>, usize)| match outcome {
-            Some(Ok(_)) if left > 0 => Err(TransportError::Stopped),
-            outcome => outcome.unwrap_or(Err(TransportError::Stopped)),
-        };
-        std::mem::take(&mut self.progress.lock().ops)
-            .into_iter()
-            .map(finish)
-            .collect()
+
+        let ops = mem::take(&mut self.progress.lock().ops);
+        ops.into_iter().map(OpProgress::into_outcome).collect()
     }
 
-    /// A worker for transports that copy with the processor.
-    pub async fn copy_each(&self, copy: impl Fn(&Op, &Piece, bool) -> Outcome) {
-        let (mut bundle, mut since_offer) = (Vec::new(), 0);
+    /// As [`run`](Self::run), for a transport that moves a piece by a plain call. The last argument
+    /// of `copy` says whether the bytes should go past the cache.
+    pub fn run_copies(
+        self: Arc<Self>,
+        copy: impl Fn(&Op, &Piece, bool) -> Outcome + Clone + Send + 'static,
+    ) -> impl Future<Output = Vec<Outcome>> + Send {
+        self.run(move |job| job.copy_bundles(copy.clone()))
+    }
+
+    /// One worker of [`run_copies`](Self::run_copies).
+    async fn copy_bundles(self: Arc<Self>, copy: impl Fn(&Op, &Piece, bool) -> Outcome) {
+        let mut bundle = Vec::new();
+        let mut weight_since_offer = 0;
+
         while self.next_bundle(&mut bundle) {
             for piece in &bundle {
                 let op = &self.ops[piece.index];
-                let step = if self.workers == 1 || op.is_on_device() {
-                    usize::MAX
-                } else {
-                    COPY_STEP
-                };
-                for done in (0..piece.len.max(1)).step_by(step) {
-                    let part = Piece {
-                        offset: piece.offset + done,
-                        len: (piece.len - done).min(step),
-                        ..*piece
-                    };
-                    self.record(&part, copy(op, &part, self.is_streaming()));
-                    since_offer += part.len.max(PIECE_COST);
-                    if since_offer >= step {
-                        since_offer = 0;
+                let step = self.copy_step(op);
+
+                for part in piece.split(step) {
+                    let outcome = copy(op, &part, self.should_stream());
+                    self.record(&part, outcome);
+
+                    weight_since_offer += weight_of(part.len);
+                    if weight_since_offer >= step {
+                        weight_since_offer = 0;
                         offer_core();
                     }
                 }
             }
+
+            // Other ops get their turn, and a job that began on its caller's thread leaves it.
             if self.has_more() {
-                actix_mesh_runtime::yield_now().await;
+                yield_now().await;
             }
         }
+    }
+
+    /// How much a worker copies before it offers its core. A lone worker leaves other cores free,
+    /// and a device's copy is not made by the processor.
+    fn copy_step(&self, op: &Op) -> usize {
+        if self.workers == 1 || op.is_on_device() {
+            usize::MAX
+        } else {
+            COPY_STEP
+        }
+    }
+
+    /// Whether its copies should go past the cache. A small job's never do.
+    fn should_stream(&self) -> bool {
+        self.weight >= MIN_WORKER_WEIGHT && WEIGHT_UNDER_WAY.load(Relaxed) >= STREAM_FROM
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        WEIGHT_UNDER_WAY.fetch_sub(self.weight, Relaxed);
     }
 }
 
@@ -263,20 +383,26 @@ impl Job {
 mod tests {
     use super::*;
 
+    const WORKERS: usize = 3;
+
+    fn empty_job() -> Arc<Job> {
+        Arc::new(Job {
+            ops: Ops::default(),
+            stop: CancellationToken::new(),
+            weight: 0,
+            bundle_weight: 0,
+            workers: WORKERS,
+            progress: Mutex::new(Progress {
+                next: Cursor::start_of(0),
+                ops: Vec::new(),
+            }),
+        })
+    }
+
     #[tokio::test]
     async fn any_workers_panic_is_the_jobs_once_all_have_ended() {
-        for panicking in 0..3 {
-            let job = Arc::new(Job {
-                ops: Ops::default(),
-                stop: CancellationToken::new(),
-                weight: 0,
-                bundle_weight: 0,
-                workers: 3,
-                progress: Mutex::new(Progress {
-                    next: (0, 0),
-                    ops: Vec::new(),
-                }),
-            });
+        for panicking in 0..WORKERS {
+            let job = empty_job();
             let started = AtomicUsize::new(0);
             let worker = |job: Arc<Job>| {
                 let number = started.fetch_add(1, Relaxed);
@@ -286,12 +412,9 @@ mod tests {
                     drop(job);
                 }
             };
-            assert!(
-                AssertUnwindSafe(job.clone().run(worker))
-                    .catch_unwind()
-                    .await
-                    .is_err()
-            );
+
+            let running = AssertUnwindSafe(job.clone().run(worker));
+            assert!(running.catch_unwind().await.is_err());
             assert_eq!(Arc::strong_count(&job), 1);
         }
     }

@@ -1,105 +1,80 @@
 //! Shared memory, and cross-process copies, between procs of one user on one host.
 //!
-//! A peer connects to the owner's Unix socket and is given the control file and a page for its write leases. It asks
-//! for each heap arena once. From then on it needs nothing from the owner; the open socket only shows that it lives.
+//! The owner only hands out files. With those mapped, a peer reads and writes by itself, even while
+//! the owner is suspended. How it reaches an exposure depends on the memory:
+//!
+//! | Memory | Reached by | In |
+//! |---|---|---|
+//! | from `alloc` | mapping the heap's *arena*, the shared file that holds it | [`peer`] |
+//! | other host memory | the kernel's cross-process copy | [`process`] |
+//! | on a device | mapping it through the device's driver | [`ipc`] |
+//!
+//! # Slots and leases
+//!
+//! Each exposure has a *slot* in the owner's control file. The slot has the exposure's key, which
+//! is zero once it is revoked, its version, and where its memory is.
+//!
+//! A reader looks at the slot, copies, and looks again. If the key or the version has changed, the
+//! read fails. So a reader holds nothing, and the owner never waits for one.
+//!
+//! A write can't be taken back like that, so a writer first takes a *lease*: it puts the slot's
+//! number into a page that it shares with the owner. Then it looks at the slot, copies, and clears
+//! the lease. A revocation does the opposite: it clears the key, and then waits until no lease
+//! names the slot. One of the two always sees the other. `table/slot.rs` has the memory orderings.
+//!
+//! # Messages
+//!
+//! Each is one byte on a Unix socket, and perhaps a file.
+//!
+//! ```text
+//! peer                                owner
+//!   ---------- connects ------------>   checks that the user is the same
+//!   <--------- 0, the control file --
+//!   <--------- 0, a page for leases -
+//!   ---------- an arena's number --->   once for each arena, when an op first needs it
+//!   <--------- that number, its file
+//! ```
+//!
+//! # Invariants
+//!
+//! - A peer keeps its socket open while any of its copies runs. The owner heeds that peer's leases
+//!   until the socket closes, and no longer, so a writer that dies blocks no revocation.
+//! - A copy is over when its call returns. No write lands late, so this transport leaves no fences.
+//! - A revoked exposure's memory is not reused while a lease names its slot.
 
 mod ipc;
+mod owner;
 mod peer;
+mod process;
 mod socket;
 
-use std::{
-    io,
-    os::fd::AsFd,
-    sync::{Arc, atomic::AtomicU64},
-    time::Duration,
-};
+use std::sync::Arc;
 
-use actix_mesh::{
-    ProcId,
-    plugin::{ProcExt, Socket},
-};
+use actix_mesh::{ProcId, plugin::ProcExt};
 use futures_util::future::BoxFuture;
-use parking_lot::RwLock;
-use rustix::process::{PTracer, Pid, set_ptracer};
 
-use self::socket::FileSocket;
-use super::{Backend, Capabilities, Channel, Context, Fences, Started, TransportError};
-use crate::{
-    memory::{Mapping, sealed_file},
-    table::{Entry, Lease, Table},
+use self::{owner::Owner, peer::Peer};
+use super::{
+    contract::{Backend, Capabilities, Channel, Context, Started, TransportError},
+    fences::Fences,
 };
+use crate::table::Entry;
 
-const SERVICE: &str = "rdma-shm-1";
-/// Threads of one peer that can write at once.
-const LEASES: usize = 64;
+pub(super) async fn start(context: &Context) -> Started {
+    process::allow_copies_within_launch(context.proc.launcher_pid());
+
+    let owner = Owner::serve(context);
+    ipc::serve(context);
+
+    Ok(Arc::new(Shm {
+        context: context.clone(),
+        owner,
+    }))
+}
 
 struct Shm {
     context: Context,
-    /// One page for each live peer.
-    leases: Arc<RwLock<Vec<Arc<Mapping>>>>,
-}
-
-pub(super) async fn start(context: &Context) -> Started {
-    // Under Yama, this lets the launcher's other descendants copy from here. With no Yama it fails, and isn't needed.
-    if let Some(launcher) =
-        Pid::from_raw(context.proc.launcher_pid() as i32).filter(|pid| !pid.is_init())
-    {
-        let _ = set_ptracer(PTracer::ProcessID(launcher));
-    }
-    let shm = Arc::new(Shm {
-        context: context.clone(),
-        leases: Arc::default(),
-    });
-    let (table, leases, runtime) = (
-        context.table.clone(),
-        shm.leases.clone(),
-        context.runtime.clone(),
-    );
-    context.proc.serve_streams(SERVICE, move |peer, stream| {
-        let (table, leases) = (table.clone(), leases.clone());
-        runtime.spawn(async move {
-            if let Err(error) = serve(stream.socket, &table, &leases).await {
-                tracing::debug!(%peer, %error, "can't share memory with a peer");
-            }
-        });
-    });
-    ipc::serve(context);
-    Ok(shm)
-}
-
-async fn serve(
-    socket: Socket,
-    table: &Table,
-    leases: &RwLock<Vec<Arc<Mapping>>>,
-) -> io::Result<()> {
-    let socket = FileSocket::new(socket)?;
-    socket.peer_of_same_user()?;
-    let file = sealed_file("actix-rdma-leases", LEASES * size_of::<AtomicU64>())?;
-    let page = Arc::new(Mapping::of(&file)?);
-    leases.write().push(page.clone());
-    let _ = async {
-        socket.send(0, Some(table.control_file())).await?;
-        socket.send(0, Some(file.as_fd())).await?;
-        drop(file);
-        loop {
-            let (arena, _) = socket.receive().await?;
-            if socket
-                .send(arena, table.heap.file(arena.into()))
-                .await
-                .is_err()
-            {
-                // Too many descriptors may be in flight just now. The peer will ask again.
-                socket.send(arena, None).await?;
-            }
-        }
-        #[expect(unreachable_code, reason = "it gives the block its type")]
-        io::Result::Ok(())
-    }
-    .await;
-    // Only the peer's own close proves that none of its threads is writing.
-    socket.closed().await;
-    leases.write().retain(|other| !Arc::ptr_eq(other, &page));
-    Ok(())
+    owner: Arc<Owner>,
 }
 
 impl Backend for Shm {
@@ -113,28 +88,19 @@ impl Backend for Shm {
     fn connect(
         &self,
         owner: ProcId,
-        _: Arc<Fences>,
+        _fences: Arc<Fences>,
     ) -> BoxFuture<'_, Result<Arc<dyn Channel>, TransportError>> {
-        Box::pin(async move { Ok(Arc::new(peer::Peer::connect(&self.context, owner).await?) as _) })
+        Box::pin(async move {
+            let peer = Peer::connect(&self.context, owner).await?;
+            Ok(Arc::new(peer) as Arc<dyn Channel>)
+        })
     }
 
     fn holds(&self, entry: &Entry) -> bool {
-        entry.writable
-            && self
-                .leases
-                .read()
-                .iter()
-                .any(|page| Lease::is_held(page.words(), entry.index))
+        self.owner.is_leased(entry)
     }
 
     fn release<'a>(&'a self, entry: &'a Entry) -> BoxFuture<'a, ()> {
-        Box::pin(async move {
-            // A lease lasts one chunk, unless its holder is suspended; then the pauses grow.
-            let mut pause = Duration::from_millis(1);
-            while self.holds(entry) {
-                tokio::time::sleep(pause).await;
-                pause = (pause * 2).min(Duration::from_millis(250));
-            }
-        })
+        Box::pin(self.owner.wait_for_leases(entry))
     }
 }

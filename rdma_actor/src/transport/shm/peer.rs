@@ -1,4 +1,7 @@
-//! Reads and writes one owner's memory, with no help from it.
+//! The requester's end: reads and writes one owner's memory, with no help from it.
+//!
+//! Every access goes through [`Peer::access`], which follows the protocol of slots and leases that
+//! the parent module describes.
 #![allow(unsafe_code)]
 
 use std::{
@@ -12,307 +15,78 @@ use actix_mesh::{
     plugin::{ProcExt, Reach},
 };
 use futures_util::future::BoxFuture;
-use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
-    io::Errno,
-    process::{Pid, PidfdFlags, pidfd_open},
-};
 use tokio_util::sync::CancellationToken;
 
-use super::{SERVICE, ipc::Imports, socket::FileSocket};
+use super::{
+    ipc::Imports,
+    process::Process,
+    socket::{FileSocket, SERVICE},
+};
 use crate::{
     Handle,
     memory::{Atomic, MAX_ARENAS, Mapping, Span},
     settings::Settings,
     table::{Control, Lease, Place, Refusal},
     transport::{
-        Channel, Context, INLINE_LIMIT, Op, Ops, Outcome, TransportError,
+        contract::{Channel, Context, INLINE_LIMIT, Op, Ops, Outcome, TransportError},
         job::{Job, Piece},
+        path::Path,
     },
 };
 
-/// The owner's process. The descriptor shows whether its id still means it.
-struct Process(Pid, OwnedFd);
-
-impl Process {
-    /// A process that runs another program keeps its id, but hangs up on its `socket`.
-    fn check_alive(&self, socket: &FileSocket) -> io::Result<()> {
-        match poll(
-            &mut [
-                PollFd::new(&self.1, PollFlags::IN),
-                PollFd::new(socket, PollFlags::HUP),
-            ],
-            Some(&Timespec::default()),
-        ) {
-            Ok(1..) => Err(Errno::SRCH.into()),
-            _ => Ok(()),
-        }
-    }
-}
-
 /// Where a range of an exposure can be reached.
 enum Target<'a> {
+    /// In an arena that is mapped here.
     Mapped(Span<'a>),
+    /// At this address of the owner's process.
     Address(usize),
+    /// In an arena that has yet to be asked for.
     UnmappedArena,
 }
 
+/// What an access gave, and the version that the exposure had throughout.
+struct Accessed<T> {
+    output: T,
+    version: u64,
+}
+
+/// The channel to one owner.
 pub(super) struct Peer {
     settings: Settings,
     /// It stays open while any copy runs: the owner takes its closing as the end of all leases.
     socket: FileSocket,
-    asking: tokio::sync::Mutex<()>,
+    /// Held by the one task that is asking for an arena, and so reading from the socket.
+    arena_request: tokio::sync::Mutex<()>,
+    /// The owner's slots.
     control: Arc<Control>,
     imports: Imports,
-    leases: Mapping,
+    lease_page: Mapping,
     arenas: [OnceLock<Mapping>; MAX_ARENAS],
+    /// The owner's process, or why no cross-process copy can reach it. Arenas work without it.
     process: Result<Process, TransportError>,
-    /// Set once the kernel has refused a cross-process copy.
-    denied: OnceLock<TransportError>,
-}
-
-async fn receive_mapping(socket: &FileSocket) -> io::Result<(usize, Mapping)> {
-    let (number, file) = socket.receive().await?;
-    let file =
-        file.ok_or_else(|| io::Error::other("a shared file didn't arrive; raise ulimit -n"))?;
-    Ok((number.into(), Mapping::of(file)?))
-}
-
-impl Peer {
-    pub async fn connect(context: &Context, owner: ProcId) -> Result<Self, TransportError> {
-        let stream = context
-            .proc
-            .open_stream(owner, SERVICE, Reach::SameHost)
-            .await
-            .map_err(|error| match error {
-                actix_mesh::Error::Io { error, .. }
-                    if error.kind() == io::ErrorKind::ConnectionRefused =>
-                {
-                    TransportError::unsupported("the owner is on another host, or doesn't allow it")
-                }
-                other => TransportError::of_stream(other),
-            })?;
-        let socket = FileSocket::new(stream.socket).map_err(TransportError::broken)?;
-        let pid = socket
-            .peer_of_same_user()
-            .map_err(|error| match error.kind() {
-                io::ErrorKind::PermissionDenied => TransportError::unsupported(error),
-                _ => TransportError::broken(error),
-            })?;
-        // Opened before the owner answers, so it is the owner's and not that of a later process with its id.
-        let process = match pid.map(|pid| (pid, pidfd_open(pid, PidfdFlags::empty()))) {
-            None => Err(TransportError::unsupported(
-                "the owner is in another process namespace",
-            )),
-            Some((pid, Ok(descriptor))) => Ok(Process(pid, descriptor)),
-            Some((_, Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)))) => {
-                return Err(TransportError::broken(error));
-            }
-            Some((_, Err(error))) => Err(TransportError::unsupported(format!(
-                "can't open a pidfd: {error}"
-            ))),
-        };
-        let (_, control) = receive_mapping(&socket)
-            .await
-            .map_err(TransportError::broken)?;
-        let (_, leases) = receive_mapping(&socket)
-            .await
-            .map_err(TransportError::broken)?;
-        let control = Arc::new(Control(control));
-        Ok(Self {
-            imports: Imports::new(context, owner, control.clone()),
-            settings: context.settings.clone(),
-            socket,
-            asking: Default::default(),
-            control,
-            leases,
-            arenas: [const { OnceLock::new() }; _],
-            process,
-            denied: OnceLock::new(),
-        })
-    }
-
-    /// Maps the arena that a handle points into, if it does. An answer to a cancelled request is simply used.
-    async fn map_arena_of(&self, handle: &Handle) -> io::Result<()> {
-        let arena = self
-            .control
-            .slot(handle.slot)
-            .and_then(|slot| slot.arena(handle.key));
-        let Some(wanted) = arena.filter(|arena| {
-            self.arenas
-                .get(*arena)
-                .is_some_and(|mapping| mapping.get().is_none())
-        }) else {
-            return Ok(());
-        };
-        let (socket, _asking) = (&self.socket, self.asking.lock().await);
-        if self.arenas[wanted].get().is_none() {
-            socket.send(wanted as u8, None).await?;
-        }
-        while self.arenas[wanted].get().is_none() {
-            let (arena, mapping) = receive_mapping(socket).await?;
-            self.arenas.get(arena).map(|place| place.set(mapping));
-        }
-        Ok(())
-    }
-
-    /// Runs `act` on a range of a handle, under a lease if it writes, and then checks that what it read still holds.
-    #[inline]
-    fn reach<'a, T>(
-        &'a self,
-        handle: &Handle,
-        write: bool,
-        offset: usize,
-        len: usize,
-        act: impl FnOnce(Target<'a>) -> Result<T, TransportError>,
-    ) -> Result<(T, u64), TransportError> {
-        let slot = self.control.slot(handle.slot).ok_or(Refusal::Revoked)?;
-        let _lease = write.then(|| self.lease(handle.slot));
-        let seen = slot.look(handle.key)?;
-        if write && !seen.writable {
-            return Err(Refusal::ReadOnly.into());
-        }
-        if handle.offset + handle.len > seen.len {
-            return Err(Refusal::OutOfRange.into());
-        }
-        let start = handle.offset + offset;
-        let result = act(match seen.place {
-            Place::Address(address) => Target::Address(address + start),
-            Place::Arena { arena, offset } => {
-                match self.arenas.get(arena).ok_or(Refusal::OutOfRange)?.get() {
-                    Some(mapping) => Target::Mapped(
-                        mapping
-                            .span()
-                            .get(offset + start, len)
-                            .ok_or(Refusal::OutOfRange)?,
-                    ),
-                    None => Target::UnmappedArena,
-                }
-            }
-        });
-        // This comes first: memory that was revoked and freed meanwhile makes a copy fail in other ways.
-        let version = if write {
-            seen.version
-        } else {
-            slot.confirm(handle.key, &seen)?
-        };
-        Ok((result?, version))
-    }
-
-    #[inline]
-    fn lease(&self, slot: u32) -> Lease<'_, AtomicU64> {
-        loop {
-            match Lease::take(self.leases.words(), slot) {
-                Some(lease) => return lease,
-                None => std::thread::yield_now(),
-            }
-        }
-    }
-
-    #[inline]
-    fn copy(&self, op: &Op, piece: &Piece, streaming: bool) -> Outcome {
-        if let (Some(demanded), Some(slot)) = (op.demand, self.control.slot(op.remote.slot))
-            && slot.version(op.remote.key)? != demanded
-        {
-            return Err(Refusal::Stale.into());
-        }
-        let copied = self.reach(&op.remote, op.write, piece.offset, piece.len, |target| {
-            match target {
-                _ if piece.len == 0 => {}
-                _ if op.is_on_device() => self.copy_between_devices(op, piece)?,
-                Target::Mapped(remote) => piece.copy(op, remote, streaming),
-                Target::Address(address) => self.copy_across(piece.local(op), address, op.write)?,
-                Target::UnmappedArena => {
-                    return Err(TransportError::broken(
-                        "the owner's memory is not mapped yet",
-                    ));
-                }
-            }
-            Ok(())
-        });
-        copied.map(|((), version)| version)
-    }
-
-    fn copy_between_devices(&self, op: &Op, piece: &Piece) -> Result<(), TransportError> {
-        let mapped = self.imports.get(op)?;
-        // SAFETY: `reach` found the range in the exposure, with these rights, and the import holds all of that.
-        unsafe {
-            mapped.import.copy(
-                mapped.offset + piece.remote_offset(op),
-                piece.local(op),
-                op.write,
-            )
-        }
-        .map_err(TransportError::failed)
-    }
-
-    fn copy_across(
-        &self,
-        local: Span<'_>,
-        address: usize,
-        write: bool,
-    ) -> Result<(), TransportError> {
-        let process = self
-            .denied
-            .get()
-            .map_or(self.process.as_ref(), Err)
-            .map_err(Clone::clone)?;
-        let copied = match write {
-            // SAFETY: `reach` found the range in a writable exposure, and holds a lease that keeps the owner from reusing it.
-            true => process
-                .check_alive(&self.socket)
-                .and_then(|()| unsafe { local.write_process(process.0, address) }),
-            false => local
-                .read_process(process.0, address)
-                .and_then(|()| process.check_alive(&self.socket)),
-        };
-        copied.map_err(|error| match error.raw_os_error() {
-            Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => {
-                let reason = format!(
-                    "the kernel refuses cross-process copies ({error}): the owner is non-dumpable, or ptrace_scope \
-                     or seccomp forbids them; memory from alloc needs none"
-                );
-                self.denied.get_or_init(|| TransportError::unsupported(reason)).clone()
-            }
-            Some(libc::EFAULT) => TransportError::unsupported("this kind of memory can't be copied across processes"),
-            _ => TransportError::broken(format!("a cross-process copy failed: {error}")),
-        })
-    }
+    /// Set once the kernel has refused a cross-process copy, so that no more are tried.
+    denial: OnceLock<TransportError>,
 }
 
 impl Channel for Peer {
     fn run(self: Arc<Self>, ops: Ops, stop: CancellationToken) -> BoxFuture<'static, Vec<Outcome>> {
         Box::pin(async move {
-            let job = Job::new(
-                ops,
-                stop,
-                &self.settings,
-                self.settings.threads,
-                INLINE_LIMIT,
-            );
-            let map_all = async {
-                for op in job.ops.iter() {
-                    self.map_arena_of(&op.remote).await?;
-                }
-                self.imports.open(&job.ops).await;
-                io::Result::Ok(())
-            };
-            if let Some(Err(error)) = job.stop.run_until_cancelled(map_all).await {
+            let workers = self.settings.threads;
+            let job = Job::new(ops, stop, &self.settings, workers, INLINE_LIMIT);
+
+            // This is the only step that may wait for the owner.
+            let mapped = job.stop.run_until_cancelled(self.map_all(&job.ops)).await;
+            if let Some(Err(error)) = mapped {
                 job.abandon(&TransportError::broken(error));
             }
-            job.run(|job| {
-                let this = self.clone();
-                async move {
-                    job.copy_each(|op, piece, streaming| this.copy(op, piece, streaming))
-                        .await
-                }
-            })
-            .await
+
+            job.run_copies(move |op, piece, streaming| self.copy(op, piece, streaming))
+                .await
         })
     }
 
-    fn device_path(&self, op: &Op) -> Option<crate::Path> {
-        Imports::is_for(op).then_some(crate::Path::Ipc)
+    fn device_path(&self, op: &Op) -> Option<Path> {
+        Imports::is_for(op).then_some(Path::Ipc)
     }
 
     fn run_now(&self, op: &Op) -> Option<Outcome> {
@@ -320,18 +94,289 @@ impl Channel for Peer {
     }
 
     fn apply_now(&self, word: &Handle, op: Atomic) -> Option<Result<u64, Refusal>> {
-        let applied = self.reach(word, true, 0, 8, |target| match target {
-            Target::Mapped(word) => Ok(Some(word.apply(op).ok_or(Refusal::Unaligned)?)),
-            _ => Ok(None),
-        });
-        match applied {
-            Ok((old, _)) => old.map(Ok),
+        let apply = |target| match target {
+            Target::Mapped(span) => Ok(Some(span.apply(op).ok_or(Refusal::Unaligned)?)),
+            // A cross-process copy is not atomic.
+            Target::Address(_) | Target::UnmappedArena => Ok(None),
+        };
+
+        match self.access(word, true, 0, size_of::<u64>(), apply) {
+            Ok(accessed) => accessed.output.map(Ok),
             Err(TransportError::Refused(refusal)) => Some(Err(refusal)),
             Err(_) => None,
         }
     }
 
     fn prepare<'a>(&'a self, word: &'a Handle) -> BoxFuture<'a, ()> {
-        Box::pin(async { drop(self.map_arena_of(word).await) })
+        Box::pin(async {
+            let _ = self.map_arena_of(word).await;
+        })
+    }
+}
+
+/// Connecting and mapping.
+impl Peer {
+    pub async fn connect(context: &Context, owner: ProcId) -> Result<Self, TransportError> {
+        let socket = open_socket(context, owner).await?;
+        let pid = match socket.peer_of_same_user() {
+            Ok(pid) => pid,
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                return Err(TransportError::unsupported(error));
+            }
+            Err(error) => return Err(TransportError::broken(error)),
+        };
+
+        // This is opened before the owner answers, so it is the owner's process and not a later
+        // one with its id. A failure is kept for good, so one that may pass fails the connection.
+        let process = match Process::open(pid) {
+            Err(error) if error.may_pass() => return Err(error),
+            lasting => lasting,
+        };
+
+        let receive_mapping = async || map_file(socket.receive().await?.file);
+        let control = receive_mapping().await.map_err(TransportError::broken)?;
+        let lease_page = receive_mapping().await.map_err(TransportError::broken)?;
+
+        let control = Arc::new(Control(control));
+        Ok(Self {
+            imports: Imports::new(context, owner, control.clone()),
+            settings: context.settings.clone(),
+            socket,
+            arena_request: tokio::sync::Mutex::default(),
+            control,
+            lease_page,
+            arenas: [const { OnceLock::new() }; _],
+            process,
+            denial: OnceLock::new(),
+        })
+    }
+
+    /// Maps the arenas and the device memory that the ops need. The future may be dropped.
+    async fn map_all(&self, ops: &[Op]) -> io::Result<()> {
+        for op in ops {
+            self.map_arena_of(&op.remote).await?;
+        }
+        self.imports.open(ops).await;
+        Ok(())
+    }
+
+    /// Maps the arena that a handle points into, if it does. The future may be dropped.
+    async fn map_arena_of(&self, handle: &Handle) -> io::Result<()> {
+        let Some(wanted) = self.unmapped_arena_of(handle) else {
+            return Ok(());
+        };
+        let is_mapped = || self.arenas[wanted].get().is_some();
+
+        // The task that had the lock may have mapped it meanwhile.
+        let _only_request = self.arena_request.lock().await;
+        if !is_mapped() {
+            self.socket.send(wanted as u8, None).await?;
+        }
+
+        // Answers to requests that were dropped may come first. They are simply used.
+        while !is_mapped() {
+            let answer = self.socket.receive().await?;
+            let mapping = map_file(answer.file)?;
+            if let Some(arena) = self.arenas.get(usize::from(answer.number)) {
+                let _ = arena.set(mapping);
+            }
+        }
+        Ok(())
+    }
+
+    /// The number of the arena that a handle points into, if there is one and it is not mapped.
+    fn unmapped_arena_of(&self, handle: &Handle) -> Option<usize> {
+        let number = self.control.slot(handle.slot)?.arena(handle.key)?;
+        let arena = self.arenas.get(number)?;
+        arena.get().is_none().then_some(number)
+    }
+}
+
+/// Copying. Nothing here waits for the owner.
+impl Peer {
+    /// Runs `act` on `len` bytes at `offset` of a handle. A write runs under a lease, and after a
+    /// read this checks that the exposure has not changed.
+    #[inline]
+    fn access<'a, T>(
+        &'a self,
+        handle: &Handle,
+        write: bool,
+        offset: usize,
+        len: usize,
+        act: impl FnOnce(Target<'a>) -> Result<T, TransportError>,
+    ) -> Result<Accessed<T>, TransportError> {
+        // The lease comes before the look, so that a revocation either sees it or is seen.
+        let slot = self.control.slot(handle.slot).ok_or(Refusal::Revoked)?;
+        let _lease = write.then(|| self.lease(handle.slot));
+        let seen = slot.look(handle.key)?;
+
+        if write && !seen.writable {
+            return Err(Refusal::ReadOnly.into());
+        }
+        if handle.offset + handle.len > seen.len {
+            return Err(Refusal::OutOfRange.into());
+        }
+
+        let target = self.locate(seen.place, handle.offset + offset, len)?;
+        let result = act(target);
+
+        // A refusal comes before the error of `act`: memory that was revoked and freed meanwhile
+        // makes a copy fail in other ways.
+        let version = if write {
+            seen.version
+        } else {
+            slot.confirm(handle.key, &seen)?
+        };
+        Ok(Accessed {
+            output: result?,
+            version,
+        })
+    }
+
+    /// Takes a lease on a slot. If all are in use, one is free again after one copy.
+    #[inline]
+    fn lease(&self, slot: u32) -> Lease<'_, AtomicU64> {
+        loop {
+            match Lease::take(self.lease_page.words(), slot) {
+                Some(lease) => return lease,
+                None => std::thread::yield_now(),
+            }
+        }
+    }
+
+    /// Finds `len` bytes at `start` of the exposure whose memory is at `place`.
+    #[inline]
+    fn locate(&self, place: Place, start: usize, len: usize) -> Result<Target<'_>, Refusal> {
+        match place {
+            Place::Address(address) => Ok(Target::Address(address + start)),
+            Place::Arena { arena, offset } => {
+                let arena = self.arenas.get(arena).ok_or(Refusal::OutOfRange)?;
+                let Some(mapping) = arena.get() else {
+                    return Ok(Target::UnmappedArena);
+                };
+
+                let span = mapping.span().get(offset + start, len);
+                span.map(Target::Mapped).ok_or(Refusal::OutOfRange)
+            }
+        }
+    }
+
+    /// Copies one piece of an op, past the cache if `streaming`, and gives the version that it had.
+    #[inline]
+    fn copy(&self, op: &Op, piece: &Piece, streaming: bool) -> Outcome {
+        if let Some(demand) = op.demand
+            && let Some(slot) = self.control.slot(op.remote.slot)
+            && slot.version(op.remote.key)? != demand
+        {
+            return Err(Refusal::Stale.into());
+        }
+
+        let copy = |target| {
+            if piece.len == 0 {
+                return Ok(());
+            }
+            if op.is_on_device() {
+                return self.copy_between_devices(op, piece);
+            }
+
+            match target {
+                Target::Mapped(remote) => {
+                    piece.copy(op, remote, streaming);
+                    Ok(())
+                }
+                Target::Address(address) => self.copy_across(piece.local(op), address, op.write),
+                // Only `run_now` gets here. The engine then calls `run`, which maps the arena.
+                Target::UnmappedArena => Err(TransportError::broken(
+                    "the owner's memory is not mapped yet",
+                )),
+            }
+        };
+
+        let accessed = self.access(&op.remote, op.write, piece.offset, piece.len, copy)?;
+        Ok(accessed.version)
+    }
+
+    /// To be called only within [`access`](Self::access) to the piece.
+    fn copy_between_devices(&self, op: &Op, piece: &Piece) -> Result<(), TransportError> {
+        let mapped = self.imports.get(op)?;
+        let offset = mapped.offset + piece.remote_offset(op);
+        let local = piece.local(op);
+
+        // SAFETY: `access` found the range in the exposure, with these rights, and the import holds
+        // all of the exposure.
+        let copied = unsafe { mapped.import.copy(offset, local, op.write) };
+        copied.map_err(TransportError::failed)
+    }
+
+    /// Has the kernel copy between `local` and an address of the owner's process. To be called only
+    /// within [`access`](Self::access) to that address.
+    fn copy_across(
+        &self,
+        local: Span<'_>,
+        address: usize,
+        write: bool,
+    ) -> Result<(), TransportError> {
+        if let Some(denial) = self.denial.get() {
+            return Err(denial.clone());
+        }
+        let process = self.process.as_ref().map_err(TransportError::clone)?;
+
+        // A write must not go to a process that has taken the owner's id, so its check comes first.
+        // What a read got must not be from one, so its check comes last.
+        let copy = || {
+            if write {
+                process.check_alive(&self.socket)?;
+                // SAFETY: `access` found the range in a writable exposure, and holds a lease that
+                // keeps the owner from reusing it.
+                unsafe { local.write_process(process.pid, address) }
+            } else {
+                local.read_process(process.pid, address)?;
+                process.check_alive(&self.socket)
+            }
+        };
+        copy().map_err(|error| self.cross_process_error(&error))
+    }
+
+    /// Says why a cross-process copy failed, and remembers if the kernel allows none.
+    fn cross_process_error(&self, error: &io::Error) -> TransportError {
+        match error.raw_os_error() {
+            Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => {
+                let denial = TransportError::unsupported(format!(
+                    "the kernel refuses cross-process copies ({error}): the owner is \
+                     non-dumpable, or ptrace_scope or seccomp forbids them; memory from alloc \
+                     needs none"
+                ));
+                self.denial.get_or_init(|| denial).clone()
+            }
+            Some(libc::EFAULT) => {
+                TransportError::unsupported("this kind of memory can't be copied across processes")
+            }
+            _ => TransportError::broken(format!("a cross-process copy failed: {error}")),
+        }
+    }
+}
+
+async fn open_socket(context: &Context, owner: ProcId) -> Result<FileSocket, TransportError> {
+    let opening = context.proc.open_stream(owner, SERVICE, Reach::SameHost);
+
+    match opening.await {
+        Ok(stream) => FileSocket::new(stream.socket).map_err(TransportError::broken),
+        Err(actix_mesh::Error::Io { error, .. })
+            if error.kind() == io::ErrorKind::ConnectionRefused =>
+        {
+            let reason = "the owner is on another host, or doesn't allow it";
+            Err(TransportError::unsupported(reason))
+        }
+        Err(other) => Err(TransportError::of_stream(other)),
+    }
+}
+
+/// Maps the file of a message that should have one.
+fn map_file(file: Option<OwnedFd>) -> io::Result<Mapping> {
+    match file {
+        Some(file) => Mapping::of(file),
+        None => Err(io::Error::other(
+            "a shared file didn't arrive; raise ulimit -n",
+        )),
     }
 }

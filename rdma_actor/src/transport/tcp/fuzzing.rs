@@ -1,5 +1,8 @@
-//! The owner's end of a transfer connection against any requests. `integration/fuzz` picks them; the test here takes
-//! seeded ones.
+//! The owner's end of a transfer connection against any requests.
+//!
+//! An input is turned into well-formed exchanges, followed by raw bytes. A real server gets them
+//! all, and its answers and memory are compared with those of a plain [`Model`]. `integration/fuzz`
+//! picks the inputs, and the test here takes seeded ones.
 
 use std::{
     os::{fd::OwnedFd, unix::net::UnixStream},
@@ -7,11 +10,12 @@ use std::{
 };
 
 use actix_mesh::plugin::Socket;
+use actix_mesh_runtime::block_on;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
     loans::Loans,
-    protocol::{Ask, RECEIPT, Verdict, decode_verdict, encode_verdict},
+    protocol::{RECEIPT, Request, Status, decode_status, encode_status},
     server::serve,
 };
 use crate::{
@@ -19,29 +23,82 @@ use crate::{
     table::{Access, Refusal, Table},
 };
 
-/// Long enough for pieces that bypass the connection's buffers.
+/// The slots of the two exposures.
+const READ_ONLY: usize = 0;
+const WRITABLE: usize = 1;
+/// The length of each. It allows pieces that bypass the connection's buffers.
 const LEN: usize = 80_000;
-/// Unexposed bytes lie around a read-only exposure and a writable one.
-const STARTS: [usize; 2] = [64, 64 + LEN + 64];
-const MEMORY: usize = STARTS[1] + LEN + 64;
+/// This many unexposed bytes lie before, between and after them.
+const MARGIN: usize = 64;
+const STARTS: [usize; 2] = [MARGIN, MARGIN + LEN + MARGIN];
+const MEMORY_LEN: usize = STARTS[WRITABLE] + LEN + MARGIN;
 
+/// The bytes of input that make one request.
+const SEED_LEN: usize = 4;
+
+/// What the memory holds at first, and where the bytes of writes come from.
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let mut bytes = vec![0; MEMORY];
+    let mut bytes = vec![0; MEMORY_LEN];
     fastrand::Rng::with_seed(1).fill(&mut bytes);
     bytes
 });
 
-fn round_trip(input: &[u8]) {
-    if let Some(bytes) = input.first_chunk()
-        && let Ok(ask) = Ask::decode(bytes)
-    {
-        assert!(ask.encode() == *bytes && ask.offset.checked_add(ask.len).is_some());
+/// Panics unless an owner answers well-formed exchanges as the model does, and raw bytes after
+/// them, which know no key, change and reveal nothing.
+pub fn transfers(input: &[u8]) {
+    check_round_trips(input);
+
+    // The first byte says how many requests there are, and how many make an exchange.
+    let Some((&counts, rest)) = input.split_first() else {
+        return;
+    };
+    let request_count = usize::from(counts % 16);
+    let per_exchange = usize::from(counts / 16) + 1;
+    let (seeds, garbage) = rest.split_at((request_count * SEED_LEN).min(rest.len()));
+
+    let table = Table::new().unwrap();
+    let memory = Region::from(NOISE.clone());
+    let keys = [READ_ONLY, WRITABLE].map(|slot| {
+        let region = memory.slice(STARTS[slot]..STARTS[slot] + LEN).unwrap();
+        let access = Access::unversioned(slot == WRITABLE);
+        table.insert(region, access).unwrap().key
+    });
+
+    let mut model = Model::new(keys);
+    let (seeds, _) = seeds.as_chunks();
+    let requests: Vec<_> = seeds.iter().map(|&seed| model.request(seed)).collect();
+    for exchange in requests.chunks(per_exchange) {
+        model.exchange(exchange);
     }
+
+    let sent = [&model.sent, garbage].concat();
+    let answers = block_on(converse(&table, &sent)).unwrap();
+    let answers_to_garbage = answers
+        .strip_prefix(&model.answers[..])
+        .expect("the answers are the model's");
+
+    let (statuses, leftover) = answers_to_garbage.as_chunks();
+    let revoked = encode_status(Err(Refusal::Revoked));
+    assert!(leftover.is_empty());
+    assert!(statuses.iter().all(|status| *status == revoked));
+    assert!(memory.to_vec().unwrap() == model.memory);
+}
+
+/// Whatever decodes as a request or a status must encode as it came.
+fn check_round_trips(input: &[u8]) {
     if let Some(bytes) = input.first_chunk()
-        && let Ok(verdict) = decode_verdict(*bytes)
+        && let Ok(request) = Request::decode(bytes)
     {
-        assert_eq!(decode_verdict(encode_verdict(verdict)).unwrap(), verdict);
-        assert!(verdict.is_err() || encode_verdict(verdict) == *bytes);
+        assert_eq!(request.encode(), *bytes);
+        assert!(request.offset.checked_add(request.len).is_some());
+    }
+
+    if let Some(bytes) = input.first_chunk()
+        && let Ok(status) = decode_status(*bytes)
+    {
+        assert_eq!(decode_status(encode_status(status)).unwrap(), status);
+        // The bytes after a refusal's code are ignored.
+        assert!(status.is_err() || encode_status(status) == *bytes);
     }
 }
 
@@ -49,177 +106,148 @@ fn round_trip(input: &[u8]) {
 struct Model {
     keys: [u64; 2],
     memory: Vec<u8>,
-    requests: Vec<u8>,
+    /// All that the peer sends.
+    sent: Vec<u8>,
+    /// All that the owner must send back.
     answers: Vec<u8>,
 }
 
 impl Model {
-    fn ask(&self, [flags, offset, len, odd]: [u8; 4]) -> Ask {
-        let size = |byte: u8| {
-            if byte < 224 {
-                byte.into()
-            } else {
-                usize::from(byte - 223) * (LEN / 32)
-            }
-        };
-        let which = usize::from(flags >> 1 & 1);
-        let mut ask = Ask {
-            write: flags & 1 == 1,
-            // The receipt is sent ahead here, so only bytes that no later turn can write are lent.
-            lend: flags & 3 == 0 && odd & 1 == 1,
-            slot: which as u32,
-            key: self.keys[which],
-            offset: size(offset),
-            len: size(len),
+    fn new(keys: [u64; 2]) -> Self {
+        Self {
+            keys,
+            memory: NOISE.clone(),
+            sent: Vec::new(),
+            answers: Vec::new(),
+        }
+    }
+
+    /// Makes a well-formed request, which the owner may or may not accept.
+    fn request(&self, [flags, offset, len, extra]: [u8; SEED_LEN]) -> Request {
+        let write = flags & 1 == 1;
+        let slot = usize::from(flags >> 1 & 1);
+        let mut request = Request {
+            write,
+            // The receipt is sent ahead here, so only bytes that no later write can change are lent.
+            lend: !write && slot == READ_ONLY && extra & 1 == 1,
+            slot: slot as u32,
+            key: self.keys[slot],
+            offset: size_from(offset),
+            len: size_from(len),
             demand: None,
         };
+
+        // Some requests get one odd field.
         match flags >> 2 {
-            1 => ask.slot = odd.into(),
-            2 => ask.key ^= 1 << (odd % 64),
-            3 => ask.offset = isize::MAX as usize >> (odd % 64),
-            4 => ask.demand = Some(odd.into()),
+            1 => request.slot = extra.into(),
+            2 => request.key ^= 1 << (extra % 64),
+            3 => request.offset = isize::MAX as usize >> (extra % 64),
+            4 => request.demand = Some(extra.into()),
             _ => {}
         }
-        ask
+        request
     }
 
-    fn judge(&self, ask: &Ask) -> Verdict {
-        match ask.slot as usize {
-            slot if self.keys.get(slot) != Some(&ask.key) => Err(Refusal::Revoked),
-            0 if ask.write => Err(Refusal::ReadOnly),
-            _ if ask.offset + ask.len > LEN => Err(Refusal::OutOfRange),
-            _ if ask.demand.is_some_and(|version| version != 0) => Err(Refusal::Stale),
-            _ => Ok(0),
+    fn status(&self, request: &Request) -> Status {
+        let slot = request.slot as usize;
+
+        if self.keys.get(slot) != Some(&request.key) {
+            Err(Refusal::Revoked)
+        } else if request.write && slot == READ_ONLY {
+            Err(Refusal::ReadOnly)
+        } else if request.offset + request.len > LEN {
+            Err(Refusal::OutOfRange)
+        } else if request.demand.is_some_and(|version| version != 0) {
+            Err(Refusal::Stale)
+        } else {
+            Ok(0)
         }
     }
 
-    fn turn(&mut self, asks: &[Ask]) {
-        self.requests.extend((asks.len() as u16).to_le_bytes());
-        self.requests.extend(asks.iter().flat_map(Ask::encode));
-        for ask in asks.iter().filter(|ask| ask.write) {
-            let bytes = &NOISE[self.requests.len() % LEN..][..ask.len];
-            self.requests.extend_from_slice(bytes);
-            if self.judge(ask).is_ok() {
-                self.memory[STARTS[1] + ask.offset..][..ask.len].copy_from_slice(bytes);
+    /// Adds both sides of one exchange.
+    fn exchange(&mut self, requests: &[Request]) {
+        self.sent.extend((requests.len() as u16).to_le_bytes());
+        self.sent.extend(requests.iter().flat_map(Request::encode));
+
+        for write in requests.iter().filter(|request| request.write) {
+            let bytes = &NOISE[self.sent.len() % LEN..][..write.len];
+            self.sent.extend_from_slice(bytes);
+
+            if self.status(write).is_ok() {
+                let start = STARTS[WRITABLE] + write.offset;
+                self.memory[start..][..write.len].copy_from_slice(bytes);
             }
         }
-        let verdicts: Vec<_> = asks.iter().map(|ask| self.judge(ask)).collect();
-        self.answers
-            .extend(verdicts.iter().copied().flat_map(encode_verdict));
-        let reads = || {
-            asks.iter()
-                .zip(&verdicts)
-                .filter(|(ask, verdict)| !ask.write && verdict.is_ok())
-        };
-        for (ask, _) in reads() {
-            self.answers.extend_from_slice(
-                &self.memory[STARTS[ask.slot as usize] + ask.offset..][..ask.len],
-            );
+
+        let mut reads = Vec::new();
+        for request in requests {
+            let status = self.status(request);
+            self.answers.extend(encode_status(status));
+            if status.is_ok() && !request.write {
+                reads.push(request);
+            }
         }
-        if reads().any(|(ask, _)| ask.lend) {
-            self.requests.extend(RECEIPT);
+
+        for read in &reads {
+            let start = STARTS[read.slot as usize] + read.offset;
+            let bytes = &self.memory[start..][..read.len];
+            self.answers.extend_from_slice(bytes);
         }
-        self.answers
-            .extend(reads().flat_map(|_| encode_verdict(Ok(0))));
+        if reads.iter().any(|read| read.lend) {
+            self.sent.extend(RECEIPT);
+        }
+        for _ in &reads {
+            self.answers.extend(encode_status(Ok(0)));
+        }
     }
 }
 
-/// Sends `requests` to an owner, and gives all that it answers, after the connection's id.
-async fn converse(table: &Table, requests: &[u8]) -> Vec<u8> {
-    let (ours, theirs) = UnixStream::pair().unwrap();
-    [&ours, &theirs]
-        .iter()
-        .for_each(|socket| socket.set_nonblocking(true).unwrap());
-    let ((mut from_owner, mut to_owner), mut answers) = (
-        tokio::net::UnixStream::from_std(ours).unwrap().into_split(),
-        Vec::new(),
-    );
-    // Either may fail: an owner hangs up on what it can't read.
-    let ask = async {
-        to_owner
-            .write_all(requests)
-            .await
-            .and(to_owner.shutdown().await)
-    };
-    let loans = Loans::default();
-    let _ = tokio::join!(
-        serve(
-            Socket::new(OwnedFd::from(theirs).into()).into(),
-            1,
-            table,
-            &loans
-        ),
-        ask,
-        async { from_owner.read_to_end(&mut answers).await }
-    );
-    answers.split_off(8)
+/// An offset or a length. Most are small, and the top 32 values go up to [`LEN`] in even steps.
+fn size_from(byte: u8) -> usize {
+    if byte < 224 {
+        byte.into()
+    } else {
+        usize::from(byte - 223) * (LEN / 32)
+    }
 }
 
-/// Panics unless an owner answers well-formed turns as the model does, and raw bytes after them, which know no key,
-/// change and reveal nothing.
-pub fn transfers(input: &[u8]) {
-    round_trip(input);
-    let Some((count, rest)) = input.split_first() else {
-        return;
-    };
-    let (steps, garbage) = rest.split_at((usize::from(count % 16) * 4).min(rest.len()));
+/// Sends `bytes` to an owner, and gives all that it answers after the connection's id.
+async fn converse(table: &Table, bytes: &[u8]) -> Vec<u8> {
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    ours.set_nonblocking(true).unwrap();
+    theirs.set_nonblocking(true).unwrap();
 
-    let (table, memory) = (Table::new().unwrap(), Region::from(NOISE.clone()));
-    let expose = |which: usize| {
-        table.insert(
-            memory.slice(STARTS[which]..STARTS[which] + LEN).unwrap(),
-            Access::unversioned(which == 1),
-        )
-    };
-    let keys = [0, 1].map(|which| expose(which).unwrap().key);
-    let mut model = Model {
-        keys,
-        memory: NOISE.clone(),
-        requests: Vec::new(),
-        answers: Vec::new(),
-    };
-    let asks: Vec<Ask> = steps
-        .as_chunks()
-        .0
-        .iter()
-        .map(|step| model.ask(*step))
-        .collect();
-    asks.chunks(usize::from(count / 16) + 1)
-        .for_each(|turn| model.turn(turn));
+    let loans = Loans::default();
+    let owners_socket = Socket::new(OwnedFd::from(theirs).into());
+    let owner = serve(owners_socket.into(), 1, table, &loans);
 
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()
-        .unwrap();
-    let answers = runtime.block_on(converse(&table, &[&model.requests, garbage].concat()));
-    let (refusals, rest) = answers
-        .strip_prefix(&model.answers[..])
-        .expect("the answers are the model's")
-        .as_chunks();
-    assert!(
-        rest.is_empty()
-            && refusals
-                .iter()
-                .all(|bytes| *bytes == encode_verdict(Err(Refusal::Revoked)))
-    );
-    assert!(memory.to_vec().unwrap() == model.memory);
+    let ours = tokio::net::UnixStream::from_std(ours).unwrap();
+    let (mut from_owner, mut to_owner) = ours.into_split();
+    let send = async {
+        // Either may fail: an owner hangs up on what it can't read.
+        let _ = to_owner.write_all(bytes).await;
+        let _ = to_owner.shutdown().await;
+    };
+
+    let mut answers = Vec::new();
+    let _ = tokio::join!(owner, send, from_owner.read_to_end(&mut answers));
+    answers.split_off(size_of::<u64>())
 }
 
 #[test]
 fn seeded_requests_are_answered_as_the_model_says() {
     let mut random = fastrand::Rng::with_seed(1);
+
     for _ in 0..500 {
-        let len = random.usize(..150);
-        transfers(
-            &(0..len)
-                .map(|_| {
-                    if random.bool() {
-                        random.u8(..20)
-                    } else {
-                        random.u8(..)
-                    }
-                })
-                .collect::<Vec<_>>(),
-        );
+        let mut input = vec![0; random.usize(..150)];
+        for byte in &mut input {
+            // Low values are those that give a request an odd field.
+            *byte = if random.bool() {
+                random.u8(..20)
+            } else {
+                random.u8(..)
+            };
+        }
+        transfers(&input);
     }
 }

@@ -1,4 +1,10 @@
-//! The exposures whose pages sockets hold, so that revocation can take them back.
+//! The exposures whose pages sockets hold, so that a revocation can take them back.
+//!
+//! A connection begins a [`Loan`] before it lends any page, and ends it when the reader's receipt
+//! has come, or its own socket has been reset. A revocation *recalls* the loans of its exposure: it
+//! gives each a moment to end by itself, then tells its connection to reset, and waits for that.
+//!
+//! A loan holds up only the release of memory. An update goes ahead, and makes the read stale.
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,67 +14,90 @@ use tokio_util::sync::CancellationToken;
 
 use crate::table::Entry;
 
-/// How long a revocation lets a read go on. Ending it sooner would make the reader repeat the ops beside it.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long a revocation lets a read go on. Ending it sooner would make the reader repeat the ops
+/// beside it.
+const GRACE_PERIOD: Duration = Duration::from_secs(1);
 
-struct Terms {
+/// What a connection and the revocations share of one loan.
+struct LoanState {
     entries: Vec<Arc<Entry>>,
+    /// Tells the connection to reset.
     recalled: CancellationToken,
+    /// Cancelled once its socket has no more of the pages.
     ended: CancellationToken,
 }
 
-#[derive(Clone, Default)]
-pub(super) struct Loans(Arc<Mutex<Vec<Arc<Terms>>>>);
+impl LoanState {
+    fn includes(&self, entry: &Entry) -> bool {
+        self.entries.iter().any(|lent| std::ptr::eq(&**lent, entry))
+    }
 
-/// While it lives, its exposures are not released.
-pub(super) struct Loan(Loans, Arc<Terms>);
+    async fn recall(&self) {
+        let _ = tokio::time::timeout(GRACE_PERIOD, self.ended.cancelled()).await;
+        self.recalled.cancel();
+        self.ended.cancelled().await;
+    }
+}
+
+/// The loans of one proc, of which each connection has at most one. Clones share them.
+#[derive(Clone, Default)]
+pub(super) struct Loans {
+    open: Arc<Mutex<Vec<Arc<LoanState>>>>,
+}
 
 impl Loans {
-    /// To be called before the pages are pinned, so that a revocation either sees the loan or prevents it.
+    /// To be called before the pages are pinned, so that a revocation either sees the loan or
+    /// prevents the pin.
     pub fn begin(&self, entries: Vec<Arc<Entry>>) -> Loan {
-        let terms = Arc::new(Terms {
+        let state = Arc::new(LoanState {
             entries,
             recalled: CancellationToken::new(),
             ended: CancellationToken::new(),
         });
-        self.0.lock().push(terms.clone());
-        Loan(self.clone(), terms)
+        self.open.lock().push(state.clone());
+
+        Loan {
+            loans: self.clone(),
+            state,
+        }
     }
 
-    fn of(&self, entry: &Entry) -> Vec<Arc<Terms>> {
-        let lends_it = |terms: &&Arc<Terms>| {
-            terms
-                .entries
-                .iter()
-                .any(|lent| std::ptr::eq(&**lent, entry))
-        };
-        self.0.lock().iter().filter(lends_it).cloned().collect()
-    }
-
-    pub fn hold(&self, entry: &Entry) -> bool {
-        !self.of(entry).is_empty()
+    /// Whether a socket may have pages of this exposure.
+    pub fn is_lent(&self, entry: &Entry) -> bool {
+        self.open.lock().iter().any(|loan| loan.includes(entry))
     }
 
     /// Ends once no socket has the pages of this revoked exposure.
     pub async fn recall(&self, entry: &Entry) {
-        let recall = async |terms: Arc<Terms>| {
-            let _ = tokio::time::timeout(PATIENCE, terms.ended.cancelled()).await;
-            terms.recalled.cancel();
-            terms.ended.cancelled().await;
-        };
-        join_all(self.of(entry).into_iter().map(recall)).await;
+        let loans = self.loans_of(entry);
+        join_all(loans.iter().map(|loan| loan.recall())).await;
+    }
+
+    fn loans_of(&self, entry: &Entry) -> Vec<Arc<LoanState>> {
+        let open = self.open.lock();
+        let including = open.iter().filter(|loan| loan.includes(entry));
+        including.cloned().collect()
     }
 }
 
+/// While it lives, its exposures are not released.
+pub(super) struct Loan {
+    loans: Loans,
+    state: Arc<LoanState>,
+}
+
 impl Loan {
+    /// Ends when a revocation will wait no longer. The socket must then be reset.
     pub fn recalled(&self) -> impl Future<Output = ()> + use<> {
-        self.1.recalled.clone().cancelled_owned()
+        self.state.recalled.clone().cancelled_owned()
     }
 }
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        self.0.0.lock().retain(|terms| !Arc::ptr_eq(terms, &self.1));
-        self.1.ended.cancel();
+        let is_another = |loan: &Arc<LoanState>| !Arc::ptr_eq(loan, &self.state);
+        self.loans.open.lock().retain(is_another);
+
+        self.state.ended.cancel();
     }
 }

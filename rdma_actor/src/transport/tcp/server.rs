@@ -1,37 +1,45 @@
-//! The owner's end of transfer connections.
+//! The owner's end of transfer connections. Each connection is one task on the engine's threads.
 
-use std::{collections::HashMap, io, sync::Arc};
-
-use actix_mesh::{
-    ProcId,
-    plugin::{self},
+use std::{
+    convert::Infallible,
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
+
+use actix_mesh::{ProcId, plugin::Connection};
 use actix_mesh_runtime::spin::Conversation;
-use parking_lot::Mutex;
+use dashmap::DashMap;
 use tokio_util::sync::CancellationToken;
 
 use super::{
     loans::Loans,
-    protocol::{Ask, RECEIPT, Verdict, encode_verdict, malformed},
-    wire::{Lender, Wire},
+    protocol::{RECEIPT, Request, Status, encode_status, malformed},
+    wire::{Revocable, Wire},
 };
 use crate::{
     memory::Span,
     table::{Entry, Refusal, Table},
-    transport::{Context, job::MAX_PIECES},
+    transport::{contract::Context, job::MAX_PIECES},
 };
 
+/// The means to end one connection's task.
 #[derive(Clone)]
-struct Connection {
+struct ConnectionTask {
     peer: ProcId,
+    /// Tells the task to end.
     close: CancellationToken,
+    /// Cancelled once it has, and its socket is closed.
     closed: CancellationToken,
 }
 
 pub(super) struct Server {
     context: Context,
-    /// The last id given out, and the open connections.
-    connections: Mutex<(u64, HashMap<u64, Connection>)>,
+    next_id: AtomicU64,
+    /// The open connections. One is in here before its peer learns its id.
+    connections: DashMap<u64, ConnectionTask>,
     pub loans: Loans,
 }
 
@@ -39,182 +47,241 @@ impl Server {
     pub fn new(context: &Context) -> Self {
         Self {
             context: context.clone(),
-            connections: Mutex::default(),
+            next_id: AtomicU64::new(1),
+            connections: DashMap::new(),
             loans: Loans::default(),
         }
     }
 
-    pub fn accept(self: &Arc<Self>, peer: ProcId, stream: plugin::Connection) {
-        let connection = Connection {
+    /// Serves a new connection until it fails, it is fenced, or the proc stops.
+    pub fn accept(self: &Arc<Self>, peer: ProcId, connection: Connection) {
+        let id = self.next_id.fetch_add(1, Relaxed);
+        let task = ConnectionTask {
             peer,
             close: CancellationToken::new(),
             closed: CancellationToken::new(),
         };
-        let id = {
-            let (last_id, open) = &mut *self.connections.lock();
-            *last_id += 1;
-            open.insert(*last_id, connection.clone());
-            *last_id
-        };
+        self.connections.insert(id, task.clone());
+
         let server = self.clone();
         self.context.runtime.spawn(async move {
-            let _closed = connection.closed.drop_guard();
+            let _closed = task.closed.drop_guard();
+
             tokio::select! {
                 biased;
-                Err(error) = serve(stream, id, &server.context.table, &server.loans) => {
+                Err(error) = serve(connection, id, &server.context.table, &server.loans) => {
                     tracing::trace!(%peer, %error, "a transfer connection ended");
                 }
-                () = connection.close.cancelled() => {}
+                () = task.close.cancelled() => {}
                 () = server.context.proc.stopped() => {}
             }
-            server.connections.lock().1.remove(&id);
+
+            server.connections.remove(&id);
         });
     }
 
-    /// Bytes that TCP has queued stay readable even after a reset, so only the end of the reading task is proof.
+    /// Ends once no write can land from a connection that `writer` has abandoned.
+    ///
+    /// Bytes that TCP has queued stay readable even after a reset, so only the end of the task that
+    /// reads them is proof.
     pub async fn fence(&self, writer: ProcId, id: u64) {
-        let connection = self
-            .connections
-            .lock()
-            .1
-            .get(&id)
-            .filter(|connection| connection.peer == writer)
-            .cloned();
-        if let Some(connection) = connection {
-            connection.close.cancel();
-            connection.closed.cancelled().await;
-        }
-    }
-}
-
-/// The range that an ask names, at the version that it had when the ask was accepted.
-struct Asked(Ask, Result<(Arc<Entry>, u64), Refusal>);
-
-impl Asked {
-    fn new(ask: Ask, table: &Table) -> Self {
-        let accept = || {
-            let entry = table.find(ask.slot, ask.key)?;
-            let version = entry.pin(ask.write, ask.offset, ask.len)?.version;
-            if ask.demand.is_some_and(|demanded| demanded != version) {
-                Err(Refusal::Stale)
-            } else {
-                Ok((entry, version))
-            }
+        let Some(task) = self.connections.get(&id).map(|task| task.clone()) else {
+            return;
         };
-        Self(ask, accept())
-    }
 
-    fn entry(&self) -> Option<&Arc<Entry>> {
-        self.1.as_ref().ok().map(|(entry, _)| entry)
-    }
-
-    fn note(&mut self, moved: Result<(), Refusal>) {
-        if let Err(refusal) = moved {
-            self.1 = Err(refusal);
+        if task.peer == writer {
+            task.close.cancel();
+            task.closed.cancelled().await;
         }
-    }
-
-    fn verdict(&self) -> Verdict {
-        self.1
-            .as_ref()
-            .map(|(_, version)| *version)
-            .map_err(|refusal| *refusal)
     }
 }
 
-impl Lender for Asked {
+/// The exposure that a request names, and the version that it had when the request was accepted.
+struct Accepted {
+    entry: Arc<Entry>,
+    version: u64,
+}
+
+/// A request that is being served.
+struct ActiveRequest {
+    request: Request,
+    /// A request that was accepted is refused after all if its exposure changes midway.
+    state: Result<Accepted, Refusal>,
+}
+
+impl ActiveRequest {
+    fn new(request: Request, table: &Table) -> Self {
+        Self {
+            request,
+            state: Self::check(&request, table),
+        }
+    }
+
+    /// Checks a request's key, rights, range and demanded version. It leaves nothing pinned.
+    fn check(request: &Request, table: &Table) -> Result<Accepted, Refusal> {
+        let entry = table.find(request.slot, request.key)?;
+        let version = entry
+            .pin(request.write, request.offset, request.len)?
+            .version;
+
+        if request.demand.is_some_and(|demand| demand != version) {
+            return Err(Refusal::Stale);
+        }
+        Ok(Accepted { entry, version })
+    }
+
+    /// Takes note of how an access to the memory went.
+    fn record(&mut self, accessed: Result<(), Refusal>) {
+        if let Err(refusal) = accessed {
+            self.state = Err(refusal);
+        }
+    }
+
+    fn status(&self) -> Status {
+        match &self.state {
+            Ok(accepted) => Ok(accepted.version),
+            Err(refusal) => Err(*refusal),
+        }
+    }
+}
+
+impl Revocable for ActiveRequest {
     type Refusal = Refusal;
 
-    fn lend<T>(&self, act: impl FnOnce(Span<'_>) -> T) -> Result<T, Refusal> {
-        let (entry, version) = self.1.as_ref().map_err(|refusal| *refusal)?;
-        let pinned = entry.pin(self.0.write, self.0.offset, self.0.len)?;
-        if pinned.version == *version {
-            Ok(act(pinned.span()))
-        } else {
-            Err(Refusal::Stale)
+    /// Pins the requested range, if it is still at the version that was accepted.
+    fn with_span<T>(&self, act: impl FnOnce(Span<'_>) -> T) -> Result<T, Refusal> {
+        let Accepted { entry, version } = self.state.as_ref().map_err(|refusal| *refusal)?;
+        let request = &self.request;
+
+        let pinned = entry.pin(request.write, request.offset, request.len)?;
+        if pinned.version != *version {
+            return Err(Refusal::Stale);
         }
+        Ok(act(pinned.span()))
     }
 }
 
+/// Answers one exchange after another, until the connection fails.
 pub(super) async fn serve(
-    stream: plugin::Connection,
+    connection: Connection,
     id: u64,
     table: &Table,
     loans: &Loans,
-) -> io::Result<std::convert::Infallible> {
-    let mut wire = Wire::new(stream)?;
-    wire.put(&id.to_le_bytes());
-    let (mut asks, mut turn, mut conversation) = (Vec::new(), Vec::new(), Conversation::default());
+) -> io::Result<Infallible> {
+    let mut wire = Wire::new(connection)?;
+    wire.queue(&id.to_le_bytes());
+
+    // The two lists are empty between exchanges, and kept only for their capacity.
+    let mut requests = Vec::new();
+    let mut active = Vec::new();
+    let mut conversation = Conversation::default();
+
     loop {
-        wire.finish().await?;
-        // A peer that always has its next turn ready must not keep the thread.
+        wire.flush().await?;
+
+        // A peer that always has its next exchange ready must not keep the thread.
         tokio::task::yield_now().await;
-        wire.listen(&mut conversation).await?;
-        let count = usize::from(u16::from_le_bytes(wire.take().await?));
-        if count > MAX_PIECES {
-            return Err(malformed());
+        wire.wait_for_input(&mut conversation).await?;
+
+        receive_requests(&mut wire, &mut requests).await?;
+        for request in requests.drain(..) {
+            active.push(ActiveRequest::new(request, table));
         }
-        for _ in 0..count {
-            asks.push(Ask::decode(&wire.take().await?)?);
-        }
-        turn.extend(asks.drain(..).map(|ask| Asked::new(ask, table)));
-        answer(&mut wire, &mut turn, loans).await?;
-        turn.clear();
+
+        answer(&mut wire, &mut active, loans).await?;
+        active.clear();
     }
 }
 
-async fn answer(wire: &mut Wire, turn: &mut Vec<Asked>, loans: &Loans) -> io::Result<()> {
-    // The peer doesn't read until it has sent all its writes, so no answer may leave before they are in.
-    for asked in turn.iter_mut().filter(|asked| asked.0.write) {
-        let landed = wire.receive(asked.0.len, asked).await?;
-        asked.note(landed);
+async fn receive_requests(wire: &mut Wire, requests: &mut Vec<Request>) -> io::Result<()> {
+    let count = usize::from(u16::from_le_bytes(wire.receive_array().await?));
+    if count > MAX_PIECES {
+        return Err(malformed());
     }
-    turn.iter()
-        .for_each(|asked| wire.put(&encode_verdict(asked.verdict())));
-    turn.retain(|asked| !asked.0.write && asked.verdict().is_ok());
-    let lent = Vec::from_iter(
-        turn.iter()
-            .filter(|asked| asked.0.lend)
-            .filter_map(Asked::entry)
-            .cloned(),
-    );
+
+    for _ in 0..count {
+        requests.push(Request::decode(&wire.receive_array().await?)?);
+    }
+    Ok(())
+}
+
+/// Does the rest of an exchange whose requests have come. The end of the answer is left queued.
+async fn answer(wire: &mut Wire, active: &mut Vec<ActiveRequest>, loans: &Loans) -> io::Result<()> {
+    // The peer doesn't read until it has sent all its writes, so no answer may leave before they
+    // are in.
+    for write in active.iter_mut().filter(|one| one.request.write) {
+        let landed = wire.receive(write.request.len, write).await?;
+        write.record(landed);
+    }
+    queue_statuses(wire, active);
+
+    // That was all for the writes, and for the reads that were refused.
+    active.retain(|one| !one.request.write && one.state.is_ok());
+    let reads = active;
+
+    let lent = exposures_to_lend(reads);
     if lent.is_empty() {
-        send_reads(wire, turn).await?;
+        send_reads(wire, reads).await?;
     } else {
-        let recalled = wire.loan.insert(loans.begin(lent)).recalled();
+        // After an error the loan stays on the wire, whose drop then resets the connection.
+        let loan = wire.loan.insert(loans.begin(lent));
+        let recalled = loan.recalled();
         tokio::select! {
             biased;
-            sent = lend_reads(wire, turn) => sent?,
+            sent = lend_reads(wire, reads) => sent?,
             () = recalled => return Err(io::Error::other("a stalled read holds revoked memory")),
         }
     }
-    turn.iter()
-        .for_each(|asked| wire.put(&encode_verdict(asked.verdict())));
+
+    queue_statuses(wire, reads);
     Ok(())
 }
 
-async fn send_reads(wire: &mut Wire, reads: &mut [Asked]) -> io::Result<()> {
-    for asked in reads {
-        let held_still = match asked.0.lend {
-            true => wire.send_pages(asked.0.len, asked).await?,
-            false => wire.send(asked.0.len, asked).await?,
+fn queue_statuses(wire: &mut Wire, requests: &[ActiveRequest]) {
+    for request in requests {
+        wire.queue(&encode_status(request.status()));
+    }
+}
+
+fn exposures_to_lend(reads: &[ActiveRequest]) -> Vec<Arc<Entry>> {
+    let mut entries = Vec::new();
+    for read in reads {
+        if read.request.lend
+            && let Ok(accepted) = &read.state
+        {
+            entries.push(accepted.entry.clone());
+        }
+    }
+    entries
+}
+
+/// Sends the bytes of each read, as pages where it allows that.
+async fn send_reads(wire: &mut Wire, reads: &mut [ActiveRequest]) -> io::Result<()> {
+    for read in reads {
+        let sent = if read.request.lend {
+            wire.send_pages(read.request.len, read).await?
+        } else {
+            wire.send(read.request.len, read).await?
         };
-        asked.note(held_still);
+        read.record(sent);
     }
     Ok(())
 }
 
-/// Lent pages are read as late as the peer takes them, so only its receipt shows when they had to hold still.
-async fn lend_reads(wire: &mut Wire, reads: &mut [Asked]) -> io::Result<()> {
+/// Sends reads of which some are lent, and ends the wire's loan once the receipt has come.
+async fn lend_reads(wire: &mut Wire, reads: &mut [ActiveRequest]) -> io::Result<()> {
     send_reads(wire, reads).await?;
-    wire.finish().await?;
-    if wire.take().await? != RECEIPT {
+    wire.flush().await?;
+
+    if wire.receive_array().await? != RECEIPT {
         return Err(malformed());
     }
     wire.loan = None;
-    reads
-        .iter_mut()
-        .filter(|asked| asked.0.lend)
-        .for_each(|asked| asked.note(asked.lend(|_| ())));
+
+    // Lent pages are read as late as the peer takes them, so they had to hold still until now.
+    for read in reads.iter_mut().filter(|one| one.request.lend) {
+        let held_still = read.with_span(|_| ());
+        read.record(held_still);
+    }
     Ok(())
 }

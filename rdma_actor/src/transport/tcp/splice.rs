@@ -1,10 +1,13 @@
 //! Hands a socket the memory's pages rather than a copy, which halves what a large read costs.
 //!
-//! The kernel reads those pages late, even after a close, so they must hold still until the peer has them.
+//! Linux does that only by way of a pipe: `vmsplice` puts references to the pages into it, and
+//! `splice` moves them on to the socket. The kernel reads those pages late, even after a close, so
+//! they must hold still until the peer has the bytes.
 #![allow(unsafe_code)]
 
 use std::{
     io::{self, PipeReader, PipeWriter, Read},
+    mem::MaybeUninit,
     os::fd::BorrowedFd,
 };
 
@@ -19,34 +22,26 @@ const CAPACITY: usize = 256 << 10;
 static PIPES: Semaphore = Semaphore::const_new(32);
 
 /// A pipe of page references on their way to a socket.
-pub(super) struct Pages {
+pub(super) struct PagePipe {
     reader: PipeReader,
     writer: PipeWriter,
+    /// The bytes that are in the pipe.
     queued: usize,
-    _counted: SemaphorePermit<'static>,
+    _permit: SemaphorePermit<'static>,
 }
 
-/// `splice` has no flag against SIGPIPE. Only the engine's own threads get here.
-fn block_sigpipe() {
-    let mut signals = std::mem::MaybeUninit::uninit();
-    // SAFETY: `sigemptyset` initialises the set, and the mask is this thread's alone.
-    unsafe {
-        libc::sigemptyset(signals.as_mut_ptr());
-        libc::sigaddset(signals.as_mut_ptr(), libc::SIGPIPE);
-        libc::pthread_sigmask(libc::SIG_BLOCK, signals.as_ptr(), std::ptr::null_mut());
-    }
-}
-
-impl Pages {
+impl PagePipe {
+    /// Fails if the process, or its user, has too many pipes.
     pub fn new() -> io::Result<Self> {
-        let _counted = PIPES.try_acquire().map_err(io::Error::other)?;
+        let permit = PIPES.try_acquire().map_err(io::Error::other)?;
         let (reader, writer) = io::pipe()?;
         fcntl_setpipe_size(&writer, CAPACITY)?;
+
         Ok(Self {
             reader,
             writer,
             queued: 0,
-            _counted,
+            _permit: permit,
         })
     }
 
@@ -54,31 +49,42 @@ impl Pages {
         self.queued == 0
     }
 
-    /// Queues as much as fits.
+    /// Queues as much of `span` as fits now, and says how much that was.
     pub fn push(&mut self, span: Span<'_>) -> io::Result<usize> {
-        span.lend_pages_to(&self.writer)
-            .inspect(|count| self.queued += count)
+        let count = span.lend_pages_to(&self.writer)?;
+        self.queued += count;
+        Ok(count)
     }
 
-    /// Sends what fits now.
+    /// Sends as much as the socket takes now.
     pub fn send_to(&mut self, socket: BorrowedFd<'_>) -> io::Result<()> {
-        thread_local!(static BLOCKED: () = block_sigpipe());
-        BLOCKED.with(|()| ());
-        self.queued -= splice(
-            &self.reader,
-            None,
-            socket,
-            None,
-            self.queued,
-            SpliceFlags::NONBLOCK,
-        )?;
+        // This runs the initialiser, once on each thread.
+        thread_local!(static SIGPIPE_BLOCKED: () = block_sigpipe());
+        SIGPIPE_BLOCKED.with(|()| ());
+
+        let flags = SpliceFlags::NONBLOCK;
+        let sent = splice(&self.reader, None, socket, None, self.queued, flags)?;
+        self.queued -= sent;
         Ok(())
     }
 
     /// Copies out what is queued, for a socket that won't take pages.
     pub fn into_bytes(mut self) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; self.queued];
-        self.reader.read_exact(&mut bytes).map(|()| bytes)
+        self.reader.read_exact(&mut bytes)?;
+        Ok(bytes)
+    }
+}
+
+/// `splice` has no flag against SIGPIPE, so the thread blocks that signal for good. Only the
+/// engine's own threads get here.
+fn block_sigpipe() {
+    let mut signals = MaybeUninit::uninit();
+    // SAFETY: `sigemptyset` initialises the set, and the mask is this thread's alone.
+    unsafe {
+        libc::sigemptyset(signals.as_mut_ptr());
+        libc::sigaddset(signals.as_mut_ptr(), libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, signals.as_ptr(), std::ptr::null_mut());
     }
 }
 
@@ -88,26 +94,25 @@ mod tests {
 
     use super::*;
 
+    fn is_sigpipe_blocked() -> bool {
+        let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
+        let mask = status.lines().find_map(|line| line.strip_prefix("SigBlk:"));
+        let mask = u64::from_str_radix(mask.unwrap().trim(), 16).unwrap();
+        mask & 1 << (libc::SIGPIPE - 1) != 0
+    }
+
     #[test]
     fn a_closed_socket_raises_no_signal_and_loses_no_bytes() {
         let bytes = Vec::from_iter((0..20_000).map(|_| fastrand::u8(..)));
-        let (mut pages, (socket, _)) = (Pages::new().unwrap(), UnixStream::pair().unwrap());
-        socket.shutdown(std::net::Shutdown::Write).unwrap();
-        assert_eq!(pages.push(bytes[..].into()).unwrap(), bytes.len());
-        assert_eq!(
-            pages.send_to(socket.as_fd()).unwrap_err().kind(),
-            io::ErrorKind::BrokenPipe
-        );
+        let mut pipe = PagePipe::new().unwrap();
+        assert_eq!(pipe.push(bytes[..].into()).unwrap(), bytes.len());
 
-        let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
-        let blocked = status
-            .lines()
-            .find_map(|line| line.strip_prefix("SigBlk:"))
-            .unwrap();
-        assert_eq!(
-            u64::from_str_radix(blocked.trim(), 16).unwrap() >> (libc::SIGPIPE - 1) & 1,
-            1
-        );
-        assert!(pages.into_bytes().unwrap() == bytes);
+        let (socket, _) = UnixStream::pair().unwrap();
+        socket.shutdown(std::net::Shutdown::Write).unwrap();
+        let error = pipe.send_to(socket.as_fd()).unwrap_err();
+
+        assert_eq!(error.kind(), io::ErrorKind::BrokenPipe);
+        assert!(is_sigpipe_blocked());
+        assert!(pipe.into_bytes().unwrap() == bytes);
     }
 }

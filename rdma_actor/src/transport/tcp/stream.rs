@@ -1,4 +1,7 @@
 //! A connection's socket, plain or under TLS. Encryption runs on the thread that moves the bytes.
+//!
+//! The `try_` methods never block, so a caller may have memory pinned during one. All waiting is in
+//! [`Stream::retry`], between two tries.
 
 use std::{
     future::poll_fn,
@@ -17,23 +20,8 @@ pub(super) struct Stream {
     tls: Option<Box<Tls>>,
 }
 
-pub(super) fn would_block<T>(result: &io::Result<T>) -> bool {
-    result.as_ref().is_err_and(|error| {
-        matches!(
-            error.kind(),
-            io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
-        )
-    })
-}
-
-fn closed() -> io::Error {
-    io::Error::new(
-        io::ErrorKind::UnexpectedEof,
-        "the other proc closed the connection",
-    )
-}
-
 impl Stream {
+    /// Registers the socket with the current runtime.
     pub fn new(connection: Connection) -> io::Result<Self> {
         Ok(Self {
             socket: connection.socket.register()?,
@@ -45,12 +33,15 @@ impl Stream {
         self.socket.get_ref()
     }
 
+    /// Whether it has no TLS.
     pub fn is_plain(&self) -> bool {
         self.tls.is_none()
     }
 
-    /// Repeats `attempt` while it would block. It is tried before the runtime is asked, so that a caller that polls for a
-    /// reply needn't wait for another thread.
+    /// Repeats `attempt` while it would block, each time the socket is ready for `interest`.
+    ///
+    /// It is tried before the runtime is asked, so that a caller that polls for a reply needn't
+    /// wait for another thread to notice it.
     pub async fn retry<T>(
         &mut self,
         interest: Interest,
@@ -58,10 +49,11 @@ impl Stream {
     ) -> io::Result<T> {
         poll_fn(|cx| {
             loop {
-                let result = attempt(self);
-                if !would_block(&result) {
-                    return Poll::Ready(result);
+                match attempt(self) {
+                    Err(error) if would_block(&error) => {}
+                    result => return Poll::Ready(result),
                 }
+
                 let readiness = if interest.is_writable() {
                     self.socket.poll_write_ready(cx)
                 } else {
@@ -73,18 +65,20 @@ impl Stream {
         .await
     }
 
-    /// Takes what fits now. Some of that may wait for [`Self::flush`].
+    /// Takes what fits now, and says how much that was. Some of it may wait for [`Self::flush`].
     pub fn try_send(&mut self, from: Span<'_>) -> io::Result<usize> {
         let socket = self.socket.get_ref();
-        match &mut self.tls {
-            None => from.send_to(socket.as_fd()),
-            Some(tls) => tls.send(socket, from.len(), |offset, into| {
-                let piece = from.slice(offset, into.len());
-                Span::from(into).copy_from(piece);
-            }),
-        }
+        let Some(tls) = &mut self.tls else {
+            return from.send_to(socket.as_fd());
+        };
+
+        tls.send(socket, from.len(), |offset, record| {
+            let part = from.slice(offset, record.len());
+            Span::from(record).copy_from(part);
+        })
     }
 
+    /// Sends what TLS has encrypted, but the socket has not taken yet.
     pub async fn flush(&mut self) -> io::Result<()> {
         let attempt = |stream: &mut Self| match &mut stream.tls {
             Some(tls) => tls.flush(stream.socket.get_ref()),
@@ -93,7 +87,9 @@ impl Stream {
         self.retry(Interest::WRITABLE, attempt).await
     }
 
-    /// Receives at least a byte. Under TLS, only bytes that have been authenticated land: past the cache if `is_bulk`.
+    /// Receives at least a byte, and says how many. The end of the stream is an error.
+    ///
+    /// Under TLS, only bytes that have been authenticated land, and past the cache if `is_bulk`.
     pub fn try_receive(&mut self, into: Span<'_>, is_bulk: bool) -> io::Result<usize> {
         let socket = self.socket.get_ref();
         let Some(tls) = &mut self.tls else {
@@ -102,21 +98,39 @@ impl Stream {
                 count => Ok(count),
             };
         };
+
         loop {
-            let count = tls.decrypt(into.len(), |offset, bytes| {
-                let piece = into.slice(offset, bytes.len());
+            let count = tls.decrypt(into.len(), |offset, plaintext| {
+                let part = into.slice(offset, plaintext.len());
                 if is_bulk {
-                    piece.stream_from(bytes.into());
+                    part.stream_from(plaintext.into());
                 } else {
-                    piece.copy_from(bytes.into());
+                    part.copy_from(plaintext.into());
                 }
             })?;
             if count > 0 {
                 return Ok(count);
             }
+
+            // No whole record has come yet.
             if tls.receive(socket)? == 0 {
                 return Err(closed());
             }
         }
     }
+}
+
+/// Whether a call that failed like this should just be made again.
+pub(super) fn would_block(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+    )
+}
+
+fn closed() -> io::Error {
+    io::Error::new(
+        io::ErrorKind::UnexpectedEof,
+        "the other proc closed the connection",
+    )
 }
