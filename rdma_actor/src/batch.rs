@@ -1,6 +1,11 @@
 //! Many ops with one completion.
+//!
+//! The engine runs ops in groups, one for each owner. A [`Batch`] sorts its ops into those groups
+//! as they are added, so that a run only has to clone a few pointers. It remembers where each op
+//! went, and a [`Report`] uses that to give the outcomes in the caller's order.
 
 use std::{
+    collections::hash_map::Entry,
     fmt,
     pin::Pin,
     sync::Arc,
@@ -14,10 +19,24 @@ use rustc_hash::FxHashMap;
 use crate::{
     Completion, Error, ErrorKind, Handle, Region, Transport,
     engine::{Engine, Group, Outcomes, Running},
-    transfer::{demand, plan},
+    transfer::{checked_op, set_demand},
 };
 
 const MAX_OPS: usize = 1 << 24;
+
+/// Where one op of a batch is among its groups. [`MAX_OPS`] keeps both numbers small.
+#[derive(Clone, Copy)]
+struct Position {
+    group: u32,
+    index: u32,
+}
+
+/// Tells the exposures of a batch apart.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct ExposureId {
+    group: usize,
+    key: u64,
+}
 
 /// Reads and writes, on any owners, that run side by side and in no order. It can be run again and again.
 ///
@@ -30,9 +49,11 @@ const MAX_OPS: usize = 1 << 24;
 /// # let rdma = Rdma::of(&proc)?;
 /// let text = rdma.expose(Region::from(b"meshactix".to_vec())).await?;
 /// let local = Region::from(vec![b'-'; 10]);
+///
 /// let mut batch = Batch::new();
 /// batch.read(&text.handle().slice(4..)?, local.slice(..5)?)?;
 /// batch.read(&text.handle().slice(..4)?, local.slice(6..)?)?;
+///
 /// rdma.run(&batch).await?;
 /// assert_eq!(local.to_vec()?, b"actix-mesh");
 /// # Ok(()) }
@@ -47,12 +68,13 @@ const MAX_OPS: usize = 1 << 24;
 /// ```
 #[derive(Clone, Default)]
 pub struct Batch {
+    /// In the order of their first ops.
     groups: Vec<Group>,
     group_of: FxHashMap<ProcId, usize>,
-    /// For each op: its group, and its index there.
-    places: Arc<Vec<(u32, u32)>>,
-    /// For each group and read-only exposure, the first op that reads it.
-    first_reads: FxHashMap<(usize, u64), usize>,
+    /// One for each op, in the order that they were added. Reports share it.
+    positions: Arc<Vec<Position>>,
+    /// For each read-only exposure, the index in its group of the first op that reads it.
+    first_reads: FxHashMap<ExposureId, usize>,
 }
 
 impl Batch {
@@ -73,31 +95,40 @@ impl Batch {
 
     fn add(&mut self, remote: &Handle, local: Region, write: bool) -> Result<usize, Error> {
         if self.len() == MAX_OPS {
-            return Err(
-                ErrorKind::Exhausted(format!("a batch can have {MAX_OPS} ops; split it")).into(),
-            );
+            let reason = format!("a batch can have {MAX_OPS} ops; split it");
+            return Err(ErrorKind::Exhausted(reason).into());
         }
-        let op = plan(remote, local, write)?;
-        let number = *self
-            .group_of
-            .entry(remote.owner)
-            .or_insert(self.groups.len());
-        if number == self.groups.len() {
-            self.groups.push(Group::new(remote.owner));
-        }
-        let group = &mut self.groups[number];
-        let index = group.ops.len();
-        let mut first_read = None;
+        let op = checked_op(remote, local, write)?;
+
+        let group = self.group_for(remote.owner);
+        let index = self.groups[group].ops.len();
+
+        // The group checks that all reads of a read-only exposure get the version of the first.
+        let mut earlier_read = None;
         if !remote.writable {
-            let first = *self
-                .first_reads
-                .entry((number, remote.key))
-                .or_insert(index);
-            first_read = (first != index).then_some(first);
+            let key = remote.key;
+            match self.first_reads.entry(ExposureId { group, key }) {
+                Entry::Occupied(first) => earlier_read = Some(*first.get()),
+                Entry::Vacant(first) => {
+                    first.insert(index);
+                }
+            }
         }
-        group.push(op, first_read);
-        Arc::make_mut(&mut self.places).push((number as u32, index as u32));
+
+        self.groups[group].push(op, earlier_read);
+        Arc::make_mut(&mut self.positions).push(Position {
+            group: group as u32,
+            index: index as u32,
+        });
         Ok(self.len() - 1)
+    }
+
+    /// The number of an owner's group, which is added if there is none.
+    fn group_for(&mut self, owner: ProcId) -> usize {
+        *self.group_of.entry(owner).or_insert_with(|| {
+            self.groups.push(Group::new(owner));
+            self.groups.len() - 1
+        })
     }
 
     /// Makes the read at `index` demand a version in later runs, or with `None` take any.
@@ -110,34 +141,33 @@ impl Batch {
     /// let mut weights = rdma.expose(rdma.alloc(4)?).await?;
     /// let mut batch = Batch::new();
     /// let read = batch.read(&weights.handle(), Region::from(vec![0; 4]))?;
+    ///
     /// batch.version(read, Some(1))?;
     /// assert_eq!(rdma.run(&batch).await.unwrap_err().error.kind(), &ErrorKind::Stale);
+    ///
     /// weights.update().await.commit();
     /// rdma.run(&batch).await?;
     /// # Ok(()) }
     /// ```
     pub fn version(&mut self, index: usize, version: Option<u64>) -> Result<(), Error> {
-        let missing = || {
-            ErrorKind::Invalid(format!(
-                "there is no op {index} in a batch of {}",
-                self.places.len()
-            ))
+        let Some(position) = self.positions.get(index) else {
+            let reason = format!("there is no op {index} in a batch of {}", self.len());
+            return Err(ErrorKind::Invalid(reason).into());
         };
-        let (group, index) = *self.places.get(index).ok_or_else(missing)?;
-        demand(
-            &mut Arc::make_mut(&mut self.groups[group as usize].ops)[index as usize],
-            version,
-        )
+
+        // A run that is under way keeps the ops as they were.
+        let ops = Arc::make_mut(&mut self.groups[position.group as usize].ops);
+        set_demand(&mut ops[position.index as usize], version)
     }
 
     /// The number of ops.
     pub fn len(&self) -> usize {
-        self.places.len()
+        self.positions.len()
     }
 
     /// Whether it has no ops.
     pub fn is_empty(&self) -> bool {
-        self.places.is_empty()
+        self.positions.is_empty()
     }
 
     /// The bytes that one run moves.
@@ -155,51 +185,49 @@ impl fmt::Debug for Batch {
 /// How each op of a batch went.
 #[derive(Clone)]
 pub struct Report {
-    places: Arc<Vec<(u32, u32)>>,
+    positions: Arc<Vec<Position>>,
     groups: Vec<Outcomes>,
 }
 
 impl Report {
-    fn all_failed(places: Arc<Vec<(u32, u32)>>, error: &Error) -> Self {
+    /// The report of a batch that could not run at all.
+    fn all_failed(positions: Arc<Vec<Position>>, error: &Error) -> Self {
         let mut groups: Vec<Outcomes> = Vec::new();
-        for &(group, _) in places.iter() {
+        for position in positions.iter() {
             // Groups are numbered in the order of their first ops.
-            if group as usize == groups.len() {
+            let group = position.group as usize;
+            if group == groups.len() {
                 groups.push(Vec::new());
             }
-            groups[group as usize].push(Err(error.clone()));
+            groups[group].push(Err(error.clone()));
         }
-        Self { places, groups }
+
+        Self { positions, groups }
     }
 
     /// Each op's outcome, in the order that they were added.
     pub fn outcomes(&self) -> impl ExactSizeIterator<Item = Result<Completion, &Error>> {
-        self.places.iter().map(|&(group, index)| {
-            self.groups[group as usize][index as usize]
-                .as_ref()
-                .copied()
+        self.positions.iter().map(|position| {
+            let group = &self.groups[position.group as usize];
+            group[position.index as usize].as_ref().copied()
         })
     }
 
     /// The transports that carried its ops, each once.
     pub fn transports(&self) -> Vec<Transport> {
-        let used = |transport: &Transport| {
-            self.outcomes()
-                .flatten()
-                .any(|done| done.transport() == *transport)
+        let was_used = |transport: &Transport| {
+            let mut completions = self.outcomes().filter_map(Result::ok);
+            completions.any(|done| done.transport() == *transport)
         };
-        Transport::ALL.iter().copied().filter(used).collect()
+        Transport::ALL.iter().copied().filter(was_used).collect()
     }
 }
 
 impl fmt::Debug for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Report({} of {} ops succeeded)",
-            self.outcomes().flatten().count(),
-            self.places.len()
-        )
+        let succeeded = self.outcomes().filter(Result::is_ok).count();
+        let all = self.positions.len();
+        write!(f, "Report({succeeded} of {all} ops succeeded)")
     }
 }
 
@@ -223,12 +251,20 @@ impl From<BatchFailed> for Error {
 /// A run of a batch that has not started. Await it, or [`start`](Self::start) it.
 #[must_use = "nothing moves until this is awaited or started"]
 pub struct BatchRun<'a> {
-    pub(crate) engine: &'a Arc<Engine>,
-    pub(crate) batch: &'a Batch,
-    pub(crate) limit: Option<Duration>,
+    engine: &'a Arc<Engine>,
+    batch: &'a Batch,
+    limit: Option<Duration>,
 }
 
-impl BatchRun<'_> {
+impl<'a> BatchRun<'a> {
+    pub(crate) fn new(engine: &'a Arc<Engine>, batch: &'a Batch) -> Self {
+        Self {
+            engine,
+            batch,
+            limit: None,
+        }
+    }
+
     /// Sets the deadline, counted from the start.
     pub fn timeout(self, limit: Duration) -> Self {
         Self {
@@ -239,14 +275,14 @@ impl BatchRun<'_> {
 
     /// Starts it now. It runs whether or not the future is polled.
     pub fn start(self) -> BatchInFlight {
-        let Batch { groups, places, .. } = self.batch;
-        let running = self
-            .engine
-            .check_not_forked()
-            .map(|()| self.engine.run(groups.clone(), self.limit));
+        let running = match self.engine.check_not_forked() {
+            Ok(()) => Ok(self.engine.run(self.batch.groups.clone(), self.limit)),
+            Err(forked) => Err(forked),
+        };
+
         BatchInFlight {
             running,
-            places: places.clone(),
+            positions: self.batch.positions.clone(),
         }
     }
 }
@@ -267,14 +303,17 @@ impl IntoFuture for BatchRun<'_> {
 /// As for [`InFlight`](crate::InFlight).
 #[must_use = "dropping it cancels the batch"]
 pub struct BatchInFlight {
+    /// An error if it could not start.
     running: Result<Running<Vec<Outcomes>>, Error>,
-    places: Arc<Vec<(u32, u32)>>,
+    positions: Arc<Vec<Position>>,
 }
 
 impl BatchInFlight {
     /// Makes it end soon. Ops that haven't finished fail as [`Cancelled`](ErrorKind::Cancelled).
     pub fn cancel(&self) {
-        self.running.iter().for_each(Running::cancel);
+        if let Ok(running) = &self.running {
+            running.cancel();
+        }
     }
 }
 
@@ -286,13 +325,15 @@ impl Future for BatchInFlight {
             Ok(running) => ready!(Pin::new(running).poll(cx)),
             Err(refused) => Err(refused.clone()),
         };
-        let places = self.places.clone();
+
+        let positions = self.positions.clone();
         let report = match ended {
-            Ok(groups) => Report { places, groups },
-            Err(error) => Report::all_failed(places, &error),
+            Ok(groups) => Report { positions, groups },
+            Err(error) => Report::all_failed(positions, &error),
         };
-        let error = report.outcomes().find_map(Result::err).cloned();
-        Poll::Ready(match error {
+
+        let first_error = report.outcomes().find_map(Result::err).cloned();
+        Poll::Ready(match first_error {
             Some(error) => Err(BatchFailed { error, report }),
             None => Ok(report),
         })

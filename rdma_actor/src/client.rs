@@ -4,7 +4,7 @@ use std::{
     fmt,
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
     time::Duration,
 };
 
@@ -14,7 +14,7 @@ use crate::{
     engine::{Engine, Running},
     memory::{Atomic, cuda::CudaError, region_of},
     table::Access,
-    transfer::plan,
+    transfer::checked_op,
 };
 
 /// A proc's way to allocate, expose, read and write. Get it with [`Rdma::of`](crate::Rdma::of); clones are cheap,
@@ -27,20 +27,24 @@ use crate::{
 /// # let rdma = Rdma::of(&proc)?;
 /// let inbox = rdma.expose_writable(rdma.alloc(5)?).await?;
 /// rdma.write(&inbox.handle(), Buffer::from(b"hello".to_vec())).await?;
+///
 /// let local = rdma.read(&inbox.handle(), rdma.alloc(5)?).await?;
 /// assert_eq!(&local[..], b"hello");
 /// assert_eq!(rdma.stats().transport(Transport::Loopback).bytes, 10);
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct RdmaClient(pub(crate) Arc<Engine>);
+pub struct RdmaClient {
+    pub(crate) engine: Arc<Engine>,
+}
 
 impl RdmaClient {
     /// Zeroed memory, aligned to 64 bytes, that peers on this host can map.
     pub fn alloc(&self, len: usize) -> Result<Buffer, Error> {
-        self.0.check_not_forked()?;
+        self.engine.check_not_forked()?;
         check_fits(len)?;
-        Buffer::alloc(&self.0.context().table.heap, len)
+
+        Buffer::alloc(&self.engine.context().table.heap, len)
     }
 
     /// Zeroed memory, aligned to 64 bytes, that is this process's own: no peer maps it, and a fork gets a copy.
@@ -75,95 +79,82 @@ impl RdmaClient {
             .await
     }
 
+    /// Peers must not see device memory before the work that is queued on its stream has filled it.
     async fn expose_when_ready<M: Memory>(
         &self,
         memory: M,
         access: Access,
     ) -> Result<Exposure<M>, Failed<M>> {
-        match self.0.wait_for_stream(region_of(&memory)).await {
-            Ok(()) => Exposure::new(&self.0, memory, access),
+        match self.engine.wait_for_stream(region_of(&memory)).await {
+            Ok(()) => Exposure::new(&self.engine, memory, access),
             Err(error) => Err(Failed { error, memory }),
         }
     }
 
     /// Revokes one of this proc's exposures by its handle, and waits until nothing more can land.
     pub async fn release(&self, handle: &Handle) -> Result<(), Error> {
-        self.0.check_not_forked()?;
-        if handle.owner != self.0.context().proc.id() {
+        self.engine.check_not_forked()?;
+
+        let context = self.engine.context();
+        if handle.owner != context.proc.id() {
             return Err(Error::with(ErrorKind::NotOwner, handle.owner, None));
         }
-        let Ok(entry) = self.0.context().table.find(handle.slot, handle.key) else {
-            return Ok(());
-        };
-        self.0.revoke(&entry, None).await
-    }
 
-    fn transfer<'a, M>(&'a self, remote: &'a Handle, memory: M, write: bool) -> Transfer<'a, M> {
-        Transfer {
-            engine: &self.0,
-            remote,
-            memory,
-            write,
-            part: None,
-            demand: None,
-            limit: None,
+        match context.table.find(handle.slot, handle.key) {
+            Ok(entry) => self.engine.revoke(&entry, None).await,
+            // It has been released already.
+            Err(_) => Ok(()),
         }
     }
 
     /// Reads all of `remote` into the start of `local`, which must be at least as long.
     pub fn read<'a, M: Memory>(&'a self, remote: &'a Handle, local: M) -> Transfer<'a, M> {
-        self.transfer(remote, local, false)
+        Transfer::new(&self.engine, remote, local, false)
     }
 
     /// Writes all of `local` to the start of `remote`, which must be at least as long. Once it has succeeded, the bytes
     /// are in the owner's memory.
     pub fn write<'a, M: Memory>(&'a self, remote: &'a Handle, local: M) -> Transfer<'a, M> {
-        self.transfer(remote, local, true)
+        Transfer::new(&self.engine, remote, local, true)
     }
 
     /// Runs a batch.
     pub fn run<'a>(&'a self, batch: &'a Batch) -> BatchRun<'a> {
-        BatchRun {
-            engine: &self.0,
-            batch,
-            limit: None,
-        }
+        BatchRun::new(&self.engine, batch)
     }
 
     /// Adds to the 64-bit word at the start of `word`, wrapping, and gives what it held.
     pub fn fetch_add(&self, word: &Handle, amount: u64) -> AtomicOp {
-        AtomicOp::new(&self.0, word, Atomic::Add(amount))
+        AtomicOp::new(&self.engine, word, Atomic::Add(amount))
     }
 
     /// Stores `new` in the 64-bit word at the start of `word` if it holds `expected`, and gives what it held.
     pub fn compare_and_swap(&self, word: &Handle, expected: u64, new: u64) -> AtomicOp {
-        AtomicOp::new(&self.0, word, Atomic::CompareAndSwap { expected, new })
+        AtomicOp::new(&self.engine, word, Atomic::CompareAndSwap { expected, new })
     }
 
     /// The transport that reaches this memory from here. It is found by reading one byte.
     pub async fn transport_to(&self, remote: &Handle) -> Result<Transport, Error> {
-        self.0.check_not_forked()?;
-        self.0
-            .route(plan(
-                &remote.slice(..remote.len.min(1))?,
-                vec![0].into(),
-                false,
-            )?)
-            .await
+        self.engine.check_not_forked()?;
+
+        let first_byte = remote.slice(..remote.len.min(1))?;
+        let probe = checked_op(&first_byte, Region::from(vec![0]), false)?;
+        self.engine.route(probe).await
     }
 
     /// The transports that are allowed and present in this proc, in order of preference.
     pub fn transports(&self) -> Vec<Transport> {
-        self.0.transports()
+        self.engine.transports()
     }
 
     /// The counters.
     pub fn stats(&self) -> Stats {
-        self.0.stats()
+        self.engine.stats()
     }
 }
 
-/// Pages are claimed only when they are touched, so an allocation that can never fit would end in the OOM killer.
+/// Refuses an allocation that can never fit. Pages are claimed only when they are touched, so it
+/// would otherwise succeed, and end in the OOM killer.
 fn check_fits(len: usize) -> Result<(), Error> {
     /// Below this, reading the limits would cost more than the allocation.
     const CHECKED_FROM: usize = 64 << 20;
@@ -174,9 +165,11 @@ fn check_fits(len: usize) -> Result<(), Error> {
     let system = rustix::system::sysinfo();
     let swap = (system.totalswap as usize).saturating_mul(system.mem_unit as usize);
     let most = HostMemory::now().total.saturating_add(swap);
+
     if len > most {
         let reason = format!(
-            "can't allocate {len} bytes: that is more than the machine has for this process, {most}"
+            "can't allocate {len} bytes: that is more than the machine has for this process, \
+             {most}"
         );
         return Err(ErrorKind::Exhausted(reason).into());
     }
@@ -185,7 +178,7 @@ fn check_fits(len: usize) -> Result<(), Error> {
 
 impl fmt::Debug for RdmaClient {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "RdmaClient({})", self.0.context().proc.id())
+        write!(f, "RdmaClient({})", self.engine.context().proc.id())
     }
 }
 
@@ -200,6 +193,7 @@ pub struct AtomicOp {
     word: Handle,
     op: Atomic,
     limit: Option<Duration>,
+    /// Set by the first poll, unless that ends the op.
     running: Option<Running<Result<u64, Error>>>,
 }
 
@@ -221,34 +215,41 @@ impl AtomicOp {
             ..self
         }
     }
+
+    /// A handle to the word alone, if an atomic can be applied to it.
+    fn checked_word(&self) -> Result<Handle, Error> {
+        self.engine.check_not_forked()?;
+
+        let word = self.word.slice(..size_of::<u64>())?;
+        if word.on_device {
+            let reason = "atomics run on a processor, so the word must be in host memory";
+            let kind = ErrorKind::Cuda(CudaError::unsupported(reason));
+            return Err(Error::with(kind, word.owner, None));
+        }
+        Ok(word)
+    }
 }
 
 impl Future for AtomicOp {
     type Output = Result<u64, Error>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self {
-            engine,
-            word,
-            op,
-            limit,
-            running,
-        } = self.get_mut();
-        if running.is_none() {
-            engine.check_not_forked()?;
-            *word = word.slice(..8)?;
-            if word.on_device {
-                let refusal = CudaError::unsupported(
-                    "atomics run on a processor, so the word must be in host memory",
-                );
-                return Poll::Ready(Err(Error::with(ErrorKind::Cuda(refusal), word.owner, None)));
+        let this = self.get_mut();
+
+        let running = match &mut this.running {
+            Some(running) => running,
+            None => {
+                let word = this.checked_word()?;
+                if let Some(applied) = this.engine.apply_now(&word, this.op) {
+                    return Poll::Ready(applied);
+                }
+
+                let running = this.engine.apply(word, this.op, this.limit);
+                this.running.insert(running)
             }
-            if let Some(applied) = engine.apply_now(word, *op) {
-                return Poll::Ready(applied);
-            }
-        }
-        Pin::new(running.get_or_insert_with(|| engine.apply(word.clone(), *op, *limit)))
-            .poll(cx)
-            .map(Result::flatten)
+        };
+
+        let applied = ready!(Pin::new(running).poll(cx))?;
+        Poll::Ready(applied)
     }
 }

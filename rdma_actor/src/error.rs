@@ -23,7 +23,8 @@ pub enum ErrorKind {
     Stale,
     /// The exposure, or the local memory, may not be written.
     #[error(
-        "the memory is read-only; writes need a writable exposure, and reads a writable destination"
+        "the memory is read-only; writes need a writable exposure, and reads a writable \
+         destination"
     )]
     ReadOnly,
     /// A range or a length doesn't fit.
@@ -43,18 +44,21 @@ pub enum ErrorKind {
     NotRunning(Cause),
     /// The deadline passed.
     #[error(
-        "the deadline of {0:?} passed; the owner is stalled or the link is slow, so check it or allow more time"
+        "the deadline of {0:?} passed; the owner is stalled or the link is slow, so check it or \
+         allow more time"
     )]
     Timeout(Duration),
     /// The op was cancelled.
     #[error("it was cancelled")]
     Cancelled,
-    /// No allowed transport could carry the op. The text has each one's reason.
+    /// No allowed transport could carry the op. The text has each one's reason, as
+    /// [`Error::reasons`] has.
     #[error("no transport can carry it ({0}); fix one, or allow more in ACTIX_RDMA_TRANSPORTS")]
     NoTransport(String),
-    /// A revocation could not be proven by its deadline.
+    /// A revocation reached its deadline before it was certain that no peer uses the memory.
     #[error(
-        "a stalled peer may still be using the memory, so it is held until it ends or resumes; use other memory"
+        "a stalled peer may still be using the memory, so it is held until it ends or resumes; \
+         use other memory"
     )]
     Quarantined,
     /// Memory, descriptors or exposures ran out.
@@ -98,6 +102,7 @@ impl Reason {
         }
     }
 
+    /// All of them in one line.
     fn join(reasons: &[Self]) -> String {
         let texts: Vec<_> = reasons.iter().map(Self::to_string).collect();
         texts.join("; ")
@@ -110,6 +115,7 @@ impl fmt::Display for Reason {
     }
 }
 
+/// What an [`Error`] holds. It is shared, since one error may fail every op of a batch.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct Details {
     kind: ErrorKind,
@@ -133,6 +139,7 @@ impl Error {
         }))
     }
 
+    /// An error about the memory of `peer`.
     pub(crate) fn with(kind: ErrorKind, peer: ProcId, transport: Option<Transport>) -> Self {
         Self::from(kind).concerning(peer, transport)
     }
@@ -177,6 +184,44 @@ impl Error {
     /// Why each allowed transport was of no use, in order of preference. It is empty unless that is
     /// what a [`NoTransport`](ErrorKind::NoTransport) or [`NotAttached`](ErrorKind::NotAttached)
     /// is about.
+    ///
+    /// Here the only allowed transport can't reach another proc:
+    ///
+    /// ```
+    /// # use actix_mesh::Proc;
+    /// # use actix_rdma::*;
+    /// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
+    /// let plugin = Rdma::default().transports([Transport::Loopback]);
+    /// let builder = Proc::builder().secret("shared").plugin(plugin);
+    /// let owner = builder.clone().start().await?;
+    /// let reader = builder.start().await?;
+    ///
+    /// let text = Rdma::of(&owner)?.expose(Buffer::from(b"mesh".to_vec())).await?;
+    /// let error = Rdma::of(&reader)?.transport_to(&text.handle()).await.unwrap_err();
+    ///
+    /// let [reason] = error.reasons() else { panic!("{error}") };
+    /// assert_eq!(reason.transport, Transport::Loopback);
+    /// assert_eq!(reason.kind, ReasonKind::Unsupported);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// And here the machine may lack it:
+    ///
+    /// ```
+    /// # use actix_mesh::Proc;
+    /// # use actix_rdma::*;
+    /// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
+    /// let plugin = Rdma::default().transports([Transport::Verbs]);
+    /// let proc = Proc::builder().plugin(plugin).start().await?;
+    ///
+    /// if !ibverbs_supported() {
+    ///     let error = Rdma::of(&proc).unwrap_err();
+    ///     let [reason] = error.reasons() else { panic!("{error}") };
+    ///     assert_eq!(reason.transport, Transport::Verbs);
+    ///     assert_eq!(reason.kind, ReasonKind::Absent);
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub fn reasons(&self) -> &[Reason] {
         &self.0.reasons
     }
@@ -208,12 +253,13 @@ impl From<CudaError> for Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = self.kind();
         match (self.peer(), self.transport()) {
             (Some(peer), Some(transport)) => {
-                write!(f, "memory of {peer}, over {transport}: {}", self.kind())
+                write!(f, "memory of {peer}, over {transport}: {kind}")
             }
-            (Some(peer), None) => write!(f, "memory of {peer}: {}", self.kind()),
-            _ => self.kind().fmt(f),
+            (Some(peer), None) => write!(f, "memory of {peer}: {kind}"),
+            (None, _) => kind.fmt(f),
         }
     }
 }

@@ -1,4 +1,8 @@
 //! The manager actor, and the plugin that starts it.
+//!
+//! The plugin starts an engine and two actors: the manager, which takes messages from actors of its
+//! own proc, and the engine's service, which answers other procs. It leaves the client and the
+//! manager's address on the proc, where [`Rdma::of`] and [`RdmaManagerActor::of`] find them.
 
 use std::{sync::Arc, time::Duration};
 
@@ -7,11 +11,13 @@ use actix::{
     dev::{MessageResponse, OneshotSender},
 };
 use actix_mesh::{BoxError, Plugin, Proc, plugin::ProcExt};
+use tokio::sync::oneshot;
 
 use crate::{
     Completion, Error, ErrorKind, Exposure, Failed, Handle, InFlight, Memory, Rdma, RdmaClient,
-    Region,
+    Region, Transfer,
     engine::{Engine, SERVICE},
+    settings::Settings,
     table::Access,
 };
 
@@ -27,66 +33,23 @@ use crate::{
 /// # let rdma = Rdma::of(&proc)?;
 /// let manager = RdmaManagerActor::of(&proc)?;
 /// let handle = manager.send(Expose::read_only(b"mesh".to_vec())).await??;
+///
 /// let (local, _) = manager.send(Read::new(handle.clone(), rdma.alloc(4)?)).await??;
 /// assert_eq!(&local[..], b"mesh");
+///
 /// manager.send(Release::new(handle)).await??;
 /// # Ok(()) }
 /// ```
 pub struct RdmaManagerActor {
     client: RdmaClient,
-    started: Option<OneshotSender<Addr<Self>>>,
-}
-
-/// What the plugin leaves on its proc.
-struct Attachment(Result<(RdmaClient, Addr<RdmaManagerActor>), Error>);
-
-impl Plugin for Rdma {
-    async fn start(&self, proc: Proc) -> Result<(), BoxError> {
-        if proc.extension::<Attachment>().is_some() {
-            return Err("the Rdma plugin was added twice".into());
-        }
-        let engine = Engine::start(proc.clone(), self.settle()?).await?;
-        if engine.transports().is_empty() {
-            let error = Error::none_present(engine.absences());
-            tracing::warn!(%error, "no RdmaManagerActor is attached");
-            proc.insert_extension(Arc::new(Attachment(Err(error))));
-            return Ok(());
-        }
-        let (client, (started, manager)) =
-            (RdmaClient(engine.clone()), tokio::sync::oneshot::channel());
-        let actor = RdmaManagerActor {
-            client: client.clone(),
-            started: Some(started),
-        };
-        // On separate threads, so that peers are answered while the manager waits for a device.
-        proc.start_actor("$rdma-manager", || async { Ok(actor) })
-            .await?;
-        let service = engine.service();
-        proc.start_actor(SERVICE, || async { Ok(service) }).await?;
-        proc.insert_extension(Arc::new(Attachment(Ok((client, manager.await?)))));
-        Ok(())
-    }
-}
-
-fn attachment(proc: &Proc) -> Result<(RdmaClient, Addr<RdmaManagerActor>), Error> {
-    let missing = "add .plugin(Rdma::default()) to its ProcBuilder, and keep it running";
-    let attachment = proc
-        .extension::<Attachment>()
-        .ok_or_else(|| ErrorKind::NotAttached(missing.into()))?;
-    attachment.0.clone()
-}
-
-impl Rdma {
-    /// The client of a proc's manager.
-    pub fn of(proc: &Proc) -> Result<RdmaClient, Error> {
-        attachment(proc).map(|(client, _)| client)
-    }
+    /// Where it sends its address once it has started.
+    address_to: Option<oneshot::Sender<Addr<Self>>>,
 }
 
 impl RdmaManagerActor {
     /// The address of a proc's manager.
     pub fn of(proc: &Proc) -> Result<Addr<Self>, Error> {
-        attachment(proc).map(|(_, manager)| manager)
+        Ok(Attached::of(proc)?.manager)
     }
 }
 
@@ -94,14 +57,85 @@ impl Actor for RdmaManagerActor {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        self.started
-            .take()
-            .map(|started| started.send(ctx.address()));
+        if let Some(sender) = self.address_to.take() {
+            let _ = sender.send(ctx.address());
+        }
     }
 }
 
-// Its messages hold local memory, so none can come from another proc. Being exported ties its life to its proc's.
+// Its messages hold local memory, so none can come from another proc, and the list is empty. It is
+// exported all the same, since that ties its life to its proc's.
 actix_mesh::remote!(RdmaManagerActor:);
+
+/// What the plugin leaves on its proc. It is an error if the machine has no allowed transport.
+struct Attachment(Result<Attached, Error>);
+
+#[derive(Clone)]
+struct Attached {
+    client: RdmaClient,
+    manager: Addr<RdmaManagerActor>,
+}
+
+impl Attached {
+    /// Starts the two actors. They have separate threads, so that peers are answered while the
+    /// manager waits for a device.
+    async fn start(proc: &Proc, engine: Arc<Engine>) -> Result<Self, BoxError> {
+        let client = RdmaClient { engine };
+
+        let (address_to, address) = oneshot::channel();
+        let manager = RdmaManagerActor {
+            client: client.clone(),
+            address_to: Some(address_to),
+        };
+        proc.start_actor("$rdma-manager", || async { Ok(manager) })
+            .await?;
+
+        let service = client.engine.service();
+        proc.start_actor(SERVICE, || async { Ok(service) }).await?;
+
+        Ok(Self {
+            client,
+            manager: address.await?,
+        })
+    }
+
+    fn of(proc: &Proc) -> Result<Self, Error> {
+        let Some(attachment) = proc.extension::<Attachment>() else {
+            let cure = "add .plugin(Rdma::default()) to its ProcBuilder, and keep it running";
+            return Err(ErrorKind::NotAttached(cure.into()).into());
+        };
+        attachment.0.clone()
+    }
+}
+
+impl Plugin for Rdma {
+    async fn start(&self, proc: Proc) -> Result<(), BoxError> {
+        if proc.extension::<Attachment>().is_some() {
+            return Err("the Rdma plugin was added twice".into());
+        }
+
+        let engine = Engine::start(proc.clone(), Settings::resolve(self)?).await?;
+
+        // A proc with no transport still starts. Whoever asks for its client is told why not.
+        let attached = if engine.transports().is_empty() {
+            let error = Error::none_present(engine.absences());
+            tracing::warn!(%error, "no RdmaManagerActor is attached");
+            Err(error)
+        } else {
+            Ok(Attached::start(&proc, engine).await?)
+        };
+
+        proc.insert_extension(Arc::new(Attachment(attached)));
+        Ok(())
+    }
+}
+
+impl Rdma {
+    /// The client of a proc's manager.
+    pub fn of(proc: &Proc) -> Result<RdmaClient, Error> {
+        Ok(Attached::of(proc)?.client)
+    }
+}
 
 /// Exposes memory until it is sent [`Release`], or the proc stops.
 #[derive(Debug, Message)]
@@ -133,7 +167,8 @@ impl Handler<Expose> for RdmaManagerActor {
     type Result = Result<Handle, Error>;
 
     fn handle(&mut self, Expose { region, access }: Expose, _: &mut Context<Self>) -> Self::Result {
-        Ok(Exposure::new(&self.client.0, region, access)?.leave_to_engine())
+        let exposure = Exposure::new(&self.client.engine, region, access)?;
+        Ok(exposure.leave_to_engine())
     }
 }
 
@@ -166,23 +201,48 @@ where
     T: Message<Result = Result<(M, Completion), Failed<M>>>,
 {
     fn handle(self, _: &mut Context<RdmaManagerActor>, reply: Option<OneshotSender<T::Result>>) {
+        let Self(transfer) = self;
+
         actix::spawn(async move {
+            // After `do_send` nobody waits, and the transfer runs to its end.
             let Some(mut reply) = reply else {
-                return drop(self.0.await);
+                let _ = transfer.await;
+                return;
             };
+
             tokio::select! {
-                result = self.0 => drop(reply.send(result)),
+                result = transfer => {
+                    let _ = reply.send(result);
+                }
+                // Dropping the transfer cancels it.
                 () = reply.closed() => {}
             }
         });
     }
 }
 
+/// Starts a transfer with the options of its message.
+fn start_transfer<M: Memory>(
+    mut transfer: Transfer<'_, M>,
+    limit: Option<Duration>,
+    demand: Option<u64>,
+) -> Started<M> {
+    if let Some(limit) = limit {
+        transfer = transfer.timeout(limit);
+    }
+    if let Some(version) = demand {
+        transfer = transfer.version(version);
+    }
+    Started(transfer.start())
+}
+
+/// Defines the message that stands for one of the client's methods, `read` or `write`.
 macro_rules! transfer_message {
     ($(#[$doc:meta])* $message:ident, $method:ident) => {
         $(#[$doc])*
         ///
-        /// Dropping the request cancels it a moment later. To know when it has ended, give it a timeout and await it.
+        /// Dropping the request cancels it a moment later. To know when it has ended, give it a
+        /// timeout and await it.
         #[derive(Debug)]
         pub struct $message<M> {
             remote: Handle,
@@ -210,21 +270,12 @@ macro_rules! transfer_message {
         impl<M: Memory> Handler<$message<M>> for RdmaManagerActor {
             type Result = Started<M>;
 
-            fn handle(&mut self, $message { remote, local, limit, demand }: $message<M>, _: &mut Context<Self>) -> Started<M> {
-                Started(crate::Transfer { limit, demand, ..self.client.$method(&remote, local) }.start())
+            fn handle(&mut self, message: $message<M>, _: &mut Context<Self>) -> Started<M> {
+                let transfer = self.client.$method(&message.remote, message.local);
+                start_transfer(transfer, message.limit, message.demand)
             }
         }
     };
-}
-
-impl<M> Read<M> {
-    /// Fails as [`Stale`](ErrorKind::Stale) unless the memory is at this version.
-    pub fn version(self, version: u64) -> Self {
-        Self {
-            demand: Some(version),
-            ..self
-        }
-    }
 }
 
 transfer_message! {
@@ -235,4 +286,14 @@ transfer_message! {
 transfer_message! {
     /// Writes the memory's bytes to the handle, as [`RdmaClient::write`] does.
     Write, write
+}
+
+impl<M> Read<M> {
+    /// Fails as [`Stale`](ErrorKind::Stale) unless the memory is at this version.
+    pub fn version(self, version: u64) -> Self {
+        Self {
+            demand: Some(version),
+            ..self
+        }
+    }
 }

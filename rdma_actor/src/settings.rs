@@ -1,6 +1,7 @@
-//! The plugin's settings.
+//! The plugin's settings: [`Rdma`] as the user gives them, and [`Settings`] with the environment and
+//! the defaults filled in.
 
-use std::{num::NonZero, time::Duration};
+use std::{num::NonZero, ops::RangeInclusive, time::Duration};
 
 use actix_mesh::{
     SettingError,
@@ -9,12 +10,17 @@ use actix_mesh::{
 
 use crate::Transport;
 
-const TRANSPORTS: &str = "ACTIX_RDMA_TRANSPORTS";
+const DEFAULT_CHUNK_SIZE: usize = 4 << 20;
+/// The least is a little under 4 KiB, so that "4kB" is allowed too.
+const CHUNK_SIZES: RangeInclusive<usize> = 4000..=1 << 30;
 
-fn list(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|c: char| c.is_whitespace() || ",;".contains(c))
-        .filter(|item| !item.is_empty())
-}
+/// The default deadline is this many seconds, and the time that the bytes take at the slowest rate.
+const BASE_TIMEOUT_SECONDS: u64 = 60;
+const SLOWEST_BYTES_PER_SECOND: u64 = 10_000_000;
+
+/// The engine has a thread for each core, within these bounds.
+const MIN_THREADS: usize = 2;
+const MAX_THREADS: usize = 16;
 
 /// The plugin that gives a proc its [`RdmaManagerActor`](crate::RdmaManagerActor). Each setting here wins over its
 /// environment variable.
@@ -77,76 +83,12 @@ impl Rdma {
             ..self
         }
     }
-
-    pub(crate) fn settle(&self) -> Result<Settings, SettingError> {
-        fn or_env<T: Clone>(
-            given: &Option<T>,
-            name: &str,
-            expected: &str,
-            parse: impl FnOnce(&str) -> Option<T>,
-        ) -> Result<Option<T>, SettingError> {
-            if given.is_some() {
-                Ok(given.clone())
-            } else {
-                setting(name, expected, parse)
-            }
-        }
-        let expected = format!(
-            "one or more of {}, with commas between",
-            Transport::all_names("and")
-        );
-        let parse_transports = |text: &str| list(text).map(|name| name.parse().ok()).collect();
-        let listed = or_env(&self.transports, TRANSPORTS, &expected, parse_transports)?;
-        let mut transports = Vec::new();
-        for transport in listed.unwrap_or_else(|| Transport::ALL.to_vec()) {
-            if !transports.contains(&transport) {
-                transports.push(transport);
-            }
-        }
-        if transports.is_empty() {
-            return Err(SettingError::new(TRANSPORTS, "", expected));
-        }
-        let (chunk_name, chunk_sizes) = (
-            "ACTIX_RDMA_CHUNK_SIZE",
-            "a size from 4KiB to 1GiB, such as 4MiB",
-        );
-        let chunk_size =
-            or_env(&self.chunk_size, chunk_name, chunk_sizes, parse_size)?.unwrap_or(4 << 20);
-        if !(4000..=1 << 30).contains(&chunk_size) {
-            return Err(SettingError::new(
-                chunk_name,
-                format!("{chunk_size} bytes"),
-                chunk_sizes,
-            ));
-        }
-        let parse_devices = |text: &str| Some(list(text).map(str::to_owned).collect());
-        let parse_index = |text: &str| text.parse().ok();
-        Ok(Settings {
-            transports,
-            devices: or_env(
-                &self.devices,
-                "ACTIX_RDMA_DEVICES",
-                "device names",
-                parse_devices,
-            )?
-            .unwrap_or_default(),
-            gid_index: or_env(
-                &self.gid_index,
-                "ACTIX_RDMA_GID_INDEX",
-                "a number from 0 to 255",
-                parse_index,
-            )?,
-            chunk_size,
-            timeout: self.timeout,
-            threads: std::thread::available_parallelism()
-                .map_or(2, NonZero::get)
-                .clamp(2, 16),
-        })
-    }
 }
 
+/// What the engine and the transports run with.
 #[derive(Debug, Clone)]
 pub(crate) struct Settings {
+    /// In order of preference, each once. There is at least one.
     pub transports: Vec<Transport>,
     /// Empty means all.
     pub devices: Vec<String>,
@@ -158,8 +100,88 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
-    pub fn default_timeout(&self, bytes: usize) -> Duration {
-        self.timeout
-            .unwrap_or(Duration::from_secs(60 + bytes as u64 / 10_000_000))
+    /// Takes each setting from `plugin`, or else from its environment variable, or else its default.
+    pub fn resolve(plugin: &Rdma) -> Result<Self, SettingError> {
+        let cores = std::thread::available_parallelism().map_or(MIN_THREADS, NonZero::get);
+
+        Ok(Self {
+            transports: transports(plugin)?,
+            chunk_size: chunk_size(plugin)?,
+            devices: devices(plugin)?,
+            gid_index: gid_index(plugin)?,
+            timeout: plugin.timeout,
+            threads: cores.clamp(MIN_THREADS, MAX_THREADS),
+        })
     }
+
+    /// The deadline of an op that moves so many bytes, and sets none itself.
+    pub fn default_timeout(&self, bytes: usize) -> Duration {
+        let seconds = BASE_TIMEOUT_SECONDS + bytes as u64 / SLOWEST_BYTES_PER_SECOND;
+        self.timeout.unwrap_or(Duration::from_secs(seconds))
+    }
+}
+
+fn transports(plugin: &Rdma) -> Result<Vec<Transport>, SettingError> {
+    const NAME: &str = "ACTIX_RDMA_TRANSPORTS";
+    let names = Transport::all_names("and");
+    let expected = format!("one or more of {names}, with commas between");
+
+    let parse = |text: &str| split_list(text).map(|name| name.parse().ok()).collect();
+    let Some(listed) = given_or_env(&plugin.transports, NAME, &expected, parse)? else {
+        return Ok(Transport::ALL.to_vec());
+    };
+    if listed.is_empty() {
+        return Err(SettingError::new(NAME, "", expected));
+    }
+
+    let mut transports = Vec::new();
+    for transport in listed {
+        if !transports.contains(&transport) {
+            transports.push(transport);
+        }
+    }
+    Ok(transports)
+}
+
+fn chunk_size(plugin: &Rdma) -> Result<usize, SettingError> {
+    const NAME: &str = "ACTIX_RDMA_CHUNK_SIZE";
+    const EXPECTED: &str = "a size from 4KiB to 1GiB, such as 4MiB";
+
+    match given_or_env(&plugin.chunk_size, NAME, EXPECTED, parse_size)? {
+        None => Ok(DEFAULT_CHUNK_SIZE),
+        Some(size) if CHUNK_SIZES.contains(&size) => Ok(size),
+        Some(size) => Err(SettingError::new(NAME, format!("{size} bytes"), EXPECTED)),
+    }
+}
+
+fn devices(plugin: &Rdma) -> Result<Vec<String>, SettingError> {
+    let parse = |text: &str| Some(split_list(text).map(str::to_owned).collect());
+    let names = given_or_env(&plugin.devices, "ACTIX_RDMA_DEVICES", "device names", parse)?;
+    Ok(names.unwrap_or_default())
+}
+
+fn gid_index(plugin: &Rdma) -> Result<Option<u8>, SettingError> {
+    const NAME: &str = "ACTIX_RDMA_GID_INDEX";
+    const EXPECTED: &str = "a number from 0 to 255";
+
+    given_or_env(&plugin.gid_index, NAME, EXPECTED, |text| text.parse().ok())
+}
+
+/// The environment variable is not even read if a value is given.
+fn given_or_env<T: Clone>(
+    given: &Option<T>,
+    name: &str,
+    expected: &str,
+    parse: impl FnOnce(&str) -> Option<T>,
+) -> Result<Option<T>, SettingError> {
+    match given {
+        Some(value) => Ok(Some(value.clone())),
+        None => setting(name, expected, parse),
+    }
+}
+
+/// Commas, semicolons and spaces all separate items.
+fn split_list(text: &str) -> impl Iterator<Item = &str> {
+    let is_separator = |c: char| c.is_whitespace() || c == ',' || c == ';';
+    text.split(is_separator).filter(|item| !item.is_empty())
 }

@@ -1,4 +1,7 @@
 //! One read or write.
+//!
+//! A [`Transfer`] collects its options. Starting it checks them, makes the engine's [`Op`], and
+//! gives an [`InFlight`], which holds the caller's memory until that op has ended.
 
 use std::{
     ops::RangeBounds,
@@ -15,52 +18,50 @@ use crate::{
     transport::Op,
 };
 
-/// Checks lengths and rights. The shorter side must be the source; it is moved whole, to the start of the other.
+/// Checks lengths and rights, and makes an op.
+///
+/// The source is moved whole, to the start of the destination. That may be longer, and is cut to
+/// the source's length.
 #[inline]
-pub(crate) fn plan(remote: &Handle, local: Region, write: bool) -> Result<Op, Error> {
-    let fail = |kind| Err(Error::with(kind, remote.owner, None));
-    let (source, target) = if write {
-        (local.len(), remote.len)
-    } else {
-        (remote.len, local.len())
-    };
-    if source > target {
-        return fail(ErrorKind::Range(format!(
-            "{source} bytes don't fit in {target}; slice the source, or use a larger target"
-        )));
+pub(crate) fn checked_op(remote: &Handle, mut local: Region, write: bool) -> Result<Op, Error> {
+    let len = if write { local.len() } else { remote.len };
+    let room = if write { remote.len } else { local.len() };
+    if len > room {
+        let reason =
+            format!("{len} bytes don't fit in {room}; slice the source, or use a larger target");
+        return Err(Error::with(ErrorKind::Range(reason), remote.owner, None));
     }
-    if !if write {
+
+    let is_destination_writable = if write {
         remote.writable
     } else {
         local.is_writable()
-    } {
-        return fail(ErrorKind::ReadOnly);
-    }
-    let local = if local.len() == source {
-        local
-    } else {
-        local.slice(..source)?
     };
+    if !is_destination_writable {
+        return Err(Error::with(ErrorKind::ReadOnly, remote.owner, None));
+    }
+
+    if local.len() > len {
+        local = local.slice(..len)?;
+    }
     Ok(Op {
-        remote: Handle {
-            len: source,
-            ..*remote
-        },
+        remote: Handle { len, ..*remote },
         local,
         write,
         demand: None,
     })
 }
 
-/// Only a read of a read-only exposure has a version to demand.
-pub(crate) fn demand(op: &mut Op, version: Option<u64>) -> Result<(), Error> {
+/// Makes an op accept only `version`, or with `None` any. Only a read of a read-only exposure has a
+/// version to demand.
+pub(crate) fn set_demand(op: &mut Op, version: Option<u64>) -> Result<(), Error> {
     if version.is_some() && op.remote.writable {
-        let unversioned = ErrorKind::Invalid(
-            "a writable exposure has no versions to demand; expose it read-only".into(),
-        );
-        return Err(Error::with(unversioned, op.remote.owner, None));
+        let reason = "a writable exposure has no versions to demand; expose it read-only";
+        let kind = ErrorKind::Invalid(reason.into());
+        return Err(Error::with(kind, op.remote.owner, None));
     }
-    // No exposure gets this far, and the largest number is reserved on the wire.
+
+    // The largest number is reserved on the wire. No exposure gets to the one below it either.
     op.demand = version.map(|version| version.min(u64::MAX - 1));
     Ok(())
 }
@@ -73,21 +74,43 @@ pub(crate) fn demand(op: &mut Op, version: Option<u64>) -> Result<(), Error> {
 /// # let proc = actix_mesh::Proc::builder().plugin(Rdma::default()).start().await?;
 /// # let rdma = Rdma::of(&proc)?;
 /// let text = rdma.expose(Buffer::from(b"mesh".to_vec())).await?;
-/// let (handle, limit) = (text.handle(), std::time::Duration::from_secs(60));
-/// let reading = rdma.read(&handle, Buffer::from(vec![b'-'; 6])).local_range(2..).timeout(limit).start();
+/// let handle = text.handle();
+///
+/// let reading = rdma
+///     .read(&handle, Buffer::from(vec![b'-'; 6]))
+///     .local_range(2..)
+///     .timeout(std::time::Duration::from_secs(60))
+///     .start();
+///
 /// let (local, done) = reading.await?;
-/// assert_eq!((&local[..], done.version()), (&b"--mesh"[..], Some(0)));
+/// assert_eq!(&local[..], b"--mesh");
+/// assert_eq!(done.version(), Some(0));
 /// # Ok(()) }
 /// ```
 #[must_use = "nothing moves until this is awaited or started"]
 pub struct Transfer<'a, M> {
-    pub(crate) engine: &'a Arc<Engine>,
-    pub(crate) remote: &'a Handle,
-    pub(crate) memory: M,
-    pub(crate) write: bool,
-    pub(crate) part: Option<Result<Region, Error>>,
-    pub(crate) demand: Option<u64>,
-    pub(crate) limit: Option<Duration>,
+    engine: &'a Arc<Engine>,
+    remote: &'a Handle,
+    memory: M,
+    write: bool,
+    /// The range of `memory` to use, if not all. A bad range is reported when the op starts.
+    part: Option<Result<Region, Error>>,
+    demand: Option<u64>,
+    limit: Option<Duration>,
+}
+
+impl<'a, M> Transfer<'a, M> {
+    pub(crate) fn new(engine: &'a Arc<Engine>, remote: &'a Handle, memory: M, write: bool) -> Self {
+        Self {
+            engine,
+            remote,
+            memory,
+            write,
+            part: None,
+            demand: None,
+            limit: None,
+        }
+    }
 }
 
 impl<M: Memory> Transfer<'_, M> {
@@ -117,35 +140,32 @@ impl<M: Memory> Transfer<'_, M> {
 
     /// Starts it now. It runs whether or not the future is polled, and also tells how it went.
     #[inline]
-    pub fn start(self) -> InFlight<M> {
-        let Self {
-            engine,
-            remote,
-            memory,
-            write,
-            part,
-            limit,
-            ..
-        } = self;
-        let planned = engine.check_not_forked().and_then(|()| {
-            let mut op = plan(
-                remote,
-                part.unwrap_or_else(|| Ok(region_of(&memory).clone()))?,
-                write,
-            )?;
-            demand(&mut op, self.demand).map(|()| op)
-        });
-        let stage = match planned {
-            Ok(op) => engine.run_now(&op).map_or_else(
-                || Stage::Running(engine.run(vec![Group::of(op)], limit)),
-                Stage::Ended,
-            ),
-            Err(error) => Stage::Ended(Err(error)),
+    pub fn start(mut self) -> InFlight<M> {
+        let state = match self.make_op() {
+            Ok(op) => match self.engine.run_now(&op) {
+                Some(result) => State::Ended(result),
+                None => State::Running(self.engine.run(vec![Group::of(op)], self.limit)),
+            },
+            Err(error) => State::Ended(Err(error)),
         };
+
         InFlight {
-            stage,
-            memory: Some(memory),
+            state,
+            memory: Some(self.memory),
         }
+    }
+
+    #[inline]
+    fn make_op(&mut self) -> Result<Op, Error> {
+        self.engine.check_not_forked()?;
+
+        let local = match self.part.take() {
+            Some(part) => part?,
+            None => region_of(&self.memory).clone(),
+        };
+        let mut op = checked_op(self.remote, local, self.write)?;
+        set_demand(&mut op, self.demand)?;
+        Ok(op)
     }
 }
 
@@ -172,8 +192,10 @@ impl<M: Memory> Future for MemoryInFlight<M> {
     }
 }
 
-enum Stage {
+enum State {
+    /// It was refused, or done within the call that started it.
     Ended(Result<Completion, Error>),
+    /// The engine runs it as one group of one op.
     Running(Running<Vec<Outcomes>>),
 }
 
@@ -185,14 +207,15 @@ enum Stage {
 /// or to know when a [`Region`] is quiet, call [`cancel`](Self::cancel) and await the end.
 #[must_use = "dropping it cancels the op"]
 pub struct InFlight<M> {
-    stage: Stage,
+    state: State,
+    /// `None` once it has been given back.
     memory: Option<M>,
 }
 
 impl<M> InFlight<M> {
     /// Makes it end soon, as [`Cancelled`](ErrorKind::Cancelled) unless it finishes first.
     pub fn cancel(&self) {
-        if let Stage::Running(running) = &self.stage {
+        if let State::Running(running) = &self.state {
             running.cancel();
         }
     }
@@ -204,13 +227,14 @@ impl<M: Memory> Future for InFlight<M> {
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
-        let result = match &mut this.stage {
-            Stage::Ended(result) => result.clone(),
-            Stage::Running(running) => match ready!(Pin::new(running).poll(cx)) {
+        let result = match &mut this.state {
+            State::Ended(result) => result.clone(),
+            State::Running(running) => match ready!(Pin::new(running).poll(cx)) {
                 Ok(mut groups) => groups.swap_remove(0).swap_remove(0),
                 Err(forked) => Err(forked),
             },
         };
+
         let memory = this.memory.take().expect("an op was polled after it ended");
         Poll::Ready(match result {
             Ok(completion) => Ok((memory, completion)),
