@@ -1,21 +1,30 @@
 //! Runs the command as a user does.
 
-use std::process::{Command, Output};
+use std::process::Command;
 
 use serde_json::Value;
 
 const DOCTOR: &str = env!("CARGO_BIN_EXE_rdma-doctor");
 
-fn report(command: &mut Command) -> (Option<i32>, Value) {
-    let Output { status, stdout, .. } = command.arg("--json").output().unwrap();
-    (status.code(), serde_json::from_slice(&stdout).unwrap())
+/// One run with `--json`.
+struct Run {
+    code: Option<i32>,
+    report: Value,
+}
+
+impl Run {
+    fn of(command: &mut Command) -> Self {
+        let output = command.arg("--json").output().unwrap();
+        Self {
+            code: output.status.code(),
+            report: serde_json::from_slice(&output.stdout).unwrap(),
+        }
+    }
 }
 
 fn trials<'a>(report: &'a Value, transport: &str) -> Vec<&'a Value> {
-    report["transfers"]
-        .as_array()
-        .unwrap()
-        .iter()
+    let all = report["transfers"].as_array().unwrap();
+    all.iter()
         .filter(|trial| trial["transport"] == transport)
         .collect()
 }
@@ -26,26 +35,28 @@ fn problem(trial: &Value) -> &str {
 
 #[test]
 fn each_transport_works_or_is_explained() {
-    let (code, report) = report(Command::new(DOCTOR).env("ACTIX_RDMA_TRANSPORTS", "tcp"));
-    assert_eq!(code == Some(0), report["healthy"] == true);
+    // The doctor forces each transport, whatever the environment allows.
+    let Run { code, report } = Run::of(Command::new(DOCTOR).env("ACTIX_RDMA_TRANSPORTS", "tcp"));
     for transport in ["loopback", "shm", "tcp"] {
         assert_eq!(trials(&report, transport)[0]["status"], "ok", "{report}");
     }
+
     let verbs = trials(&report, "verbs")[0];
-    assert_eq!(
-        verbs["status"] == "missing",
-        !actix_rdma::ibverbs_supported(),
-        "{report}"
-    );
-    assert!(
-        verbs["status"] == "ok"
-            || problem(verbs).len() > 20 && !problem(verbs).contains("ACTIX_RDMA_TRANSPORTS"),
-        "{verbs}"
-    );
-    assert_ne!(
-        report["cuda"]["driver"].is_null(),
-        report["cuda"]["problem"].is_null()
-    );
+    let is_missing = verbs["status"] == "missing";
+    assert_eq!(is_missing, !actix_rdma::ibverbs_supported(), "{report}");
+    if verbs["status"] != "ok" {
+        assert!(problem(verbs).len() > 20, "{verbs}");
+        assert!(!problem(verbs).contains("ACTIX_RDMA_TRANSPORTS"), "{verbs}");
+    }
+
+    // A missing transport is no fault, and a failed one is.
+    let all = report["transfers"].as_array().unwrap();
+    let is_healthy = all.iter().all(|trial| trial["status"] != "failed");
+    assert_eq!(report["healthy"], is_healthy, "{report}");
+    assert_eq!(code == Some(0), is_healthy);
+
+    let cuda = &report["cuda"];
+    assert_ne!(cuda["driver"].is_null(), cuda["problem"].is_null());
 }
 
 #[test]
@@ -55,31 +66,28 @@ fn a_bad_setting_is_named_and_fails() {
         .output()
         .unwrap();
     let text = String::from_utf8(output.stdout).unwrap();
-    assert!(
-        text.contains("ACTIX_RDMA_DEVICES is \"no_such_nic\"") && text.contains("Locked memory: "),
-        "{text}"
-    );
+
+    let complaint = "ACTIX_RDMA_DEVICES is \"no_such_nic\"";
+    assert!(text.contains(complaint), "{text}");
+    assert!(text.contains("Locked memory: "), "{text}");
     assert_eq!(output.status.code(), Some(1));
-    assert_eq!(
-        Command::new(DOCTOR)
-            .arg("--jsno")
-            .output()
-            .unwrap()
-            .status
-            .code(),
-        Some(2)
-    );
+}
+
+#[test]
+fn an_unknown_flag_is_a_usage_error() {
+    let output = Command::new(DOCTOR).arg("--jsno").output().unwrap();
+    assert_eq!(output.status.code(), Some(2));
 }
 
 #[test]
 #[ignore = "needs the Soft-RoCE guest"]
 fn verbs_works_on_every_port() {
-    let (code, report) = report(Command::new(DOCTOR).env_remove("ACTIX_RDMA_DEVICES"));
-    let statuses: Vec<_> = trials(&report, "verbs")
-        .iter()
-        .map(|trial| &trial["status"])
-        .collect();
-    assert!(code == Some(0) && statuses == ["ok"; 5], "{report}");
+    let Run { code, report } = Run::of(Command::new(DOCTOR).env_remove("ACTIX_RDMA_DEVICES"));
+    let trials = trials(&report, "verbs");
+    let statuses: Vec<_> = trials.iter().map(|trial| &trial["status"]).collect();
+
+    assert_eq!(code, Some(0), "{report}");
+    assert_eq!(statuses, ["ok"; 5], "{report}");
     assert_eq!(report["ports"][0]["gids"][1]["address"], "192.0.2.1");
 }
 
@@ -87,12 +95,11 @@ fn verbs_works_on_every_port() {
 #[ignore = "needs the Soft-RoCE guest"]
 fn verbs_under_a_low_locked_memory_limit_gets_the_cure() {
     let limited = "ulimit -l 64 && exec setpriv --bounding-set -ipc_lock \"$@\"";
-    let (code, report) = report(Command::new("bash").args(["-c", limited, "-", DOCTOR]));
-    assert!(
-        code == Some(1) && problem(trials(&report, "verbs")[0]).contains("ulimit -l unlimited"),
-        "{report}"
-    );
-    assert!(
-        report["locked_memory"]["limit"] == 65536 && report["locked_memory"]["advice"].is_string()
-    );
+    let Run { code, report } = Run::of(Command::new("bash").args(["-c", limited, "-", DOCTOR]));
+    let verbs = trials(&report, "verbs")[0];
+
+    assert_eq!(code, Some(1), "{report}");
+    assert!(problem(verbs).contains("ulimit -l unlimited"), "{report}");
+    assert_eq!(report["locked_memory"]["limit"], 65536);
+    assert!(report["locked_memory"]["advice"].is_string());
 }
