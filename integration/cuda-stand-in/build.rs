@@ -1,4 +1,5 @@
-//! Gives the library the driver's name, so that once it is loaded by path, `dlopen("libcuda.so")` finds it.
+//! Gives the library the driver's name, so that once it is loaded by path, `dlopen("libcuda.so")`
+//! finds it.
 
 fn main() {
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libcuda.so");

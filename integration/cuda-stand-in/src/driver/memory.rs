@@ -1,72 +1,25 @@
 //! Allocations, and what the driver knows of a pointer.
 
-use std::collections::BTreeMap;
-use std::ffi::c_void;
-use std::fs::File;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::{collections::BTreeMap, fs::File, ops::Range};
 
-use super::{Code, Driver, Out, Result, device, require, undefined};
+use super::{
+    abi::{Code, Result, require},
+    device,
+    pages::{Pages, memfd, page_size},
+};
 
-/// The memory of each device.
-pub(super) const CAPACITY: usize = 8 << 30;
-/// Smaller allocations start in the middle of a page, as they may on a GPU.
-const SMALL: usize = 1 << 20;
-const SKEW: usize = 512;
-
-pub(super) fn page() -> usize {
-    // SAFETY: it only reads a constant.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
-
-pub(super) fn memfd(name: &str, len: usize) -> Result<File> {
-    let name = format!("{name}\0");
-    // SAFETY: the name ends in NUL.
-    let fd = unsafe { libc::memfd_create(name.as_ptr().cast(), libc::MFD_CLOEXEC) };
-    require(fd >= 0, Code::OutOfMemory)?;
-    // SAFETY: the descriptor is new and ours.
-    let file = unsafe { File::from_raw_fd(fd) };
-    file.set_len(len as u64).map_err(|_| Code::OutOfMemory)?;
-    Ok(file)
-}
-
-pub(super) struct Mapping {
-    pub address: usize,
-    pub len: usize,
-}
-
-impl Mapping {
-    fn new(file: &File, offset: usize, len: usize, protection: i32) -> Result<Self> {
-        // SAFETY: a fresh mapping disturbs no other.
-        let address = unsafe {
-            libc::mmap(
-                std::ptr::null_mut(),
-                len,
-                protection,
-                libc::MAP_SHARED,
-                file.as_raw_fd(),
-                offset as i64,
-            )
-        };
-        require(address != libc::MAP_FAILED, Code::OutOfMemory)?;
-        Ok(Self {
-            address: address as usize,
-            len,
-        })
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours.
-        unsafe { libc::munmap(self.address as *mut c_void, self.len) };
-    }
-}
+/// The length of the sparse file that holds all allocations.
+const ARENA_LEN: usize = 1 << 44;
+/// What the start of a fresh allocation is filled with.
+const JUNK: u8 = 0xCD;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
+pub enum Kind {
+    /// From `cuMemAlloc`.
     Device,
     /// From `cuMemAllocAsync`.
     Pooled,
+    /// From `cuMemAllocManaged`.
     Managed,
     /// Another process's device memory.
     Imported,
@@ -77,228 +30,145 @@ pub(super) enum Kind {
 }
 
 impl Kind {
-    pub fn on_host(self) -> bool {
+    pub fn is_on_host(self) -> bool {
         matches!(self, Self::Pinned | Self::Registered)
     }
 }
 
-/// A block's place in an arena: a header page, then its bytes.
-pub(super) struct Pages {
-    pub offset: usize,
-    pub real: Mapping,
-    /// The addresses that the user sees.
-    visible: Mapping,
-}
-
-pub(super) struct Block {
+/// A range of addresses that the driver knows.
+pub struct Block {
     pub kind: Kind,
     pub device: i32,
+    /// Where the user sees it.
+    pub address: usize,
+    /// Where its bytes really are.
+    pub real_address: usize,
     pub len: usize,
-    /// Where the bytes really are.
-    pub bytes: usize,
+    /// `None` for registered memory, which is the user's own.
     pub pages: Option<Pages>,
-    /// For an import: its owner's process, and how often it is open.
-    pub owner: u32,
+    /// For an import, the process that it is from.
+    pub owner: Option<u32>,
+    /// How often it is open. Only an import can be opened again.
     pub opens: usize,
 }
 
+impl Block {
+    /// The block whose pages are at `offset` of an arena, for the current device.
+    pub fn map(arena: &File, offset: usize, len: usize, kind: Kind) -> Result<Self> {
+        let host_may_access = matches!(kind, Kind::Managed | Kind::Pinned);
+        let pages = Pages::map(arena, offset, len, host_may_access)?;
+
+        Ok(Self {
+            kind,
+            device: device::current()?,
+            address: pages.visible_address(),
+            real_address: pages.real_address(),
+            len,
+            pages: Some(pages),
+            owner: None,
+            opens: 1,
+        })
+    }
+
+    /// The end of the addresses that the user sees.
+    pub fn end(&self) -> usize {
+        self.address + self.len
+    }
+
+    pub fn real_range(&self) -> Range<usize> {
+        self.real_address..self.real_address + self.len
+    }
+}
+
 #[derive(Default)]
-pub(super) struct Memory {
-    /// One sparse file holds all allocations, so that other processes can map them. No offset is used twice.
+pub struct Memory {
+    /// One sparse file holds all allocations, so that other processes can map them.
     pub arena: Option<File>,
-    used: usize,
+    /// Where the next allocation goes in the arena. No offset is used twice.
+    next_offset: usize,
+    /// By the address at which the user sees them.
     pub blocks: BTreeMap<usize, Block>,
 }
 
-impl Block {
-    /// Maps the block at `offset` of an arena, and gives the address for the user.
-    pub fn map(arena: &File, offset: usize, len: usize, kind: Kind) -> Result<(usize, Self)> {
-        let skew = if len < SMALL { SKEW } else { 0 };
-        let span = page() + (skew + len).next_multiple_of(page());
-        let open = libc::PROT_READ | libc::PROT_WRITE;
-        let protection = if matches!(kind, Kind::Managed | Kind::Pinned) {
-            open
-        } else {
-            libc::PROT_NONE
-        };
-        let (real, visible) = (
-            Mapping::new(arena, offset, span, open)?,
-            Mapping::new(arena, offset, span, protection)?,
-        );
-        let (address, bytes) = (
-            visible.address + page() + skew,
-            real.address + page() + skew,
-        );
-        let pages = Some(Pages {
-            offset,
-            real,
-            visible,
-        });
-        Ok((
-            address,
-            Self {
-                kind,
-                device: device::current()?,
-                len,
-                bytes,
-                pages,
-                owner: 0,
-                opens: 1,
-            },
-        ))
-    }
-}
-
 impl Memory {
-    fn allocate(&mut self, len: usize, kind: Kind) -> Result<usize> {
+    /// Allocates on the current device, and gives the address for the user.
+    pub fn allocate(&mut self, len: usize, kind: Kind) -> Result<usize> {
         require(len > 0, Code::InvalidValue)?;
-        let device = device::current()?;
-        let taken: usize = self
-            .blocks
-            .values()
-            .filter(|block| block.device == device)
-            .map(|block| block.len)
-            .sum();
-        require(len <= CAPACITY.saturating_sub(taken), Code::OutOfMemory)?;
+        require(len <= self.free_on(device::current()?), Code::OutOfMemory)?;
+
         let arena = match &mut self.arena {
             Some(arena) => arena,
-            empty => empty.insert(memfd("cuda-stand-in", 1 << 44)?),
+            none => none.insert(memfd("cuda-stand-in", ARENA_LEN)?),
         };
-        let (address, block) = Block::map(arena, self.used, len, kind)?;
-        // Fresh memory is not zeroed. Spoiling its start shows that, and leaves the other pages untouched.
+        let block = Block::map(arena, self.next_offset, len, kind)?;
+        if let Some(pages) = &block.pages {
+            self.next_offset = pages.end();
+        }
+
+        // Fresh memory is not zeroed. Junk in its first page shows that, and leaves the other pages
+        // untouched.
         // SAFETY: the block was just mapped with this length.
-        unsafe { (block.bytes as *mut u8).write_bytes(0xCD, len.min(page())) };
-        self.used += block.pages.as_ref().map_or(0, |pages| pages.real.len);
-        self.blocks.insert(address, block);
-        Ok(address)
+        unsafe { (block.real_address as *mut u8).write_bytes(JUNK, len.min(page_size())) };
+
+        Ok(self.insert(block))
     }
 
-    /// The block that holds `address`, and its start.
-    pub fn find(&self, address: usize) -> Option<(usize, &Block)> {
-        let (&start, block) = self.blocks.range(..=address).next_back()?;
-        (address < start + block.len).then_some((start, block))
+    fn free_on(&self, device: i32) -> usize {
+        let blocks = self.blocks.values().filter(|block| block.device == device);
+        let taken: usize = blocks.map(|block| block.len).sum();
+        device::CAPACITY.saturating_sub(taken)
+    }
+
+    /// Makes a range of the user's own memory known, which must overlap no block.
+    pub fn register(&mut self, address: usize, len: usize) -> Result {
+        require(address != 0 && len > 0, Code::InvalidValue)?;
+        if let Some(block) = self.last_before(address + len) {
+            require(block.end() <= address, Code::AlreadyRegistered)?;
+        }
+
+        self.insert(Block {
+            kind: Kind::Registered,
+            device: device::current()?,
+            address,
+            real_address: address,
+            len,
+            pages: None,
+            owner: None,
+            opens: 1,
+        });
+        Ok(())
+    }
+
+    /// Adds a block, and gives its address for the user.
+    pub fn insert(&mut self, block: Block) -> usize {
+        let address = block.address;
+        self.blocks.insert(address, block);
+        address
+    }
+
+    pub fn of_kind(&self, kind: Kind) -> impl Iterator<Item = &Block> {
+        self.blocks.values().filter(move |block| block.kind == kind)
+    }
+
+    /// The last block that starts before `end`.
+    pub fn last_before(&self, end: usize) -> Option<&Block> {
+        let (_, block) = self.blocks.range(..end).next_back()?;
+        Some(block)
+    }
+
+    /// The block that holds `address`.
+    pub fn find(&self, address: usize) -> Option<&Block> {
+        let (_, block) = self.blocks.range(..=address).next_back()?;
+        (address < block.end()).then_some(block)
     }
 
     /// Where the bytes of a range really are, or `None` for ordinary host memory.
     pub fn resolve(&self, address: usize, len: usize) -> Result<Option<usize>> {
-        let Some((start, block)) = self.find(address) else {
+        let Some(block) = self.find(address) else {
             return Ok(None);
         };
-        require(address + len <= start + block.len, Code::InvalidValue)?;
-        Ok(Some(block.bytes + (address - start)))
-    }
-}
 
-impl Driver {
-    /// Forgets the block that starts at `address`, after the work that uses it.
-    pub(super) fn release(&mut self, address: usize, kinds: &[Kind], otherwise: Code) -> Result {
-        let block = self
-            .memory
-            .blocks
-            .get(&address)
-            .filter(|block| kinds.contains(&block.kind))
-            .ok_or(otherwise)?;
-        let (kind, bytes) = (block.kind, block.bytes..block.bytes + block.len);
-        if matches!(kind, Kind::Registered | Kind::Imported) && self.work.touches(&bytes) {
-            undefined("memory was unregistered or closed while a copy still used it");
-        }
-        self.work.finish_users_of(&bytes)?;
-        let Some(pages) = self
-            .memory
-            .blocks
-            .remove(&address)
-            .and_then(|block| block.pages)
-        else {
-            return Ok(());
-        };
-        if kind == Kind::Imported {
-            pages.remove_importer();
-        } else if pages.has_live_importer() {
-            undefined("memory was freed while another process had it mapped");
-        } else {
-            // SAFETY: the range is ours, and nothing uses it any more.
-            unsafe {
-                libc::madvise(
-                    pages.real.address as *mut c_void,
-                    pages.visible.len,
-                    libc::MADV_REMOVE,
-                )
-            };
-        }
-        Ok(())
-    }
-}
-
-fn pointer_attribute(found: Option<(usize, &Block)>, attribute: u32, value: *mut c_void) -> Result {
-    let of = |get: fn(usize, &Block) -> usize| found.map_or(0, |(start, block)| get(start, block));
-    let (wide, narrow) = (
-        |v: usize| Out(value.cast()).set(v),
-        |v: usize| Out(value.cast()).set(v as u32),
-    );
-    match attribute {
-        // Stream-ordered allocations belong to no context.
-        1 => wide(of(|_, block| {
-            if block.kind == Kind::Pooled {
-                0
-            } else {
-                device::context_of(block.device)
-            }
-        })),
-        2 => narrow(of(|_, block| if block.kind.on_host() { 1 } else { 2 })),
-        8 => narrow(of(|_, block| (block.kind == Kind::Managed).into())),
-        9 => narrow(found.map_or(-2, |(_, block)| block.device) as usize),
-        10 => narrow(of(|_, block| (block.kind == Kind::Device).into())),
-        11 => wide(of(|start, _| start)),
-        12 => wide(of(|_, block| block.len)),
-        _ => Err(Code::InvalidValue),
-    }
-}
-
-entry_points! {
-    fn cuMemAlloc_v2(driver, address: Out<usize>, len: usize) needs Context, NoCapture => {
-        address.set(driver.memory.allocate(len, Kind::Device)?)?
-    }
-    fn cuMemAllocAsync(driver, address: Out<usize>, len: usize, _stream: usize) needs Context => {
-        address.set(if len == 0 { 0 } else { driver.memory.allocate(len, Kind::Pooled)? })?
-    }
-    fn cuMemAllocManaged(driver, address: Out<usize>, len: usize, _flags: u32) needs Context, NoCapture => {
-        address.set(driver.memory.allocate(len, Kind::Managed)?)?
-    }
-    fn cuMemHostAlloc(driver, address: Out<usize>, len: usize, _flags: u32) needs Context, NoCapture => {
-        address.set(driver.memory.allocate(len, Kind::Pinned)?)?
-    }
-    fn cuMemFree_v2(driver, address: usize) needs Context, NoCapture => {
-        driver.release(address, &[Kind::Device, Kind::Pooled, Kind::Managed], Code::InvalidValue)?
-    }
-    fn cuMemFreeAsync(driver, address: usize, _stream: usize) needs Context => {
-        if address != 0 {
-            driver.release(address, &[Kind::Device, Kind::Pooled], Code::InvalidValue)?
-        }
-    }
-    fn cuMemFreeHost(driver, address: usize) needs Context, NoCapture => {
-        driver.release(address, &[Kind::Pinned], Code::InvalidValue)?
-    }
-    fn cuMemHostRegister_v2(driver, address: usize, len: usize, _flags: u32) needs Context, NoCapture => {
-        require(address != 0 && len > 0, Code::InvalidValue)?;
-        let before = driver.memory.blocks.range(..address + len).next_back();
-        require(before.is_none_or(|(start, block)| start + block.len <= address), Code::AlreadyRegistered)?;
-        let (kind, device) = (Kind::Registered, device::current()?);
-        driver.memory.blocks.insert(address, Block { kind, device, len, bytes: address, pages: None, owner: 0, opens: 1 })
-    }
-    fn cuMemHostUnregister(driver, address: usize) needs Context, NoCapture => {
-        driver.release(address, &[Kind::Registered], Code::NotRegistered)?
-    }
-    fn cuPointerGetAttributes(driver, count: u32, attributes: *const u32, values: *const *mut c_void, address: usize)
-    needs Init => {
-        for index in 0..count as usize {
-            // SAFETY: the caller passes `count` of each.
-            let (attribute, value) = unsafe { (*attributes.add(index), *values.add(index)) };
-            pointer_attribute(driver.memory.find(address), attribute, value)?;
-        }
-    }
-    fn cuPointerSetAttribute(driver, _value: *const c_void, attribute: u32, address: usize) needs Context => {
-        let (_, block) = driver.memory.find(address).ok_or(Code::InvalidValue)?;
-        require(attribute == 6, Code::InvalidValue)?;
-        require(block.kind != Kind::Pooled, Code::NotSupported)?
+        require(address + len <= block.end(), Code::InvalidValue)?;
+        Ok(Some(block.real_address + (address - block.address)))
     }
 }
