@@ -26,8 +26,8 @@ struct Arguments {
 ///
 /// | Status | Meaning |
 /// |---|---|
-/// | 0 | The machine [is healthy](crate::Report::is_healthy), or the help or version was asked for. |
-/// | 1 | It is not healthy. |
+/// | 0 | The machine is healthy, or `--help` or `--version` was given. |
+/// | 1 | It is not. See [`Report::is_healthy`](crate::Report::is_healthy). |
 /// | 2 | The arguments are wrong. The usage goes to standard error. |
 ///
 /// ```

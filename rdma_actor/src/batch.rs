@@ -38,9 +38,11 @@ struct ExposureId {
     key: u64,
 }
 
-/// Reads and writes, on any owners, that run side by side and in no order. It can be run again and again.
+/// Reads and writes, on any owners, that run side by side and in no order. It can be run again and
+/// again.
 ///
-/// All reads of one read-only exposure get the same version of it, or fail as [`Stale`](ErrorKind::Stale).
+/// All reads of one read-only exposure get the same version of it, or fail as
+/// [`Stale`](ErrorKind::Stale).
 ///
 /// ```
 /// # use actix_rdma::{Batch, Rdma, Region};
@@ -296,7 +298,8 @@ impl IntoFuture for BatchRun<'_> {
     }
 }
 
-/// A batch under way. Any executor can await it. Once it has ended, nothing touches its local memory.
+/// A batch under way. Any executor can await it. Once it has ended, nothing touches its local
+/// memory.
 ///
 /// # Cancel safety
 ///

@@ -17,8 +17,8 @@ use crate::{
     transfer::checked_op,
 };
 
-/// A proc's way to allocate, expose, read and write. Get it with [`Rdma::of`](crate::Rdma::of); clones are cheap,
-/// and work on any thread and executor.
+/// A proc's way to allocate, expose, read and write. Get it with [`Rdma::of`](crate::Rdma::of);
+/// clones are cheap, and work on any thread and executor.
 ///
 /// ```
 /// # use actix_rdma::*;
@@ -47,7 +47,8 @@ impl RdmaClient {
         Buffer::alloc(&self.engine.context().table.heap, len)
     }
 
-    /// Zeroed memory, aligned to 64 bytes, that is this process's own: no peer maps it, and a fork gets a copy.
+    /// Zeroed memory, aligned to 64 bytes, that is this process's own: no peer maps it, and a fork
+    /// gets a copy.
     pub fn alloc_private(&self, len: usize) -> Result<Buffer, Error> {
         check_fits(len)?;
         Buffer::alloc_private(len)
@@ -55,14 +56,15 @@ impl RdmaClient {
 
     /// Lets holders of the handle read the memory, one committed version at a time.
     ///
-    /// A [`Region`] may be exposed many times, whole or in slices, and be an op's destination meanwhile. A read that
-    /// lands there is the next version.
+    /// A [`Region`] may be exposed many times, whole or in slices, and be an op's destination
+    /// meanwhile. A read that lands there is the next version.
     pub async fn expose<M: Memory>(&self, memory: M) -> Result<Exposure<M>, Failed<M>> {
         self.expose_when_ready(memory, Access::Versions).await
     }
 
-    /// Lets holders of the handle read whatever the memory holds, also while it is being written. It is for protocols
-    /// that have their own way to tell whether bytes are whole. Reads give version 0.
+    /// Lets holders of the handle read whatever the memory holds, also while it is being written.
+    /// It is for protocols that have their own way to tell whether bytes are whole. Reads give
+    /// version 0.
     pub async fn expose_unversioned(
         &self,
         memory: impl Into<Region>,
@@ -112,8 +114,8 @@ impl RdmaClient {
         Transfer::new(&self.engine, remote, local, false)
     }
 
-    /// Writes all of `local` to the start of `remote`, which must be at least as long. Once it has succeeded, the bytes
-    /// are in the owner's memory.
+    /// Writes all of `local` to the start of `remote`, which must be at least as long. Once it has
+    /// succeeded, the bytes are in the owner's memory.
     pub fn write<'a, M: Memory>(&'a self, remote: &'a Handle, local: M) -> Transfer<'a, M> {
         Transfer::new(&self.engine, remote, local, true)
     }
@@ -128,7 +130,8 @@ impl RdmaClient {
         AtomicOp::new(&self.engine, word, Atomic::Add(amount))
     }
 
-    /// Stores `new` in the 64-bit word at the start of `word` if it holds `expected`, and gives what it held.
+    /// Stores `new` in the 64-bit word at the start of `word` if it holds `expected`, and gives
+    /// what it held.
     pub fn compare_and_swap(&self, word: &Handle, expected: u64, new: u64) -> AtomicOp {
         AtomicOp::new(&self.engine, word, Atomic::CompareAndSwap { expected, new })
     }
@@ -182,7 +185,8 @@ impl fmt::Debug for RdmaClient {
     }
 }
 
-/// An atomic on a word of writable host memory whose address is a multiple of 8. It starts when first polled.
+/// An atomic on a word of writable host memory whose address is a multiple of 8. It starts when
+/// first polled.
 ///
 /// # Cancel safety
 ///

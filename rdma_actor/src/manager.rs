@@ -21,10 +21,11 @@ use crate::{
     table::Access,
 };
 
-/// The actor on each proc that owns its transfer engine, and through it all exposures, devices and connections.
+/// The actor on each proc that owns its transfer engine, and through it all exposures, devices and
+/// connections.
 ///
-/// It takes [`Expose`], [`Read`], [`Write`] and [`Release`] from actors of its own proc. [`RdmaClient`] does the same
-/// without the trip through its mailbox.
+/// It takes [`Expose`], [`Read`], [`Write`] and [`Release`] from actors of its own proc.
+/// [`RdmaClient`] does the same without the trip through its mailbox.
 ///
 /// ```
 /// # use actix_rdma::*;

@@ -1,5 +1,5 @@
-//! The plugin's settings: [`Rdma`] as the user gives them, and [`Settings`] with the environment and
-//! the defaults filled in.
+//! The plugin's settings: [`Rdma`] as the user gives them, and [`Settings`] with the environment
+//! and the defaults filled in.
 
 use std::{num::NonZero, ops::RangeInclusive, time::Duration};
 
@@ -22,8 +22,8 @@ const SLOWEST_BYTES_PER_SECOND: u64 = 10_000_000;
 const MIN_THREADS: usize = 2;
 const MAX_THREADS: usize = 16;
 
-/// The plugin that gives a proc its [`RdmaManagerActor`](crate::RdmaManagerActor). Each setting here wins over its
-/// environment variable.
+/// The plugin that gives a proc its [`RdmaManagerActor`](crate::RdmaManagerActor). Each setting
+/// here wins over its environment variable.
 ///
 /// ```
 /// # use actix_rdma::*;
@@ -44,7 +44,8 @@ pub struct Rdma {
 }
 
 impl Rdma {
-    /// The transports to use and to serve, in order of preference (`ACTIX_RDMA_TRANSPORTS`). One alone is forced.
+    /// The transports to use and to serve, in order of preference (`ACTIX_RDMA_TRANSPORTS`). One
+    /// alone is forced.
     pub fn transports(self, order: impl IntoIterator<Item = Transport>) -> Self {
         Self {
             transports: Some(order.into_iter().collect()),
@@ -52,7 +53,8 @@ impl Rdma {
         }
     }
 
-    /// The verbs devices to use, such as `mlx5_0` (`ACTIX_RDMA_DEVICES`). The default is all with an active port.
+    /// The verbs devices to use, such as `mlx5_0` (`ACTIX_RDMA_DEVICES`). The default is all with
+    /// an active port.
     pub fn devices<S: Into<String>>(self, names: impl IntoIterator<Item = S>) -> Self {
         Self {
             devices: Some(names.into_iter().map(Into::into).collect()),
@@ -68,7 +70,8 @@ impl Rdma {
         }
     }
 
-    /// The most that moves as one piece, from 4 KiB to 1 GiB (`ACTIX_RDMA_CHUNK_SIZE`). The default is 4 MiB.
+    /// The most that moves as one piece, from 4 KiB to 1 GiB (`ACTIX_RDMA_CHUNK_SIZE`). The default
+    /// is 4 MiB.
     pub fn chunk_size(self, bytes: usize) -> Self {
         Self {
             chunk_size: Some(bytes),
@@ -76,7 +79,8 @@ impl Rdma {
         }
     }
 
-    /// The deadline of ops that set none. The default is 60 s, and a second more for each 10 MB moved.
+    /// The deadline of ops that set none. The default is 60 s, and a second more for each 10 MB
+    /// moved.
     pub fn timeout(self, limit: Duration) -> Self {
         Self {
             timeout: Some(limit),
@@ -100,7 +104,8 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
-    /// Takes each setting from `plugin`, or else from its environment variable, or else its default.
+    /// Takes each setting from `plugin`, or else from its environment variable, or else its
+    /// default.
     pub fn resolve(plugin: &Rdma) -> Result<Self, SettingError> {
         let cores = std::thread::available_parallelism().map_or(MIN_THREADS, NonZero::get);
 

@@ -114,7 +114,8 @@ impl<'a, M> Transfer<'a, M> {
 }
 
 impl<M: Memory> Transfer<'_, M> {
-    /// Uses only this range of the local memory. For a range of the remote memory, slice the handle.
+    /// Uses only this range of the local memory. For a range of the remote memory, slice the
+    /// handle.
     pub fn local_range(self, range: impl RangeBounds<usize>) -> Self {
         Self {
             part: Some(region_of(&self.memory).slice(range)),
@@ -199,12 +200,14 @@ enum State {
     Running(Running<Vec<Outcomes>>),
 }
 
-/// A read or write under way. Any executor can await it. Once it has ended, nothing touches its local memory.
+/// A read or write under way. Any executor can await it. Once it has ended, nothing touches its
+/// local memory.
 ///
 /// # Cancel safety
 ///
-/// Dropping it cancels the op, and the engine keeps the memory until nothing touches it. To get the memory back,
-/// or to know when a [`Region`] is quiet, call [`cancel`](Self::cancel) and await the end.
+/// Dropping it cancels the op, and the engine keeps the memory until nothing touches it. To get the
+/// memory back, or to know when a [`Region`] is quiet, call [`cancel`](Self::cancel) and await the
+/// end.
 #[must_use = "dropping it cancels the op"]
 pub struct InFlight<M> {
     state: State,

@@ -102,7 +102,8 @@ impl Owner {
             .any(|page| Lease::is_held(page.words(), entry.index))
     }
 
-    /// Ends once no peer is writing to this revoked exposure. It polls, since writers signal nothing.
+    /// Ends once no peer is writing to this revoked exposure. It polls, since writers signal
+    /// nothing.
     pub async fn wait_for_leases(&self, entry: &Entry) {
         // A lease lasts for one copy, unless its holder is suspended. So the pauses grow.
         let mut pause = FIRST_PAUSE;

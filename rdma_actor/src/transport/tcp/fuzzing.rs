@@ -128,7 +128,8 @@ impl Model {
         let slot = usize::from(flags >> 1 & 1);
         let mut request = Request {
             write,
-            // The receipt is sent ahead here, so only bytes that no later write can change are lent.
+            // The receipt is sent ahead here, so only bytes that no later write can change are
+            // lent.
             lend: !write && slot == READ_ONLY && extra & 1 == 1,
             slot: slot as u32,
             key: self.keys[slot],

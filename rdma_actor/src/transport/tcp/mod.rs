@@ -39,9 +39,9 @@
 //! - An exchange that fails or is cancelled closes its connection. If it had a write, it leaves a
 //!   fence with the connection's id.
 //!
-//! [`protocol`] has the bytes, and [`client`] and [`server`] the two ends. Both ends use a [`wire`],
-//! which adds buffers to a [`stream`], and lends pages through [`splice`]. [`loans`] is the owner's
-//! record of what is lent.
+//! [`protocol`] has the bytes, and [`client`] and [`server`] the two ends. Both ends use a
+//! [`wire`], which adds buffers to a [`stream`], and lends pages through [`splice`]. [`loans`] is
+//! the owner's record of what is lent.
 
 mod client;
 #[cfg(any(test, fuzzing))]

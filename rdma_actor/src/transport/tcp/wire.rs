@@ -249,7 +249,8 @@ impl Wire {
 
 /// Receiving.
 impl Wire {
-    /// Waits until something has come. In a close conversation it polls for that, and doesn't sleep.
+    /// Waits until something has come. In a close conversation it polls for that, and doesn't
+    /// sleep.
     pub async fn wait_for_input(&mut self, conversation: &mut Conversation) -> io::Result<()> {
         if self.unread.is_empty() {
             let mut filled = pin!(self.fill(SHORT_READ));
