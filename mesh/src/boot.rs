@@ -10,9 +10,9 @@ use tokio::sync::oneshot;
 use crate::{
     BoxError, Error, Proc, ProcId, actor,
     codec::build,
-    grid::{Host, Kinds},
+    grid::{ActorTypes, Host},
     net::{self, Credentials, Listener, Secret, TlsPolicy},
-    node::{Node, Traits},
+    node::{Node, NodeSettings},
     plugin::ProcExt,
     spawn::Command,
 };
@@ -24,7 +24,7 @@ pub(crate) type StartPlugin =
 #[derive(Clone, Default)]
 pub(crate) struct Program {
     pub plugins: Vec<StartPlugin>,
-    pub kinds: Kinds,
+    pub actor_types: ActorTypes,
 }
 
 /// What they share with it by being told.
@@ -103,7 +103,7 @@ async fn start(
         tls,
     };
     let node = Node::new(
-        Traits {
+        NodeSettings {
             credentials,
             stop_timeout,
             device,
@@ -120,7 +120,7 @@ async fn start(
         Host::NAME,
         &Host {
             proc: proc.borrowed(),
-            kinds: program.kinds,
+            actor_types: program.actor_types,
         }
         .start(),
     )?;

@@ -66,7 +66,7 @@ impl ProcBuilder {
 
     /// Lets [`ProcMesh::spawn`] start actors of this type on the program's procs.
     pub fn actor<A: Spawnable>(mut self) -> Self {
-        if !self.program.kinds.add::<A>() {
+        if !self.program.actor_types.add::<A>() {
             self.clashing_kind = Some(A::wire_name());
         }
         self
@@ -236,7 +236,7 @@ impl ProcBuilder {
     async fn start_under(
         self,
         launcher: Option<&Launcher>,
-    ) -> Result<(Proc, launch::Meeting), Error> {
+    ) -> Result<(Proc, launch::Rendezvous), Error> {
         if let Some(name) = self.clashing_kind {
             return Err(Error::Name {
                 name: name.to_owned(),
@@ -246,8 +246,10 @@ impl ProcBuilder {
         let rendezvous = endpoint("ACTIX_MESH_RENDEZVOUS", &self.rendezvous)?;
         let start_timeout = duration("ACTIX_MESH_START_TIMEOUT", self.start_timeout, 300)?;
         let meeting = match launcher {
-            Some(launcher) => launch::Meeting::locate(launcher, rendezvous, start_timeout).await?,
-            None => launch::Meeting::none(),
+            Some(launcher) => {
+                launch::Rendezvous::locate(launcher, rendezvous, start_timeout).await?
+            }
+            None => launch::Rendezvous::none(),
         };
         let mut config = self.config(launcher, &meeting, start_timeout)?;
         if let Some(launcher) = launcher
@@ -269,7 +271,7 @@ impl ProcBuilder {
     fn config(
         &self,
         launcher: Option<&Launcher>,
-        meeting: &launch::Meeting,
+        meeting: &launch::Rendezvous,
         start_timeout: Duration,
     ) -> Result<Config, Error> {
         let bind = address("ACTIX_MESH_BIND", &self.bind)?

@@ -22,9 +22,9 @@ use crate::{
     ActorId, Cause, ProcId, Rejection, SendError,
     codec::Payload,
     error::Failure,
-    link::{self, Body, Connections, Label, Link, Router},
-    mail::{Arrivals, Mail, Mailboxes, Origin},
-    net::{Caller, Connection, Credentials, Door, Listener, Purpose},
+    link::{self, Body, Connections, Link, MailHeader, Router},
+    mail::{Batch, Mail, Mailboxes, Origin},
+    net::{Acceptor, Connection, Credentials, Listener, PeerStream, Purpose},
     recent::Recent,
     trace,
 };
@@ -64,13 +64,13 @@ impl Child {
 #[derive(Default)]
 struct Peers {
     dialled: HashMap<ProcId, Arc<Link>>,
-    accepted: HashMap<ProcId, (Arc<Link>, mpsc::Sender<Caller>)>,
+    accepted: HashMap<ProcId, (Arc<Link>, mpsc::Sender<PeerStream>)>,
     dead: Recent<ProcId, Cause>,
     closed: bool,
 }
 
 /// Facts about a proc that are settled when it starts.
-pub(crate) struct Traits {
+pub(crate) struct NodeSettings {
     pub credentials: Credentials,
     pub stop_timeout: Duration,
     pub device: Option<u32>,
@@ -78,7 +78,7 @@ pub(crate) struct Traits {
 }
 
 pub(crate) struct Node {
-    pub traits: Traits,
+    pub settings: NodeSettings,
     pub fork_guard: ForkGuard,
     pub started: Instant,
     pub io: runtime::Handle,
@@ -99,10 +99,10 @@ pub(crate) struct Node {
 
 impl Node {
     /// Must run on the I/O thread.
-    pub fn new(traits: Traits, io_thread: oneshot::Sender<()>) -> Arc<Self> {
+    pub fn new(settings: NodeSettings, io_thread: oneshot::Sender<()>) -> Arc<Self> {
         Arc::new(Self {
-            mailboxes: Mailboxes::new(traits.credentials.id),
-            traits,
+            mailboxes: Mailboxes::new(settings.credentials.id),
+            settings,
             fork_guard: ForkGuard::new(),
             started: Instant::now(),
             io: runtime::Handle::current(),
@@ -119,7 +119,7 @@ impl Node {
     }
 
     pub fn id(&self) -> ProcId {
-        self.traits.credentials.id
+        self.settings.credentials.id
     }
 
     /// Runs `task` on the I/O thread, until the proc has stopped.
@@ -197,7 +197,7 @@ impl Node {
     }
 
     /// Declares `peer` dead, for good. The first cause stands.
-    pub fn bury(&self, peer: ProcId, cause: Cause) {
+    pub fn mark_dead(&self, peer: ProcId, cause: Cause) {
         let mut peers = self.peers.lock();
         if peers.dead.get(&peer).is_some() {
             return;
@@ -220,14 +220,14 @@ impl Node {
     pub async fn flush_to(&self, peer: ProcId) {
         let link = self.peers.lock().dialled.get(&peer).cloned();
         if let Some(link) = link {
-            let _ = timeout(self.traits.stop_timeout, link.flushed()).await;
+            let _ = timeout(self.settings.stop_timeout, link.flushed()).await;
         }
     }
 
     /// Waits for the request to stop, and carries it out. Every step is bounded, so that it always ends.
     pub async fn stop_when_asked(self: Arc<Self>) {
         self.stopping.cancelled().await;
-        let grace = self.traits.stop_timeout;
+        let grace = self.settings.stop_timeout;
         let _ = timeout(grace, self.flush()).await;
         // Children go first, so that their last calls to this proc's actors are still answered.
         let children: Vec<Child> = self.children.lock().values().cloned().collect();
@@ -255,7 +255,7 @@ impl Node {
         let _ = timeout(LAST_WORDS, join_all(links.iter().map(|link| link.leave()))).await;
         links
             .iter()
-            .for_each(|link| self.bury(link.peer, Cause::LocalStop));
+            .for_each(|link| self.mark_dead(link.peer, Cause::LocalStop));
         // The port is free again by the time that anyone here learns of the stop.
         let listeners = std::mem::take(&mut *self.listening.lock());
         listeners.iter().for_each(JoinHandle::abort);
@@ -271,17 +271,17 @@ impl Node {
 }
 
 impl Router for Node {
-    type Arrivals = Arrivals;
+    type Batch = Batch;
 
     fn credentials(&self) -> &Credentials {
-        &self.traits.credentials
+        &self.settings.credentials
     }
 
     fn deliver(
         &self,
-        arrivals: &mut Arrivals,
+        batch: &mut Batch,
         link: &Arc<Link>,
-        label: Label<'_>,
+        label: MailHeader<'_>,
         payload: Payload,
     ) {
         let (origin, cost) = (
@@ -298,15 +298,15 @@ impl Router for Node {
             cost,
             span: trace::span(&label, link.peer),
         };
-        if arrivals.are_like(label.actor, label.message) {
-            return arrivals.add(mail);
+        if batch.are_like(label.actor, label.message) {
+            return batch.add(mail);
         }
-        arrivals.deliver();
+        batch.deliver();
         match self.mailboxes.find(label.actor) {
-            Ok(inbox) => arrivals.begin(inbox, label.message, mail),
+            Ok(inbox) => batch.begin(inbox, label.message, mail),
             Err(fault) => {
                 let origin = mail.origin;
-                origin.repay(label.actor, cost);
+                origin.return_credit(label.actor, cost);
                 let actor = ActorId::new(self.id(), label.actor);
                 origin.fail(
                     &actor,
@@ -328,7 +328,7 @@ impl Router for Node {
         self.mailboxes.reports.report(error, count);
     }
 
-    async fn condemn(&self, peer: ProcId, mut cause: Cause) {
+    async fn peer_lost(&self, peer: ProcId, mut cause: Cause) {
         let child = self.children.lock().get(&peer).cloned();
         if let (Some(child), Cause::Unreachable(_)) = (child, &cause) {
             cause = timeout(EXIT_STATUS_WAIT, child.clone().exited())
@@ -341,13 +341,13 @@ impl Router for Node {
         if self.peers.lock().closed {
             cause = Cause::LocalStop;
         }
-        self.bury(peer, cause);
+        self.mark_dead(peer, cause);
     }
 }
 
-impl Door for Node {
+impl Acceptor for Node {
     fn credentials(&self) -> &Credentials {
-        &self.traits.credentials
+        &self.settings.credentials
     }
 
     fn admit(&self, caller: ProcId, purpose: &Purpose) -> Result<(), Rejection> {
@@ -360,7 +360,7 @@ impl Door for Node {
         }
     }
 
-    fn enter(self: Arc<Self>, caller: Caller, purpose: Purpose) {
+    fn enter(self: Arc<Self>, caller: PeerStream, purpose: Purpose) {
         match purpose {
             Purpose::Identify => {}
             Purpose::Service(name) => {

@@ -159,7 +159,7 @@ impl ProcExt for Proc {
     }
 
     fn launcher_pid(&self) -> u32 {
-        self.node.traits.launcher_pid
+        self.node.settings.launcher_pid
     }
 
     fn shared_thread(&self) -> Result<SharedThread, Error> {

@@ -14,7 +14,7 @@ use crate::{
     ActorId, BoxError, Cause, Ended, Error, ProcId, RemoteActor, RemoteAddr, SendError,
     Undelivered, actor,
     limits::HANDSHAKE_TIMEOUT,
-    net::{Caller, DialError, Endpoint, Purpose, is_own},
+    net::{DialError, Endpoint, PeerStream, Purpose, is_own},
     node::Node,
 };
 
@@ -112,7 +112,7 @@ impl Proc {
 
     /// The GPU that is this proc's: its coordinate in a `gpus` dimension, or its local rank under a launcher.
     pub fn gpu(&self) -> Option<u32> {
-        self.node.traits.device
+        self.node.settings.device
     }
 
     /// Lets other procs reach a running actor as `name`, until it stops. Names that start with `$` are for plugins.
@@ -200,14 +200,17 @@ impl Proc {
         address: String,
         incarnation: Option<u64>,
         purpose: Purpose,
-        keep: fn(Caller) -> T,
+        keep: fn(PeerStream) -> T,
     ) -> Result<T, Error> {
         if self.node.fork_guard.is_forked() {
             return Err(Error::NotRunning(Cause::Forked));
         }
         let node = self.node.clone();
         let dialled = self.node.run(async move {
-            let handshake = node.traits.credentials.dial(&socket, incarnation, purpose);
+            let handshake = node
+                .settings
+                .credentials
+                .dial(&socket, incarnation, purpose);
             let ended = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await;
             ended
                 .unwrap_or_else(|elapsed| Err(DialError::Io(elapsed.into())))

@@ -2,7 +2,7 @@
 
 use tracing::Span;
 
-use crate::{ProcId, link::Label};
+use crate::{ProcId, link::MailHeader};
 
 /// What to send along: the name and id of the current span. Empty, and free, outside any span.
 pub(crate) fn context() -> String {
@@ -14,8 +14,8 @@ pub(crate) fn context() -> String {
 }
 
 /// The span to handle a message in, if its sender was in one.
-pub(crate) fn span(label: &Label<'_>, from: ProcId) -> Option<Box<Span>> {
-    let Label {
+pub(crate) fn span(label: &MailHeader<'_>, from: ProcId) -> Option<Box<Span>> {
+    let MailHeader {
         actor,
         message,
         trace,

@@ -15,7 +15,7 @@ use crate::{
     ActorId, Cause, Fault, SendError,
     codec::{Envelope, Form, Payload},
     error::Failure,
-    link::{Body, Letter, Link, Mode, Pending},
+    link::{Body, Link, Mode, Outgoing, Pending},
     mail::{ActorType, LOOKUP, STOP, WATCH},
     node::Node,
     trace,
@@ -68,7 +68,7 @@ impl Target {
     pub fn reply_form(&self, mode: Mode) -> Form {
         match mode {
             Mode::Call => self.form,
-            Mode::Post | Mode::Now => Form::Compact,
+            Mode::Post | Mode::Try => Form::Compact,
         }
     }
 
@@ -83,7 +83,7 @@ impl Target {
                 let link = link.as_ref().map_err(|cause| ended(cause.clone()))?;
                 link.send(
                     &self.id.name,
-                    Letter {
+                    Outgoing {
                         message,
                         trace: trace::context(),
                         payload,
@@ -277,7 +277,7 @@ impl<A> RemoteAddr<A> {
     {
         let sent = self
             .target
-            .send::<A, M>(A::MESSAGE, envelope::<A, M>(), message, Mode::Now);
+            .send::<A, M>(A::MESSAGE, envelope::<A, M>(), message, Mode::Try);
         sent.map(drop)
             .map_err(|failure| SendError::new(self.id().clone(), A::MESSAGE, failure))
     }

@@ -204,7 +204,7 @@ impl<T: DeserializeOwned + 'static> Stream for PortReceiver<T> {
             .map(|inbox| (inbox.id.name(), inbox.poll_next(cx)))
         {
             Some((name, Poll::Ready(Next::Mail(mail)))) => {
-                mail.origin.repay(name, mail.cost);
+                mail.origin.return_credit(name, mail.cost);
                 if mail.route != 0 {
                     mail.origin.succeed(Body::Wire(Payload::default()));
                     this.close(open_item(mail.body).unwrap_or_else(Some));

@@ -180,12 +180,12 @@ impl Drop for Running {
 }
 
 /// Credit for messages that have started, gathered so that each doesn't take the link's lock.
-struct Debt<'a> {
+struct CreditBatch<'a> {
     actor: &'a str,
     owed: Option<(Arc<Link>, Credit)>,
 }
 
-impl Debt<'_> {
+impl CreditBatch<'_> {
     fn add(&mut self, mail: &Mail) {
         let Origin::Remote { link, call } = &mail.origin else {
             return;
@@ -211,12 +211,12 @@ impl Debt<'_> {
 
     fn pay(&mut self) {
         if let Some((link, credit)) = self.owed.take() {
-            link.repay(self.actor, credit);
+            link.return_credit(self.actor, credit);
         }
     }
 }
 
-impl Drop for Debt<'_> {
+impl Drop for CreditBatch<'_> {
     fn drop(&mut self) {
         self.pay();
     }
@@ -279,7 +279,7 @@ impl<A: RemoteActor> ActorFuture<A> for Pump<A> {
     ) -> Poll<()> {
         let this = self.get_mut();
         let _binding = Binding::to(&this.node);
-        let mut debt = Debt {
+        let mut debt = CreditBatch {
             actor: this.inbox.id.name(),
             owed: None,
         };
@@ -314,7 +314,7 @@ impl<A: RemoteActor> ActorFuture<A> for Pump<A> {
                         ctx.terminate();
                     }
                 }
-                Next::Stop => this.leaving = Some(Box::pin(sleep(this.node.traits.stop_timeout))),
+                Next::Stop => this.leaving = Some(Box::pin(sleep(this.node.settings.stop_timeout))),
                 Next::Done => {
                     this.cause = Some(Cause::ShutDown);
                     if this.owned {

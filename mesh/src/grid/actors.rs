@@ -102,7 +102,7 @@ impl<A> ActorMesh<A> {
         A: Accepts<M>,
     {
         for (request, actor) in self
-            .cast::<M, ()>(message, Mode::Now)
+            .cast::<M, ()>(message, Mode::Try)
             .requests
             .into_iter()
             .zip(self.values())

@@ -98,9 +98,9 @@ fn start<A: Spawnable>(proc: Proc, order: StartActor) -> BoxFuture<'static, Resu
 
 /// The actor types that a program's procs can start.
 #[derive(Clone, Default)]
-pub(crate) struct Kinds(BTreeMap<&'static str, (std::any::TypeId, Starter)>);
+pub(crate) struct ActorTypes(BTreeMap<&'static str, (std::any::TypeId, Starter)>);
 
-impl Kinds {
+impl ActorTypes {
     /// False if another type has the same name.
     pub fn add<A: Spawnable>(&mut self) -> bool {
         let id = std::any::TypeId::of::<A>();
@@ -110,7 +110,7 @@ impl Kinds {
 
 pub(crate) struct Host {
     pub proc: Proc,
-    pub kinds: Kinds,
+    pub actor_types: ActorTypes,
 }
 
 impl Host {
@@ -129,11 +129,11 @@ impl Handler<StartActor> for Host {
     type Result = ResponseFuture<Result<(), String>>;
 
     fn handle(&mut self, order: StartActor, _: &mut Context<Self>) -> Self::Result {
-        let Some((_, start)) = self.kinds.0.get(order.kind.as_str()) else {
+        let Some((_, start)) = self.actor_types.0.get(order.kind.as_str()) else {
             let reason = format!(
                 "its proc can't start a {0}, but only {1:?}; add .actor::<{0}>() to the ProcBuilder",
                 order.kind,
-                self.kinds.0.keys()
+                self.actor_types.0.keys()
             );
             return Box::pin(async { Err(reason) });
         };

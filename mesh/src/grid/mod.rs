@@ -6,7 +6,7 @@ mod procs;
 mod shape;
 mod values;
 
-pub(crate) use self::host::{Host, Kinds};
+pub(crate) use self::host::{ActorTypes, Host};
 pub use self::{
     actors::{ActorMesh, Cast},
     host::{Place, Spawnable},

@@ -116,7 +116,7 @@ async fn stop_proc(node: &Arc<Node>, proc: ProcId) -> Cause {
     if let Some(child) = child {
         child.dismiss.cancel();
         let cause = child.finished().await;
-        node.bury(proc, cause.clone());
+        node.mark_dead(proc, cause.clone());
         return cause;
     }
     let _ = Host::on(proc, node).send(ShutDown).await;

@@ -2,13 +2,13 @@
 
 mod ancestry;
 mod environment;
-mod meeting;
 mod own_address;
-mod roll_call;
+mod registry;
+mod rendezvous;
 
 pub(crate) use self::{
     ancestry::launcher_pid,
     environment::Launcher,
-    meeting::{Meeting, lead_or_follow, meet},
     own_address::learn as learn_own_address,
+    rendezvous::{Rendezvous, lead_or_follow, meet},
 };

@@ -14,19 +14,19 @@ use std::{
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
-    Launcher, Meeting,
-    meeting::{RETRY_PAUSE, is_provisional},
+    Launcher, Rendezvous,
+    rendezvous::{RETRY_PAUSE, is_provisional},
 };
 use crate::{
     Error, ProcId, Rejection,
     boot::Config,
-    net::{Caller, Credentials, DialError, Door, Listener, Purpose},
+    net::{Acceptor, Credentials, DialError, Listener, PeerStream, Purpose},
 };
 
 /// `None` if nobody told by the deadline. The roll call then says what went wrong.
 pub(crate) async fn learn(
     launcher: &Launcher,
-    meeting: Meeting,
+    meeting: Rendezvous,
     config: &Config,
 ) -> Result<Option<IpAddr>, Error> {
     let credentials = Credentials {
@@ -79,9 +79,9 @@ pub(crate) async fn learn(
 }
 
 /// Tells who called, and at which of this host's addresses.
-struct Lookout(Credentials, mpsc::UnboundedSender<(ProcId, IpAddr)>);
+struct AddressObserver(Credentials, mpsc::UnboundedSender<(ProcId, IpAddr)>);
 
-impl Door for Lookout {
+impl Acceptor for AddressObserver {
     fn credentials(&self) -> &Credentials {
         &self.0
     }
@@ -93,7 +93,7 @@ impl Door for Lookout {
         }
     }
 
-    fn enter(self: Arc<Self>, caller: Caller, _: Purpose) {
+    fn enter(self: Arc<Self>, caller: PeerStream, _: Purpose) {
         let dialled = caller.stream.socket().local_addr();
         if let Some(dialled) = dialled.ok().and_then(|address| address.as_socket()) {
             let _ = self.1.send((caller.id, dialled.ip().to_canonical()));
@@ -101,10 +101,14 @@ impl Door for Lookout {
     }
 }
 
-async fn from_callers(credentials: Credentials, meeting: Meeting, others: usize) -> Option<IpAddr> {
+async fn from_callers(
+    credentials: Credentials,
+    meeting: Rendezvous,
+    others: usize,
+) -> Option<IpAddr> {
     let listener = Listener::bind(&meeting.address_to_bind().into()).ok()?;
     let (sender, mut callers) = mpsc::unbounded_channel();
-    tokio::spawn(listener.serve(Arc::new(Lookout(credentials, sender))));
+    tokio::spawn(listener.serve(Arc::new(AddressObserver(credentials, sender))));
 
     let mut on_this_host = HashSet::new();
     while on_this_host.len() < others {
@@ -117,7 +121,7 @@ async fn from_callers(credentials: Credentials, meeting: Meeting, others: usize)
     Some(meeting.address.ip())
 }
 
-async fn from_rank_zero(credentials: Credentials, meeting: Meeting) -> Option<IpAddr> {
+async fn from_rank_zero(credentials: Credentials, meeting: Rendezvous) -> Option<IpAddr> {
     loop {
         match credentials
             .dial(&meeting.address.into(), None, Purpose::Identify)

@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     Cause,
-    net::{Caller, DialError, Purpose, Stream},
+    net::{DialError, PeerStream, Purpose, Stream},
 };
 
 /// Silence is counted in ticks, not by the clock, so a proc that was itself suspended blames nobody.
@@ -38,7 +38,7 @@ const LONGEST_REDIAL_PAUSE: Duration = Duration::from_millis(250);
 /// Where a link's connections come from.
 pub(crate) enum Connections {
     Dial,
-    Accept(mpsc::Receiver<Caller>),
+    Accept(mpsc::Receiver<PeerStream>),
 }
 
 struct Driver<R> {
@@ -72,7 +72,7 @@ pub(crate) async fn drive(link: Arc<Link>, router: Arc<impl Router>, connections
         () = driver.link.ended.cancelled() => return,
     };
     driver.link.attach(None);
-    driver.router.condemn(driver.link.peer, cause).await;
+    driver.router.peer_lost(driver.link.peer, cause).await;
 }
 
 impl<R: Router> Driver<R> {
@@ -166,7 +166,7 @@ impl<R: Router> Driver<R> {
         }
     }
 
-    async fn keep_accepting(&self, mut incoming: mpsc::Receiver<Caller>) -> Cause {
+    async fn keep_accepting(&self, mut incoming: mpsc::Receiver<PeerStream>) -> Cause {
         let mut next = incoming.recv().await;
         while let Some(caller) = next {
             next = tokio::select! {
@@ -196,9 +196,9 @@ impl<R: Router> Driver<R> {
     /// Serves one connection. `None` means that it broke, which says nothing yet about the peer.
     async fn serve(
         &self,
-        Caller {
+        PeerStream {
             liveness, stream, ..
-        }: Caller,
+        }: PeerStream,
     ) -> Option<Cause> {
         let stream = Arc::new(stream);
         self.heard.store(true, Relaxed);
@@ -236,10 +236,10 @@ impl<R: Router> Driver<R> {
             self.heard.store(true, Relaxed);
             let mut goodbye = false;
             let taken = {
-                let (router, mut arrivals) = (&*self.router, R::Arrivals::default());
+                let (router, mut batch) = (&*self.router, R::Batch::default());
                 deframer.advance(count, |frame| {
                     self.link
-                        .receive(frame, router, &mut arrivals)
+                        .receive(frame, router, &mut batch)
                         .map(|is| goodbye |= is)
                 })
             };

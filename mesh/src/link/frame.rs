@@ -18,7 +18,7 @@ const READ_BUFFER: usize = 64 << 10;
 
 /// Whom a message is for, and what it is.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) struct Label<'a> {
+pub(crate) struct MailHeader<'a> {
     /// Zero for a one-way message.
     pub call: u64,
     pub actor: &'a str,
@@ -58,7 +58,7 @@ pub(crate) enum Control {
 pub(crate) enum Frame<'a> {
     /// Carries only its header's ack. It has no number, and doubles as the heartbeat.
     Ack,
-    Mail(Label<'a>, Payload),
+    Mail(MailHeader<'a>, Payload),
     Reply(u64, Payload),
     Control(Control),
 }
@@ -83,7 +83,7 @@ impl Frame<'_> {
                 return None;
             }
             Self::Mail(
-                Label {
+                MailHeader {
                     call,
                     actor,
                     message,
@@ -174,7 +174,7 @@ fn parse<'a>(bytes: &'a [u8], owner: Option<&Bytes>) -> Result<Numbered<'a>, Mal
     let frame = match kind {
         0 => Frame::Ack,
         1 => {
-            let label = Label {
+            let label = MailHeader {
                 call: cursor.number()?,
                 actor: cursor.text()?,
                 message: cursor.text()?,
@@ -272,7 +272,7 @@ mod tests {
 
     #[test]
     fn frames_are_pinned() {
-        let label = Label {
+        let label = MailHeader {
             call: 3,
             actor: "a",
             message: "Hi",

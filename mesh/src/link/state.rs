@@ -14,8 +14,8 @@ use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    frame::{Control, Frame, Label, Malformed, Numbered},
-    lanes::{Credit, Lanes, Room, cost},
+    credit::{Admission, Credit, SendWindows, cost},
+    frame::{Control, Frame, MailHeader, Malformed, Numbered},
     session::Session,
     unstarted::Unstarted,
 };
@@ -48,7 +48,7 @@ pub(crate) enum Mode {
     /// One-way; ends once there is room.
     Post,
     /// One-way; can't wait.
-    Now,
+    Try,
 }
 
 /// A send that has not ended yet.
@@ -57,7 +57,7 @@ pub(crate) struct Pending {
     pub outcome: oneshot::Receiver<Outcome>,
 }
 
-pub(crate) struct Letter {
+pub(crate) struct Outgoing {
     pub message: &'static str,
     pub trace: String,
     pub payload: Payload,
@@ -67,19 +67,19 @@ pub(crate) struct Letter {
 /// The proc, as its links need it.
 pub(crate) trait Router: Send + Sync + 'static {
     /// What one read has brought. It is in its mailboxes once this is dropped.
-    type Arrivals: Default;
+    type Batch: Default;
 
     fn credentials(&self) -> &Credentials;
     fn deliver(
         &self,
-        arrivals: &mut Self::Arrivals,
+        batch: &mut Self::Batch,
         link: &Arc<Link>,
-        label: Label<'_>,
+        label: MailHeader<'_>,
         payload: Payload,
     );
     fn cancel(&self, link: &Arc<Link>, actor: &str, call: u64);
     fn report(&self, error: SendError, count: u64);
-    fn condemn(&self, peer: ProcId, cause: Cause) -> impl Future<Output = ()> + Send;
+    fn peer_lost(&self, peer: ProcId, cause: Cause) -> impl Future<Output = ()> + Send;
 }
 
 struct Waiter {
@@ -98,7 +98,7 @@ enum Writer {
 #[derive(Default)]
 struct State {
     session: Session,
-    lanes: Lanes<(u64, Letter)>,
+    windows: SendWindows<(u64, Outgoing)>,
     waiters: FxHashMap<u64, Waiter>,
     last_ticket: u64,
     one_way: Unstarted,
@@ -119,16 +119,16 @@ impl State {
         &mut self,
         actor: &Arc<str>,
         ticket: u64,
-        Letter {
+        Outgoing {
             message,
             trace,
             payload,
             mode,
-        }: Letter,
+        }: Outgoing,
     ) {
         let call = if mode == Mode::Call { ticket } else { 0 };
         let seq = self.session.send(Frame::Mail(
-            Label {
+            MailHeader {
                 call,
                 actor,
                 message,
@@ -188,18 +188,18 @@ impl Link {
     }
 
     /// Queues a message behind this proc's earlier ones to `actor`. `None` means that the send has ended well.
-    pub fn send(&self, actor: &Arc<str>, letter: Letter) -> Result<Option<Pending>, Failure> {
+    pub fn send(&self, actor: &Arc<str>, letter: Outgoing) -> Result<Option<Pending>, Failure> {
         let mut state = self.state.lock();
         if let Some(cause) = &state.ended {
             return Err(Failure::undelivered(Fault::Ended(cause.clone())));
         }
         let cost = cost(&letter.payload);
-        let room = state.lanes.ask(actor, cost);
+        let room = state.windows.ask(actor, cost);
         state.last_ticket += 1;
         let ticket = state.last_ticket;
         let pending = match (letter.mode, &room) {
-            (Mode::Now, Room::Full) => return Err(Failure::undelivered(Fault::Full)),
-            (Mode::Now, _) | (Mode::Post, Room::Now) => None,
+            (Mode::Try, Admission::Full) => return Err(Failure::undelivered(Fault::Full)),
+            (Mode::Try, _) | (Mode::Post, Admission::Now) => None,
             _ => {
                 let (sender, outcome) = oneshot::channel();
                 state.waiters.insert(
@@ -212,11 +212,11 @@ impl Link {
                 Some(Pending { ticket, outcome })
             }
         };
-        if matches!(room, Room::Now) {
+        if matches!(room, Admission::Now) {
             state.transmit(actor, ticket, letter);
             self.flush(state);
         } else {
-            state.lanes.hold(actor, cost, (ticket, letter));
+            state.windows.hold(actor, cost, (ticket, letter));
         }
         Ok(pending)
     }
@@ -226,7 +226,7 @@ impl Link {
         let mut state = self.state.lock();
         match state.waiters.remove(&ticket) {
             Some(Waiter { seq: 0, .. }) => state
-                .lanes
+                .windows
                 .withdraw(actor, |(held, _)| *held == ticket)
                 .is_some(),
             Some(_) => {
@@ -266,7 +266,7 @@ impl Link {
     }
 
     /// Gives credit back: at once if it is much, or else with the next acks.
-    pub fn repay(&self, actor: &str, credit: Credit) {
+    pub fn return_credit(&self, actor: &str, credit: Credit) {
         let mut state = self.state.lock();
         if state.ended.is_some() {
             return;
@@ -385,11 +385,11 @@ impl Link {
         self: &Arc<Self>,
         numbered: Numbered<'_>,
         router: &R,
-        arrivals: &mut R::Arrivals,
+        batch: &mut R::Batch,
     ) -> Result<bool, Malformed> {
         if !matches!(numbered.frame, Frame::Mail(..)) {
             // No reply, failure or cancellation may overtake the mail before it.
-            drop(std::mem::take(arrivals));
+            drop(std::mem::take(batch));
         }
         let mut state = self.state.lock();
         if state.ended.is_some() {
@@ -410,7 +410,7 @@ impl Link {
             Frame::Ack => {}
             Frame::Mail(label, payload) => {
                 drop(state);
-                router.deliver(arrivals, self, label, payload);
+                router.deliver(batch, self, label, payload);
             }
             Frame::Reply(call, payload) => finish(state, call, Ok(Body::Wire(payload))),
             Frame::Control(Control::Failed { call, failure }) => finish(state, call, Err(failure)),
@@ -436,7 +436,7 @@ impl Link {
             }) => {
                 state.one_way.retire(&actor, one_way);
                 let (actor, admitted) = state
-                    .lanes
+                    .windows
                     .credit(&actor, bytes as usize)
                     .unwrap_or_default();
                 for (ticket, letter) in admitted {
@@ -465,7 +465,8 @@ impl Link {
             let progress = self.progress.notified();
             {
                 let state = self.state.lock();
-                if state.ended.is_some() || (state.session.is_settled() && !state.lanes.holds_any())
+                if state.ended.is_some()
+                    || (state.session.is_settled() && !state.windows.holds_any())
                 {
                     return;
                 }
@@ -516,9 +517,9 @@ impl Link {
         let failure = |may_have_run| Failure::new(Fault::Ended(cause.clone()), may_have_run);
         let mut lost = state.one_way.tally(offered);
         for (actor, (_, letter)) in state
-            .lanes
+            .windows
             .into_held()
-            .filter(|(_, (_, letter))| letter.mode == Mode::Now)
+            .filter(|(_, (_, letter))| letter.mode == Mode::Try)
         {
             *lost.entry((actor, letter.message, false)).or_default() += 1;
         }

@@ -53,7 +53,7 @@ pub(crate) enum Next {
 #[derive(Default)]
 struct State {
     queue: VecDeque<Mail>,
-    taker: Option<Waker>,
+    consumer: Option<Waker>,
     watchers: Vec<Origin>,
     last_ticket: u64,
     running: usize,
@@ -74,10 +74,10 @@ pub(crate) struct Inbox {
 }
 
 fn wake(mut state: MutexGuard<'_, State>) {
-    let taker = state.taker.take();
+    let consumer = state.consumer.take();
     drop(state);
-    if let Some(taker) = taker {
-        taker.wake();
+    if let Some(consumer) = consumer {
+        consumer.wake();
     }
 }
 
@@ -158,10 +158,10 @@ impl Inbox {
         let is_beyond =
             |count, bytes| state.queue.len() >= count || state.queue.len() * cost >= bytes;
         let (origin, pending) = match mode {
-            Mode::Now if is_beyond(LOCAL_BACKLOG, BACKLOG) => {
+            Mode::Try if is_beyond(LOCAL_BACKLOG, BACKLOG) => {
                 return Err(Failure::undelivered(Fault::Full));
             }
-            Mode::Now => (Origin::LocalOneWay, None),
+            Mode::Try => (Origin::LocalOneWay, None),
             Mode::Post if !is_beyond(LOCAL_WINDOW, WINDOW) => (Origin::LocalOneWay, None),
             _ => {
                 let (ticket, (outcome, receiver)) = (state.last_ticket, oneshot::channel());
@@ -199,7 +199,7 @@ impl Inbox {
                 return wake(state);
             }
             (None, None) if message == WATCH => {
-                mail.origin.repay(self.id.name(), mail.cost);
+                mail.origin.return_credit(self.id.name(), mail.cost);
                 state.watchers.retain(
                     |watcher| !matches!(watcher, Origin::Remote { link, .. } if link.has_ended()),
                 );
@@ -213,7 +213,7 @@ impl Inbox {
         };
         drop(state);
 
-        mail.origin.repay(self.id.name(), mail.cost);
+        mail.origin.return_credit(self.id.name(), mail.cost);
         match answer {
             Ok(payload) => mail.origin.succeed(Body::Wire(payload)),
             Err(failure) => mail.origin.fail(&self.id, message, failure, &self.reports),
@@ -227,11 +227,11 @@ impl Inbox {
         let position = state.queue.iter().position(|mail| mail.origin.is(from, id));
         let mail = position.and_then(|position| state.queue.remove(position));
         drop(state);
-        mail.map(|mail| mail.origin.repay(self.id.name(), mail.cost))
+        mail.map(|mail| mail.origin.return_credit(self.id.name(), mail.cost))
             .is_some()
     }
 
-    /// The taker must repay the mail's cost.
+    /// The consumer must repay the mail's cost.
     pub fn poll_next(&self, cx: &Context<'_>) -> Poll<Next> {
         let mut state = self.state.lock();
         let has_room = state.running < MAX_RUNNING && state.running_bytes < MAX_RUNNING_BYTES;
@@ -242,7 +242,7 @@ impl Inbox {
                 cost,
                 ..
             }) => {
-                origin.repay(self.id.name(), cost);
+                origin.return_credit(self.id.name(), cost);
                 state.watchers.push(origin);
                 Poll::Ready(Next::Stop)
             }
@@ -255,7 +255,7 @@ impl Inbox {
                 Poll::Ready(Next::Done)
             }
             None => {
-                state.taker = Some(cx.waker().clone());
+                state.consumer = Some(cx.waker().clone());
                 Poll::Pending
             }
         }
@@ -264,7 +264,7 @@ impl Inbox {
     /// Ready once no async handler runs.
     pub fn poll_idle(&self, cx: &Context<'_>) -> Poll<()> {
         let mut state = self.state.lock();
-        state.taker = Some(cx.waker().clone());
+        state.consumer = Some(cx.waker().clone());
         if state.running == 0 {
             Poll::Ready(())
         } else {
@@ -296,7 +296,7 @@ impl Inbox {
         );
     }
 
-    /// Asks the taker to finish what is queued and running, and then to end the mailbox.
+    /// Asks the consumer to finish what is queued and running, and then to end the mailbox.
     pub fn drain(&self) {
         let mut state = self.state.lock();
         state.draining = true;
@@ -323,7 +323,7 @@ impl Inbox {
         wake(state);
         let failure = Failure::undelivered(Fault::Ended(cause));
         for mail in queue {
-            mail.origin.repay(self.id.name(), mail.cost);
+            mail.origin.return_credit(self.id.name(), mail.cost);
             self.fail(mail.origin, mail.route, failure.clone());
         }
         watchers

@@ -1,13 +1,13 @@
 //! Mailboxes: where messages wait, untyped, between a link or a local sender and whoever takes them.
 
-mod arrivals;
+mod batch;
 mod inbox;
 mod interface;
 mod origin;
 mod table;
 
 pub(crate) use self::{
-    arrivals::Arrivals,
+    batch::Batch,
     inbox::{Inbox, LOOKUP, Mail, Next, STOP, WATCH},
     interface::{ActorType, Interface},
     origin::{Origin, Reports},

@@ -79,9 +79,9 @@ impl Origin {
         }
     }
 
-    pub fn repay(&self, actor: &str, cost: usize) {
+    pub fn return_credit(&self, actor: &str, cost: usize) {
         if let Self::Remote { link, call } = self {
-            link.repay(
+            link.return_credit(
                 actor,
                 Credit {
                     bytes: cost,

@@ -33,7 +33,7 @@ async fn from_a_stranger(bytes: &[u8], side: Side) {
     theirs.socket().shutdown(Shutdown::Write).unwrap();
     if side == Side::Accepting {
         assert!(
-            us.accept(ours, |_, _| panic!("a stranger got to the door"))
+            us.accept(ours, |_, _| panic!("a stranger got to the acceptor"))
                 .await
                 .is_err()
         );

@@ -48,7 +48,7 @@ pub(crate) enum DialError {
 }
 
 /// The other end of a finished handshake.
-pub(crate) struct Caller {
+pub(crate) struct PeerStream {
     pub id: ProcId,
     pub liveness: Duration,
     pub stream: Stream,
@@ -78,7 +78,7 @@ impl Credentials {
         address: &SockAddr,
         to: Option<u64>,
         purpose: Purpose,
-    ) -> Result<Caller, DialError> {
+    ) -> Result<PeerStream, DialError> {
         let (mut stream, transcript) = self
             .open(Stream::connect(address).await?, Side::Dialling)
             .await?;
@@ -93,7 +93,7 @@ impl Credentials {
         let (id, liveness) = self
             .receive::<Answer>(&mut stream, Side::Accepting, &transcript)
             .await??;
-        Ok(Caller {
+        Ok(PeerStream {
             id,
             liveness,
             stream,
@@ -105,7 +105,7 @@ impl Credentials {
         &self,
         stream: Stream,
         admit: impl FnOnce(ProcId, &Purpose) -> Result<(), Rejection>,
-    ) -> Result<(Caller, Purpose), DialError> {
+    ) -> Result<(PeerStream, Purpose), DialError> {
         let (mut stream, transcript) = self.open(stream, Side::Accepting).await?;
         let hello = match self
             .receive::<Hello>(&mut stream, Side::Dialling, &transcript)
@@ -128,7 +128,7 @@ impl Credentials {
             .await?;
         verdict?;
         Ok((
-            Caller {
+            PeerStream {
                 id: hello.from,
                 liveness: hello.liveness,
                 stream,

@@ -10,17 +10,17 @@ use tokio::{
     task::AbortHandle,
 };
 
-use super::{Caller, Credentials, Purpose, Socket, Stream};
+use super::{Credentials, PeerStream, Purpose, Socket, Stream};
 use crate::{
     ProcId, Rejection,
     limits::{HANDSHAKE_TIMEOUT, MAX_HANDSHAKES},
 };
 
 /// Decides who gets in, and takes over their connections.
-pub(crate) trait Door: Send + Sync + 'static {
+pub(crate) trait Acceptor: Send + Sync + 'static {
     fn credentials(&self) -> &Credentials;
     fn admit(&self, caller: ProcId, purpose: &Purpose) -> Result<(), Rejection>;
-    fn enter(self: Arc<Self>, caller: Caller, purpose: Purpose);
+    fn enter(self: Arc<Self>, caller: PeerStream, purpose: Purpose);
 }
 
 pub(crate) struct Listener(AsyncFd<Socket>);
@@ -49,7 +49,7 @@ impl Listener {
     }
 
     /// Serves until it is dropped.
-    pub async fn serve(self, door: Arc<impl Door>) {
+    pub async fn serve(self, acceptor: Arc<impl Acceptor>) {
         let mut pending = VecDeque::<AbortHandle>::new();
         loop {
             let accepted = self.0.async_io(Interest::READABLE, accept).await;
@@ -66,7 +66,8 @@ impl Listener {
                 oldest.abort();
             }
             if let Ok((stream, from)) = accepted {
-                pending.push_back(tokio::spawn(greet(door.clone(), stream, from)).abort_handle());
+                pending
+                    .push_back(tokio::spawn(greet(acceptor.clone(), stream, from)).abort_handle());
             }
             tokio::task::yield_now().await;
         }
@@ -90,12 +91,12 @@ fn accept(listener: &Socket) -> io::Result<(Stream, SockAddr)> {
     }
 }
 
-async fn greet(door: Arc<impl Door>, stream: Stream, from: SockAddr) {
-    let handshake = door
+async fn greet(acceptor: Arc<impl Acceptor>, stream: Stream, from: SockAddr) {
+    let handshake = acceptor
         .credentials()
-        .accept(stream, |caller, purpose| door.admit(caller, purpose));
+        .accept(stream, |caller, purpose| acceptor.admit(caller, purpose));
     match tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await {
-        Ok(Ok((caller, purpose))) => door.enter(caller, purpose),
+        Ok(Ok((caller, purpose))) => acceptor.enter(caller, purpose),
         Ok(Err(error)) => {
             tracing::debug!(from = ?from.as_socket(), %error, "turned a connection away")
         }

@@ -5,19 +5,19 @@ mod address;
 pub(crate) mod fuzzing;
 mod handshake;
 mod listener;
-mod privacy;
 mod secret;
 mod stream;
 #[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
 pub(crate) mod tls;
+mod tls_policy;
 
 pub(crate) use self::{
     address::{Endpoint, announced, is_own},
-    handshake::{Caller, Credentials, DialError, Purpose},
-    listener::{Door, Listener},
-    privacy::TlsPolicy,
+    handshake::{Credentials, DialError, PeerStream, Purpose},
+    listener::{Acceptor, Listener},
     secret::{Secret, random},
     stream::{Stream, local_address},
+    tls_policy::TlsPolicy,
 };
 pub use self::{
     stream::{Connection, Socket},

@@ -6,8 +6,8 @@
 mod catch;
 mod child;
 mod command;
-mod keeper;
 mod lifeline;
+mod monitor;
 mod output;
 mod owner;
 mod signals;

@@ -9,7 +9,7 @@ use futures_util::{
 use tokio::sync::oneshot;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::keeper::Keeper;
+use super::monitor::Monitor;
 use crate::{
     Cause, Error, Point, Proc, ProcId, ProcMesh, Shape, ShapeError, ValueMesh, actor, boot::Config,
     plugin::ProcExt,
@@ -92,7 +92,7 @@ impl SpawnProcs {
         let (rank, dismiss, (report, started)) =
             (point.rank(), CancellationToken::new(), oneshot::channel());
         let guard = dismiss.clone().drop_guard();
-        let keeper = Keeper {
+        let monitor = Monitor {
             node: self.owner.node.clone(),
             config,
             point,
@@ -103,7 +103,7 @@ impl SpawnProcs {
         self.owner
             .node
             .io
-            .spawn(keeper.run(self.environment.clone(), report));
+            .spawn(monitor.run(self.environment.clone(), report));
         let started = started
             .await
             .unwrap_or_else(|_| Err(Cause::LocalStop.to_string()));

@@ -27,14 +27,14 @@ pub(super) struct Arrive {
     pub patience: Duration,
 }
 
-pub(super) struct RollCall {
+pub(super) struct Registry {
     job: String,
     members: Vec<Option<Member>>,
     absent: usize,
     roll: watch::Sender<Option<Roll>>,
 }
 
-impl RollCall {
+impl Registry {
     /// With no `$` in front, a stopping proc lets it answer first.
     pub const NAME: &str = "mesh:roll-call";
 
@@ -81,11 +81,11 @@ impl RollCall {
     }
 }
 
-impl Actor for RollCall {
+impl Actor for Registry {
     type Context = Context<Self>;
 }
 
-impl Handler<Arrive> for RollCall {
+impl Handler<Arrive> for Registry {
     type Result = ResponseFuture<Roll>;
 
     fn handle(&mut self, arrival: Arrive, ctx: &mut Context<Self>) -> Self::Result {
@@ -113,4 +113,4 @@ impl Handler<Arrive> for RollCall {
     }
 }
 
-crate::remote!(RollCall: Arrive);
+crate::remote!(Registry: Arrive);

@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     Launcher,
-    roll_call::{Arrive, Member, RollCall},
+    registry::{Arrive, Member, Registry},
 };
 use crate::{
     ActorId, Cause, Error, JoinError, Proc, ProcId, ProcMesh, SettingError, Shape, ValueMesh,
@@ -19,7 +19,7 @@ pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// Where a job's ranks meet.
 #[derive(Clone, Copy)]
-pub(crate) struct Meeting {
+pub(crate) struct Rendezvous {
     pub address: SocketAddr,
     pub across_hosts: bool,
     pub deadline: Instant,
@@ -30,7 +30,7 @@ pub(super) fn is_provisional(id: ProcId) -> bool {
     id.address().port() == 0
 }
 
-impl Meeting {
+impl Rendezvous {
     /// For a proc that no launcher started.
     pub fn none() -> Self {
         Self {
@@ -125,7 +125,7 @@ async fn resolve(endpoint: Endpoint, patience: Duration) -> Result<SocketAddr, E
 pub(crate) async fn meet(
     proc: &Proc,
     launcher: &Launcher,
-    meeting: Meeting,
+    meeting: Rendezvous,
 ) -> Result<ProcMesh, Error> {
     let deadline = meeting.deadline;
     let first = match launcher.rank {
@@ -143,7 +143,7 @@ pub(crate) async fn meet(
         patience: deadline.saturating_duration_since(Instant::now()),
     };
     let members = proc
-        .addr::<RollCall>(ActorId::new(first, RollCall::NAME))
+        .addr::<Registry>(ActorId::new(first, Registry::NAME))
         .send(arrival)
         .await??;
     Ok(ProcMesh::new(
@@ -156,9 +156,9 @@ pub(crate) async fn meet(
 }
 
 /// Opens the rendezvous. If another proc has it already, that one is returned, and will say what is wrong.
-async fn host(proc: &Proc, launcher: &Launcher, meeting: &Meeting) -> Result<ProcId, Error> {
-    let roll_call = RollCall::new(launcher.job.clone(), launcher.world_size);
-    proc.start_actor(RollCall::NAME, || async { Ok(roll_call) })
+async fn host(proc: &Proc, launcher: &Launcher, meeting: &Rendezvous) -> Result<ProcId, Error> {
+    let registry = Registry::new(launcher.job.clone(), launcher.world_size);
+    proc.start_actor(Registry::NAME, || async { Ok(registry) })
         .await?;
     let address = meeting.address_to_bind();
     let bound = {

@@ -9,12 +9,12 @@ const MOST: usize = 512;
 
 /// Dropping it delivers what it holds.
 #[derive(Default)]
-pub(crate) struct Arrivals {
+pub(crate) struct Batch {
     to: Option<(Arc<Inbox>, &'static str)>,
     mail: Vec<Mail>,
 }
 
-impl Arrivals {
+impl Batch {
     /// Delivers one message now, and gets ready for more like it.
     pub fn begin(&mut self, inbox: Arc<Inbox>, message: &str, mail: Mail) {
         inbox.push(message, [mail]);
@@ -44,7 +44,7 @@ impl Arrivals {
     }
 }
 
-impl Drop for Arrivals {
+impl Drop for Batch {
     fn drop(&mut self) {
         self.deliver();
     }

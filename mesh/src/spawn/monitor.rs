@@ -42,7 +42,7 @@ const CLEAN_UP: Duration = Duration::from_secs(10);
 const NO_TEST: &str = "a child reruns the test whose thread started the proc, and that thread was no test's; \
                        start the proc on the test's own thread, or call .enter() on its builder there";
 
-pub(super) struct Keeper {
+pub(super) struct Monitor {
     pub node: Arc<Node>,
     pub config: Config,
     pub point: Point,
@@ -57,7 +57,7 @@ struct Process {
     output: JoinHandle<String>,
 }
 
-impl Keeper {
+impl Monitor {
     pub async fn run(
         self,
         environment: Vec<(OsString, OsString)>,
@@ -96,7 +96,7 @@ impl Keeper {
         if let Some(link) = self.node.links().into_iter().find(|link| link.peer == id) {
             let _ = timeout(LAST_FRAMES_WAIT, link.ended()).await;
         }
-        self.node.bury(id, cause);
+        self.node.mark_dead(id, cause);
         process.clean_up().await;
         self.node.children.lock().remove(&id);
     }

@@ -27,13 +27,13 @@ impl std::ops::AddAssign for Credit {
     }
 }
 
-struct Lane<T> {
+struct Window<T> {
     in_flight: usize,
     waiting: VecDeque<(usize, T)>,
     backlog: usize,
 }
 
-pub(crate) enum Room {
+pub(crate) enum Admission {
     /// The credit is taken: send now.
     Now,
     Later,
@@ -41,76 +41,79 @@ pub(crate) enum Room {
     Full,
 }
 
-/// A lane exists only while its actor has mail in flight.
-pub(crate) struct Lanes<T>(FxHashMap<Arc<str>, Lane<T>>);
+/// A window exists only while its actor has mail in flight.
+pub(crate) struct SendWindows<T>(FxHashMap<Arc<str>, Window<T>>);
 
-impl<T> Default for Lanes<T> {
+impl<T> Default for SendWindows<T> {
     fn default() -> Self {
         Self(FxHashMap::default())
     }
 }
 
-impl<T> Lanes<T> {
-    /// A lane with any credit admits a message of any size.
-    pub fn ask(&mut self, actor: &Arc<str>, cost: usize) -> Room {
+impl<T> SendWindows<T> {
+    /// A window with any credit admits a message of any size.
+    pub fn ask(&mut self, actor: &Arc<str>, cost: usize) -> Admission {
         match self.0.get_mut(actor) {
-            Some(lane) if lane.backlog >= BACKLOG => return Room::Full,
-            Some(lane) if lane.in_flight >= WINDOW => return Room::Later,
-            Some(lane) => lane.in_flight += cost,
+            Some(window) if window.backlog >= BACKLOG => return Admission::Full,
+            Some(window) if window.in_flight >= WINDOW => return Admission::Later,
+            Some(window) => window.in_flight += cost,
             None => drop(self.0.insert(
                 actor.clone(),
-                Lane {
+                Window {
                     in_flight: cost,
                     waiting: VecDeque::new(),
                     backlog: 0,
                 },
             )),
         }
-        Room::Now
+        Admission::Now
     }
 
     /// Holds a message that [`Self::ask`] did not admit.
     pub fn hold(&mut self, actor: &str, cost: usize, message: T) {
-        if let Some(lane) = self.0.get_mut(actor) {
-            lane.backlog += cost;
-            lane.waiting.push_back((cost, message));
+        if let Some(window) = self.0.get_mut(actor) {
+            window.backlog += cost;
+            window.waiting.push_back((cost, message));
         }
     }
 
     /// Returns credit, and gives the messages that it admits.
     pub fn credit(&mut self, actor: &str, bytes: usize) -> Option<(Arc<str>, Vec<T>)> {
-        let (name, mut lane) = self.0.remove_entry(actor)?;
-        lane.in_flight = lane.in_flight.saturating_sub(bytes);
+        let (name, mut window) = self.0.remove_entry(actor)?;
+        window.in_flight = window.in_flight.saturating_sub(bytes);
         let mut admitted = Vec::new();
-        while let Some((cost, message)) = lane.waiting.pop_front_if(|_| lane.in_flight < WINDOW) {
-            lane.in_flight += cost;
-            lane.backlog -= cost;
+        while let Some((cost, message)) = window.waiting.pop_front_if(|_| window.in_flight < WINDOW)
+        {
+            window.in_flight += cost;
+            window.backlog -= cost;
             admitted.push(message);
         }
-        if lane.in_flight > 0 {
-            self.0.insert(name.clone(), lane);
+        if window.in_flight > 0 {
+            self.0.insert(name.clone(), window);
         }
         Some((name, admitted))
     }
 
     pub fn withdraw(&mut self, actor: &str, is_it: impl Fn(&T) -> bool) -> Option<T> {
-        let lane = self.0.get_mut(actor)?;
-        let (cost, message) = lane.waiting.remove(
-            lane.waiting
+        let window = self.0.get_mut(actor)?;
+        let (cost, message) = window.waiting.remove(
+            window
+                .waiting
                 .iter()
                 .position(|(_, message)| is_it(message))?,
         )?;
-        lane.backlog -= cost;
+        window.backlog -= cost;
         Some(message)
     }
 
     pub fn holds_any(&self) -> bool {
-        self.0.values().any(|lane| !lane.waiting.is_empty())
+        self.0.values().any(|window| !window.waiting.is_empty())
     }
 
     pub fn into_held(self) -> impl Iterator<Item = (Arc<str>, T)> {
-        self.0.into_iter().flat_map(|(name, lane)| {
-            lane.waiting
+        self.0.into_iter().flat_map(|(name, window)| {
+            window
+                .waiting
                 .into_iter()
                 .map(move |(_, held)| (name.clone(), held))
         })
