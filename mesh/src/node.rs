@@ -360,13 +360,13 @@ impl Acceptor for Node {
         }
     }
 
-    fn enter(self: Arc<Self>, caller: PeerStream, purpose: Purpose) {
+    fn take_over(self: Arc<Self>, caller: PeerStream, purpose: Purpose) {
         match purpose {
             Purpose::Identify => {}
             Purpose::Service(name) => {
                 let service = self.services.lock().get(&name).cloned();
                 if let Some(service) = service {
-                    service(caller.id, caller.stream.into_connection());
+                    service(caller.id, Connection::from_stream(caller.stream));
                 }
             }
             Purpose::Link => {

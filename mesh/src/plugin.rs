@@ -153,7 +153,7 @@ impl ProcExt for Proc {
             address,
             Some(peer.incarnation()),
             purpose,
-            |caller| caller.stream.into_connection(),
+            |caller| Connection::from_stream(caller.stream),
         )
         .await
     }

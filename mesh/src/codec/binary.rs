@@ -7,9 +7,9 @@ use bincode::{
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
+    faults::{unreadable, unwritable},
     payload::{Payload, Writer},
     stack::{StackLimit, TOO_DEEP},
-    unreadable, unwritable,
 };
 use crate::{Fault, limits::MAX_MESSAGE_SIZE};
 
@@ -41,6 +41,7 @@ pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Payload, Fault>
     Ok(out.finish())
 }
 
+/// Feeds bincode from a slice, and bounds its nesting.
 struct Reader<'a> {
     rest: &'a [u8],
     stack: StackLimit,
@@ -52,6 +53,7 @@ impl bincode::de::read::Reader for Reader<'_> {
         if self.stack.is_exceeded() {
             return Err(DecodeError::Other(TOO_DEEP));
         }
+
         let (bytes, rest) = self
             .rest
             .split_at_checked(into.len())
@@ -62,11 +64,13 @@ impl bincode::de::read::Reader for Reader<'_> {
     }
 }
 
+/// Reads one value, which must take up all of the bytes.
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Fault> {
     let mut reader = Reader {
         rest: bytes,
         stack: StackLimit::from_here(),
     };
+
     let reason = match bincode::serde::decode_from_reader(&mut reader, format()) {
         Ok(value) if reader.rest.is_empty() => return Ok(value),
         Ok(_) => format!("{} bytes are left over", reader.rest.len()),

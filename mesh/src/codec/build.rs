@@ -15,6 +15,7 @@ use sha2::{Digest, Sha256};
 
 use crate::ProcId;
 
+/// How many of an incarnation's low bits tell its build.
 const CHECK_BITS: u32 = 24;
 
 static BUILD: LazyLock<u64> = LazyLock::new(identify);
@@ -36,6 +37,8 @@ fn identify() -> u64 {
             digest.update(id.as_bytes());
             is_known |= holds_us;
         }
+
+        // The program is the first file that is listed.
         is_program = false;
     });
 
@@ -55,7 +58,10 @@ pub(crate) fn stamp(of: TypeId) -> u64 {
 /// Makes a random number into an incarnation for a proc of this build.
 pub(crate) fn with_check_bits(number: u64) -> u64 {
     let random = number >> CHECK_BITS;
-    let check = (random ^ *BUILD).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - CHECK_BITS);
+    // Fibonacci hashing, whose top bits are the best mixed.
+    let hash = (random ^ *BUILD).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let check = hash >> (u64::BITS - CHECK_BITS);
+
     random << CHECK_BITS | check
 }
 

@@ -55,6 +55,7 @@ impl Default for Payload {
 /// The writer has reached the size limit of a message.
 pub(super) struct Full;
 
+/// Builds a [`Payload`]. A small one needs no allocation.
 pub(super) struct Writer {
     bytes: Inline,
     limit: usize,
@@ -82,6 +83,7 @@ impl Writer {
         if self.bytes.len() + bytes.len() > self.limit {
             return Err(Full);
         }
+
         match bytes {
             [byte] => self.bytes.push(*byte),
             _ => self.bytes.extend_from_slice(bytes),

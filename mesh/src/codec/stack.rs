@@ -4,6 +4,8 @@ use crate::limits::DECODE_STACK;
 
 pub(super) const TOO_DEEP: &str = "it is nested too deeply";
 
+/// Holds the position of the stack at which deserializing began.
+///
 /// Every level of a recursive type reads at least a byte, so a reader is the place to check this.
 pub(super) struct StackLimit(usize);
 

@@ -93,7 +93,7 @@ impl Acceptor for AddressObserver {
         }
     }
 
-    fn enter(self: Arc<Self>, caller: PeerStream, _: Purpose) {
+    fn take_over(self: Arc<Self>, caller: PeerStream, _: Purpose) {
         let dialled = caller.stream.socket().local_addr();
         if let Some(dialled) = dialled.ok().and_then(|address| address.as_socket()) {
             let _ = self.1.send((caller.id, dialled.ip().to_canonical()));

@@ -5,7 +5,13 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket},
 };
 
-use crate::settings::SettingError;
+use socket2::SockAddr;
+
+use crate::{ProcId, SettingError};
+
+/// Addresses that are set aside for documentation, and so match no route but the default.
+const UNROUTED_V4: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 1);
+const UNROUTED_V6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1);
 
 /// A host name or IP address, with or without a port.
 #[derive(Debug, Clone, PartialEq)]
@@ -15,6 +21,7 @@ pub(crate) struct Endpoint {
 }
 
 impl Endpoint {
+    /// Reads `text`. An error names `setting` as the place that it came from.
     pub fn parse(setting: &str, text: &str) -> Result<Self, SettingError> {
         let expected = "a host with an optional port, such as 10.0.0.5, node1:4000 or [::1]:4000";
         Self::split(text).ok_or_else(|| SettingError::new(setting, text, expected))
@@ -22,32 +29,28 @@ impl Endpoint {
 
     fn split(text: &str) -> Option<Self> {
         let text = text.trim().to_lowercase();
-        let text = text
-            .strip_prefix("tcp://")
-            .unwrap_or(&text)
-            .trim_end_matches('/');
+        let text = text.strip_prefix("tcp://").unwrap_or(&text);
+        let text = text.trim_end_matches('/');
+
+        // An IPv6 address has colons of its own.
+        let is_only_ipv6 = text.ends_with(']') || text.parse::<Ipv6Addr>().is_ok();
         let (host, port) = match text.rsplit_once(':') {
-            Some((host, port)) if !text.ends_with(']') && text.parse::<Ipv6Addr>().is_err() => {
-                (host.trim(), Some(port.trim().parse().ok()?))
-            }
+            Some((host, port)) if !is_only_ipv6 => (host.trim(), Some(port.trim().parse().ok()?)),
             _ => (text, None),
         };
-        let host = host
-            .strip_prefix('[')
-            .and_then(|host| host.strip_suffix(']'))
-            .unwrap_or(host);
-        let is_name = !host.is_empty()
-            && host
-                .chars()
-                .all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
-            && host.chars().any(|c| c.is_ascii_alphabetic());
-        (is_name || host.parse::<IpAddr>().is_ok()).then(|| Self {
+
+        let host = without_brackets(host).unwrap_or(host);
+        if !is_host_name(host) && host.parse::<IpAddr>().is_err() {
+            return None;
+        }
+        Some(Self {
             host: host.to_owned(),
             port,
         })
     }
 
-    /// Asks the resolver, which may block. IPv4 comes first, so that all procs pick alike where a name has both kinds.
+    /// Asks the resolver, which may block. IPv4 comes first, so that all procs pick alike where a
+    /// name has both kinds.
     pub fn resolve(&self) -> io::Result<SocketAddr> {
         let found = (self.host.as_str(), self.port.unwrap_or(0)).to_socket_addrs()?;
         found
@@ -66,13 +69,31 @@ impl fmt::Display for Endpoint {
     }
 }
 
-/// This host's address on the way to `target`. Connecting a datagram socket asks the routing table and sends nothing.
+fn without_brackets(host: &str) -> Option<&str> {
+    host.strip_prefix('[')?.strip_suffix(']')
+}
+
+/// A name must have a letter, or a lone port or a mistyped IP address would pass for one.
+fn is_host_name(text: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
+    text.chars().all(is_allowed) && text.chars().any(|c| c.is_ascii_alphabetic())
+}
+
+/// A proc's abstract Unix socket. Only its own network namespace can reach it.
+pub(crate) fn local_address(proc: ProcId) -> io::Result<SockAddr> {
+    let port = proc.address().port();
+    let incarnation = proc.incarnation();
+    SockAddr::unix(format!("\0actix-mesh/{port}/{incarnation:016x}"))
+}
+
+/// This host's address on the way to `target`.
 fn route_to(target: IpAddr) -> io::Result<IpAddr> {
-    let any: IpAddr = if target.is_ipv4() {
-        Ipv4Addr::UNSPECIFIED.into()
-    } else {
-        Ipv6Addr::UNSPECIFIED.into()
+    let any: IpAddr = match target {
+        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
     };
+
+    // Connecting a datagram socket asks the routing table, and sends nothing.
     let socket = UdpSocket::bind((any, 0))?;
     socket.connect((target, 9))?;
     Ok(socket.local_addr()?.ip())
@@ -83,27 +104,19 @@ pub(crate) fn is_own(address: IpAddr) -> bool {
     UdpSocket::bind((address, 0)).is_ok()
 }
 
-/// The address to announce for a listener. A wildcard becomes this host's address on the way to `towards`, or else
-/// on its default route, or else loopback.
+/// The address to announce for a listener. A wildcard becomes this host's address on the way to
+/// `towards`, or else on its default route, or else loopback.
 pub(crate) fn announced(bound: SocketAddr, towards: Option<IpAddr>) -> SocketAddr {
     if !bound.ip().is_unspecified() {
         return bound;
     }
-    // Addresses set aside for documentation match no route but the default.
-    let (elsewhere, loopback): (IpAddr, IpAddr) = match bound {
-        SocketAddr::V4(_) => (
-            Ipv4Addr::new(203, 0, 113, 1).into(),
-            Ipv4Addr::LOCALHOST.into(),
-        ),
-        SocketAddr::V6(_) => (
-            Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1).into(),
-            Ipv6Addr::LOCALHOST.into(),
-        ),
+
+    let (unrouted, loopback): (IpAddr, IpAddr) = match bound {
+        SocketAddr::V4(_) => (UNROUTED_V4.into(), Ipv4Addr::LOCALHOST.into()),
+        SocketAddr::V6(_) => (UNROUTED_V6.into(), Ipv6Addr::LOCALHOST.into()),
     };
-    SocketAddr::new(
-        route_to(towards.unwrap_or(elsewhere)).unwrap_or(loopback),
-        bound.port(),
-    )
+    let host = route_to(towards.unwrap_or(unrouted)).unwrap_or(loopback);
+    SocketAddr::new(host, bound.port())
 }
 
 #[cfg(test)]

@@ -6,8 +6,9 @@ use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
-    Credentials, Secret, Side, Stream, TlsPolicy,
+    Credentials, Secret, Stream, TlsPolicy,
     handshake::{Answer, Hello, MAGIC, PREAMBLE, VERSION},
+    side::Side,
 };
 use crate::{Rejection, codec};
 
@@ -28,12 +29,14 @@ fn pair() -> (Stream, Stream) {
 
 /// Without the secret nothing gets in, at either end, and nothing signed comes back.
 async fn from_a_stranger(bytes: &[u8], side: Side) {
-    let (us, (ours, mut theirs)) = (credentials("ours"), pair());
+    let us = credentials("ours");
+    let (ours, mut theirs) = pair();
     theirs.write_all(bytes).await.unwrap();
     theirs.socket().shutdown(Shutdown::Write).unwrap();
+
     if side == Side::Accepting {
         assert!(
-            us.accept(ours, |_, _| panic!("a stranger got to the acceptor"))
+            us.accept(ours, |_, _| panic!("a stranger was put up for admission"))
                 .await
                 .is_err()
         );
@@ -44,6 +47,7 @@ async fn from_a_stranger(bytes: &[u8], side: Side) {
                 .is_err()
         );
     }
+
     let mut heard = Vec::new();
     // Closing with bytes unread makes this end in a reset.
     let _ = theirs.read_to_end(&mut heard).await;
@@ -67,7 +71,10 @@ async fn send_signed(
 
 /// A signed hello gets in exactly if the secret is right, it can be read, and it is for this run.
 async fn signed_hello(body: &[u8], secret: &str) {
-    let (us, them, (ours, theirs)) = (credentials("ours"), credentials(secret), pair());
+    let us = credentials("ours");
+    let them = credentials(secret);
+    let (ours, theirs) = pair();
+
     let dial = async {
         let (mut stream, transcript) = them.open(theirs, Side::Dialling).await.unwrap();
         send_signed(&them.secret, &mut stream, Side::Dialling, &transcript, body).await;
@@ -79,6 +86,7 @@ async fn signed_hello(body: &[u8], secret: &str) {
     let accepted = accepted
         .ok()
         .map(|(caller, purpose)| (caller.id, caller.liveness, purpose));
+
     let expected = match codec::decode::<Hello>(body)
         .ok()
         .filter(|_| secret == "ours")
@@ -97,12 +105,15 @@ async fn signed_hello(body: &[u8], secret: &str) {
 
 /// An answer is believed only as the accepting side signed it, and it survives being sent again.
 async fn signed_answer(body: &[u8], signer: Side) {
-    let (both, (ours, theirs)) = (credentials("ours"), pair());
+    let both = credentials("ours");
+    let (ours, theirs) = pair();
     let (ours, theirs) = tokio::join!(
         both.open(ours, Side::Dialling),
         both.open(theirs, Side::Accepting)
     );
-    let ((mut ours, transcript), (mut theirs, their_transcript)) = (ours.unwrap(), theirs.unwrap());
+    let (mut ours, transcript) = ours.unwrap();
+    let (mut theirs, their_transcript) = theirs.unwrap();
+
     send_signed(&both.secret, &mut theirs, signer, &their_transcript, body).await;
     let answer = both
         .receive::<Answer>(&mut ours, Side::Accepting, &transcript)
@@ -114,6 +125,7 @@ async fn signed_answer(body: &[u8], signer: Side) {
             .ok()
             .filter(|_| signer == Side::Accepting)
     );
+
     if let Some(answer) = answer {
         assert_eq!(codec::decode(&codec::encode(&answer).unwrap()), Ok(answer));
     }
@@ -125,22 +137,20 @@ pub fn handshake(input: &[u8]) {
         return;
     };
     let well_begun = [&MAGIC[..], &VERSION.to_le_bytes(), &[0], bytes].concat();
-    tokio::runtime::Builder::new_current_thread()
-        .enable_io()
-        .build()
-        .unwrap()
-        .block_on(async {
-            match part % 8 {
-                0 => from_a_stranger(bytes, Side::Accepting).await,
-                1 => from_a_stranger(&well_begun, Side::Accepting).await,
-                2 => from_a_stranger(bytes, Side::Dialling).await,
-                3 => from_a_stranger(&well_begun, Side::Dialling).await,
-                4 => signed_hello(bytes, "ours").await,
-                5 => signed_hello(bytes, "theirs").await,
-                6 => signed_answer(bytes, Side::Accepting).await,
-                _ => signed_answer(bytes, Side::Dialling).await,
-            }
-        });
+
+    let run = async {
+        match part % 8 {
+            0 => from_a_stranger(bytes, Side::Accepting).await,
+            1 => from_a_stranger(&well_begun, Side::Accepting).await,
+            2 => from_a_stranger(bytes, Side::Dialling).await,
+            3 => from_a_stranger(&well_begun, Side::Dialling).await,
+            4 => signed_hello(bytes, "ours").await,
+            5 => signed_hello(bytes, "theirs").await,
+            6 => signed_answer(bytes, Side::Accepting).await,
+            _ => signed_answer(bytes, Side::Dialling).await,
+        }
+    };
+    actix_mesh_runtime::block_on(run).unwrap();
 }
 
 #[test]
@@ -154,6 +164,7 @@ fn damaged_handshakes_break_no_promise() {
     })
     .unwrap();
     let answer = codec::encode(&Answer::Ok((id, liveness))).unwrap();
+
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..1000 {
         let mut input = [

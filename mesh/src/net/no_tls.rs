@@ -5,10 +5,16 @@ use std::io;
 
 use socket2::Socket;
 
+use super::side::Side;
+
+pub(super) type ChannelBinding = [u8; 32];
+
+/// A TLS session. This build lacks the `tls` feature, so no connection has one.
+#[derive(Debug)]
 pub enum Tls {}
 
 impl Tls {
-    pub(super) async fn start<S>(_: &mut S, _: super::Side) -> io::Result<(Self, [u8; 32])> {
+    pub(super) async fn start<S>(_: &mut S, _: Side) -> io::Result<(Self, ChannelBinding)> {
         Err(io::Error::other(
             "actix-mesh is built without its tls feature",
         ))

@@ -9,18 +9,23 @@ use std::{
 };
 
 use hmac::{Hmac, KeyInit, Mac};
-use rustix::fs::Access;
+use rustix::{fs::Access, process::geteuid};
 use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 
-use crate::Error;
+use crate::{Error, settings};
 
+/// The most that is read of a secret file.
+const MAX_FILE: u64 = 4096;
+
+/// Bytes from the system's secure generator.
 pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
     Ok(bytes)
 }
 
+/// The key that every proc of a mesh holds. It never shows in logs.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Secret(Vec<u8>);
 
@@ -29,13 +34,10 @@ impl Secret {
         Self(text.into())
     }
 
+    /// A new secret. It is text, so that it can go into a file.
     pub fn random() -> io::Result<Self> {
-        Ok(Self(
-            random::<32>()?
-                .iter()
-                .flat_map(|byte| format!("{byte:02x}").into_bytes())
-                .collect(),
-        ))
+        let digits = random::<32>()?.map(|byte| format!("{byte:02x}"));
+        Ok(Self::new(&digits.concat()))
     }
 
     /// The secret that this user's procs on this machine share, made on first use.
@@ -46,62 +48,67 @@ impl Secret {
 
     /// Uses the first of the folders that has the file, or can take it.
     fn in_first_of(folders: &[PathBuf]) -> Result<Self, Error> {
-        let name = format!("actix-mesh-{}.secret", rustix::process::geteuid().as_raw());
+        let name = format!("actix-mesh-{}.secret", geteuid().as_raw());
         let can_have_it = |folder: &&PathBuf| {
             folder.join(&name).symlink_metadata().is_ok()
                 || rustix::fs::access(*folder, Access::WRITE_OK).is_ok()
         };
-        let path = folders
-            .iter()
-            .find(can_have_it)
-            .unwrap_or(&folders[0])
-            .join(name);
-        Self::from_file(&path).map_err(Error::io(format!(
-            "use the secret file {path:?} (remove it, or set ACTIX_MESH_SECRET)"
-        )))
+        let folder = folders.iter().find(can_have_it).unwrap_or(&folders[0]);
+
+        let path = folder.join(name);
+        let action = format!("use the secret file {path:?} (remove it, or set ACTIX_MESH_SECRET)");
+        Self::from_file(&path).map_err(Error::io(action))
     }
 
+    /// Reads the file, which is made first if it is missing.
     fn from_file(path: &Path) -> io::Result<Self> {
         if fs::symlink_metadata(path).is_err() {
-            // A link appears whole or not at all, so ranks that race here all read the winner's.
-            let draft = path.with_extension(format!("{:x}", u64::from_le_bytes(random()?)));
-            let mut file = OpenOptions::new()
-                .write(true)
-                .create_new(true)
-                .mode(0o600)
-                .open(&draft)?;
-            let linked = file
-                .write_all(&Self::random()?.0)
-                .and_then(|()| fs::hard_link(&draft, path));
-            fs::remove_file(&draft)?;
-            linked.or_else(|error| {
-                if error.kind() == io::ErrorKind::AlreadyExists {
-                    Ok(())
-                } else {
-                    Err(error)
-                }
-            })?;
+            Self::random()?.create_file(path)?;
         }
+
+        // The folder is open to all, so somebody else may have put a link, a pipe or a file there.
         let file = OpenOptions::new()
             .read(true)
             .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
             .open(path)?;
         let metadata = file.metadata()?;
-        if !metadata.is_file()
-            || metadata.uid() != rustix::process::geteuid().as_raw()
-            || metadata.mode() & 0o077 != 0
-        {
+        let is_private = metadata.uid() == geteuid().as_raw() && metadata.mode() & 0o077 == 0;
+        if !metadata.is_file() || !is_private {
             return Err(io::Error::other(
                 "it must be this user's own file, with mode 0600",
             ));
         }
+
         let mut text = String::new();
-        file.take(4096).read_to_string(&mut text)?;
-        crate::settings::tidy(&text)
-            .map(Self::new)
-            .ok_or_else(|| io::Error::other("it is empty"))
+        file.take(MAX_FILE).read_to_string(&mut text)?;
+        match settings::tidy(&text) {
+            Some(text) => Ok(Self::new(text)),
+            None => Err(io::Error::other("it is empty")),
+        }
     }
 
+    /// Stores this secret at `path`, unless another process is quicker.
+    fn create_file(&self, path: &Path) -> io::Result<()> {
+        let draft = path.with_extension(format!("{:x}", u64::from_le_bytes(random()?)));
+        let mut file = OpenOptions::new()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&draft)?;
+
+        // A link appears whole or not at all, so ranks that race here all read the winner's.
+        let linked = file
+            .write_all(&self.0)
+            .and_then(|()| fs::hard_link(&draft, path));
+        fs::remove_file(&draft)?;
+
+        match linked {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            linked => linked,
+        }
+    }
+
+    /// Each part goes in with its length, so that no bytes can move from one part to the next.
     fn mac(&self, parts: &[&[u8]]) -> Hmac<Sha256> {
         let mut mac =
             Hmac::<Sha256>::new_from_slice(&self.0).expect("HMAC takes keys of any length");

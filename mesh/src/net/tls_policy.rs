@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Rejection, settings::parse_switch};
 
-/// A proc's setting.
+/// Which of its TCP connections a proc encrypts: the setting `ACTIX_MESH_TLS`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) enum TlsPolicy {
     Off,
@@ -18,7 +18,7 @@ pub(crate) enum TlsPolicy {
     Always,
 }
 
-/// How one end stands to one connection.
+/// How one end stands to TLS on one connection. The numbers go into the preamble.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Stance {
     Refuses = 0,
@@ -40,15 +40,15 @@ impl TlsPolicy {
         parse_switch(text).map(Self::from)
     }
 
+    /// How a proc with this policy stands to the connection on `socket`.
     pub(super) fn stance(self, socket: &socket2::Socket) -> io::Result<Stance> {
-        let ends = (
-            socket.local_addr()?.as_socket(),
-            socket.peer_addr()?.as_socket(),
-        );
-        let (Some(ours), Some(theirs)) = ends else {
+        let ours = socket.local_addr()?.as_socket();
+        let theirs = socket.peer_addr()?.as_socket();
+        let (Some(ours), Some(theirs)) = (ours, theirs) else {
             // A Unix socket, which may carry descriptors.
             return Ok(Stance::Refuses);
         };
+
         Ok(match self {
             Self::Off => Stance::Refuses,
             Self::BetweenHosts if stays_on_host(ours.ip(), theirs.ip()) => Stance::Willing,
@@ -64,11 +64,13 @@ fn stays_on_host(ours: IpAddr, theirs: IpAddr) -> bool {
 impl Stance {
     /// Whether to use TLS with a peer whose preamble has `theirs`.
     pub fn agree(self, theirs: u8) -> Result<bool, Rejection> {
-        let either = |stance| self == stance || theirs == stance as u8;
-        match either(Self::Insists) {
-            true if either(Self::Refuses) => Err(Rejection::Tls),
-            is_wanted => Ok(is_wanted),
+        let either_end = |stance| self == stance || theirs == stance as u8;
+
+        let is_wanted = either_end(Self::Insists);
+        if is_wanted && either_end(Self::Refuses) {
+            return Err(Rejection::Tls);
         }
+        Ok(is_wanted)
     }
 }
 

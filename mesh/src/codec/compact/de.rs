@@ -10,17 +10,23 @@ use serde::{
     },
 };
 
-use super::{add_field, variant_of};
-use crate::codec::NO_FIXED_SHAPE;
+use super::names::{add_field, variant_of};
+use crate::codec::faults::NO_FIXED_SHAPE;
 
 /// Wraps a value, a seed, a deserializer, a visitor or an accessor. Each hands only wrapped things to the next.
 pub(super) struct Coded<T>(pub T);
 
 /// The visitor or the accessor of an enum, with the names of its variants.
-struct CodedEnum<T>(T, &'static [&'static str]);
+struct CodedEnum<T> {
+    inner: T,
+    variants: &'static [&'static str],
+}
 
 /// The visitor of a struct, with the names of its fields.
-struct CodedStruct<V>(V, &'static [&'static str]);
+struct CodedStruct<V> {
+    visitor: V,
+    fields: &'static [&'static str],
+}
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for Coded<T> {
     #[inline]
@@ -42,16 +48,25 @@ impl<'de, S: DeserializeSeed<'de>> DeserializeSeed<'de> for Coded<S> {
 macro_rules! scalars {
     ($($method:ident($($argument:ident: $type:ty),*))*) => {$(
         #[inline]
-        fn $method<V: Visitor<'de>>(self, $($argument: $type,)* visitor: V) -> Result<V::Value, Self::Error> {
+        fn $method<V: Visitor<'de>>(
+            self,
+            $($argument: $type,)*
+            visitor: V,
+        ) -> Result<V::Value, Self::Error> {
             self.0.$method($($argument,)* visitor)
         }
     )*};
 }
 
+/// For what holds other values, which must be wrapped in turn.
 macro_rules! compounds {
     ($($method:ident($($argument:ident: $type:ty),*))*) => {$(
         #[inline]
-        fn $method<V: Visitor<'de>>(self, $($argument: $type,)* visitor: V) -> Result<V::Value, Self::Error> {
+        fn $method<V: Visitor<'de>>(
+            self,
+            $($argument: $type,)*
+            visitor: V,
+        ) -> Result<V::Value, Self::Error> {
             self.0.$method($($argument,)* Coded(visitor))
         }
     )*};
@@ -86,7 +101,7 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Coded<D> {
         visitor: V,
     ) -> Result<V::Value, D::Error> {
         self.0
-            .deserialize_tuple(fields.len() + 1, CodedStruct(visitor, fields))
+            .deserialize_tuple(fields.len() + 1, CodedStruct { visitor, fields })
     }
 
     fn deserialize_identifier<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
@@ -100,8 +115,11 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Coded<D> {
         variants: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, D::Error> {
-        self.0
-            .deserialize_enum(name, variants, CodedEnum(visitor, variants))
+        let visitor = CodedEnum {
+            inner: visitor,
+            variants,
+        };
+        self.0.deserialize_enum(name, variants, visitor)
     }
 
     fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, D::Error> {
@@ -203,6 +221,7 @@ impl<'de, A: SeqAccess<'de>> SeqAccess<'de> for Fields<A> {
         if self.left == 0 {
             return Ok(None);
         }
+
         self.left -= 1;
         self.elements.next_element_seed(Coded(seed))
     }
@@ -212,17 +231,17 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for CodedStruct<V> {
     type Value = V::Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.expecting(f)
+        self.visitor.expecting(f)
     }
 
     #[inline]
     fn visit_seq<A: SeqAccess<'de>>(self, elements: A) -> Result<V::Value, A::Error> {
-        let Self(visitor, names) = self;
+        let names = self.fields;
         let mut fields = Fields {
             elements,
             left: names.len(),
         };
-        let value = visitor.visit_seq(&mut fields)?;
+        let value = self.visitor.visit_seq(&mut fields)?;
         let written = fields.elements.next_element::<u16>()?;
 
         // Names are left over if some are aliases, and there is no telling which.
@@ -231,7 +250,8 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for CodedStruct<V> {
             return Ok(value);
         }
         Err(A::Error::custom(format_args!(
-            "a struct writes other fields than the {names:?} that it reads; skip or rename them in both directions"
+            "a struct writes other fields than the {names:?} that it reads; \
+             skip or rename them in both directions"
         )))
     }
 }
@@ -240,12 +260,16 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for CodedEnum<V> {
     type Value = V::Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.expecting(f)
+        self.inner.expecting(f)
     }
 
     #[inline]
     fn visit_enum<A: EnumAccess<'de>>(self, access: A) -> Result<V::Value, A::Error> {
-        self.0.visit_enum(CodedEnum(access, self.1))
+        let access = CodedEnum {
+            inner: access,
+            variants: self.variants,
+        };
+        self.inner.visit_enum(access)
     }
 }
 
@@ -258,13 +282,14 @@ impl<'de, A: EnumAccess<'de>> EnumAccess<'de> for CodedEnum<A> {
         self,
         seed: S,
     ) -> Result<(S::Value, Self::Variant), A::Error> {
-        let Self(access, variants) = self;
-        let (code, contents) = access.variant::<u32>()?;
+        let Self { inner, variants } = self;
+        let (code, contents) = inner.variant::<u32>()?;
         let Some(name) = variant_of(code, variants) else {
             return Err(A::Error::custom(format_args!(
                 "a variant was sent that is not read as any of {variants:?}"
             )));
         };
+
         let variant = seed.deserialize(StrDeserializer::new(name))?;
         Ok((variant, Coded(contents)))
     }
@@ -282,7 +307,7 @@ impl<'de, A: VariantAccess<'de>> VariantAccess<'de> for Coded<A> {
         visitor: V,
     ) -> Result<V::Value, A::Error> {
         self.0
-            .tuple_variant(fields.len() + 1, CodedStruct(visitor, fields))
+            .tuple_variant(fields.len() + 1, CodedStruct { visitor, fields })
     }
 
     #[inline]

@@ -5,8 +5,8 @@ use serde::{
     ser::{self, Error},
 };
 
-use super::{add_field, code_of};
-use crate::codec::{NO_FIXED_SHAPE, skipped_field};
+use super::names::{add_field, code_of};
+use crate::codec::faults::{NO_FIXED_SHAPE, skipped_field};
 
 /// Wraps a value, a serializer, or the state of one. Each hands only wrapped things to the next.
 pub(super) struct Coded<T>(pub T);
@@ -24,6 +24,7 @@ impl<T: Serialize + ?Sized> Serialize for Coded<&T> {
     }
 }
 
+/// For what holds no other value.
 macro_rules! unchanged {
     ($($method:ident($($argument:ident: $type:ty),*))*) => {$(
         #[inline]
@@ -33,6 +34,7 @@ macro_rules! unchanged {
     )*};
 }
 
+/// For what holds other values, which must be wrapped in turn.
 macro_rules! compounds {
     ($($method:ident($($argument:ident: $type:ty),*) -> $state:ident)*) => {$(
         type $state = Coded<S::$state>;
@@ -172,6 +174,7 @@ impl<S: Serializer> Serializer for Coded<S> {
     }
 }
 
+/// For the states whose parts have no names.
 macro_rules! by_position {
     ($($state:ident: $($method:ident)+;)*) => {$(
         impl<S: ser::$state> ser::$state for Coded<S> {
@@ -198,6 +201,7 @@ by_position! {
     SerializeMap: serialize_key serialize_value;
 }
 
+/// For the states whose parts have names, which go into a digest.
 macro_rules! by_name {
     ($($state:ident)*) => {$(
         impl<S: ser::$state> ser::$state for Fields<S> {

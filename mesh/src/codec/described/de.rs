@@ -15,12 +15,13 @@ use super::{
     token::{Token, Tokens},
 };
 use crate::codec::{
-    NO_FIXED_SHAPE,
+    faults::NO_FIXED_SHAPE,
     stack::{StackLimit, TOO_DEEP},
 };
 
 type Read<T> = Result<T, Difference>;
 
+/// The deserializer.
 pub(super) struct Reader<'de> {
     tokens: Tokens<'de>,
     stack: StackLimit,
@@ -36,6 +37,7 @@ impl<'de> Reader<'de> {
         }
     }
 
+    /// Fails if any bytes are left.
     pub fn finish(&self) -> Read<()> {
         match self.tokens.0.len() {
             0 => Ok(()),
@@ -69,6 +71,7 @@ impl<'de> Reader<'de> {
         }
     }
 
+    /// Has the visitor read the `len` elements that follow.
     fn elements<V: Visitor<'de>>(&mut self, kind: Kind, len: usize, visitor: V) -> Read<V::Value> {
         let mut elements = Elements {
             reader: self,
@@ -76,10 +79,13 @@ impl<'de> Reader<'de> {
             len,
             done: 0,
         };
+
         let value = visitor.visit_seq(&mut elements)?;
-        check_all_read(elements.done, len).map(|()| value)
+        check_all_read(elements.done, len)?;
+        Ok(value)
     }
 
+    /// Has the visitor read the `len` fields that follow, into a struct whose fields are `ours`.
     fn fields<V: Visitor<'de>>(
         &mut self,
         len: usize,
@@ -95,16 +101,24 @@ impl<'de> Reader<'de> {
             unknown: None,
             current: "",
         };
+
         let value = visitor.visit_map(&mut fields)?;
-        check_all_read(fields.done, len).map(|()| value)
+        check_all_read(fields.done, len)?;
+        Ok(value)
     }
 
     /// Drops fields that were added to what the reader has as a unit.
     fn skip_fields(&mut self, len: usize) -> Read<()> {
-        (0..len).try_for_each(|_| self.tokens.skip().and_then(|()| self.tokens.skip()))
+        for _ in 0..len {
+            // Its name, and then its value.
+            self.tokens.skip()?;
+            self.tokens.skip()?;
+        }
+        Ok(())
     }
 }
 
+/// A visitor that stops early would leave tokens behind, to be misread as the next value.
 fn check_all_read(done: usize, len: usize) -> Read<()> {
     if done == len {
         Ok(())
@@ -184,14 +198,17 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
             Token::Map(len) => len,
             other => return Err(Difference::between(other, Token::Map(0))),
         };
+
         let mut entries = Elements {
             kind: self.place.kind_within(),
             reader: self,
             len,
             done: 0,
         };
+
         let value = visitor.visit_map(&mut entries)?;
-        check_all_read(entries.done, len).map(|()| value)
+        check_all_read(entries.done, len)?;
+        Ok(value)
     }
 
     fn deserialize_unit_struct<V: Visitor<'de>>(
@@ -220,6 +237,7 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
             sent @ Token::Newtype(_) => self.place.check_name(sent, Token::Newtype(name))?,
             bare => {
                 self.place.check_wrapping(bare, name)?;
+                // The token belongs to the value inside, which will read it again.
                 self.tokens = before;
             }
         }
@@ -268,15 +286,15 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
             sent @ Token::Enum(_) => self.place.check_name(sent, Token::Enum(name))?,
             other => return Err(Difference::between(other, Token::Enum(name))),
         }
-        match self.token()? {
-            sent
-            @ (Token::Newtype(name) | Token::TupleStruct(name, _) | Token::Struct(name, _)) => {
-                visitor.visit_enum(Variant {
+
+        let sent = self.token()?;
+        match sent {
+            Token::Newtype(name) | Token::TupleStruct(name, _) | Token::Struct(name, _) => visitor
+                .visit_enum(Variant {
                     reader: self,
                     name,
                     sent,
-                })
-            }
+                }),
             other => Err(Difference::between(other, "a variant")),
         }
     }
@@ -314,6 +332,7 @@ impl<'de> SeqAccess<'de> for Elements<'_, 'de> {
             return Ok(None);
         }
         self.done += 1;
+
         match self.reader.part(self.kind, seed) {
             Ok(element) => Ok(Some(element)),
             Err(difference) => Err(difference.at(format_args!("[{index}]"))),
@@ -333,6 +352,7 @@ impl<'de> MapAccess<'de> for Elements<'_, 'de> {
             return Ok(None);
         }
         self.done += 1;
+
         let key = self.reader.part(Kind::Positional, seed);
         key.map(Some).map_err(|difference| difference.at("[key]"))
     }
@@ -357,6 +377,7 @@ struct Fields<'a, 'de> {
     known: SmallVec<[&'de str; 8]>,
     /// One that has come, and that the reader lacks.
     unknown: Option<&'de str>,
+    /// The name of the field that is being read.
     current: &'de str,
 }
 
@@ -366,6 +387,7 @@ impl Fields<'_, '_> {
         let Some(unknown) = self.unknown else {
             return Ok(());
         };
+
         match self.ours.iter().find(|ours| !self.known.contains(ours)) {
             Some(missing) => Err(Difference::new(format_args!(
                 "the field `{unknown}` was sent, and the reader has `{missing}` instead; \
@@ -381,8 +403,10 @@ impl<'de> MapAccess<'de> for Fields<'_, 'de> {
 
     fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Read<Option<S::Value>> {
         if self.done == self.len {
-            return self.check_none_renamed().map(|()| None);
+            self.check_none_renamed()?;
+            return Ok(None);
         }
+
         self.current = match self.reader.token()? {
             Token::Text(name) => name,
             other => return Err(Difference::between(other, "a field's name")),
@@ -395,6 +419,7 @@ impl<'de> MapAccess<'de> for Fields<'_, 'de> {
             self.unknown = Some(self.current);
         }
         self.done += 1;
+
         seed.deserialize(BorrowedStrDeserializer::new(self.current))
             .map(Some)
     }
@@ -405,6 +430,7 @@ impl<'de> MapAccess<'de> for Fields<'_, 'de> {
     }
 }
 
+/// One variant of an enum, whose token has been read.
 struct Variant<'a, 'de> {
     reader: &'a mut Reader<'de>,
     name: &'de str,

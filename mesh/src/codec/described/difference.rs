@@ -7,6 +7,7 @@ const MAX_STEPS: usize = 32;
 /// Names in an error come from the peer, and the error goes back to it.
 const MAX_TEXT: usize = 1024;
 
+/// The reader's error. It is boxed to keep small the result of every read.
 #[derive(Debug)]
 pub(super) struct Difference(Box<Parts>);
 
@@ -48,6 +49,7 @@ impl Difference {
         self
     }
 
+    /// The whole text, with the path from the outermost type.
     pub fn within(self, type_name: &str) -> String {
         let path: String = self.0.steps.iter().rev().map(String::as_str).collect();
         if path.is_empty() {

@@ -18,10 +18,11 @@ mod token;
 use serde::{Serialize, de::DeserializeOwned};
 
 use self::{
+    difference::Difference,
     place::{Kind, Place},
     token::{Token, Tokens},
 };
-use super::{payload::Writer, unreadable};
+use super::{faults::unreadable, payload::Writer};
 use crate::Fault;
 
 /// What says that the outermost type is the one meant.
@@ -40,19 +41,22 @@ pub(super) fn write<T: Serialize>(value: &T, out: &mut Writer) -> Result<(), Fau
 }
 
 pub(super) fn read<T: DeserializeOwned>(bytes: &[u8], naming: Naming) -> Result<T, Fault> {
-    let place = Place::of::<T>(match naming {
+    let kind = match naming {
         Naming::ByRoute => Kind::Message,
         Naming::ByType => Kind::Named,
-    });
-    let mut reader = de::Reader::new(bytes, place);
-    T::deserialize(&mut reader)
-        .and_then(|value| reader.finish().map(|()| value))
-        .map_err(|difference| {
-            let difference = difference.within(std::any::type_name::<T>());
-            Fault::Encoding(format!(
-                "can't deserialize it ({difference}); both programs must define the type alike"
-            ))
-        })
+    };
+    let mut reader = de::Reader::new(bytes, Place::of::<T>(kind));
+
+    let value = T::deserialize(&mut reader).map_err(mismatch::<T>)?;
+    reader.finish().map_err(mismatch::<T>)?;
+    Ok(value)
+}
+
+fn mismatch<T>(difference: Difference) -> Fault {
+    let difference = difference.within(std::any::type_name::<T>());
+    Fault::Encoding(format!(
+        "can't deserialize it ({difference}); both programs must define the type alike"
+    ))
 }
 
 /// Takes a string off the front.

@@ -10,6 +10,7 @@ pub(super) struct Place {
     kind: Kind,
 }
 
+/// What, apart from its own name, says that the value at a place is the one meant.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
     /// The top of a message, which has a name of its own in `remote!`.
@@ -36,6 +37,8 @@ impl Place {
         }
     }
 
+    /// Whether `name` occurs in the Rust type here.
+    ///
     /// A type with `#[serde(try_from)]` is written under its own name, and read under that of its helper.
     fn holds(self, name: &str) -> bool {
         let mut words = self
@@ -48,13 +51,11 @@ impl Place {
     pub fn check_name(self, sent: Token<'_>, ours: Token<'_>) -> Result<(), Difference> {
         let is_same = sent.name() == ours.name() || self.holds(sent.name());
         let is_the_message = self.kind == Kind::Message && self.holds(ours.name());
-        let has_named_parts = matches!(
-            (sent, ours),
-            (Token::Enum(_), Token::Enum(_)) | (Token::Struct(_, 1..), Token::Struct(_, 1..))
-        ) && !(is_range(sent) && is_range(ours));
-        if is_same || is_the_message || (has_named_parts && self.kind != Kind::Positional) {
+        let may_be_renamed = self.kind != Kind::Positional && have_named_parts(sent, ours);
+        if is_same || is_the_message || may_be_renamed {
             return Ok(());
         }
+
         let difference = Difference::between(sent, ours);
         Err(Difference::new(format_args!(
             "{difference}; if it was only renamed, keep its name with #[serde(rename)]"
@@ -76,6 +77,17 @@ impl Place {
         }
         Err(Difference::between(sent, Token::Newtype(name)))
     }
+}
+
+/// Whether the names of their fields or variants will show if the two types differ.
+fn have_named_parts(sent: Token<'_>, ours: Token<'_>) -> bool {
+    if is_range(sent) && is_range(ours) {
+        return false;
+    }
+    matches!(
+        (sent, ours),
+        (Token::Enum(_), Token::Enum(_)) | (Token::Struct(_, 1..), Token::Struct(_, 1..))
+    )
 }
 
 /// The standard library's two kinds of range have the same fields.

@@ -8,9 +8,13 @@ use serde::{
 use super::token::Token;
 use crate::{
     Fault,
-    codec::{NO_FIXED_SHAPE, payload::Writer, skipped_field, unwritable},
+    codec::{
+        faults::{NO_FIXED_SHAPE, skipped_field, unwritable},
+        payload::Writer,
+    },
 };
 
+/// The fault is boxed to keep small the result of every write.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
 pub(super) struct Error(pub Box<Fault>);
@@ -23,6 +27,7 @@ impl ser::Error for Error {
 
 type Written<T = ()> = Result<T, Error>;
 
+/// The serializer. It also serves as its own state within lists, maps and structs.
 pub(super) struct Describer<'a>(pub &'a mut Writer);
 
 impl Describer<'_> {
@@ -195,8 +200,13 @@ macro_rules! by_name {
             type Ok = ();
             type Error = Error;
 
-            fn serialize_field<T: Serialize + ?Sized>(&mut self, name: &'static str, value: &T) -> Written {
-                value.serialize(Describer(self.0).put(Token::Text(name))?)
+            fn serialize_field<T: Serialize + ?Sized>(
+                &mut self,
+                name: &'static str,
+                value: &T,
+            ) -> Written {
+                let after_name = Describer(self.0).put(Token::Text(name))?;
+                value.serialize(after_name)
             }
 
             /// This form could leave it out, but a type should not work with some peers and fail with others.

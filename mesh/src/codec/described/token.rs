@@ -10,6 +10,7 @@ use rmp::{Marker, decode, encode};
 use super::difference::Difference;
 use crate::codec::payload::{Full, Writer};
 
+// The types of our extensions.
 const NONE: i8 = 0;
 const SOME: i8 = 1;
 const CHAR: i8 = 2;
@@ -22,6 +23,7 @@ const TUPLE_STRUCT: i8 = 6;
 const STRUCT: i8 = 7;
 const ENUM: i8 = 8;
 
+/// A scalar of serde's model, or the start of something that holds other values.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Token<'a> {
     Unit,
@@ -190,7 +192,8 @@ impl<'a> Tokens<'a> {
     pub fn skip(&mut self) -> Result<(), Difference> {
         let mut pending = 1usize;
         while pending > 0 {
-            pending = (pending - 1).saturating_add(self.next()?.holds());
+            let token = self.next()?;
+            pending = (pending - 1).saturating_add(token.holds());
         }
         Ok(())
     }
@@ -198,8 +201,13 @@ impl<'a> Tokens<'a> {
     #[inline]
     fn parse(&mut self) -> Option<Token<'a>> {
         let rest = &mut self.0;
-        Some(match Marker::from_u8(*rest.first()?) {
-            Marker::Null => decode::read_nil(rest).ok().map(|()| Token::Unit)?,
+        let marker = Marker::from_u8(*rest.first()?);
+
+        Some(match marker {
+            Marker::Null => {
+                decode::read_nil(rest).ok()?;
+                Token::Unit
+            }
             Marker::True | Marker::False => Token::Bool(decode::read_bool(rest).ok()?),
             Marker::U8 => Token::U8(decode::read_u8(rest).ok()?),
             Marker::U16 => Token::U16(decode::read_u16(rest).ok()?),

@@ -19,6 +19,8 @@ use crate::BoxError;
 
 const NAME: &str = "actix-mesh";
 
+/// Accepts any certificate whose key the server holds. The mesh's own handshake, which follows,
+/// is what authenticates the peer.
 #[derive(Debug)]
 struct AnyName(WebPkiSupportedAlgorithms);
 
@@ -57,7 +59,11 @@ impl ServerCertVerifier for AnyName {
     }
 }
 
-type Configs = (Arc<ClientConfig>, Arc<ServerConfig>);
+/// They are made once for each process.
+struct Configs {
+    client: Arc<ClientConfig>,
+    server: Arc<ServerConfig>,
+}
 
 #[allow(deprecated, reason = "the other provider needs cmake to build")]
 fn configure() -> Result<Configs, BoxError> {
@@ -66,12 +72,11 @@ fn configure() -> Result<Configs, BoxError> {
         ..crypto::ring::default_provider()
     });
 
+    let verifier = AnyName(provider.signature_verification_algorithms);
     let mut client = ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(AnyName(
-            provider.signature_verification_algorithms,
-        )))
+        .with_custom_certificate_verifier(Arc::new(verifier))
         .with_no_client_auth();
     client.resumption = Resumption::disabled();
     client.enable_secret_extraction = true;
@@ -84,7 +89,11 @@ fn configure() -> Result<Configs, BoxError> {
         .with_single_cert(vec![throwaway.cert.der().clone()], key.into())?;
     server.send_tls13_tickets = 0;
     server.enable_secret_extraction = true;
-    Ok((Arc::new(client), Arc::new(server)))
+
+    Ok(Configs {
+        client: Arc::new(client),
+        server: Arc::new(server),
+    })
 }
 
 fn configs() -> io::Result<&'static Configs> {
@@ -96,9 +105,9 @@ fn configs() -> io::Result<&'static Configs> {
 
 pub(super) fn client() -> io::Result<(Arc<ClientConfig>, ServerName<'static>)> {
     let name = ServerName::try_from(NAME).map_err(io::Error::other)?;
-    Ok((configs()?.0.clone(), name))
+    Ok((configs()?.client.clone(), name))
 }
 
 pub(super) fn server() -> io::Result<Arc<ServerConfig>> {
-    Ok(configs()?.1.clone())
+    Ok(configs()?.server.clone())
 }

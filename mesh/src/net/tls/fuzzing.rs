@@ -5,7 +5,7 @@ use std::{io::Read, net::Shutdown};
 use socket2::{Domain, Socket, Type};
 
 use super::Tls;
-use crate::net::Side;
+use crate::net::side::Side;
 
 fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread()
@@ -60,9 +60,11 @@ pub fn tls(input: &[u8]) {
     sender.records.records_per_key = 3;
     let sent = Vec::from_iter(0..=u8::MAX);
     let (near, mut far) = sockets();
-    sent.chunks(32)
-        .for_each(|part| send_all(&mut sender, &near, part));
+    for part in sent.chunks(32) {
+        send_all(&mut sender, &near, part);
+    }
     near.shutdown(Shutdown::Write).unwrap();
+
     let mut wire = Vec::new();
     far.read_to_end(&mut wire).unwrap();
 

@@ -13,6 +13,7 @@ mod handshake;
 mod records;
 
 use std::{
+    fmt,
     io::{self, Read},
     ops::Range,
 };
@@ -20,31 +21,44 @@ use std::{
 use socket2::Socket;
 use tokio::io::{AsyncRead, AsyncWrite};
 
+pub(super) use self::handshake::ChannelBinding;
 use self::records::{FULL_RECORD, HEADER, MAX_CONTENT, Records};
-use super::Side;
+use super::side::Side;
 
 /// What one system call moves stays in the cache.
 const SEND_BUFFER: usize = 8 * FULL_RECORD;
 const RECEIVE_BUFFER: usize = 16 * FULL_RECORD;
 
-/// One connection's session. Every method returns at once, with `WouldBlock` if the socket isn't ready.
+/// The TLS session of one [`Connection`](crate::plugin::Connection), for plugins that drive a
+/// socket themselves. Others use a [`Stream`](crate::plugin::Stream), which does this for them.
+///
+/// Always pass the socket that the session came with. No method waits: one that needs the socket
+/// fails with [`WouldBlock`](io::ErrorKind::WouldBlock) if that isn't ready, and can be called
+/// again once it is. After any other error, close the connection.
+///
+/// - To write, call [`send`](Self::send) until it has taken all, and then [`flush`](Self::flush).
+/// - To read, call [`decrypt`](Self::decrypt). When that gives nothing, call
+///   [`receive`](Self::receive) and try again.
 pub struct Tls {
     records: Records,
     outgoing: Box<[u8]>,
+    /// In `outgoing`: the sealed records that the socket has not taken yet.
     unsent: Range<usize>,
     incoming: Box<[u8]>,
-    /// In `incoming`: what is left of the last record that was opened, and the records after it.
+    /// In `incoming`: what is left of the last record that was opened.
     opened: Range<usize>,
+    /// In `incoming`: the records after that, of which the last may be incomplete.
     unopened: Range<usize>,
 }
 
 impl Tls {
-    /// Shakes hands. Gives a value too that only the two ends of this session have.
+    /// Runs the TLS handshake.
     pub(super) async fn start(
         stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
         side: Side,
-    ) -> io::Result<(Self, [u8; 32])> {
+    ) -> io::Result<(Self, ChannelBinding)> {
         let (records, binding) = handshake::run(stream, side).await?;
+
         let tls = Self {
             records,
             outgoing: vec![0; SEND_BUFFER].into(),
@@ -56,9 +70,10 @@ impl Tls {
         Ok((tls, binding))
     }
 
-    /// Encrypts up to `len` bytes, and says how many. `fill` supplies them in pieces, and is told each one's offset.
+    /// Encrypts up to `len` bytes, and says how many. `fill` supplies them in pieces: it gets each
+    /// piece's offset, and must fill the slice.
     ///
-    /// What the socket doesn't take at once waits for [`Self::flush`].
+    /// What the socket doesn't take at once waits for [`flush`](Self::flush).
     pub fn send(
         &mut self,
         socket: &Socket,
@@ -97,9 +112,16 @@ impl Tls {
         Ok(())
     }
 
-    /// Reads the socket once. To be called when [`Self::decrypt`] has no more. Zero is the connection's end.
+    /// Reads the socket once, and says how many encrypted bytes came. Zero means that the
+    /// connection has ended.
+    ///
+    /// # Panics
+    ///
+    /// If [`decrypt`](Self::decrypt) is still in the middle of a record. Call this only once that
+    /// has given nothing.
     pub fn receive(&mut self, mut socket: &Socket) -> io::Result<usize> {
         assert!(self.opened.is_empty(), "there is more to decrypt");
+
         self.incoming.copy_within(self.unopened.clone(), 0);
         self.unopened = 0..self.unopened.len();
 
@@ -113,14 +135,19 @@ impl Tls {
         self.unopened.end < RECEIVE_BUFFER
     }
 
-    /// Hands up to `limit` authenticated bytes to `take`, in pieces, each with its offset. Says how many.
+    /// Hands up to `limit` authenticated bytes to `take`, in pieces, each with its offset, and says
+    /// how many. It fails if a record was changed on its way.
     pub fn decrypt(
         &mut self,
         limit: usize,
         mut take: impl FnMut(usize, &[u8]),
     ) -> io::Result<usize> {
         let mut done = 0;
-        while done < limit && (!self.opened.is_empty() || self.open_next()?) {
+        while done < limit {
+            if self.opened.is_empty() && !self.open_next()? {
+                break;
+            }
+
             let count = self.opened.len().min(limit - done);
             take(done, &self.incoming[self.opened.start..][..count]);
             self.opened.start += count;
@@ -129,12 +156,13 @@ impl Tls {
         Ok(done)
     }
 
-    /// False if no whole record has come.
+    /// Decrypts the next record in place. False if no whole record has come.
     fn open_next(&mut self) -> io::Result<bool> {
         let unopened = &mut self.incoming[self.unopened.clone()];
         let Some(header) = unopened.first_chunk() else {
             return Ok(false);
         };
+
         let len = records::length(header)?;
         let Some(record) = unopened.get_mut(..len) else {
             return Ok(false);
@@ -144,6 +172,13 @@ impl Tls {
         self.opened = start..start + self.records.open(record)?;
         self.unopened.start += len;
         Ok(true)
+    }
+}
+
+/// It shows no keys.
+impl fmt::Debug for Tls {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tls").finish_non_exhaustive()
     }
 }
 

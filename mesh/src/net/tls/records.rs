@@ -18,6 +18,7 @@ pub(super) const FULL_RECORD: usize = HEADER + MAX_CONTENT + 1 + TAG;
 /// A peer may pad its records up to this.
 const MAX_RECORD: usize = HEADER + MAX_CONTENT + 256;
 
+// Content types.
 const HANDSHAKE: u8 = 22;
 const APPLICATION_DATA: u8 = 23;
 /// The handshake message that changes the sender's key, and asks for no change in return.
@@ -31,10 +32,12 @@ fn broken(reason: impl Into<crate::BoxError>) -> io::Error {
 
 /// The length of a record, header and all.
 pub(super) fn length(header: &[u8; HEADER]) -> io::Result<usize> {
-    match HEADER + usize::from(u16::from_be_bytes([header[3], header[4]])) {
-        len @ ..=MAX_RECORD => Ok(len),
-        _ => Err(broken("a TLS record is too long")),
+    let body = u16::from_be_bytes([header[3], header[4]]);
+    let len = HEADER + usize::from(body);
+    if len > MAX_RECORD {
+        return Err(broken("a TLS record is too long"));
     }
+    Ok(len)
 }
 
 /// The key for one direction.
@@ -49,6 +52,7 @@ impl TrafficKey {
         let ConnectionTrafficSecrets::Aes128Gcm { key, iv } = secrets else {
             return Err(broken("TLS agreed on a cipher that was not offered"));
         };
+
         let key = UnboundKey::new(&AES_128_GCM, key.as_ref())
             .map_err(|_| broken("a TLS key is malformed"))?;
         Ok(Self {
@@ -58,14 +62,14 @@ impl TrafficKey {
         })
     }
 
+    /// The IV, with the record's number XORed into its end.
     fn next_nonce(&mut self) -> Nonce {
+        let number = self.next_record.to_be_bytes();
         let mut nonce = self.iv;
-        for (byte, number) in nonce[NONCE_LEN - 8..]
-            .iter_mut()
-            .zip(self.next_record.to_be_bytes())
-        {
-            *byte ^= number;
+        for (byte, digit) in nonce[NONCE_LEN - number.len()..].iter_mut().zip(number) {
+            *byte ^= digit;
         }
+
         self.next_record += 1;
         Nonce::assume_unique_for_key(nonce)
     }
@@ -77,10 +81,12 @@ pub(super) enum KeySchedule {
     Server(KernelConnection<ServerConnectionData>),
 }
 
+/// Seals and opens one session's records, and changes its keys when they are due.
 pub(super) struct Records {
     schedule: KeySchedule,
     sending: TrafficKey,
     receiving: TrafficKey,
+    /// It is a field so that tests can make keys change often.
     pub(super) records_per_key: u64,
 }
 
@@ -102,16 +108,19 @@ impl Records {
     fn seal_as(&mut self, content_type: u8, record: &mut [u8], len: usize) -> io::Result<usize> {
         let (header, rest) = record.split_at_mut(HEADER);
         let (inner, rest) = rest.split_at_mut(len + 1);
+
+        // Every record claims to be application data of TLS 1.2. Its real type is encrypted.
         let [high, low] = ((inner.len() + TAG) as u16).to_be_bytes();
         header.copy_from_slice(&[APPLICATION_DATA, 3, 3, high, low]);
         inner[len] = content_type;
 
         let nonce = self.sending.next_nonce();
-        let tag = self
-            .sending
-            .key
-            .seal_in_place_separate_tag(nonce, Aad::from(&*header), inner);
-        rest[..TAG].copy_from_slice(tag.map_err(|_| broken("can't encrypt"))?.as_ref());
+        let key = &self.sending.key;
+        let tag = key
+            .seal_in_place_separate_tag(nonce, Aad::from(&*header), inner)
+            .map_err(|_| broken("can't encrypt"))?;
+        rest[..TAG].copy_from_slice(tag.as_ref());
+
         Ok(HEADER + inner.len() + TAG)
     }
 
@@ -120,6 +129,7 @@ impl Records {
         if self.sending.next_record < self.records_per_key {
             return Ok(0);
         }
+
         record[HEADER..][..KEY_UPDATE.len()].copy_from_slice(&KEY_UPDATE);
         let len = self.seal_as(HANDSHAKE, record, KEY_UPDATE.len())?;
 
@@ -135,15 +145,16 @@ impl Records {
     pub fn open(&mut self, record: &mut [u8]) -> io::Result<usize> {
         let (header, body) = record.split_at_mut(HEADER);
         let nonce = self.receiving.next_nonce();
-        let inner = self
-            .receiving
-            .key
-            .open_in_place(nonce, Aad::from(&*header), body);
-        let inner = inner.map_err(|_| broken("a TLS record was changed on its way"))?;
+        let key = &self.receiving.key;
+        let inner = key
+            .open_in_place(nonce, Aad::from(&*header), body)
+            .map_err(|_| broken("a TLS record was changed on its way"))?;
 
-        // Zeros after the type are padding.
-        let len = inner.iter().rposition(|byte| *byte != 0);
-        match len.map(|len| (inner[len], &inner[..len])) {
+        // The type follows the content. Zeros after the type are padding.
+        let type_at = inner.iter().rposition(|byte| *byte != 0);
+        let type_and_content = type_at.map(|at| (inner[at], &inner[..at]));
+
+        match type_and_content {
             Some((APPLICATION_DATA, content)) => Ok(content.len()),
             Some((HANDSHAKE, content)) if content == KEY_UPDATE => {
                 let next = match &mut self.schedule {

@@ -9,7 +9,7 @@ use super::{
     config,
     fuzzing::{receive_all, send_all, session, sockets},
 };
-use crate::net::{Side, Stream};
+use crate::net::{Stream, side::Side};
 
 fn noise(len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
@@ -33,8 +33,9 @@ fn keys_change_in_mid_stream() {
 
     let received = std::thread::scope(|scope| {
         let receiving = scope.spawn(|| receive_all(&mut receiver, &far));
-        sent.chunks(100_003)
-            .for_each(|part| send_all(&mut sender, &near, part));
+        for part in sent.chunks(100_003) {
+            send_all(&mut sender, &near, part);
+        }
         near.shutdown(Shutdown::Write).unwrap();
         receiving.join().unwrap()
     });
@@ -57,8 +58,8 @@ async fn rustls_itself_reads_and_writes_the_same_records() {
 
     let mut stream = Stream::new(near).unwrap();
     stream.start_tls(Side::Dialling).await.unwrap();
-    let connection = stream.into_connection();
-    let (socket, mut tls) = (connection.socket, connection.tls.unwrap());
+    let (socket, tls) = stream.into_parts();
+    let mut tls = tls.unwrap();
     socket.set_nonblocking(false).unwrap();
     tls.records.records_per_key = 10;
     send_all(&mut tls, &socket, &sent);
