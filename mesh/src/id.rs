@@ -4,7 +4,8 @@ use std::{fmt, net::SocketAddr, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-/// One run of one proc: where it listens, and a random number that tells it from any other run there.
+/// One run of one proc: where it listens, and a random number that tells it from any other run
+/// there.
 ///
 /// It prints as `127.0.0.1:4000#00c0ffee00c0ffee` and parses back.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -53,14 +54,12 @@ impl FromStr for ProcId {
     type Err = ParseProcIdError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parse = || {
-            let (address, incarnation) = text.trim().split_once('#')?;
-            Some(Self::new(
-                address.parse().ok()?,
-                u64::from_str_radix(incarnation, 16).ok()?,
-            ))
-        };
-        parse().ok_or_else(|| ParseProcIdError(text.to_owned()))
+        let invalid = || ParseProcIdError(text.to_owned());
+
+        let (address, incarnation) = text.trim().split_once('#').ok_or_else(invalid)?;
+        let address = address.parse().map_err(|_| invalid())?;
+        let incarnation = u64::from_str_radix(incarnation, 16).map_err(|_| invalid())?;
+        Ok(Self::new(address, incarnation))
     }
 }
 

@@ -1,8 +1,8 @@
 //! Lets unmodified actix actors talk across processes and hosts.
 //!
-//! A [`Proc`] is one member of a mesh. It exports actors, whose messages are listed with [`remote!`], and reaches
-//! others' actors through a [`RemoteAddr`]. It can spawn a [`ProcMesh`] of further procs, or join one that a cluster's
-//! launcher started, and start an [`ActorMesh`] on it.
+//! A [`Proc`] is one member of a mesh. It exports actors, whose messages are listed with
+//! [`remote!`], and reaches others' actors through a [`RemoteAddr`]. It can spawn a [`ProcMesh`] of
+//! further procs, or join one that a cluster's launcher started, and start an [`ActorMesh`] on it.
 //!
 //! ```
 //! use actix::prelude::*;
@@ -36,7 +36,8 @@
 //!
 //! #[actix::main]
 //! async fn main() -> Result<(), BoxError> {
-//!     let proc = Proc::builder().actor::<Worker>().start().await?; // in a child, this serves and never returns
+//!     // In a child, this serves and never returns.
+//!     let proc = Proc::builder().actor::<Worker>().start().await?;
 //!     let procs = proc.spawn([("gpus", 3)]).await?;
 //!     let workers = procs.spawn::<Worker>("worker", &1).await?;
 //!     assert_eq!(workers.call(&Times(10)).await.transpose()?.values(), [10, 20, 30]);
@@ -46,6 +47,21 @@
 //! }
 //! ```
 
+// A module imports only from those that come after it in this list:
+//
+//   builder                  settles the settings, and starts a proc
+//   spawn, launch            child processes; the ranks of a cluster's launcher
+//   boot                     brings one proc up
+//   grid, plugin             meshes; what plugins need
+//   proc                     the handle to a proc
+//   actor                    typed addresses, and the pump into actix
+//   node                     one proc's untyped state
+//   mail                     mailboxes
+//   trace, link              sessions, credit and liveness
+//   net                      sockets, the handshake and TLS
+//   codec                    values as bytes
+//   error, names, recent
+//   id, limits, settings
 mod actor;
 mod boot;
 mod builder;

@@ -1,6 +1,7 @@
 //! The names by which builds know each other's actors and messages.
 
-/// An actor type's name on the wire: its path, without crates' names, since two programs are two crates.
+/// An actor type's name on the wire: its path, without crates' names, since two programs are two
+/// crates.
 pub fn actor_name<A>() -> String {
     without_crates(std::any::type_name::<A>())
 }
@@ -13,10 +14,13 @@ fn without_crates(type_name: &str) -> String {
         .collect()
 }
 
+/// Whether two names are equal but for their spaces.
+///
 /// Compilers differ in how they space the types that `remote!` turns into text.
 pub(crate) const fn is_same_name(first: &str, second: &str) -> bool {
     let mut first = first.as_bytes();
     let mut second = second.as_bytes();
+
     loop {
         match (first.trim_ascii_start(), second.trim_ascii_start()) {
             ([], []) => return true,
@@ -36,6 +40,7 @@ pub const fn is_unique(name: &str, mut all: &[&str]) -> bool {
         count += is_same_name(name, other) as usize;
         all = rest;
     }
+
     count == 1 && !matches!(name.as_bytes().trim_ascii_start(), [b'$', ..])
 }
 

@@ -1,16 +1,30 @@
-//! What a plugin needs beyond the ordinary API: a start before peers arrive, and shared state on the proc.
+//! What a plugin needs beyond the ordinary API.
+//!
+//! | To | Use |
+//! |---|---|
+//! | start on every proc, before peers arrive | [`Plugin`] |
+//! | read settings as the mesh does | [`setting`], [`parse_size`], [`parse_duration`], [`parse_switch`] |
+//! | keep state on the proc | [`ProcExt::insert_extension`], [`ProcExt::extension`], [`ProcExt::downgrade`] |
+//! | run tasks and small actors | [`ProcExt::shared_thread`] |
+//! | move bytes apart from messages | [`ProcExt::serve_streams`], [`ProcExt::open_stream`], [`Connection`] |
+//!
+//! The manual's page "Writing a plugin" (`docs/plugins.md`) has a complete example.
 
-use std::{any::TypeId, sync::Arc};
+use std::sync::Arc;
 
-pub use actix_mesh_runtime::SharedThread;
+pub use actix_mesh_runtime::{CloseOnFork, Forked, SharedThread};
+/// The version of `socket2` that [`Socket`] and [`Tls`] use.
+pub use socket2;
 
 use crate::{
-    BoxError, Error, Proc, ProcId,
-    net::{Listener, Purpose, local_address},
+    BoxError, Error, Proc, ProcId, SettingError,
+    limits::MAX_NAME,
+    net::{Purpose, local_address},
+    proc::Dial,
 };
 pub use crate::{
-    net::{Connection, Socket, Tls},
-    settings::{parse_size, setting},
+    net::{Connection, Socket, Stream, Tls},
+    settings::{parse_duration, parse_size, parse_switch, setting},
 };
 
 /// Something that every proc of a program has, spawned ones too. Add it with
@@ -37,39 +51,64 @@ pub use crate::{
 /// # Ok(()) }
 /// ```
 pub trait Plugin: Send + Sync + 'static {
-    /// Sets the plugin up, before any peer can reach the proc. It runs on the I/O thread, so it must not block for long.
+    /// Sets the plugin up, before any peer can reach the proc. An error fails the proc's start.
+    ///
+    /// It runs on the I/O thread, so it must not block for long. `proc` doesn't keep the proc
+    /// running, so the plugin's state may hold on to it.
     fn start(&self, proc: Proc) -> impl Future<Output = Result<(), BoxError>> + Send;
 }
 
 /// How a stream reaches its peer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
-#[doc(hidden)]
 pub enum Reach {
-    /// TCP to its announced address, under TLS if it leaves the host.
+    /// By TCP to its announced address. That is under TLS whenever messages would be: by default,
+    /// if it leaves the host.
     Network,
-    /// Its abstract Unix socket, which exists only on its host, in its network namespace.
+    /// By its abstract Unix socket, which exists only on its host, in its network namespace. Such a
+    /// connection is never encrypted, and can carry descriptors.
     SameHost,
 }
 
 /// The methods of [`Proc`] that are meant for plugins.
 pub trait ProcExt: sealed::Sealed {
-    /// Keeps one value of each type until the proc stops. If there is one already, it stays, and is returned.
+    /// Keeps one value of each type until the proc stops. If there is one already, it stays, and is
+    /// returned.
     fn insert_extension<T: Send + Sync + 'static>(&self, value: Arc<T>) -> Arc<T>;
 
-    /// The value of this type, if one was inserted.
+    /// The value of this type, if one was inserted and the proc has not stopped.
     fn extension<T: Send + Sync + 'static>(&self) -> Option<Arc<T>>;
 
-    /// Hands each authenticated stream that a peer opens for `service` to `accept`, which must not block.
-    #[doc(hidden)]
+    /// Hands `accept` each stream that a peer [opens](Self::open_stream) for `service`, with that
+    /// peer's id, until the proc stops. It replaces an earlier service of that name.
+    ///
+    /// Peers have proved the mesh's secret by then. `accept` runs on the I/O thread, so it must not
+    /// block: it should hand the connection to a task, as on the
+    /// [shared thread](Self::shared_thread).
+    ///
+    /// Put your protocol's version in the name, as in `"cache-1"`, so that procs which would not
+    /// understand each other get a clear error.
     fn serve_streams(
         &self,
         service: &str,
         accept: impl Fn(ProcId, Connection) + Send + Sync + 'static,
     );
 
-    /// Opens an authenticated stream, apart from the link that carries messages.
-    #[doc(hidden)]
+    /// Opens a stream to what `peer` [serves](Self::serve_streams) as `service`. Any executor can
+    /// await this.
+    ///
+    /// A stream is a connection of its own, apart from the link that carries messages. It has no
+    /// order with those, is not redialled if it breaks, and stays open if either proc stops. To
+    /// learn that the peer is gone or has fallen silent, use [`Proc::ended`].
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::Rejected`] if the peer lacks the service, holds another secret, or disagrees on
+    ///   TLS.
+    /// - [`Error::Io`] if the one try at connecting fails, or takes over 30 s. With
+    ///   [`Reach::SameHost`], a peer that is elsewhere gives `ConnectionRefused`.
+    /// - [`Error::Setting`] if the service's name is longer than 1,024 bytes.
+    /// - [`Error::NotRunning`] in a forked child.
     fn open_stream(
         &self,
         peer: ProcId,
@@ -77,8 +116,13 @@ pub trait ProcExt: sealed::Sealed {
         reach: Reach,
     ) -> impl Future<Output = Result<Connection, Error>> + Send;
 
-    /// The job's own process that this proc and its siblings on the host all descend from.
-    #[doc(hidden)]
+    /// The id of the job's own process that this proc and its siblings on the host all descend
+    /// from.
+    ///
+    /// That is the launcher, if it is one that the mesh knows or that
+    /// [`ProcBuilder::launcher_pid`](crate::ProcBuilder::launcher_pid) names, and else the process
+    /// of the first proc. A plugin can name it to `PR_SET_PTRACER`, to let those siblings, and
+    /// nobody else, copy from this process.
     fn launcher_pid(&self) -> u32;
 
     /// The one thread that all of this proc's plugins share for their own tasks and small actors.
@@ -91,29 +135,17 @@ pub trait ProcExt: sealed::Sealed {
 
 mod sealed {
     pub trait Sealed {}
+
     impl Sealed for crate::Proc {}
 }
 
 impl ProcExt for Proc {
     fn insert_extension<T: Send + Sync + 'static>(&self, value: Arc<T>) -> Arc<T> {
-        let kept = self
-            .node
-            .extensions
-            .lock()
-            .entry(TypeId::of::<T>())
-            .or_insert_with(|| value.clone())
-            .clone();
-        kept.downcast().unwrap_or(value)
+        self.node.plugins.insert_extension(value)
     }
 
     fn extension<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
-        self.node
-            .extensions
-            .lock()
-            .get(&TypeId::of::<T>())?
-            .clone()
-            .downcast()
-            .ok()
+        self.node.plugins.extension()
     }
 
     fn serve_streams(
@@ -121,17 +153,13 @@ impl ProcExt for Proc {
         service: &str,
         accept: impl Fn(ProcId, Connection) + Send + Sync + 'static,
     ) {
-        let mut services = self.node.services.lock();
-        if services.is_empty() {
-            let _io = self.node.io.enter();
-            match local_address(self.id()).and_then(|address| Listener::bind(&address)) {
-                Ok(listener) => self.node.listen(listener),
-                Err(error) => {
-                    tracing::warn!(%error, "no Unix socket: procs on this host will count as remote")
-                }
-            }
+        // No peer can reach a fork, or a proc that has stopped.
+        if self.node.check_not_forked().is_err() || self.node.stopped.is_cancelled() {
+            return;
         }
-        services.insert(service.to_owned(), Arc::new(accept));
+
+        self.node.plugins.insert_service(service, Arc::new(accept));
+        self.node.listen_on_unix_socket();
     }
 
     async fn open_stream(
@@ -140,22 +168,27 @@ impl ProcExt for Proc {
         service: &str,
         reach: Reach,
     ) -> Result<Connection, Error> {
-        let (socket, address) = match reach {
+        if service.len() > MAX_NAME {
+            let expected = format!("at most {MAX_NAME} bytes long");
+            return Err(SettingError::new("the service's name", service, expected).into());
+        }
+
+        let (address, shown_as) = match reach {
             Reach::Network => (peer.address().into(), peer.address().to_string()),
-            Reach::SameHost => (
-                local_address(peer).map_err(Error::io("name a Unix socket"))?,
-                "its Unix socket".to_owned(),
-            ),
+            Reach::SameHost => {
+                let address = local_address(peer).map_err(Error::io("name a Unix socket"))?;
+                (address, "its Unix socket".to_owned())
+            }
         };
-        let purpose = Purpose::Service(service.to_owned());
-        self.dial(
-            socket,
+        let dial = Dial {
             address,
-            Some(peer.incarnation()),
-            purpose,
-            |caller| Connection::from_stream(caller.stream),
-        )
-        .await
+            shown_as,
+            incarnation: Some(peer.incarnation()),
+            purpose: Purpose::Service(service.to_owned()),
+        };
+
+        self.dial(dial, |peer| Connection::from_stream(peer.stream))
+            .await
     }
 
     fn launcher_pid(&self) -> u32 {
@@ -163,21 +196,7 @@ impl ProcExt for Proc {
     }
 
     fn shared_thread(&self) -> Result<SharedThread, Error> {
-        struct ForPlugins(SharedThread);
-
-        if self.node.fork_guard.is_forked() {
-            return Err(Error::NotRunning(crate::Cause::Forked));
-        }
-        if let Some(started) = self.extension::<ForPlugins>() {
-            return Ok(started.0.clone());
-        }
-
-        // If two callers race, the loser's thread ends when it is dropped here.
-        let thread = SharedThread::start("mesh-plugins").map_err(Error::io("start a thread"))?;
-        Ok(self
-            .insert_extension(Arc::new(ForPlugins(thread)))
-            .0
-            .clone())
+        self.node.plugin_thread()
     }
 
     fn downgrade(&self) -> Proc {

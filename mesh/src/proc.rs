@@ -2,17 +2,20 @@
 
 use std::{
     fmt,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
 use actix::{Addr, Recipient};
-use futures_util::{Stream, StreamExt};
-use tokio::sync::broadcast::error::RecvError;
+use actix_mesh_runtime::ForkGuarded;
+use futures_util::{FutureExt, Stream};
+use socket2::SockAddr;
+use tokio::{task::spawn_blocking, time::timeout};
 
 use crate::{
     ActorId, BoxError, Cause, Ended, Error, ProcId, RemoteActor, RemoteAddr, SendError,
-    Undelivered, actor,
+    SettingError, Undelivered, actor,
     limits::HANDSHAKE_TIMEOUT,
     net::{DialError, Endpoint, PeerStream, Purpose, is_own},
     node::Node,
@@ -22,19 +25,25 @@ struct StopOnDrop(Arc<Node>);
 
 impl Drop for StopOnDrop {
     fn drop(&mut self) {
-        if self.0.fork_guard.is_forked() {
-            // Its locks and its thread are the parent's: leave them be.
-            std::mem::forget(self.0.clone());
-        } else {
-            self.0.stopping.cancel();
-        }
+        self.0.request_stop();
     }
 }
 
-/// One member of a mesh: a listener, an I/O thread and the actors exported there. A process can hold several.
+/// One attempt to connect to another proc.
+pub(crate) struct Dial {
+    pub address: SockAddr,
+    /// How an error names the address.
+    pub shown_as: String,
+    /// The incarnation that is meant, or `None` for whichever proc listens.
+    pub incarnation: Option<u64>,
+    pub purpose: Purpose,
+}
+
+/// One member of a mesh: a listener, an I/O thread and the actors exported there. A process can
+/// hold several.
 ///
-/// It stops when the value from [`ProcBuilder::start`](crate::ProcBuilder::start) and all its clones are dropped.
-/// The copies given to plugins and spawned actors don't keep it running.
+/// It stops when the value from [`ProcBuilder::start`](crate::ProcBuilder::start) and all its
+/// clones are dropped. The copies given to plugins and spawned actors don't keep it running.
 ///
 /// ```
 /// # use actix::prelude::*;
@@ -47,7 +56,9 @@ impl Drop for StopOnDrop {
 /// # impl Actor for Greeter { type Context = Context<Self>; }
 /// # impl Handler<Greet> for Greeter {
 /// #     type Result = String;
-/// #     fn handle(&mut self, Greet(name): Greet, _: &mut Context<Self>) -> String { format!("hello, {name}") }
+/// #     fn handle(&mut self, Greet(name): Greet, _: &mut Context<Self>) -> String {
+/// #         format!("hello, {name}")
+/// #     }
 /// # }
 /// remote!(Greeter: Greet);
 ///
@@ -64,7 +75,9 @@ impl Drop for StopOnDrop {
 #[derive(Clone)]
 pub struct Proc {
     pub(crate) node: Arc<Node>,
-    _owner: Option<Arc<StopOnDrop>>,
+    /// `None` in a copy that doesn't keep the proc running. A fork never drops the value, and so
+    /// never the node either, whose locks and threads are its parent's.
+    _owner: Option<Arc<ForkGuarded<StopOnDrop>>>,
 }
 
 /// A proc's counters at one moment.
@@ -82,26 +95,20 @@ pub struct ProcStats {
 }
 
 impl Proc {
+    /// The handle that keeps `node` running.
     pub(crate) fn owning(node: Arc<Node>) -> Self {
+        let owner = ForkGuarded::new(StopOnDrop(node.clone()));
         Self {
-            _owner: Some(Arc::new(StopOnDrop(node.clone()))),
             node,
+            _owner: Some(Arc::new(owner)),
         }
     }
 
+    /// A copy that doesn't keep the proc running.
     pub(crate) fn borrowed(&self) -> Self {
         Self {
             node: self.node.clone(),
             _owner: None,
-        }
-    }
-
-    /// Fails if the proc can't take on anything new.
-    pub(crate) fn check_running(&self) -> Result<(), Error> {
-        match self.node.fork_guard.is_forked() {
-            true => Err(Error::NotRunning(Cause::Forked)),
-            false if self.node.stopping.is_cancelled() => Err(Error::NotRunning(Cause::LocalStop)),
-            false => Ok(()),
         }
     }
 
@@ -110,19 +117,21 @@ impl Proc {
         self.node.id()
     }
 
-    /// The GPU that is this proc's: its coordinate in a `gpus` dimension, or its local rank under a launcher.
+    /// The GPU that is this proc's: its coordinate in a `gpus` dimension, or its local rank under a
+    /// launcher.
     pub fn gpu(&self) -> Option<u32> {
         self.node.settings.device
     }
 
-    /// Lets other procs reach a running actor as `name`, until it stops. Names that start with `$` are for plugins.
+    /// Lets other procs reach a running actor as `name`, until it stops. Names that start with `$`
+    /// are for plugins.
     pub fn export<A: RemoteActor>(
         &self,
         name: &str,
         actor: Addr<A>,
     ) -> Result<RemoteAddr<A>, Error> {
-        self.check_running()?;
-        actor::export(&self.node, name, &actor)?;
+        self.node.check_running()?;
+        actor::export(&self.node, name, actor)?;
         Ok(self.addr(ActorId::new(self.id(), name)))
     }
 
@@ -132,12 +141,12 @@ impl Proc {
         name: &str,
         create: impl FnOnce() -> F + Send + 'static,
     ) -> Result<RemoteAddr<A>, Error> {
-        self.check_running()?;
+        self.node.check_running()?;
+
         let mut create = Some(create);
-        actor::start_on_thread(&self.node, name, 0, move || {
-            create.take().expect("it is never restarted")()
-        })
-        .await?;
+        let create_once = move || create.take().expect("it is never restarted")();
+        actor::start_on_thread(&self.node, name, 0, create_once).await?;
+
         Ok(self.addr(ActorId::new(self.id(), name)))
     }
 
@@ -153,7 +162,8 @@ impl Proc {
         name: &str,
     ) -> Result<RemoteAddr<A>, SendError> {
         let addr = self.addr(ActorId::new(proc, name));
-        addr.target.check_type::<A>().await.map(|()| addr)
+        addr.check_type().await?;
+        Ok(addr)
     }
 
     /// Finds out which proc listens at `host:port`. That is all it takes to join a running mesh.
@@ -161,67 +171,65 @@ impl Proc {
         let text = address.to_string();
         let endpoint = Endpoint::parse("the address", &text)?;
         if endpoint.port.is_none() {
-            return Err(crate::SettingError::new(
-                "the address",
-                text,
-                "a host and a port, such as node1:4000",
-            )
-            .into());
+            let expected = "a host and a port, such as node1:4000";
+            return Err(SettingError::new("the address", text, expected).into());
         }
-        let resolved = self
-            .node
-            .run(async { tokio::task::spawn_blocking(move || endpoint.resolve()).await? });
-        self.check_running()?;
-        let address = resolved
-            .await
-            .map_err(Error::io(format!("resolve {text:?}")))?;
-        if self.id().address().ip().is_loopback()
-            && !address.ip().is_loopback()
-            && !is_own(address.ip())
-        {
-            let expected = format!("an address that {text} can reach, since procs dial each other");
-            return Err(crate::SettingError::new(
-                "ACTIX_MESH_BIND",
-                self.id().address().ip().to_string(),
-                expected,
-            )
-            .into());
+        self.node.check_running()?;
+
+        let resolve = async { spawn_blocking(move || endpoint.resolve()).await? };
+        let resolved = self.node.run(resolve).await;
+        let address = resolved.map_err(Error::io(format!("resolve {text:?}")))?;
+        self.check_reachable_from(address, &text)?;
+
+        let dial = Dial {
+            address: address.into(),
+            shown_as: text,
+            incarnation: None,
+            purpose: Purpose::Identify,
+        };
+        self.dial(dial, |peer| peer.id).await
+    }
+
+    /// Fails if this proc announces loopback and `peer` is on another host, which could never dial
+    /// it back.
+    fn check_reachable_from(&self, peer: SocketAddr, shown_as: &str) -> Result<(), SettingError> {
+        let ours = self.id().address().ip();
+        if !ours.is_loopback() || peer.ip().is_loopback() || is_own(peer.ip()) {
+            return Ok(());
         }
-        self.dial(address.into(), text, None, Purpose::Identify, |caller| {
-            caller.id
-        })
-        .await
+
+        let expected = format!("an address that {shown_as} can reach, since procs dial each other");
+        Err(SettingError::new(
+            "ACTIX_MESH_BIND",
+            ours.to_string(),
+            expected,
+        ))
     }
 
     /// One try at a handshake. `keep` takes what is wanted from it, still on the I/O thread.
     pub(crate) async fn dial<T: Send + 'static>(
         &self,
-        socket: socket2::SockAddr,
-        address: String,
-        incarnation: Option<u64>,
-        purpose: Purpose,
+        dial: Dial,
         keep: fn(PeerStream) -> T,
     ) -> Result<T, Error> {
-        if self.node.fork_guard.is_forked() {
-            return Err(Error::NotRunning(Cause::Forked));
-        }
+        self.node.check_not_forked()?;
+
         let node = self.node.clone();
-        let dialled = self.node.run(async move {
-            let handshake = node
-                .settings
-                .credentials
-                .dial(&socket, incarnation, purpose);
-            let ended = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await;
-            ended
-                .unwrap_or_else(|elapsed| Err(DialError::Io(elapsed.into())))
-                .map(keep)
-        });
-        dialled.await.map_err(|error| match error {
+        let attempt = async move {
+            let credentials = &node.settings.credentials;
+            let handshake = credentials.dial(&dial.address, dial.incarnation, dial.purpose);
+
+            match timeout(HANDSHAKE_TIMEOUT, handshake).await {
+                Ok(dialled) => dialled.map(keep),
+                Err(elapsed) => Err(DialError::Io(elapsed.into())),
+            }
+        };
+        let dialled = self.node.run(attempt).await;
+
+        let address = dial.shown_as;
+        dialled.map_err(|error| match error {
             DialError::Rejected(reason) => Error::Rejected { address, reason },
-            DialError::Io(error) => Error::Io {
-                action: format!("connect to {address}"),
-                error,
-            },
+            DialError::Io(error) => Error::io(format!("connect to {address}"))(error),
         })
     }
 
@@ -230,8 +238,9 @@ impl Proc {
         self.node.started.elapsed()
     }
 
-    /// When this proc first sent to `proc` or heard from it, which had started by then. `None` if they have no link.
-    pub fn linked_since(&self, proc: ProcId) -> Option<std::time::Instant> {
+    /// When this proc first sent to `proc` or heard from it, which had started by then. `None` if
+    /// they have no link.
+    pub fn linked_since(&self, proc: ProcId) -> Option<Instant> {
         self.node.linked_since(proc)
     }
 
@@ -243,25 +252,14 @@ impl Proc {
 
     /// Sends [`Ended`] to `watcher` when `proc` is gone.
     pub fn watch(&self, proc: ProcId, watcher: Recipient<Ended>) {
-        Ended::tell(&self.node, watcher, (proc, None), self.ended(proc));
+        Ended::tell(&self.node, watcher, proc, None, self.ended(proc));
     }
 
-    /// Reports of this proc's one-way messages that fail from now on. A reader more than 256 reports behind misses
-    /// the oldest; [`stats`](Self::stats) counts them all, and they are logged too.
+    /// Reports of this proc's one-way messages that fail from now on. A reader more than 256
+    /// reports behind misses the oldest; [`stats`](Self::stats) counts them all, and they are
+    /// logged too.
     pub fn undelivered(&self) -> impl Stream<Item = Undelivered> + Send + Unpin + use<> {
-        let reports = futures_util::stream::unfold(
-            self.node.mailboxes.reports.listeners.subscribe(),
-            |mut reports| async {
-                loop {
-                    match reports.recv().await {
-                        Ok(report) => return Some((report, reports)),
-                        Err(RecvError::Lagged(_)) => {}
-                        Err(RecvError::Closed) => return None,
-                    }
-                }
-            },
-        );
-        reports.boxed()
+        self.node.mailboxes.reports.subscribe()
     }
 
     /// Its counters.
@@ -269,27 +267,25 @@ impl Proc {
         ProcStats {
             links: self.node.links().len(),
             actors: self.node.mailboxes.all().len(),
-            children: self.node.children.lock().len(),
-            undelivered: self.node.mailboxes.reports.total.load(Relaxed),
+            children: self.node.children.len(),
+            undelivered: self.node.mailboxes.reports.total(),
         }
     }
 
-    /// Shuts down in good order: it delivers what was sent, stops the procs that it spawned, lets its actors finish
-    /// their mail, and tells its peers. Each step waits at most the stop timeout.
+    /// Shuts down in good order: it delivers what was sent, stops the procs that it spawned, lets
+    /// its actors finish their mail, and tells its peers. Each step waits at most the stop timeout.
     ///
     /// # Cancel safety
     ///
     /// The shutdown starts with the call, and goes on if the future is dropped.
     pub fn stop(&self) -> impl Future<Output = ()> + Send + use<> {
-        if !self.node.fork_guard.is_forked() {
-            self.node.stopping.cancel();
-        }
+        self.node.request_stop();
         self.stopped()
     }
 
     /// Waits until this proc has stopped.
     pub fn stopped(&self) -> impl Future<Output = ()> + Send + use<> {
-        futures_util::FutureExt::map(self.ended(self.id()), drop)
+        self.ended(self.id()).map(drop)
     }
 }
 

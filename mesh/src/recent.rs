@@ -8,8 +8,10 @@ use std::{
 
 use crate::limits::REMEMBERED_ENDS;
 
+/// It holds the last [`REMEMBERED_ENDS`] keys that were new to it.
 pub(crate) struct Recent<K, V> {
     entries: HashMap<K, V>,
+    /// The keys, oldest first.
     order: VecDeque<K>,
 }
 
@@ -27,6 +29,7 @@ impl<K: Clone + Eq + Hash, V> Recent<K, V> {
         if self.entries.insert(key.clone(), value).is_none() {
             self.order.push_back(key);
         }
+
         if self.order.len() > REMEMBERED_ENDS
             && let Some(oldest) = self.order.pop_front()
         {

@@ -14,13 +14,18 @@ pub(crate) fn context() -> String {
 }
 
 /// The span to handle a message in, if its sender was in one.
-pub(crate) fn span(label: &MailHeader<'_>, from: ProcId) -> Option<Box<Span>> {
-    let MailHeader {
-        actor,
-        message,
-        trace,
-        ..
-    } = *label;
-    (!trace.is_empty())
-        .then(|| Box::new(tracing::info_span!(parent: None, "handle", actor, msg = message, %from, caller = trace)))
+pub(crate) fn span(header: &MailHeader<'_>, from: ProcId) -> Option<Box<Span>> {
+    if header.trace.is_empty() {
+        return None;
+    }
+
+    let span = tracing::info_span!(
+        parent: None,
+        "handle",
+        actor = header.actor,
+        msg = header.message,
+        %from,
+        caller = header.trace,
+    );
+    Some(Box::new(span))
 }

@@ -1,4 +1,9 @@
 //! Reply ports: a typed stream from any actor back to a caller.
+//!
+//! The caller opens a mailbox of its own, and sends its address in a message as a [`Port`]. Items
+//! are ordinary one-way messages to that mailbox, so they keep their order and are bounded by
+//! credit. A last message says how the stream ended. The receiver also watches the call and the
+//! actor's proc, so a stream that was cut never passes for whole.
 
 use std::{
     fmt,
@@ -8,7 +13,7 @@ use std::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use futures_util::{
@@ -18,20 +23,29 @@ use futures_util::{
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::DeserializeOwned};
 
 use super::{
-    Accepts, RemoteAddr, RemoteMessage, Request, Target, binding::Binding, current_node, panic,
-    request::open,
+    addr::RemoteAddr,
+    binding::{Binding, current_node},
+    body::open,
+    panic,
+    remote::{Accepts, RemoteMessage},
+    request::{Request, await_end},
+    target::Target,
 };
 use crate::{
     ActorId, Cause, Fault, SendError,
-    codec::{Envelope, Form, Payload},
+    codec::{Envelope, Form},
     error::Failure,
     link::{Body, Mode},
-    mail::{ActorType, Inbox, Interface, Next},
+    mail::{ActorType, Inbox, Interface, Next, WATCH},
     node::Node,
 };
 
+/// It carries one item.
 const ITEM: &str = "$item";
+/// It carries an `Option<Fault>`, which is `None` if the stream is whole.
 const END: &str = "$end";
+/// The place of [`ITEM`] among the mailbox's messages.
+const ITEM_ROUTE: usize = 0;
 
 /// The type of every port's mailbox.
 struct Mailbox;
@@ -48,7 +62,8 @@ fn open_item<T: DeserializeOwned + 'static>(body: Body) -> Result<T, Fault> {
     open::<Mailbox, T>(body, envelope::<T>()).map(|(item, _)| item)
 }
 
-/// The sending end of [`RemoteAddr::stream`]. It travels in one message, and can't be passed on to a third proc.
+/// The sending end of [`RemoteAddr::stream`]. It travels in one message, and can't be passed on to
+/// a third proc.
 ///
 /// ```
 /// # use actix::prelude::*;
@@ -85,7 +100,8 @@ pub struct Port<T> {
     target: Arc<Target>,
     /// False once it has been closed, or serialized: then the copy is the one that ends the stream.
     is_open: AtomicBool,
-    closed: OnceLock<Shared<BoxFuture<'static, Cause>>>,
+    /// Watches the receiver's mailbox, from the first send on.
+    receiver_ended: OnceLock<Shared<BoxFuture<'static, Cause>>>,
     item: PhantomData<fn(T)>,
 }
 
@@ -94,49 +110,53 @@ impl<T> Port<T> {
         Self {
             target: Target::new(node, id),
             is_open: true.into(),
-            closed: OnceLock::new(),
+            receiver_ended: OnceLock::new(),
             item: PhantomData,
         }
     }
 
-    /// Ends the stream well. A port that is only dropped ends it with an error, so that a cut stream can't pass for whole.
+    /// Ends the stream well. A port that is only dropped ends it with an error, so that a cut
+    /// stream can't pass for whole.
     pub fn close(self) {
         self.end(None);
     }
 
+    /// Sends the last message, unless that has been done or is up to another copy of the port.
     fn end(&self, fault: Option<Fault>) {
-        if self.is_open.swap(false, Relaxed) && !self.target.node.fork_guard.is_forked() {
-            let envelope = envelope::<Option<Fault>>();
-            let sent = self
-                .target
-                .send::<Mailbox, _>(END, envelope, fault, Mode::Call);
-            let end = Request::<()>::new(&self.target, END, Form::Compact, sent);
-            self.target.node.spawn(end.map(drop));
+        let was_open = self.is_open.swap(false, Relaxed);
+        let target = &self.target;
+        if !was_open || target.node.check_not_forked().is_err() {
+            return;
         }
+
+        // As a call it waits for room, and is not reported as undelivered if the receiver is gone.
+        let envelope = envelope::<Option<Fault>>();
+        let sent = target.send::<Mailbox, _>(END, envelope, fault, Mode::Call);
+        let request = Request::<()>::new(target, END, Form::Compact, sent);
+        target.node.spawn(request.map(drop));
     }
 }
 
 impl<T: Serialize + Send + 'static> Port<T> {
-    /// Sends an item, and waits for room if the receiver is behind. Soon after the receiver is dropped, it fails.
+    /// Sends an item, and waits for room if the receiver is behind. Soon after the receiver is
+    /// dropped, it fails.
     pub fn send(&self, item: T) -> Request<()> {
-        let closed = self
-            .closed
-            .get_or_init(|| self.target.ended().boxed().shared());
-        let sent = match closed.clone().now_or_never() {
-            Some(cause) => Err(Failure::undelivered(Fault::Ended(cause))),
-            None => self
-                .target
-                .send::<Mailbox, T>(ITEM, envelope::<T>(), item, Mode::Post),
+        let target = &self.target;
+        let watch = || await_end(target, WATCH).boxed().shared();
+        let receiver_ended = self.receiver_ended.get_or_init(watch);
+
+        let sent = match receiver_ended.clone().now_or_never() {
+            Some(cause) => Err(Failure::ended(cause)),
+            None => target.send::<Mailbox, T>(ITEM, envelope::<T>(), item, Mode::Post),
         };
-        Request::new(&self.target, ITEM, Form::Compact, sent)
+        Request::new(target, ITEM, Form::Compact, sent)
     }
 }
 
 impl<T> Drop for Port<T> {
     fn drop(&mut self) {
-        self.end(Some(
-            panic::in_progress().map_or(Fault::NoReply, Fault::Panicked),
-        ));
+        let fault = panic::in_progress().map_or(Fault::NoReply, Fault::Panicked);
+        self.end(Some(fault));
     }
 }
 
@@ -149,11 +169,13 @@ impl<T> fmt::Debug for Port<T> {
 impl<T> Serialize for Port<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         if !self.target.is_local() {
-            // Its receiver watches only the first holder, and would wait for ever if a later one died.
+            // Its receiver watches only the first holder, and would wait for ever if a later one
+            // died.
             return Err(serde::ser::Error::custom(
                 "a Port can't be passed on; relay its items",
             ));
         }
+
         self.is_open.store(false, Relaxed);
         self.target.id.serialize(serializer)
     }
@@ -161,10 +183,9 @@ impl<T> Serialize for Port<T> {
 
 impl<'de, T> Deserialize<'de> for Port<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Ok(Self::new(
-            current_node()?,
-            ActorId::deserialize(deserializer)?,
-        ))
+        let node = current_node()?;
+        let id = ActorId::deserialize(deserializer)?;
+        Ok(Self::new(node, id))
     }
 }
 
@@ -173,6 +194,7 @@ impl<'de, T> Deserialize<'de> for Port<T> {
 pub struct PortReceiver<T> {
     node: Arc<Node>,
     actor: ActorId,
+    /// `None` once the port has ended.
     inbox: Option<Arc<Inbox>>,
     /// The message that carries the port, until it has been answered.
     call: Option<BoxFuture<'static, Result<(), SendError>>>,
@@ -185,10 +207,44 @@ pub struct PortReceiver<T> {
 
 impl<T> PortReceiver<T> {
     fn close(&mut self, fault: Option<Fault>) {
-        (self.fault, self.lost) = (fault, None);
+        self.fault = fault;
+        self.lost = None;
+
         if let Some(inbox) = self.inbox.take() {
             inbox.end(Cause::Stopped);
         }
+    }
+}
+
+impl<T: DeserializeOwned + 'static> PortReceiver<T> {
+    /// The next item, if one is waiting. Anything else that the mailbox gives closes the port.
+    fn next_item(&mut self, cx: &Context<'_>) -> Option<T> {
+        let inbox = self.inbox.as_ref()?;
+        let mail = match inbox.poll_next(cx) {
+            Poll::Pending => return None,
+            Poll::Ready(Next::Mail(mail)) => mail,
+            Poll::Ready(Next::Stop | Next::Done) => {
+                self.close(Some(Fault::Ended(Cause::LocalStop)));
+                return None;
+            }
+        };
+        mail.origin.return_credit(inbox.id.name(), mail.cost);
+
+        let fault = if mail.route == ITEM_ROUTE {
+            match open_item(mail.body) {
+                Ok(item) => return Some(item),
+                Err(unreadable) => Some(unreadable),
+            }
+        } else {
+            mail.origin.succeed(Body::empty());
+            match open_item::<Option<Fault>>(mail.body) {
+                Ok(fault) => fault,
+                Err(unreadable) => Some(unreadable),
+            }
+        };
+
+        self.close(fault);
+        None
     }
 }
 
@@ -198,45 +254,33 @@ impl<T: DeserializeOwned + 'static> Stream for PortReceiver<T> {
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let this = self.get_mut();
         let _binding = Binding::to(&this.node);
-        match this
-            .inbox
-            .as_ref()
-            .map(|inbox| (inbox.id.name(), inbox.poll_next(cx)))
-        {
-            Some((name, Poll::Ready(Next::Mail(mail)))) => {
-                mail.origin.return_credit(name, mail.cost);
-                if mail.route != 0 {
-                    mail.origin.succeed(Body::Wire(Payload::default()));
-                    this.close(open_item(mail.body).unwrap_or_else(Some));
-                } else {
-                    match open_item(mail.body) {
-                        Ok(item) => return Poll::Ready(Some(Ok(item))),
-                        Err(fault) => this.close(Some(fault)),
-                    }
-                }
-            }
-            Some((_, Poll::Ready(_))) => this.close(Some(Fault::Ended(Cause::LocalStop))),
-            _ => {}
+
+        if let Some(item) = this.next_item(cx) {
+            return Poll::Ready(Some(Ok(item)));
         }
+
+        // The stream doesn't end before the call has, and fails if the call does.
         if let Some(call) = &mut this.call {
-            let answer = std::task::ready!(call.poll_unpin(cx));
+            let answer = ready!(call.poll_unpin(cx));
             this.call = None;
+
             if let Err(error) = answer {
                 this.close(None);
                 return Poll::Ready(Some(Err(error)));
             }
         }
+
+        // While the port is open, more items may come for as long as the actor's proc lives.
         if let Some(lost) = &mut this.lost {
-            let cause = std::task::ready!(lost.poll_unpin(cx));
+            let cause = ready!(lost.poll_unpin(cx));
             this.close(Some(Fault::Ended(cause)));
         }
-        Poll::Ready(this.fault.take().map(|fault| {
-            Err(SendError::new(
-                this.actor.clone(),
-                "the stream",
-                Failure::unknown(fault),
-            ))
-        }))
+
+        let Some(fault) = this.fault.take() else {
+            return Poll::Ready(None);
+        };
+        let error = SendError::new(this.actor.clone(), "the stream", Failure::unknown(fault));
+        Poll::Ready(Some(Err(error)))
     }
 }
 
@@ -247,9 +291,11 @@ impl<T> Drop for PortReceiver<T> {
 }
 
 impl<A> RemoteAddr<A> {
-    /// Sends the message that `message` builds around a new [`Port`], and streams what is sent to that port.
+    /// Sends the message that `message` builds around a new [`Port`], and streams what is sent to
+    /// that port.
     ///
-    /// The stream ends well once the port is closed and the message answered, and else with an error.
+    /// The stream ends well once the port is closed and the message answered, and else with an
+    /// error.
     pub fn stream<T: 'static, M: RemoteMessage>(
         &self,
         message: impl FnOnce(Port<T>) -> M,
@@ -257,23 +303,25 @@ impl<A> RemoteAddr<A> {
     where
         A: Accepts<M>,
     {
-        let (node, actor) = (self.target.node.clone(), self.id().clone());
-        let id = ActorId::new(
-            node.id(),
-            &format!("$port-{}", node.mailboxes.fresh_number()),
-        );
+        let node = self.target.node.clone();
+        let actor = self.id().clone();
+
+        let name = format!("$port-{}", node.mailboxes.fresh_number());
         let interface = Interface {
             actor: ActorType::of::<Mailbox>(mailbox_name()),
             messages: vec![ITEM, END],
         };
         // Only a stopped proc refuses the name, and then the call below fails too.
-        let inbox = node.mailboxes.open(id.name(), interface).ok();
-        let call = self
-            .send(message(Port::new(node.clone(), id)))
-            .map(|answer| answer.map(drop))
-            .boxed();
-        let (watcher, proc) = (node.clone(), actor.proc());
-        let lost = async move { watcher.gone(proc).await }.boxed();
+        let inbox = node.mailboxes.open(&name, interface).ok();
+
+        let port = Port::new(node.clone(), ActorId::new(node.id(), &name));
+        let request = self.send(message(port));
+        let call = request.map(|answer| answer.map(drop)).boxed();
+
+        let watcher = node.clone();
+        let watched = actor.proc();
+        let lost = async move { watcher.gone(watched).await }.boxed();
+
         PortReceiver {
             node,
             actor,

@@ -1,7 +1,8 @@
 //! Tells procs that run this very code from all others.
 //!
-//! A build is known by the id that the linker hashes from its contents. The low bits of a proc's incarnation are a
-//! hash of that and of the incarnation's random bits, so whoever has a proc's id knows whether it runs the same build.
+//! A build is known by the id that the linker hashes from its contents. The low bits of a proc's
+//! incarnation are a hash of that and of the incarnation's random bits, so whoever has a proc's id
+//! knows whether it runs the same build.
 
 use std::{
     any::TypeId,
@@ -65,7 +66,8 @@ pub(crate) fn with_check_bits(number: u64) -> u64 {
     random << CHECK_BITS | check
 }
 
-/// Whether `proc` runs this build. One in 16 million of those that don't passes too, and refuses our stamps.
+/// Whether `proc` runs this build. One in 16 million of those that don't passes too, and refuses
+/// our stamps.
 pub(crate) fn is_ours(proc: ProcId) -> bool {
     with_check_bits(proc.incarnation()) == proc.incarnation()
 }

@@ -41,7 +41,8 @@ impl Envelope {
         }
     }
 
-    /// For a value that has no name on the wire: the arguments of the actor `T`, or an item for the port `T`.
+    /// For a value that has no name on the wire: the arguments of the actor `T`, or an item for the
+    /// port `T`.
     #[inline]
     pub fn value<T: 'static>(actor: fn() -> &'static str) -> Self {
         Self {

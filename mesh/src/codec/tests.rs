@@ -135,7 +135,10 @@ fn a_field_with_a_default_can_be_added() {
     }
     mod new {
         types! {
-            pub struct Job { #[serde(default)] pub tags: Vec<super::Holder<Option<u8>>>, pub id: u64 }
+            pub struct Job {
+                #[serde(default)] pub tags: Vec<super::Holder<Option<u8>>>,
+                pub id: u64,
+            }
             pub struct Ping { #[serde(default)] pub hops: u8 }
             pub enum Order { Stop { #[serde(default)] now: bool } }
         }
@@ -164,7 +167,9 @@ fn a_field_with_a_default_can_be_added() {
 fn no_scalar_is_read_as_another() {
     macro_rules! each_with_each {
         ($($type:ty = $make:expr),*) => { each_with_each!(@rows [$($type),*] $($type = $make),*) };
-        (@rows $all:tt $($type:ty = $make:expr),*) => { $(each_with_each!(@row $type = $make, $all);)* };
+        (@rows $all:tt $($type:ty = $make:expr),*) => {
+            $(each_with_each!(@row $type = $make, $all);)*
+        };
         (@row $type:ty = $make:expr, [$($other:ty),*]) => {
             for seed in 0..16 {
                 let make: fn(&mut Rng) -> $type = $make;
@@ -309,9 +314,18 @@ fn a_message_may_be_renamed_but_not_sent_to_another_actor() {
 #[test]
 fn a_type_never_disagrees_with_itself() {
     types! {
-        enum Order { #[serde(skip)] #[allow(dead_code)] Local, Pause, #[serde(alias = "Drop")] Delete, Last }
+        enum Order {
+            #[serde(skip)] #[allow(dead_code)] Local,
+            Pause,
+            #[serde(alias = "Drop")] Delete,
+            Last,
+        }
         struct Sparse { #[serde(skip_serializing_if = "Option::is_none")] limit: Option<u8> }
-        struct Lopsided { #[serde(skip_deserializing)] id: u8, age: u8, #[serde(skip_serializing, default)] pin: u8 }
+        struct Lopsided {
+            #[serde(skip_deserializing)] id: u8,
+            age: u8,
+            #[serde(skip_serializing, default)] pin: u8,
+        }
         #[serde(rename_all(serialize = "PascalCase"))] struct Restyled { user_id: u8 }
         #[serde(untagged)] enum Either { Number(u8) }
     }

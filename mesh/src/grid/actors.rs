@@ -14,28 +14,46 @@ use futures_util::{
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Point, Selection, Shape, ValueMesh};
+use super::{
+    selection::Selection,
+    shape::{Point, Shape},
+    values::ValueMesh,
+};
 use crate::{
     Accepts, Cause, RemoteAddr, RemoteMessage, Request, SendError, ShapeError, actor::envelope,
     codec::Copies, link::Mode,
 };
 
-/// Actors of one type, laid out in a shape. It derefs to their addresses, and can be sent in messages.
+/// Actors of one type, laid out in a shape. It derefs to their addresses, and can be sent in
+/// messages.
 ///
 /// A cast is serialized once, and keeps its order with direct sends to the same actors.
 ///
 /// ```
 /// # use actix::prelude::*;
 /// # use actix_mesh::*;
-/// # #[derive(Message, serde::Serialize, serde::Deserialize)] #[rtype(result = "usize")] struct Rank;
+/// # #[derive(Message, serde::Serialize, serde::Deserialize)]
+/// # #[rtype(result = "usize")]
+/// # struct Rank;
 /// # struct Worker(usize);
 /// # impl Actor for Worker { type Context = Context<Self>; }
-/// # impl Handler<Rank> for Worker { type Result = usize; fn handle(&mut self, _: Rank, _: &mut Context<Self>) -> usize { self.0 } }
+/// # impl Handler<Rank> for Worker {
+/// #     type Result = usize;
+/// #     fn handle(&mut self, _: Rank, _: &mut Context<Self>) -> usize {
+/// #         self.0
+/// #     }
+/// # }
 /// # remote!(Worker: Rank);
-/// # impl Spawnable for Worker { type Args = (); async fn build(_: (), place: Place) -> Result<Self, BoxError> { Ok(Self(place.point().rank())) } }
+/// # impl Spawnable for Worker {
+/// #     type Args = ();
+/// #     async fn build(_: (), place: Place) -> Result<Self, BoxError> {
+/// #         Ok(Self(place.point().rank()))
+/// #     }
+/// # }
 /// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
 /// # let proc = Proc::builder().actor::<Worker>().start().await?;
-/// let workers = proc.spawn([("hosts", 2), ("gpus", 2)]).await?.spawn::<Worker>("worker", &()).await?;
+/// let procs = proc.spawn([("hosts", 2), ("gpus", 2)]).await?;
+/// let workers = procs.spawn::<Worker>("worker", &()).await?;
 /// let ranks = workers.slice("gpus", 0)?.call(&Rank).await.transpose()?;
 /// assert_eq!(ranks.values(), [0, 2]);
 /// # Ok(()) }
@@ -57,7 +75,11 @@ impl<A> ActorMesh<A> {
 
     /// One actor, at random.
     pub fn choose(&self) -> RemoteAddr<A> {
-        self.values()[RandomState::new().hash_one(()) as usize % self.values().len()].clone()
+        // Each `RandomState` has new keys, which is random enough for spreading load.
+        let random = RandomState::new().hash_one(()) as usize;
+
+        let actors = self.values();
+        actors[random % actors.len()].clone()
     }
 
     /// Puts another actor at `rank`. Copies of the mesh that were made before keep the old one.
@@ -72,8 +94,9 @@ impl<A> ActorMesh<A> {
         let mut copies = Copies::new(envelope::<A, M>(), message);
         let requests = self.values().iter().map(|actor| {
             let target = &actor.target;
-            target.request(A::MESSAGE, copies.get(target.form), mode)
+            Request::send_payload(target, A::MESSAGE, copies.get(target.form), mode)
         });
+
         Cast {
             shape: self.shape().clone(),
             requests: requests.collect(),
@@ -96,17 +119,16 @@ impl<A> ActorMesh<A> {
         self.cast(message, Mode::Post)
     }
 
-    /// Sends a one-way message to every actor. Failures go to [`Proc::undelivered`](crate::Proc::undelivered).
+    /// Sends a one-way message to every actor. Failures go to
+    /// [`Proc::undelivered`](crate::Proc::undelivered).
     pub fn broadcast<M: RemoteMessage>(&self, message: &M)
     where
         A: Accepts<M>,
     {
-        for (request, actor) in self
-            .cast::<M, ()>(message, Mode::Try)
-            .requests
-            .into_iter()
-            .zip(self.values())
-        {
+        let cast = self.cast::<M, ()>(message, Mode::Try);
+
+        // Sends that can't wait have all ended by now.
+        for (request, actor) in cast.requests.into_iter().zip(self.values()) {
             if let Some(Err(error)) = request.now_or_never() {
                 actor.target.node.mailboxes.reports.report(error, 1);
             }
@@ -115,8 +137,8 @@ impl<A> ActorMesh<A> {
 
     /// Stops every actor after this proc's earlier messages to it, and tells how each ended.
     pub async fn stop(&self) -> ValueMesh<Cause> {
-        self.0
-            .with_values(join_all(self.values().iter().map(RemoteAddr::stop)).await)
+        let causes = join_all(self.values().iter().map(RemoteAddr::stop)).await;
+        self.0.with_values(causes)
     }
 }
 
@@ -151,7 +173,8 @@ impl<A> fmt::Debug for ActorMesh<A> {
 /// # Cancel safety
 ///
 /// As for [`Request`], at each rank.
-#[must_use = "dropping a cast withdraws its messages; broadcast is for messages that nobody waits for"]
+#[must_use = "dropping a cast withdraws its messages; \
+              broadcast is for messages that nobody waits for"]
 pub struct Cast<R> {
     shape: Shape,
     requests: Vec<Request<R>>,
@@ -160,13 +183,10 @@ pub struct Cast<R> {
 impl<R: DeserializeOwned + Send + 'static> Cast<R> {
     /// Ranks that have not answered after `limit` get a timeout error.
     pub fn timeout(self, limit: Duration) -> Self {
+        let requests = self.requests.into_iter();
         Self {
             shape: self.shape,
-            requests: self
-                .requests
-                .into_iter()
-                .map(|request| request.timeout(limit))
-                .collect(),
+            requests: requests.map(|request| request.timeout(limit)).collect(),
         }
     }
 

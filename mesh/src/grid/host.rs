@@ -1,19 +1,20 @@
 //! The actor on every proc that starts other actors there.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{any::TypeId, collections::BTreeMap, sync::Arc};
 
 use actix::{Actor, Context, Handler, Message, ResponseFuture};
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::Point;
+use super::shape::Point;
 use crate::{
     ActorId, BoxError, Error, Proc, ProcId, RemoteActor, RemoteAddr, actor::start_on_thread,
-    codec::Envelope,
+    codec::Envelope, node::Node,
 };
 
-/// An actor that can be started on other procs. List it with [`ProcBuilder::actor`](crate::ProcBuilder::actor).
+/// An actor that can be started on other procs. List it with
+/// [`ProcBuilder::actor`](crate::ProcBuilder::actor).
 ///
 /// The [crate's front page](crate) has an example.
 pub trait Spawnable: RemoteActor {
@@ -49,16 +50,20 @@ impl Place {
     }
 }
 
+/// Asks a proc to start an actor. An error is the reason that it did not start.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "Result<(), String>")]
 pub(super) struct StartActor {
+    /// The wire name of the actor's type.
     pub kind: String,
     pub name: String,
+    /// Its `Args`, still serialized, since they are read again for each restart.
     pub args: Bytes,
     pub point: Point,
     pub restarts: u32,
 }
 
+/// Asks a proc to stop.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "()")]
 pub(super) struct ShutDown;
@@ -67,44 +72,47 @@ pub(super) fn arguments_envelope<A: Spawnable>() -> Envelope {
     Envelope::value::<A>(A::wire_name)
 }
 
+/// [`start`] for one type of actor.
 type Starter = fn(Proc, StartActor) -> BoxFuture<'static, Result<(), Error>>;
 
 fn start<A: Spawnable>(proc: Proc, order: StartActor) -> BoxFuture<'static, Result<(), Error>> {
-    let StartActor {
-        name,
-        args,
-        point,
-        restarts,
-        ..
-    } = order;
-    let (node, place) = (
-        proc.node.clone(),
-        Place {
-            id: ActorId::new(proc.id(), &name),
-            proc,
-            point,
-        },
-    );
+    let node = proc.node.clone();
+    let place = Place {
+        id: ActorId::new(proc.id(), &order.name),
+        proc,
+        point: order.point,
+    };
+
     let create = move || {
-        let opened = arguments_envelope::<A>().open(&args);
+        let opened = arguments_envelope::<A>().open(&order.args);
         let place = place.clone();
+
         async move {
             let (args, _) = opened.map_err(|fault| format!("its arguments: {fault}"))?;
             A::build(args, place).await
         }
     };
-    async move { start_on_thread(&node, &name, restarts, create).await }.boxed()
+    async move { start_on_thread(&node, &order.name, order.restarts, create).await }.boxed()
 }
 
-/// The actor types that a program's procs can start.
+#[derive(Clone)]
+struct Registered {
+    id: TypeId,
+    start: Starter,
+}
+
+/// The actor types that a program's procs can start, by their wire names.
 #[derive(Clone, Default)]
-pub(crate) struct ActorTypes(BTreeMap<&'static str, (std::any::TypeId, Starter)>);
+pub(crate) struct ActorTypes(BTreeMap<&'static str, Registered>);
 
 impl ActorTypes {
     /// False if another type has the same name.
     pub fn add<A: Spawnable>(&mut self) -> bool {
-        let id = std::any::TypeId::of::<A>();
-        self.0.entry(A::wire_name()).or_insert((id, start::<A>)).0 == id
+        let id = TypeId::of::<A>();
+        let start = start::<A>;
+
+        let entry = self.0.entry(A::wire_name());
+        entry.or_insert(Registered { id, start }).id == id
     }
 }
 
@@ -116,7 +124,8 @@ pub(crate) struct Host {
 impl Host {
     pub const NAME: &str = "$host";
 
-    pub fn on(proc: ProcId, from: &Arc<crate::node::Node>) -> RemoteAddr<Self> {
+    /// The address of the host actor of `proc`.
+    pub fn on(proc: ProcId, from: &Arc<Node>) -> RemoteAddr<Self> {
         RemoteAddr::new(from.clone(), ActorId::new(proc, Self::NAME))
     }
 }
@@ -129,21 +138,25 @@ impl Handler<StartActor> for Host {
     type Result = ResponseFuture<Result<(), String>>;
 
     fn handle(&mut self, order: StartActor, _: &mut Context<Self>) -> Self::Result {
-        let Some((_, start)) = self.actor_types.0.get(order.kind.as_str()) else {
+        let Some(registered) = self.actor_types.0.get(order.kind.as_str()) else {
             let reason = format!(
-                "its proc can't start a {0}, but only {1:?}; add .actor::<{0}>() to the ProcBuilder",
+                "its proc can't start a {0}, but only {1:?}; \
+                 add .actor::<{0}>() to the ProcBuilder",
                 order.kind,
                 self.actor_types.0.keys()
             );
             return Box::pin(async { Err(reason) });
         };
-        Box::pin(start(self.proc.clone(), order).map(|started| {
-            started.map_err(|error| match error {
-                Error::Actor { reason, .. } => reason,
-                Error::Name { reason, .. } => reason.to_owned(),
-                other => other.to_string(),
-            })
-        }))
+
+        let started = (registered.start)(self.proc.clone(), order);
+        Box::pin(async {
+            // The caller's own error names the actor, so only the reason goes back.
+            match started.await {
+                Ok(()) => Ok(()),
+                Err(Error::Actor { reason, .. } | Error::Name { reason, .. }) => Err(reason),
+                Err(other) => Err(other.to_string()),
+            }
+        })
     }
 }
 
@@ -151,7 +164,7 @@ impl Handler<ShutDown> for Host {
     type Result = ();
 
     fn handle(&mut self, _: ShutDown, _: &mut Context<Self>) {
-        self.proc.node.stopping.cancel();
+        self.proc.node.request_stop();
     }
 }
 

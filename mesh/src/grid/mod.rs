@@ -1,8 +1,13 @@
 //! Meshes: procs, actors and values laid out along named dimensions.
+//!
+//! A [`ValueMesh`] is a [`Shape`] with a value for each rank. A [`ProcMesh`] is one of proc ids,
+//! and an [`ActorMesh`] one of addresses. A mesh is plain data: no proc knows which meshes it is
+//! in.
 
 mod actors;
 mod host;
 mod procs;
+mod selection;
 mod shape;
 mod values;
 
@@ -11,6 +16,7 @@ pub use self::{
     actors::{ActorMesh, Cast},
     host::{Place, Spawnable},
     procs::{ProcMesh, SpawnActors},
-    shape::{Point, Selection, Shape},
+    selection::Selection,
+    shape::{Point, Shape},
     values::ValueMesh,
 };

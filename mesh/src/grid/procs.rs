@@ -9,8 +9,11 @@ use futures_util::{
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{
-    ActorMesh, Host, Point, Selection, Spawnable, ValueMesh,
-    host::{ShutDown, StartActor, arguments_envelope},
+    actors::ActorMesh,
+    host::{Host, ShutDown, Spawnable, StartActor, arguments_envelope},
+    selection::Selection,
+    shape::Point,
+    values::ValueMesh,
 };
 use crate::{
     ActorId, Cause, Error, Fault, Proc, ProcId, RemoteAddr, ShapeError,
@@ -19,17 +22,30 @@ use crate::{
     node::Node,
 };
 
-/// Procs laid out in a shape. It derefs to their ids, and can be sent in messages. Dropping it stops nothing.
+/// Procs laid out in a shape. It derefs to their ids, and can be sent in messages. Dropping it
+/// stops nothing.
 ///
 /// ```
 /// # use actix::prelude::*;
 /// # use actix_mesh::*;
-/// # #[derive(Message, serde::Serialize, serde::Deserialize)] #[rtype(result = "usize")] struct Rank;
+/// # #[derive(Message, serde::Serialize, serde::Deserialize)]
+/// # #[rtype(result = "usize")]
+/// # struct Rank;
 /// # struct Worker(usize);
 /// # impl Actor for Worker { type Context = Context<Self>; }
-/// # impl Handler<Rank> for Worker { type Result = usize; fn handle(&mut self, _: Rank, _: &mut Context<Self>) -> usize { self.0 } }
+/// # impl Handler<Rank> for Worker {
+/// #     type Result = usize;
+/// #     fn handle(&mut self, _: Rank, _: &mut Context<Self>) -> usize {
+/// #         self.0
+/// #     }
+/// # }
 /// # remote!(Worker: Rank);
-/// # impl Spawnable for Worker { type Args = (); async fn build(_: (), place: Place) -> Result<Self, BoxError> { Ok(Self(place.point().rank())) } }
+/// # impl Spawnable for Worker {
+/// #     type Args = ();
+/// #     async fn build(_: (), place: Place) -> Result<Self, BoxError> {
+/// #         Ok(Self(place.point().rank()))
+/// #     }
+/// # }
 /// # #[actix::main] async fn main() -> Result<(), actix_mesh::BoxError> {
 /// let proc = Proc::builder().actor::<Worker>().start().await?;
 /// let procs = proc.spawn([("gpus", 2)]).await?;
@@ -74,13 +90,15 @@ impl ProcMesh {
         self.procs.replace(rank, proc)
     }
 
-    /// Starts one actor on each proc, each on a thread of its own. If any fails, the others are stopped again.
+    /// Starts one actor on each proc, each on a thread of its own. If any fails, the others are
+    /// stopped again.
     pub fn spawn<A: Spawnable>(&self, name: &str, args: &A::Args) -> SpawnActors<A> {
         let mut copies = Copies::new(arguments_envelope::<A>(), args);
         let args = self
             .values()
             .iter()
             .map(|proc| copies.get(Form::towards(*proc)));
+
         SpawnActors {
             procs: self.clone(),
             name: name.to_owned(),
@@ -92,33 +110,39 @@ impl ProcMesh {
 
     /// The actors that have `name` on these procs. Nothing is checked until they are sent to.
     pub fn actors<A>(&self, name: &str) -> ActorMesh<A> {
-        self.procs
-            .clone()
-            .map(|proc| RemoteAddr::new(self.node.clone(), ActorId::new(proc, name)))
-            .into()
+        let address = |proc| RemoteAddr::new(self.node.clone(), ActorId::new(proc, name));
+        self.procs.clone().map(address).into()
     }
 
     /// Shuts the procs down once they have handled what was sent to them, and tells how each ended.
     pub async fn stop(&self) -> ValueMesh<Cause> {
-        if self.node.fork_guard.is_forked() {
-            return self.procs.clone().map(|_| Cause::Forked);
+        if let Err(forked) = self.node.check_not_forked() {
+            return self.procs.clone().map(|_| forked.into());
         }
-        let (node, procs) = (self.node.clone(), self.values().to_vec());
-        let stops =
-            async move { join_all(procs.into_iter().map(|proc| stop_proc(&node, proc))).await };
-        self.procs.with_values(self.node.run(stops).await)
+
+        let node = self.node.clone();
+        let procs = self.values().to_vec();
+        let stop_all = async move {
+            let stops = procs.into_iter().map(|proc| stop_proc(&node, proc));
+            join_all(stops).await
+        };
+
+        let causes = self.node.run(stop_all).await;
+        self.procs.with_values(causes)
     }
 }
 
 async fn stop_proc(node: &Arc<Node>, proc: ProcId) -> Cause {
     node.flush_to(proc).await;
-    let child = node.children.lock().get(&proc).cloned();
-    if let Some(child) = child {
-        child.dismiss.cancel();
+
+    // A child of our own is stopped through its process, which works even if it hangs.
+    if let Some(child) = node.child(proc) {
+        child.stop.cancel();
         let cause = child.finished().await;
         node.mark_dead(proc, cause.clone());
         return cause;
     }
+
     let _ = Host::on(proc, node).send(ShutDown).await;
     node.gone(proc).await
 }
@@ -164,8 +188,8 @@ pub struct SpawnActors<A> {
 }
 
 impl<A: Spawnable> SpawnActors<A> {
-    /// After a panic, builds the actor again from its arguments, up to `limit` times. It keeps its address and its
-    /// queued mail; only the messages being handled fail.
+    /// After a panic, builds the actor again from its arguments, up to `limit` times. It keeps its
+    /// address and its queued mail; only the messages being handled fail.
     pub fn restarts(self, limit: u32) -> Self {
         Self {
             restarts: limit,
@@ -184,9 +208,11 @@ impl<A: Spawnable> SpawnActors<A> {
             actor: actor.clone(),
             reason,
         };
+
         let args = self.args[point.rank()]
             .clone()
             .map_err(|fault| failed(format!("its arguments can't be sent: {fault}")))?;
+
         let order = StartActor {
             kind: A::wire_name().to_owned(),
             name: self.name.clone(),
@@ -194,10 +220,9 @@ impl<A: Spawnable> SpawnActors<A> {
             point,
             restarts: self.restarts,
         };
-        Host::on(actor.proc(), &self.procs.node)
-            .send(order)
-            .await?
-            .map_err(failed)?;
+
+        let host = Host::on(actor.proc(), &self.procs.node);
+        host.send(order).await?.map_err(failed)?;
         Ok(RemoteAddr::new(self.procs.node.clone(), actor))
     }
 }
@@ -208,15 +233,17 @@ impl<A: Spawnable> IntoFuture for SpawnActors<A> {
 
     fn into_future(self) -> Self::IntoFuture {
         async move {
-            let started =
-                join_all(self.procs.shape().points().map(|point| self.start(point))).await;
+            let shape = self.procs.shape();
+            let started = join_all(shape.points().map(|point| self.start(point))).await;
+
+            // All start, or none does.
             if started.iter().any(Result::is_err) {
                 let stops: Vec<_> = started.iter().flatten().map(RemoteAddr::stop).collect();
                 join_all(stops).await;
             }
-            Ok(ValueMesh::new(self.procs.shape().clone(), started)?
-                .transpose()?
-                .into())
+
+            let actors = self.procs.with_values(started).transpose()?;
+            Ok(actors.into())
         }
         .boxed()
     }

@@ -1,16 +1,14 @@
 //! Named dimensions, and points in them.
 
-use std::{
-    fmt,
-    ops::{Range, RangeFrom, RangeFull, RangeInclusive, RangeTo},
-    sync::Arc,
-};
+use std::{fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
+use super::selection::Selection;
 use crate::{ShapeError, limits::MAX_RANKS};
 
-/// Named dimensions with sizes, such as `hosts=2, gpus=4`. Ranks count through them with the last changing fastest.
+/// Named dimensions with sizes, such as `hosts=2, gpus=4`. Ranks count through them with the last
+/// changing fastest.
 ///
 /// ```
 /// let shape = actix_mesh::Shape::new([("hosts", 2), ("gpus", 4)])?;
@@ -30,15 +28,15 @@ impl Shape {
             .into_iter()
             .map(|(name, size)| (name.into(), size))
             .collect();
+
         let mut ranks = 1usize;
         for (index, (name, size)) in dimensions.iter().enumerate() {
-            ranks = ranks.saturating_mul(*size);
-            if dimensions[..index]
-                .iter()
-                .any(|(earlier, _)| earlier == name)
-            {
+            let is_repeated = dimensions[..index].iter().any(|(other, _)| other == name);
+            if is_repeated {
                 return Err(ShapeError(format!("the dimension {name:?} is named twice")));
             }
+
+            ranks = ranks.saturating_mul(*size);
             if !(1..=MAX_RANKS).contains(&ranks) {
                 return Err(ShapeError(format!(
                     "the dimension {name:?} has size {size}, but a mesh has 1 to {MAX_RANKS} ranks"
@@ -69,15 +67,16 @@ impl Shape {
 
     /// The point of a rank.
     pub fn point(&self, rank: usize) -> Result<Point, ShapeError> {
-        match rank < self.size() {
-            true => Ok(Point {
-                shape: self.clone(),
-                rank,
-            }),
-            false => Err(ShapeError(format!(
+        if rank >= self.size() {
+            return Err(ShapeError(format!(
                 "there is no rank {rank} in a mesh of {self}"
-            ))),
+            )));
         }
+
+        Ok(Point {
+            shape: self.clone(),
+            rank,
+        })
     }
 
     /// The rank at these coordinates. A dimension of size 1 may be left out.
@@ -85,41 +84,42 @@ impl Shape {
         for (name, index) in coordinates {
             self.check(name, *index)?;
         }
-        self.dimensions().try_fold(0, |rank, (name, size)| {
-            match coordinates.iter().find(|(given, _)| *given == name) {
-                Some((_, index)) => Ok(rank * size + index),
-                None if size == 1 => Ok(rank),
-                None => Err(ShapeError(format!(
-                    "give an index for {name:?} too: the mesh is {self}"
-                ))),
-            }
-        })
+
+        let mut rank = 0;
+        for (name, size) in self.dimensions() {
+            let index = match coordinates.iter().find(|(given, _)| *given == name) {
+                Some((_, index)) => *index,
+                None if size == 1 => 0,
+                None => {
+                    let reason = format!("give an index for {name:?} too: the mesh is {self}");
+                    return Err(ShapeError(reason));
+                }
+            };
+            rank = rank * size + index;
+        }
+        Ok(rank)
     }
 
-    /// A dimension's size, and the ranks between neighbours in it.
-    fn size_and_stride(&self, name: &str) -> Result<(usize, usize), ShapeError> {
-        let position = self.dimensions().position(|(known, _)| known == name);
-        let position = position.ok_or_else(|| {
-            ShapeError(format!(
+    fn axis(&self, name: &str) -> Result<Axis, ShapeError> {
+        let mut dimensions = self.dimensions();
+        let Some((_, size)) = dimensions.find(|(known, _)| *known == name) else {
+            return Err(ShapeError(format!(
                 "there is no dimension {name:?} in a mesh of {self}"
-            ))
-        })?;
-        Ok((
-            self.0[position].1,
-            self.dimensions()
-                .skip(position + 1)
-                .map(|(_, size)| size)
-                .product(),
-        ))
+            )));
+        };
+
+        // Those that are left come after it, and so change faster.
+        let stride = dimensions.map(|(_, size)| size).product();
+        Ok(Axis { size, stride })
     }
 
     fn check(&self, name: &str, index: usize) -> Result<(), ShapeError> {
-        match index < self.size_and_stride(name)?.0 {
-            true => Ok(()),
-            false => Err(ShapeError(format!(
+        if index >= self.axis(name)?.size {
+            return Err(ShapeError(format!(
                 "{name}={index} is out of range in a mesh of {self}"
-            ))),
+            )));
         }
+        Ok(())
     }
 
     /// The shape of a slice, and the ranks here that it is made of.
@@ -128,23 +128,39 @@ impl Shape {
         name: &str,
         selection: impl Selection,
     ) -> Result<(Self, Vec<usize>), ShapeError> {
-        let (size, stride) = self.size_and_stride(name)?;
-        let indices = selection
-            .indices(size)
-            .take(MAX_RANKS + 1)
-            .map(|index| self.check(name, index).map(|()| index));
-        let indices = indices.collect::<Result<Vec<_>, _>>()?;
-        let shape = Self::new(
-            self.dimensions()
-                .map(|(known, size)| (known, if known == name { indices.len() } else { size })),
-        )?;
-        let outer = (0..self.size()).step_by(size * stride);
-        let starts = outer.flat_map(|base| indices.iter().map(move |index| base + index * stride));
-        Ok((
-            shape,
-            starts.flat_map(|start| start..start + stride).collect(),
-        ))
+        let Axis { size, stride } = self.axis(name)?;
+
+        // One more than fits is enough for the new shape to be refused.
+        let mut indices = Vec::new();
+        for index in selection.indices(size).take(MAX_RANKS + 1) {
+            self.check(name, index)?;
+            indices.push(index);
+        }
+
+        let dimensions = self.dimensions().map(|(known, size)| {
+            let size = if known == name { indices.len() } else { size };
+            (known, size)
+        });
+        let shape = Self::new(dimensions)?;
+
+        // Each point of the dimensions before this one is a block of ranks. Within a block, each
+        // index is a run of `stride` ranks.
+        let mut ranks = Vec::with_capacity(shape.size());
+        for block in (0..self.size()).step_by(size * stride) {
+            for index in &indices {
+                let start = block + index * stride;
+                ranks.extend(start..start + stride);
+            }
+        }
+        Ok((shape, ranks))
     }
+}
+
+/// How one dimension runs through the ranks.
+struct Axis {
+    size: usize,
+    /// The difference in rank between neighbours.
+    stride: usize,
 }
 
 impl TryFrom<Vec<(String, usize)>> for Shape {
@@ -197,10 +213,8 @@ impl Point {
 
     /// The coordinate in one dimension, if the shape has it.
     pub fn get(&self, dimension: &str) -> Option<usize> {
-        self.shape
-            .size_and_stride(dimension)
-            .ok()
-            .map(|(size, stride)| self.rank / stride % size)
+        let axis = self.shape.axis(dimension).ok()?;
+        Some(self.rank / axis.stride % axis.size)
     }
 
     /// Each dimension's name and coordinate.
@@ -221,40 +235,6 @@ impl fmt::Debug for Point {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Point({self})")
     }
-}
-
-/// What to keep of a dimension: an index, a range, or a list of indices.
-pub trait Selection: sealed::Sealed {
-    /// The indices to keep, in order, of a dimension of this size.
-    #[doc(hidden)]
-    fn indices(self, size: usize) -> impl Iterator<Item = usize>;
-}
-
-mod sealed {
-    pub trait Sealed {}
-}
-
-macro_rules! selections {
-    ($($type:ty: |$this:pat_param, $size:pat_param| $indices:expr;)*) => {$(
-        impl sealed::Sealed for $type {}
-
-        impl Selection for $type {
-            fn indices(self, $size: usize) -> impl Iterator<Item = usize> {
-                let $this = self;
-                $indices
-            }
-        }
-    )*};
-}
-
-selections! {
-    usize: |index, _| index..=index;
-    Range<usize>: |range, _| range;
-    RangeInclusive<usize>: |range, _| range;
-    RangeFrom<usize>: |range, size| range.start..size;
-    RangeTo<usize>: |range, _| 0..range.end;
-    RangeFull: |_, size| 0..size;
-    Vec<usize>: |list, _| list.into_iter();
 }
 
 #[cfg(test)]

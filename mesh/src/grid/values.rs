@@ -2,14 +2,18 @@
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use super::{Point, Selection, Shape};
+use super::{
+    selection::Selection,
+    shape::{Point, Shape},
+};
 use crate::ShapeError;
 
 /// One value for each point of a shape, such as the replies to a cast.
 ///
 /// ```
 /// # use actix_mesh::{Shape, ValueMesh};
-/// let losses = ValueMesh::new(Shape::new([("hosts", 2), ("gpus", 2)])?, vec![0.1, 0.2, 0.3, 0.4])?;
+/// let shape = Shape::new([("hosts", 2), ("gpus", 2)])?;
+/// let losses = ValueMesh::new(shape, vec![0.1, 0.2, 0.3, 0.4])?;
 /// assert_eq!(losses.item(&[("hosts", 1), ("gpus", 0)])?, &0.3);
 /// assert_eq!(losses.slice("gpus", 1)?.values(), [0.2, 0.4]);
 /// # Ok::<(), actix_mesh::ShapeError>(())
@@ -23,13 +27,14 @@ pub struct ValueMesh<T> {
 impl<T> ValueMesh<T> {
     /// `values` are in rank order, one for each rank.
     pub fn new(shape: Shape, values: Vec<T>) -> Result<Self, ShapeError> {
-        match values.len() == shape.size() {
-            true => Ok(Self { shape, values }),
-            false => Err(ShapeError(format!(
-                "{} values don't fill a mesh of {shape}",
-                values.len()
-            ))),
+        let count = values.len();
+        if count != shape.size() {
+            return Err(ShapeError(format!(
+                "{count} values don't fill a mesh of {shape}"
+            )));
         }
+
+        Ok(Self { shape, values })
     }
 
     /// The dimensions.
@@ -71,12 +76,11 @@ impl<T> ValueMesh<T> {
         T: Clone,
     {
         let (shape, ranks) = self.shape.slice(dimension, selection)?;
+        let values = ranks.into_iter().map(|rank| self.values[rank].clone());
+
         Ok(Self {
             shape,
-            values: ranks
-                .into_iter()
-                .map(|rank| self.values[rank].clone())
-                .collect(),
+            values: values.collect(),
         })
     }
 
@@ -86,7 +90,8 @@ impl<T> ValueMesh<T> {
     }
 
     pub(super) fn replace(&mut self, rank: usize, value: T) -> Result<(), ShapeError> {
-        self.values[self.shape.point(rank)?.rank()] = value;
+        let point = self.shape.point(rank)?;
+        self.values[point.rank()] = value;
         Ok(())
     }
 }
@@ -108,6 +113,7 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for ValueMesh<T> {
             shape: Shape,
             values: Vec<T>,
         }
+
         let Unchecked { shape, values } = Unchecked::deserialize(deserializer)?;
         Self::new(shape, values).map_err(de::Error::custom)
     }

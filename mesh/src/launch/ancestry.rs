@@ -1,7 +1,7 @@
 //! Finds the launcher among this process's ancestors.
 //!
-//! The launcher's descendants are allowed to trace this process. Its parent won't do for that: it may be a login shell
-//! with `RANK` set by hand, whose descendants are all that the user runs.
+//! The launcher's descendants are allowed to trace this process. Its parent won't do for that: it
+//! may be a login shell with `RANK` set by hand, whose descendants are all that the user runs.
 
 use std::{fs, os::unix::ffi::OsStrExt};
 
@@ -23,9 +23,11 @@ const LAUNCHERS: [&str; 10] = [
 /// torchrun is a Python program under many names, and is told by this variable that it sets.
 const TORCHRUN_VARIABLE: &str = "TORCHELASTIC_RUN_ID";
 
+/// Whether the process was started with this environment variable.
 fn has_variable(process: u32, name: &str) -> bool {
     let environment = fs::read(format!("/proc/{process}/environ")).unwrap_or_default();
     let prefix = format!("{name}=");
+
     let mut entries = environment.split(|byte| *byte == 0);
     entries.any(|entry| entry.starts_with(prefix.as_bytes()))
 }
@@ -42,23 +44,28 @@ fn is_python(process: u32) -> bool {
     name.as_bytes().starts_with(b"python")
 }
 
-/// The nearest ancestor that lacks a variable which this process was started with, and so is the one that set it.
+/// The nearest ancestor that lacks a variable which this process was started with, and so is the
+/// one that set it.
 fn setter_of(variable: &str) -> Option<u32> {
     if !has_variable(std::process::id(), variable) {
         return None;
     }
+
     let mut ancestor = std::os::unix::process::parent_id();
     while has_variable(ancestor, variable) {
         ancestor = status_field(ancestor, "PPid:")?.parse().ok()?;
     }
-    Some(ancestor).filter(|ancestor| *ancestor > 1)
+
+    // Every process descends from init, so that is no launcher.
+    (ancestor > 1).then_some(ancestor)
 }
 
 /// The process that started this job's ranks on this host, if it is a launcher that we know.
 pub(crate) fn launcher_pid() -> Option<u32> {
     if let Some(torchrun) = setter_of(TORCHRUN_VARIABLE) {
-        return Some(torchrun).filter(|process| is_python(*process));
+        return is_python(torchrun).then_some(torchrun);
     }
+
     let is_launcher = |process: &u32| {
         status_field(*process, "Name:").is_some_and(|name| LAUNCHERS.contains(&name.as_str()))
     };

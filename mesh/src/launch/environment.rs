@@ -8,44 +8,80 @@ const DEFAULT_PORT: u16 = 29_600;
 
 /// The port of a job whose launcher has taken `torch` for itself.
 ///
-/// People put jobs on ports near each other, so ours must be far from all of those. It is above the range that Linux
-/// hands out by itself. The modulus is prime, so that round numbers don't collide.
+/// People put jobs on ports near each other, so ours must be far from all of those. It is above the
+/// range that Linux hands out by itself. The modulus is prime, so that round numbers don't collide.
 fn port_beside(torch: u16) -> u16 {
     61_000 + torch % 4523
 }
 
-/// One launcher's names for: rank, world size, local rank, local size.
-type Names = [&'static str; 4];
+/// The names of one launcher's variables.
+#[derive(Clone, Copy, PartialEq)]
+struct Variables {
+    rank: &'static str,
+    world_size: &'static str,
+    local_rank: &'static str,
+    /// The number of ranks on this host.
+    local_size: &'static str,
+    /// Those that together tell one job from another.
+    job: &'static [&'static str],
+}
+
+const TORCHRUN: Variables = Variables {
+    rank: "RANK",
+    world_size: "WORLD_SIZE",
+    local_rank: "LOCAL_RANK",
+    local_size: "LOCAL_WORLD_SIZE",
+    job: &["TORCHELASTIC_RUN_ID", "MASTER_PORT"],
+};
+
+const OPEN_MPI: Variables = Variables {
+    rank: "OMPI_COMM_WORLD_RANK",
+    world_size: "OMPI_COMM_WORLD_SIZE",
+    local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
+    local_size: "OMPI_COMM_WORLD_LOCAL_SIZE",
+    job: &["PMIX_NAMESPACE"],
+};
+
+/// A batch script has `SLURM_PROCID` and `SLURM_NTASKS` too, but only srun's tasks have a step.
+const SLURM: Variables = Variables {
+    rank: "SLURM_PROCID",
+    world_size: "SLURM_STEP_NUM_TASKS",
+    local_rank: "SLURM_LOCALID",
+    local_size: "SLURM_STEP_TASKS_PER_NODE",
+    job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+};
+
+/// The mpirun of MPICH and of Intel MPI.
+const HYDRA: Variables = Variables {
+    rank: "PMI_RANK",
+    world_size: "PMI_SIZE",
+    local_rank: "MPI_LOCALRANKID",
+    local_size: "MPI_LOCALNRANKS",
+    job: &["PMIX_NAMESPACE"],
+};
+
+/// An indexed job.
+const KUBERNETES: Variables = Variables {
+    rank: "JOB_COMPLETION_INDEX",
+    job: &["PMIX_NAMESPACE"],
+    ..TORCHRUN
+};
 
 /// The innermost first, since torchrun and mpirun are often started by srun.
-const LAUNCHERS: [Names; 5] = [
-    ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"],
-    [
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        "OMPI_COMM_WORLD_LOCAL_RANK",
-        "OMPI_COMM_WORLD_LOCAL_SIZE",
-    ],
-    // A batch script has SLURM_PROCID and SLURM_NTASKS too, but only srun's tasks have a step.
-    [
-        "SLURM_PROCID",
-        "SLURM_STEP_NUM_TASKS",
-        "SLURM_LOCALID",
-        "SLURM_STEP_TASKS_PER_NODE",
-    ],
-    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
-    [
-        "JOB_COMPLETION_INDEX",
-        "WORLD_SIZE",
-        "LOCAL_RANK",
-        "LOCAL_WORLD_SIZE",
-    ],
+const LAUNCHERS: [Variables; 5] = [TORCHRUN, OPEN_MPI, SLURM, HYDRA, KUBERNETES];
+
+/// Slurm's lists of hosts, the narrowest first.
+const SLURM_HOST_LISTS: [&str; 3] = [
+    "SLURM_STEP_NODELIST",
+    "SLURM_JOB_NODELIST",
+    "SLURM_NODELIST",
 ];
 
 pub(super) fn rank_variables() -> impl Iterator<Item = &'static str> {
-    LAUNCHERS.into_iter().map(|names| names[0])
+    LAUNCHERS.into_iter().map(|variables| variables.rank)
 }
 
+/// What the launcher says of this process and its job.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Launcher {
     pub rank: usize,
@@ -55,113 +91,121 @@ pub(crate) struct Launcher {
     pub one_host: Option<bool>,
     /// Rank 0's host, if the launcher says.
     pub first_host: Option<String>,
+    /// The port of the rendezvous, unless the user gives one.
     pub port: u16,
     /// Tells this job from others that might come to the same port.
     pub job: String,
 }
 
+/// Reads an environment variable. Tests pass their own.
 type Lookup<'a> = &'a (dyn Fn(&str) -> Option<String> + Sync);
 
-fn number<T: FromStr>(get: Lookup<'_>, name: &str) -> Result<Option<T>, SettingError> {
-    get(name)
-        .map(|text| {
-            text.parse()
-                .map_err(|_| SettingError::new(name, text, "a whole number"))
-        })
-        .transpose()
-}
-
 impl Launcher {
+    /// `None` if no launcher started this process.
     pub fn detect(get: Lookup<'_>) -> Result<Option<Self>, SettingError> {
-        let is_set = |names: &&Names| names[..2].iter().all(|name| get(name).is_some());
-        // mpirun under srun starts a daemon a node, whose Slurm variables its ranks inherit.
-        let hydra = LAUNCHERS
-            .iter()
-            .find(|names| names[3] == "MPI_LOCALNRANKS" && get(names[3]).is_some());
-        let found = LAUNCHERS[..2]
-            .iter()
-            .chain(hydra)
-            .chain(&LAUNCHERS[2..])
-            .find(is_set);
-        let Some(&[rank_name, size_name, local_rank, local_size]) = found else {
+        let Some(names) = innermost(get) else {
             return Ok(None);
         };
-        let (rank, world_size) = (
-            number(get, rank_name)?.unwrap_or(0),
-            number(get, size_name)?.unwrap_or(0),
-        );
+
+        let rank = number(get, names.rank)?.unwrap_or(0);
+        let world_size = number(get, names.world_size)?.unwrap_or(0);
         if !(1..=MAX_RANKS).contains(&world_size) {
+            let expected = format!("from 1 to {MAX_RANKS}");
             return Err(SettingError::new(
-                size_name,
+                names.world_size,
                 world_size.to_string(),
-                format!("from 1 to {MAX_RANKS}"),
+                expected,
             ));
         }
         if rank >= world_size {
-            return Err(SettingError::new(
-                rank_name,
-                rank.to_string(),
-                format!("less than {size_name}, {world_size}"),
-            ));
+            let expected = format!("less than {}, {world_size}", names.world_size);
+            return Err(SettingError::new(names.rank, rank.to_string(), expected));
         }
-        let is_slurm = rank_name == "SLURM_PROCID";
-        let slurm_number = |name| {
-            get(name)
-                .and_then(|text| text.parse::<u64>().ok())
-                .unwrap_or(0)
+
+        let one_host = match get(names.local_size) {
+            // Slurm writes several nodes as `2(x3),1`, which is no number.
+            Some(count) => Some(count.parse() == Ok(world_size)),
+            None if world_size == 1 => Some(true),
+            None => None,
         };
-        let port = match number::<u16>(get, "MASTER_PORT")? {
-            Some(torch) => port_beside(torch),
-            // Slurm puts several jobs, and steps of a job, on one node.
-            None if is_slurm => {
-                DEFAULT_PORT
-                    + ((slurm_number("SLURM_JOB_ID") % 100) * 10
-                        + slurm_number("SLURM_STEP_ID") % 10) as u16
-            }
-            None => DEFAULT_PORT,
-        };
-        let slurm_hosts = || {
-            [
-                "SLURM_STEP_NODELIST",
-                "SLURM_JOB_NODELIST",
-                "SLURM_NODELIST",
-            ]
-            .into_iter()
-            .find_map(get)
-        };
-        let job_names: &[&str] = match rank_name {
-            "RANK" => &["TORCHELASTIC_RUN_ID", "MASTER_PORT"],
-            "SLURM_PROCID" => &["SLURM_JOB_ID", "SLURM_STEP_ID"],
-            _ => &["PMIX_NAMESPACE"],
-        };
+        let job = Vec::from_iter(names.job.iter().filter_map(|name| get(name)));
+
         Ok(Some(Self {
             rank,
             world_size,
-            local_rank: number(get, local_rank)?,
-            // Slurm writes several nodes as `2(x3),1`, which is no number.
-            one_host: get(local_size)
-                .map(|count| count.parse() == Ok(world_size))
-                .or((world_size == 1).then_some(true)),
-            first_host: get("MASTER_ADDR").or_else(|| slurm_hosts().map(|list| first_host(&list))),
-            port,
-            job: job_names
-                .iter()
-                .filter_map(|name| get(name))
-                .collect::<Vec<_>>()
-                .join("."),
+            port: port(get, names)?,
+            local_rank: number(get, names.local_rank)?,
+            one_host,
+            first_host: rank_zero_host(get),
+            job: job.join("."),
         }))
     }
 }
 
+/// The variables of the launcher that started this very process.
+fn innermost(get: Lookup<'_>) -> Option<Variables> {
+    let is_set = |names: &Variables| get(names.rank).is_some() && get(names.world_size).is_some();
+    let found = LAUNCHERS.into_iter().find(is_set)?;
+
+    // mpirun under srun starts a daemon a node, whose Slurm variables its ranks inherit. srun may
+    // set `PMI_RANK` by itself too, but only mpirun counts the local ranks.
+    if found == SLURM && is_set(&HYDRA) && get(HYDRA.local_size).is_some() {
+        return Some(HYDRA);
+    }
+    Some(found)
+}
+
+fn number<T: FromStr>(get: Lookup<'_>, name: &str) -> Result<Option<T>, SettingError> {
+    let Some(text) = get(name) else {
+        return Ok(None);
+    };
+
+    match text.parse() {
+        Ok(number) => Ok(Some(number)),
+        Err(_) => Err(SettingError::new(name, text, "a whole number")),
+    }
+}
+
+fn port(get: Lookup<'_>, names: Variables) -> Result<u16, SettingError> {
+    if let Some(torch) = number(get, "MASTER_PORT")? {
+        return Ok(port_beside(torch));
+    }
+    if names != SLURM {
+        return Ok(DEFAULT_PORT);
+    }
+
+    // Slurm puts several jobs, and steps of a job, on one node.
+    let id = |name| number::<u64>(get, name).ok().flatten().unwrap_or(0);
+    let job = id("SLURM_JOB_ID") % 100;
+    let step = id("SLURM_STEP_ID") % 10;
+    Ok(DEFAULT_PORT + (job * 10 + step) as u16)
+}
+
+fn rank_zero_host(get: Lookup<'_>) -> Option<String> {
+    if let Some(host) = get("MASTER_ADDR") {
+        return Some(host);
+    }
+
+    let list = SLURM_HOST_LISTS.into_iter().find_map(get)?;
+    Some(first_host(&list))
+}
+
 /// The first name of a Slurm host list, such as `rack[1-2]-node[03-07,9],login1`.
 fn first_host(list: &str) -> String {
-    let (mut host, mut in_brackets, mut skipping) = (String::new(), false, false);
+    let mut host = String::new();
+    let mut in_brackets = false;
+    // Within brackets, only the first number counts.
+    let mut is_skipping = false;
+
     for character in list.chars() {
         match character {
-            '[' | ']' => (in_brackets, skipping) = (character == '[', false),
-            '-' | ',' if in_brackets => skipping = true,
+            '[' | ']' => {
+                in_brackets = character == '[';
+                is_skipping = false;
+            }
+            '-' | ',' if in_brackets => is_skipping = true,
             ',' | ' ' => break,
-            _ if skipping => {}
+            _ if is_skipping => {}
             _ => host.push(character),
         }
     }
@@ -185,8 +229,9 @@ mod tests {
         })
     }
 
-    const SRUN: &str = "SLURM_PROCID=5 SLURM_NTASKS=7 SLURM_STEP_NUM_TASKS=7 SLURM_LOCALID=1 SLURM_JOB_ID=4242 \
-        SLURM_STEP_ID=3 SLURM_STEP_TASKS_PER_NODE=2(x3),1 SLURM_STEP_NODELIST=gpu[08-10,12] SLURM_JOB_NODELIST=gpu[01-12]";
+    const SRUN: &str = "SLURM_PROCID=5 SLURM_NTASKS=7 SLURM_STEP_NUM_TASKS=7 SLURM_LOCALID=1 \
+        SLURM_JOB_ID=4242 SLURM_STEP_ID=3 SLURM_STEP_TASKS_PER_NODE=2(x3),1 \
+        SLURM_STEP_NODELIST=gpu[08-10,12] SLURM_JOB_NODELIST=gpu[01-12]";
 
     #[test]
     fn srun_is_read_from_its_step() {

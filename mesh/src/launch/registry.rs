@@ -1,4 +1,7 @@
 //! The actor on rank 0 that waits for every rank, and then tells each of all the others.
+//!
+//! It decides once, and every rank of the job gets that same outcome: the members when the last
+//! rank arrives, or an error when two ranks clash or one runs out of time.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,70 +17,104 @@ pub(super) struct Member {
     pub local_rank: Option<u32>,
 }
 
-type Roll = Result<Arc<[Member]>, JoinError>;
+/// The members in rank order, or why they can't form a mesh.
+type Outcome = Result<Arc<[Member]>, JoinError>;
 
+/// A rank's registration. It is answered once there is an outcome.
 #[derive(Message, Serialize, Deserialize)]
-#[rtype(result = "Roll")]
+#[rtype(result = "Outcome")]
 pub(super) struct Arrive {
     pub member: Member,
     pub rank: usize,
     pub world_size: usize,
     pub job: String,
     /// How much longer this rank will wait.
-    pub patience: Duration,
+    pub time_left: Duration,
 }
 
 pub(super) struct Registry {
     job: String,
+    /// By rank.
     members: Vec<Option<Member>>,
+    /// How many of those are `None`.
     absent: usize,
-    roll: watch::Sender<Option<Roll>>,
+    outcome: watch::Sender<Option<Outcome>>,
 }
 
 impl Registry {
     /// With no `$` in front, a stopping proc lets it answer first.
-    pub const NAME: &str = "mesh:roll-call";
+    pub const NAME: &str = "mesh:registry";
 
     pub fn new(job: String, world_size: usize) -> Self {
         Self {
             job,
             members: vec![None; world_size],
             absent: world_size,
-            roll: watch::Sender::new(None),
+            outcome: watch::Sender::new(None),
         }
     }
 
-    fn conclude(&self, roll: Roll) {
-        self.roll
-            .send_if_modified(|current| current.is_none() && current.replace(roll).is_none());
+    fn is_decided(&self) -> bool {
+        self.outcome.borrow().is_some()
+    }
+
+    /// The first outcome stands.
+    fn decide(&self, outcome: Outcome) {
+        if !self.is_decided() {
+            self.outcome.send_replace(Some(outcome));
+        }
     }
 
     fn admit(&mut self, arrival: &Arrive) -> Result<(), JoinError> {
-        let (rank, ours, theirs) = (arrival.rank, self.members.len(), arrival.world_size);
+        // A stray from another job spoils only its own.
         if arrival.job != self.job {
-            // A stray from another job spoils only its own.
             return Err(JoinError::Mismatch(format!(
                 "job {:?} came to the rendezvous of job {:?}",
                 arrival.job, self.job
             )));
         }
-        let error = match self.members.get_mut(rank).filter(|_| ours == theirs) {
-            None => JoinError::Mismatch(format!(
+
+        // A clash within the job fails all of it.
+        if let Err(clash) = self.check_rank(arrival) {
+            self.decide(Err(clash.clone()));
+            return Err(clash);
+        }
+
+        self.members[arrival.rank] = Some(arrival.member);
+        self.absent -= 1;
+        Ok(())
+    }
+
+    /// Fails unless the arrival's rank exists, and is free.
+    fn check_rank(&self, arrival: &Arrive) -> Result<(), JoinError> {
+        let rank = arrival.rank;
+        let ours = self.members.len();
+        let theirs = arrival.world_size;
+        if ours != theirs || rank >= ours {
+            return Err(JoinError::Mismatch(format!(
                 "rank {rank} counts {theirs} ranks, but rank 0 counts {ours}"
-            )),
-            Some(Some(first)) => JoinError::DuplicateRank {
+            )));
+        }
+
+        match self.members[rank] {
+            Some(first) => Err(JoinError::DuplicateRank {
                 rank,
                 first: first.id,
                 second: arrival.member.id,
-            },
-            Some(place) => {
-                *place = Some(arrival.member);
-                self.absent -= 1;
-                return Ok(());
-            }
-        };
-        self.conclude(Err(error.clone()));
-        Err(error)
+            }),
+            None => Ok(()),
+        }
+    }
+
+    /// A rank's time has run out.
+    fn give_up(&self) {
+        if self.is_decided() {
+            return;
+        }
+
+        let ranks = 0..self.members.len();
+        let missing = ranks.filter(|rank| self.members[*rank].is_none());
+        self.decide(Err(JoinError::Missing(missing.collect())));
     }
 }
 
@@ -86,29 +123,26 @@ impl Actor for Registry {
 }
 
 impl Handler<Arrive> for Registry {
-    type Result = ResponseFuture<Roll>;
+    type Result = ResponseFuture<Outcome>;
 
     fn handle(&mut self, arrival: Arrive, ctx: &mut Context<Self>) -> Self::Result {
-        let (admitted, mut roll) = (self.admit(&arrival), self.roll.subscribe());
-        if admitted.is_ok() && self.absent == 0 {
-            self.conclude(Ok(self.members.iter().flatten().copied().collect()));
-        } else if admitted.is_ok() {
-            ctx.run_later(arrival.patience, |this, _| {
-                if this.roll.borrow().is_none() {
-                    let missing =
-                        (0..this.members.len()).filter(|rank| this.members[*rank].is_none());
-                    this.conclude(Err(JoinError::Missing(missing.collect())));
-                }
-            });
+        if let Err(error) = self.admit(&arrival) {
+            return Box::pin(async { Err(error) });
         }
+
+        if self.absent == 0 {
+            self.decide(Ok(self.members.iter().flatten().copied().collect()));
+        } else {
+            ctx.run_later(arrival.time_left, |this, _| this.give_up());
+        }
+
+        let mut outcome = self.outcome.subscribe();
         Box::pin(async move {
-            admitted?;
-            let concluded = roll
-                .wait_for(Option::is_some)
-                .await
-                .ok()
-                .and_then(|roll| roll.clone());
-            concluded.unwrap_or(Err(JoinError::Missing(vec![0])))
+            match outcome.wait_for(Option::is_some).await.as_deref() {
+                Ok(Some(outcome)) => outcome.clone(),
+                // The registry has stopped, and so rank 0 is the one that is missing.
+                _ => Err(JoinError::Missing(vec![0])),
+            }
         })
     }
 }

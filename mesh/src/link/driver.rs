@@ -1,8 +1,18 @@
-//! A link's task on the I/O thread: it dials, reads, writes, beats, and judges whether the peer lives.
+//! A link's task on the I/O thread. It keeps a connection up, reads and writes it, and judges
+//! whether the peer lives.
+//!
+//! A broken connection says nothing about the peer: the dialling end dials again, and the session
+//! goes on. The peer counts as gone, which is final, only if one of these happens:
+//!
+//! - It says goodbye, or breaks the protocol.
+//! - Nothing listens at its address, or what does listen there rejects us.
+//! - Nothing has come from it for the liveness limit. Both ends send heartbeats to prevent that.
 
 use std::{
-    future::poll_fn,
+    convert::Infallible,
+    future::{pending, poll_fn},
     io,
+    net::Shutdown,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -19,20 +29,27 @@ use tokio::{
 };
 
 use super::{
-    frame::Deframer,
-    state::{Link, Router},
+    frame::{Deframer, Malformed},
+    handle::Link,
+    receive::{Router, receive},
 };
 use crate::{
     Cause,
     net::{DialError, PeerStream, Purpose, Stream},
 };
 
-/// Silence is counted in ticks, not by the clock, so a proc that was itself suspended blames nobody.
+/// Silence is counted in ticks, not by the clock, so a proc that was itself suspended blames
+/// nobody. So many make up the liveness limit.
 const TICKS_TO_LIMIT: u32 = 16;
+/// So many heartbeats are sent within the peer's liveness limit.
 const BEATS_TO_LIMIT: u32 = 6;
 /// Acks and credit wait this long for a frame to ride on.
-const SETTLE_DELAY: Duration = Duration::from_millis(2);
+const ACK_DELAY: Duration = Duration::from_millis(2);
+/// The most that is written before other tasks get to run.
 const WRITE_LIMIT: usize = 1 << 20;
+/// After a read of this size, other tasks get to run.
+const LARGE_READ: usize = 16 << 10;
+const SHORTEST_DIAL_TIMEOUT: Duration = Duration::from_secs(1);
 const LONGEST_REDIAL_PAUSE: Duration = Duration::from_millis(250);
 
 /// Where a link's connections come from.
@@ -41,13 +58,17 @@ pub(crate) enum Connections {
     Accept(mpsc::Receiver<PeerStream>),
 }
 
+/// What the parts of the task share.
 struct Driver<R> {
     link: Arc<Link>,
     router: Arc<R>,
+    /// Whether anything has come from the peer since the last tick.
     heard: AtomicBool,
-    /// The connection has been quiet for so long that a fresh one may do better than TCP's back-off.
-    doubtful: Notify,
-    last_error: Mutex<String>,
+    /// The connection has been quiet for so long that a fresh one may do better than TCP's
+    /// back-off.
+    stalled: Notify,
+    /// Why the latest dial failed, for the verdict to quote.
+    last_error: Mutex<Option<io::Error>>,
 }
 
 /// Runs a link until it ends.
@@ -55,10 +76,11 @@ pub(crate) async fn drive(link: Arc<Link>, router: Arc<impl Router>, connections
     let driver = Driver {
         link,
         router,
-        heard: false.into(),
-        doubtful: Notify::new(),
+        heard: AtomicBool::new(false),
+        stalled: Notify::new(),
         last_error: Mutex::default(),
     };
+
     let serve = async {
         match connections {
             Connections::Dial => driver.keep_dialling().await,
@@ -71,64 +93,126 @@ pub(crate) async fn drive(link: Arc<Link>, router: Arc<impl Router>, connections
         cause = driver.watch_silence() => cause,
         () = driver.link.ended.cancelled() => return,
     };
+
     driver.link.attach(None);
     driver.router.peer_lost(driver.link.peer, cause).await;
 }
 
 impl<R: Router> Driver<R> {
+    /// Ends once the peer has been silent for the liveness limit.
     async fn watch_silence(&self) -> Cause {
         let limit = self.router.credentials().liveness;
-        let mut silent = 0;
-        while silent < TICKS_TO_LIMIT {
+
+        let mut silent_ticks = 0;
+        while silent_ticks < TICKS_TO_LIMIT {
             sleep(limit / TICKS_TO_LIMIT).await;
-            silent = if self.heard.swap(false, Relaxed) {
-                0
+
+            if self.heard.swap(false, Relaxed) {
+                silent_ticks = 0;
             } else {
-                silent + 1
-            };
-            if silent == TICKS_TO_LIMIT / 2 {
-                self.doubtful.notify_waiters();
+                silent_ticks += 1;
+            }
+            if silent_ticks == TICKS_TO_LIMIT / 2 {
+                self.stalled.notify_waiters();
             }
         }
-        let (address, detail) = (self.link.peer.address(), self.last_error.lock());
+
+        let address = self.link.peer.address();
+        let detail = match &*self.last_error.lock() {
+            Some(error) => format!(" (last try: {error})"),
+            None => String::new(),
+        };
         Cause::Unreachable(format!(
             "{address} was silent for the liveness limit of {limit:?}{detail}"
         ))
     }
 
+    /// The dialling end: serves one connection after another, until there is a verdict.
     async fn keep_dialling(&self) -> Cause {
-        let (credentials, peer) = (self.router.credentials(), self.link.peer);
-        let (address, patience) = (
-            peer.address().into(),
-            (credentials.liveness / 4).max(Duration::from_secs(1)),
-        );
+        let liveness = self.router.credentials().liveness;
+        let dial_timeout = (liveness / 4).max(SHORTEST_DIAL_TIMEOUT);
         let mut pause = Duration::ZERO;
+
         loop {
-            match timeout(
-                patience,
-                credentials.dial(&address, Some(peer.incarnation()), Purpose::Link),
-            )
-            .await
-            {
-                Ok(Ok(caller)) => {
+            let verdict = match timeout(dial_timeout, self.dial(Purpose::Link)).await {
+                Ok(Ok(peer)) => {
                     pause = Duration::ZERO;
-                    tokio::select! {
-                        biased;
-                        verdict = self.serve(caller) => if let Some(cause) = verdict { return cause },
-                        () = self.doubtful.notified() => {}
-                    }
-                    self.detach();
+                    self.serve_until_stalled(peer).await
                 }
-                Ok(Err(error)) => {
-                    if let Some(cause) = self.judge(error) {
-                        return cause;
-                    }
-                }
-                Err(_) => {}
+                Ok(Err(error)) => self.judge(error),
+                Err(_timed_out) => None,
+            };
+            if let Some(cause) = verdict {
+                return cause;
             }
+
             sleep(pause).await;
             pause = (pause * 2 + Duration::from_millis(1)).min(LONGEST_REDIAL_PAUSE);
         }
+    }
+
+    async fn serve_until_stalled(&self, peer: PeerStream) -> Option<Cause> {
+        let verdict = tokio::select! {
+            biased;
+            verdict = self.serve(peer) => verdict,
+            () = self.stalled.notified() => None,
+        };
+
+        if verdict.is_none() {
+            self.detach();
+        }
+        verdict
+    }
+
+    /// The accepting end: serves the newest connection, until there is a verdict.
+    async fn keep_accepting(&self, mut incoming: mpsc::Receiver<PeerStream>) -> Cause {
+        let mut next = incoming.recv().await;
+
+        while let Some(peer) = next {
+            let verdict = tokio::select! {
+                biased;
+                verdict = self.serve(peer) => verdict,
+                newer = incoming.recv() => {
+                    next = newer;
+                    continue;
+                }
+            };
+            if let Some(cause) = verdict {
+                return cause;
+            }
+
+            // The connection broke. Either the peer dials again, or it turns out to be gone.
+            self.detach();
+            next = tokio::select! {
+                biased;
+                redialled = incoming.recv() => redialled,
+                cause = self.probe() => return cause,
+            };
+        }
+        Cause::LocalStop
+    }
+
+    /// Tells a death from a reset, by dialling a peer that has not dialled again. It ends only with
+    /// a verdict.
+    async fn probe(&self) -> Cause {
+        loop {
+            sleep(LONGEST_REDIAL_PAUSE).await;
+
+            if let Err(error) = self.dial(Purpose::Identify).await
+                && let Some(cause) = self.judge(error)
+            {
+                return cause;
+            }
+        }
+    }
+
+    async fn dial(&self, purpose: Purpose) -> Result<PeerStream, DialError> {
+        let address = self.link.peer.address().into();
+        let incarnation = Some(self.link.peer.incarnation());
+        self.router
+            .credentials()
+            .dial(&address, incarnation, purpose)
+            .await
     }
 
     /// The verdict, if a failed dial proves that the peer is gone.
@@ -142,50 +226,10 @@ impl<R: Router> Driver<R> {
                 )))
             }
             DialError::Io(error) => {
-                *self.last_error.lock() = format!(" (last try: {error})");
+                *self.last_error.lock() = Some(error);
                 None
             }
         }
-    }
-
-    /// Tells a death from a reset, by dialling a peer that has not dialled again. It ends only with a verdict.
-    async fn probe(&self) -> Cause {
-        let (credentials, peer) = (self.router.credentials(), self.link.peer);
-        loop {
-            sleep(LONGEST_REDIAL_PAUSE).await;
-            let dialled = credentials
-                .dial(
-                    &peer.address().into(),
-                    Some(peer.incarnation()),
-                    Purpose::Identify,
-                )
-                .await;
-            if let Some(cause) = dialled.err().and_then(|error| self.judge(error)) {
-                return cause;
-            }
-        }
-    }
-
-    async fn keep_accepting(&self, mut incoming: mpsc::Receiver<PeerStream>) -> Cause {
-        let mut next = incoming.recv().await;
-        while let Some(caller) = next {
-            next = tokio::select! {
-                biased;
-                verdict = self.serve(caller) => {
-                    if let Some(cause) = verdict {
-                        return cause;
-                    }
-                    self.detach();
-                    tokio::select! {
-                        biased;
-                        next = incoming.recv() => next,
-                        cause = self.probe() => return cause,
-                    }
-                }
-                newer = incoming.recv() => newer,
-            };
-        }
-        Cause::LocalStop
     }
 
     fn detach(&self) {
@@ -194,78 +238,92 @@ impl<R: Router> Driver<R> {
     }
 
     /// Serves one connection. `None` means that it broke, which says nothing yet about the peer.
-    async fn serve(
-        &self,
-        PeerStream {
-            liveness, stream, ..
-        }: PeerStream,
-    ) -> Option<Cause> {
-        let stream = Arc::new(stream);
+    async fn serve(&self, peer: PeerStream) -> Option<Cause> {
+        let stream = Arc::new(peer.stream);
         self.heard.store(true, Relaxed);
-        self.last_error.lock().clear();
+        *self.last_error.lock() = None;
         self.link.attach(Some(stream.clone()));
-        let beat = async {
-            loop {
-                sleep(liveness / BEATS_TO_LIMIT).await;
-                self.link.settle(true);
-            }
-        };
-        let settle = async {
-            loop {
-                sleep(SETTLE_DELAY).await;
-                self.link.settle(false);
-                self.link.wants_settling.notified().await;
-            }
-        };
+
         tokio::select! {
             biased;
             verdict = self.read(&stream) => verdict,
-            never = self.write(&stream) => never,
-            never = settle => never,
-            never = beat => never,
+            never = self.write(&stream) => match never {},
+            never = self.send_acks() => match never {},
+            never = self.send_heartbeats(peer.liveness) => match never {},
         }
     }
 
+    /// Reads until the connection breaks, or brings a verdict.
     async fn read(&self, stream: &Stream) -> Option<Cause> {
-        let (mut deframer, mut conversation) = (Deframer::new(), Conversation::default());
+        let mut deframer = Deframer::new();
+        let mut conversation = Conversation::default();
+
         loop {
-            let receive =
-                poll_fn(|cx| conversation.poll(stream.poll_recv(cx, deframer.space()), cx));
-            let count = receive.await.ok().filter(|count| *count > 0)?;
+            let read = poll_fn(|cx| {
+                let read = stream.poll_recv(cx, deframer.space());
+                conversation.poll(read, cx)
+            });
+            let count = match read.await {
+                Ok(0) | Err(_) => return None,
+                Ok(count) => count,
+            };
             conversation.heard(count);
             self.heard.store(true, Relaxed);
-            let mut goodbye = false;
-            let taken = {
-                let (router, mut batch) = (&*self.router, R::Batch::default());
-                deframer.advance(count, |frame| {
-                    self.link
-                        .receive(frame, router, &mut batch)
-                        .map(|is| goodbye |= is)
-                })
-            };
+
+            let said_goodbye = self.take_frames(&mut deframer, count);
             self.link.note_progress();
-            match taken {
+            match said_goodbye {
+                Ok(false) => {}
+                Ok(true) => return Some(Cause::ShutDown),
                 Err(malformed) => return Some(Cause::Unreachable(malformed.to_string())),
-                Ok(()) if goodbye => return Some(Cause::ShutDown),
-                Ok(()) if count >= 16 << 10 => yield_now().await,
-                Ok(()) => {}
+            }
+
+            if count >= LARGE_READ {
+                yield_now().await;
             }
         }
     }
 
-    /// Never ends: after an error the reader still has the peer's last frames to take, and then sees the break.
-    async fn write(&self, stream: &Arc<Stream>) -> Option<Cause> {
-        while let Ok(emptied) = stream
-            .write_with(|| self.link.write(stream, WRITE_LIMIT))
-            .await
-        {
-            if emptied {
-                self.link.wants_flush.notified().await
+    /// Acts on the frames that `count` new bytes complete. True if the peer's goodbye was one.
+    fn take_frames(&self, deframer: &mut Deframer, count: usize) -> Result<bool, Malformed> {
+        let mut batch = R::Batch::default();
+        let mut said_goodbye = false;
+
+        deframer.advance(count, |frame| {
+            said_goodbye |= receive(&self.link, frame, &*self.router, &mut batch)?;
+            Ok(())
+        })?;
+        Ok(said_goodbye)
+    }
+
+    /// Writes whenever the I/O thread is the link's writer.
+    async fn write(&self, stream: &Arc<Stream>) -> Infallible {
+        let write_once = || self.link.write(stream, WRITE_LIMIT);
+        while let Ok(is_done) = stream.write_with(write_once).await {
+            if is_done {
+                self.link.wants_write.notified().await;
             } else {
-                yield_now().await
+                yield_now().await;
             }
         }
-        let _ = stream.socket().shutdown(std::net::Shutdown::Write);
-        std::future::pending().await
+
+        // The reader still has the peer's last frames to take, and then sees the break itself.
+        let _ = stream.socket().shutdown(Shutdown::Write);
+        pending().await
+    }
+
+    async fn send_acks(&self) -> Infallible {
+        loop {
+            sleep(ACK_DELAY).await;
+            self.link.send_acks();
+            self.link.wants_acks.notified().await;
+        }
+    }
+
+    async fn send_heartbeats(&self, peers_liveness: Duration) -> Infallible {
+        loop {
+            sleep(peers_liveness / BEATS_TO_LIMIT).await;
+            self.link.send_heartbeat();
+        }
     }
 }

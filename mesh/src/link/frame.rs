@@ -1,7 +1,7 @@
 //! The frames of a link, as bytes.
 //!
-//! A frame is `length: u32, kind: u8, seq: u64, ack: u64`, little-endian, and then `length` bytes that depend on the
-//! kind. Texts are a `u16` length and UTF-8.
+//! A frame is `length: u32, kind: u8, seq: u64, ack: u64`, little-endian, and then `length` bytes
+//! that depend on the kind. Texts are a `u16` length and UTF-8.
 
 use bytes::{BufMut, Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
@@ -12,9 +12,30 @@ use crate::{
     limits::MAX_MESSAGE_SIZE,
 };
 
-const HEADER: usize = 4 + 1 + 8 + 8;
-const MAX_BODY: usize = MAX_MESSAGE_SIZE + STAMP_SIZE + 8 + 3 * (2 + u16::MAX as usize);
+// The layout of a frame's header, which starts with the length.
+const KIND_AT: usize = 4;
+const SEQ_AT: usize = KIND_AT + 1;
+const ACK_AT: usize = SEQ_AT + 8;
+const HEADER: usize = ACK_AT + 8;
+
+// The kinds of frame.
+const ACK: u8 = 0;
+const MAIL: u8 = 1;
+const REPLY: u8 = 2;
+const CONTROL: u8 = 3;
+
+/// The size of a call's number.
+const CALL: usize = size_of::<u64>();
+/// The size of a text's length.
+const TEXT_LENGTH: usize = size_of::<u16>();
+const MAX_TEXT: usize = u16::MAX as usize;
+/// The body of the largest mail.
+const MAX_BODY: usize = MAX_MESSAGE_SIZE + STAMP_SIZE + CALL + 3 * (TEXT_LENGTH + MAX_TEXT);
+
+/// A frame that is larger than this gets a buffer of its own.
 const READ_BUFFER: usize = 64 << 10;
+/// The most that a buffer grows by at once.
+const MAX_GROWTH: usize = 1 << 20;
 
 /// Whom a message is for, and what it is.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -30,10 +51,8 @@ pub(crate) struct MailHeader<'a> {
 /// The rare frames, whose bodies go through the codec.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Control {
-    Failed {
-        call: u64,
-        failure: Failure,
-    },
+    /// A call failed.
+    Failed { call: u64, failure: Failure },
     /// A one-way message failed.
     Bounce {
         actor: String,
@@ -47,10 +66,8 @@ pub(crate) enum Control {
         one_way: u64,
     },
     /// The caller no longer waits.
-    Cancel {
-        actor: String,
-        call: u64,
-    },
+    Cancel { actor: String, call: u64 },
+    /// The sender is shutting down.
     Goodbye,
 }
 
@@ -58,46 +75,43 @@ pub(crate) enum Control {
 pub(crate) enum Frame<'a> {
     /// Carries only its header's ack. It has no number, and doubles as the heartbeat.
     Ack,
+    /// A message for an actor.
     Mail(MailHeader<'a>, Payload),
+    /// The reply to the call that has this number.
     Reply(u64, Payload),
     Control(Control),
 }
 
+/// How the peer broke the protocol.
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("it broke the protocol: {0}")]
 pub(crate) struct Malformed(pub &'static str);
 
 impl Frame<'_> {
-    /// Appends the frame to `out`, but for a large payload, which is returned and must be sent next.
+    /// Appends the frame to `out`, but for a large payload, which is returned and must be sent
+    /// next.
     pub fn write(self, seq: u64, ack: u64, out: &mut BytesMut) -> Option<Bytes> {
-        let mut header = |kind: u8, length: usize| {
-            let mut bytes = [kind; HEADER];
-            bytes[..4].copy_from_slice(&(length as u32).to_le_bytes());
-            bytes[5..13].copy_from_slice(&seq.to_le_bytes());
-            bytes[13..].copy_from_slice(&ack.to_le_bytes());
+        let mut put_header = |kind: u8, length: usize| {
+            let mut bytes = [0; HEADER];
+            bytes[..KIND_AT].copy_from_slice(&(length as u32).to_le_bytes());
+            bytes[KIND_AT] = kind;
+            bytes[SEQ_AT..ACK_AT].copy_from_slice(&seq.to_le_bytes());
+            bytes[ACK_AT..].copy_from_slice(&ack.to_le_bytes());
             out.put_slice(&bytes);
         };
+
         let payload = match self {
             Self::Ack => {
-                header(0, 0);
+                put_header(ACK, 0);
                 return None;
             }
-            Self::Mail(
-                MailHeader {
-                    call,
-                    actor,
-                    message,
-                    trace,
-                },
-                payload,
-            ) => {
-                let texts = [actor, message, trace]
-                    .map(|text| &text[..text.floor_char_boundary(u16::MAX.into())]);
-                header(
-                    1,
-                    8 + texts.iter().map(|text| 2 + text.len()).sum::<usize>() + payload.len(),
-                );
-                out.put_u64_le(call);
+            Self::Mail(header, payload) => {
+                let texts = [header.actor, header.message, header.trace]
+                    .map(|text| &text[..text.floor_char_boundary(MAX_TEXT)]);
+                let texts_len: usize = texts.iter().map(|text| TEXT_LENGTH + text.len()).sum();
+
+                put_header(MAIL, CALL + texts_len + payload.len());
+                out.put_u64_le(header.call);
                 for text in texts {
                     out.put_u16_le(text.len() as u16);
                     out.put_slice(text.as_bytes());
@@ -105,21 +119,24 @@ impl Frame<'_> {
                 payload
             }
             Self::Reply(call, payload) => {
-                header(2, 8 + payload.len());
+                put_header(REPLY, CALL + payload.len());
                 out.put_u64_le(call);
                 payload
             }
             Self::Control(control) => {
                 let payload = codec::encode(&control).unwrap_or_default();
-                header(3, payload.len());
+                put_header(CONTROL, payload.len());
                 payload
             }
         };
+
         match payload {
-            Payload::Shared(bytes) => return Some(bytes),
-            Payload::Copied(bytes) => out.put_slice(&bytes),
+            Payload::Shared(bytes) => Some(bytes),
+            Payload::Copied(bytes) => {
+                out.put_slice(&bytes);
+                None
+            }
         }
-        None
     }
 }
 
@@ -131,6 +148,7 @@ pub(crate) struct Numbered<'a> {
     pub frame: Frame<'a>,
 }
 
+/// What is left to parse of a frame.
 struct Cursor<'a>(&'a [u8]);
 
 impl<'a> Cursor<'a> {
@@ -154,11 +172,12 @@ impl<'a> Cursor<'a> {
             .split_at_checked(length)
             .ok_or(Malformed("a name ends early"))?;
         self.0 = rest;
+
+        // Most messages have no trace.
         if text.is_empty() {
-            Ok("")
-        } else {
-            str::from_utf8(text).map_err(|_| Malformed("a name is not UTF-8"))
+            return Ok("");
         }
+        str::from_utf8(text).map_err(|_| Malformed("a name is not UTF-8"))
     }
 }
 
@@ -168,32 +187,41 @@ fn parse<'a>(bytes: &'a [u8], owner: Option<&Bytes>) -> Result<Numbered<'a>, Mal
         Some(owner) if rest.len() > COPY_LIMIT => Payload::Shared(owner.slice_ref(rest)),
         _ => rest.into(),
     };
+
     let mut cursor = Cursor(bytes);
-    let [.., kind] = cursor.array::<5>()?;
-    let (seq, ack) = (cursor.number()?, cursor.number()?);
+    let [_length @ .., kind] = cursor.array::<SEQ_AT>()?;
+    let seq = cursor.number()?;
+    let ack = cursor.number()?;
+
     let frame = match kind {
-        0 => Frame::Ack,
-        1 => {
-            let label = MailHeader {
+        ACK => Frame::Ack,
+        MAIL => {
+            let header = MailHeader {
                 call: cursor.number()?,
                 actor: cursor.text()?,
                 message: cursor.text()?,
                 trace: cursor.text()?,
             };
-            Frame::Mail(label, payload(cursor.0))
+            Frame::Mail(header, payload(cursor.0))
         }
-        2 => Frame::Reply(cursor.number()?, payload(cursor.0)),
-        3 => Frame::Control(
-            codec::decode(cursor.0).map_err(|_| Malformed("a control frame is unreadable"))?,
-        ),
+        REPLY => {
+            let call = cursor.number()?;
+            Frame::Reply(call, payload(cursor.0))
+        }
+        CONTROL => match codec::decode(cursor.0) {
+            Ok(control) => Frame::Control(control),
+            Err(_) => return Err(Malformed("a control frame is unreadable")),
+        },
         _ => return Err(Malformed("a frame is of no known kind")),
     };
     Ok(Numbered { seq, ack, frame })
 }
 
-/// Cuts one connection's bytes into frames. It holds at most twice what has arrived, whatever a header claims.
+/// Cuts one connection's bytes into frames. It holds at most twice what has arrived, whatever a
+/// header claims.
 pub(crate) struct Deframer {
     buffer: Vec<u8>,
+    /// How much of the buffer holds bytes that have come.
     filled: usize,
     /// The size of the frame at the front, once its header has come.
     wanted: usize,
@@ -212,8 +240,8 @@ impl Deframer {
     pub fn space(&mut self) -> &mut [u8] {
         if self.filled == self.buffer.len() {
             // Zeroing in small steps keeps the thread free for heartbeats.
-            self.buffer
-                .resize(self.wanted.min(self.filled + self.filled.min(1 << 20)), 0);
+            let grown = self.filled + self.filled.min(MAX_GROWTH);
+            self.buffer.resize(grown.min(self.wanted), 0);
         }
         &mut self.buffer[self.filled..]
     }
@@ -225,6 +253,8 @@ impl Deframer {
         mut take: impl FnMut(Numbered<'_>) -> Result<(), Malformed>,
     ) -> Result<(), Malformed> {
         self.filled += count;
+
+        // A large frame fills the buffer exactly, so its payload can keep that buffer.
         if self.wanted > READ_BUFFER {
             if self.filled < self.wanted {
                 return Ok(());
@@ -232,19 +262,24 @@ impl Deframer {
             let whole = Bytes::from(std::mem::replace(self, Self::new()).buffer);
             return take(parse(&whole, Some(&whole))?);
         }
+
         let mut start = 0;
         while let Some(length) = self.buffer[start..self.filled].first_chunk() {
             let length = u32::from_le_bytes(*length) as usize;
             if length > MAX_BODY {
                 return Err(Malformed("a frame is over the size limit"));
             }
+
             self.wanted = HEADER + length;
             if start + self.wanted > self.filled {
                 break;
             }
+
             take(parse(&self.buffer[start..start + self.wanted], None)?)?;
             start += self.wanted;
         }
+
+        // The start of an incomplete frame moves to the front.
         self.buffer.copy_within(start..self.filled, 0);
         self.filled -= start;
         Ok(())
@@ -272,7 +307,7 @@ mod tests {
 
     #[test]
     fn frames_are_pinned() {
-        let label = MailHeader {
+        let header = MailHeader {
             call: 3,
             actor: "a",
             message: "Hi",
@@ -286,7 +321,7 @@ mod tests {
         for (frame, start, body) in [
             (Frame::Ack, b"\0\0\0\0\0", &b""[..]),
             (
-                Frame::Mail(label, b"!"[..].into()),
+                Frame::Mail(header, b"!"[..].into()),
                 b"\x12\0\0\0\x01",
                 b"\x03\0\0\0\0\0\0\0\x01\0a\x02\0Hi\0\0!",
             ),
@@ -329,11 +364,19 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: prop::test_runner::RngSeed::Fixed(1),
+            ..Default::default()
+        })]
 
         #[test]
-        fn a_frame_of_garbage_is_taken_or_refused(kind in 0u8..5, body in prop::collection::vec(0u8..4, 0..60)) {
-            let bytes = [&(body.len() as u32).to_le_bytes()[..], &[kind], &[0; 16], &body].concat();
+        fn a_frame_of_garbage_is_taken_or_refused(
+            kind in 0u8..5,
+            body in prop::collection::vec(0u8..4, 0..60),
+        ) {
+            let length = (body.len() as u32).to_le_bytes();
+            let bytes = [&length[..], &[kind], &[0; 16], &body].concat();
+
             let mut taken = 0;
             let result = Deframer::new().feed(&bytes, |_| {
                 taken += 1;

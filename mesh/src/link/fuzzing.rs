@@ -1,4 +1,5 @@
-//! Frames and sessions against any bytes. `integration/fuzz` picks them; the tests here take seeded ones.
+//! Frames and sessions against any bytes. `integration/fuzz` picks them; the tests here take seeded
+//! ones.
 
 use std::{io::Read, sync::LazyLock};
 
@@ -11,7 +12,8 @@ use super::{
 use crate::codec::{COPY_LIMIT, Payload};
 
 const HEADER: usize = 21;
-/// An input stands for up to this many bytes, so that a short one reaches the paths for large frames.
+/// An input stands for up to this many bytes, so that a short one reaches the paths for large
+/// frames.
 const BUDGET: usize = 400_000;
 
 static NOISE: LazyLock<Bytes> = LazyLock::new(|| {
@@ -35,16 +37,21 @@ fn bytes_of(Numbered { seq, ack, frame }: Numbered<'_>) -> Vec<u8> {
     [&head[..], &tail].concat()
 }
 
-/// Reads a stream in pieces of the given sizes. Gives each frame, written out again, and how it ended.
+/// Reads a stream in pieces of the given sizes. Gives each frame, written out again, and how it
+/// ended.
 fn deframe(
     stream: &[u8],
     mut pieces: impl Iterator<Item = usize>,
 ) -> (Vec<Vec<u8>>, Result<(), Malformed>) {
-    let (mut deframer, mut rest, mut frames, mut end) =
-        (Deframer::new(), stream, Vec::new(), Ok(()));
+    let mut deframer = Deframer::new();
+    let mut rest = stream;
+    let mut frames = Vec::new();
+    let mut end = Ok(());
+
     while end.is_ok() && !rest.is_empty() {
         let space = deframer.space();
         assert!((1..=(stream.len() - rest.len()).max(64 << 10)).contains(&space.len()));
+
         let piece = pieces.next().unwrap_or(usize::MAX).min(space.len());
         let count = rest.read(&mut space[..piece]).unwrap();
         end = deframer.advance(count, |frame| {
@@ -63,6 +70,7 @@ fn stream_of(mut script: &[u8]) -> Vec<u8> {
     {
         let (literal, rest) = rest.split_at(usize::from(*literal).min(rest.len()));
         let noise = &NOISE[..size(*noise)];
+
         if step % 8 < 5 {
             stream.extend(((literal.len() + noise.len()) as u32).to_le_bytes());
             stream.push(step % 8);
@@ -75,7 +83,8 @@ fn stream_of(mut script: &[u8]) -> Vec<u8> {
     stream
 }
 
-/// Panics unless a stream gives the same frames however it is cut, and they are the ones that its lengths mark.
+/// Panics unless a stream gives the same frames however it is cut, and they are the ones that its
+/// lengths mark.
 pub fn frames(input: &[u8]) {
     let Some((cuts, script)) = input.split_first_chunk::<8>() else {
         return;
@@ -135,6 +144,7 @@ impl Watched {
             output.len() <= offer
                 && output.is_empty() == (offer == 0 || !self.session.has_output())
         );
+
         let mut taken = &output[..take.min(output.len())];
         self.session.wrote(taken.len());
         while !taken.is_empty() {
@@ -162,30 +172,30 @@ impl Watched {
             is_possible.then_some(seq > self.received)
         );
         if is_possible {
-            (self.received, self.acked) = (self.received.max(seq), self.acked.max(ack));
+            self.received = self.received.max(seq);
+            self.acked = self.acked.max(ack);
         }
         assert_eq!(
-            self.session.is_settled(),
+            self.session.is_fully_acked(),
             self.acked == self.sent.len() as u64
         );
     }
 }
 
-/// Panics unless a session, whatever numbers its peer claims and whenever it reconnects, refuses the impossible ones,
-/// takes each frame once, and sends all that is not acked in order.
+/// Panics unless a session, whatever numbers its peer claims and whenever it reconnects, refuses
+/// the impossible ones, takes each frame once, and sends all that is not acked in order.
 pub fn session(input: &[u8]) {
-    let (session, connection) = (Session::default(), Deframer::new());
     let mut end = Watched {
-        session,
+        session: Session::default(),
         sent: Vec::new(),
-        connection,
+        connection: Deframer::new(),
         arrived: 0,
         acked: 0,
         received: 0,
     };
-    let (mut budget, near) = (BUDGET / 2, |number: u64, by: u8| {
-        number.wrapping_add_signed((by as i8 / 32).into())
-    });
+    let mut budget = BUDGET / 2;
+    let near = |number: u64, by: u8| number.wrapping_add_signed((by as i8 / 32).into());
+
     for &[step, first, second] in input.as_chunks().0 {
         match step % 8 {
             0 | 1 if size(first) < budget => {
@@ -200,11 +210,13 @@ pub fn session(input: &[u8]) {
             ),
             6 => end.receive(first.into(), second.into()),
             _ => {
-                (end.connection, end.arrived) = (Deframer::new(), 0);
+                end.connection = Deframer::new();
+                end.arrived = 0;
                 end.session.reconnect();
             }
         }
     }
+
     while end.session.has_output() {
         end.write(usize::MAX, usize::MAX);
     }

@@ -1,20 +1,29 @@
 //! Delivers frames once and in order over a series of connections. It has no I/O and no clock.
 //!
-//! Frames are numbered and kept until the peer acks them. A new connection starts again from the oldest one kept,
-//! and the receiver drops what it has seen. So neither end needs to know where the last connection broke.
+//! Frames are numbered from 1, and kept until the peer acks them. A new connection starts again
+//! from the oldest one kept, and the receiver drops what it has seen. So neither end needs to know
+//! where the last connection broke.
+//!
+//! A frame's bytes move from `open` to `unsent` to `unacked`. It always holds that
+//! `acked <= offered <= sent`.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, mem};
 
 use bytes::{Bytes, BytesMut};
 use smallvec::SmallVec;
 
 use super::frame::{Frame, Malformed};
 
+/// Small frames are gathered into chunks of about this size.
 const SEAL_AT: usize = 64 << 10;
+/// When the open chunk has less room than this, it grows by [`GROW_BY`].
+const LOW_ROOM: usize = 256;
+const GROW_BY: usize = 4096;
 
-/// Whole frames. The last one's payload may be in `tail`.
+/// Whole frames, which are kept and dropped together.
 struct Chunk {
     head: Bytes,
+    /// The last frame's payload, if that was too large to copy into `head`.
     tail: Bytes,
     last_seq: u64,
 }
@@ -25,44 +34,56 @@ impl Chunk {
     }
 }
 
-pub(crate) type Output = SmallVec<[Bytes; 8]>;
+/// The pieces of one vectored write.
+pub(super) type Output = SmallVec<[Bytes; 8]>;
 
 #[derive(Default)]
-pub(crate) struct Session {
+pub(super) struct Session {
     /// Small frames gather here, to leave in one write.
     open: BytesMut,
+    /// Chunks that this connection has not wholly taken.
     unsent: VecDeque<Chunk>,
-    /// How much of the first unsent chunk this connection has taken.
+    /// How much of the first unsent chunk it has taken.
     offset: usize,
+    /// Chunks that it has taken, and that the next connection may need.
     unacked: VecDeque<Chunk>,
+
+    /// The last frame that was queued.
     sent: u64,
+    /// The last frame that was offered to a connection.
     offered: u64,
+    /// The last frame that the peer has acked.
     acked: u64,
+
+    /// The last of the peer's frames that has come.
     received: u64,
+    /// The last of the peer's frames that a queued frame acks.
     announced: u64,
 }
 
 impl Session {
-    /// Queues a frame and returns its number.
+    /// Queues a frame and returns its number, which is zero for a bare ack.
     pub fn send(&mut self, frame: Frame<'_>) -> u64 {
         let seq = if matches!(frame, Frame::Ack) {
             0
         } else {
-            self.sent + 1
+            self.sent += 1;
+            self.sent
         };
-        self.sent = self.sent.max(seq);
         self.announced = self.received;
-        if self.open.capacity() - self.open.len() < 256 {
-            self.open.reserve(4096);
+
+        if self.open.capacity() - self.open.len() < LOW_ROOM {
+            self.open.reserve(GROW_BY);
         }
         match frame.write(seq, self.received, &mut self.open) {
-            Some(tail) => self.seal(tail),
+            Some(large_payload) => self.seal(large_payload),
             None if self.open.len() >= SEAL_AT => self.seal(Bytes::new()),
             None => {}
         }
         seq
     }
 
+    /// Makes a chunk of the open frames.
     fn seal(&mut self, tail: Bytes) {
         self.unsent.push_back(Chunk {
             head: self.open.split().freeze(),
@@ -80,16 +101,22 @@ impl Session {
         if !self.open.is_empty() {
             self.seal(Bytes::new());
         }
-        let (mut output, mut skip) = (Output::new(), self.offset);
+
+        let mut output = Output::new();
+        let mut skip = self.offset;
         for chunk in &self.unsent {
+            // A chunk adds up to two pieces, and the list must not spill onto the heap.
             if limit == 0 || output.len() + 2 > output.inline_size() {
                 break;
             }
             self.offered = self.offered.max(chunk.last_seq);
+
             for part in [&chunk.head, &chunk.tail] {
                 let start = skip.min(part.len());
                 let count = (part.len() - start).min(limit);
-                (skip, limit) = (skip - start, limit - count);
+                skip -= start;
+                limit -= count;
+
                 if count > 0 {
                     output.push(part.slice(start..start + count));
                 }
@@ -98,8 +125,10 @@ impl Session {
         output
     }
 
+    /// Notes that the connection has taken the first `count` bytes of the output.
     pub fn wrote(&mut self, count: usize) {
         self.offset += count;
+
         while let Some(chunk) = self.unsent.pop_front_if(|chunk| chunk.len() <= self.offset) {
             self.offset -= chunk.len();
             if chunk.last_seq > self.acked {
@@ -110,9 +139,11 @@ impl Session {
 
     /// Starts over on a new connection.
     pub fn reconnect(&mut self) {
+        // All that is not acked becomes unsent again, in its order.
         self.unacked.append(&mut self.unsent);
-        std::mem::swap(&mut self.unacked, &mut self.unsent);
+        mem::swap(&mut self.unacked, &mut self.unsent);
         self.offset = 0;
+
         // The last ack may have died with the old connection.
         self.send(Frame::Ack);
     }
@@ -122,12 +153,14 @@ impl Session {
         if ack > self.offered || seq > self.received + 1 {
             return Err(Malformed("a frame is out of sequence"));
         }
+
         self.acked = self.acked.max(ack);
-        while self
-            .unacked
-            .pop_front_if(|chunk| chunk.last_seq <= self.acked)
-            .is_some()
-        {}
+        while let Some(oldest) = self.unacked.front()
+            && oldest.last_seq <= self.acked
+        {
+            self.unacked.pop_front();
+        }
+
         let is_new = seq > self.received;
         self.received = self.received.max(seq);
         Ok(is_new)
@@ -142,7 +175,7 @@ impl Session {
         self.offered
     }
 
-    pub fn is_settled(&self) -> bool {
+    pub fn is_fully_acked(&self) -> bool {
         self.acked == self.sent
     }
 }
@@ -218,10 +251,8 @@ mod tests {
                     let (pipe, deframer) = &mut self.connections[end.connection][side];
                     let bytes: Vec<u8> = pipe.drain(..limit.min(pipe.len())).collect();
                     let fed = deframer.feed(&bytes, |numbered| {
-                        if let (true, Frame::Reply(_, payload)) = (
-                            end.session.receive(numbered.seq, numbered.ack)?,
-                            numbered.frame,
-                        ) {
+                        let is_new = end.session.receive(numbered.seq, numbered.ack)?;
+                        if is_new && let Frame::Reply(_, payload) = numbered.frame {
                             end.got.push(payload);
                         }
                         Ok(())
@@ -245,7 +276,8 @@ mod tests {
         }
 
         fn arrived_in_order(&self, side: usize) -> bool {
-            let (sender, got) = (&self.ends[1 - side], &self.ends[side].got);
+            let sender = &self.ends[1 - side];
+            let got = &self.ends[side].got;
             (sender.session.acked..=sender.session.offered()).contains(&(got.len() as u64))
                 && got
                     .iter()
@@ -268,7 +300,10 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: prop::test_runner::RngSeed::Fixed(1),
+            ..Default::default()
+        })]
 
         #[test]
         fn nothing_is_lost_or_repeated(steps in steps()) {
@@ -277,13 +312,16 @@ mod tests {
                 world.step(side, step);
                 prop_assert!(world.arrived_in_order(0) && world.arrived_in_order(1));
             }
+
             for side in [0, 1].repeat(50) {
-                for step in [Step::Accept(usize::MAX), Step::Deliver(1 << 30), Step::Ack, Step::Write(1 << 30)] {
-                    world.step(side, step);
-                }
+                world.step(side, Step::Accept(usize::MAX));
+                world.step(side, Step::Deliver(1 << 30));
+                world.step(side, Step::Ack);
+                world.step(side, Step::Write(1 << 30));
             }
             for (side, end) in world.ends.iter().enumerate() {
-                prop_assert!(world.arrived_in_order(side) && end.session.is_settled() && end.session.unacked.is_empty());
+                prop_assert!(world.arrived_in_order(side));
+                prop_assert!(end.session.is_fully_acked() && end.session.unacked.is_empty());
             }
         }
 
@@ -293,10 +331,12 @@ mod tests {
             for _ in 0..before {
                 world.step(0, Step::Send(8));
             }
-            for (side, step) in [(0, Step::Write(9999)), (1, Step::Deliver(9999)), (1, Step::Ack), (1, Step::Write(9999))] {
-                world.step(side, step);
-            }
+            world.step(0, Step::Write(9999));
+            world.step(1, Step::Deliver(9999));
+            world.step(1, Step::Ack);
+            world.step(1, Step::Write(9999));
             world.step(0, Step::Deliver(9999));
+
             let next = world.ends[0].session.send(Frame::Reply(0, Payload::default()));
             prop_assert!(Session::default().receive(next, 0).is_err());
         }

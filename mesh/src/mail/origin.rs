@@ -1,58 +1,31 @@
 //! The way back to a message's sender.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::{mem, sync::Arc};
 
-use tokio::sync::{broadcast, oneshot};
+use tokio::sync::oneshot;
 
+use super::reports::Reports;
 use crate::{
-    ActorId, SendError, Undelivered,
-    codec::Payload,
+    ActorId, SendError,
     error::Failure,
     link::{Body, Credit, Link, Outcome},
 };
 
-/// Where failed one-way messages are reported.
-pub(crate) struct Reports {
-    pub listeners: broadcast::Sender<Undelivered>,
-    pub total: AtomicU64,
-}
-
-impl Reports {
-    pub fn new() -> Arc<Self> {
-        Arc::new(Self {
-            listeners: broadcast::Sender::new(256),
-            total: AtomicU64::new(0),
-        })
-    }
-
-    pub fn report(&self, error: SendError, count: u64) {
-        let before = self.total.fetch_add(count, Relaxed);
-        // Ever more rarely, so that a flood of failures is no flood of logs.
-        if before < 16 || before.leading_zeros() != (before + count).leading_zeros() {
-            tracing::warn!(%error, count, total = before + count, "one-way messages failed");
-        }
-        let _ = self.listeners.send(Undelivered { error, count });
-    }
-}
-
+/// Who sent a message, and what they wait for.
 pub(crate) enum Origin {
-    /// `call` is zero for a one-way message.
-    Remote {
-        link: Arc<Link>,
-        call: u64,
-    },
+    /// Another proc. `call` is zero for a one-way message.
+    Remote { link: Arc<Link>, call: u64 },
+    /// A sender in this proc that waits for the reply.
     LocalCall {
         ticket: u64,
         outcome: oneshot::Sender<Outcome>,
     },
-    /// A one-way message whose sender waits for it to be taken.
+    /// A sender in this proc that waits until its one-way message is taken from the mailbox.
     LocalPost {
         ticket: u64,
         outcome: oneshot::Sender<Outcome>,
     },
+    /// A sender in this proc that waits for nothing.
     LocalOneWay,
 }
 
@@ -68,8 +41,13 @@ impl Origin {
         matches!(self, Self::Remote { .. })
     }
 
-    /// Whether this is the send `id` of `link`, or with no link, of this proc.
-    pub fn is(&self, from: Option<&Arc<Link>>, id: u64) -> bool {
+    /// Whether the sender is a proc whose link has ended.
+    pub(super) fn is_disconnected(&self) -> bool {
+        matches!(self, Self::Remote { link, .. } if link.has_ended())
+    }
+
+    /// Whether this is the send `id` of the link `from`, or with no link, of this proc.
+    pub(super) fn is(&self, from: Option<&Arc<Link>>, id: u64) -> bool {
         match (self, from) {
             (Self::Remote { link, call }, Some(from)) => *call == id && Arc::ptr_eq(link, from),
             (Self::LocalCall { ticket, .. } | Self::LocalPost { ticket, .. }, None) => {
@@ -79,52 +57,48 @@ impl Origin {
         }
     }
 
+    /// Gives back the credit of a message that has left the mailbox of `actor`.
     pub fn return_credit(&self, actor: &str, cost: usize) {
         if let Self::Remote { link, call } = self {
-            link.return_credit(
-                actor,
-                Credit {
-                    bytes: cost,
-                    one_way: u64::from(*call == 0),
-                },
-            );
+            link.return_credit(actor, Credit::of_message(cost, *call));
         }
     }
 
+    /// Gives the sender its reply, if it waits for one. Another proc's must be serialized.
     pub fn succeed(self, body: Body) {
-        match (self, body) {
-            (
-                Self::Remote {
-                    link,
-                    call: call @ 1..,
-                },
-                Body::Wire(payload),
-            ) => link.reply(call, Ok(payload)),
-            (Self::LocalCall { outcome, .. } | Self::LocalPost { outcome, .. }, body) => {
-                drop(outcome.send(Ok(body)))
+        match self {
+            Self::Remote { call: 0, .. } | Self::LocalOneWay => {}
+            Self::Remote { link, call } => {
+                if let Body::Wire(payload) = body {
+                    link.reply(call, Ok(payload));
+                }
             }
-            _ => {}
+            Self::LocalCall { outcome, .. } | Self::LocalPost { outcome, .. } => {
+                let _ = outcome.send(Ok(body));
+            }
         }
     }
 
     /// Lets a sender that only waits for room go on.
-    pub fn release(&mut self) {
+    pub(super) fn release(&mut self) {
         if matches!(self, Self::LocalPost { .. }) {
-            std::mem::replace(self, Self::LocalOneWay).succeed(Body::Wire(Payload::default()));
+            let post = mem::replace(self, Self::LocalOneWay);
+            post.succeed(Body::empty());
         }
     }
 
+    /// Tells the sender, or else its proc's reports, that the message has failed.
     pub fn fail(self, actor: &ActorId, message: &str, failure: Failure, reports: &Reports) {
         match self {
             Self::Remote { link, call: 0 } => link.bounce(actor.name(), message, failure),
             Self::Remote { link, call } => link.reply(call, Err(failure)),
             Self::LocalCall { outcome, .. } | Self::LocalPost { outcome, .. } => {
-                drop(outcome.send(Err(failure)))
+                let _ = outcome.send(Err(failure));
             }
-            Self::LocalOneWay => reports.report(
-                SendError::new(actor.clone(), message.to_owned(), failure),
-                1,
-            ),
+            Self::LocalOneWay => {
+                let error = SendError::new(actor.clone(), message.to_owned(), failure);
+                reports.report(error, 1);
+            }
         }
     }
 }

@@ -1,24 +1,49 @@
 //! A proc's mailboxes, by name.
+//!
+//! Every message looks its mailbox up, which takes only the concurrent map. The lock on
+//! [`History`] is taken to open or end a mailbox, and to explain a name that is not found. It comes
+//! after a mailbox's own lock, and before the map's.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
-use parking_lot::RwLock;
-use rustc_hash::FxHashMap;
+use dashmap::DashMap;
+use parking_lot::Mutex;
+use rustc_hash::FxBuildHasher;
 
-use super::{Inbox, Interface, Reports};
+use super::{inbox::Inbox, interface::Interface, reports::Reports};
 use crate::{ActorId, Cause, Error, Fault, ProcId, limits::MAX_NAME, recent::Recent};
 
 #[derive(Default)]
 struct Table {
-    open: FxHashMap<Arc<str>, Arc<Inbox>>,
+    /// It changes only while `history` is locked.
+    open: DashMap<Arc<str>, Arc<Inbox>, FxBuildHasher>,
+    history: Mutex<History>,
+}
+
+/// Why names are not in the table.
+#[derive(Default)]
+struct History {
     ended: Recent<Arc<str>, Cause>,
-    closed: bool,
-    last_number: u64,
+    /// The proc has stopped, so no mailbox may open.
+    is_closed: bool,
+}
+
+impl Table {
+    /// Frees the name of a mailbox that has ended.
+    fn retire(&self, name: &Arc<str>, cause: &Cause) {
+        let mut history = self.history.lock();
+        history.ended.insert(name.clone(), cause.clone());
+        self.open.remove(name);
+    }
 }
 
 pub(crate) struct Mailboxes {
     proc: ProcId,
-    table: Arc<RwLock<Table>>,
+    table: Arc<Table>,
+    last_number: AtomicU64,
     pub reports: Arc<Reports>,
 }
 
@@ -27,73 +52,74 @@ impl Mailboxes {
         Self {
             proc,
             table: Arc::default(),
-            reports: Reports::new(),
+            last_number: AtomicU64::new(0),
+            reports: Arc::new(Reports::new()),
         }
     }
 
+    /// Opens a mailbox, which keeps its name until it ends.
     pub fn open(&self, name: &str, interface: Interface) -> Result<Arc<Inbox>, Error> {
-        let mut table = self.table.write();
-        let reason = match name.len() {
-            _ if table.closed => "the proc has stopped",
-            _ if table.open.contains_key(name) => {
-                "a running actor has that name; stop it, or pick another"
-            }
-            1..=MAX_NAME => {
-                let id = ActorId::new(self.proc, name);
-                let (key, all) = (id.name.clone(), Arc::downgrade(&self.table));
-                let on_end = move |cause: &Cause| {
-                    if let Some(all) = all.upgrade() {
-                        let mut all = all.write();
-                        all.open.remove(&key);
-                        all.ended.insert(key.clone(), cause.clone());
-                    }
-                };
-                let inbox = Arc::new(Inbox::new(
-                    id,
-                    interface,
-                    self.reports.clone(),
-                    Box::new(on_end),
-                ));
-                table.open.insert(inbox.id.name.clone(), inbox.clone());
-                return Ok(inbox);
-            }
-            _ => "a name takes 1 to 1024 bytes",
-        };
-        Err(Error::Name {
+        let refuse = |reason: &str| Error::Name {
             name: name.to_owned(),
             reason: reason.to_owned(),
-        })
+        };
+
+        let history = self.table.history.lock();
+        if history.is_closed {
+            return Err(refuse("the proc has stopped"));
+        }
+        if self.table.open.contains_key(name) {
+            return Err(refuse(
+                "a running actor has that name; stop it, or pick another",
+            ));
+        }
+        if !(1..=MAX_NAME).contains(&name.len()) {
+            return Err(refuse("a name takes 1 to 1024 bytes"));
+        }
+
+        let table = Arc::downgrade(&self.table);
+        let on_end = Box::new(move |id: &ActorId, cause: &Cause| {
+            if let Some(table) = table.upgrade() {
+                table.retire(&id.name, cause);
+            }
+        });
+        let id = ActorId::new(self.proc, name);
+        let inbox = Arc::new(Inbox::new(id, interface, self.reports.clone(), on_end));
+
+        self.table.open.insert(inbox.id.name.clone(), inbox.clone());
+        drop(history);
+        Ok(inbox)
     }
 
     /// A number for a name that has never been used here.
     pub fn fresh_number(&self) -> u64 {
-        let mut table = self.table.write();
-        table.last_number += 1;
-        table.last_number
+        self.last_number.fetch_add(1, Relaxed) + 1
     }
 
+    /// The mailbox that has `name`, or why there is none.
     pub fn find(&self, name: &str) -> Result<Arc<Inbox>, Fault> {
-        let table = self.table.read();
-        table
-            .open
-            .get(name)
-            .cloned()
-            .ok_or_else(|| match table.ended.get(name) {
-                Some(cause) => Fault::Ended(cause.clone()),
-                None if table.closed => Fault::Ended(Cause::ShutDown),
-                None => Fault::NoSuchActor,
-            })
+        if let Some(inbox) = self.table.open.get(name) {
+            return Ok(inbox.clone());
+        }
+
+        let history = self.table.history.lock();
+        Err(match history.ended.get(name) {
+            Some(cause) => Fault::Ended(cause.clone()),
+            None if history.is_closed => Fault::Ended(Cause::ShutDown),
+            None => Fault::NoSuchActor,
+        })
     }
 
     pub fn all(&self) -> Vec<Arc<Inbox>> {
-        self.table.read().open.values().cloned().collect()
+        self.table.open.iter().map(|inbox| inbox.clone()).collect()
     }
 
     /// Ends every mailbox, and opens no more.
     pub fn close(&self) {
-        self.table.write().closed = true;
-        self.all()
-            .iter()
-            .for_each(|inbox| inbox.end(Cause::ShutDown));
+        self.table.history.lock().is_closed = true;
+
+        for inbox in self.all() {
+            inbox.end(Cause::ShutDown);
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Which connections are encrypted.
 //!
-//! Each end says in its preamble how it stands. An end that sees the connection leave its host insists on TLS,
-//! whatever the other says, so nobody on the way can talk it out of that.
+//! Each end says in its preamble how it stands. An end that sees the connection leave its host
+//! insists on TLS, whatever the other says, so nobody on the way can talk it out of that.
 
 use std::{io, net::IpAddr};
 

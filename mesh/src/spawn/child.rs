@@ -1,12 +1,20 @@
 //! The child's side of spawning.
+//!
+//! A child runs its owner's program from the start. When that reaches its builder, the child finds
+//! out here that it is one, and serves as a proc in place of going on.
 
 use std::{
     env,
     io::{self, Write},
+    os::unix::process::parent_id,
     process,
-    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    sync::{
+        atomic::{AtomicBool, Ordering::SeqCst},
+        mpsc,
+    },
 };
 
+use actix_mesh_runtime::{block_on, spawn_thread};
 use futures_util::future::OptionFuture;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
@@ -19,64 +27,82 @@ use crate::{
 /// Holds the owner's process id, so that the child's own children don't take themselves for procs.
 pub(super) const OWNER_VARIABLE: &str = "ACTIX_MESH_OWNER_PID";
 
-/// In a child, the status to exit with.
+const SUCCESS: i32 = 0;
+const FAILURE: i32 = 1;
+
+/// In a child, serves and gives the status to exit with. Elsewhere it gives `None`.
 pub(crate) fn serve_if_child(program: &Program) -> Option<i32> {
-    static SERVING: AtomicBool = AtomicBool::new(false);
-    let owner = env::var(OWNER_VARIABLE)
-        .ok()
-        .and_then(|pid| pid.parse().ok());
-    if owner != Some(std::os::unix::process::parent_id()) {
-        // An orphan must not go on to run the owner's part of the program.
-        return (owner.is_some() && !SERVING.load(SeqCst) && ChildEnd::take().is_ok()).then_some(1);
+    /// Once the child serves, its actors may build further procs like any other program.
+    static IS_SERVING: AtomicBool = AtomicBool::new(false);
+
+    let owner: u32 = env::var(OWNER_VARIABLE).ok()?.parse().ok()?;
+    if owner != parent_id() {
+        // Either this process only inherited the variable, or its owner has died. Such an orphan
+        // has a lifeline, and must not go on to run the owner's part of the program.
+        let is_orphan = !IS_SERVING.load(SeqCst) && ChildEnd::take().is_ok();
+        return is_orphan.then_some(FAILURE);
     }
-    if SERVING.swap(true, SeqCst) {
+    if IS_SERVING.swap(true, SeqCst) {
         return None;
     }
-    // The signal comes when the owner's I/O thread ends, which outlives its proc. It also reaches a stopped child. The
-    // request is this thread's, which lasts until the process exits.
+
+    // The signal comes when the owner's I/O thread ends, which outlives its proc. It also reaches a
+    // stopped child. The request is this thread's, which lasts until the process exits.
     if set_parent_process_death_signal(Some(Signal::KILL)).is_err() {
         eprintln!("actix-mesh: a spawned proc can't tie its life to its owner's");
-        return Some(1);
+        return Some(FAILURE);
     }
-    let program = program.clone();
-    // The caller may be inside a runtime, where no other can block.
-    let served = std::thread::scope(|scope| scope.spawn(|| serve(program)).join());
-    if let Ok(Err(error)) = &served {
-        eprintln!("actix-mesh: a spawned proc can't serve: {error}");
-    }
+
+    let status = match serve_on_new_thread(program.clone()) {
+        Ok(()) => SUCCESS,
+        Err(error) => {
+            eprintln!("actix-mesh: a spawned proc can't serve: {error}");
+            FAILURE
+        }
+    };
     let _ = io::stdout().flush();
-    Some(if matches!(served, Ok(Ok(()))) { 0 } else { 1 })
+    Some(status)
+}
+
+/// The caller may be inside a runtime, where no other can block.
+fn serve_on_new_thread(program: Program) -> Result<(), BoxError> {
+    let (report, served) = mpsc::channel();
+    spawn_thread("mesh-child", move || {
+        let _ = report.send(serve(program));
+    })?;
+
+    served.recv().map_err(|_| "its thread panicked")?
 }
 
 fn serve(program: Program) -> Result<(), BoxError> {
     let (lifeline, config) = ChildEnd::take()?;
     warden::start(lifeline.as_fd()).map_err(|error| format!("can't start its warden: {error}"))?;
 
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_io()
-        .build()?;
-    runtime.block_on(run(&lifeline, config, program))
+    block_on(run(&lifeline, config, program))?
 }
 
 async fn run(lifeline: &ChildEnd, config: Config, program: Program) -> Result<(), BoxError> {
     // These come first, so that a proc that has started opens nothing more unasked.
-    let dismissed = lifeline.dismissed()?;
-    let defer = || signals::defer_to_owner(|| lifeline.tell_signalled());
-    let deferring = config.stop_on_signals.then(defer).transpose()?;
+    let stop_requested = lifeline.stop_requested()?;
+    let deferring_signals = if config.stop_on_signals {
+        Some(signals::defer_to_owner(|| lifeline.tell_signalled())?)
+    } else {
+        None
+    };
 
-    let proc = boot(config, program).await;
-    lifeline.tell_started(
-        &proc
-            .as_ref()
-            .map(|proc| proc.id())
-            .map_err(ToString::to_string),
-    )?;
-    let Ok(proc) = proc else { process::exit(1) };
+    let proc = match boot(config, program).await {
+        Ok(proc) => proc,
+        Err(error) => {
+            lifeline.tell_started(&Err(error.to_string()))?;
+            process::exit(FAILURE);
+        }
+    };
+    lifeline.tell_started(&Ok(proc.id()))?;
 
     tokio::select! {
-        () = dismissed => proc.stop().await,
+        () = stop_requested => proc.stop().await,
         () = proc.stopped() => {}
-        Some(()) = OptionFuture::from(deferring) => {}
+        Some(()) = OptionFuture::from(deferring_signals) => {}
     }
     Ok(())
 }

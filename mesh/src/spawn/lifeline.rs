@@ -1,7 +1,10 @@
 //! The socket between a child and its owner, which is the child's standard input.
 //!
-//! The owner sends a greeting and the settings. The child's warden answers with its process id, and then the child with how its
-//! start went. After that it sends a byte for each signal that it leaves to its owner. It stops when the socket closes.
+//! 1. The owner sends a greeting and the settings.
+//! 2. The child's warden answers with its process id.
+//! 3. The child answers with how its start went.
+//! 4. From then on, the child sends a byte for each signal that it leaves to its owner.
+//! 5. The owner closes its half of the socket, and the child stops.
 
 use std::{
     fs::File,
@@ -28,16 +31,22 @@ use crate::{BoxError, ProcId, boot::Config, codec, net::Stream};
 const GREETING: &[u8; 8] = b"lifeline";
 /// Well over the two seconds that a warden tries for.
 const WARDEN_WAIT: Duration = Duration::from_secs(10);
+/// The most that is read of a child's answer.
+const MAX_ANSWER: u32 = 1 << 20;
 
+/// The child's id, or why it has no proc.
 pub(super) type Started = Result<ProcId, String>;
 
+/// Serializes a value, with its length in front.
 fn with_length(value: &impl serde::Serialize) -> Result<Vec<u8>, BoxError> {
     let bytes = codec::encode(value)?;
-    Ok([&(bytes.len() as u32).to_le_bytes()[..], &bytes].concat())
+    let length = (bytes.len() as u32).to_le_bytes();
+    Ok([&length[..], &bytes].concat())
 }
 
 pub(super) struct OwnerEnd {
     stream: Stream,
+    /// Known once the warden has answered.
     warden: Option<Pid>,
 }
 
@@ -46,25 +55,34 @@ impl OwnerEnd {
     pub fn new(config: &Config) -> Result<(Self, OwnedFd), BoxError> {
         let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
         let stream = Stream::new(ours)?;
-        // Written before the child exists, so that it can tell its lifeline from other input without waiting.
+
+        // Written before the child exists, so that it can tell its lifeline from other input
+        // without waiting.
         let message = [&GREETING[..], &with_length(config)?].concat();
         if stream.try_write(&[io::IoSlice::new(&message)])? < message.len() {
-            return Err("its arguments are too long; use ProcBuilder::command to give children shorter ones".into());
+            let reason = "its arguments are too long; \
+                          use ProcBuilder::command to give children shorter ones";
+            return Err(reason.into());
         }
+
         let warden = None;
         Ok((Self { stream, warden }, theirs.into()))
     }
 
     async fn warden(&mut self) -> io::Result<Pid> {
         if self.warden.is_none() {
-            self.warden = Pid::from_raw(self.stream.read_i32_le().await?.max(0));
+            let id = self.stream.read_i32_le().await?;
+            self.warden = Pid::from_raw(id.max(0));
         }
         self.warden.ok_or(io::ErrorKind::InvalidData.into())
     }
 
+    /// Waits for the child to say how its start went.
     pub async fn started(&mut self) -> io::Result<Started> {
         self.warden().await?;
-        let mut bytes = vec![0; self.stream.read_u32_le().await?.min(1 << 20) as usize];
+
+        let length = self.stream.read_u32_le().await?;
+        let mut bytes = vec![0; length.min(MAX_ANSWER) as usize];
         self.stream.read_exact(&mut bytes).await?;
         codec::decode(&bytes).map_err(io::Error::other)
     }
@@ -76,7 +94,7 @@ impl OwnerEnd {
         }
     }
 
-    pub fn dismiss(&self) {
+    pub fn request_stop(&self) {
         let _ = self.stream.socket().shutdown(Shutdown::Write);
     }
 
@@ -86,6 +104,7 @@ impl OwnerEnd {
             return;
         };
         drop(self);
+
         let reap =
             move || rustix::io::retry_on_intr(|| waitpid(Some(warden), WaitOptions::empty()));
         let _ = timeout(WARDEN_WAIT, tokio::task::spawn_blocking(reap)).await;
@@ -97,12 +116,14 @@ pub(super) struct ChildEnd(CloseOnFork<UnixStream>);
 impl ChildEnd {
     /// Takes the lifeline off standard input, which becomes `/dev/null`.
     pub fn take() -> Result<(Self, Config), BoxError> {
+        // It only peeks, since input that is no lifeline must stay as it is.
         let mut header = [0; GREETING.len() + 4];
         rustix::net::recv(
             io::stdin(),
             &mut header,
             RecvFlags::PEEK | RecvFlags::DONTWAIT,
         )?;
+
         let (greeting, length) = header.split_at(GREETING.len());
         if greeting != GREETING {
             return Err("its standard input is not from its owner".into());
@@ -110,8 +131,11 @@ impl ChildEnd {
 
         let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
-        let mut bytes = vec![0; header.len() + u32::from_le_bytes(length.try_into()?) as usize];
+
+        let length = u32::from_le_bytes(length.try_into()?) as usize;
+        let mut bytes = vec![0; header.len() + length];
         socket.read_exact(&mut bytes)?;
+
         let config = codec::decode(&bytes[header.len()..])?;
         Ok((Self(CloseOnFork::new(socket)), config))
     }
@@ -121,7 +145,9 @@ impl ChildEnd {
     }
 
     pub fn tell_started(&self, started: &Started) -> Result<(), BoxError> {
-        Ok((&*self.0).write_all(&with_length(started)?)?)
+        let answer = with_length(started)?;
+        (&*self.0).write_all(&answer)?;
+        Ok(())
     }
 
     pub fn tell_signalled(&self) {
@@ -129,8 +155,12 @@ impl ChildEnd {
     }
 
     /// Ends when the owner wants the child to stop.
-    pub fn dismissed(&self) -> io::Result<impl Future<Output = ()> + use<>> {
+    pub fn stop_requested(&self) -> io::Result<impl Future<Output = ()> + use<>> {
         let mut stream = Stream::new(self.0.try_clone()?.into())?;
-        Ok(async move { drop(stream.read_u8().await) })
+
+        // The owner sends nothing more, so a read ends only when it closes the socket.
+        Ok(async move {
+            let _ = stream.read_u8().await;
+        })
     }
 }

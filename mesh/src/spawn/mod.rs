@@ -1,11 +1,12 @@
 //! Child processes.
 //!
-//! A child gets its settings, secret included, on its [lifeline]. When that closes it shuts down, and if its owner dies
-//! the kernel kills it. However it ends, its [warden] then ends the processes that it started.
+//! In the proc that spawns, which is the *owner*, a [monitor] task looks after each child. A child
+//! gets its settings, secret included, on a socket, its [lifeline]. When that closes it shuts down,
+//! and if its owner dies the kernel kills it. However it ends, its [warden] then ends the processes
+//! that it started.
 
 mod catch;
 mod child;
-mod command;
 mod lifeline;
 mod monitor;
 mod output;
@@ -14,8 +15,4 @@ mod signals;
 mod warden;
 
 pub use self::owner::SpawnProcs;
-pub(crate) use self::{
-    child::serve_if_child,
-    command::{Command, Rerun},
-    signals::stop_on_signals,
-};
+pub(crate) use self::{child::serve_if_child, signals::stop_on_signals};

@@ -1,4 +1,7 @@
-//! Looks after one child, from its start to its end.
+//! Looks after one child, from its start to its end, as a task on the owner's I/O thread.
+//!
+//! A child that has started is in its owner's table until all of it is gone: its process, what that
+//! started, and its output. A child that won't stop is killed, so this task always ends.
 
 use std::{
     ffi::OsString,
@@ -18,7 +21,6 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Command, Rerun,
     child::OWNER_VARIABLE,
     lifeline::{OwnerEnd, Started},
     output::{Sink, forward},
@@ -26,7 +28,7 @@ use super::{
 };
 use crate::{
     BoxError, Cause, Point, ProcId,
-    boot::Config,
+    boot::{Command, Config, Rerun},
     node::{Child, Node},
 };
 
@@ -34,19 +36,25 @@ use crate::{
 const OUTPUT_WAIT: Duration = Duration::from_secs(3);
 /// Time for a link to take a dead child's last frames, before the verdict ends it.
 const LAST_FRAMES_WAIT: Duration = Duration::from_millis(100);
-/// Time for a child that has closed its lifeline unasked to exit by itself, so that its status can be told.
+/// Time for a child that has closed its lifeline unasked to exit by itself, so that its status can
+/// be told.
 const EXIT_WAIT: Duration = Duration::from_secs(5);
 /// Time for a program to exit once its proc has stopped.
 const CLEAN_UP: Duration = Duration::from_secs(10);
 
-const NO_TEST: &str = "a child reruns the test whose thread started the proc, and that thread was no test's; \
-                       start the proc on the test's own thread, or call .enter() on its builder there";
+const NO_TEST: &str = "a child reruns the test whose thread started the proc, \
+                       and that thread was no test's; start the proc on the test's own thread, \
+                       or call .enter() on its builder there";
 
 pub(super) struct Monitor {
+    /// The owner.
     pub node: Arc<Node>,
+    /// The child's settings, and its place in the new mesh.
     pub config: Config,
     pub point: Point,
-    pub dismiss: CancellationToken,
+    /// Cancelling it makes the child stop.
+    pub stop: CancellationToken,
+    /// Cancelled once the actor that the child belongs to has ended.
     pub actor_ended: CancellationToken,
 }
 
@@ -58,47 +66,58 @@ struct Process {
 }
 
 impl Monitor {
+    /// Starts the child, tells `report` how that went, and stays until the child is gone.
     pub async fn run(
         self,
         environment: Vec<(OsString, OsString)>,
         report: oneshot::Sender<Started>,
     ) {
-        // Let heartbeats through between one spawn and the next.
-        let spawned = {
-            let _turn = self.node.spawning.lock().await;
-            tokio::task::yield_now().await;
-            self.spawn(environment)
-        };
-        let mut process = match spawned {
-            Ok(process) => process,
-            Err(error) => return drop(report.send(Err(error.to_string()))),
-        };
-        let id = match self.await_start(&mut process.lifeline).await {
-            Some(Ok(id)) => id,
-            Some(Err(reason)) => {
-                process.end(Duration::ZERO).await;
-                process.clean_up().await;
-                return drop(report.send(Err(reason)));
+        let (id, mut process) = match self.start(environment).await {
+            Ok(started) => started,
+            Err(reason) => {
+                let _ = report.send(Err(reason));
+                return;
             }
-            None => return drop(report.send(Err(self.explain_early_end(process).await))),
         };
 
         let (exited, exit) = watch::channel(None);
-        let dismiss = self.dismiss.clone();
-        self.node
-            .children
-            .lock()
-            .insert(id, Child { dismiss, exit });
+        let stop = self.stop.clone();
+        self.node.children.insert(id, Child { stop, exit });
         let _ = report.send(Ok(id));
 
         let cause = self.await_end(id, &mut process).await;
         let _ = exited.send(Some(cause.clone()));
-        if let Some(link) = self.node.links().into_iter().find(|link| link.peer == id) {
+
+        if let Some(link) = self.node.any_link_with(id) {
             let _ = timeout(LAST_FRAMES_WAIT, link.ended()).await;
         }
         self.node.mark_dead(id, cause);
+
         process.clean_up().await;
-        self.node.children.lock().remove(&id);
+        self.node.children.remove(&id);
+    }
+
+    /// Gives the running child, or else why it didn't start. By then nothing is left of it.
+    async fn start(
+        &self,
+        environment: Vec<(OsString, OsString)>,
+    ) -> Result<(ProcId, Process), String> {
+        let mut process = {
+            // Let heartbeats through between one spawn and the next.
+            let _one_at_a_time = self.node.spawning.lock().await;
+            tokio::task::yield_now().await;
+            self.spawn(environment).map_err(|error| error.to_string())?
+        };
+
+        match self.await_start(&mut process.lifeline).await {
+            Some(Ok(id)) => Ok((id, process)),
+            Some(Err(reason)) => {
+                process.end(Duration::ZERO).await;
+                process.clean_up().await;
+                Err(reason)
+            }
+            None => Err(self.explain_early_end(process).await),
+        }
     }
 
     fn spawn(&self, environment: Vec<(OsString, OsString)>) -> Result<Process, BoxError> {
@@ -110,6 +129,7 @@ impl Monitor {
         if *rerun == Rerun::UnknownTest {
             return Err(NO_TEST.into());
         }
+
         let (lifeline, input) = OwnerEnd::new(&self.config)?;
         let mut child = process::Command::new(program)
             .args(args)
@@ -118,7 +138,8 @@ impl Monitor {
             .stdin(input)
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
-            // In a group of its own, it doesn't get the terminal's Ctrl-C: its owner decides how it ends.
+            // In a group of its own, it doesn't get the terminal's Ctrl-C: its owner decides how it
+            // ends.
             .process_group(0)
             .kill_on_drop(true)
             .spawn()
@@ -135,6 +156,7 @@ impl Monitor {
             );
             last_error
         });
+
         Ok(Process {
             child,
             lifeline,
@@ -145,14 +167,15 @@ impl Monitor {
     /// `None` if the child closed its lifeline with no answer.
     async fn await_start(&self, lifeline: &mut OwnerEnd) -> Option<Started> {
         let limit = self.config.start_timeout;
+
         let reason = tokio::select! {
             biased;
             () = self.node.stopping.cancelled() => Cause::LocalStop.to_string(),
-            () = self.dismiss.cancelled() => "it was no longer wanted".to_owned(),
+            () = self.stop.cancelled() => "it was no longer wanted".to_owned(),
             answer = lifeline.started() => return answer.ok(),
-            () = sleep(limit) => {
-                format!("it didn't reach ProcBuilder::start within {limit:?}; call that first in main")
-            }
+            () = sleep(limit) => format!(
+                "it didn't reach ProcBuilder::start within {limit:?}; call that first in main"
+            ),
         };
         Some(Err(reason))
     }
@@ -160,6 +183,8 @@ impl Monitor {
     async fn explain_early_end(&self, mut process: Process) -> String {
         let cause = process.end(EXIT_WAIT).await;
         let last_line = process.clean_up().await;
+
+        // A test binary that finds no test of the given name exits well.
         if self.config.command.rerun == Rerun::Test && cause == Cause::Exited(0) {
             return NO_TEST.to_owned();
         }
@@ -168,6 +193,7 @@ impl Monitor {
         )
     }
 
+    /// Waits until the child has ended, and stops it if there is a reason to.
     async fn await_end(&self, id: ProcId, process: &mut Process) -> Cause {
         let signalled_alone = async {
             process.lifeline.signalled().await;
@@ -179,15 +205,17 @@ impl Monitor {
             self.actor_ended.cancelled().await;
             self.node.flush_to(id).await;
         };
+
         tokio::select! {
             status = process.child.wait() => return cause_of(status),
-            () = self.dismiss.cancelled() => {}
+            () = self.stop.cancelled() => {}
             () = signalled_alone => {}
             () = orphaned => {}
         }
 
-        process.lifeline.dismiss();
-        match process.end(2 * self.config.stop_timeout + CLEAN_UP).await {
+        process.lifeline.request_stop();
+        let patience = 2 * self.config.stop_timeout + CLEAN_UP;
+        match process.end(patience).await {
             Cause::Exited(0) => Cause::ShutDown,
             cause => cause,
         }
@@ -203,10 +231,12 @@ impl Process {
         cause_of(self.child.wait().await)
     }
 
-    /// Waits for what it started to end too, and for its last output. Gives the last line of its errors.
+    /// Waits for what it started to end too, and for its last output. Gives the last line of its
+    /// errors.
     async fn clean_up(self) -> String {
         drop(self.child);
         self.lifeline.reap_warden().await;
+
         match timeout(OUTPUT_WAIT, self.output).await {
             Ok(Ok(last_line)) => last_line,
             _ => String::new(),
@@ -216,9 +246,10 @@ impl Process {
 
 fn cause_of(status: io::Result<ExitStatus>) -> Cause {
     match status {
-        Ok(status) => status
-            .signal()
-            .map_or_else(|| Cause::Exited(status.code().unwrap_or(-1)), Cause::Killed),
+        Ok(status) => match status.signal() {
+            Some(signal) => Cause::Killed(signal),
+            None => Cause::Exited(status.code().unwrap_or(-1)),
+        },
         Err(error) => Cause::Unreachable(format!(
             "its process ended, and its status is lost ({error})"
         )),

@@ -13,6 +13,18 @@ pub(super) enum Sink {
     Stderr,
 }
 
+impl Sink {
+    async fn write(self, bytes: Vec<u8>) {
+        let write = move || match self {
+            Self::Stdout => io::stdout().write_all(&bytes),
+            Self::Stderr => io::stderr().write_all(&bytes),
+        };
+
+        // A slow terminal must hold up the child, not the I/O thread.
+        let _ = tokio::task::spawn_blocking(write).await;
+    }
+}
+
 /// Returns the last line that wasn't blank, which often says why a child died.
 pub(super) async fn forward(
     pipe: Option<impl AsyncRead + Unpin>,
@@ -23,44 +35,36 @@ pub(super) async fn forward(
     let Some(mut pipe) = pipe.map(BufReader::new) else {
         return String::new();
     };
-    let (mut tagged, mut last) = (Vec::new(), Vec::new());
+    let mut tagged = Vec::new();
+    let mut last_line = Vec::new();
+    // What the test harness prints before the test is left out.
     let mut in_banner = in_test && sink == Sink::Stdout;
+
     loop {
         let mut line = Vec::new();
-        let ended = !matches!(
-            (&mut pipe)
-                .take(MAX_LINE)
-                .read_until(b'\n', &mut line)
-                .await,
-            Ok(1..)
-        );
+        let read = (&mut pipe)
+            .take(MAX_LINE)
+            .read_until(b'\n', &mut line)
+            .await;
+        let has_ended = matches!(read, Ok(0) | Err(_));
+
         in_banner &= matches!(line.trim_ascii(), b"" | b"running 1 test");
         if !line.is_empty() && !in_banner {
-            tagged.extend(
-                [
-                    b"[",
-                    tag.as_bytes(),
-                    b"] ",
-                    line.strip_suffix(b"\n").unwrap_or(&line),
-                    b"\n",
-                ]
-                .concat(),
-            );
+            let text = line.strip_suffix(b"\n").unwrap_or(&line);
+            tagged.extend([b"[", tag.as_bytes(), b"] ", text, b"\n"].concat());
         }
         if !line.trim_ascii().is_empty() {
-            last = line;
+            last_line = line;
         }
-        if !tagged.is_empty() && !pipe.buffer().contains(&b'\n') {
-            let lines = std::mem::take(&mut tagged);
-            // A slow terminal must hold up the child, not the I/O thread.
-            let _ = tokio::task::spawn_blocking(move || match sink {
-                Sink::Stdout => io::stdout().write_all(&lines),
-                Sink::Stderr => io::stderr().write_all(&lines),
-            })
-            .await;
+
+        // Lines that came together are written together.
+        let has_more_lines = pipe.buffer().contains(&b'\n');
+        if !tagged.is_empty() && !has_more_lines {
+            sink.write(std::mem::take(&mut tagged)).await;
         }
-        if ended {
-            return String::from_utf8_lossy(last.trim_ascii()).into_owned();
+
+        if has_ended {
+            return String::from_utf8_lossy(last_line.trim_ascii()).into_owned();
         }
     }
 }

@@ -16,10 +16,11 @@ use crate::{
 };
 
 impl Proc {
-    /// Starts a proc in a new process for each point of a shape, such as `[("hosts", 1), ("gpus", 4)]`.
+    /// Starts a proc in a new process for each point of a shape, such as `[("hosts", 1), ("gpus",
+    /// 4)]`.
     ///
-    /// They run on this host, have this proc's plugins and settings, and never outlive it. If this is called on the
-    /// thread of an actor that the mesh started, they stop when that actor ends.
+    /// They run on this host, have this proc's plugins and settings, and never outlive it. If this
+    /// is called on the thread of an actor that the mesh started, they stop when that actor ends.
     pub fn spawn<S: Into<String>>(
         &self,
         dimensions: impl IntoIterator<Item = (S, usize)>,
@@ -54,62 +55,83 @@ impl SpawnProcs {
         self
     }
 
-    /// Makes them stop when the actor that has `name` on this proc ends, as at once if there is none.
+    /// Makes them stop when the actor that has `name` on this proc ends, as at once if there is
+    /// none.
     ///
     /// An exported actor needs this, since it has no thread of its own to be known by.
     pub fn owned_by(mut self, name: &str) -> Self {
-        let mailbox = self.owner.node.mailboxes.find(name);
-        let ended = mailbox
-            .map(|inbox| inbox.closed.clone())
-            .unwrap_or_else(|_| {
+        let ended = match self.owner.node.mailboxes.find(name) {
+            Ok(inbox) => inbox.closed.clone(),
+            Err(_) => {
                 let ended = CancellationToken::new();
                 ended.cancel();
                 ended
-            });
+            }
+        };
+
         self.actor_ended = Some(ended);
         self
     }
 
     /// Spawns only the proc of one rank, to take a dead one's place. See [`ProcMesh::replace`].
     pub async fn at_rank(self, rank: usize) -> Result<ProcId, Error> {
-        let (id, dismiss) = self.start(self.shape.clone()?.point(rank)?).await?;
-        dismiss.disarm();
-        Ok(id)
+        let point = self.shape.clone()?.point(rank)?;
+        Ok(self.start(point).await?.keep())
     }
 
-    async fn start(&self, point: Point) -> Result<(ProcId, DropGuard), Error> {
-        self.owner.check_running()?;
-        let ours = self
-            .owner
-            .extension::<Config>()
-            .ok_or(Error::NotRunning(Cause::LocalStop))?;
-        let config = Config {
-            bind: SocketAddr::new(ours.bind.ip(), 0),
-            announce: SocketAddr::new(ours.announce.ip(), 0),
-            device: point.get("gpus").map(|index| index as u32).or(ours.device),
-            ..Config::clone(&ours)
-        };
-        let (rank, dismiss, (report, started)) =
-            (point.rank(), CancellationToken::new(), oneshot::channel());
-        let guard = dismiss.clone().drop_guard();
+    async fn start(&self, point: Point) -> Result<NewChild, Error> {
+        let node = &self.owner.node;
+        node.check_running()?;
+
+        let rank = point.rank();
+        let stop = CancellationToken::new();
+        let stop_on_drop = stop.clone().drop_guard();
         let monitor = Monitor {
-            node: self.owner.node.clone(),
-            config,
+            node: node.clone(),
+            config: self.config_for(&point)?,
             point,
-            dismiss,
+            stop,
             actor_ended: self.actor_ended.clone().unwrap_or_default(),
         };
+
         // The kernel ties a child to the thread that spawned it, so that must be one that lasts.
-        self.owner
-            .node
-            .io
-            .spawn(monitor.run(self.environment.clone(), report));
-        let started = started
-            .await
-            .unwrap_or_else(|_| Err(Cause::LocalStop.to_string()));
-        started
-            .map(|id| (id, guard))
-            .map_err(|reason| Error::Spawn { rank, reason })
+        let (report, started) = oneshot::channel();
+        node.io.spawn(monitor.run(self.environment.clone(), report));
+
+        let reason = match started.await {
+            Ok(Ok(id)) => return Ok(NewChild { id, stop_on_drop }),
+            Ok(Err(reason)) => reason,
+            Err(_) => Cause::LocalStop.to_string(),
+        };
+        Err(Error::Spawn { rank, reason })
+    }
+
+    /// A child has its owner's settings, with a port and perhaps a GPU of its own.
+    fn config_for(&self, point: &Point) -> Result<Config, Error> {
+        let Some(ours) = self.owner.extension::<Config>() else {
+            return Err(Error::NotRunning(Cause::LocalStop));
+        };
+
+        let gpu = point.get("gpus").map(|index| index as u32);
+        Ok(Config {
+            bind: SocketAddr::new(ours.bind.ip(), 0),
+            announce: SocketAddr::new(ours.announce.ip(), 0),
+            device: gpu.or(ours.device),
+            ..Config::clone(&ours)
+        })
+    }
+}
+
+/// A child that has started, but that stops again if this is dropped.
+struct NewChild {
+    id: ProcId,
+    stop_on_drop: DropGuard,
+}
+
+impl NewChild {
+    fn keep(self) -> ProcId {
+        self.stop_on_drop.disarm();
+        self.id
     }
 }
 
@@ -121,10 +143,8 @@ impl IntoFuture for SpawnProcs {
         async move {
             let shape = self.shape.clone()?;
             let started = try_join_all(shape.points().map(|point| self.start(point))).await?;
-            let ids = started
-                .into_iter()
-                .map(|(id, dismiss)| (id, dismiss.disarm()).0)
-                .collect();
+
+            let ids = started.into_iter().map(NewChild::keep).collect();
             Ok(ProcMesh::new(&self.owner, ValueMesh::new(shape, ids)?))
         }
         .boxed()

@@ -13,7 +13,8 @@ use serde::{
 use super::names::{add_field, variant_of};
 use crate::codec::faults::NO_FIXED_SHAPE;
 
-/// Wraps a value, a seed, a deserializer, a visitor or an accessor. Each hands only wrapped things to the next.
+/// Wraps a value, a seed, a deserializer, a visitor or an accessor. Each hands only wrapped things
+/// to the next.
 pub(super) struct Coded<T>(pub T);
 
 /// The visitor or the accessor of an enum, with the names of its variants.

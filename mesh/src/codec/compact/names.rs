@@ -1,6 +1,7 @@
 //! The numbers that stand for names: a code for a variant, and a digest for the fields of a struct.
 
-/// A code's low byte is the variant's index, which spares most readers a search. The rest is a hash of its name.
+/// A code's low byte is the variant's index, which spares most readers a search. The rest is a hash
+/// of its name.
 const INDEX_MASK: u32 = 0xff;
 
 #[inline]
@@ -33,7 +34,8 @@ pub(super) fn variant_of(code: u32, variants: &[&'static str]) -> Option<&'stati
     }
 }
 
-/// Adds a field to a digest. A name counts by its first and last letters, which `rename_all` keeps but for their case.
+/// Adds a field to a digest. A name counts by its first and last letters, which `rename_all` keeps
+/// but for their case.
 #[inline]
 pub(super) fn add_field(digest: u16, name: &str) -> u16 {
     let name = name.as_bytes();

@@ -1,13 +1,18 @@
-//! The form for procs of different builds: a stream of MessagePack [tokens](token) that spells out serde's whole model.
+//! The form for procs of different builds: a stream of MessagePack [tokens](token) that spells out
+//! serde's whole model.
 //!
-//! MessagePack's usual mapping to serde is made to be lenient. It reads `Some(None)` as `None`, an integer as a float,
-//! and a tuple as a struct. This one keeps all those apart, and its reader takes a value only as what it was:
+//! MessagePack's usual mapping to serde is made to be lenient. It reads `Some(None)` as `None`, an
+//! integer as a float, and a tuple as a struct. This one keeps all those apart, and its reader
+//! takes a value only as what it was:
 //!
 //! - Scalars must have the same type, and tuples the same length.
-//! - Fields and variants go by name. A field that the reader lacks is dropped, and one that the writer lacks takes its
-//!   default. Both at once, in one struct, look like a rename, and are refused.
-//! - A newtype, tuple struct or unit struct has only its name to say what it means, so that must be the same.
-//! - Other types may be renamed, and values wrapped in a newtype, except in a [place] where two could have been swapped.
+//! - Fields and variants go by name. A field that the reader lacks is dropped, and one that the
+//!   writer lacks takes its default. Both at once, in one struct, look like a rename, and are
+//!   refused.
+//! - A newtype, tuple struct or unit struct has only its name to say what it means, so that must be
+//!   the same.
+//! - Other types may be renamed, and values wrapped in a newtype, except in a [place] where two
+//!   could have been swapped.
 
 mod de;
 mod difference;

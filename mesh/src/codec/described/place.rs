@@ -15,9 +15,11 @@ pub(super) struct Place {
 pub(super) enum Kind {
     /// The top of a message, which has a name of its own in `remote!`.
     Message,
-    /// The name of a field or a variant says what is here, or there is nothing else to confuse it with.
+    /// The name of a field or a variant says what is here, or there is nothing else to confuse it
+    /// with.
     Named,
-    /// Only its position in a tuple, or as a key, does, so another name may mean that two have traded places.
+    /// Only its position in a tuple, or as a key, does, so another name may mean that two have
+    /// traded places.
     Positional,
 }
 
@@ -39,7 +41,8 @@ impl Place {
 
     /// Whether `name` occurs in the Rust type here.
     ///
-    /// A type with `#[serde(try_from)]` is written under its own name, and read under that of its helper.
+    /// A type with `#[serde(try_from)]` is written under its own name, and read under that of its
+    /// helper.
     fn holds(self, name: &str) -> bool {
         let mut words = self
             .rust_type

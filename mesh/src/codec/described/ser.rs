@@ -209,7 +209,8 @@ macro_rules! by_name {
                 value.serialize(after_name)
             }
 
-            /// This form could leave it out, but a type should not work with some peers and fail with others.
+            /// This form could leave it out, but a type should not work with some peers and fail
+            /// with others.
             fn skip_field(&mut self, name: &'static str) -> Written {
                 Err(Error::custom(skipped_field(name)))
             }

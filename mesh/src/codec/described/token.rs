@@ -1,7 +1,7 @@
 //! The tokens of the described form, as MessagePack.
 //!
-//! Numbers keep their width. What MessagePack has no marker for is an extension, whose data is a type's name, a wide
-//! number or nothing. A token is followed by the values that it holds.
+//! Numbers keep their width. What MessagePack has no marker for is an extension, whose data is a
+//! type's name, a wide number or nothing. A token is followed by the values that it holds.
 
 use std::{fmt, io};
 

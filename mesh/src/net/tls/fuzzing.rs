@@ -1,4 +1,5 @@
-//! A session whose bytes are changed on their way. `integration/fuzz` picks the changes; the test here takes seeded ones.
+//! A session whose bytes are changed on their way. `integration/fuzz` picks the changes; the test
+//! here takes seeded ones.
 
 use std::{io::Read, net::Shutdown};
 
@@ -49,7 +50,8 @@ pub(super) fn receive_all(tls: &mut Tls, socket: &Socket) -> (Vec<u8>, bool) {
     }
 }
 
-/// Panics if a stranger's bytes finish a handshake, or if changed records give any byte that was not sent.
+/// Panics if a stranger's bytes finish a handshake, or if changed records give any byte that was
+/// not sent.
 pub fn tls(input: &[u8]) {
     for side in [Side::Dialling, Side::Accepting] {
         let mut stranger = tokio::io::join(input, tokio::io::sink());

@@ -1,10 +1,12 @@
 //! TLS 1.3 on a non-blocking socket, run by whichever thread uses that socket.
 //!
-//! rustls does the handshake and derives every key. It then hands the [records] over, as it would to the kernel's TLS.
-//! They are encrypted and decrypted in the buffers that the socket uses, which spares three copies of every byte.
+//! rustls does the handshake and derives every key. It then hands the [records] over, as it would
+//! to the kernel's TLS. They are encrypted and decrypted in the buffers that the socket uses, which
+//! spares three copies of every byte.
 //!
-//! The certificate is a throwaway and nobody checks who it names. The peer is authenticated by the mesh's handshake,
-//! which signs a hash of this session's keys with the secret. A man in the middle has two sessions, and so two hashes.
+//! The certificate is a throwaway and nobody checks who it names. The peer is authenticated by the
+//! mesh's handshake, which signs a hash of this session's keys with the secret. A man in the middle
+//! has two sessions, and so two hashes.
 
 mod config;
 #[cfg(any(test, fuzzing))]

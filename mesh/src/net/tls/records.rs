@@ -1,7 +1,8 @@
 //! TLS 1.3's records (RFC 8446, section 5) under AES-128-GCM, sealed and opened in place.
 //!
-//! A record is a header, and then the encryption of its content and of a byte that says what that is, and then a tag.
-//! Its nonce comes from its number, so one that is changed, dropped, repeated or moved fails to open.
+//! A record is a header, and then the encryption of its content and of a byte that says what that
+//! is, and then a tag. Its nonce comes from its number, so one that is changed, dropped, repeated
+//! or moved fails to open.
 
 use std::io;
 
@@ -124,7 +125,8 @@ impl Records {
         Ok(HEADER + inner.len() + TAG)
     }
 
-    /// Once the sending key is worn, writes the record that says so and takes the next. Gives that record's length, or 0.
+    /// Once the sending key is worn, writes the record that says so and takes the next. Gives that
+    /// record's length, or 0.
     pub fn update_key_if_due(&mut self, record: &mut [u8]) -> io::Result<usize> {
         if self.sending.next_record < self.records_per_key {
             return Ok(0);
@@ -141,7 +143,8 @@ impl Records {
         Ok(len)
     }
 
-    /// Opens one whole record. Gives the length of the data that now follows its header, which may be 0.
+    /// Opens one whole record. Gives the length of the data that now follows its header, which may
+    /// be 0.
     pub fn open(&mut self, record: &mut [u8]) -> io::Result<usize> {
         let (header, body) = record.split_at_mut(HEADER);
         let nonce = self.receiving.next_nonce();

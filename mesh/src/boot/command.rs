@@ -10,7 +10,8 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-/// After a rebuild the program's path names another file, or none, while this link still names the running one.
+/// After a rebuild the program's path names another file, or none, while this link still names the
+/// running one.
 const RUNNING_PROGRAM: &str = "/proc/self/exe";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -20,8 +21,10 @@ pub(crate) struct Command {
     pub rerun: Rerun,
 }
 
+/// What a child runs again.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Rerun {
+    /// The whole program, with the same arguments.
     Program,
     /// The test that has the name of the thread that started the proc, if there is one.
     Test,
@@ -36,9 +39,18 @@ impl Command {
             Ok(path) if path.exists() => path.into(),
             _ => RUNNING_PROGRAM.into(),
         };
-        let thread = std::thread::current();
-        let (rerun, args) = match thread.name() {
-            _ if !is_under_test_harness() => (Rerun::Program, env::args_os().skip(1).collect()),
+
+        if !is_under_test_harness() {
+            let args = env::args_os().skip(1).collect();
+            return Self {
+                program,
+                args,
+                rerun: Rerun::Program,
+            };
+        }
+
+        // The harness names each test's thread after that test.
+        match std::thread::current().name() {
             Some(test) if !test.starts_with('-') => {
                 let args = [
                     test,
@@ -47,20 +59,24 @@ impl Command {
                     "--include-ignored",
                     "--quiet",
                 ];
-                (Rerun::Test, args.map(OsString::from).into())
+                let args = args.map(OsString::from).into();
+                Self {
+                    program,
+                    args,
+                    rerun: Rerun::Test,
+                }
             }
-            _ => (Rerun::UnknownTest, Vec::new()),
-        };
-        Self {
-            program,
-            args,
-            rerun,
+            _ => Self {
+                program,
+                args: Vec::new(),
+                rerun: Rerun::UnknownTest,
+            },
         }
     }
 }
 
-/// Rust's test harness runs no test on the main thread, and its programs can have any name. So this looks in the
-/// program for a variable that only the harness reads.
+/// Rust's test harness runs no test on the main thread, and its programs can have any name. So this
+/// looks in the program for a variable that only the harness reads.
 fn is_under_test_harness() -> bool {
     static HAS_HARNESS: LazyLock<bool> = LazyLock::new(|| {
         // Spelt out, it would be in every program.
@@ -69,15 +85,20 @@ fn is_under_test_harness() -> bool {
             File::open(RUNNING_PROGRAM).and_then(|file| contains(file, variable.as_bytes()));
         found.unwrap_or(false)
     });
-    rustix::thread::gettid() != rustix::process::getpid() && *HAS_HARNESS
+
+    let is_main_thread = rustix::thread::gettid() == rustix::process::getpid();
+    !is_main_thread && *HAS_HARNESS
 }
 
+/// Searches a file of any size, a piece at a time.
 fn contains(mut file: impl Read, part: &[u8]) -> io::Result<bool> {
     let mut window = Vec::new();
     while file.by_ref().take(256 << 10).read_to_end(&mut window)? > 0 {
         if memchr::memmem::find(&window, part).is_some() {
             return Ok(true);
         }
+
+        // The end stays, since a match may straddle two pieces.
         window.drain(..window.len().saturating_sub(part.len()));
     }
     Ok(false)

@@ -1,0 +1,117 @@
+//! The untyped part of an address: where its messages go, and in which form.
+
+use std::sync::{Arc, OnceLock};
+
+use serde::Serialize;
+
+use super::body;
+use crate::{
+    ActorId, Cause,
+    codec::{Envelope, Form},
+    error::Failure,
+    link::{Body, Link, Mode, Outgoing, Sent},
+    node::Node,
+    trace,
+};
+
+/// A mailbox, as seen from one proc.
+pub(crate) struct Target {
+    /// The proc that sends.
+    pub node: Arc<Node>,
+    pub id: ActorId,
+    /// The form that the mailbox's proc reads.
+    pub form: Form,
+    /// Set by the first send to another proc. It never changes, since a link's end is final.
+    link: OnceLock<Result<Arc<Link>, Cause>>,
+}
+
+impl Target {
+    pub fn new(node: Arc<Node>, id: ActorId) -> Arc<Self> {
+        Arc::new(Self {
+            node,
+            form: Form::towards(id.proc()),
+            id,
+            link: OnceLock::new(),
+        })
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.id.proc() == self.node.id()
+    }
+
+    /// The form of the answer to a user's message. A one-way send ends with the mesh's own empty
+    /// one.
+    pub(super) fn reply_form(&self, mode: Mode) -> Form {
+        match mode {
+            Mode::Call => self.form,
+            Mode::Post | Mode::Try => Form::Compact,
+        }
+    }
+
+    /// Sends `value` to a receiver of the type `A`. It is serialized only if it leaves the proc.
+    #[inline]
+    pub(super) fn send<A: 'static, T: Serialize + Send + 'static>(
+        &self,
+        message: &'static str,
+        envelope: Envelope,
+        value: T,
+        mode: Mode,
+    ) -> Sent {
+        let body = if self.is_local() {
+            body::local::<A, T>(value)
+        } else {
+            let payload = envelope.seal(self.form, &value);
+            Body::Wire(payload.map_err(Failure::undelivered)?)
+        };
+
+        self.send_body(message, body, mode)
+    }
+
+    pub(super) fn send_body(&self, message: &'static str, body: Body, mode: Mode) -> Sent {
+        self.node.check_not_forked().map_err(Failure::ended)?;
+
+        match body {
+            Body::Wire(payload) if !self.is_local() => {
+                let link = self.link()?;
+                let trace = trace::context();
+                link.send(
+                    &self.id.name,
+                    Outgoing {
+                        message,
+                        trace,
+                        payload,
+                        mode,
+                    },
+                )
+            }
+            body => {
+                let inbox = self.node.mailboxes.find(self.id.name());
+                inbox
+                    .map_err(Failure::undelivered)?
+                    .push_local(message, body, mode)
+            }
+        }
+    }
+
+    fn link(&self) -> Result<&Link, Failure> {
+        match self.link.get_or_init(|| self.node.link_to(self.id.proc())) {
+            Ok(link) => Ok(link),
+            Err(cause) => Err(Failure::ended(cause.clone())),
+        }
+    }
+
+    /// Takes a send back. True if the message will never be handled.
+    pub(super) fn withdraw(&self, ticket: u64) -> bool {
+        if self.node.check_not_forked().is_err() {
+            return false;
+        }
+
+        let name = self.id.name();
+        if let Some(link) = self.link.get() {
+            return link.as_ref().is_ok_and(|link| link.withdraw(name, ticket));
+        }
+
+        let inbox = self.node.mailboxes.find(name);
+        inbox.is_ok_and(|inbox| inbox.withdraw(None, ticket))
+    }
+}

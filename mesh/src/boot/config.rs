@@ -1,0 +1,41 @@
+//! All that a proc is started from.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use futures_util::future::BoxFuture;
+use serde::{Deserialize, Serialize};
+
+use super::command::Command;
+use crate::{
+    BoxError, Proc,
+    grid::ActorTypes,
+    net::{Secret, TlsPolicy},
+};
+
+/// A plugin's `start`, with its type erased.
+type StartPlugin = Arc<dyn Fn(Proc) -> BoxFuture<'static, Result<(), BoxError>> + Send + Sync>;
+
+/// What a proc's children share with it by running the same code.
+#[derive(Clone, Default)]
+pub(crate) struct Program {
+    pub plugins: Vec<StartPlugin>,
+    pub actor_types: ActorTypes,
+}
+
+/// What they share with it by being told. [`ProcBuilder`](crate::ProcBuilder) explains each field.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Config {
+    pub secret: Secret,
+    pub bind: SocketAddr,
+    /// Port 0 stands for the port that was bound.
+    pub announce: SocketAddr,
+    pub tls: TlsPolicy,
+    pub liveness: Duration,
+    pub start_timeout: Duration,
+    pub stop_timeout: Duration,
+    /// The GPU that is the proc's.
+    pub device: Option<u32>,
+    pub launcher_pid: u32,
+    pub stop_on_signals: bool,
+    pub command: Command,
+}

@@ -1,0 +1,30 @@
+//! A process that this proc spawned, as the rest of the proc sees it.
+
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::Cause;
+
+#[derive(Clone)]
+pub(crate) struct Child {
+    /// Cancelling it makes the child stop.
+    pub stop: CancellationToken,
+    /// It gets the cause when the process exits, and closes once all has been cleaned up.
+    pub exit: watch::Receiver<Option<Cause>>,
+}
+
+impl Child {
+    /// Waits until its process has exited.
+    pub async fn exited(mut self) -> Cause {
+        match self.exit.wait_for(Option::is_some).await.as_deref() {
+            Ok(Some(cause)) => cause.clone(),
+            _ => Cause::LocalStop,
+        }
+    }
+
+    /// Waits until it has exited, what it started has too, and its last output has been passed on.
+    pub async fn finished(mut self) -> Cause {
+        while self.exit.changed().await.is_ok() {}
+        self.exited().await
+    }
+}

@@ -1,0 +1,17 @@
+//! The untyped core of a proc: its links and mailboxes, and the routing between them.
+//!
+//! A [`Node`] knows nothing of actix, or of the types of messages. A [`Proc`](crate::Proc), an
+//! address and a mesh are all handles to one.
+
+mod child;
+mod peers;
+mod shutdown;
+mod state;
+mod tables;
+mod thread;
+
+pub(crate) use self::{
+    child::Child,
+    shutdown::stop_when_asked,
+    state::{Node, NodeSettings},
+};

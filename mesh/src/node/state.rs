@@ -1,0 +1,356 @@
+//! The state of one proc, and how its listeners and links reach that.
+
+use std::{
+    panic::resume_unwind,
+    sync::{Arc, Once},
+    time::{Duration, Instant},
+};
+
+use actix_mesh_runtime::{ForkGuard, Forked, SharedThread};
+use dashmap::DashMap;
+use parking_lot::Mutex;
+use socket2::SockAddr;
+use tokio::{runtime, sync::oneshot, task::JoinHandle, time::timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::{child::Child, peers::Peers, tables::PluginTables, thread::LazyThread};
+use crate::{
+    ActorId, Cause, Error, ProcId, Rejection, SendError,
+    codec::Payload,
+    error::Failure,
+    link::{self, Body, Connections, Link, MailHeader, Router},
+    mail::{Batch, Mail, Mailboxes, Origin},
+    net::{Acceptor, Connection, Credentials, Listener, PeerStream, Purpose, local_address},
+    trace,
+};
+
+/// A child's sockets close a moment before its exit status can be had.
+const EXIT_STATUS_WAIT: Duration = Duration::from_millis(700);
+
+/// Facts about a proc that are settled when it starts.
+pub(crate) struct NodeSettings {
+    pub credentials: Credentials,
+    pub stop_timeout: Duration,
+    /// The GPU that is this proc's.
+    pub device: Option<u32>,
+    pub launcher_pid: u32,
+}
+
+/// One proc.
+///
+/// A forked child has a copy of this, with none of its threads and with its locks in any state. So
+/// whatever would lock or wait there calls [`Self::check_not_forked`] first.
+pub(crate) struct Node {
+    pub settings: NodeSettings,
+    fork_guard: ForkGuard,
+    pub started: Instant,
+    /// The I/O thread's runtime.
+    pub io: runtime::Handle,
+
+    pub mailboxes: Mailboxes,
+    pub(super) peers: Mutex<Peers>,
+    /// The listeners' tasks.
+    pub(super) listeners: Mutex<Vec<JoinHandle<()>>>,
+    unix_listener: Once,
+
+    pub children: DashMap<ProcId, Child>,
+    /// Held while a child is being spawned.
+    pub spawning: tokio::sync::Mutex<()>,
+
+    pub plugins: PluginTables,
+    pub(super) plugin_thread: LazyThread,
+    pub(super) proxy_thread: LazyThread,
+
+    /// Cancelling it asks the proc to stop.
+    pub stopping: CancellationToken,
+    /// Cancelled once it has.
+    pub stopped: CancellationToken,
+    /// The I/O thread outlives the stop, until this is dropped, because deadlines use its timers.
+    _io_thread: oneshot::Sender<()>,
+}
+
+impl Node {
+    /// Must run on the I/O thread.
+    pub fn new(settings: NodeSettings, io_thread: oneshot::Sender<()>) -> Arc<Self> {
+        Arc::new(Self {
+            mailboxes: Mailboxes::new(settings.credentials.id),
+            settings,
+            fork_guard: ForkGuard::new(),
+            started: Instant::now(),
+            io: runtime::Handle::current(),
+            peers: Mutex::default(),
+            listeners: Mutex::default(),
+            unix_listener: Once::new(),
+            children: DashMap::new(),
+            spawning: tokio::sync::Mutex::default(),
+            plugins: PluginTables::default(),
+            plugin_thread: LazyThread::new("mesh-plugins"),
+            proxy_thread: LazyThread::new("mesh-proxies"),
+            stopping: CancellationToken::new(),
+            stopped: CancellationToken::new(),
+            _io_thread: io_thread,
+        })
+    }
+
+    pub fn id(&self) -> ProcId {
+        self.settings.credentials.id
+    }
+
+    #[inline]
+    pub fn check_not_forked(&self) -> Result<(), Forked> {
+        self.fork_guard.check()
+    }
+
+    /// Fails if the proc can't take on anything new.
+    pub fn check_running(&self) -> Result<(), Error> {
+        self.check_not_forked()?;
+
+        if self.stopping.is_cancelled() {
+            return Err(Error::NotRunning(Cause::LocalStop));
+        }
+        Ok(())
+    }
+
+    /// Asks the proc to stop. In a fork it does nothing, since the proc is the parent's.
+    pub fn request_stop(&self) {
+        if self.check_not_forked().is_ok() {
+            self.stopping.cancel();
+        }
+    }
+
+    /// The thread that the proc's plugins share.
+    pub fn plugin_thread(&self) -> Result<SharedThread, Error> {
+        self.check_not_forked()?;
+        self.plugin_thread.get()
+    }
+
+    /// The thread of the proxies behind actix `Recipient`s. They serialize users' messages, which
+    /// may take long, so they are kept apart from the plugins.
+    pub fn proxy_thread(&self) -> Result<SharedThread, Error> {
+        self.check_not_forked()?;
+        self.proxy_thread.get()
+    }
+
+    /// Runs `task` on the I/O thread, until the proc has stopped.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let task = self.stopped.clone().run_until_cancelled_owned(task);
+        self.io.spawn(task);
+    }
+
+    /// Runs `task` on the I/O thread, to its end, for a caller on any executor.
+    pub async fn run<T: Send + 'static>(
+        self: &Arc<Self>,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> T {
+        let node = self.clone();
+        let task = self.io.spawn(async move {
+            let _keeps_io_thread = node;
+            task.await
+        });
+
+        match task.await {
+            Ok(output) => output,
+            Err(error) => resume_unwind(error.into_panic()),
+        }
+    }
+
+    /// Accepts connections until the proc stops.
+    pub fn listen(self: &Arc<Self>, listener: Listener) {
+        let task = self.io.spawn(listener.serve(self.clone()));
+        self.listeners.lock().push(task);
+    }
+
+    /// Accepts connections at one more address. Any thread may call this.
+    pub fn listen_on(self: &Arc<Self>, address: &SockAddr) -> std::io::Result<()> {
+        let _io = self.io.enter();
+        self.listen(Listener::bind(address)?);
+        Ok(())
+    }
+
+    /// Opens the proc's Unix socket, unless that has been done. Only plugins' streams use it.
+    pub fn listen_on_unix_socket(self: &Arc<Self>) {
+        self.unix_listener.call_once(|| {
+            let opened = local_address(self.id()).and_then(|address| self.listen_on(&address));
+            if let Err(error) = opened {
+                tracing::warn!(%error, "no Unix socket: procs on this host will count as remote");
+            }
+        });
+    }
+
+    /// The link that carries this proc's messages to `peer`. It is dialled on first use.
+    pub fn link_to(self: &Arc<Self>, peer: ProcId) -> Result<Arc<Link>, Cause> {
+        let drive = |link, connections| self.drive(link, connections);
+        self.peers.lock().dial(peer, drive)
+    }
+
+    fn drive(self: &Arc<Self>, link: Arc<Link>, connections: Connections) {
+        self.io.spawn(link::drive(link, self.clone(), connections));
+    }
+
+    pub fn links(&self) -> Vec<Arc<Link>> {
+        self.peers.lock().links().cloned().collect()
+    }
+
+    /// One of the links with `peer`, if there is any.
+    pub fn any_link_with(&self, peer: ProcId) -> Option<Arc<Link>> {
+        self.peers.lock().links_with(peer).next().cloned()
+    }
+
+    pub fn linked_since(&self, peer: ProcId) -> Option<Instant> {
+        let peers = self.peers.lock();
+        peers.links_with(peer).map(|link| link.opened).min()
+    }
+
+    /// Waits, for the stop timeout at most, until `peer` holds all that was sent to it.
+    pub async fn flush_to(&self, peer: ProcId) {
+        let link = self.peers.lock().dialled(peer).cloned();
+        if let Some(link) = link {
+            let _ = timeout(self.settings.stop_timeout, link.flushed()).await;
+        }
+    }
+
+    /// Waits until `peer` is gone, which for this proc itself means that it has stopped.
+    pub async fn gone(self: &Arc<Self>, peer: ProcId) -> Cause {
+        if let Err(forked) = self.check_not_forked() {
+            return forked.into();
+        }
+
+        if peer == self.id() {
+            self.stopped.cancelled().await;
+            return Cause::LocalStop;
+        }
+
+        match self.link_to(peer) {
+            Ok(link) => link.ended().await,
+            Err(cause) => cause,
+        }
+    }
+
+    /// Declares `peer` dead, for good. The first cause stands.
+    pub fn mark_dead(&self, peer: ProcId, cause: Cause) {
+        let removed = self.peers.lock().mark_dead(peer, cause.clone());
+        let Some(removed) = removed else {
+            return;
+        };
+
+        tracing::debug!(%peer, %cause, "a peer is gone");
+        for link in removed.links() {
+            link.end(&cause, |error, count| self.report(error, count));
+        }
+    }
+
+    /// The process of `proc`, if this proc spawned it and it still runs.
+    pub fn child(&self, proc: ProcId) -> Option<Child> {
+        self.children.get(&proc).map(|child| child.clone())
+    }
+}
+
+impl Router for Node {
+    type Batch = Batch;
+
+    fn credentials(&self) -> &Credentials {
+        &self.settings.credentials
+    }
+
+    fn deliver(
+        &self,
+        batch: &mut Batch,
+        link: &Arc<Link>,
+        header: MailHeader<'_>,
+        payload: Payload,
+    ) {
+        let mail = Mail {
+            route: 0,
+            cost: link::cost(&payload),
+            body: Body::Wire(payload),
+            origin: Origin::Remote {
+                link: link.clone(),
+                call: header.call,
+            },
+            span: trace::span(&header, link.peer),
+        };
+
+        if batch.takes(header.actor, header.message) {
+            batch.add(mail);
+            return;
+        }
+
+        // What came before this message must be delivered before it.
+        batch.deliver();
+        match self.mailboxes.find(header.actor) {
+            Ok(inbox) => batch.begin(inbox, header.message, mail),
+            Err(fault) => {
+                mail.origin.return_credit(header.actor, mail.cost);
+
+                let actor = ActorId::new(self.id(), header.actor);
+                let failure = Failure::undelivered(fault);
+                let reports = &self.mailboxes.reports;
+                mail.origin.fail(&actor, header.message, failure, reports);
+            }
+        }
+    }
+
+    fn cancel(&self, link: &Arc<Link>, actor: &str, call: u64) {
+        if let Ok(inbox) = self.mailboxes.find(actor) {
+            inbox.withdraw(Some(link), call);
+        }
+    }
+
+    fn report(&self, error: SendError, count: u64) {
+        self.mailboxes.reports.report(error, count);
+    }
+
+    async fn peer_lost(&self, peer: ProcId, mut cause: Cause) {
+        if matches!(cause, Cause::Unreachable(_))
+            && let Some(child) = self.child(peer)
+        {
+            // A child's exit status says more than its silence does.
+            if let Ok(exit) = timeout(EXIT_STATUS_WAIT, child.clone().exited()).await {
+                cause = exit;
+            }
+
+            // The verdict is final, so a child that still runs only holds memory and a device.
+            child.stop.cancel();
+        }
+
+        // After this proc's goodbye, peers turn it away; that says nothing about them.
+        if self.peers.lock().is_closed {
+            cause = Cause::LocalStop;
+        }
+        self.mark_dead(peer, cause);
+    }
+}
+
+impl Acceptor for Node {
+    fn credentials(&self) -> &Credentials {
+        &self.settings.credentials
+    }
+
+    fn admit(&self, peer: ProcId, purpose: &Purpose) -> Result<(), Rejection> {
+        if self.peers.lock().is_dead(peer) {
+            return Err(Rejection::Expelled);
+        }
+
+        match purpose {
+            Purpose::Service(name) if !self.plugins.has_service(name) => {
+                Err(Rejection::NoService(name.clone()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn take_over(self: Arc<Self>, peer: PeerStream, purpose: Purpose) {
+        match purpose {
+            Purpose::Identify => {}
+            Purpose::Link => {
+                let drive = |link, connections| self.drive(link, connections);
+                self.peers.lock().accept(peer, drive);
+            }
+            Purpose::Service(name) => {
+                if let Some(service) = self.plugins.service(&name) {
+                    service(peer.id, Connection::from_stream(peer.stream));
+                }
+            }
+        }
+    }
+}
