@@ -61,10 +61,8 @@ remote!(Mute:);
 #[actix::test]
 async fn three_mistakes_give_three_errors() {
     for (client, server) in pairs().await {
-        let ((good, _), (stopped, _)) = (
-            probe_on(&server, "good", &client).await,
-            probe_on(&server, "stopped", &client).await,
-        );
+        let (good, _) = probe_on(&server, "good", &client).await;
+        let (stopped, _) = probe_on(&server, "stopped", &client).await;
         server.export("mute", Mute.start()).unwrap();
         stopped.do_send(Quit());
         assert_eq!(stopped.ended().await, Cause::Stopped);
@@ -85,6 +83,7 @@ async fn three_mistakes_give_three_errors() {
                 "Record to \"{name}\" on {}: not delivered: ",
                 server.id()
             )));
+
             addr.do_send(Record(1));
             assert_eq!(reports.next().await.unwrap().error, error);
         }
@@ -129,6 +128,7 @@ async fn a_timeout_says_whether_the_handler_may_run() {
             .unwrap_err()
             .is_undelivered()
     );
+
     drop(gate);
     filler.await.unwrap();
     assert_eq!(probe.send(Take()).await, Ok(vec![]));
@@ -143,7 +143,9 @@ async fn a_timeout_says_whether_the_handler_may_run() {
             .unwrap_err()
             .is_undelivered()
     );
-    drop((local.send(Record(2)), gate));
+
+    drop(local.send(Record(2)));
+    drop(gate);
     assert_eq!(local.send(Take()).await, Ok(vec![]));
 }
 
@@ -165,6 +167,7 @@ async fn the_largest_messages_pass_and_larger_ones_are_refused() {
             && error.is_undelivered()
             && error.to_string().contains("buffer")
     );
+
     let error = probe.send(Produce(MAX_MESSAGE_SIZE)).await.unwrap_err();
     assert!(error.fault() == &Fault::TooLarge && !error.is_undelivered());
     assert_eq!(probe.send(Produce(100_000)).await.unwrap().len(), 100_000);
@@ -304,6 +307,7 @@ async fn a_port_streams_until_either_end_lets_go() {
         let mut finishing = probe.stream(Finish);
         probe.stop().await;
         assert_eq!(finishing.next().await, None);
+
         let mut refused = probe.stream(|port| Count(1, port));
         assert_eq!(
             refused.next().await.unwrap().unwrap_err().fault(),

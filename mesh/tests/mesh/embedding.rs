@@ -9,14 +9,7 @@ use crate::probe::*;
 #[tokio::test(flavor = "multi_thread")]
 async fn it_needs_no_actix_system() {
     let proc = builder().start().await.unwrap();
-    let probe = proc
-        .spawn([("procs", 1)])
-        .await
-        .unwrap()
-        .spawn::<Probe>("probe", &None)
-        .at_rank(0)
-        .await
-        .unwrap();
+    let probe = probe_on_child(&proc).await;
     let recipient = probe.recipient::<Record>().unwrap();
     recipient.do_send(Record(1));
     tokio::spawn(recipient.send(Record(2)))
@@ -27,6 +20,7 @@ async fn it_needs_no_actix_system() {
 
     probe.stop().await;
     assert_eq!(recipient.send(Record(3)).await, Err(MailboxError::Closed));
+
     proc.stop().await;
 }
 
@@ -45,8 +39,10 @@ async fn a_span_follows_a_call_across_procs() {
                 && handled.contains("caller=\"train_step#"),
             "{log}"
         );
+
         return;
     }
+
     tracing_subscriber::fmt()
         .with_ansi(false)
         .with_span_events(FmtSpan::NEW)
@@ -56,18 +52,13 @@ async fn a_span_follows_a_call_across_procs() {
         .start()
         .await
         .unwrap();
-    let probe = proc
-        .spawn([("procs", 1)])
-        .await
-        .unwrap()
-        .spawn::<Probe>("probe", &None)
-        .at_rank(0)
-        .await
-        .unwrap();
+    let probe = probe_on_child(&proc).await;
     assert_eq!(probe.send(SpanName()).await, Ok(None));
+
     let inside = async { probe.send(SpanName()).await }
         .instrument(tracing::info_span!("train_step"))
         .await;
     assert_eq!(inside, Ok(Some("handle".into())));
+
     proc.stop().await;
 }

@@ -34,14 +34,13 @@ impl Insider {
             .parse()
             .unwrap();
 
-        let (mut link, ours) = (
-            TcpStream::connect(server).await.unwrap(),
-            [PREAMBLE, &random(32)].concat(),
-        );
+        let mut link = TcpStream::connect(server).await.unwrap();
+        let ours = [PREAMBLE, &random(32)].concat();
         let mut theirs = [0; 43];
         link.write_all(&ours).await.unwrap();
         link.read_exact(&mut theirs).await.unwrap();
-        let (to_any_run, for_a_link) = (None::<u64>, 1u32);
+        let to_any_run = None::<u64>;
+        let for_a_link = 1u32;
         let hello = (
             id,
             to_any_run,
@@ -60,6 +59,7 @@ impl Insider {
         let mut answer = vec![0; link.read_u16_le().await.unwrap().into()];
         link.read_exact(&mut answer).await.unwrap();
         assert_eq!(answer[32..36], [0; 4], "it was let in");
+
         Self {
             id,
             link,
@@ -118,6 +118,7 @@ async fn a_peer_that_breaks_the_protocol_loses_only_its_own_link() {
             matches!(&cause, Cause::Unreachable(reason) if reason.contains(verdict)),
             "{number}: {cause}"
         );
+
         probe.do_send(Record(number));
         assert_eq!(probe.send(Take()).await, Ok(vec![number]));
     }
@@ -151,19 +152,11 @@ fn peak_memory(process: u32) -> usize {
 #[actix::test]
 async fn garbage_and_silent_connections_cost_little_and_disturb_no_member() {
     let proc = builder().start().await.unwrap();
-    let probe = proc
-        .spawn([("procs", 1)])
-        .await
-        .unwrap()
-        .spawn::<Probe>("probe", &None)
-        .at_rank(0)
-        .await
-        .unwrap();
-    let ((.., server), address) = (
-        probe.send(Locate()).await.unwrap(),
-        probe.id().proc().address(),
-    );
-    let (before, memory) = (sockets(server), peak_memory(server));
+    let probe = probe_on_child(&proc).await;
+    let (.., server) = probe.send(Locate()).await.unwrap();
+    let address = probe.id().proc().address();
+    let before = sockets(server);
+    let memory = peak_memory(server);
 
     let mut stalled = Vec::new();
     for _ in 0..8 {
@@ -196,7 +189,9 @@ async fn garbage_and_silent_connections_cost_little_and_disturb_no_member() {
     }
 
     assert!(probe.send(Take()).await.unwrap().into_iter().eq(0..1100));
-    let (after, growth) = (sockets(server), peak_memory(server).saturating_sub(memory));
+
+    let after = sockets(server);
+    let growth = peak_memory(server).saturating_sub(memory);
     assert!(
         after.is_superset(&before),
         "the member's link has the connection that it had"
@@ -207,6 +202,7 @@ async fn garbage_and_silent_connections_cost_little_and_disturb_no_member() {
         after.len()
     );
     assert!(growth < 32 << 20, "it grew by {growth} bytes");
+
     let newcomer = builder().start().await.unwrap();
     assert_eq!(
         newcomer
@@ -220,15 +216,9 @@ async fn garbage_and_silent_connections_cost_little_and_disturb_no_member() {
 #[actix::test]
 async fn the_last_descriptor_goes_to_a_member_rather_than_a_silent_stranger() {
     let proc = builder().start().await.unwrap();
-    let probe = proc
-        .spawn([("procs", 1)])
-        .await
-        .unwrap()
-        .spawn::<Probe>("probe", &None)
-        .at_rank(0)
-        .await
-        .unwrap();
-    let ((.., server), id) = (probe.send(Locate()).await.unwrap(), probe.id().proc());
+    let probe = probe_on_child(&proc).await;
+    let (.., server) = probe.send(Locate()).await.unwrap();
+    let id = probe.id().proc();
     let second_free = (0..)
         .filter(|number| std::fs::read_link(format!("/proc/{server}/fd/{number}")).is_err())
         .nth(1);

@@ -1,4 +1,5 @@
-//! Ranks that a launcher started, here by setting its variables. integration/cluster/test runs real launchers.
+//! Ranks that a launcher started, here by setting its variables. integration/cluster/test runs real
+//! launchers.
 
 use actix_mesh::Proc;
 use futures_util::future::join_all;
@@ -51,6 +52,7 @@ async fn launch(ranks: &[String]) -> Vec<String> {
             .into_iter()
             .all(|status| status.unwrap().success())
     );
+
     outcomes
 }
 
@@ -59,6 +61,7 @@ async fn ranks_meet_with_no_set_up() {
     if role().is_some() {
         return be_a_rank().await;
     }
+
     let slurm = |rank| {
         format!(
             "SLURM_PROCID={rank} SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID={}",
@@ -80,7 +83,8 @@ async fn a_duplicate_rank_is_named() {
     if role().is_some() {
         return be_a_rank().await;
     }
-    // Rank 2 never comes, so the roll call can end only by the clash, which takes all three.
+
+    // Rank 2 never comes, so the rendezvous can end only by the clash, which takes all three.
     let outcomes = launch(&[0, 1, 1].map(|rank| format!("RANK={rank} WORLD_SIZE=3"))).await;
     assert!(
         outcomes
@@ -95,11 +99,13 @@ async fn absent_ranks_are_named() {
     if role().is_some() {
         return be_a_rank().await;
     }
+
     let outcomes = launch(&["RANK=0 WORLD_SIZE=3 ACTIX_MESH_START_TIMEOUT=200ms".into()]).await;
     assert!(
         outcomes[0].starts_with("ranks 1, 2 never arrived"),
         "{outcomes:?}"
     );
+
     let outcomes = launch(&["RANK=1 WORLD_SIZE=3 ACTIX_MESH_START_TIMEOUT=200ms".into()]).await;
     assert!(
         outcomes[0].starts_with("rank 0 never answered at 127."),
@@ -113,6 +119,7 @@ async fn a_rank_with_the_wrong_secret_is_told() {
     if role().is_some() {
         return be_a_rank().await;
     }
+
     let address = private_address();
     let start = |rank: &str, secret| {
         let variables = [
@@ -126,7 +133,8 @@ async fn a_rank_with_the_wrong_secret_is_told() {
             .spawn()
             .unwrap()
     };
-    let (_first, mut second) = (start("0", "one"), start("1", "another"));
+    let _first = start("0", "one");
+    let mut second = start("1", "another");
     assert!(
         line_after(&mut lines(&mut second), "outcome ")
             .await

@@ -12,7 +12,8 @@ use tokio::{
 
 use crate::probe::*;
 
-/// Forwards connections, each for a random number of bytes, and then resets it. It reports what it saw.
+/// Forwards connections, each for a random number of bytes, and then resets it. It reports what it
+/// saw.
 fn unreliable(
     listener: TcpListener,
     target: SocketAddr,
@@ -21,16 +22,18 @@ fn unreliable(
     let (report, seen) = mpsc::unbounded_channel();
     tokio::spawn(async move {
         while let Ok((mut near, _)) = listener.accept().await {
-            let (report, budget) = (report.clone(), fastrand::u64(budget.clone()));
+            let report = report.clone();
+            let budget = fastrand::u64(budget.clone());
             tokio::spawn(async move {
-                let (mut far, mut seen, mut bytes) =
-                    (TcpStream::connect(target).await?, Vec::new(), [0; 4096]);
+                let mut far = TcpStream::connect(target).await?;
+                let mut seen = Vec::new();
+                let mut bytes = [0; 4096];
                 for socket in [&near, &far] {
                     socket.set_zero_linger()?;
                     socket.set_nodelay(true)?;
                 }
-                let ((mut from_near, mut to_near), (mut from_far, mut to_far)) =
-                    (near.split(), far.split());
+                let (mut from_near, mut to_near) = near.split();
+                let (mut from_far, mut to_far) = far.split();
                 let forward = async {
                     while let Ok(count @ 1..) = from_near.read(&mut bytes).await
                         && (seen.len() as u64) < budget
@@ -55,10 +58,8 @@ async fn behind_proxy(
     described: actix_mesh::ProcBuilder,
     budget: std::ops::Range<u64>,
 ) -> (Proc, mpsc::UnboundedReceiver<Vec<u8>>) {
-    let (listener, bound) = (
-        TcpListener::bind("127.0.0.1:0").await.unwrap(),
-        private_address(),
-    );
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let bound = private_address();
     let proc = described
         .bind(bound)
         .announce(listener.local_addr().unwrap())
@@ -80,10 +81,8 @@ async fn resets_lose_and_repeat_nothing_under_tls() {
 }
 
 async fn flood_through_resets(described: actix_mesh::ProcBuilder) {
-    let ((first, resets), (second, _)) = (
-        behind_proxy(described.clone(), 20_000..200_000).await,
-        behind_proxy(described.clone(), 20_000..200_000).await,
-    );
+    let (first, resets) = behind_proxy(described.clone(), 20_000..200_000).await;
+    let (second, _) = behind_proxy(described.clone(), 20_000..200_000).await;
     let flood = async |server, client| {
         let (probe, _) = probe_on(server, "probe", client).await;
         for round in 0..40 {
@@ -115,6 +114,7 @@ async fn overheard(tls: bool, payload: &[u8]) -> Vec<u8> {
         probe.send(Checksum(payload.to_vec().into())).await,
         Ok(crc32fast::hash(payload))
     );
+
     client.stop().await;
     seen.recv().await.unwrap()
 }
@@ -144,6 +144,7 @@ async fn tls_hides_messages_and_checks_the_secret() {
         by_default.connect(server.id().address()).await.unwrap(),
         server.id()
     );
+
     for (client, expected) in [
         (builder().tls(false), Rejection::Tls),
         (builder().tls(true).secret("other"), Rejection::WrongSecret),
@@ -164,14 +165,13 @@ async fn rejection(client: &Proc, address: SocketAddr) -> Rejection {
 
 #[actix::test]
 async fn strangers_are_told_why() {
-    let (server, stranger) = (
-        builder().start().await.unwrap(),
-        Proc::builder().start().await.unwrap(),
-    );
+    let server = builder().start().await.unwrap();
+    let stranger = Proc::builder().start().await.unwrap();
     assert_eq!(
         rejection(&stranger, server.id().address()).await,
         Rejection::WrongSecret
     );
+
     let error = stranger
         .lookup::<Probe>(server.id(), "probe")
         .await
@@ -219,10 +219,8 @@ async fn a_wildcard_is_never_announced_and_needs_a_secret() {
     );
 
     let nowhere = private_address();
-    let (client, misannounced) = (
-        builder().start().await.unwrap(),
-        builder().announce(nowhere).start().await.unwrap(),
-    );
+    let client = builder().start().await.unwrap();
+    let misannounced = builder().announce(nowhere).start().await.unwrap();
     let error = client
         .lookup::<Probe>(misannounced.id(), "probe")
         .await
@@ -246,14 +244,7 @@ async fn a_wildcard_is_never_announced_and_needs_a_secret() {
 #[actix::test]
 async fn ipv6_carries_messages() {
     let proc = builder().bind("::1").start().await.unwrap();
-    let probe = proc
-        .spawn([("procs", 1)])
-        .await
-        .unwrap()
-        .spawn::<Probe>("probe", &None)
-        .at_rank(0)
-        .await
-        .unwrap();
+    let probe = probe_on_child(&proc).await;
     assert!(probe.id().proc().address().is_ipv6());
     assert_eq!(probe.send(Take()).await, Ok(vec![]));
 }
@@ -266,7 +257,9 @@ async fn a_restarted_peer_is_a_new_peer() {
         println!("ready");
         return proc.stopped().await;
     }
-    let (client, address) = (builder().start().await.unwrap(), private_address());
+
+    let client = builder().start().await.unwrap();
+    let address = private_address();
     let mut old = Vec::<RemoteAddr<Probe>>::new();
     for _ in 0..20 {
         let mut peer = rerun(&address.to_string()).spawn().unwrap();
@@ -275,8 +268,11 @@ async fn a_restarted_peer_is_a_new_peer() {
             .lookup::<Probe>(client.connect(address).await.unwrap(), "probe")
             .await
             .unwrap();
-        (0..1000).for_each(|number| probe.do_send(Record(number)));
+        for number in 0..1000 {
+            probe.do_send(Record(number));
+        }
         assert!(probe.send(Take()).await.unwrap().into_iter().eq(0..1000));
+
         for stale in &old {
             let error = stale.send(Take()).await.unwrap_err();
             assert!(
@@ -296,14 +292,7 @@ async fn a_restarted_peer_is_a_new_peer() {
 async fn a_silent_peer_is_dead_for_good() {
     let described = builder().enter();
     let owner = described.clone().start().await.unwrap();
-    let silent = owner
-        .spawn([("procs", 1)])
-        .await
-        .unwrap()
-        .spawn::<Probe>("probe", &None)
-        .at_rank(0)
-        .await
-        .unwrap();
+    let silent = probe_on_child(&owner).await;
     let (.., process) = silent.send(Locate()).await.unwrap();
     suspend(process).await;
 
@@ -312,17 +301,18 @@ async fn a_silent_peer_is_dead_for_good() {
         .start()
         .await
         .unwrap();
-    let (addr, mut reports) = (
-        impatient.addr::<Probe>(silent.id().clone()),
-        impatient.undelivered(),
-    );
-    (0..7).for_each(|number| addr.do_send(Record(number)));
+    let addr = impatient.addr::<Probe>(silent.id().clone());
+    let mut reports = impatient.undelivered();
+    for number in 0..7 {
+        addr.do_send(Record(number));
+    }
     let error = addr.send(Take()).await.unwrap_err();
     assert!(
         error.is_undelivered() && error.to_string().contains("silent for the liveness limit"),
         "{error}"
     );
     assert_eq!(reports.next().await.unwrap().error.fault(), error.fault());
+
     eventually(|| impatient.stats().undelivered == 7).await;
 
     signal(process, rustix::process::Signal::CONT);

@@ -7,6 +7,7 @@ mod intruders;
 mod launch;
 mod links;
 mod meshes;
+mod plugins;
 mod probe;
 mod processes;
 mod supervision;

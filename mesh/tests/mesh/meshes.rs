@@ -39,8 +39,10 @@ async fn actors_know_their_place_and_slices_travel() {
             .await,
         Ok(true)
     );
+
     let seen = probes.call(&Take()).await.transpose().unwrap();
     assert_eq!(seen.map(|seen| seen.len()).values(), [0, 0, 1, 0, 0, 1]);
+
     // Only those that talked are connected.
     assert_eq!(
         probes.call(&Links()).await.transpose().unwrap().values(),
@@ -106,17 +108,13 @@ async fn a_dead_rank_fails_alone_and_is_replaced() {
 #[actix::test]
 async fn mail_that_a_dead_peer_held_is_reported() {
     let proc = builder().start().await.unwrap();
-    let probe = proc
-        .spawn([("procs", 1)])
-        .await
-        .unwrap()
-        .spawn::<Probe>("probe", &None)
-        .at_rank(0)
-        .await
-        .unwrap();
-    let (process, mut reports) = (probe.send(Locate()).await.unwrap().2, proc.undelivered());
+    let probe = probe_on_child(&proc).await;
+    let process = probe.send(Locate()).await.unwrap().2;
+    let mut reports = proc.undelivered();
     let _stuck = probe.send(Freeze());
-    (0..100).for_each(|number| probe.do_send(Record(number)));
+    for number in 0..100 {
+        probe.do_send(Record(number));
+    }
     // Its answer shows that the proc has taken in all that came before.
     proc.lookup::<Probe>(probe.id().proc(), "probe")
         .await
@@ -139,9 +137,9 @@ async fn a_failed_spawn_says_why_and_leaves_nothing() {
     let proc = builder().start().await.unwrap();
     let procs = proc.spawn([("procs", 2)]).await.unwrap();
     let error = procs.spawn::<Probe>("probe", &Some(1)).await.unwrap_err();
-    assert!(
-        matches!(&error, Error::Actor { actor, reason, .. } if actor.proc() == procs.values()[1] && reason == "out of cheese")
-    );
+    assert!(matches!(&error, Error::Actor { actor, reason, .. }
+            if actor.proc() == procs.values()[1] && reason == "out of cheese"));
+
     procs.spawn::<Probe>("probe", &None).await.unwrap();
     assert!(matches!(
         proc.spawn([("procs", 0)]).await,
@@ -156,6 +154,7 @@ async fn a_failed_spawn_says_why_and_leaves_nothing() {
         .unwrap();
     let error = bare.spawn([("procs", 2)]).await.unwrap_err().to_string();
     assert!(error.contains("status 3"), "{error}");
+
     let mut mixed = procs.slice("procs", 0).unwrap();
     mixed.replace(0, bare.id()).unwrap();
     assert!(

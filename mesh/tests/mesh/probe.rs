@@ -43,7 +43,10 @@ impl Spawnable for Probe {
 }
 
 macro_rules! messages {
-    ($($name:ident($($field:ident: $type:ty),*) -> $reply:ty = |$this:pat_param, $ctx:pat_param| $body:expr;)*) => {
+    ($(
+        $name:ident($($field:ident: $type:ty),*) -> $reply:ty =
+            |$this:pat_param, $ctx:pat_param| $body:expr;
+    )*) => {
         $(
             #[derive(Serialize, Deserialize)]
             pub struct $name($(pub $type),*);
@@ -55,7 +58,11 @@ macro_rules! messages {
             impl Handler<$name> for Probe {
                 type Result = Response<$reply>;
 
-                fn handle(&mut self, $name($($field),*): $name, $ctx: &mut Context<Self>) -> Self::Result {
+                fn handle(
+                    &mut self,
+                    $name($($field),*): $name,
+                    $ctx: &mut Context<Self>,
+                ) -> Self::Result {
                     let $this = self;
                     $body
                 }
@@ -102,7 +109,10 @@ messages! {
         let place = this.place.as_ref().unwrap();
         Response::reply((place.point().clone(), place.proc().gpu(), std::process::id()))
     };
-    Links() -> usize = |this, _| Response::reply(this.place.as_ref().unwrap().proc().stats().links);
+    Links() -> usize = |this, _| {
+        let place = this.place.as_ref().unwrap();
+        Response::reply(place.proc().stats().links)
+    };
     Relay(others: ActorMesh<Probe>, number: u64) -> bool = |_, _| {
         Response::fut(async move { others.call(&Record(number)).await.transpose().is_ok() })
     };
@@ -122,7 +132,10 @@ messages! {
         tokio::time::sleep(Duration::from_millis(20)).await;
         done.close();
     });
-    SpanName() -> Option<String> = |_, _| Response::reply(tracing::Span::current().metadata().map(|span| span.name().to_owned()));
+    SpanName() -> Option<String> = |_, _| {
+        let span = tracing::Span::current().metadata();
+        Response::reply(span.map(|span| span.name().to_owned()))
+    };
 }
 
 pub fn random(len: usize) -> Bytes {
@@ -155,8 +168,8 @@ impl Gate {
 
 /// Starts a probe on a thread of `server`, and gives its address as seen from `client`.
 pub async fn probe_on(server: &Proc, name: &str, client: &Proc) -> (RemoteAddr<Probe>, Gate) {
-    let ((enter, entered), (_open, opened)) =
-        (tokio::sync::mpsc::unbounded_channel(), mpsc::channel());
+    let (enter, entered) = tokio::sync::mpsc::unbounded_channel();
+    let (_open, opened) = mpsc::channel();
     server
         .start_actor(name, || async {
             Ok(Probe {
@@ -172,16 +185,25 @@ pub async fn probe_on(server: &Proc, name: &str, client: &Proc) -> (RemoteAddr<P
     )
 }
 
+/// Spawns one proc, and starts a probe on it.
+pub async fn probe_on_child(owner: &Proc) -> RemoteAddr<Probe> {
+    let child = owner.spawn([("procs", 1)]).await.unwrap();
+    child
+        .spawn::<Probe>("probe", &None)
+        .at_rank(0)
+        .await
+        .unwrap()
+}
+
 /// A client and a server: two procs, and then one proc twice.
 pub async fn pairs() -> [(Proc, Proc); 2] {
-    let (first, second) = (
-        builder().start().await.unwrap(),
-        builder().start().await.unwrap(),
-    );
+    let first = builder().start().await.unwrap();
+    let second = builder().start().await.unwrap();
     [(first.clone(), second), (first.clone(), first)]
 }
 
-/// A loopback address that no other test uses, with a port that the kernel never hands out by itself.
+/// A loopback address that no other test uses, with a port that the kernel never hands out by
+/// itself.
 pub fn private_address() -> SocketAddr {
     (
         Ipv4Addr::new(

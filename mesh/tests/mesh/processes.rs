@@ -94,7 +94,8 @@ fn numbers(line: &str) -> Vec<u32> {
 #[actix::test]
 async fn what_a_proc_started_ends_with_it_and_nothing_else_does() {
     let proc = builder().actor::<Engine>().start().await.unwrap();
-    let (stopped, killed) = (engine_on_child(&proc).await, engine_on_child(&proc).await);
+    let stopped = engine_on_child(&proc).await;
+    let killed = engine_on_child(&proc).await;
     let of_stopped = stopped.send(StartStayers).await.unwrap();
     let of_killed = killed.send(StartStayers).await.unwrap();
 
@@ -115,6 +116,7 @@ async fn what_a_proc_started_ends_when_its_owner_is_killed_with_it() {
         println!("started {:?}", engine.send(StartStayers).await.unwrap());
         return proc.stopped().await;
     }
+
     for kills_both in [false, true] {
         let mut owner = rerun("owner").spawn().unwrap();
         let started = numbers(&line_after(&mut lines(&mut owner), "started ").await);
@@ -148,7 +150,8 @@ async fn procs_stop_with_the_actor_that_started_them() {
     assert_eq!(proc.ended(child).await, Cause::ShutDown);
 }
 
-/// A service that handles SIGTERM itself, as actix-web does, and still needs its child while it drains.
+/// A service that handles SIGTERM itself, as actix-web does, and still needs its child while it
+/// drains.
 async fn be_a_service(handles_first: bool) {
     let described = builder().stop_on_signals().enter();
     let handle = || unix::signal(SignalKind::terminate()).unwrap();
@@ -169,6 +172,7 @@ async fn be_a_service(handles_first: bool) {
         proc.ended(procs.values()[1]),
     );
     assert!(ended.await.is_err());
+
     probes.values()[1].send(Take()).await.unwrap();
     proc.stop().await;
     println!("drained");
@@ -179,6 +183,7 @@ async fn a_program_that_handles_signals_drains_with_its_children() {
     if let Some(order) = role() {
         return be_a_service(order == "early").await;
     }
+
     let drain = async |order| {
         let mut service = rerun(order).spawn().unwrap();
         let mut output = lines(&mut service);
@@ -210,6 +215,7 @@ async fn a_renamed_test_program_reruns_only_its_test() {
             std::fs::read_to_string(format!("/proc/{child}/cmdline")).unwrap()
         );
     }
+
     let program = std::env::current_exe().unwrap();
     let folder = tempfile::tempdir_in(program.parent().unwrap()).unwrap();
     let renamed = folder.path().join("renamed");
@@ -257,6 +263,7 @@ async fn only_a_launcher_may_trace_its_ranks_and_never_a_shell() {
         let (proc, _) = builder().join().await.unwrap();
         return println!("names {} {}", proc.launcher_pid(), std::process::id());
     }
+
     let folder = tempfile::tempdir().unwrap();
     for (parent, is_launcher) in [("bash", false), ("mpirun", true)] {
         let program = folder.path().join(parent);
@@ -286,6 +293,7 @@ async fn only_a_launcher_may_trace_its_ranks_and_never_a_shell() {
                 named[1]
             }
         );
+
         parent.wait().await.unwrap();
     }
 }
@@ -295,6 +303,7 @@ async fn spawns_that_are_given_up_leave_no_zombie() {
     if role().is_none() {
         return assert!(rerun("owner").output().await.unwrap().status.success());
     }
+
     let proc = builder().start().await.unwrap();
     for _ in 0..100 {
         let patience = std::time::Duration::from_micros(fastrand::u64(..20_000));

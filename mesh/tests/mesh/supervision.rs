@@ -25,24 +25,24 @@ impl Handler<Ended> for Watcher {
 }
 
 fn is_panic(cause: &Cause, message: &str) -> bool {
-    matches!(cause, Cause::Panicked(panic) if panic.message == message && panic.location.contains("probe.rs:"))
+    let Cause::Panicked(panic) = cause else {
+        return false;
+    };
+    panic.message == message && panic.location.contains("probe.rs:")
 }
 
 #[actix::test]
 async fn a_panic_fails_the_queue_and_spares_other_actors() {
     for (client, server) in pairs().await {
-        let ((doomed, mut gate), (other, _)) = (
-            probe_on(&server, "doomed", &client).await,
-            probe_on(&server, "other", &client).await,
-        );
+        let (doomed, mut gate) = probe_on(&server, "doomed", &client).await;
+        let (other, _) = probe_on(&server, "other", &client).await;
         gate.hold(&doomed).await;
-        let (exploding, queued) = (
-            doomed.send(Explode()),
-            [(); 10].map(|()| doomed.send(Take())),
-        );
+        let exploding = doomed.send(Explode());
+        let queued = [(); 10].map(|()| doomed.send(Take()));
         drop(gate);
         let error = exploding.await.unwrap_err();
         assert!(matches!(error.fault(), Fault::Panicked(_)) && !error.is_undelivered());
+
         for error in join_all(queued).await.into_iter().map(Result::unwrap_err) {
             assert!(
                 matches!(error.fault(), Fault::Ended(cause) if is_panic(cause, "the flux ran out")),
@@ -60,6 +60,7 @@ async fn a_panic_fails_the_queue_and_spares_other_actors() {
                 .to_string()
                 .contains("the flux ran out later")
         );
+
         other.send(ExplodeInTimer()).await.unwrap();
         assert!(is_panic(&other.ended().await, "the timer ran out"));
     }
@@ -72,29 +73,32 @@ async fn watchers_get_the_cause() {
     let probes = procs.spawn::<Probe>("probe", &None).await.unwrap();
     let (tell, mut told) = mpsc::unbounded_channel();
     let watcher = Watcher(tell).start().recipient();
-    probes
-        .values()
-        .iter()
-        .for_each(|probe| probe.watch(watcher.clone()));
+    for probe in probes.values() {
+        probe.watch(watcher.clone());
+    }
     let [stopping, panicking, exiting, killed] = probes.values() else {
         unreachable!()
     };
     let mut next = async |probe: &actix_mesh::RemoteAddr<Probe>| {
         let ended = told.recv().await.unwrap();
         assert_eq!(ended.proc, probe.id().proc());
+
         ended.cause
     };
 
     stopping.do_send(Quit());
     assert_eq!(next(stopping).await, Cause::Stopped);
+
     panicking.do_send(Explode());
     assert!(is_panic(&next(panicking).await, "the flux ran out"));
+
     // On a machine so loaded that a status takes long to come, the verdict doesn't wait for it.
     exiting.do_send(Exit(7));
     assert!(matches!(
         next(exiting).await,
         Cause::Exited(7) | Cause::Unreachable(_)
     ));
+
     signal(killed.send(Locate()).await.unwrap().2, Signal::KILL);
     assert!(matches!(
         next(killed).await,
@@ -145,21 +149,19 @@ async fn a_supervised_actor_stays_exported() {
 #[actix::test]
 async fn a_shutdown_drains_both_ways() {
     let described = builder().stop_timeout(Duration::from_secs(60));
-    let (leaving, staying) = (
-        described.clone().start().await.unwrap(),
-        described.start().await.unwrap(),
-    );
-    let ((outgoing, _), (incoming, mut gate)) = (
-        probe_on(&staying, "probe", &leaving).await,
-        probe_on(&leaving, "probe", &staying).await,
-    );
+    let leaving = described.clone().start().await.unwrap();
+    let staying = described.start().await.unwrap();
+    let (outgoing, _) = probe_on(&staying, "probe", &leaving).await;
+    let (incoming, mut gate) = probe_on(&leaving, "probe", &staying).await;
     gate.hold(&incoming).await;
     let queued = [1, 2, 3].map(|number| incoming.send(Record(number)));
     staying
         .lookup::<Probe>(leaving.id(), "probe")
         .await
         .unwrap();
-    (0..60_000).for_each(|number| outgoing.do_send(Record(number)));
+    for number in 0..60_000 {
+        outgoing.do_send(Record(number));
+    }
 
     let stopped = leaving.stop();
     drop(gate);
@@ -208,6 +210,7 @@ async fn children_are_heard_and_never_outlive_their_owner() {
     if role().is_some() {
         return be_an_owner().await;
     }
+
     for (ending, status) in [(Signal::KILL, None), (Signal::INT, Some(130))] {
         let mut owner = rerun("owner").spawn().unwrap();
         let mut output = lines(&mut owner);
@@ -221,6 +224,7 @@ async fn children_are_heard_and_never_outlive_their_owner() {
         }
         signal(owner.id().unwrap(), ending);
         assert_eq!(owner.wait().await.unwrap().code(), status);
+
         eventually(|| children.iter().all(|child| has_ended(*child))).await;
     }
 }
@@ -243,15 +247,15 @@ async fn a_fork_hides_no_death() {
         }
         return proc.stopped().await;
     }
+
     let mut peer = rerun("peer")
         .stdin(std::process::Stdio::piped())
         .spawn()
         .unwrap();
-    let (mut output, mut input) = (lines(&mut peer), peer.stdin.take().unwrap());
-    let (id, proc) = (
-        line_after(&mut output, "id ").await.parse().unwrap(),
-        builder().start().await.unwrap(),
-    );
+    let mut output = lines(&mut peer);
+    let mut input = peer.stdin.take().unwrap();
+    let id = line_after(&mut output, "id ").await.parse().unwrap();
+    let proc = builder().start().await.unwrap();
     proc.lookup::<Probe>(id, "probe").await.unwrap();
     tokio::io::AsyncWriteExt::write_all(&mut input, b"\n")
         .await
