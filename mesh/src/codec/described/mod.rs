@@ -14,9 +14,11 @@
 //! - Other types may be renamed, and values wrapped in a newtype, except in a [place] where two
 //!   could have been swapped.
 
+mod access;
 mod de;
 mod difference;
 mod place;
+mod reader;
 mod ser;
 mod token;
 
@@ -25,6 +27,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use self::{
     difference::Difference,
     place::{Kind, Place},
+    reader::Reader,
     token::{Token, Tokens},
 };
 use super::{faults::unreadable, payload::Writer};
@@ -50,7 +53,7 @@ pub(super) fn read<T: DeserializeOwned>(bytes: &[u8], naming: Naming) -> Result<
         Naming::ByRoute => Kind::Message,
         Naming::ByType => Kind::Named,
     };
-    let mut reader = de::Reader::new(bytes, Place::of::<T>(kind));
+    let mut reader = Reader::new(bytes, Place::of::<T>(kind));
 
     let value = T::deserialize(&mut reader).map_err(mismatch::<T>)?;
     reader.finish().map_err(mismatch::<T>)?;
