@@ -2,7 +2,7 @@
 
 use tracing::Span;
 
-use crate::{ProcId, link::Label};
+use crate::{ProcId, link::MailHeader};
 
 /// What to send along: the name and id of the current span. Empty, and free, outside any span.
 pub(crate) fn context() -> String {
@@ -14,13 +14,18 @@ pub(crate) fn context() -> String {
 }
 
 /// The span to handle a message in, if its sender was in one.
-pub(crate) fn span(label: &Label<'_>, from: ProcId) -> Option<Box<Span>> {
-    let Label {
-        actor,
-        message,
-        trace,
-        ..
-    } = *label;
-    (!trace.is_empty())
-        .then(|| Box::new(tracing::info_span!(parent: None, "handle", actor, msg = message, %from, caller = trace)))
+pub(crate) fn span(header: &MailHeader<'_>, from: ProcId) -> Option<Box<Span>> {
+    if header.trace.is_empty() {
+        return None;
+    }
+
+    let span = tracing::info_span!(
+        parent: None,
+        "handle",
+        actor = header.actor,
+        msg = header.message,
+        %from,
+        caller = header.trace,
+    );
+    Some(Box::new(span))
 }

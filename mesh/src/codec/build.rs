@@ -1,7 +1,8 @@
 //! Tells procs that run this very code from all others.
 //!
-//! A build is known by the id that the linker hashes from its contents. The low bits of a proc's incarnation are a
-//! hash of that and of the incarnation's random bits, so whoever has a proc's id knows whether it runs the same build.
+//! A build is known by the id that the linker hashes from its contents. The low bits of a proc's
+//! incarnation are a hash of that and of the incarnation's random bits, so whoever has a proc's id
+//! knows whether it runs the same build.
 
 use std::{
     any::TypeId,
@@ -15,6 +16,7 @@ use sha2::{Digest, Sha256};
 
 use crate::ProcId;
 
+/// How many of an incarnation's low bits tell its build.
 const CHECK_BITS: u32 = 24;
 
 static BUILD: LazyLock<u64> = LazyLock::new(identify);
@@ -36,6 +38,8 @@ fn identify() -> u64 {
             digest.update(id.as_bytes());
             is_known |= holds_us;
         }
+
+        // The program is the first file that is listed.
         is_program = false;
     });
 
@@ -55,11 +59,15 @@ pub(crate) fn stamp(of: TypeId) -> u64 {
 /// Makes a random number into an incarnation for a proc of this build.
 pub(crate) fn with_check_bits(number: u64) -> u64 {
     let random = number >> CHECK_BITS;
-    let check = (random ^ *BUILD).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - CHECK_BITS);
+    // Fibonacci hashing, whose top bits are the best mixed.
+    let hash = (random ^ *BUILD).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let check = hash >> (u64::BITS - CHECK_BITS);
+
     random << CHECK_BITS | check
 }
 
-/// Whether `proc` runs this build. One in 16 million of those that don't passes too, and refuses our stamps.
+/// Whether `proc` runs this build. One in 16 million of those that don't passes too, and refuses
+/// our stamps.
 pub(crate) fn is_ours(proc: ProcId) -> bool {
     with_check_bits(proc.incarnation()) == proc.incarnation()
 }

@@ -1,117 +1,15 @@
 //! Reads tokens into a type, by the rules of [the module](super).
 
-use serde::{
-    Deserializer,
-    de::{
-        DeserializeSeed, EnumAccess, MapAccess, SeqAccess, VariantAccess, Visitor,
-        value::BorrowedStrDeserializer,
-    },
-};
-use smallvec::SmallVec;
+use serde::{Deserializer, de::Visitor};
 
 use super::{
+    access::Variant,
     difference::Difference,
-    place::{Kind, Place},
-    token::{Token, Tokens},
+    place::Kind,
+    reader::{Read, Reader},
+    token::Token,
 };
-use crate::codec::{
-    NO_FIXED_SHAPE,
-    stack::{StackLimit, TOO_DEEP},
-};
-
-type Read<T> = Result<T, Difference>;
-
-pub(super) struct Reader<'de> {
-    tokens: Tokens<'de>,
-    stack: StackLimit,
-    place: Place,
-}
-
-impl<'de> Reader<'de> {
-    pub fn new(bytes: &'de [u8], place: Place) -> Self {
-        Self {
-            tokens: Tokens(bytes),
-            stack: StackLimit::from_here(),
-            place,
-        }
-    }
-
-    pub fn finish(&self) -> Read<()> {
-        match self.tokens.0.len() {
-            0 => Ok(()),
-            count => Err(Difference::new(format_args!("{count} bytes are left over"))),
-        }
-    }
-
-    /// Reads a field or an element.
-    #[inline]
-    fn part<S: DeserializeSeed<'de>>(&mut self, kind: Kind, seed: S) -> Read<S::Value> {
-        self.place = Place::of::<S::Value>(kind);
-        seed.deserialize(self)
-    }
-
-    #[inline]
-    fn token(&mut self) -> Read<Token<'de>> {
-        if self.stack.is_exceeded() {
-            return Err(Difference::new(TOO_DEEP));
-        }
-        self.tokens.next()
-    }
-
-    /// The next token, looking through newtypes.
-    #[inline]
-    fn unwrapped(&mut self) -> Read<Token<'de>> {
-        loop {
-            match self.token()? {
-                Token::Newtype(name) => self.place.check_unwrapping(name)?,
-                token => return Ok(token),
-            };
-        }
-    }
-
-    fn elements<V: Visitor<'de>>(&mut self, kind: Kind, len: usize, visitor: V) -> Read<V::Value> {
-        let mut elements = Elements {
-            reader: self,
-            kind,
-            len,
-            done: 0,
-        };
-        let value = visitor.visit_seq(&mut elements)?;
-        check_all_read(elements.done, len).map(|()| value)
-    }
-
-    fn fields<V: Visitor<'de>>(
-        &mut self,
-        len: usize,
-        ours: &'static [&'static str],
-        visitor: V,
-    ) -> Read<V::Value> {
-        let mut fields = Fields {
-            reader: self,
-            len,
-            done: 0,
-            ours,
-            known: SmallVec::new(),
-            unknown: None,
-            current: "",
-        };
-        let value = visitor.visit_map(&mut fields)?;
-        check_all_read(fields.done, len).map(|()| value)
-    }
-
-    /// Drops fields that were added to what the reader has as a unit.
-    fn skip_fields(&mut self, len: usize) -> Read<()> {
-        (0..len).try_for_each(|_| self.tokens.skip().and_then(|()| self.tokens.skip()))
-    }
-}
-
-fn check_all_read(done: usize, len: usize) -> Read<()> {
-    if done == len {
-        Ok(())
-    } else {
-        Err(Difference::between(format_args!("a length of {len}"), done))
-    }
-}
+use crate::codec::faults::NO_FIXED_SHAPE;
 
 macro_rules! scalars {
     ($($method:ident: $token:ident => $visit:ident, $expected:literal;)*) => {$(
@@ -180,18 +78,10 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
     }
 
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Read<V::Value> {
-        let len = match self.unwrapped()? {
-            Token::Map(len) => len,
-            other => return Err(Difference::between(other, Token::Map(0))),
-        };
-        let mut entries = Elements {
-            kind: self.place.kind_within(),
-            reader: self,
-            len,
-            done: 0,
-        };
-        let value = visitor.visit_map(&mut entries)?;
-        check_all_read(entries.done, len).map(|()| value)
+        match self.unwrapped()? {
+            Token::Map(len) => self.entries(len, visitor),
+            other => Err(Difference::between(other, Token::Map(0))),
+        }
     }
 
     fn deserialize_unit_struct<V: Visitor<'de>>(
@@ -220,6 +110,7 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
             sent @ Token::Newtype(_) => self.place.check_name(sent, Token::Newtype(name))?,
             bare => {
                 self.place.check_wrapping(bare, name)?;
+                // The token belongs to the value inside, which will read it again.
                 self.tokens = before;
             }
         }
@@ -268,15 +159,15 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
             sent @ Token::Enum(_) => self.place.check_name(sent, Token::Enum(name))?,
             other => return Err(Difference::between(other, Token::Enum(name))),
         }
-        match self.token()? {
-            sent
-            @ (Token::Newtype(name) | Token::TupleStruct(name, _) | Token::Struct(name, _)) => {
-                visitor.visit_enum(Variant {
+
+        let sent = self.token()?;
+        match sent {
+            Token::Newtype(name) | Token::TupleStruct(name, _) | Token::Struct(name, _) => visitor
+                .visit_enum(Variant {
                     reader: self,
                     name,
                     sent,
-                })
-            }
+                }),
             other => Err(Difference::between(other, "a variant")),
         }
     }
@@ -293,176 +184,5 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
 
     fn is_human_readable(&self) -> bool {
         false
-    }
-}
-
-/// The elements of a list, or the entries of a map.
-struct Elements<'a, 'de> {
-    reader: &'a mut Reader<'de>,
-    kind: Kind,
-    len: usize,
-    done: usize,
-}
-
-impl<'de> SeqAccess<'de> for Elements<'_, 'de> {
-    type Error = Difference;
-
-    #[inline]
-    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Read<Option<S::Value>> {
-        let index = self.done;
-        if index == self.len {
-            return Ok(None);
-        }
-        self.done += 1;
-        match self.reader.part(self.kind, seed) {
-            Ok(element) => Ok(Some(element)),
-            Err(difference) => Err(difference.at(format_args!("[{index}]"))),
-        }
-    }
-
-    fn size_hint(&self) -> Option<usize> {
-        Some((self.len - self.done).min(self.reader.tokens.0.len()))
-    }
-}
-
-impl<'de> MapAccess<'de> for Elements<'_, 'de> {
-    type Error = Difference;
-
-    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Read<Option<S::Value>> {
-        if self.done == self.len {
-            return Ok(None);
-        }
-        self.done += 1;
-        let key = self.reader.part(Kind::Positional, seed);
-        key.map(Some).map_err(|difference| difference.at("[key]"))
-    }
-
-    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Read<S::Value> {
-        let value = self.reader.part(self.kind, seed);
-        value.map_err(|difference| difference.at("[value]"))
-    }
-
-    fn size_hint(&self) -> Option<usize> {
-        SeqAccess::size_hint(self)
-    }
-}
-
-/// The fields of a struct.
-struct Fields<'a, 'de> {
-    reader: &'a mut Reader<'de>,
-    len: usize,
-    done: usize,
-    ours: &'static [&'static str],
-    /// Those of `ours` that have come.
-    known: SmallVec<[&'de str; 8]>,
-    /// One that has come, and that the reader lacks.
-    unknown: Option<&'de str>,
-    current: &'de str,
-}
-
-impl Fields<'_, '_> {
-    /// A renamed field with a default, as every `Option` has, would silently lose its value.
-    fn check_none_renamed(&self) -> Read<()> {
-        let Some(unknown) = self.unknown else {
-            return Ok(());
-        };
-        match self.ours.iter().find(|ours| !self.known.contains(ours)) {
-            Some(missing) => Err(Difference::new(format_args!(
-                "the field `{unknown}` was sent, and the reader has `{missing}` instead; \
-                 if it was only renamed, keep its name with #[serde(rename)]"
-            ))),
-            None => Ok(()),
-        }
-    }
-}
-
-impl<'de> MapAccess<'de> for Fields<'_, 'de> {
-    type Error = Difference;
-
-    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Read<Option<S::Value>> {
-        if self.done == self.len {
-            return self.check_none_renamed().map(|()| None);
-        }
-        self.current = match self.reader.token()? {
-            Token::Text(name) => name,
-            other => return Err(Difference::between(other, "a field's name")),
-        };
-
-        let is_in_place = self.ours.get(self.done) == Some(&self.current);
-        if is_in_place || self.ours.contains(&self.current) {
-            self.known.push(self.current);
-        } else {
-            self.unknown = Some(self.current);
-        }
-        self.done += 1;
-        seed.deserialize(BorrowedStrDeserializer::new(self.current))
-            .map(Some)
-    }
-
-    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Read<S::Value> {
-        let value = self.reader.part(Kind::Named, seed);
-        value.map_err(|difference| difference.at(format_args!(".{}", self.current)))
-    }
-}
-
-struct Variant<'a, 'de> {
-    reader: &'a mut Reader<'de>,
-    name: &'de str,
-    sent: Token<'de>,
-}
-
-impl<'de> Variant<'_, 'de> {
-    fn contents<T>(self, read: impl FnOnce(&mut Reader<'de>) -> Read<T>) -> Read<T> {
-        read(self.reader).map_err(|difference| difference.at(format_args!("::{}", self.name)))
-    }
-}
-
-impl<'de> EnumAccess<'de> for Variant<'_, 'de> {
-    type Error = Difference;
-    type Variant = Self;
-
-    fn variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Read<(S::Value, Self)> {
-        let variant = seed.deserialize(BorrowedStrDeserializer::new(self.name))?;
-        Ok((variant, self))
-    }
-}
-
-impl<'de> VariantAccess<'de> for Variant<'_, 'de> {
-    type Error = Difference;
-
-    fn unit_variant(self) -> Read<()> {
-        match self.sent {
-            Token::Struct(_, len) => self.reader.skip_fields(len),
-            other => Err(Difference::between(other, "a variant with no fields")),
-        }
-    }
-
-    fn newtype_variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Read<S::Value> {
-        match self.sent {
-            Token::Newtype(_) => self.contents(|reader| reader.part(Kind::Named, seed)),
-            other => Err(Difference::between(other, Token::Newtype(self.name))),
-        }
-    }
-
-    fn tuple_variant<V: Visitor<'de>>(self, len: usize, visitor: V) -> Read<V::Value> {
-        let ours = Token::TupleStruct(self.name, len);
-        if self.sent != ours {
-            return Err(Difference::between(self.sent, ours));
-        }
-        self.contents(|reader| reader.elements(Kind::Positional, len, visitor))
-    }
-
-    fn struct_variant<V: Visitor<'de>>(
-        self,
-        fields: &'static [&'static str],
-        visitor: V,
-    ) -> Read<V::Value> {
-        match self.sent {
-            Token::Struct(_, len) => self.contents(|reader| reader.fields(len, fields, visitor)),
-            other => Err(Difference::between(
-                other,
-                Token::Struct(self.name, fields.len()),
-            )),
-        }
     }
 }

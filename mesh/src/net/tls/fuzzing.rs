@@ -1,11 +1,12 @@
-//! A session whose bytes are changed on their way. `integration/fuzz` picks the changes; the test here takes seeded ones.
+//! A session whose bytes are changed on their way. `integration/fuzz` picks the changes; the test
+//! here takes seeded ones.
 
 use std::{io::Read, net::Shutdown};
 
 use socket2::{Domain, Socket, Type};
 
 use super::Tls;
-use crate::net::Side;
+use crate::net::side::Side;
 
 fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread()
@@ -49,7 +50,8 @@ pub(super) fn receive_all(tls: &mut Tls, socket: &Socket) -> (Vec<u8>, bool) {
     }
 }
 
-/// Panics if a stranger's bytes finish a handshake, or if changed records give any byte that was not sent.
+/// Panics if a stranger's bytes finish a handshake, or if changed records give any byte that was
+/// not sent.
 pub fn tls(input: &[u8]) {
     for side in [Side::Dialling, Side::Accepting] {
         let mut stranger = tokio::io::join(input, tokio::io::sink());
@@ -60,9 +62,11 @@ pub fn tls(input: &[u8]) {
     sender.records.records_per_key = 3;
     let sent = Vec::from_iter(0..=u8::MAX);
     let (near, mut far) = sockets();
-    sent.chunks(32)
-        .for_each(|part| send_all(&mut sender, &near, part));
+    for part in sent.chunks(32) {
+        send_all(&mut sender, &near, part);
+    }
     near.shutdown(Shutdown::Write).unwrap();
+
     let mut wire = Vec::new();
     far.read_to_end(&mut wire).unwrap();
 
