@@ -26,4 +26,6 @@ mod manual {
     mod collectives {}
     #[doc = include_str!("../../docs/gpu.md")]
     mod gpu {}
+    #[doc = include_str!("../../docs/plugins.md")]
+    mod plugins {}
 }

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use actix_mesh::plugin::{ProcExt, Socket};
+use actix_mesh::plugin::{Connection, ProcExt};
 use parking_lot::RwLock;
 
 use super::socket::{FileSocket, SERVICE};
@@ -43,7 +43,7 @@ impl Owner {
         context.proc.serve_streams(SERVICE, move |peer, stream| {
             let owner = serving.clone();
             runtime.spawn(async move {
-                if let Err(error) = owner.serve_peer(stream.socket).await {
+                if let Err(error) = owner.serve_peer(stream).await {
                     tracing::debug!(%peer, %error, "can't share memory with a peer");
                 }
             });
@@ -53,8 +53,8 @@ impl Owner {
     }
 
     /// Ends when the peer has closed its socket.
-    async fn serve_peer(&self, socket: Socket) -> io::Result<()> {
-        let socket = FileSocket::new(socket)?;
+    async fn serve_peer(&self, stream: Connection) -> io::Result<()> {
+        let socket = FileSocket::new(stream.into_unix_socket()?)?;
         socket.peer_of_same_user()?;
 
         // The page is listed before the peer has it, so that no lease goes unseen.

@@ -360,7 +360,10 @@ async fn open_socket(context: &Context, owner: ProcId) -> Result<FileSocket, Tra
     let opening = context.proc.open_stream(owner, SERVICE, Reach::SameHost);
 
     match opening.await {
-        Ok(stream) => FileSocket::new(stream.socket).map_err(TransportError::broken),
+        Ok(stream) => stream
+            .into_unix_socket()
+            .and_then(FileSocket::new)
+            .map_err(TransportError::broken),
         Err(actix_mesh::Error::Io { error, .. })
             if error.kind() == io::ErrorKind::ConnectionRefused =>
         {

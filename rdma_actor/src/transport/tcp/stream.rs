@@ -23,9 +23,10 @@ pub(super) struct Stream {
 impl Stream {
     /// Registers the socket with the current runtime.
     pub fn new(connection: Connection) -> io::Result<Self> {
+        let (socket, tls) = connection.into_parts();
         Ok(Self {
-            socket: connection.socket.register()?,
-            tls: connection.tls,
+            socket: socket.register()?,
+            tls,
         })
     }
 

@@ -18,7 +18,7 @@ pub fn serve(context: &Context) {
             table: table.clone(),
             regions: FxHashMap::default(),
         };
-        if let Err(error) = Connection::spawn(stream.socket, |socket| exports.serve(socket)) {
+        if let Err(error) = Connection::spawn(stream, |socket| exports.serve(socket)) {
             tracing::debug!(%peer, %error, "can't share device memory with a peer");
         }
     });

@@ -157,7 +157,7 @@ impl Imports {
             thread.unmap_all();
         };
 
-        Connection::spawn(stream.socket, work).map_err(TransportError::broken)?;
+        Connection::spawn(stream, work).map_err(TransportError::broken)?;
         Ok(sender)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 
-use actix_mesh::plugin::Socket;
+use actix_mesh::plugin::{self, Socket};
 use actix_mesh_runtime::spawn_thread;
 
 use crate::memory::IpcHandle;
@@ -47,7 +47,11 @@ pub(super) struct Connection(Socket);
 
 impl Connection {
     /// Runs `work` on a thread of its own, and closes the socket after it.
-    pub fn spawn(socket: Socket, work: impl FnOnce(&mut Self) + Send + 'static) -> io::Result<()> {
+    pub fn spawn(
+        stream: plugin::Connection,
+        work: impl FnOnce(&mut Self) + Send + 'static,
+    ) -> io::Result<()> {
+        let socket = stream.into_unix_socket()?;
         socket.set_nonblocking(false)?;
         spawn_thread("rdma-device-ipc", move || work(&mut Self(socket)))
     }
