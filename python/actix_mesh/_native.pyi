@@ -81,7 +81,7 @@ class Work:
     def wait(self, timeout: float | None = None) -> int | None: ...
 
 @final
-class Order:
+class StartRequest:
     @property
     def name(self) -> str: ...
     @property

@@ -16,13 +16,13 @@ from ._shape import Point, spell
 Description = tuple[str, str, str, str, bytes]
 
 
-def start(order: _native.Order) -> None:
+def start(order: _native.StartRequest) -> None:
     thread = threading.Thread(target=_run, args=(order,), name=f"actor {order.name}", daemon=True)
     thread.start()
     _exit.actor_threads.add(thread)
 
 
-def _run(order: _native.Order) -> None:
+def _run(order: _native.StartRequest) -> None:
     if not order.open_mailbox():
         return
     scope = _context.Scope(order.name, Point({"ranks": order.rank + 1}, order.rank))
@@ -53,7 +53,7 @@ def _run(order: _native.Order) -> None:
 class _Recipe:
     """What an actor is built from. It lets go of the arguments, which may be large, once they are used."""
 
-    def __init__(self, order: _native.Order, scope: _context.Scope) -> None:
+    def __init__(self, order: _native.StartRequest, scope: _context.Scope) -> None:
         self._order = order
         self.is_built = False
         self._actor: list[object] = []

@@ -10,6 +10,7 @@ type Call =
     unsafe extern "C-unwind" fn(*mut ffi::PyObject, *mut ffi::PyObject) -> *mut ffi::PyObject;
 type Release = unsafe extern "C-unwind" fn(*mut ffi::PyObject);
 
+/// Never lets go of a thread that unwinds past it. It is forgotten after a normal return.
 struct HoldThread;
 
 impl Drop for HoldThread {
@@ -26,14 +27,16 @@ pub(crate) fn call<'py>(
     args: impl IntoPyObject<'py, Output = Bound<'py, PyTuple>, Error = PyErr>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let args = args.into_pyobject(function.py())?;
+
     // The compiler must not see which function it is, since that is declared never to unwind.
     let address = std::hint::black_box(ffi::PyObject_CallObject as *const ());
     let if_unwound = HoldThread;
+
     // SAFETY: the type differs from the function's only in allowing an unwind. Both objects are live, the GIL is held,
     // and the result is a new reference, or null with an exception set.
     unsafe {
-        let result =
-            std::mem::transmute::<*const (), Call>(address)(function.as_ptr(), args.as_ptr());
+        let call_object = std::mem::transmute::<*const (), Call>(address);
+        let result = call_object(function.as_ptr(), args.as_ptr());
         std::mem::forget(if_unwound);
         Bound::from_owned_ptr_or_err(function.py(), result)
     }
@@ -52,6 +55,7 @@ impl Kept {
 impl Drop for Kept {
     fn drop(&mut self) {
         let Some(object) = self.0.take() else { return };
+
         let address = std::hint::black_box(ffi::Py_DecRef as *const ());
         let if_unwound = HoldThread;
         // SAFETY: the type differs from the function's only in allowing an unwind. The reference is owned, and this is

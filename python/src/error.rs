@@ -3,7 +3,13 @@
 use std::{convert::Infallible, fmt::Display};
 
 use actix_mesh::{Cause, Error, Fault, SendError};
-use pyo3::{exceptions::PyValueError, prelude::*, types::PyTuple};
+use actix_mesh_runtime::Forked;
+use actix_rdma::{ErrorKind, Failed, Region};
+use pyo3::{
+    exceptions::{PyMemoryError, PyValueError},
+    prelude::*,
+    types::PyTuple,
+};
 
 use crate::callback::call;
 
@@ -32,7 +38,11 @@ pub(crate) fn exception_with<'py>(
     let built = py
         .import("actix_mesh.errors")
         .and_then(|errors| call(&errors.getattr(class)?, args));
-    built.map_or_else(|failure| failure, PyErr::from_value)
+
+    match built {
+        Ok(exception) => PyErr::from_value(exception),
+        Err(failure) => failure,
+    }
 }
 
 /// The same, for a class that takes only a message.
@@ -42,6 +52,12 @@ pub(crate) fn exception(py: Python<'_>, class: &str, message: impl Display) -> P
 
 pub(crate) fn forked(py: Python<'_>) -> PyErr {
     exception(py, "ForkError", Cause::Forked)
+}
+
+impl Raise for Forked {
+    fn raise(&self, py: Python<'_>) -> PyErr {
+        forked(py)
+    }
 }
 
 impl Raise for Infallible {
@@ -81,5 +97,30 @@ impl Raise for Error {
             }
             _ => exception(py, "MeshError", self),
         }
+    }
+}
+
+impl Raise for actix_rdma::Error {
+    fn raise(&self, py: Python<'_>) -> PyErr {
+        let class = match self.kind() {
+            ErrorKind::NotRunning(Cause::Forked) => return forked(py),
+            ErrorKind::Range(_) | ErrorKind::Invalid(_) => {
+                return PyValueError::new_err(self.to_string());
+            }
+            ErrorKind::Exhausted(_) => return PyMemoryError::new_err(self.to_string()),
+            ErrorKind::Revoked => "RevokedError",
+            ErrorKind::Stale => "StaleError",
+            ErrorKind::ReadOnly | ErrorKind::NotOwner => "AccessError",
+            ErrorKind::OwnerGone(_) => "OwnerGoneError",
+            ErrorKind::Timeout(_) => "DeadlineError",
+            _ => "RdmaError",
+        };
+        exception(py, class, self)
+    }
+}
+
+impl Raise for Failed<Region> {
+    fn raise(&self, py: Python<'_>) -> PyErr {
+        self.error.raise(py)
     }
 }

@@ -9,14 +9,13 @@ use parking_lot::Mutex;
 use pyo3::{exceptions::PyValueError, prelude::*};
 
 use crate::{
+    convert::seconds,
     error::{OrRaise, Raise, exception},
-    future::{Future, block_on, seconds},
+    future::{Future, SIGNAL_CHECK, block_on},
+    logging::start_logging,
     memory::Local,
-    process::start_logging,
 };
 
-/// How often a wait looks for Ctrl-C.
-const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 /// How long closing waits for the peers to hear of the leave, before it stops the proc anyway.
 const FAREWELL: Duration = Duration::from_secs(2);
 
@@ -63,9 +62,7 @@ impl Candidate {
             actix_collectives::Group::join(&self.0, &procs, name),
         );
         let join = join.timeout(seconds(Some(timeout))?.unwrap_or_default());
-        Ok(Future::spawn(py, join.into_future(), |_, group| {
-            Ok(Group { group, proc })
-        }))
+        Future::spawn(py, join.into_future(), |_, group| Ok(Group { group, proc }))
     }
 }
 

@@ -1,4 +1,8 @@
-//! Hands a secret to a rank through a store that others can read: X25519, then AES-GCM with a key that is used once.
+//! Hands a secret to a rank through a store that others can read.
+//!
+//! The receiver publishes an X25519 public key. The sender makes a key pair for this one message,
+//! derives an AES-GCM key from the two, and publishes its own public key followed by the ciphertext.
+//! That hides the secret from readers of the store. It doesn't prove who the sender is.
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -33,13 +37,15 @@ fn shared_key(
     })?
 }
 
+/// Each key seals one message, so a fixed nonce is safe.
 fn only_nonce() -> Nonce {
     Nonce::assume_unique_for_key([0; 12])
 }
 
 fn failed(py: Python<'_>) -> impl Fn(Unspecified) -> PyErr {
     move |_| {
-        let reason = "the ranks' keys don't match, so something else writes to torch's store; set ACTIX_MESH_SECRET";
+        let reason = "the ranks' keys don't match, so something else writes to torch's store; \
+                      set ACTIX_MESH_SECRET";
         exception(py, "GroupError", reason)
     }
 }
@@ -50,6 +56,7 @@ fn seal(py: Python<'_>, secret: &str, receiver: &[u8]) -> PyResult<Vec<u8>> {
     let seal = || {
         let (private, public) = new_keys()?;
         let key = shared_key(private, receiver, [&public, receiver])?;
+
         let mut sealed = secret.as_bytes().to_vec();
         key.seal_in_place_append_tag(only_nonce(), Aad::empty(), &mut sealed)?;
         Ok([public, sealed].concat())
@@ -57,7 +64,7 @@ fn seal(py: Python<'_>, secret: &str, receiver: &[u8]) -> PyResult<Vec<u8>> {
     seal().map_err(failed(py))
 }
 
-/// It opens one sealed secret.
+/// The receiver's keys, which open one sealed secret.
 #[pyclass(frozen, module = "actix_mesh._native")]
 struct KeyPair {
     private: Mutex<Option<EphemeralPrivateKey>>,
@@ -79,6 +86,7 @@ impl KeyPair {
             let private = self.private.lock().take().ok_or(Unspecified)?;
             let (sender, sealed) = sealed.split_at_checked(PUBLIC_KEY_LEN).ok_or(Unspecified)?;
             let key = shared_key(private, sender, [sender, &self.public])?;
+
             let mut bytes = sealed.to_vec();
             let secret = key.open_in_place(only_nonce(), Aad::empty(), &mut bytes)?;
             String::from_utf8(secret.to_vec()).map_err(|_| Unspecified)

@@ -1,14 +1,30 @@
 //! `actix_mesh._native`: the Rust half of the Python package.
 //!
-//! No thread of the mesh ever takes the GIL, so busy Python code delays no heartbeat and no transfer. Python threads
-//! call in, and convert results themselves once a `Future` has them.
+//! No thread of the mesh ever takes the GIL, so busy Python code delays no heartbeat and no
+//! transfer. Python threads call in, and convert results themselves once a `Future` has them.
+//!
+//! Each row imports only from the rows below it:
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `actor`, `groups`, `rdma`, `store` | what the package's public modules call |
+//! | `memory`, `procs` | Python objects as memory, and as meshes of procs |
+//! | `process` | the process's own proc |
+//! | `hosting` | the receiving side of Python actors |
+//! | `future` | Rust futures as Python futures |
+//! | the rest | small helpers |
 
 mod actor;
+mod background;
 mod callback;
+mod convert;
 mod error;
+mod event;
 mod future;
 mod groups;
+mod hosting;
 mod key_exchange;
+mod logging;
 mod memory;
 mod pickle;
 mod process;
@@ -30,8 +46,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<future::Future>()?;
     module.add_class::<future::Promise>()?;
     module.add_function(wrap_pyfunction!(doctor, module)?)?;
+
     actor::register(module)?;
     groups::register(module)?;
+    hosting::register(module)?;
     key_exchange::register(module)?;
     memory::register(module)?;
     rdma::register(module)?;

@@ -12,11 +12,13 @@ use crate::callback::call;
 /// Looking through more objects than this costs more than it saves. It also ends the search in a cycle.
 const PLAIN_OBJECTS: usize = 64;
 
+/// Whether the value holds only built-in types, in no more than `budget` objects.
 fn is_plain(value: &Bound<'_, PyAny>, budget: &mut usize) -> bool {
     let Some(left) = budget.checked_sub(1) else {
         return false;
     };
     *budget = left;
+
     if let Ok(tuple) = value.cast_exact::<PyTuple>() {
         tuple.iter().all(|item| is_plain(&item, budget))
     } else if let Ok(dict) = value.cast_exact::<PyDict>() {
@@ -37,12 +39,17 @@ fn is_plain(value: &Bound<'_, PyAny>, budget: &mut usize) -> bool {
 pub(crate) fn dumps(value: &Bound<'_, PyAny>) -> PyResult<Bytes> {
     static PLAIN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     static GENERAL: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let dumps = match is_plain(value, &mut { PLAIN_OBJECTS }) {
-        true => PLAIN.import(value.py(), "_pickle", "dumps")?,
-        false => GENERAL.import(value.py(), "actix_mesh._pickling", "dumps")?,
+
+    let mut budget = PLAIN_OBJECTS;
+    let dumps = if is_plain(value, &mut budget) {
+        PLAIN.import(value.py(), "_pickle", "dumps")?
+    } else {
+        GENERAL.import(value.py(), "actix_mesh._pickling", "dumps")?
     };
+
+    let pickled = call(dumps, (value,))?;
     Ok(Bytes::copy_from_slice(
-        call(dumps, (value,))?.cast::<PyBytes>()?.as_bytes(),
+        pickled.cast::<PyBytes>()?.as_bytes(),
     ))
 }
 

@@ -1,4 +1,4 @@
-//! Spawns and stops other procs. Python knows a proc by its printed id.
+//! Spawns and stops other procs.
 
 use std::{
     collections::HashMap,
@@ -6,32 +6,26 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
 };
 
-use actix_mesh::{Error, ProcId, ProcMesh, Shape, ValueMesh};
-use actix_mesh_runtime::ForkGuard;
-use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
-use pyo3::{exceptions::PyValueError, prelude::*};
+use actix_mesh::{Error, ProcMesh, Shape, ValueMesh};
+use actix_mesh_runtime::{ForkGuarded, PerProcess};
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use pyo3::prelude::*;
 
 use crate::{
-    error::{OrRaise, forked},
+    convert::{none, parse_ids, printed_ids},
+    error::OrRaise,
     future::Future,
-    process::{PerProcess, proc},
+    process::proc,
 };
 
-/// Some procs, in rank order, as this process reaches them.
+/// Some procs, in rank order, as this process reaches them. Python's `ProcMesh` adds the dimensions.
 #[pyclass(frozen, module = "actix_mesh._native")]
-pub(crate) struct Procs {
-    mesh: ProcMesh,
-    fork_guard: ForkGuard,
-}
+pub(crate) struct Procs(ForkGuarded<ProcMesh>);
 
 impl Procs {
-    /// The procs along one dimension, `ranks`. A Python `ProcMesh` keeps its `Procs` in `_procs`.
+    /// The procs along one dimension, `ranks`.
     pub fn mesh(&self, py: Python<'_>) -> PyResult<&ProcMesh> {
-        if self.fork_guard.is_forked() {
-            Err(forked(py))
-        } else {
-            Ok(&self.mesh)
-        }
+        self.0.get().or_raise(py)
     }
 }
 
@@ -39,60 +33,59 @@ impl Procs {
 impl Procs {
     #[new]
     fn new(py: Python<'_>, ids: Vec<String>) -> PyResult<Self> {
-        let ids = ids
-            .iter()
-            .map(|id| parse_id(id))
-            .collect::<PyResult<Vec<_>>>()?;
-        let laid_out =
-            Shape::new([("ranks", ids.len())]).and_then(|shape| ValueMesh::new(shape, ids));
-        let mesh = ProcMesh::new(proc(py)?, laid_out.map_err(Error::from).or_raise(py)?);
-        Ok(Self {
-            mesh,
-            fork_guard: ForkGuard::new(),
-        })
+        let ids = parse_ids(&ids)?;
+        let proc = proc(py)?;
+
+        let laid_out = Shape::new([("ranks", ids.len())])
+            .and_then(|shape| ValueMesh::new(shape, ids))
+            .map_err(Error::from)
+            .or_raise(py)?;
+        Ok(Self(ForkGuarded::new(ProcMesh::new(proc, laid_out))))
     }
 
     fn ids(&self, py: Python<'_>) -> PyResult<Vec<String>> {
-        self.mesh(py).map(printed)
+        self.mesh(py).map(printed_ids)
     }
 
     fn stop(&self, py: Python<'_>) -> PyResult<Future> {
         let mesh = self.mesh(py)?.clone();
-        Ok(Future::spawn(
-            py,
-            async move { Ok::<_, Error>(mesh.stop().await) },
-            |py, _| Ok(py.None()),
-        ))
+        let stop = async move { Ok::<_, Error>(mesh.stop().await) };
+        Future::spawn(py, stop, none)
     }
 }
 
-pub(crate) fn parse_id(id: &str) -> PyResult<ProcId> {
-    id.parse()
-        .map_err(|error: actix_mesh::ParseProcIdError| PyValueError::new_err(error.to_string()))
-}
-
-pub(crate) fn printed(mesh: &ProcMesh) -> Vec<String> {
-    mesh.values().iter().map(ToString::to_string).collect()
-}
-
+/// How many procs are being spawned now.
 static STARTING: PerProcess<AtomicUsize> = PerProcess::new();
 
-/// Counts so many procs as starting, until it is dropped.
-struct Starting(&'static AtomicUsize, usize);
+/// Counts some procs as starting, until it is dropped.
+struct Starting {
+    total: &'static AtomicUsize,
+    count: usize,
+}
+
+impl Starting {
+    fn new(count: usize) -> Self {
+        let total = STARTING.get_or_init(AtomicUsize::default);
+        total.fetch_add(count, SeqCst);
+        Self { total, count }
+    }
+}
 
 impl Drop for Starting {
     fn drop(&mut self) {
-        self.0.fetch_sub(self.1, SeqCst);
+        self.total.fetch_sub(self.count, SeqCst);
     }
 }
 
-/// The procs that this one has running or starting. Those of a spawn that is half done may count twice.
+/// The procs that this one has running or starting. Those of a spawn that is half done may count
+/// twice.
 #[pyfunction]
 fn spawned_procs(py: Python<'_>) -> PyResult<usize> {
     let starting = STARTING.get().map_or(0, |starting| starting.load(SeqCst));
     Ok(starting + proc(py)?.stats().children)
 }
 
+/// Gives the new procs' ids. They end with `actor`, if one is named.
 #[pyfunction]
 fn spawn_procs(
     py: Python<'_>,
@@ -100,9 +93,9 @@ fn spawn_procs(
     env: HashMap<OsString, OsString>,
     actor: Option<&str>,
 ) -> PyResult<Future> {
+    // The spawn itself reports a bad shape.
     let count = Shape::new(dimensions.clone()).map_or(0, |shape| shape.points().count());
-    let starting = Starting(STARTING.get_or_init(py, AtomicUsize::default), count);
-    starting.0.fetch_add(count, SeqCst);
+    let starting = Starting::new(count);
 
     let mut spawn = proc(py)?.spawn(dimensions);
     for (name, value) in env {
@@ -111,11 +104,12 @@ fn spawn_procs(
     if let Some(actor) = actor {
         spawn = spawn.owned_by(actor);
     }
+
     let spawned = async move {
         let _starting = starting;
         spawn.await
     };
-    Ok(Future::spawn(py, spawned, |_, mesh| Ok(printed(&mesh))))
+    Future::spawn(py, spawned, |_, mesh| Ok(printed_ids(&mesh)))
 }
 
 /// The cores that this process may use, by its affinity and its container's quota.
@@ -128,11 +122,10 @@ fn usable_cores() -> usize {
 #[pyfunction]
 fn any_ended(py: Python<'_>, ids: Vec<String>) -> PyResult<Future> {
     let proc = proc(py)?;
-    let ends: FuturesUnordered<_> = ids
-        .iter()
-        .map(|id| Ok(proc.ended(parse_id(id)?)))
-        .collect::<PyResult<_>>()?;
-    Ok(Future::after(StreamExt::into_future(ends).map(drop)))
+    let ids = parse_ids(&ids)?;
+
+    let mut ends: FuturesUnordered<_> = ids.into_iter().map(|id| proc.ended(id)).collect();
+    Ok(Future::after(async move { ends.next().await }))
 }
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -1,4 +1,4 @@
-//! The caller's side of Python actors.
+//! Calls of endpoints: to one actor, or to all of a mesh.
 
 use std::sync::Arc;
 
@@ -12,13 +12,16 @@ use pyo3::{
 };
 use tokio::sync::oneshot;
 
-use super::{Call, CallError, mailbox::PythonActor};
+use super::error::CallError;
 use crate::{
+    background::background,
     callback,
+    convert::none,
     error::{OrRaise, exception},
     future::Future,
+    hosting::{Call, PythonActor, is_actor_thread},
     pickle,
-    process::{background, proc},
+    process::proc,
     procs::Procs,
 };
 
@@ -32,8 +35,10 @@ pub(super) struct Actors {
 }
 
 impl Actors {
+    /// The addresses in rank order, unless this is a fork.
     fn addrs(&self, py: Python<'_>) -> PyResult<&[Addr]> {
-        self.procs.get().mesh(py).map(|_| &self.addrs[..])
+        self.procs.get().mesh(py)?;
+        Ok(&self.addrs)
     }
 }
 
@@ -41,21 +46,19 @@ impl Actors {
 impl Actors {
     #[new]
     fn new(py: Python<'_>, procs: Py<Procs>, name: &str) -> PyResult<Self> {
-        let (mesh, proc) = (procs.get().mesh(py)?, proc(py)?);
-        Ok(Self {
-            addrs: mesh
-                .values()
-                .iter()
-                .map(|&id| proc.addr(ActorId::new(id, name)))
-                .collect(),
-            procs,
-        })
+        let ids = procs.get().mesh(py)?.values();
+        let proc = proc(py)?;
+
+        let addrs = ids
+            .iter()
+            .map(|&id| proc.addr(ActorId::new(id, name)))
+            .collect();
+        Ok(Self { addrs, procs })
     }
 
     fn stop(&self, py: Python<'_>) -> PyResult<Future> {
-        Ok(Future::after(join_all(
-            self.addrs(py)?.iter().map(Addr::stop),
-        )))
+        let stops = self.addrs(py)?.iter().map(Addr::stop);
+        Ok(Future::after(join_all(stops)))
     }
 }
 
@@ -87,19 +90,26 @@ impl Endpoint {
         self.actors.get().addrs(py)
     }
 
+    /// For `map_err`: it adds this endpoint's name to an error.
     fn failed(&self) -> impl Fn(SendError) -> CallError + use<> {
         let name = self.name.clone();
-        move |error| CallError::Send(error, name.clone())
+        move |error| CallError::Send {
+            error,
+            endpoint: name.clone(),
+        }
     }
 
+    /// Sends the call now. Dropping the future withdraws it, unless the endpoint has started.
     fn request(
         &self,
         addr: &Addr,
         call: Call,
     ) -> impl std::future::Future<Output = Result<Bytes, CallError>> + use<> {
         let failed = self.failed();
-        addr.send(call)
-            .map(move |reply| reply.map_err(failed)?.map_err(CallError::Raised))
+        addr.send(call).map(move |reply| match reply {
+            Ok(result) => result.map_err(CallError::Raised),
+            Err(error) => Err(failed(error)),
+        })
     }
 
     fn call_at(
@@ -108,16 +118,31 @@ impl Endpoint {
         args: &Bound<'_, PyTuple>,
         kwargs: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Future> {
-        let (loads, call) = (
-            pickle::loader(args.py())?,
-            self.message(args, kwargs, true)?,
-        );
+        let loads = pickle::loader(args.py())?;
+        let call = self.message(args, kwargs, true)?;
         Ok(Future::watch(self.request(addr, call), pickled).then(loads))
     }
 }
 
+/// A result as Python's `bytes`. It is unpickled in a step of its own, which survives Ctrl-C.
 fn pickled(py: Python<'_>, result: Bytes) -> PyResult<Py<PyBytes>> {
     Ok(PyBytes::new(py, &result).unbind())
+}
+
+fn all_pickled(py: Python<'_>, results: Vec<Bytes>) -> PyResult<Vec<Py<PyBytes>>> {
+    results
+        .into_iter()
+        .map(|result| pickled(py, result))
+        .collect()
+}
+
+/// [`pickled`] for a stream, whose result is `None` if it was cancelled.
+fn streamed(py: Python<'_>, result: Option<Bytes>) -> PyResult<Py<PyBytes>> {
+    let Some(result) = result else {
+        let reason = "the stream was cancelled before this result";
+        return Err(exception(py, "MeshError", reason));
+    };
+    pickled(py, result)
 }
 
 #[pymethods]
@@ -141,7 +166,8 @@ impl Endpoint {
         match self.addrs(args.py())? {
             [addr] => self.call_at(addr, args, kwargs),
             many => Err(PyValueError::new_err(format!(
-                "call_one needs a mesh of one actor, but this has {}; slice it, or use call or choose",
+                "call_one needs a mesh of one actor, but this has {}; \
+                 slice it, or use call or choose",
                 many.len()
             ))),
         }
@@ -166,33 +192,38 @@ impl Endpoint {
         args: &Bound<'_, PyTuple>,
         kwargs: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Future> {
-        let (addrs, call) = (self.addrs(py)?, self.message(args, kwargs, true)?);
-        let ranked = |(rank, addr)| {
-            self.request(addr, call.clone())
-                .map(move |result| (rank, result))
+        let addrs = self.addrs(py)?;
+        let call = self.message(args, kwargs, true)?;
+        // A lone call leaves no others behind when it fails, so it needs no background thread.
+        let background = if addrs.len() > 1 {
+            Some(background(py)?)
+        } else {
+            None
         };
-        let mut requests: FuturesUnordered<_> = addrs.iter().enumerate().map(ranked).collect();
-        let background = (addrs.len() > 1).then(|| background(py));
+
+        let mut requests = FuturesUnordered::new();
+        for (rank, addr) in addrs.iter().enumerate() {
+            let request = self.request(addr, call.clone());
+            requests.push(request.map(move |result| (rank, result)));
+        }
+
         let gathered = async move {
             let mut results = vec![Bytes::new(); requests.len()];
             while let Some((rank, result)) = requests.next().await {
                 match result {
                     Ok(result) => results[rank] = result,
                     Err(error) => {
-                        // Dropping the others would withdraw them.
-                        background.map(|background| background.spawn(requests.count()));
+                        // Dropping the other calls would withdraw them.
+                        if let Some(background) = background {
+                            background.spawn(requests.count());
+                        }
                         return Err(error);
                     }
                 }
             }
             Ok(results)
         };
-        let all_pickled = |py: Python<'_>, results: Vec<Bytes>| {
-            results
-                .into_iter()
-                .map(|result| pickled(py, result))
-                .collect::<PyResult<Vec<_>>>()
-        };
+
         Ok(Future::watch(gathered, all_pickled).then(self.lay_out.bind(py)))
     }
 
@@ -204,46 +235,37 @@ impl Endpoint {
         args: &Bound<'_, PyTuple>,
         kwargs: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Py<PyAny>> {
-        let (addrs, loads, call) = (
-            self.addrs(py)?,
-            pickle::loader(py)?,
-            self.message(args, kwargs, true)?,
-        );
-        let mut requests: FuturesUnordered<_> = addrs
-            .iter()
-            .map(|addr| self.request(addr, call.clone()))
-            .collect();
+        let addrs = self.addrs(py)?;
+        let loads = pickle::loader(py)?;
+        let call = self.message(args, kwargs, true)?;
+        let background = background(py)?;
+
+        let mut requests = FuturesUnordered::new();
+        for addr in addrs {
+            requests.push(self.request(addr, call.clone()));
+        }
+
+        // One task gives the first result to the first future, the second to the second, and so on.
         let (senders, receivers): (Vec<_>, Vec<_>) =
             addrs.iter().map(|_| oneshot::channel()).unzip();
-        let gathering = background(py).spawn(async move {
+        let gathering = background.spawn(async move {
             for sender in senders {
-                let _unwanted = requests.next().await.map(|result| sender.send(result));
+                if let Some(result) = requests.next().await {
+                    let _unwanted = sender.send(result);
+                }
             }
         });
-        let watch = |result: oneshot::Receiver<_>| {
+
+        let mut futures = Vec::with_capacity(receivers.len());
+        for receiver in receivers {
             let gathering = gathering.abort_handle();
-            let convert = |py: Python<'_>, sent: Option<Bytes>| {
-                pickled(
-                    py,
-                    sent.ok_or_else(|| {
-                        exception(
-                            py,
-                            "MeshError",
-                            "the stream was cancelled before this result",
-                        )
-                    })?,
-                )
-            };
-            Future::watch(result.map(|sent| sent.ok().transpose()), convert)
-                .then(loads)
-                .on_cancel(move || gathering.abort())
-        };
-        let futures: Vec<_> = receivers.into_iter().map(watch).collect();
-        Ok(callback::call(
-            &py.import("actix_mesh._meshes")?.getattr("Stream")?,
-            (futures,),
-        )?
-        .unbind())
+            let result = receiver.map(|sent| sent.ok().transpose());
+            let future = Future::watch(result, streamed).then(loads);
+            futures.push(future.on_cancel(move || gathering.abort()));
+        }
+
+        let stream = py.import("actix_mesh._meshes")?.getattr("Stream")?;
+        Ok(callback::call(&stream, (futures,))?.unbind())
     }
 
     /// Sends to every actor, and wants no result. It raises for an actor that is known to be gone.
@@ -256,33 +278,35 @@ impl Endpoint {
         args: &Bound<'_, PyTuple>,
         kwargs: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<()> {
-        let (addrs, call) = (self.addrs(py)?, self.message(args, kwargs, false)?);
-        let mut posts = Vec::new();
-        let send = |addr: &Addr| match addr.try_send(call.clone()) {
-            Err(error) if *error.fault() == Fault::Full && !super::mailbox::is_open() => {
-                posts.push(addr.post(call.clone()));
-                Ok(())
+        let addrs = self.addrs(py)?;
+        let call = self.message(args, kwargs, false)?;
+
+        // Every actor is sent to, whatever happens to the others. The first error is kept.
+        let mut sent = Ok(());
+        let mut waiting_for_room = Vec::new();
+        for addr in addrs {
+            match addr.try_send(call.clone()) {
+                Err(error) if *error.fault() == Fault::Full && !is_actor_thread() => {
+                    waiting_for_room.push(addr.post(call.clone()));
+                }
+                result => sent = sent.and(result),
             }
-            sent => sent,
-        };
-        let sent = addrs.iter().map(send).fold(Ok(()), Result::and);
-        if posts.is_empty() {
-            return sent.map_err(self.failed()).or_raise(py);
         }
-        // One wait for all, so that one Ctrl-C ends it.
+
         let failed = self.failed();
-        let posted =
-            join_all(posts).map(|posts| posts.into_iter().fold(sent, Result::and).map_err(failed));
-        Future::watch(posted, |py, ()| Ok(py.None()))
-            .get(py, None)
-            .map(drop)
+        if waiting_for_room.is_empty() {
+            return sent.map_err(failed).or_raise(py);
+        }
+
+        // One wait for all, so that one Ctrl-C ends it.
+        let posted = join_all(waiting_for_room)
+            .map(|results| results.into_iter().fold(sent, Result::and).map_err(failed));
+        Future::watch(posted, none).get(py, None)?;
+        Ok(())
     }
 
     fn __repr__(&self) -> String {
-        format!(
-            "<endpoint {} of {} actors>",
-            self.name,
-            self.actors.get().addrs.len()
-        )
+        let count = self.actors.get().addrs.len();
+        format!("<endpoint {} of {count} actors>", self.name)
     }
 }

@@ -1,33 +1,36 @@
-//! Futures whose work is Python code.
+//! The sending end of a future whose work is Python code.
 
 use std::fmt;
 
-use futures_util::FutureExt;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tokio::sync::oneshot;
 
-use super::Future;
 use crate::error::Raise;
 
-/// An exception, and its text for a thread that has no GIL.
-struct Raised(Py<PyAny>, String);
+/// An exception that Python code has raised.
+pub(super) struct Raised {
+    exception: Py<PyAny>,
+    /// For the log, which a thread without the GIL may have to write.
+    text: String,
+}
 
 impl fmt::Display for Raised {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.1)
+        f.write_str(&self.text)
     }
 }
 
 impl Raise for Raised {
     fn raise(&self, py: Python<'_>) -> PyErr {
-        PyErr::from_value(self.0.bind(py).clone())
+        PyErr::from_value(self.exception.bind(py).clone())
     }
 }
 
 type Outcome = Result<Py<PyAny>, Raised>;
 
-/// Ends the one `Future` that is made of it. A cancellation shows only then, and dropping it gives `None`.
+/// Ends the one `Future` that is made of it. A cancellation of that future shows only then.
+/// Dropping the promise ends the future with `None`.
 #[pyclass(frozen, module = "actix_mesh._native")]
 pub(crate) struct Promise {
     sender: Mutex<Option<oneshot::Sender<Outcome>>>,
@@ -50,7 +53,10 @@ impl Promise {
     }
 
     fn fail(&self, error: Py<PyAny>, text: String) {
-        self.end(Err(Raised(error, text)));
+        self.end(Err(Raised {
+            exception: error,
+            text,
+        }));
     }
 }
 
@@ -58,13 +64,12 @@ impl Promise {
     fn end(&self, outcome: Outcome) {
         let sender = self.sender.lock().take();
         if let Some(sender) = sender {
-            let _ = sender.send(outcome);
+            let _nobody_waits = sender.send(outcome);
         }
     }
 
-    pub(super) fn future(&self) -> Option<Future> {
-        let receiver = self.receiver.lock().take()?;
-        let outcome = receiver.map(|outcome| outcome.ok().transpose());
-        Some(Future::watch(outcome, |_, value| Ok(value)).on_cancel(|| ()))
+    /// The receiving end, which only the first call gets.
+    pub(super) fn take_receiver(&self) -> Option<oneshot::Receiver<Outcome>> {
+        self.receiver.lock().take()
     }
 }

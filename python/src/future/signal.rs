@@ -1,4 +1,7 @@
 //! The waker of a Python future: it passes each wake on to the threads and tasks that wait.
+//!
+//! Wakes are counted. A waiter reads the count, polls, and then listens for the count to pass what
+//! it read, so a wake that comes between its poll and its sleep is not lost.
 
 use std::{
     pin::pin,
@@ -14,19 +17,27 @@ use std::{
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use super::doorbell::Doorbell;
+use super::loop_waker::LoopWaker;
 
+/// A thread or an asyncio task that waits for the next wake.
 pub(super) enum Listener {
     Thread(Thread),
-    Task(Py<Doorbell>, Py<PyAny>),
+    Task {
+        waker: Py<LoopWaker>,
+        waiter: Py<PyAny>,
+    },
 }
 
 impl Listener {
     fn notify(self) {
         match self {
             Self::Thread(thread) => thread.unpark(),
-            Self::Task(doorbell, waiter) => doorbell.get().ring(waiter),
+            Self::Task { waker, waiter } => waker.get().wake(waiter),
         }
+    }
+
+    fn is_thread(&self, thread: &Thread) -> bool {
+        matches!(self, Self::Thread(listening) if listening.id() == thread.id())
     }
 }
 
@@ -46,9 +57,9 @@ impl Signal {
     pub fn listen(&self, seen: u64, listener: Listener) {
         let mut listeners = self.listeners.lock();
         if self.wakes() == seen {
-            listeners.push(listener)
+            listeners.push(listener);
         } else {
-            listener.notify()
+            listener.notify();
         }
     }
 
@@ -57,9 +68,10 @@ impl Signal {
         let this = thread::current();
         self.listen(seen, Listener::Thread(this.clone()));
         thread::park_timeout(limit);
-        self.listeners.lock().retain(
-            |listener| !matches!(listener, Listener::Thread(other) if other.id() == this.id()),
-        );
+
+        // If the time ran out, this thread is still listed.
+        let mut listeners = self.listeners.lock();
+        listeners.retain(|listener| !listener.is_thread(&this));
     }
 }
 
@@ -70,15 +82,23 @@ impl Wake for Signal {
 
     fn wake_by_ref(self: &Arc<Self>) {
         self.wakes.fetch_add(1, SeqCst);
+
         let listeners = std::mem::take(&mut *self.listeners.lock());
-        listeners.into_iter().for_each(Listener::notify);
+        for listener in listeners {
+            listener.notify();
+        }
     }
 }
 
 /// Runs a short future to its end. It neither releases the GIL nor heeds Ctrl-C.
+///
+/// Unlike the runtime crate's `block_on`, it builds no tokio runtime, so it is cheap enough for
+/// every exposure and every commit.
 pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
-    let (mut future, signal) = (pin!(future), Arc::new(Signal::default()));
+    let mut future = pin!(future);
+    let signal = Arc::new(Signal::default());
     let waker = Waker::from(signal.clone());
+
     loop {
         let seen = signal.wakes();
         match future.as_mut().poll(&mut Context::from_waker(&waker)) {

@@ -4,8 +4,9 @@
 use std::{ffi::CStr, slice};
 
 use pyo3::{exceptions::PyTypeError, ffi, prelude::*};
+use smallvec::{SmallVec, smallvec};
 
-use super::{Found, Layout, dtype_name};
+use super::layout::{Description, Kind, Layout, dtype_name};
 
 /// An exported buffer, which keeps its object from being freed or resized.
 ///
@@ -36,82 +37,84 @@ impl Drop for Lease {
     }
 }
 
-/// `None` if the object lacks the protocol.
-pub(super) fn lease(object: &Bound<'_, PyAny>) -> PyResult<Option<(Found, Lease)>> {
+/// Gives the memory and what keeps it in place, or `None` if the object lacks the protocol.
+pub(super) fn lease(object: &Bound<'_, PyAny>) -> PyResult<Option<(Description, Lease)>> {
     // SAFETY: the object is live, and the GIL is held.
     if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 {
         return Ok(None);
     }
-    let pointers = || {
-        PyTypeError::new_err("the array holds Python objects, not values; convert it with astype")
-    };
-    // Numpy has dtypes, such as datetime64, that it exports only if no format is asked for.
-    let lease = Lease::new(object, ffi::PyBUF_RECORDS_RO).or_else(|error| {
-        match object
-            .getattr("dtype")
-            .and_then(|dtype| dtype.getattr("hasobject")?.is_truthy())
-        {
-            Ok(false) => Lease::new(object, ffi::PyBUF_STRIDES),
-            Ok(true) => Err(pointers()),
-            Err(_) => Err(error),
-        }
-    })?;
-    let (view, dimensions) = (&*lease.0, lease.0.ndim as usize);
-    // SAFETY: where they aren't null, the format is a C string and the two arrays have `ndim` items, until the release.
-    let (format, shape, strides) = unsafe {
-        let array = |start: *mut isize| {
-            (!start.is_null()).then(|| slice::from_raw_parts(start, dimensions))
-        };
-        let format = if view.format.is_null() {
-            c"x"
-        } else {
-            CStr::from_ptr(view.format)
-        };
-        (format.to_bytes(), array(view.shape), array(view.strides))
-    };
-    // Field names stand between colons.
-    if format
-        .split(|byte| *byte == b':')
-        .step_by(2)
-        .any(|types| types.contains(&b'O'))
-    {
-        return Err(pointers());
-    }
-    let item_size = view.itemsize as usize;
-    let shape = match shape {
-        Some(shape) => shape.iter().map(|size| *size as usize).collect(),
-        None if dimensions == 0 && view.len == view.itemsize => Default::default(),
-        None => smallvec::smallvec![view.len as usize / item_size.max(1)],
-    };
-    let strides = strides
-        .filter(|strides| strides.len() == shape.len())
-        .map(Into::into);
-    let layout = Layout::new(
-        dtype_name(kind(format), item_size).into(),
-        item_size,
-        shape,
-        strides,
-    );
-    Ok(Some((
-        Found {
-            first_element: view.buf as usize,
-            writable: Some(view.readonly == 0),
-            layout,
-            on_gpu: false,
-            stream: 0,
+
+    let lease = match Lease::new(object, ffi::PyBUF_RECORDS_RO) {
+        Ok(lease) => lease,
+        // Numpy has dtypes, such as datetime64, that it exports only if no format is asked for.
+        Err(error) => match numpy_has_objects(object) {
+            Ok(false) => Lease::new(object, ffi::PyBUF_STRIDES)?,
+            Ok(true) => return Err(holds_objects()),
+            Err(_not_numpy) => return Err(error),
         },
-        lease,
-    )))
+    };
+    Ok(Some((describe(&lease)?, lease)))
 }
 
-fn kind(format: &[u8]) -> u8 {
+fn numpy_has_objects(array: &Bound<'_, PyAny>) -> PyResult<bool> {
+    array.getattr("dtype")?.getattr("hasobject")?.is_truthy()
+}
+
+/// Such elements are pointers, which mean nothing in another process.
+fn holds_objects() -> PyErr {
+    PyTypeError::new_err("the array holds Python objects, not values; convert it with astype")
+}
+
+fn describe(lease: &Lease) -> PyResult<Description> {
+    let view = &*lease.0;
+    let dimensions = view.ndim as usize;
+    let item_size = view.itemsize as usize;
+
+    let format = if view.format.is_null() {
+        b"x"
+    } else {
+        // SAFETY: a format that isn't null is a C string until the release.
+        unsafe { CStr::from_ptr(view.format) }.to_bytes()
+    };
+    // Field names stand between colons, so every other piece has the types.
+    let mut types = format.split(|byte| *byte == b':').step_by(2);
+    if types.any(|types| types.contains(&b'O')) {
+        return Err(holds_objects());
+    }
+
+    let array = |start: *mut isize| {
+        // SAFETY: where they aren't null, the two arrays have `ndim` items until the release.
+        (!start.is_null()).then(|| unsafe { slice::from_raw_parts(start, dimensions) })
+    };
+    let shape = match array(view.shape) {
+        Some(shape) => shape.iter().map(|size| *size as usize).collect(),
+        None if dimensions == 0 && view.len == view.itemsize => SmallVec::new(),
+        None => smallvec![view.len as usize / item_size.max(1)],
+    };
+    let strides = match array(view.strides) {
+        Some(strides) if strides.len() == shape.len() => Some(strides.into()),
+        _ => None,
+    };
+
+    let dtype = dtype_name(kind(format), item_size);
+    Ok(Description {
+        first_element: view.buf as usize,
+        writable: Some(view.readonly == 0),
+        layout: Layout::new(dtype.into(), item_size, shape, strides),
+        on_gpu: false,
+        stream: 0,
+    })
+}
+
+/// Reads a format of Python's `struct` module. Only little-endian ones are numbers here.
+fn kind(format: &[u8]) -> Kind {
     match format {
         [b'@' | b'=' | b'<', rest @ ..] => kind(rest),
-        [b'b' | b'h' | b'i' | b'l' | b'q' | b'n'] => b'i',
-        [b'B' | b'H' | b'I' | b'L' | b'Q' | b'N' | b'c'] => b'u',
-        [b'e' | b'f' | b'd'] => b'f',
-        [b'Z', b'f' | b'd'] => b'c',
-        [b'?'] => b'b',
-        _ => b'V',
+        [b'b' | b'h' | b'i' | b'l' | b'q' | b'n'] => Kind::Signed,
+        [b'B' | b'H' | b'I' | b'L' | b'Q' | b'N' | b'c'] => Kind::Unsigned,
+        [b'e' | b'f' | b'd'] => Kind::Float,
+        [b'Z', b'f' | b'd'] => Kind::Complex,
+        [b'?'] => Kind::Bool,
+        _ => Kind::Other,
     }
 }

@@ -9,16 +9,20 @@ use pyo3::{
     types::{IntoPyDict, PyCapsule},
 };
 
-use super::{Found, Layout, dtype_name};
+use super::layout::{Description, Kind, Layout, dtype_name};
 use crate::callback::call;
 
+// Device types.
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
 const CUDA_HOST: i32 = 3;
 const CUDA_MANAGED: i32 = 13;
+
+// Flags of a versioned tensor.
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
 
+/// DLPack's `DLTensor`.
 #[repr(C)]
 struct Tensor {
     data: *mut c_void,
@@ -33,6 +37,7 @@ struct Tensor {
     byte_offset: u64,
 }
 
+/// DLPack's `DLManagedTensorVersioned`.
 #[repr(C)]
 struct Versioned {
     major: u32,
@@ -43,91 +48,96 @@ struct Versioned {
     tensor: Tensor,
 }
 
-pub(super) fn export(object: &Bound<'_, PyAny>) -> PyResult<(Found, Py<PyAny>)> {
+/// Gives the memory, and the capsule that keeps it in place.
+pub(super) fn export(object: &Bound<'_, PyAny>) -> PyResult<(Description, Py<PyAny>)> {
+    let capsule = request_capsule(object)?;
+
+    let description = if let Ok(pointer) = capsule.pointer_checked(Some(c"dltensor_versioned")) {
+        // SAFETY: a capsule of this name holds this struct, which lives as long as it. Only
+        // version 1 was asked for.
+        let versioned = unsafe { pointer.cast::<Versioned>().as_ref() };
+        if versioned.major != 1 {
+            let reason = format!("DLPack {} is not supported; 1 is", versioned.major);
+            return Err(PyValueError::new_err(reason));
+        }
+
+        // What is written to a copy would be lost.
+        let writable = versioned.flags & (READ_ONLY | IS_COPIED) == 0;
+        describe(&versioned.tensor, Some(writable))?
+    } else {
+        let pointer = capsule.pointer_checked(Some(c"dltensor"))?;
+        // SAFETY: a capsule of this name holds a struct that starts with the tensor.
+        describe(unsafe { pointer.cast::<Tensor>().as_ref() }, None)?
+    };
+
+    Ok((description, capsule.into_any().unbind()))
+}
+
+/// Calls `__dlpack__`, for version 1 if the object knows of versions.
+fn request_capsule<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyCapsule>> {
     let py = object.py();
-    let (method, versioned) = (
-        object.getattr("__dlpack__")?,
-        [("max_version", (1, 0))].into_py_dict(py)?,
-    );
-    let versioned = py
-        .import("functools")?
-        .call_method("partial", (&method,), Some(&versioned))?;
+    let method = object.getattr("__dlpack__")?;
+
+    // `call` takes no keywords and at least one argument, hence `partial` and `operator.call`.
+    let keywords = [("max_version", (1, 0))].into_py_dict(py)?;
+    let functools = py.import("functools")?;
+    let versioned = functools.call_method("partial", (&method,), Some(&keywords))?;
     let invoke = py.import("operator")?.getattr("call")?;
+
     let capsule = match call(&invoke, (versioned,)) {
-        Err(old) if old.is_instance_of::<PyTypeError>(py) => call(&invoke, (method,))?,
+        Err(too_old) if too_old.is_instance_of::<PyTypeError>(py) => call(&invoke, (method,))?,
         capsule => capsule?,
     };
-    let capsule = capsule.cast_into::<PyCapsule>()?;
-    let (tensor, flags) = match capsule.pointer_checked(Some(c"dltensor_versioned")) {
-        Ok(pointer) => {
-            // SAFETY: a capsule of this name holds this struct, which lives as long as it. Only version 1 was asked for.
-            let versioned = unsafe { pointer.cast::<Versioned>().as_ref() };
-            if versioned.major != 1 {
-                return Err(PyValueError::new_err(format!(
-                    "DLPack {} is not supported; 1 is",
-                    versioned.major
-                )));
-            }
-            (&versioned.tensor, Some(versioned.flags))
-        }
-        // SAFETY: a capsule of this name holds a struct that starts with the tensor.
-        Err(_) => (
-            unsafe {
-                capsule
-                    .pointer_checked(Some(c"dltensor"))?
-                    .cast::<Tensor>()
-                    .as_ref()
-            },
-            None,
-        ),
-    };
+    Ok(capsule.cast_into()?)
+}
+
+fn describe(tensor: &Tensor, writable: Option<bool>) -> PyResult<Description> {
     let on_gpu = match tensor.device_type {
         CPU | CUDA_HOST => false,
         CUDA | CUDA_MANAGED => true,
         other => {
-            return Err(PyValueError::new_err(format!(
-                "DLPack device type {other} is not supported; copy it to the CPU"
-            )));
+            let reason = format!("DLPack device type {other} is not supported; copy it to the CPU");
+            return Err(PyValueError::new_err(reason));
         }
     };
+
     let bits = usize::from(tensor.bits) * usize::from(tensor.lanes);
     if bits % 8 != 0 {
-        return Err(PyValueError::new_err(format!(
-            "{bits}-bit elements are not supported; view them as bytes"
-        )));
+        let reason = format!("{bits}-bit elements are not supported; view them as bytes");
+        return Err(PyValueError::new_err(reason));
     }
     let item_size = bits / 8;
+
     let array = |start: *const i64| {
         // SAFETY: where they aren't null, the two arrays have `ndim` items.
         (!start.is_null()).then(|| unsafe { slice::from_raw_parts(start, tensor.ndim as usize) })
     };
-    let shape = array(tensor.shape)
-        .unwrap_or_default()
-        .iter()
-        .map(|size| *size as usize)
-        .collect();
-    let strides = array(tensor.strides).map(|strides| {
-        strides
-            .iter()
-            .map(|items| *items as isize * item_size as isize)
-            .collect()
-    });
-    let dtype = match (tensor.code, tensor.lanes) {
-        (4, 1) => "bfloat16",
-        (code, 1) => dtype_name(
-            *b"iufVVcb".get(usize::from(code)).unwrap_or(&b'V'),
-            item_size,
-        ),
-        _ => "void",
-    };
-    let found = Found {
+    let sizes = array(tensor.shape).unwrap_or_default();
+    let shape = sizes.iter().map(|size| *size as usize).collect();
+    let in_bytes = |elements: &i64| *elements as isize * item_size as isize;
+    let strides = array(tensor.strides).map(|strides| strides.iter().map(in_bytes).collect());
+
+    Ok(Description {
         first_element: tensor.data as usize + tensor.byte_offset as usize,
-        // What is written to a copy would be lost.
-        writable: flags.map(|flags| flags & (READ_ONLY | IS_COPIED) == 0),
-        layout: Layout::new(dtype.into(), item_size, shape, strides),
+        writable,
+        layout: Layout::new(dtype(tensor, item_size).into(), item_size, shape, strides),
         on_gpu,
         // Asked for no stream, the exporter has ordered its work before the default one's.
         stream: 0,
+    })
+}
+
+/// The name for the tensor's `DLDataTypeCode`. Vectors of several lanes have none.
+fn dtype(tensor: &Tensor, item_size: usize) -> &'static str {
+    let kind = match tensor.code {
+        _ if tensor.lanes != 1 => Kind::Other,
+        0 => Kind::Signed,
+        1 => Kind::Unsigned,
+        2 => Kind::Float,
+        4 => return "bfloat16",
+        5 => Kind::Complex,
+        6 => Kind::Bool,
+        _ => Kind::Other,
     };
-    Ok((found, capsule.into_any().unbind()))
+    dtype_name(kind, item_size)
 }

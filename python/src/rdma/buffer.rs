@@ -1,4 +1,4 @@
-//! `RDMABuffer`.
+//! `RDMABuffer`: a range of an exposure, and the single ops on it.
 
 use std::{
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
@@ -9,19 +9,20 @@ use actix_mesh_runtime::ForkGuard;
 use actix_rdma::{AtomicOp, Error, ErrorKind, Handle, InFlight, RdmaClient, Region, Transfer};
 use futures_util::FutureExt;
 use pyo3::{
+    IntoPyObjectExt,
     exceptions::{PyOverflowError, PyTypeError, PyValueError},
     prelude::*,
     types::{PySlice, PyType},
 };
 
-use super::{
-    client,
-    exposures::{Exposed, Update},
-};
+use super::exposures::{Exposed, Update};
 use crate::{
-    error::{OrRaise, Raise, forked},
-    future::{Future, cancellable, seconds},
+    background::background,
+    convert::{none, seconds},
+    error::{OrRaise, Raise, exception},
+    future::{Future, cancellable},
     memory::{Local, Staged},
+    process::{proc, rdma_client},
 };
 
 /// Memory that other procs read and write without its owner's help. Send it in messages.
@@ -31,8 +32,10 @@ use crate::{
 #[pyclass(frozen, weakref, name = "RDMABuffer", module = "actix_mesh.rdma")]
 pub(crate) struct RdmaBuffer {
     pub(super) handle: Handle,
-    /// The whole exposure, and where in it `handle` starts.
-    origin: (Handle, usize),
+    /// The whole exposure, by which its owner knows a buffer that comes back.
+    whole: Handle,
+    /// Where in that `handle` starts.
+    offset: usize,
     /// Only in the owner's process.
     pub(super) exposed: Option<Arc<Exposed>>,
     fork_guard: ForkGuard,
@@ -42,135 +45,171 @@ pub(crate) struct RdmaBuffer {
 impl RdmaBuffer {
     fn whole(py: Python<'_>, handle: Handle, exposed: Option<Arc<Exposed>>) -> PyResult<Self> {
         Ok(Self {
-            origin: (handle.clone(), 0),
+            whole: handle.clone(),
+            offset: 0,
             handle,
             exposed,
             fork_guard: ForkGuard::new(),
-            rdma: client(py)?,
+            rdma: rdma_client(py)?,
         })
     }
 
     fn part(&self, py: Python<'_>, start: usize, len: usize) -> PyResult<Self> {
-        let handle = self
-            .handle
-            .slice(start..start.saturating_add(len))
-            .or_raise(py)?;
-        let origin = (self.origin.0.clone(), self.origin.1 + start);
+        let range = start..start.saturating_add(len);
         Ok(Self {
-            handle,
-            origin,
+            handle: self.handle.slice(range).or_raise(py)?,
+            whole: self.whole.clone(),
+            offset: self.offset + start,
             exposed: self.exposed.clone(),
             ..*self
         })
     }
 
-    pub(super) fn rdma(&self, py: Python<'_>) -> PyResult<&'static RdmaClient> {
-        if self.fork_guard.is_forked() {
-            Err(forked(py))
-        } else {
-            Ok(self.rdma)
-        }
+    pub(super) fn check_not_forked(&self, py: Python<'_>) -> PyResult<()> {
+        self.fork_guard.check().or_raise(py)
     }
 
+    fn rdma(&self, py: Python<'_>) -> PyResult<&'static RdmaClient> {
+        self.check_not_forked(py)?;
+        Ok(self.rdma)
+    }
+
+    /// The exposure, for what only its owner may do.
     fn owned(&self, py: Python<'_>) -> PyResult<&Arc<Exposed>> {
-        let is_ours = self.rdma(py).and(crate::process::proc(py))?.id() == self.handle.owner();
-        let not_ours = || {
-            crate::error::exception(
-                py,
-                "AccessError",
-                "only the proc that exposed the buffer has its versions",
-            )
-        };
-        let missing = || {
-            if is_ours {
-                Error::from(ErrorKind::Revoked).raise(py)
-            } else {
-                not_ours()
-            }
-        };
-        self.exposed.as_ref().ok_or_else(missing)
+        self.check_not_forked(py)?;
+        if let Some(exposed) = &self.exposed {
+            return Ok(exposed);
+        }
+
+        // A buffer that comes back to its owner after a `drop` finds no exposure.
+        if proc(py)?.id() == self.handle.owner() {
+            return Err(Error::from(ErrorKind::Revoked).raise(py));
+        }
+        let reason = "only the proc that exposed the buffer has its versions";
+        Err(exception(py, "AccessError", reason))
     }
 
-    /// The region that a read fills, with a stand-in if `dst` is strided.
+    /// The region that a read fills, which is a staging region if `dst` is strided.
     pub(super) fn destination(&self, dst: &Bound<'_, PyAny>) -> PyResult<(Region, Option<Staged>)> {
-        let (local, len) = (Local::writable(dst)?, self.handle.len());
-        match local.layout.nbytes() {
-            room if room < len => Err(PyValueError::new_err(format!(
-                "dst has {room} bytes, but the buffer has {len}; give a larger dst, or read buffer[:{room}]"
-            ))),
-            _ => local.dense(dst.py(), len),
-        }
-    }
+        let local = Local::writable(dst)?;
 
-    pub(super) fn source(&self, src: &Bound<'_, PyAny>) -> PyResult<Local> {
-        let (local, room) = (Local::of(src)?, self.handle.len());
-        match local.layout.nbytes() {
-            len if len > room => Err(PyValueError::new_err(format!(
-                "src has {len} bytes, but the buffer has only {room}; write part of src, or expose more"
-            ))),
-            _ => Ok(local),
-        }
-    }
-
-    fn start(
-        &self,
-        py: Python<'_>,
-        transfer: Transfer<'_, Region>,
-        timeout: Option<f64>,
-        staged: Option<Staged>,
-    ) -> PyResult<Future> {
-        let mut op = match seconds(timeout)? {
-            Some(limit) => transfer.timeout(limit).start(),
-            None => transfer.start(),
-        };
-        if staged.is_none()
-            && let Some(ended) = (&mut op).now_or_never()
-        {
-            return Ok(Future::ready(py, ended.map(|_| py.None()).or_raise(py)));
-        }
-        // An exposure that was never sent must outlast the op.
-        let exposed = self.exposed.clone();
-        let (op, cancel) = cancellable(op, InFlight::cancel);
-        let future = match staged {
-            Some(staged) => {
-                // The waiting thread gets a share too, since it can let go of the destination at once.
-                let staged = Arc::new(staged);
-                let held = (exposed, staged.clone());
-                let op =
-                    op.map(move |ended| ended.map_err(Error::from).and_then(|_| staged.scatter()));
-                Future::spawn(py, op, move |py, ()| Ok((py.None(), held).0))
-            }
-            None => Future::watch(op, move |py, _| Ok((py.None(), exposed).0)),
-        };
-        Ok(future.on_cancel(cancel))
-    }
-
-    fn apply(&self, py: Python<'_>, op: AtomicOp, timeout: Option<f64>) -> PyResult<Future> {
-        if self.handle.len() < 8 {
+        let room = local.layout.nbytes();
+        let len = self.handle.len();
+        if room < len {
             return Err(PyValueError::new_err(format!(
-                "an atomic needs 8 bytes, but the buffer has {}",
-                self.handle.len()
+                "dst has {room} bytes, but the buffer has {len}; \
+                 give a larger dst, or read buffer[:{room}]"
             )));
         }
-        let mut op = seconds(timeout)?.into_iter().fold(op, AtomicOp::timeout);
-        let exposed = self.exposed.clone();
-        // Its first poll starts it.
-        Ok(match (&mut op).now_or_never() {
-            Some(before) => Future::ready(
-                py,
-                before
-                    .or_raise(py)
-                    .and_then(|before| pyo3::IntoPyObjectExt::into_py_any(before, py)),
-            ),
-            None => Future::watch(op, move |_, before| Ok((before, exposed).0)),
-        })
+        local.dense(dst.py(), len)
     }
+
+    /// The memory that a write takes its bytes from.
+    pub(super) fn source(&self, src: &Bound<'_, PyAny>) -> PyResult<Local> {
+        let local = Local::of(src)?;
+
+        let len = local.layout.nbytes();
+        let room = self.handle.len();
+        if len > room {
+            return Err(PyValueError::new_err(format!(
+                "src has {len} bytes, but the buffer has only {room}; \
+                 write part of src, or expose more"
+            )));
+        }
+        Ok(local)
+    }
+
+    /// Runs a read or a write that needs no copy afterwards.
+    fn start(&self, py: Python<'_>, mut op: InFlight<Region>) -> Future {
+        // A small op on mapped memory has ended within the call.
+        if let Some(ended) = (&mut op).now_or_never() {
+            return Future::ready(py, ended.map(|_| py.None()).or_raise(py));
+        }
+
+        // An exposure that was never sent must outlast the op.
+        let exposed = self.exposed.clone();
+        let finish = move |py: Python<'_>, _| {
+            drop(exposed);
+            Ok(py.None())
+        };
+
+        let (op, cancel) = cancellable(op, InFlight::cancel);
+        Future::watch(op, finish).on_cancel(cancel)
+    }
+
+    /// Runs a read into a staging region, and then scatters that on the background thread.
+    fn start_staged(
+        &self,
+        py: Python<'_>,
+        op: InFlight<Region>,
+        staged: Staged,
+    ) -> PyResult<Future> {
+        let staged = Arc::new(staged);
+
+        // The waiting thread holds the destination too, since with the GIL it lets go at once.
+        let exposed = self.exposed.clone();
+        let destination = staged.clone();
+        let finish = move |py: Python<'_>, ()| {
+            drop(exposed);
+            drop(destination);
+            Ok(py.None())
+        };
+
+        let (op, cancel) = cancellable(op, InFlight::cancel);
+        let scattered = op.map(move |ended| match ended {
+            Ok(_) => staged.scatter(),
+            Err(failed) => Err(Error::from(failed)),
+        });
+        Ok(Future::spawn(py, scattered, finish)?.on_cancel(cancel))
+    }
+
+    fn start_atomic(
+        &self,
+        py: Python<'_>,
+        mut op: AtomicOp,
+        timeout: Option<f64>,
+    ) -> PyResult<Future> {
+        let len = self.handle.len();
+        if len < 8 {
+            let reason = format!("an atomic needs 8 bytes, but the buffer has {len}");
+            return Err(PyValueError::new_err(reason));
+        }
+        if let Some(limit) = seconds(timeout)? {
+            op = op.timeout(limit);
+        }
+
+        // Its first poll starts it.
+        if let Some(ended) = (&mut op).now_or_never() {
+            let before = ended.or_raise(py).and_then(|before| before.into_py_any(py));
+            return Ok(Future::ready(py, before));
+        }
+
+        let exposed = self.exposed.clone();
+        Ok(Future::watch(op, move |_, before| {
+            drop(exposed);
+            Ok(before)
+        }))
+    }
+}
+
+fn in_flight(transfer: Transfer<'_, Region>, timeout: Option<f64>) -> PyResult<InFlight<Region>> {
+    Ok(match seconds(timeout)? {
+        Some(limit) => transfer.timeout(limit).start(),
+        None => transfer.start(),
+    })
 }
 
 /// A 64-bit word, from a signed or an unsigned number.
 fn word(number: i128) -> PyResult<u64> {
-    let word = u64::try_from(number).or(i64::try_from(number).map(i64::cast_unsigned));
-    word.map_err(|_| PyOverflowError::new_err(format!("{number} doesn't fit in 64 bits")))
+    if let Ok(unsigned) = u64::try_from(number) {
+        Ok(unsigned)
+    } else if let Ok(signed) = i64::try_from(number) {
+        Ok(signed.cast_unsigned())
+    } else {
+        Err(PyOverflowError::new_err(format!(
+            "{number} doesn't fit in 64 bits"
+        )))
+    }
 }
 
 #[pymethods]
@@ -186,10 +225,11 @@ impl RdmaBuffer {
         let local = Local::of(data)?;
         if !local.layout.is_contiguous() {
             return Err(PyValueError::new_err(
-                "only contiguous memory can be exposed; expose the array that this is a view of, or a copy from \
-                 tensor.contiguous() or numpy.ascontiguousarray(array)",
+                "only contiguous memory can be exposed; expose the array that this is a view of, \
+                 or a copy from tensor.contiguous() or numpy.ascontiguousarray(array)",
             ));
         }
+
         let writable = match readonly {
             Some(readonly) => local.writable && !readonly,
             None => local.is_known_writable,
@@ -206,8 +246,16 @@ impl RdmaBuffer {
         dst: &Bound<'_, PyAny>,
         timeout: Option<f64>,
     ) -> PyResult<Future> {
-        let (rdma, (region, staged)) = (self.rdma(py)?, self.destination(dst)?);
-        self.start(py, rdma.read(&self.handle, region), timeout, staged)
+        let rdma = self.rdma(py)?;
+        let (region, staged) = self.destination(dst)?;
+        let read = rdma.read(&self.handle, region);
+
+        let Some(staged) = staged else {
+            return Ok(self.start(py, in_flight(read, timeout)?));
+        };
+        // If the thread that scatters can't start, the read must not have begun.
+        background(py)?;
+        self.start_staged(py, in_flight(read, timeout)?, staged)
     }
 
     /// Writes `src` to the start of the buffer, which must be at least as large.
@@ -218,18 +266,18 @@ impl RdmaBuffer {
         src: &Bound<'_, PyAny>,
         timeout: Option<f64>,
     ) -> PyResult<Future> {
-        let (rdma, region) = (self.rdma(py)?, self.source(src)?.gathered(py)?);
-        self.start(py, rdma.write(&self.handle, region), timeout, None)
+        let rdma = self.rdma(py)?;
+        let region = self.source(src)?.gathered(py)?;
+
+        let write = rdma.write(&self.handle, region);
+        Ok(self.start(py, in_flight(write, timeout)?))
     }
 
     /// Adds to the buffer's first 64-bit word, wrapping, and gives what it held, unsigned.
     #[pyo3(signature = (amount, timeout=None))]
     fn fetch_add(&self, py: Python<'_>, amount: i128, timeout: Option<f64>) -> PyResult<Future> {
-        self.apply(
-            py,
-            self.rdma(py)?.fetch_add(&self.handle, word(amount)?),
-            timeout,
-        )
+        let op = self.rdma(py)?.fetch_add(&self.handle, word(amount)?);
+        self.start_atomic(py, op, timeout)
     }
 
     /// Stores `new` in the buffer's first 64-bit word if it holds `expected`, and gives what it held, unsigned.
@@ -241,25 +289,26 @@ impl RdmaBuffer {
         new: i128,
         timeout: Option<f64>,
     ) -> PyResult<Future> {
-        self.apply(
-            py,
-            self.rdma(py)?
-                .compare_and_swap(&self.handle, word(expected)?, word(new)?),
-            timeout,
-        )
+        let rdma = self.rdma(py)?;
+        let op = rdma.compare_and_swap(&self.handle, word(expected)?, word(new)?);
+        self.start_atomic(py, op, timeout)
     }
 
     /// Ends the whole exposure, for all who hold it. Only its proc may. Once it has ended, nothing more lands.
     fn drop(&self, py: Python<'_>) -> PyResult<Future> {
-        let (rdma, handle) = (self.rdma(py)?, self.handle.clone());
-        Ok(
-            match self.exposed.as_ref().and_then(|exposed| exposed.revoke()) {
-                Some(revoked) => Future::watch(revoked, |py, _| Ok(py.None())),
-                None => Future::watch(async move { rdma.release(&handle).await }, |py, ()| {
-                    Ok(py.None())
-                }),
-            },
-        )
+        let rdma = self.rdma(py)?;
+        if let Some(exposed) = &self.exposed
+            && let Some(revoked) = exposed.revoke()
+        {
+            return Ok(Future::watch(revoked, none));
+        }
+
+        // It has been revoked already, or it is another proc's. The engine tells which.
+        let handle = self.handle.clone();
+        Ok(Future::watch(
+            async move { rdma.release(&handle).await },
+            none,
+        ))
     }
 
     /// `with buffer.update():` around a change to a read-only buffer's memory commits it as the next version.
@@ -292,47 +341,43 @@ impl RdmaBuffer {
     /// The path from this proc: `loopback`, `shm`, `verbs` or `tcp`. It is found by reading one byte.
     #[getter]
     fn transport(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        let (rdma, handle) = (self.rdma(py)?, self.handle.clone());
-        Future::watch(
-            async move { rdma.transport_to(&handle).await },
-            |_, found| Ok(found.name()),
-        )
-        .get(py, None)
+        let rdma = self.rdma(py)?;
+        let handle = self.handle.clone();
+
+        let probe = async move { rdma.transport_to(&handle).await };
+        Future::watch(probe, |_, transport| Ok(transport.name())).get(py, None)
     }
 
     fn __getitem__(&self, py: Python<'_>, bytes: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let not_a_range = |_| {
-            PyTypeError::new_err("a buffer is indexed by a range of bytes, such as buffer[16:32]")
+        let Ok(slice) = bytes.cast::<PySlice>() else {
+            return Err(PyTypeError::new_err(
+                "a buffer is indexed by a range of bytes, such as buffer[16:32]",
+            ));
         };
-        match bytes
-            .cast::<PySlice>()
-            .map_err(not_a_range)?
-            .indices(self.handle.len() as isize)?
-        {
-            range if range.step == 1 => self.part(py, range.start as usize, range.slicelength),
-            _ => Err(PyValueError::new_err(
+
+        let range = slice.indices(self.handle.len() as isize)?;
+        if range.step != 1 {
+            return Err(PyValueError::new_err(
                 "a buffer's range can't have a step; read into a strided dst instead",
-            )),
+            ));
         }
+        self.part(py, range.start as usize, range.slicelength)
     }
 
+    /// Pickling counts as sending: from here on the exposure outlives its buffer objects.
     fn __reduce__<'py>(
         this: &Bound<'py, Self>,
     ) -> PyResult<(Bound<'py, PyAny>, (String, usize, usize))> {
-        let Self {
-            handle,
-            origin: (whole, start),
-            exposed,
-            ..
-        } = this.get();
-        this.get().rdma(this.py())?;
-        exposed.iter().for_each(Exposed::mark_sent);
-        let whole = serde_json::to_string(whole)
+        let buffer = this.get();
+        buffer.check_not_forked(this.py())?;
+        if let Some(exposed) = &buffer.exposed {
+            exposed.mark_sent();
+        }
+
+        let whole = serde_json::to_string(&buffer.whole)
             .map_err(|error| PyValueError::new_err(error.to_string()))?;
-        Ok((
-            this.get_type().getattr("_restore")?,
-            (whole, *start, handle.len()),
-        ))
+        let restore = this.get_type().getattr("_restore")?;
+        Ok((restore, (whole, buffer.offset, buffer.handle.len())))
     }
 
     #[classmethod]
@@ -342,10 +387,12 @@ impl RdmaBuffer {
         start: usize,
         len: usize,
     ) -> PyResult<Self> {
+        let py = class.py();
         let whole = serde_json::from_str(whole)
             .map_err(|error| PyValueError::new_err(error.to_string()))?;
+
         let exposed = Exposed::find_sent(&whole);
-        Self::whole(class.py(), whole, exposed)?.part(class.py(), start, len)
+        Self::whole(py, whole, exposed)?.part(py, start, len)
     }
 
     // A copy is not a send, and must not keep the exposure for ever.

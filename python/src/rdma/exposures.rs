@@ -1,4 +1,12 @@
-//! How long this process's exposures live: while a buffer object has them or, once sent, until they are dropped.
+//! How long this process's exposures live.
+//!
+//! An exposure lives while a buffer object or an op holds it. Once a buffer has been pickled, a
+//! peer may hold its handle, so from then on the registry keeps the exposure too: until `drop()` is
+//! called, or the actor that made it stops. Buffers of one actor with the same range and rights
+//! share an exposure, so that an endpoint which returns a new buffer from every call leaks nothing.
+//!
+//! Nothing that holds memory is dropped under the registry's lock. That can run Python code, which
+//! can come back here.
 
 use std::{
     collections::HashMap,
@@ -8,16 +16,16 @@ use std::{
     },
 };
 
-use actix_rdma::{Error, Exposure, Handle, Location, Region};
-use futures_util::future::{OptionFuture, join_all};
+use actix_mesh_runtime::PerProcess;
+use actix_rdma::{Error, ErrorKind, Exposure, Handle, Location, Region};
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 use pyo3::{exceptions::PyRuntimeError, intern, prelude::*, sync::PyOnceLock};
 
-use super::client;
 use crate::{
     error::OrRaise,
     future::{Future, block_on},
-    process::PerProcess,
+    process::rdma_client,
 };
 
 /// Buffers that agree in all of this share one exposure.
@@ -27,11 +35,11 @@ struct Key {
     address: usize,
     len: usize,
     writable: bool,
-    /// Zero, or a number that no other buffer has.
-    alone: u64,
+    /// Zero for a buffer that shares. Otherwise it is a number that no other buffer has.
+    unique: u64,
 }
 
-/// Nothing that holds memory is dropped under this lock: that can run Python code, which can come back here.
+/// An exposure leaves both maps in one step.
 #[derive(Default)]
 struct Registry {
     live: HashMap<Key, Weak<Exposed>>,
@@ -40,15 +48,27 @@ struct Registry {
 
 static REGISTRY: PerProcess<Mutex<Registry>> = PerProcess::new();
 
+/// An exposure of this process.
 pub(super) struct Exposed {
     pub handle: Handle,
     key: Key,
+    /// `None` once it is revoked.
     exposure: Mutex<Option<Exposure<Region>>>,
     is_updating: AtomicBool,
 }
 
+/// The number of the actor that the calling Python code belongs to.
+fn current_actor(py: Python<'_>) -> PyResult<u64> {
+    static CURRENT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+
+    let current = CURRENT.import(py, "actix_mesh._context", "current")?;
+    let scope = current.call_method0(intern!(py, "get"))?;
+    scope.getattr(intern!(py, "number"))?.extract()
+}
+
 impl Exposed {
-    /// Exposes the region for the running actor, or if `shared`, finds where that has done so already.
+    /// Exposes the region for the running actor. If `shared`, and the actor has done so already, it
+    /// gives that exposure.
     pub fn new(
         py: Python<'_>,
         region: Region,
@@ -56,40 +76,39 @@ impl Exposed {
         shared: bool,
     ) -> PyResult<Arc<Self>> {
         static NUMBERS: AtomicU64 = AtomicU64::new(1);
-        static SCOPE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let scope = SCOPE
-            .import(py, "actix_mesh._context", "current")?
-            .call_method0(intern!(py, "get"))?;
-        let actor = scope.getattr(intern!(py, "number"))?.extract()?;
+
         let key = Key {
-            actor,
+            actor: current_actor(py)?,
             address: region.as_ptr().addr(),
             len: region.len(),
             writable,
-            alone: if shared {
+            unique: if shared {
                 0
             } else {
                 NUMBERS.fetch_add(1, SeqCst)
             },
         };
         if region.location() != Location::Host {
-            // From here on the GIL is kept, so that two threads don't both expose it.
             py.detach(|| region.synchronize()).or_raise(py)?;
         }
-        let (rdma, registry) = (client(py)?, REGISTRY.get_or_init(py, Mutex::default));
+        let rdma = rdma_client(py)?;
+
+        // From here on the GIL is kept, so that two threads don't both expose it.
+        let registry = REGISTRY.get_or_init(Mutex::default);
         let known = registry.lock().live.get(&key).and_then(Weak::upgrade);
         if let Some(known) = known {
             return Ok(known);
         }
+
         let exposure = if writable {
             block_on(rdma.expose_writable(region))
         } else {
             block_on(rdma.expose(region))
         };
         let exposure = exposure.or_raise(py)?;
-        let handle = exposure.handle();
+
         let exposed = Arc::new(Self {
-            handle,
+            handle: exposure.handle(),
             key,
             exposure: Mutex::new(Some(exposure)),
             is_updating: false.into(),
@@ -105,25 +124,29 @@ impl Exposed {
 
     /// Keeps it from now on, though no object here may have it.
     pub fn mark_sent(self: &Arc<Self>) {
-        if let Some(registry) = REGISTRY.get().filter(|_| self.exposure.lock().is_some()) {
-            registry
-                .lock()
-                .sent
-                .entry(self.handle.clone())
+        let Some(registry) = REGISTRY.get() else {
+            return;
+        };
+
+        let is_revoked = self.exposure.lock().is_none();
+        if !is_revoked {
+            let sent = &mut registry.lock().sent;
+            sent.entry(self.handle.clone())
                 .or_insert_with(|| self.clone());
         }
     }
 
+    /// Gives the registry's hold on it, if any, for the caller to drop with the lock released.
     fn unlist(&self) -> Option<Arc<Self>> {
         let mut registry = REGISTRY.get()?.lock();
-        if registry
-            .live
-            .get(&self.key)
-            .is_some_and(|listed| std::ptr::eq(listed.as_ptr(), self))
-        {
+
+        // After a revocation, a newer exposure may have the same key.
+        let listed = registry.live.get(&self.key);
+        if listed.is_some_and(|listed| std::ptr::eq(listed.as_ptr(), self)) {
             registry.live.remove(&self.key);
         }
         let sent = registry.sent.remove(&self.handle);
+
         if registry.live.len() < registry.live.capacity() / 8 {
             registry.live.shrink_to(1024);
             registry.sent.shrink_to(1024);
@@ -140,16 +163,39 @@ impl Exposed {
         exposure.map(Exposure::revoke)
     }
 
+    /// Calls `act` on the exposure, which can't be revoked meanwhile.
     fn with<T>(&self, act: impl FnOnce(&Exposure<Region>) -> T) -> Result<T, Error> {
-        self.exposure
-            .lock()
-            .as_ref()
-            .map(act)
-            .ok_or_else(|| actix_rdma::ErrorKind::Revoked.into())
+        match &*self.exposure.lock() {
+            Some(exposure) => Ok(act(exposure)),
+            None => Err(ErrorKind::Revoked.into()),
+        }
     }
 
     pub fn version(&self) -> Result<u64, Error> {
         self.with(Exposure::version)
+    }
+
+    /// Commits the running update, or else abandons it. If the exposure was revoked meanwhile,
+    /// there is nothing to commit.
+    fn commit_update(&self, py: Python<'_>) -> Result<(), Error> {
+        let Ok(region) = self.with(|exposure| exposure.region().clone()) else {
+            return Ok(());
+        };
+
+        // The commit waits for the GPU too. Waiting here first, without the GIL, makes that short.
+        if let Err(error) = py.detach(|| region.synchronize()) {
+            self.abandon_update();
+            return Err(error);
+        }
+
+        match self.with(Exposure::commit_update) {
+            Ok(committed) => committed.map(drop),
+            Err(_revoked) => Ok(()),
+        }
+    }
+
+    fn abandon_update(&self) {
+        let _revoked = self.with(Exposure::abandon_update);
     }
 }
 
@@ -162,39 +208,39 @@ impl Drop for Exposed {
 /// Ends every exposure of an actor.
 #[pyfunction]
 pub(super) fn drop_exposures(actor: u64) -> Future {
-    let listed = |registry: &Mutex<Registry>| -> Vec<_> {
-        registry
-            .lock()
-            .live
-            .iter()
-            .filter(|(key, _)| key.actor == actor)
-            .filter_map(|(_, live)| live.upgrade())
-            .collect()
-    };
-    let exposures = REGISTRY.get().map(listed).unwrap_or_default();
-    Future::after(join_all(
-        exposures
-            .iter()
-            .map(|exposed| OptionFuture::from(exposed.revoke())),
-    ))
+    let mut exposures = Vec::new();
+    if let Some(registry) = REGISTRY.get() {
+        for (key, exposed) in &registry.lock().live {
+            if key.actor == actor {
+                exposures.extend(exposed.upgrade());
+            }
+        }
+    }
+
+    let revocations = exposures.iter().filter_map(|exposed| exposed.revoke());
+    Future::after(join_all(revocations))
 }
 
-/// A change to a read-only buffer. Readers get `StaleError` until it ends, and after it if it ends in an exception.
+/// A change to a read-only buffer. Readers get `StaleError` until it ends, and after it if it ends
+/// in an exception.
 #[pyclass(frozen, module = "actix_mesh.rdma")]
 pub(super) struct Update(pub Arc<Exposed>);
 
 #[pymethods]
 impl Update {
     fn __enter__(&self, py: Python<'_>) -> PyResult<()> {
-        if self.0.is_updating.swap(true, SeqCst) {
+        let exposed = &self.0;
+        if exposed.is_updating.swap(true, SeqCst) {
             return Err(PyRuntimeError::new_err(
                 "the buffer is being updated already; one update runs at a time",
             ));
         }
-        let begun = py.detach(|| self.0.with(|exposure| block_on(exposure.begin_update())));
-        begun
-            .inspect_err(|_| self.0.is_updating.store(false, SeqCst))
-            .or_raise(py)
+
+        let begun = py.detach(|| exposed.with(|exposure| block_on(exposure.begin_update())));
+        if begun.is_err() {
+            exposed.is_updating.store(false, SeqCst);
+        }
+        begun.or_raise(py)
     }
 
     fn __exit__(
@@ -203,24 +249,15 @@ impl Update {
         _value: &Bound<'_, PyAny>,
         _traceback: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
-        // If it was dropped meanwhile, there is nothing to end.
-        let mut committed = Ok(());
-        if let Ok(region) = self.0.with(|exposure| exposure.region().clone()) {
-            if kind.is_none() {
-                committed = kind.py().detach(|| region.synchronize());
-            }
-            if kind.is_none() && committed.is_ok() {
-                // The wait above was made without the GIL, so this one is short.
-                committed = self
-                    .0
-                    .with(Exposure::commit_update)
-                    .unwrap_or(Ok(0))
-                    .map(drop);
-            } else {
-                let _ = self.0.with(Exposure::abandon_update);
-            }
-        }
-        self.0.is_updating.store(false, SeqCst);
-        committed.or_raise(kind.py())
+        let exposed = &self.0;
+        let ended = if kind.is_none() {
+            exposed.commit_update(kind.py())
+        } else {
+            exposed.abandon_update();
+            Ok(())
+        };
+
+        exposed.is_updating.store(false, SeqCst);
+        ended.or_raise(kind.py())
     }
 }

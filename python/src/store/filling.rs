@@ -1,16 +1,18 @@
-//! The memory that gets and pulls are writing to now. It holds no one value, so it is not put, saved or published.
+//! The memory that gets and pulls are writing to now.
+//!
+//! Until they end, it holds a mix of old and new values, so it must not be put, saved or published.
 
 use std::{ops::Range, sync::Arc};
 
+use actix_mesh_runtime::PerProcess;
 use actix_tensor_store::{StateDict, Tensor};
 use parking_lot::Mutex;
 use pyo3::{exceptions::PyValueError, prelude::*};
 
-use crate::process::PerProcess;
-
 /// Addresses, sorted, with those that overlap merged.
 type Ranges = Arc<[Range<usize>]>;
 
+/// An entry for each get or pull that is running.
 static FILLING: PerProcess<Mutex<Vec<Ranges>>> = PerProcess::new();
 
 fn addresses(tensor: &Tensor) -> Range<usize> {
@@ -22,7 +24,7 @@ fn addresses(tensor: &Tensor) -> Range<usize> {
 pub(super) struct Filling(Ranges);
 
 impl Filling {
-    pub fn of<'a>(py: Python<'_>, tensors: impl Iterator<Item = &'a Tensor>) -> Self {
+    pub fn of<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Self {
         let mut ranges: Vec<_> = tensors
             .map(addresses)
             .filter(|range| !range.is_empty())
@@ -38,14 +40,13 @@ impl Filling {
 
         let ranges = Ranges::from(ranges);
         if !ranges.is_empty() {
-            FILLING
-                .get_or_init(py, Mutex::default)
-                .lock()
-                .push(ranges.clone());
+            let filling = FILLING.get_or_init(Mutex::default);
+            filling.lock().push(ranges.clone());
         }
         Self(ranges)
     }
 
+    /// Keeps the tensors listed until `work` has ended or is dropped.
     pub async fn during<T>(self, work: impl Future<Output = T>) -> T {
         work.await
     }
@@ -53,19 +54,24 @@ impl Filling {
 
 impl Drop for Filling {
     fn drop(&mut self) {
-        if let Some(filling) = FILLING.get().filter(|_| !self.0.is_empty()) {
+        if !self.0.is_empty()
+            && let Some(filling) = FILLING.get()
+        {
             filling.lock().retain(|other| !Arc::ptr_eq(other, &self.0));
         }
     }
 }
 
+/// Fails if any of the tensors is being filled.
 pub(super) fn check_settled(tensors: &StateDict) -> PyResult<()> {
-    let filling = FILLING.get().map(|filling| filling.lock().clone());
-    for ranges in filling.unwrap_or_default() {
+    let Some(filling) = FILLING.get() else {
+        return Ok(());
+    };
+    let filling = filling.lock().clone();
+
+    for ranges in filling {
         for (name, tensor) in tensors {
-            let own = addresses(tensor);
-            let next = ranges.partition_point(|range| range.end <= own.start);
-            if !own.is_empty() && ranges.get(next).is_some_and(|range| range.start < own.end) {
+            if overlaps(&ranges, addresses(tensor)) {
                 return Err(PyValueError::new_err(format!(
                     "{name:?} is being filled by a get or a pull; wait for that to end first"
                 )));
@@ -73,4 +79,13 @@ pub(super) fn check_settled(tensors: &StateDict) -> PyResult<()> {
         }
     }
     Ok(())
+}
+
+fn overlaps(ranges: &Ranges, other: Range<usize>) -> bool {
+    // Only the first range that ends after `other` starts needs a look.
+    let next = ranges.partition_point(|range| range.end <= other.start);
+    !other.is_empty()
+        && ranges
+            .get(next)
+            .is_some_and(|range| range.start < other.end)
 }

@@ -1,49 +1,65 @@
-//! Puts, gets and checkpoints.
+//! Puts and gets by key.
+//!
+//! One client's calls on a key take effect in call order. The Rust client takes its place in that
+//! order at the first poll, so those calls use [`Future::spawn_in_order`].
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::collections::BTreeMap;
 
-use actix_mesh::ProcMesh;
-use actix_tensor_store::{self as store, Checkpoint, Error, Get, Value};
+use actix_mesh::Proc;
+use actix_tensor_store::{self as store, Error, Get, Value};
 use pyo3::prelude::*;
 
 use super::{
-    Explained, STORE, Size,
+    error::{Explained, STORE},
     filling::Filling,
-    memory_limit, none,
+    limit::{Size, memory_limit},
     tensor::{Given, View, Views, all_fetched, fetched, state_dict},
 };
 use crate::{
+    convert::{none, parse_id, seconds},
     error::OrRaise,
-    future::{Future, seconds},
+    future::Future,
     process::proc,
-    procs::{Procs, parse_id},
-    rdma::client,
+    procs::Procs,
 };
 
 /// A client. Those that are made from it share its order of calls.
 #[pyclass(frozen, module = "actix_mesh._native")]
 pub(super) struct Store(pub store::Store);
 
-/// A destination, or the ranges of a slice.
+/// What a get asks for, if not the whole value in new memory.
 #[derive(FromPyObject)]
 enum Request<'py> {
     Into(Bound<'py, View>),
+    /// The start and the stop in each dimension.
     Slice(Vec<(usize, Option<usize>)>),
 }
 
-async fn add_volumes(
-    store: &store::Store,
-    procs: Option<ProcMesh>,
-    limit: Option<usize>,
-) -> Result<(), Error> {
-    match procs {
-        Some(procs) => store.add_volumes(&procs, limit).await,
-        None => store.add_volume(limit).await,
+fn as_get(request: Option<Request<'_>>) -> Get {
+    match request {
+        None => Get::Whole,
+        Some(Request::Into(view)) => Get::Into(view.get().0.clone()),
+        Some(Request::Slice(ranges)) => {
+            let range = |(start, stop): (usize, Option<usize>)| start..stop.unwrap_or(usize::MAX);
+            Get::Slice(ranges.into_iter().map(range).collect())
+        }
     }
+}
+
+async fn start_controller(proc: &Proc) -> Result<(), Error> {
+    let own_store = store::Store::at(proc, proc.id(), STORE)?;
+    if own_store.volumes().await.is_ok() {
+        let reason = "the store is running already; call store.shutdown() first";
+        return Err(Error::Invalid(reason.into()));
+    }
+
+    store::Store::start(proc, STORE).await?;
+    Ok(())
 }
 
 #[pymethods]
 impl Store {
+    /// `home` is the id of the proc that has the controller.
     #[new]
     fn new(py: Python<'_>, home: &str) -> PyResult<Self> {
         store::Store::at(proc(py)?, parse_id(home)?, STORE)
@@ -84,32 +100,42 @@ impl Store {
         limit: Option<Size>,
         first: bool,
     ) -> PyResult<Future> {
-        let (store, proc, limit) = (self.0.clone(), proc(py)?, memory_limit(limit)?);
-        let procs = procs.map(|procs| procs.mesh(py).cloned()).transpose()?;
+        let store = self.0.clone();
+        let proc = proc(py)?;
+        let limit = memory_limit(limit)?;
+        let procs = match procs {
+            Some(procs) => Some(procs.mesh(py)?.clone()),
+            None => None,
+        };
+
         let add = async move {
-            let own_store = store::Store::at(proc, proc.id(), STORE)?;
-            if first && own_store.volumes().await.is_ok() {
-                return Err(Error::Invalid(
-                    "the store is running already; call store.shutdown() first".into(),
-                ));
-            } else if first {
-                store::Store::start(proc, STORE).await?;
+            if first {
+                start_controller(proc).await?;
             }
-            let added = add_volumes(&store, procs, limit).await;
+
+            let added = match procs {
+                Some(procs) => store.add_volumes(&procs, limit).await,
+                None => store.add_volume(limit).await,
+            };
+            // A failed `initialize` leaves no store behind, so that it can be called again.
             if first && added.is_err() {
                 store.shutdown().await?;
             }
             added
         };
-        Ok(Future::spawn(py, add, none))
+        Future::spawn(py, add, none)
     }
 
-    fn volumes(&self, py: Python<'_>) -> Future {
+    /// Gives each volume's name, the bytes that it holds, and its limit.
+    fn volumes(&self, py: Python<'_>) -> PyResult<Future> {
         let store = self.0.clone();
-        Future::spawn(py, async move { store.volumes().await }, |_, volumes| {
-            Ok(Vec::from_iter(volumes.iter().map(|usage| {
-                (usage.volume.to_string(), usage.used, usage.limit)
-            })))
+        let volumes = async move { store.volumes().await };
+
+        Future::spawn(py, volumes, |_, volumes| {
+            let rows = volumes
+                .iter()
+                .map(|usage| (usage.volume.to_string(), usage.used, usage.limit));
+            Ok(Vec::from_iter(rows))
         })
     }
 
@@ -119,12 +145,13 @@ impl Store {
         py: Python<'_>,
         key: Option<String>,
         values: BTreeMap<String, Given<'_>>,
-    ) -> Future {
+    ) -> PyResult<Future> {
         let store = self.0.clone();
         let values: Vec<_> = values
             .into_iter()
             .map(|(name, given)| (name, Value::from(given)))
             .collect();
+
         let put = async move {
             match key {
                 Some(key) => store.put_state_dict(&key, values).await,
@@ -134,7 +161,8 @@ impl Store {
         Future::spawn_in_order(py, put, none)
     }
 
-    /// Stands for the put of the state dict `key`, or else of the keys `names`.
+    /// Counts a put that this rank could not make, so that its later puts still pair with the other
+    /// ranks'. It was of the state dict `key`, or else of the keys `names`.
     fn skip_put(&self, key: Option<&str>, names: Vec<String>) {
         match key {
             Some(key) => self.0.skip_put_state_dict(key),
@@ -143,46 +171,44 @@ impl Store {
     }
 
     /// Gives `None` for what landed in place.
-    fn get(&self, py: Python<'_>, requests: Vec<(String, Option<Request<'_>>)>) -> Future {
-        let range = |(start, stop): (usize, Option<usize>)| start..stop.unwrap_or(usize::MAX);
-        let get = |request| match request {
-            None => Get::Whole,
-            Some(Request::Into(view)) => Get::Into(view.get().0.clone()),
-            Some(Request::Slice(ranges)) => Get::Slice(ranges.into_iter().map(range).collect()),
-        };
-        let requests: Vec<_> = requests
+    fn get(
+        &self,
+        py: Python<'_>,
+        requests: Vec<(String, Option<Request<'_>>)>,
+    ) -> PyResult<Future> {
+        let store = self.0.clone();
+        let gets: Vec<_> = requests
             .into_iter()
-            .map(|(key, request)| (key, get(request)))
+            .map(|(key, request)| (key, as_get(request)))
             .collect();
-        let is_fresh: Vec<_> = requests
+
+        let in_place: Vec<_> = gets
             .iter()
-            .map(|(_, get)| !matches!(get, Get::Into(_)))
+            .map(|(_, get)| matches!(get, Get::Into(_)))
             .collect();
-        let destinations = requests.iter().filter_map(|(_, get)| match get {
+        let destinations = gets.iter().filter_map(|(_, get)| match get {
             Get::Into(tensor) => Some(tensor),
             _ => None,
         });
-        let filling = Filling::of(py, destinations);
-        let store = self.0.clone();
-        Future::spawn_in_order(
-            py,
-            filling.during(async move { store.get_batch(requests).await }),
-            |py, values| {
-                let values = values.into_iter().zip(is_fresh);
-                values
-                    .map(|(value, is_fresh)| is_fresh.then(|| fetched(py, value)).transpose())
-                    .collect::<PyResult<Vec<_>>>()
-            },
-        )
+        let get = Filling::of(destinations).during(async move { store.get_batch(gets).await });
+
+        Future::spawn_in_order(py, get, |py, values| {
+            let mut results = Vec::with_capacity(values.len());
+            for (value, is_in_place) in values.into_iter().zip(in_place) {
+                results.push(if is_in_place {
+                    None
+                } else {
+                    Some(fetched(py, value)?)
+                });
+            }
+            Ok(results)
+        })
     }
 
-    fn get_state_dict(&self, py: Python<'_>, key: String) -> Future {
+    fn get_state_dict(&self, py: Python<'_>, key: String) -> PyResult<Future> {
         let store = self.0.clone();
-        Future::spawn_in_order(
-            py,
-            async move { store.get_state_dict(&key).await },
-            all_fetched,
-        )
+        let get = async move { store.get_state_dict(&key).await };
+        Future::spawn_in_order(py, get, all_fetched)
     }
 
     /// Fills `into`, and gives what is no tensor or is under one of `branches`.
@@ -192,16 +218,17 @@ impl Store {
         key: String,
         into: Views<'_>,
         branches: Vec<String>,
-    ) -> Future {
+    ) -> PyResult<Future> {
         let store = self.0.clone();
         let into = state_dict(into);
-        let filling = Filling::of(py, into.values());
+        let filling = Filling::of(into.values());
+
         let get = async move {
             let members = store.get_members(&key, &into, &branches).await;
             members.map_err(|error| match error {
                 Error::MissingKey(member) if member != key => Explained::Missing(format!(
-                    "there is no {member:?}; leave it out of the destination, or see what there is with \
-                     get_state_dict({key:?})"
+                    "there is no {member:?}; leave it out of the destination, \
+                     or see what there is with get_state_dict({key:?})"
                 )),
                 other => Explained::Other(other),
             })
@@ -209,58 +236,26 @@ impl Store {
         Future::spawn_in_order(py, filling.during(get), all_fetched)
     }
 
-    fn delete(&self, py: Python<'_>, keys: Vec<String>) -> Future {
+    fn delete(&self, py: Python<'_>, keys: Vec<String>) -> PyResult<Future> {
         let store = self.0.clone();
-        Future::spawn_in_order(
-            py,
-            async move { store.delete_batch(keys).await },
-            |_, count| Ok(count),
-        )
+        let delete = async move { store.delete_batch(keys).await };
+        Future::spawn_in_order(py, delete, |_, count| Ok(count))
     }
 
-    fn exists(&self, py: Python<'_>, key: String) -> Future {
+    fn exists(&self, py: Python<'_>, key: String) -> PyResult<Future> {
         let store = self.0.clone();
-        Future::spawn_in_order(py, async move { store.exists(&key).await }, |_, exists| {
-            Ok(exists)
-        })
+        let exists = async move { store.exists(&key).await };
+        Future::spawn_in_order(py, exists, |_, exists| Ok(exists))
     }
 
-    fn keys(&self, py: Python<'_>, prefix: String) -> Future {
+    fn keys(&self, py: Python<'_>, prefix: String) -> PyResult<Future> {
         let store = self.0.clone();
-        Future::spawn(py, async move { store.keys(&prefix).await }, |_, keys| {
-            Ok(keys)
-        })
+        let keys = async move { store.keys(&prefix).await };
+        Future::spawn(py, keys, |_, keys| Ok(keys))
     }
 
-    fn shutdown(&self, py: Python<'_>) -> Future {
+    fn shutdown(&self, py: Python<'_>) -> PyResult<Future> {
         let store = self.0.clone();
         Future::spawn(py, async move { store.shutdown().await }, none)
     }
-}
-
-async fn on_a_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    tokio::task::spawn_blocking(work)
-        .await
-        .unwrap_or_else(|failed| std::panic::resume_unwind(failed.into_panic()))
-}
-
-#[pyfunction]
-pub(super) fn save_checkpoint(
-    py: Python<'_>,
-    path: PathBuf,
-    views: Views<'_>,
-    metadata: BTreeMap<String, String>,
-) -> Future {
-    let mut checkpoint = Checkpoint::from(state_dict(views));
-    checkpoint.metadata = metadata;
-    Future::spawn(py, on_a_thread(move || checkpoint.save(path)), none)
-}
-
-#[pyfunction]
-pub(super) fn load_checkpoint(py: Python<'_>, path: PathBuf) -> PyResult<Future> {
-    let rdma = client(py)?;
-    let load = on_a_thread(move || Checkpoint::load(rdma, path));
-    Ok(Future::spawn(py, load, |py, loaded| {
-        Ok((all_fetched(py, loaded.tensors)?, loaded.metadata_by_file))
-    }))
 }

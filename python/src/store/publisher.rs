@@ -1,4 +1,10 @@
 //! The trainer's side of weight sync.
+//!
+//! A publisher is made in two steps, `Prepared::start` and `join`, and an update in three: `begin`,
+//! `capture` and `commit`. Between the steps, Python can still give up with nothing published.
+//!
+//! Dropping a publisher or an update can release tensors, which runs Python code. So each is first
+//! taken out of its lock.
 
 use std::sync::Arc;
 
@@ -7,18 +13,20 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use super::{
-    Size, closed,
+    error::closed,
     filling::check_settled,
     keyed::Store,
-    memory_limit, none,
+    limit::{Size, memory_limit},
     tensor::{Views, dtype_named, state_dict},
 };
 use crate::{
-    error::OrRaise,
+    convert::none,
+    error::{OrRaise, Raise},
     future::{Future, block_on},
     process::proc,
 };
 
+/// The options of `store.publisher`, from a dict.
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 struct Settings {
@@ -33,8 +41,10 @@ struct Settings {
     attachment: Vec<u8>,
 }
 
+/// A publisher that has not been closed.
 struct Open {
     publisher: store::Publisher,
+    /// The update that has begun, except while a capture has it.
     update: Option<Update>,
 }
 
@@ -80,21 +90,23 @@ impl Prepared {
 
             builder.prepare(proc, &tensors).await
         };
-        Ok(Future::spawn(py, start, |_, prepared| {
+        Future::spawn(py, start, |_, prepared| {
             Ok(Self(Mutex::new(Some(prepared))))
-        }))
+        })
     }
 
+    /// Lets subscribers see it, and gives the [`Publisher`].
     fn join(&self, py: Python<'_>) -> PyResult<Future> {
         let prepared = self.0.lock().take().ok_or_else(closed)?;
-        Ok(Future::spawn(py, prepared.join(), |_, publisher| {
+
+        Future::spawn(py, prepared.join(), |_, publisher| {
             publisher.unbind();
             let open = Open {
                 publisher,
                 update: None,
             };
             Ok(Publisher(Arc::new(Mutex::new(Some(open)))))
-        }))
+        })
     }
 
     fn give_up(&self) {
@@ -111,21 +123,27 @@ impl Publisher {
     fn begin(&self, py: Python<'_>) -> PyResult<()> {
         let mut state = self.0.lock();
         let open = state.as_mut().ok_or_else(closed)?;
-        let begun = open
-            .publisher
-            .update()
-            .map(|update| open.update = Some(update));
-        // Raising runs Python code, which may let in a thread that wants the lock.
-        drop(state);
-        begun.or_raise(py)
+
+        match open.publisher.update() {
+            Ok(update) => {
+                open.update = Some(update);
+                Ok(())
+            }
+            Err(error) => {
+                // Raising runs Python code, which may let in a thread that wants the lock.
+                drop(state);
+                Err(error.raise(py))
+            }
+        }
     }
 
-    /// If it fails or is cancelled, the update is abandoned.
+    /// Takes the tensors' values for the update. If it fails or is cancelled, the update is abandoned.
     fn capture(&self, py: Python<'_>, views: Views<'_>) -> PyResult<Future> {
         let mut update = self.take_update().ok_or_else(closed)?;
         let state = self.0.clone();
         let tensors = state_dict(views);
         check_settled(&tensors)?;
+
         let capture = async move {
             update.capture(&tensors).await?;
             if let Some(open) = &mut *state.lock() {
@@ -133,10 +151,10 @@ impl Publisher {
             }
             Ok::<_, Error>(())
         };
-        Ok(Future::spawn(py, capture, none))
+        Future::spawn(py, capture, none)
     }
 
-    /// After a capture, nothing is left to wait for.
+    /// Gives the new version. It keeps the GIL, since after a capture nothing is left to wait for.
     fn commit(&self, py: Python<'_>, attachment: Vec<u8>) -> PyResult<u64> {
         let mut update = self.take_update().ok_or_else(closed)?;
         update.attach(attachment);

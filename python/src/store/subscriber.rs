@@ -1,4 +1,9 @@
 //! The generator's side of weight sync.
+//!
+//! A pull has two steps. `reserve` finds a version and writes nothing, and `read_into` fills the
+//! tensors. Between them, Python waits for the model's forward passes to end.
+//!
+//! Dropping tensors can run Python code, so they are first taken out of their lock.
 
 use std::sync::Arc;
 
@@ -8,14 +13,14 @@ use parking_lot::Mutex;
 use pyo3::{prelude::*, types::PyDict};
 
 use super::{
-    Explained, closed,
+    error::{Explained, closed},
     filling::Filling,
     keyed::Store,
-    none,
     tensor::{Views, state_dict},
 };
 use crate::{
-    future::{Future, seconds},
+    convert::{none, seconds},
+    future::Future,
     process::proc,
 };
 
@@ -43,20 +48,25 @@ impl Subscriber {
         let store = store.0.clone();
         let proc = proc(py)?;
         let tensors = state_dict(views);
+
         let start = async move {
             let mut builder = store::Subscriber::builder(&store.feed(&name).await?).cast(cast);
             if let Some(on) = relay {
                 builder = builder.relay(on);
             }
             let subscriber = builder.start(proc, &tensors).await?;
-            subscriber.unbind().await.map(|()| subscriber)
+
+            // Each pull brings its own tensors, which may be resized or replaced in between.
+            subscriber.unbind().await?;
+            Ok::<_, Error>(subscriber)
         };
-        Ok(Future::spawn(py, start, |_, subscriber| {
+
+        Future::spawn(py, start, |_, subscriber| {
             Ok(Self {
                 subscriber: Mutex::new(Some(subscriber)),
                 kept: Kept::default(),
             })
-        }))
+        })
     }
 
     /// Raises what `reserve` would for these arguments.
@@ -64,6 +74,7 @@ impl Subscriber {
         self.pull(next, version, timeout).map(drop)
     }
 
+    /// Begins a pull, and gives it as [`Reserved`].
     fn reserve(
         &self,
         py: Python<'_>,
@@ -74,11 +85,18 @@ impl Subscriber {
         let pull = self.pull(next, version, timeout)?;
         let subscriber = self.open()?;
         let kept = self.kept.clone();
-        Ok(Future::spawn(py, pull.reserve(), |_, reserved| {
-            Ok(Reserved(Mutex::new(Some((reserved, subscriber, kept)))))
-        }))
+
+        Future::spawn(py, pull.reserve(), |_, reserved| {
+            let reservation = Reservation {
+                reserved,
+                subscriber,
+                kept,
+            };
+            Ok(Reserved(Mutex::new(Some(reservation))))
+        })
     }
 
+    /// Waits until such a pull would find a version, and gives that.
     fn available(
         &self,
         py: Python<'_>,
@@ -87,16 +105,18 @@ impl Subscriber {
         timeout: Option<f64>,
     ) -> PyResult<Future> {
         let available = self.pull(next, version, timeout)?.available();
-        Ok(Future::spawn(py, available, |_, version| Ok(version)))
+        Future::spawn(py, available, |_, version| Ok(version))
     }
 
     fn keeps_tensors(&self) -> bool {
         !self.kept.lock().is_empty()
     }
 
-    fn let_go(&self, py: Python<'_>) -> Future {
+    /// Releases the tensors of the last pull.
+    fn let_go(&self, py: Python<'_>) -> PyResult<Future> {
         let kept = std::mem::take(&mut *self.kept.lock());
         drop(kept);
+
         let subscriber = self.subscriber.lock().clone();
         let unbind = async move {
             match subscriber {
@@ -131,6 +151,7 @@ impl Subscriber {
         if let Some(limit) = seconds(timeout)? {
             pull = pull.timeout(limit);
         }
+
         Ok(match version {
             Some(version) => pull.version(version),
             None if next => pull.next(),
@@ -139,52 +160,61 @@ impl Subscriber {
     }
 }
 
-/// A pull that has its version, and has written nothing.
+struct Reservation {
+    reserved: store::Reserved,
+    subscriber: store::Subscriber,
+    kept: Kept,
+}
+
+/// A pull that has its version, and has written nothing. It is empty once it is used or given up.
 #[pyclass(frozen, module = "actix_mesh._native")]
-pub(super) struct Reserved(Mutex<Option<(store::Reserved, store::Subscriber, Kept)>>);
+pub(super) struct Reserved(Mutex<Option<Reservation>>);
 
 #[pymethods]
 impl Reserved {
     fn version(&self) -> PyResult<u64> {
-        let version = self
-            .0
-            .lock()
-            .as_ref()
-            .map(|(reserved, ..)| reserved.version());
-        version.ok_or_else(closed)
+        match &*self.0.lock() {
+            Some(reservation) => Ok(reservation.reserved.version()),
+            None => Err(closed()),
+        }
     }
 
     /// Gives the pull's report, and what the ranks have attached.
     fn read_into(&self, py: Python<'_>, views: Views<'_>) -> PyResult<Future> {
-        let (reserved, subscriber, kept) = self.0.lock().take().ok_or_else(closed)?;
+        let Reservation {
+            reserved,
+            subscriber,
+            kept,
+        } = self.0.lock().take().ok_or_else(closed)?;
+
+        // A kept tensor has the registrations that a new view of the same memory lacks.
         let mut tensors = state_dict(views);
         for (name, tensor) in &mut tensors {
             let old = kept.lock().get(name).cloned();
-            if let Some(old) = old.filter(|old| old.is_same_view(tensor)) {
+            if let Some(old) = old
+                && old.is_same_view(tensor)
+            {
                 *tensor = old;
             }
         }
 
-        let filling = Filling::of(py, tensors.values());
+        let filling = Filling::of(tensors.values());
         let read = async move {
             let pulled = reserved.read_into(&tensors).await;
+
             let by_verbs = |pulled: &Pulled| pulled.transports().contains(&Transport::Verbs);
-            if !subscriber.is_relaying() && !pulled.as_ref().is_ok_and(by_verbs) {
+            let is_worth_keeping = subscriber.is_relaying() || pulled.as_ref().is_ok_and(by_verbs);
+            if !is_worth_keeping {
                 tensors.clear();
             }
             let _dropped_unlocked = std::mem::replace(&mut *kept.lock(), tensors);
-            pulled.map_err(|error| match error {
-                Error::MissingKey(name) => Explained::Missing(format!(
-                    "the trainer publishes no {name:?}; give both sides the same names, with no wrapper's prefix on one \
-                     side only (pass a DDP's .module or a compiled model's ._orig_mod), or subscribe with a dict that \
-                     leaves it out"
-                )),
-                other => Explained::Other(other),
-            })
+
+            pulled.map_err(explain)
         };
-        Ok(Future::spawn(py, filling.during(read), |py, pulled| {
+
+        Future::spawn(py, filling.during(read), |py, pulled| {
             Ok((report(py, &pulled)?, pulled.attachments().to_vec()))
-        }))
+        })
     }
 
     fn give_up(&self) {
@@ -192,12 +222,25 @@ impl Reserved {
     }
 }
 
+fn explain(error: Error) -> Explained {
+    match error {
+        Error::MissingKey(name) => Explained::Missing(format!(
+            "the trainer publishes no {name:?}; give both sides the same names, with no wrapper's \
+             prefix on one side only (pass a DDP's .module or a compiled model's ._orig_mod), or \
+             subscribe with a dict that leaves it out"
+        )),
+        other => Explained::Other(other),
+    }
+}
+
+/// The fields of Python's `Pulled`.
 fn report(py: Python<'_>, pulled: &Pulled) -> PyResult<Py<PyDict>> {
     let transports: Vec<_> = pulled
         .transports()
         .iter()
         .map(|transport| transport.name())
         .collect();
+
     let report = PyDict::new(py);
     report.set_item("version", pulled.version())?;
     report.set_item("bytes", pulled.bytes())?;

@@ -14,7 +14,7 @@ use super::filling::check_settled;
 use crate::{
     error::OrRaise,
     memory::{Local, lend},
-    rdma::client,
+    process::rdma_client,
 };
 
 /// Torch's names, which numpy shares for those that it has.
@@ -42,25 +42,65 @@ const DTYPES: [(&str, Dtype); 20] = [
 ];
 
 pub(super) fn dtype_named(name: &str) -> PyResult<Dtype> {
-    let unknown = || {
-        PyTypeError::new_err(format!(
+    match DTYPES.iter().find(|(known, _)| *known == name) {
+        Some((_, dtype)) => Ok(*dtype),
+        None => Err(PyTypeError::new_err(format!(
             "safetensors has no dtype {name}; convert it, or view it as another"
-        ))
-    };
-    DTYPES
-        .iter()
-        .find(|(known, _)| *known == name)
-        .map(|(_, dtype)| *dtype)
-        .ok_or_else(unknown)
+        ))),
+    }
+}
+
+fn name_of(dtype: Dtype) -> Option<&'static str> {
+    let (name, _) = DTYPES.iter().find(|(_, known)| *known == dtype)?;
+    Some(name)
 }
 
 /// Torch counts pairs of 4-bit elements in the last dimension, where safetensors counts each.
 fn unpaired(dtype: Dtype, sizes: &[usize]) -> Vec<usize> {
     let mut sizes = sizes.to_vec();
-    if let Some(last) = sizes.last_mut().filter(|_| dtype == Dtype::F4) {
+    if dtype == Dtype::F4
+        && let Some(last) = sizes.last_mut()
+    {
         *last = last.saturating_mul(2);
     }
     sizes
+}
+
+/// The reverse of [`unpaired`]. An odd number of 4-bit elements has no such shape.
+fn paired(dtype: Dtype, sizes: &[usize]) -> Option<Vec<usize>> {
+    let mut sizes = sizes.to_vec();
+    if dtype == Dtype::F4
+        && let Some(last) = sizes.last_mut()
+    {
+        if !last.is_multiple_of(2) {
+            return None;
+        }
+        *last /= 2;
+    }
+    Some(sizes)
+}
+
+/// The strides in elements, unless one is negative or would split an element.
+fn element_strides(local: &Local) -> Option<Vec<usize>> {
+    let layout = &local.layout;
+    if local.first != 0 {
+        return None;
+    }
+
+    let mut strides = Vec::with_capacity(layout.shape.len());
+    for (&size, &stride) in layout.shape.iter().zip(&layout.strides) {
+        // The stride of a dimension with one element is never used, and may be anything.
+        let bytes = if size == 1 {
+            0
+        } else {
+            usize::try_from(stride).ok()?
+        };
+        if !bytes.is_multiple_of(layout.item_size) {
+            return None;
+        }
+        strides.push(bytes / layout.item_size);
+    }
+    Some(strides)
 }
 
 /// A tensor's or an array's own memory, with no copy.
@@ -69,53 +109,37 @@ pub(super) struct View(pub Tensor);
 
 #[pymethods]
 impl View {
-    /// `place` is the whole tensor's shape, and this shard's offset in it.
+    /// `place` is the whole tensor's shape, and this shard's offset in it. `tag` is stored with the
+    /// tensor, and tells Python what type to give it back as.
     #[new]
     fn new(
         data: &Bound<'_, PyAny>,
         place: Option<(Vec<usize>, Vec<usize>)>,
         tag: u8,
     ) -> PyResult<Self> {
-        let Local {
-            span,
-            first,
-            layout,
-            ..
-        } = Local::of(data)?;
-        let (dtype, item) = (dtype_named(&layout.dtype)?, layout.item_size);
-        let in_elements = |(stride, size): (&isize, &usize)| match *size {
-            1 => Some(0),
-            _ => usize::try_from(*stride)
-                .ok()
-                .filter(|stride| stride % item == 0)
-                .map(|stride| stride / item),
+        let py = data.py();
+        let local = Local::of(data)?;
+        let dtype = dtype_named(&local.layout.dtype)?;
+        let shape = &local.layout.shape;
+
+        let tensor = if local.layout.is_contiguous() {
+            Tensor::new(local.span, dtype, &unpaired(dtype, shape))
+        } else if dtype != Dtype::F4
+            && let Some(strides) = element_strides(&local)
+        {
+            Tensor::strided(local.span, dtype, shape, &strides)
+        } else {
+            return Err(PyValueError::new_err(
+                "its strides are negative or split elements; make it contiguous",
+            ));
         };
-        let strides: Option<Vec<_>> = layout
-            .strides
-            .iter()
-            .zip(&layout.shape)
-            .map(in_elements)
-            .collect();
-        let tensor = match strides.filter(|_| first == 0) {
-            _ if layout.is_contiguous() => {
-                Tensor::new(span, dtype, &unpaired(dtype, &layout.shape))
-            }
-            Some(strides) if dtype != Dtype::F4 => {
-                Tensor::strided(span, dtype, &layout.shape, &strides)
-            }
-            _ => {
-                return Err(PyValueError::new_err(
-                    "its strides are negative or split elements; make it contiguous",
-                ));
-            }
-        };
-        let placed = tensor.and_then(|tensor| match place {
-            Some((whole, offset)) => {
-                tensor.shard_of(&unpaired(dtype, &whole), &unpaired(dtype, &offset))
-            }
-            None => Ok(tensor),
-        });
-        Ok(Self(placed.or_raise(data.py())?.with_tag(tag)))
+        let mut tensor = tensor.or_raise(py)?;
+
+        if let Some((whole, offset)) = place {
+            let shard = tensor.shard_of(&unpaired(dtype, &whole), &unpaired(dtype, &offset));
+            tensor = shard.or_raise(py)?;
+        }
+        Ok(Self(tensor.with_tag(tag)))
     }
 }
 
@@ -131,9 +155,10 @@ pub(super) fn state_dict(views: Views<'_>) -> StateDict {
 /// Private copies of the views, made now.
 #[pyfunction]
 pub(super) fn copy_views(py: Python<'_>, views: Views<'_>) -> PyResult<BTreeMap<String, View>> {
-    let rdma = client(py)?;
+    let rdma = rdma_client(py)?;
     let tensors = state_dict(views);
     check_settled(&tensors)?;
+
     let copies = py.detach(|| copy_of(rdma, &tensors)).or_raise(py)?;
     Ok(copies
         .into_iter()
@@ -165,38 +190,27 @@ pub(super) fn fetched(py: Python<'_>, value: Value) -> PyResult<Py<PyAny>> {
     let Value::Tensor(tensor) = value else {
         return value.into_bytes().into_py_any(py);
     };
-    let (dtype, mut shape) = (tensor.dtype(), tensor.shape().to_vec());
-    let lacking = || {
-        PyTypeError::new_err(format!(
+
+    let dtype = tensor.dtype();
+    let (Some(name), Some(shape)) = (name_of(dtype), paired(dtype, tensor.shape())) else {
+        let reason = format!(
             "torch has no dtype for {dtype} of shape {:?}",
             tensor.shape()
-        ))
+        );
+        return Err(PyTypeError::new_err(reason));
     };
-    if let Some(last) = shape.last_mut().filter(|_| dtype == Dtype::F4) {
-        *last = last
-            .is_multiple_of(2)
-            .then_some(*last / 2)
-            .ok_or_else(lacking)?;
-    }
-    let (name, _) = DTYPES
-        .iter()
-        .find(|(_, known)| *known == dtype)
-        .ok_or_else(lacking)?;
-    (
-        lend(py, tensor.region().clone())?,
-        *name,
-        shape,
-        tensor.tag(),
-    )
-        .into_py_any(py)
+
+    let memory = lend(py, tensor.region().clone())?;
+    (memory, name, shape, tensor.tag()).into_py_any(py)
 }
 
 pub(super) fn all_fetched(
     py: Python<'_>,
     values: impl IntoIterator<Item = (String, impl Into<Value>)>,
 ) -> PyResult<BTreeMap<String, Py<PyAny>>> {
-    values
-        .into_iter()
-        .map(|(name, value)| Ok((name, fetched(py, value.into())?)))
-        .collect()
+    let mut objects = BTreeMap::new();
+    for (name, value) in values {
+        objects.insert(name, fetched(py, value.into())?);
+    }
+    Ok(objects)
 }
