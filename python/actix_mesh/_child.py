@@ -15,7 +15,7 @@ PATIENCE = 2.0
 def main() -> None:
     _context.is_spawned = True
     _script.stand_in(os.environ.pop(_inheritance.SCRIPT_VARIABLE, ""))
-    status = _native.serve_as_child()
+    status = _native.serve_as_child(os.environ.pop(_inheritance.SECRET_ID_VARIABLE, "") or None)
     if status is None:
         sys.exit("actix_mesh: only proc_mesh() can start a proc")
     _exit.stop()

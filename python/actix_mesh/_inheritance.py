@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from . import _context, _native, _script
@@ -10,26 +11,41 @@ if TYPE_CHECKING:
     from ._logging import Settings
 
 SCRIPT_VARIABLE = "ACTIX_MESH_SCRIPT"
+SECRET_ID_VARIABLE = "ACTIX_MESH_SECRET_ID"
+"""Names the secret that a proc shares with its owner, so that a torch group can tell which procs reach each other."""
 CORES_VARIABLE = "ACTIX_MESH_CORES"
 """A proc's share of the cores. It tells the pool sizes that we set from those that the user did."""
 POOL_VARIABLES = ("OMP_NUM_THREADS", "RAYON_NUM_THREADS")
 """torch, MKL, OpenBLAS and numexpr follow the first; tokenizers and safetensors the second."""
 
 
-def environment(procs: int) -> dict[str, str]:
-    """For each of so many new procs."""
+def environment(procs: int, changes: Mapping[str, str]) -> dict[str, str]:
+    """The variables to set for each of so many new procs. `changes` are the user's, and win."""
     variables = {
         "ACTIX_MESH_SYS_PATH": os.pathsep.join(search_path()),
         SCRIPT_VARIABLE: _script.import_name(),
+        SECRET_ID_VARIABLE: _secret_id(changes),
         _context.HOME_VARIABLE: _context.home or _native.own_proc_id(),
     }
+
     our_share = os.environ.get(CORES_VARIABLE, "")
     cores = int(our_share) if our_share.isdecimal() else _native.usable_cores()
-    share = str(max(1, cores // (procs + _native.spawned_procs())))
+    their_share = str(max(1, cores // (procs + _native.spawned_procs())))
     for name in (*POOL_VARIABLES, CORES_VARIABLE):
-        if os.environ.get(name, "").strip() in ("", our_share):
-            variables[name] = share
-    return variables
+        is_users_choice = os.environ.get(name, "").strip() not in ("", our_share)
+        if not is_users_choice:
+            variables[name] = their_share
+
+    return {**variables, **changes}
+
+
+def _secret_id(changes: Mapping[str, str]) -> str:
+    """A proc has its owner's mesh settings, whatever its variables say. If those differ, its groups can't share it."""
+    for name, value in changes.items():
+        is_mesh_setting = str(name).startswith("ACTIX_MESH_") and name != "ACTIX_MESH_LOG"
+        if is_mesh_setting and value != os.environ.get(name):
+            return ""
+    return _native.own_secret_id() or ""
 
 
 def settings() -> "tuple[list[str], list[str], Settings | None]":

@@ -69,7 +69,7 @@ def proc_mesh(*, env: Mapping[str, str] | None = None, **dimensions: int) -> Fut
     sizes = checked_sizes(dimensions)
     scope = _context.current.get()
     actor = scope.name if scope.process == os.getpid() else None
-    environment = {**_inheritance.environment(math.prod(sizes.values())), **(env or {})}
+    environment = _inheritance.environment(math.prod(sizes.values()), env or {})
     return _native.spawn_procs(list(sizes.items()), environment, actor)._then(partial(ProcMesh, sizes))
 
 

@@ -23,7 +23,6 @@ mod event;
 mod future;
 mod groups;
 mod hosting;
-mod key_exchange;
 mod logging;
 mod memory;
 mod pickle;
@@ -50,7 +49,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     actor::register(module)?;
     groups::register(module)?;
     hosting::register(module)?;
-    key_exchange::register(module)?;
     memory::register(module)?;
     rdma::register(module)?;
     process::register(module)?;

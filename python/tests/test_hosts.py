@@ -156,6 +156,33 @@ def test_the_torch_backend_shows_neither_its_secret_nor_its_tensors(hosts, tmp_p
     assert tapped(hosts[1], run, weights=weights, store=b"actix_mesh/", **spellings) == ("ok", ["store"])
 
 
+@pytest.mark.parametrize(("secret", "join", "procs"), [("", "", 2), ("alike", "", 2), ("alike", "join", 1)])
+def test_groups_across_hosts_share_a_proc_and_leave_the_stores_on_loopback(hosts, tmp_path, secret, join, procs):
+    pytest.importorskip("torch")
+    source = """
+    import sys
+    from pathlib import Path
+    import torch.distributed as dist
+    import actix_mesh.torch
+    from actix_mesh import _native, actor, store
+
+    if sys.argv[1]:
+        actor.join().get()
+    dist.init_process_group("actix_mesh")
+    store.initialize().get()
+    for ranks in [0, 1], [1, 2], [0, 1, 2]:
+        group = dist.new_group(ranks)
+        if dist.get_rank() in ranks:
+            dist.barrier(group)
+
+    names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    print(names.count("mesh-io\\n"), "127.0.0.1" in _native.own_proc_id())
+    dist.barrier()
+    """
+    places = [hosts[0], hosts[0], hosts[1]]
+    assert launch(places, write_script(tmp_path, source), join, ACTIX_MESH_SECRET=secret) == f"{procs} {not join}"
+
+
 JOIN = "from actix_mesh.actor import join; import sys; join().get(); print('joined', flush=True); sys.stdin.read()"
 
 

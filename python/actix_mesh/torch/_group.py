@@ -12,7 +12,8 @@ from torch import Tensor
 
 from . import _rendezvous
 from ._tensors import NOTHING, Parts, even_parts, only, reduction, row_parts, source, target
-from ._work import CopyBack, Watcher, Work
+from ._watcher import Watcher
+from ._work import CopyBack, Work
 
 NAME = "actix_mesh"
 _TAG_MASK = (1 << 64) - 1
@@ -50,7 +51,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc, unused-ignore]
         atexit.register(self.abort)
 
     def bytes_read(self) -> dict[str, int]:
-        """What this rank has read one-sidedly from the others, by transport. Inline payloads don't count."""
+        """What this rank has moved one-sidedly since the join, by transport. Inline payloads don't count.
+
+        The counters are the proc's, so they include its other groups, its buffers and the store.
+        """
         return dict(self._native.bytes_read())
 
     def abort(self) -> None:

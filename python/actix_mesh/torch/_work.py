@@ -1,7 +1,6 @@
 """An op in progress, as torch wants to see it."""
 
 import contextlib
-import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -102,51 +101,3 @@ class Work(dist.Work):  # type: ignore[misc, unused-ignore]
 
 def _left(seconds: float | None, began: float) -> float | None:
     return None if seconds is None else max(began + seconds - time.monotonic(), 1e-6)
-
-
-def _announce(work: Work, ended: "torch.futures.Future[Any]") -> None:
-    with contextlib.suppress(Exception):
-        work.wait()
-    ended.set_result(None)
-
-
-class Watcher:
-    """The threads that complete one group's futures. Torch crashes if one outlives the interpreter."""
-
-    def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[tuple[Work, torch.futures.Future[Any]] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="actix-mesh-works", daemon=True)
-        self._thread.start()
-        self._threads = [self._thread]
-        self._is_stopped = False
-        self._lock = threading.Lock()
-
-    def alone(self, work: Work, ended: "torch.futures.Future[Any]") -> None:
-        """For sends and receives, which end in any order."""
-        thread = threading.Thread(target=_announce, args=(work, ended), name="actix-mesh-work", daemon=True)
-        with self._lock:
-            thread.start()
-            self._threads = [other for other in self._threads if other.is_alive()] + [thread]
-
-    def in_order(self, work: Work, ended: "torch.futures.Future[Any]") -> None:
-        """For collectives, which share one thread."""
-        # A future's callback may wait for a further collective, as DDP's hooks do: it can't queue behind itself.
-        if threading.current_thread() is not self._thread and self._thread.is_alive():
-            with self._lock:
-                if not self._is_stopped:
-                    self._queue.put((work, ended))
-                    return
-        _announce(work, ended)
-
-    def _serve(self) -> None:
-        while watched := self._queue.get():
-            _announce(*watched)
-            del watched
-
-    def stop(self) -> None:
-        with self._lock:
-            self._is_stopped = True
-            self._queue.put(None)
-        for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join()

@@ -17,11 +17,17 @@ use crate::{callback::call, pickle};
 pub(crate) const HOST: &str = "$python";
 
 /// The plugin that lets a proc host Python actors.
-pub(crate) struct Hosting;
+pub(crate) struct Hosting {
+    /// Asked at each request. A proc that only groups use must run nobody's code.
+    pub may_host: fn(&Proc) -> bool,
+}
 
 impl Plugin for Hosting {
     async fn start(&self, proc: Proc) -> Result<(), BoxError> {
-        let host = Host { proc: proc.clone() };
+        let host = Host {
+            proc: proc.clone(),
+            may_host: self.may_host,
+        };
         proc.export(HOST, host.start())?;
         Ok(())
     }
@@ -29,6 +35,7 @@ impl Plugin for Hosting {
 
 pub(crate) struct Host {
     proc: Proc,
+    may_host: fn(&Proc) -> bool,
 }
 
 impl Actor for Host {
@@ -39,6 +46,11 @@ impl Handler<StartActor> for Host {
     type Result = ResponseFuture<Result<(), Unbuilt>>;
 
     fn handle(&mut self, start: StartActor, _: &mut Context<Self>) -> Self::Result {
+        if !(self.may_host)(&self.proc) {
+            let reason = "this proc serves only torch.distributed groups".to_owned();
+            return Box::pin(async { Err(Unbuilt::Refused(reason)) });
+        }
+
         let (report, built) = oneshot::channel();
         let request = StartRequest {
             proc: self.proc.clone(),
@@ -66,7 +78,7 @@ impl Handler<StartActor> for Host {
     }
 }
 
-remote!(Host: StartActor);
+remote!(Host as "python::Host": StartActor);
 
 /// Has Python start the actor's thread.
 fn start_thread(py: Python<'_>, request: StartRequest) -> PyResult<()> {

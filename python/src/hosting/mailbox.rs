@@ -116,7 +116,7 @@ impl Handler<Call> for PythonActor {
     }
 }
 
-remote!(PythonActor: Call);
+remote!(PythonActor as "python::Actor": Call);
 
 /// The Python thread's side of its actor.
 struct Mailbox {

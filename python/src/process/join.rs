@@ -1,9 +1,14 @@
 //! Starts the process's proc as one of a launcher's ranks.
 
+use std::sync::Arc;
+
 use actix_mesh::{Error, Proc, ProcMesh};
 use pyo3::prelude::*;
 
-use super::own::{JOINING, OWN, builder, stop_at_exit};
+use super::{
+    origin::Settings,
+    own::{Adopt, JOINING, OWN, builder, has_no_proc, stop_at_exit, take_spare},
+};
 use crate::{convert::printed_ids, error::exception, future::Future};
 
 /// A join in progress. One that fails or is cancelled leaves the process without a proc.
@@ -20,7 +25,7 @@ impl Attempt {
     }
 
     fn succeed(mut self, proc: Proc) {
-        OWN.set(proc);
+        OWN.set(Arc::new(proc));
         self.has_succeeded = true;
     }
 }
@@ -28,7 +33,7 @@ impl Attempt {
 impl Drop for Attempt {
     fn drop(&mut self) {
         if !self.has_succeeded {
-            let _stopping = OWN.take().map(Proc::stop);
+            let _stopping = OWN.take().map(|proc| proc.stop());
         }
         JOINING.take();
     }
@@ -37,17 +42,23 @@ impl Drop for Attempt {
 /// Joins a launcher's ranks. The result is the mesh's dimensions, its procs, and this one's rank.
 #[pyfunction]
 pub(super) fn join(py: Python<'_>) -> PyResult<Future> {
-    if OWN.get().is_some() || JOINING.get().is_some() {
+    if !has_no_proc() {
         let reason =
             "this process has a proc already; call join() once, before any other use of actix_mesh";
         return Err(exception(py, "SpawnError", reason));
     }
-    let builder = builder(py)?;
+    let builder = builder(py)?.plugin(Adopt);
+    let settings = Settings::now();
     stop_at_exit(py)?;
+
+    // A spare can't join: a rank's address, secret and GPU come from the launcher, and are settled
+    // when its proc starts.
+    drop(take_spare());
 
     let attempt = Attempt::begin();
     let joined = async move {
         let (proc, world) = builder.join().await?;
+        settings.into_origin(world.values()[0]).record(&proc);
         attempt.succeed(proc);
         Ok::<_, Error>(world)
     };

@@ -1,13 +1,15 @@
 //! What the process's own proc is made of, and its start and end.
 
-use std::ffi::OsString;
+use std::{ffi::OsString, sync::Arc};
 
 use actix_mesh::{BoxError, Plugin, Proc, ProcBuilder};
 use actix_mesh_runtime::PerProcess;
 use actix_rdma::{Rdma, RdmaClient};
 use futures_util::future::OptionFuture;
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 
+use super::origin::{Origin, Settings};
 use crate::{
     convert::counters,
     error::{OrRaise, exception},
@@ -21,21 +23,22 @@ const BOOTSTRAP: &str = "import os, sys; \
                          sys.path[:] = os.environ.pop('ACTIX_MESH_SYS_PATH').split(os.pathsep); \
                          from actix_mesh._child import main; main()";
 
-pub(super) static OWN: PerProcess<Proc> = PerProcess::new();
+pub(super) static OWN: PerProcess<Arc<Proc>> = PerProcess::new();
+static SPARE: PerProcess<Mutex<Option<Arc<Proc>>>> = PerProcess::new();
 /// It is set while `join` waits for the other ranks.
 pub(super) static JOINING: PerProcess<()> = PerProcess::new();
 
 /// Makes a proc the process's own before any peer can reach it.
-struct Adopt;
+pub(super) struct Adopt;
 
 impl Plugin for Adopt {
     async fn start(&self, proc: Proc) -> Result<(), BoxError> {
-        OWN.set(proc);
+        OWN.set(Arc::new(proc));
         Ok(())
     }
 }
 
-/// Describes every Python proc. Plugins and Rust actor types go here, ahead of `Adopt`.
+/// Describes every proc that can host Python actors. [`Adopt`] goes after all other plugins.
 pub(super) fn builder(py: Python<'_>) -> PyResult<ProcBuilder> {
     start_logging()?;
     let interpreter: OsString = py.import("sys")?.getattr("executable")?.extract()?;
@@ -44,8 +47,11 @@ pub(super) fn builder(py: Python<'_>) -> PyResult<ProcBuilder> {
         .command(interpreter, ["-u", "-c", BOOTSTRAP])
         .actor::<actix_tensor_store::Volume>()
         .plugin(Rdma::default())
-        .plugin(Hosting)
-        .plugin(Adopt))
+        .plugin(Hosting { may_host: is_own }))
+}
+
+fn is_own(proc: &Proc) -> bool {
+    OWN.get().is_some_and(|own| own.id() == proc.id())
 }
 
 /// This process's proc, which the first use starts.
@@ -58,16 +64,58 @@ pub(crate) fn proc(py: Python<'_>) -> PyResult<&'static Proc> {
         return Err(exception(py, "MeshError", reason));
     }
 
+    // The spare's stop is registered already. Doing that again would move it ahead of its groups'
+    // own exit handlers.
+    if let Some(spare) = take_spare()
+        && Origin::current_secret_id(&spare).is_some()
+    {
+        return Ok(OWN.set(spare));
+    }
+
     // The GIL is kept for this moment, so that no other thread starts a second proc.
-    let started = block_on(builder(py)?.start()).or_raise(py)?;
-    let proc = OWN.set(started);
+    let builder = builder(py)?.plugin(Adopt);
+    let settings = Settings::now();
+    let started = block_on(builder.start()).or_raise(py)?;
+    settings.into_origin(started.id()).record(&started);
+
+    let proc = OWN.set(Arc::new(started));
     stop_at_exit(py)?;
     Ok(proc)
 }
 
 /// This process's proc, if it has been started.
 pub(crate) fn started() -> Option<&'static Proc> {
-    OWN.get()
+    Some(OWN.get()?)
+}
+
+/// The same, but not while a join that may yet fail is in progress.
+pub(crate) fn settled_proc() -> Option<Arc<Proc>> {
+    match JOINING.get() {
+        Some(()) => None,
+        None => OWN.get().cloned(),
+    }
+}
+
+pub(crate) fn has_no_proc() -> bool {
+    OWN.get().is_none() && JOINING.get().is_none()
+}
+
+/// Starts a spare. An earlier one is left to its groups.
+pub(crate) fn start_spare(
+    py: Python<'_>,
+    configure: impl FnOnce(ProcBuilder) -> ProcBuilder,
+) -> PyResult<Arc<Proc>> {
+    let builder = configure(builder(py)?);
+    let spare = Arc::new(block_on(builder.start()).or_raise(py)?);
+
+    let slot = SPARE.get_or_init(Mutex::default);
+    let _earlier = slot.lock().replace(spare.clone());
+    stop_at_exit(py)?;
+    Ok(spare)
+}
+
+pub(super) fn take_spare() -> Option<Arc<Proc>> {
+    SPARE.get()?.lock().take()
 }
 
 /// The client of this process's proc.
@@ -89,17 +137,32 @@ pub(super) fn stop_at_exit(py: Python<'_>) -> PyResult<()> {
 
 /// In a spawned child, serves until the proc stops, and gives the exit status. Elsewhere it gives
 /// `None`.
+///
+/// `secret_id` is the owner's, or `None` if the child's variables ask for other settings than those
+/// that it takes from its owner. Its groups then get a proc that follows the variables.
 #[pyfunction]
-pub(super) fn serve_as_child(py: Python<'_>) -> PyResult<Option<i32>> {
-    let builder = builder(py)?;
+pub(super) fn serve_as_child(py: Python<'_>, secret_id: Option<String>) -> PyResult<Option<i32>> {
+    let mut builder = builder(py)?;
+    if let Some(secret_id) = secret_id {
+        builder = builder.plugin(Origin::now(secret_id));
+    }
+
+    let builder = builder.plugin(Adopt);
     Ok(py.detach(|| builder.serve_if_child()))
 }
 
-/// Stops this process's proc in good order, if it has one.
+/// Stops this process's proc, or else its spare, in good order.
 #[pyfunction]
 pub(super) fn stop_own_proc() -> Future {
-    let stopping = OWN.get().map(Proc::stop);
+    let proc = OWN.get().cloned().or_else(take_spare);
+    let stopping = proc.map(|proc| proc.stop());
     Future::after(OptionFuture::from(stopping))
+}
+
+/// The id of the proc's secret, unless the settings have changed since its start.
+#[pyfunction]
+pub(super) fn own_secret_id(py: Python<'_>) -> PyResult<Option<String>> {
+    Ok(Origin::current_secret_id(proc(py)?))
 }
 
 #[pyfunction]

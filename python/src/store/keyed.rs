@@ -161,8 +161,8 @@ impl Store {
         Future::spawn_in_order(py, put, none)
     }
 
-    /// Counts a put that this rank could not make, so that its later puts still pair with the other
-    /// ranks'. It was of the state dict `key`, or else of the keys `names`.
+    /// Stands for a put that this rank could not make: the other ranks' parts fail, and its next put
+    /// meets their next. It was of the state dict `key`, or else of the keys `names`.
     fn skip_put(&self, key: Option<&str>, names: Vec<String>) {
         match key {
             Some(key) => self.0.skip_put_state_dict(key),

@@ -95,7 +95,7 @@ impl KeyPair {
     }
 }
 
-pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<KeyPair>()?;
     module.add_function(wrap_pyfunction!(seal, module)?)
 }

@@ -1,0 +1,139 @@
+//! One rank's part in a group.
+
+use std::{sync::Arc, time::Duration};
+
+use actix_collectives::{Dtype, Source};
+use actix_mesh::Proc;
+use actix_rdma::{Rdma, RdmaClient, Region, Transport};
+use parking_lot::Mutex;
+use pyo3::{exceptions::PyValueError, prelude::*};
+
+use super::{
+    arrays::{Parts, reduction},
+    work::{Op, Work},
+};
+use crate::{error::OrRaise, future::Future, memory::Local};
+
+/// How long closing waits for the peers to hear of the leave.
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[pyclass(frozen, module = "actix_mesh._native")]
+pub(super) struct Group {
+    group: actix_collectives::Group,
+    /// This group's share in its proc, until it is closed.
+    proc: Mutex<Option<Arc<Proc>>>,
+    rdma: RdmaClient,
+    /// What the proc had moved on each transport when the group was formed.
+    bytes_before: Vec<(Transport, u64)>,
+}
+
+impl Group {
+    pub fn new(py: Python<'_>, group: actix_collectives::Group, proc: Arc<Proc>) -> PyResult<Self> {
+        let rdma = Rdma::of(&proc).or_raise(py)?;
+        let stats = rdma.stats();
+        let with_bytes = |transport| (transport, stats.transport(transport).bytes);
+
+        Ok(Self {
+            group,
+            proc: Mutex::new(Some(proc)),
+            bytes_before: rdma.transports().into_iter().map(with_bytes).collect(),
+            rdma,
+        })
+    }
+}
+
+#[pymethods]
+impl Group {
+    /// If it raises, nothing has begun. `op` and `root` count only for the kinds that have one.
+    fn collective(
+        &self,
+        kind: &str,
+        inputs: Parts<'_>,
+        outputs: Parts<'_>,
+        op: &str,
+        root: usize,
+    ) -> PyResult<Work> {
+        let first_tensor = inputs.tensors.first().or(outputs.tensors.first());
+        let inputs = inputs.arrays()?;
+        let outputs = outputs.arrays()?;
+
+        // Bool, float8 and others all move as bytes, so only torch's name tells them apart.
+        let first_array = inputs.first().or(outputs.first());
+        let labelled = match (first_tensor, first_array) {
+            (Some(tensor), Some(array)) if array.dtype() == Dtype::U8 => {
+                Some(self.group.with_label(&tensor.getattr("dtype")?.to_string()))
+            }
+            _ => None,
+        };
+        let group = labelled.as_ref().unwrap_or(&self.group);
+
+        let work = match (kind, &inputs[..], &outputs[..]) {
+            ("all_reduce", [], [data]) => group.all_reduce(data, reduction(op)?),
+            ("barrier", [], []) => group.barrier(),
+            ("broadcast", [], [data]) | ("broadcast", [data], []) => group.broadcast(data, root),
+            ("reduce", [], [data]) | ("reduce", [data], []) => {
+                group.reduce(data, reduction(op)?, root)
+            }
+            ("all_gather", [input], outputs) => group.all_gather(input, outputs),
+            ("reduce_scatter", inputs, [output]) => {
+                group.reduce_scatter(inputs, output, reduction(op)?)
+            }
+            ("gather", [input], outputs) => group.gather(input, outputs, root),
+            ("scatter", inputs, [output]) => group.scatter(inputs, output, root),
+            ("all_to_all", inputs, outputs) => group.all_to_all(inputs, outputs),
+            _ => {
+                let reason = format!("{kind} takes one tensor from each process");
+                return Err(PyValueError::new_err(reason));
+            }
+        };
+
+        let memory = inputs.iter().chain(&outputs).map(Region::from).collect();
+        Ok(Work::new(Op::Plain(work), memory))
+    }
+
+    /// Takes the place of a collective that this rank can't make, and fails it on the others.
+    fn refuse(&self, reason: &str) {
+        self.group.refuse(reason).detach();
+    }
+
+    fn send(&self, to: usize, tag: u64, tensor: &Bound<'_, PyAny>) -> PyResult<Work> {
+        let data = Local::of(tensor)?.gathered(tensor.py())?;
+
+        let work = self.group.send(to, tag, &data);
+        Ok(Work::new(Op::Plain(work), vec![data]))
+    }
+
+    fn recv(&self, source: Option<usize>, tag: u64, tensor: &Bound<'_, PyAny>) -> PyResult<Work> {
+        let into = Local::writable(tensor)?.span;
+        let source = source.map_or(Source::Any, Source::Rank);
+
+        let work = self.group.recv(source, tag, &into);
+        Ok(Work::new(Op::Receive(work), vec![into]))
+    }
+
+    /// The bytes that the group's proc has moved one-sidedly since the join, by transport.
+    fn bytes_read(&self) -> Vec<(&'static str, u64)> {
+        let stats = self.rdma.stats();
+
+        let mut moved = Vec::new();
+        for &(transport, before) in &self.bytes_before {
+            moved.push((transport.name(), stats.transport(transport).bytes - before));
+        }
+        moved
+    }
+
+    /// Leaves the group. The future ends once what was sent is delivered, and the proc has stopped
+    /// if nothing else uses it.
+    fn close(&self) -> Future {
+        let left = self.group.with_timeout(LEAVE_TIMEOUT).leave();
+        let share = self.proc.lock().take();
+
+        Future::after(async move {
+            // A peer that has heard of it sends nothing more, so no packet finds the proc stopped.
+            let _ = left.await;
+            if let Some(unused) = share.and_then(Arc::into_inner) {
+                unused.stop().await;
+            }
+        })
+    }
+}
