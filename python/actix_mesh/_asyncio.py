@@ -8,23 +8,32 @@ from typing import Any
 
 from . import _native
 
-_doorbells: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Any] = weakref.WeakKeyDictionary()
+_wakers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Any] = weakref.WeakKeyDictionary()
+"""For each loop, what lets Rust's threads wake its tasks."""
 
 
-def waiter(new_doorbell: Callable[[], Any]) -> tuple[Any, asyncio.Future[None]]:
-    """The running loop's doorbell, and a future that is ready to be yielded to the current task."""
+def waiter(new_waker: Callable[[], Any]) -> tuple[Any, asyncio.Future[None]]:
+    """The running loop's waker, and a future that is ready to be yielded to the current task."""
     loop = asyncio.get_running_loop()
-    doorbell = _doorbells.get(loop)
-    if doorbell is None:
-        # A doorbell that was rung too late holds its closed loop.
-        for known in [known() for known in _doorbells.keyrefs()]:
-            if known is not None and known.is_closed():
-                _doorbells.pop(known, None)
-        doorbell = _doorbells[loop] = new_doorbell()
-        loop.add_reader(doorbell.fileno(), doorbell)
+    waker = _wakers.get(loop)
+    if waker is None:
+        _forget_closed_loops()
+        waker = new_waker()
+        _wakers[loop] = waker
+        loop.add_reader(waker.fileno(), waker)
+
+    # A task accepts only a future that is marked as `await future` would mark it.
     future: asyncio.Future[None] = loop.create_future()
     future._asyncio_future_blocking = True
-    return doorbell, future
+    return waker, future
+
+
+def _forget_closed_loops() -> None:
+    """A waker that was woken after its loop had closed holds that loop, so the weak key alone doesn't free it."""
+    for reference in _wakers.keyrefs():
+        loop = reference()
+        if loop is not None and loop.is_closed():
+            _wakers.pop(loop, None)
 
 
 class MailSelector(selectors.EpollSelector):
@@ -32,17 +41,21 @@ class MailSelector(selectors.EpollSelector):
 
     def __init__(self, on_mail: Callable[[_native.Delivery], object], on_stop: Callable[[], object]) -> None:
         super().__init__()
-        self._on_mail, self._on_stop = on_mail, on_stop
+        self._on_mail = on_mail
+        self._on_stop = on_stop
         self._epoll = self.fileno()
-        self.taking_mail = False
+        self.is_taking_mail = False
+        """True from the end of the actor's constructor until it is asked to stop."""
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        if not self.taking_mail:
+        if not self.is_taking_mail:
             return super().select(timeout)
-        delivery, io_turn, stopping = _native.next_mail(self._epoll, timeout)
+
+        delivery, check_io, stopping = _native.next_mail(self._epoll, timeout)
         if delivery is not None:
             self._on_mail(delivery)
         elif stopping:
-            self.taking_mail = False
+            self.is_taking_mail = False
             self._on_stop()
-        return super().select(0) if io_turn else []
+
+        return super().select(0) if check_io else []

@@ -1,4 +1,7 @@
-"""Which actor the running code belongs to."""
+"""Which actor the running code belongs to, and whose store it uses.
+
+Each actor's thread sets `current` to the actor's `Scope`, and tasks inherit that. All other code is in `outside`.
+"""
 
 import itertools
 import os
@@ -20,7 +23,8 @@ class Scope:
     """An actor, or the part of a process that is outside any."""
 
     def __init__(self, name: str | None, point: Point) -> None:
-        self.name, self.point = name, point
+        self.name = name
+        self.point = point
         self.number = next(_numbers)
         """Never reused, unlike a name."""
         self.process = os.getpid()
@@ -37,12 +41,15 @@ is_spawned = False
 
 def set_home(proc: str) -> None:
     global home, is_home_inherited
-    home, is_home_inherited = proc, False
+    home = proc
+    is_home_inherited = False
 
 
 def _leave_home() -> None:
     global home, is_home_inherited
-    home, is_home_inherited = None, is_home_inherited or home is not None
+    if home is not None:
+        is_home_inherited = True
+    home = None
 
 
 os.register_at_fork(after_in_child=_leave_home)

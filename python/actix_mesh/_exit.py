@@ -15,12 +15,14 @@ actor_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 def stop_at_exit() -> None:
+    """Rust calls this when it starts the proc. Exit handlers that are registered later can still use that."""
     atexit.unregister(stop)
     atexit.register(stop)
 
 
 def stop() -> None:
     _native.stop_own_proc().get()
+
     deadline = time.monotonic() + ACTOR_CLEAN_UP
     for thread in list(actor_threads):
         thread.join(max(0, deadline - time.monotonic()))

@@ -8,6 +8,7 @@ from typing import Any
 
 
 def _all() -> list[Any]:
+    """Every file object. Asking an object for its class, as isinstance does, would wake lazy proxies."""
     return [file for file in gc.get_objects() if issubclass(type(file), _io._IOBase)]
 
 

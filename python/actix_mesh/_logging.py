@@ -24,23 +24,33 @@ class Console(NamedTuple):
 
 
 class Settings(NamedTuple):
+    """A process's logging. Both dicts go by the logger's name, and the root's is empty."""
+
     levels: dict[str, int]
     consoles: dict[str, Console]
     disabled_up_to: int
 
 
 _followed = Settings({}, {}, logging.NOTSET)
+"""What the last spawn brought."""
 
 
 def settings() -> Settings:
-    levels, consoles = {"": logging.root.level}, dict(_followed.consoles)
+    """This process's. A spawned proc passes on the handlers that it follows, unless it has its own."""
+    levels = {"": logging.root.level}
+    consoles = dict(_followed.consoles)
+
     for name, logger in {"": logging.root, **logging.root.manager.loggerDict}.items():
         if not isinstance(logger, logging.Logger):
             continue
         if logger.level:
             levels[name] = logger.level
-        if handlers := [handler for handler in logger.handlers if not isinstance(handler, logging.NullHandler)]:
+
+        handlers = [handler for handler in logger.handlers if not isinstance(handler, logging.NullHandler)]
+        if handlers:
+            # The first that writes to the terminal, or else the first of all.
             consoles[name] = _describe(max(handlers, key=_is_on_terminal))
+
     return Settings(levels, consoles, logging.root.manager.disable)
 
 
@@ -58,12 +68,15 @@ def _describe(handler: logging.Handler) -> Console:
 def follow(spawners: Settings) -> None:
     """Takes over what has changed since the last spawn, so that what an actor has set for itself stays."""
     global _followed
+
     for name, level in spawners.levels.items():
         if _followed.levels.get(name) != level:
             logging.getLogger(name).setLevel(level)
     if spawners.disabled_up_to != _followed.disabled_up_to:
         logging.disable(spawners.disabled_up_to)
-    if not _followed.levels:
+
+    is_first_spawn = not _followed.levels
+    if is_first_spawn:
         logging.lastResort = _LastResort()
     _followed = spawners
 
@@ -75,9 +88,11 @@ class _LastResort(logging.Handler):
         name = record.name
         while name and name not in _followed.consoles:
             name = name.rpartition(".")[0]
+
         console = _followed.consoles.get(name, Console(logging.WARNING))
         if record.levelno < console.level:
             return
+
         try:
             style = _load(console.style)
             if style.filter(record):

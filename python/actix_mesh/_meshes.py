@@ -10,7 +10,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from . import _inheritance, _native
 from ._native import Endpoint, Future
-from ._shape import Mesh, Sizes, ValueMesh, spell
+from ._shape import Mesh, Sizes, ValueMesh, format_dimensions
 
 T = TypeVar("T")
 
@@ -19,13 +19,18 @@ ENDPOINT_MARK = "_actix_mesh_endpoint"
 
 def endpoints_of(cls: type) -> list[str]:
     """The marked methods. One that overrides an endpoint is an endpoint too."""
-    members = (member for base in cls.__mro__ for member in vars(base).items())
-    return sorted({name for name, member in members if getattr(member, ENDPOINT_MARK, False) is True})
+    names = set()
+    for base in cls.__mro__:
+        for name, member in vars(base).items():
+            if getattr(member, ENDPOINT_MARK, False) is True:
+                names.add(name)
+    return sorted(names)
 
 
 def _lay_out(sizes: Sizes, results: list[Any]) -> ValueMesh[Any]:
     """Unpickles in place, which frees each pickle at once, and can be taken up again after a Ctrl-C."""
     for rank, result in enumerate(results):
+        # A finished value goes in a tuple, which tells it from a pickle even if it is bytes.
         if isinstance(result, bytes):
             results[rank] = (_pickle.loads(result),)
     return ValueMesh(sizes, [value for (value,) in results])
@@ -35,7 +40,8 @@ class ProcMesh(Mesh):
     """Procs laid out along named dimensions. It can be sent in messages. Dropping it stops nothing."""
 
     def __init__(self, sizes: Sizes, ids: list[str]) -> None:
-        self._sizes, self._procs = sizes, _native.Procs(ids)
+        self._sizes = sizes
+        self._procs = _native.Procs(ids)
 
     def _part(self, sizes: Sizes, ranks: list[int]) -> Self:
         ids = self._procs.ids()
@@ -43,12 +49,13 @@ class ProcMesh(Mesh):
 
     def spawn(self, name: str, cls: type, /, *args: Any, **kwargs: Any) -> Future[ActorMesh]:
         """Builds `cls(*args, **kwargs)` on each proc, on a thread of its own. If one fails, none is left."""
-        from ._pickling import dumps
+        from ._pickling import dumps  # cloudpickle is slow to import.
 
         if not isinstance(name, str) or not isinstance(cls, type):
             raise TypeError(f"spawn takes a name and an actor class, not {name!r} and {cls!r}")
         if name.startswith("$"):
             raise ValueError(f"can't name an actor {name!r}: names that start with $ are the mesh's own")
+
         actors = ActorMesh(self, name, endpoints_of(cls))
         recipe = (self._sizes, *_inheritance.settings(), dumps((cls, args, kwargs)))
         return _native.spawn_actors(self._procs, name, recipe)._then(lambda _: actors)
@@ -73,7 +80,7 @@ class ProcMesh(Mesh):
         return ProcMesh, (self._sizes, self._procs.ids())
 
     def __repr__(self) -> str:
-        return f"ProcMesh({spell(self._sizes)})"
+        return f"ProcMesh({format_dimensions(self._sizes)})"
 
 
 class ActorMesh(Mesh):
@@ -83,14 +90,20 @@ class ActorMesh(Mesh):
     """
 
     def __init__(self, procs: ProcMesh, name: str, endpoints: list[str]) -> None:
-        self._sizes, self._proc_mesh, self._name, self._endpoints = procs._sizes, procs, name, endpoints
+        self._sizes = procs._sizes
+        self._proc_mesh = procs
+        self._name = name
+        self._endpoints = endpoints
         self._actors = _native.Actors(procs._procs, name)
         self._slices: dict[object, Self] = {}
+
         for endpoint in endpoints:
             if endpoint in vars(self) or endpoint == "_part":
                 raise ValueError(f"can't have an endpoint named {endpoint!r}, which the mesh itself needs; rename it")
+
         lay_out = partial(_lay_out, self._sizes)
-        vars(self).update((endpoint, Endpoint(self._actors, endpoint, lay_out)) for endpoint in endpoints)
+        for endpoint in endpoints:
+            vars(self)[endpoint] = Endpoint(self._actors, endpoint, lay_out)
 
     def _part(self, sizes: Sizes, ranks: list[int]) -> Self:
         return type(self)(self._proc_mesh._part(sizes, ranks), self._name, self._endpoints)
@@ -99,6 +112,7 @@ class ActorMesh(Mesh):
         """Part of the mesh. One that is picked by indices is kept, since callers slice again for every call."""
         if not all(type(selection) is int for selection in selections.values()):
             return super().slice(**selections)
+
         key = tuple(selections.items())
         if key not in self._slices:
             self._slices[key] = super().slice(**selections)
@@ -116,7 +130,7 @@ class ActorMesh(Mesh):
         return ActorMesh, (self._proc_mesh, self._name, self._endpoints)
 
     def __repr__(self) -> str:
-        return f"ActorMesh({self._name!r}, {spell(self._sizes)})"
+        return f"ActorMesh({self._name!r}, {format_dimensions(self._sizes)})"
 
 
 class Stream(Generic[T]):
@@ -135,6 +149,7 @@ class Stream(Generic[T]):
         return self
 
     def __anext__(self) -> Future[T]:
-        for future in self._futures:
-            return future
-        raise StopAsyncIteration
+        future = next(self._futures, None)
+        if future is None:
+            raise StopAsyncIteration
+        return future

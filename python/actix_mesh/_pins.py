@@ -2,6 +2,9 @@
 
 While a storage is pinned, another one owns its memory, and it only borrows that. Torch refuses to resize a storage
 that does.
+
+A storage has any number of pins. The first takes the memory from it, and the last gives that back. The storage's
+address is the same throughout, since another thread may be computing with it.
 """
 
 import contextlib
@@ -15,19 +18,23 @@ from typing import Any
 _lock = threading.RLock()
 
 
-class _Loan:
+class _PinnedStorage:
     """What all the pins of one storage share."""
 
     def __init__(self) -> None:
         self.pins = 0
         self._owner: Any = None
-        self._spare: Any = None
+        """The storage that owns the memory meanwhile."""
+        self._pointer_only: Any = None
+        """Holds the bare pointer that the pinned storage had between the two swaps."""
         self._storage: Callable[[], Any] | None = None
+        """Gives the pinned storage. It is a weak reference, unless nothing else could keep the memory."""
 
     def begin(self, storage: Any) -> None:
         if self._storage is not None:
             return
         self._storage = lambda: storage
+
         # share_memory_() frees the memory even of a storage that can't be resized.
         if not storage.resizable() and storage.is_shared():
             return
@@ -42,24 +49,28 @@ class _Loan:
         # Each swap leaves the storage at its address, since another thread may be computing with it.
         owner = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
         storage._swap_data_ptr_(owner)
-        self._owner, self._storage = owner, weakref.ref(storage)
+        self._owner = owner
+        self._storage = weakref.ref(storage)
+
         if owner.nbytes():
             # Unlike a bare pointer, a slice has the allocator, which torch follows without looking.
-            spare = owner[:]
-            storage._swap_data_ptr_(spare)
-            self._spare = spare
+            borrower = owner[:]
+            storage._swap_data_ptr_(borrower)
+            self._pointer_only = borrower
 
     def end(self) -> None:
+        """Undoes the swaps, in reverse."""
         storage = self._storage and self._storage()
         # After share_memory_() the storage has other memory, and this can go.
         if storage is None or self._owner is None or storage.data_ptr() != self._owner.data_ptr():
             return
-        if self._spare is not None:
-            storage._swap_data_ptr_(self._spare)
+
+        if self._pointer_only is not None:
+            storage._swap_data_ptr_(self._pointer_only)
         storage._swap_data_ptr_(self._owner)
 
 
-_loans: dict[tuple[int, int], _Loan] = {}
+_pinned: dict[tuple[int, int], _PinnedStorage] = {}
 """By storage and address."""
 
 
@@ -69,24 +80,26 @@ class Pin:
     def __init__(self, storage: Any) -> None:
         self._key = None
         key = (storage._cdata, storage.data_ptr())
+
         with _lock:
             # Counted first: the collector can run another pin's __del__ at any line.
-            loan = _loans.setdefault(key, _Loan())
-            loan.pins += 1
+            pinned = _pinned.setdefault(key, _PinnedStorage())
+            pinned.pins += 1
             self._key = key
-            loan.begin(storage)
+            pinned.begin(storage)
 
     def __del__(self) -> None:
         with _lock:
             if self._key is None:
                 return
-            loan = _loans[self._key]
-            loan.pins -= 1
-            if loan.pins == 0:
-                _loans.pop(self._key).end()
+
+            pinned = _pinned[self._key]
+            pinned.pins -= 1
+            if pinned.pins == 0:
+                _pinned.pop(self._key).end()
 
 
-class Recall:
+class ReleaseHook:
     """Calls `let_go` when one of these storages is about to be resized, or is collected.
 
     It is for pins that are kept only for speed, and must not keep a model from being offloaded or put to sleep.
@@ -95,34 +108,39 @@ class Recall:
     def __init__(self, storages: Iterable[Any], let_go: Callable[[], None]) -> None:
         self._let_go = let_go
         self._watches: list[weakref.ref[Any]] = []
+
         for storage in storages:
             self._watches.append(weakref.ref(storage, lambda _: let_go()))
-            if not isinstance(vars(storage).get("resize_"), _Resize):
-                vars(storage)["resize_"] = _Resize(storage)
-            storage.resize_.recalls.add(self)
+            if not isinstance(vars(storage).get("resize_"), _HookedResize):
+                vars(storage)["resize_"] = _HookedResize(storage)
+            storage.resize_.hooks.add(self)
 
     def end(self) -> None:
-        watches, self._watches = self._watches, []
+        watches = self._watches
+        self._watches = []
+
         for watch in watches:
             storage = watch()
             resize = None if storage is None else vars(storage).get("resize_")
-            if isinstance(resize, _Resize):
-                resize.recalls.discard(self)
-                if not resize.recalls:
-                    del vars(storage)["resize_"]
+            if not isinstance(resize, _HookedResize):
+                continue
+
+            resize.hooks.discard(self)
+            if not resize.hooks:
+                del vars(storage)["resize_"]
 
 
-class _Resize:
+class _HookedResize:
     """Stands in for one storage's `resize_`."""
 
     def __init__(self, storage: Any) -> None:
         self._storage = weakref.ref(storage)
-        self.recalls: weakref.WeakSet[Recall] = weakref.WeakSet()
+        self.hooks: weakref.WeakSet[ReleaseHook] = weakref.WeakSet()
 
     def __call__(self, size: int) -> Any:
         storage: Any = self._storage()
-        for recall in list(self.recalls):
-            recall._let_go()
+        for hook in list(self.hooks):
+            hook._let_go()
         return type(storage).resize_(storage, size)
 
 

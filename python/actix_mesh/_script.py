@@ -38,12 +38,15 @@ def restore(set_state: Callable[[Any, Any], object], name: str, bind: bool, valu
     main = vars(sys.modules["__main__"])
     previous: Any = main.get(name)
     main[name] = value
-    if previous is not value and getattr(previous, "__qualname__", None) == name and not isinstance(previous, type):
+
+    is_earlier_copy = previous is not value and getattr(previous, "__qualname__", None) == name
+    if is_earlier_copy and not isinstance(previous, type):
         previous.__qualname__ = f"{name}@{next(_numbers)}"
         _earlier[previous.__qualname__] = previous
 
 
 def _find_earlier(alias: str) -> object:
+    """The `__getattr__` of `__main__`, by which pickle finds `name@number`."""
     # A process that was forked before that copy came has the function as it was then, as a fork of the script would.
     found = _earlier.get(alias) or vars(sys.modules["__main__"]).get(alias.partition("@")[0])
     if found is None:
@@ -55,6 +58,7 @@ def stand_in(name: str) -> None:
     """Given the script's `import_name`, `multiprocessing` imports that in its children, as under the script."""
     main = vars(sys.modules["__main__"])
     main["__getattr__"] = _find_earlier
+
     if os.path.isabs(name):
         main["__file__"] = name
     elif name:
@@ -66,11 +70,17 @@ def import_name() -> str:
     """The script's path, or its name after `python -m`. It is empty if importing it would run its main program."""
     main = vars(sys.modules["__main__"])
     path = main.get("__file__")
-    name: str = main["__spec__"].name if main.get("__spec__") else os.path.abspath(path) if path else ""
-    return name if _context.is_spawned or (path and _has_guard(path)) else ""
+    is_safe_to_import = _context.is_spawned or (path and _has_guard(path))
+    if not is_safe_to_import:
+        return ""
+
+    if spec := main.get("__spec__"):
+        return str(spec.name)
+    return os.path.abspath(path) if path else ""
 
 
 def _has_guard(path: str) -> bool:
+    """Whether the script has `if __name__ == "__main__"` at its top level."""
     import ast
 
     try:
@@ -78,5 +88,6 @@ def _has_guard(path: str) -> bool:
             statements = ast.parse(file.read()).body
     except (OSError, SyntaxError, ValueError):
         return False
+
     tests = {ast.unparse(statement.test) for statement in statements if isinstance(statement, ast.If)}
     return bool(tests & {"__name__ == '__main__'", "'__main__' == __name__"})

@@ -1,4 +1,16 @@
-"""Runs one actor on its thread, from its constructor to its clean-up."""
+"""Runs one actor on its thread, from its constructor to its clean-up.
+
+The thread opens the actor's mailbox, builds the actor, and takes calls until it is asked to stop. An actor with only
+plain endpoints needs just a loop for that. One with any `async def` gets an event loop, whose selector takes the mail.
+
+Invariants:
+
+- Calls start in the order in which they arrived, and each gets one reply, whatever it raises.
+- The actor's exposures and the actor itself are gone before the mailbox closes, and only then does anyone hear that it
+  has stopped, or that its constructor failed.
+
+Every spawned proc imports this module, so slow imports wait until they are needed.
+"""
 
 import _pickle
 import contextlib
@@ -11,25 +23,30 @@ from types import CoroutineType, FunctionType
 
 from . import _context, _exit, _files, _inheritance, _native
 from ._meshes import endpoints_of
-from ._shape import Point, spell
+from ._shape import Point, format_dimensions
 
 Description = tuple[str, str, str, str, bytes]
+"""Of an exception: where it was raised, its type's name, its message, its traceback, and its pickle."""
 
 
-def start(order: _native.StartRequest) -> None:
-    thread = threading.Thread(target=_run, args=(order,), name=f"actor {order.name}", daemon=True)
+def start(request: _native.StartRequest) -> None:
+    thread = threading.Thread(target=_run, args=(request,), name=f"actor {request.name}", daemon=True)
     thread.start()
     _exit.actor_threads.add(thread)
 
 
-def _run(order: _native.StartRequest) -> None:
-    if not order.open_mailbox():
+def _run(request: _native.StartRequest) -> None:
+    if not request.open_mailbox():
         return
-    scope = _context.Scope(order.name, Point({"ranks": order.rank + 1}, order.rank))
+
+    # The recipe brings the mesh's real sizes. These only serve to describe a failure before that.
+    scope = _context.Scope(request.name, Point({"ranks": request.rank + 1}, request.rank))
     _context.current.set(scope)
-    failure = recipe = None
+
+    failure = None
+    recipe = None
     try:
-        recipe = _Recipe(order, scope)
+        recipe = _Recipe(request, scope)
         if any(map(_is_async, recipe.endpoints.values())):
             _AsyncActor().serve(recipe)
         else:
@@ -43,34 +60,40 @@ def _run(order: _native.StartRequest) -> None:
                 recipe.release()
         finally:
             _native.close_mailbox()
+
     if failure and recipe and recipe.is_built:
         _print(failure)
     elif failure:
         # Only now, so that the spawner can use the name again at once.
-        order.fail(failure)
+        request.fail(failure)
 
 
 class _Recipe:
     """What an actor is built from. It lets go of the arguments, which may be large, once they are used."""
 
-    def __init__(self, order: _native.StartRequest, scope: _context.Scope) -> None:
-        self._order = order
+    def __init__(self, request: _native.StartRequest, scope: _context.Scope) -> None:
+        self._request = request
         self.is_built = False
         self._actor: list[object] = []
-        scope.point.sizes, path, arguments, logging, pickled = order.take_recipe()
+        """Empty, or the actor."""
+
+        scope.point.sizes, path, arguments, logging, pickled = request.take_recipe()
         _inheritance.follow_search_path(path)
         _inheritance.follow_arguments(arguments)
         self._class, self._args, self._kwargs = _pickle.loads(pickled)
         # After the imports that this has made, which set their libraries' own levels.
         _inheritance.follow_logging(logging)
+
         self.endpoints = {name: getattr(self._class, name) for name in endpoints_of(self._class)}
 
     def build(self) -> object:
         actor = self._class(*self._args, **self._kwargs)
-        self._args = self._kwargs = None
+        self._args = None
+        self._kwargs = None
+
         self.is_built = True
         self._actor.append(actor)
-        self._order.succeed()
+        self._request.succeed()
         return actor
 
     def release(self) -> None:
@@ -95,9 +118,11 @@ def _needs_no_task(method: Callable[..., object]) -> bool:
 
     if type(method) is not FunctionType or hasattr(method, "__wrapped__"):
         return False
+
     # Every await, async with and async for compiles to a SEND.
     code = method.__code__
-    return _is_async(method) and opmap["SEND"] not in code.co_code[::2] and "current_task" not in code.co_names
+    can_suspend = opmap["SEND"] in code.co_code[::2]
+    return _is_async(method) and not can_suspend and "current_task" not in code.co_names
 
 
 def _serve_plainly(actor: object) -> None:
@@ -134,9 +159,12 @@ class _AsyncActor:
 
         async def main() -> None:
             self._actor = recipe.build()
+
+            # The constructor may have put something else in an endpoint's place, which must be called with a task.
             unreplaced = recipe.endpoints.keys() - getattr(self._actor, "__dict__", {}).keys()
             self._immediate = {name for name in unreplaced if _needs_no_task(recipe.endpoints[name])}
-            selector.taking_mail = True
+
+            selector.is_taking_mail = True
             # This comes once running endpoints have ended, or have had the stop timeout to do so.
             await stop.wait()
 
@@ -154,6 +182,7 @@ class _AsyncActor:
             self._running.add(self._loop.create_task(self._call(delivery)))
 
     def _call_at_once(self, delivery: _native.Delivery) -> None:
+        """Runs a coroutine that can't suspend, and so ends in its first step."""
         try:
             args, kwargs = delivery.arguments()
             coroutine = getattr(self._actor, delivery.endpoint)(*args, **(kwargs or {}))
@@ -194,19 +223,24 @@ def describe(part: str, error: BaseException) -> Description:
 
     from ._pickling import dumps
 
-    scope = _context.current.get()
+    # This module's own frames would tell the caller nothing.
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next
     trace = "".join(traceback.format_exception(type(error), error, frames))
-    message, pickled = "<str() failed>", b""
+
+    message = "<str() failed>"
     with contextlib.suppress(Exception):
         message = str(error)
+    pickled = b""
     with contextlib.suppress(Exception):
         pickled = dumps(error)
-    place = f"{part} of actor {scope.name!r} at {spell(scope.point)}"
+
+    scope = _context.current.get()
+    place = f"{part} of actor {scope.name!r} at {format_dimensions(scope.point)}"
     return _text(place), _text(type(error).__name__), _text(message), _text(trace), pickled
 
 
 def _text(text: str) -> str:
+    """Escapes lone surrogates, which Rust's strings can't hold."""
     return text.encode(errors="backslashreplace").decode()

@@ -14,7 +14,8 @@ T = TypeVar("T")
 Sizes = dict[str, int]
 
 
-def spell(numbers: Mapping[str, int]) -> str:
+def format_dimensions(numbers: Mapping[str, int]) -> str:
+    """Sizes or coordinates, as in `hosts=1, gpus=2`."""
     return ", ".join(f"{name}={number}" for name, number in numbers.items())
 
 
@@ -57,7 +58,7 @@ class Point(Mapping[str, int]):
         return hash(frozenset(self.items()))
 
     def __repr__(self) -> str:
-        return f"Point({spell(self)})"
+        return f"Point({format_dimensions(self)})"
 
 
 class Mesh:
@@ -66,11 +67,12 @@ class Mesh:
     _sizes: Sizes
 
     def _part(self, sizes: Sizes, ranks: list[int]) -> Self:
+        """The mesh of these ranks, laid out along `sizes`."""
         raise NotImplementedError
 
     def _size_of(self, dimension: str) -> int:
         if dimension not in self._sizes:
-            raise ValueError(f"there is no dimension {dimension!r} in a mesh of {spell(self._sizes)}")
+            raise ValueError(f"there is no dimension {dimension!r} in a mesh of {format_dimensions(self._sizes)}")
         return self._sizes[dimension]
 
     def _indices(self, dimension: str, selection: int | builtins.slice | range) -> Sequence[int]:
@@ -78,21 +80,30 @@ class Mesh:
         try:
             if isinstance(selection, builtins.slice):
                 chosen: Sequence[int] = indices[selection]
+            elif isinstance(selection, range):
+                chosen = [indices[index] for index in selection]
             else:
-                chosen = [indices[index] for index in (selection if isinstance(selection, range) else [selection])]
+                chosen = [indices[selection]]
         except IndexError:
             chosen = []
+
         if not chosen:
-            raise IndexError(f"{dimension}={selection} is out of range in a mesh of {spell(self._sizes)}")
+            raise IndexError(f"{dimension}={selection} is out of range in a mesh of {format_dimensions(self._sizes)}")
         return chosen
 
     def _select(self, selections: Mapping[str, int | builtins.slice | range]) -> tuple[Sizes, list[int]]:
+        """The sizes and the ranks of the part that is selected."""
         kept: dict[str, Sequence[int]] = {name: range(size) for name, size in self._sizes.items()}
-        kept.update((name, self._indices(name, selection)) for name, selection in selections.items())
+        for name, selection in selections.items():
+            kept[name] = self._indices(name, selection)
+
+        # A rank is its coordinates read as the digits of a number, and each dimension appends one digit.
         ranks = [0]
         for name, indices in kept.items():
             ranks = [rank * self._sizes[name] + index for rank, index in itertools.product(ranks, indices)]
-        return {name: len(indices) for name, indices in kept.items()}, ranks
+
+        sizes = {name: len(indices) for name, indices in kept.items()}
+        return sizes, ranks
 
     def slice(self, /, **selections: int | builtins.slice | range) -> Self:
         """Part of the mesh: `slice(gpus=0)`, `slice(gpus=slice(0, 2))`. Its coordinates count from 0 again."""
@@ -115,7 +126,8 @@ class ValueMesh(Mesh, Generic[T]):
     """One value for each point of a mesh. It iterates as `(point, value)`."""
 
     def __init__(self, sizes: Sizes, values: list[T]) -> None:
-        self._sizes, self._values = sizes, values
+        self._sizes = sizes
+        self._values = values
 
     def _part(self, sizes: Sizes, ranks: list[int]) -> Self:
         return type(self)(sizes, [self._values[rank] for rank in ranks])
@@ -125,7 +137,7 @@ class ValueMesh(Mesh, Generic[T]):
         sizes, ranks = self._select(coordinates)
         if len(ranks) > 1:
             missing = " and ".join(repr(name) for name, size in sizes.items() if size > 1)
-            raise ValueError(f"give an index for {missing} too: the mesh is {spell(self._sizes)}")
+            raise ValueError(f"give an index for {missing} too: the mesh is {format_dimensions(self._sizes)}")
         return self._values[ranks[0]]
 
     def values(self) -> list[T]:
@@ -140,4 +152,4 @@ class ValueMesh(Mesh, Generic[T]):
         return ((Point(self._sizes, rank), value) for rank, value in enumerate(self._values))
 
     def __repr__(self) -> str:
-        return f"ValueMesh({spell(self._sizes)}: {self._values!r})"
+        return f"ValueMesh({format_dimensions(self._sizes)}: {self._values!r})"

@@ -11,27 +11,45 @@ def is_tensor(value: object) -> bool:
 
 
 def borrow(tensor: Any) -> tuple[Any, ...] | None:
-    """Where a tensor's memory is, how it is laid out, and what keeps it there. None for all else."""
+    """Where a tensor's memory is, how it is laid out, and what keeps it there. None for all else.
+
+    `Borrowed`, in the extension's `memory/torch.rs`, takes the tuple apart.
+    """
     if not is_tensor(tensor):
         return None
+
     torch = sys.modules["torch"]
     if not (tensor.is_cpu or tensor.is_cuda):
         raise ValueError(f"a tensor on {tensor.device} has no memory that can be reached; move it to the CPU")
     if not _is_dense(torch, tensor):
         raise ValueError("only a plain dense tensor is memory; use to_dense(), dequantize() or to_local() first")
     check_has_memory(tensor)
+
+    # A lazily conjugated or negated view has other values than its memory, so it can only be read, from a copy.
     writable = not (tensor.is_conj() or tensor.is_neg())
     if not writable:
         tensor = tensor.resolve_conj().resolve_neg()
     pin = Pin(tensor.untyped_storage())
-    dtype, on_gpu = str(tensor.dtype).removeprefix("torch."), tensor.is_cuda
+
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    on_gpu = tensor.is_cuda
     # A stream may be copying to or from pinned host memory, too.
     has_stream = on_gpu or (torch.cuda.is_initialized() and tensor.is_pinned())
-    stream = torch.cuda.current_stream(tensor.device if on_gpu else None).cuda_stream if has_stream else 0
-    if has_stream and not on_gpu and not stream and torch.cuda.device_count() > 1:
-        # Every GPU's default stream is 0, and pinned memory doesn't tell which one is meant.
-        torch.cuda.current_stream().synchronize()
+    stream = _current_stream(torch, tensor) if has_stream else 0
+
     return tensor.data_ptr(), writable, dtype, tensor.element_size(), tensor.shape, tensor.stride(), on_gpu, stream, pin
+
+
+def _current_stream(torch: Any, tensor: Any) -> int:
+    """The stream that an op on this GPU or pinned tensor must wait for."""
+    if tensor.is_cuda:
+        return int(torch.cuda.current_stream(tensor.device).cuda_stream)
+
+    stream = torch.cuda.current_stream()
+    if not stream.cuda_stream and torch.cuda.device_count() > 1:
+        # Every GPU's default stream is 0, and pinned memory doesn't tell which one is meant.
+        stream.synchronize()
+    return int(stream.cuda_stream)
 
 
 def pin_under(lender: Any) -> Pin | None:
@@ -59,22 +77,31 @@ def reduce(tensor: Any) -> Any:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not _is_dense(torch, tensor):
         return (tensor.detach().cpu() if tensor.is_cuda else tensor).__reduce_ex__(5)
     check_has_memory(tensor)
+
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    data = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()) if dense.nbytes else bytearray()
+    data: Any = bytearray()
     if dense.nbytes:
+        # A tensor lacks the buffer protocol. This lends its memory to the pickler, and holds it meanwhile.
+        data = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
         vars(data)["owner"] = dense
+
     is_parameter = type(tensor) is torch.nn.Parameter
     fields = (pickle.PickleBuffer(data), tensor.dtype, tuple(tensor.shape), tensor.requires_grad, is_parameter)
     return rebuild, (*fields, vars(tensor) or None)
 
 
 def rebuild(data: bytearray, dtype: Any, shape: Any, requires_grad: bool, is_parameter: bool, extras: Any) -> Any:
+    """Undoes `reduce`. Stored pickles name this function."""
     import torch
 
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     if data:
         tensor.view(-1).view(torch.uint8).copy_(torch.frombuffer(data, dtype=torch.uint8))
-    tensor = torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+
+    if is_parameter:
+        tensor = torch.nn.Parameter(tensor, requires_grad)
+    else:
+        tensor.requires_grad_(requires_grad)
     vars(tensor).update(extras or {})
     return tensor
 
@@ -85,8 +112,11 @@ def check_has_memory(tensor: Any) -> None:
     if not count:
         return
     if not tensor.is_contiguous():
+        # The elements from the first to the last, with the gaps.
         count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    needed, has = (tensor.storage_offset() + count) * tensor.element_size(), tensor.untyped_storage().nbytes()
+
+    needed = (tensor.storage_offset() + count) * tensor.element_size()
+    has = tensor.untyped_storage().nbytes()
     if has < needed:
         raise ValueError(
             f"the tensor needs {needed} bytes, but its storage was resized to {has}; "

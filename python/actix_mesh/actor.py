@@ -67,8 +67,11 @@ def proc_mesh(*, env: Mapping[str, str] | None = None, **dimensions: int) -> Fut
     if reserved := dimensions.keys() & {"cwd", "name", "options", "timeout"}:
         raise TypeError(f"{min(reserved)!r} is not an option of proc_mesh, and can't name a dimension; leave it out")
     sizes = checked_sizes(dimensions)
+
+    # A fork has its parent's scope, but none of its actors.
     scope = _context.current.get()
     actor = scope.name if scope.process == os.getpid() else None
+
     environment = _inheritance.environment(math.prod(sizes.values()), env or {})
     return _native.spawn_procs(list(sizes.items()), environment, actor)._then(partial(ProcMesh, sizes))
 
@@ -83,8 +86,9 @@ def join() -> Future[ProcMesh]:
 
     def world(joined: tuple[list[tuple[str, int]], list[str], int]) -> ProcMesh:
         dimensions, ids, rank = joined
-        _context.set_home(ids[0])
         sizes = checked_sizes(dict(dimensions))
+
+        _context.set_home(ids[0])
         _context.outside.point = Point(sizes, rank)
         return ProcMesh(sizes, ids)
 
@@ -93,7 +97,8 @@ def join() -> Future[ProcMesh]:
 
 def serve(leader: ProcMesh | None = None) -> Future[None]:
     """Ends when this proc is stopped, or any proc of `leader` ends. A rank that only hosts actors waits on it."""
-    return _native.any_ended([_native.own_proc_id(), *(leader._procs.ids() if leader else ())])
+    leaders = leader._procs.ids() if leader else []
+    return _native.any_ended([_native.own_proc_id(), *leaders])
 
 
 def current_rank() -> Point:

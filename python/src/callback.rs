@@ -1,7 +1,8 @@
 //! Calls Python code from Rust in a way that is safe while the interpreter exits.
 //!
-//! Before 3.14, CPython ends a daemon thread that wants the GIL at exit with `pthread_exit`. If that unwinds through
-//! Rust's frames, the process aborts. So the thread is held here instead, as 3.14 itself does.
+//! Before 3.14, CPython ends a daemon thread that wants the GIL at exit with `pthread_exit`. If
+//! that unwinds through Rust's frames, the process aborts. So the thread is held here instead, as
+//! 3.14 itself does.
 #![allow(unsafe_code)]
 
 use pyo3::{ffi, prelude::*, types::PyTuple};
@@ -32,8 +33,8 @@ pub(crate) fn call<'py>(
     let address = std::hint::black_box(ffi::PyObject_CallObject as *const ());
     let if_unwound = HoldThread;
 
-    // SAFETY: the type differs from the function's only in allowing an unwind. Both objects are live, the GIL is held,
-    // and the result is a new reference, or null with an exception set.
+    // SAFETY: the type differs from the function's only in allowing an unwind. Both objects are
+    // live, the GIL is held, and the result is a new reference, or null with an exception set.
     unsafe {
         let call_object = std::mem::transmute::<*const (), Call>(address);
         let result = call_object(function.as_ptr(), args.as_ptr());
@@ -58,8 +59,8 @@ impl Drop for Kept {
 
         let address = std::hint::black_box(ffi::Py_DecRef as *const ());
         let if_unwound = HoldThread;
-        // SAFETY: the type differs from the function's only in allowing an unwind. The reference is owned, and this is
-        // dropped only by `wrap` or by Python, both with the GIL.
+        // SAFETY: the type differs from the function's only in allowing an unwind. The reference is
+        // owned, and this is dropped only by `wrap` or by Python, both with the GIL.
         unsafe { std::mem::transmute::<*const (), Release>(address)(object.into_ptr()) };
         std::mem::forget(if_unwound);
     }

@@ -1,4 +1,5 @@
-//! Python objects to bytes and back. Small plain data skips the set-up that the general pickler needs.
+//! Python objects to bytes and back. Small plain data skips the set-up that the general pickler
+//! needs.
 
 use bytes::Bytes;
 use pyo3::{
@@ -9,7 +10,8 @@ use pyo3::{
 
 use crate::callback::call;
 
-/// Looking through more objects than this costs more than it saves. It also ends the search in a cycle.
+/// Looking through more objects than this costs more than it saves. It also ends the search in a
+/// cycle.
 const PLAIN_OBJECTS: usize = 64;
 
 /// Whether the value holds only built-in types, in no more than `budget` objects.

@@ -18,7 +18,8 @@ use crate::{
     process::proc,
 };
 
-/// Some procs, in rank order, as this process reaches them. Python's `ProcMesh` adds the dimensions.
+/// Some procs, in rank order, as this process reaches them. Python's `ProcMesh` adds the
+/// dimensions.
 #[pyclass(frozen, module = "actix_mesh._native")]
 pub(crate) struct Procs(ForkGuarded<ProcMesh>);
 

@@ -1,4 +1,9 @@
-"""Stands in front of modules' methods for a while, and leaves no trace."""
+"""Stands in front of modules' methods for a while, and leaves no trace.
+
+A barrier is an entry in a module's `__dict__` that hides one method, and asks a guard before it calls that. Several
+users may share it, and the last to leave restores what was there. A copy or a pickle of the module that is made
+meanwhile gets the method itself.
+"""
 
 import copy
 import sys
@@ -11,7 +16,7 @@ Guard = Callable[["Barrier", types.FrameType], None]
 
 
 class Barrier:
-    """It is in one module's `__dict__`, under the name of a method. Those who come and leave share a lock."""
+    """It is in one module's `__dict__`, under the name of a method. Its users come and leave under one lock."""
 
     def __init__(self, module: Any, method: str, guard: Guard) -> None:
         self.module = module
@@ -20,6 +25,8 @@ class Barrier:
         self.__wrapped__ = getattr(module, method)
         self._guard = guard
         self._shadowed = vars(module).get(method)
+        """What the module's `__dict__` had in its place, if anything."""
+
         vars(module)[method] = self
 
     @classmethod
@@ -28,6 +35,7 @@ class Barrier:
         own = vars(module).get(method)
         if isinstance(own, cls):
             return own
+
         is_method = callable(own) or isinstance(getattr(type(module), method, None), types.FunctionType)
         return cls(module, method, guard) if is_method else None
 
@@ -35,6 +43,7 @@ class Barrier:
         self.users.remove(user)
         if self.users or vars(self.module).get(self.method) is not self:
             return
+
         if self._shadowed is None:
             del vars(self.module)[self.method]
         else:
@@ -52,4 +61,5 @@ class Barrier:
 
 
 def _same(method: Any) -> Any:
+    """Stored pickles of modules name this function."""
     return method

@@ -10,10 +10,13 @@ def client(timeout: float | None = None) -> _native.Store:
             "this process is a fork, and can't use its parent's store; get the values before the fork, "
             "which takes copies of them along"
         )
+
     home = _context.home or _native.own_proc_id()
     stores = _context.current.get().stores
     key = (_native.own_proc_id(), home)
     if key not in stores:
+        # Another thread may get here too, and both must end up with one client.
         stores.setdefault(key, _native.Store(home))
+
     store: _native.Store = stores[key]
     return store.with_timeout(timeout)

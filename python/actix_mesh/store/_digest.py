@@ -16,6 +16,8 @@ from .._tensors import is_tensor
 
 
 class _Canonical(pickle.Pickler):
+    """Writes a stable stand-in for each value whose pickle would vary. Its output is never unpickled."""
+
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, type | types.FunctionType):
             return f"{value.__module__}.{value.__qualname__}"
@@ -31,7 +33,7 @@ class _Canonical(pickle.Pickler):
 def _canonical(value: Any) -> bytes:
     file = io.BytesIO()
     pickler = _Canonical(file, protocol=5)
-    pickler.fast = True
+    pickler.fast = True  # With no memo, it doesn't matter which equal objects are identical.
     pickler.dump(value)
     return file.getvalue()
 

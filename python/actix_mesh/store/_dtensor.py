@@ -24,20 +24,15 @@ def local_part(tensor: Any) -> tuple[Any, list[int], list[int]]:
     for placement in tensor.placements:
         if placement.is_partial():
             raise _no_plain_part(placement)
+
     part = local(tensor)
     if not part.numel():
         # Torch gives a rank with no shard a shape and an offset that needn't fit the whole.
         return part.new_empty([0] * tensor.ndim), list(tensor.shape), [0] * tensor.ndim
 
-    mesh = tensor.device_mesh
     offset = []
     for dim, size in enumerate(tensor.shape):
-        cuts = [
-            (mesh.size(index), coordinate, int(getattr(placement, "split_factor", 1)))
-            for index, (placement, coordinate) in enumerate(zip(tensor.placements, mesh.get_coordinate(), strict=True))
-            if getattr(placement, "dim", None) == dim
-        ]
-        found = start(size, part.shape[dim], cuts)
+        found = start(size, part.shape[dim], _cuts_of(tensor, dim))
         if found is None:
             raise _no_plain_part(tensor.placements)
         offset.append(found)
@@ -52,6 +47,15 @@ Cut = tuple[int, int, int]
 """One mesh dimension that shards a tensor's dimension: its size, this rank's coordinate, and its split factor."""
 
 
+def _cuts_of(tensor: Any, dim: int) -> list[Cut]:
+    mesh = tensor.device_mesh
+    cuts = []
+    for mesh_dim, (placement, coordinate) in enumerate(zip(tensor.placements, mesh.get_coordinate(), strict=True)):
+        if getattr(placement, "dim", None) == dim:
+            cuts.append((mesh.size(mesh_dim), coordinate, int(getattr(placement, "split_factor", 1))))
+    return cuts
+
+
 def start(size: int, local_size: int, cuts: list[Cut]) -> int | None:
     """Where this rank's `local_size` elements start in a dimension, if they follow each other.
 
@@ -59,26 +63,40 @@ def start(size: int, local_size: int, cuts: list[Cut]) -> int | None:
     Where the cuts are uneven, that gives other elements than `distribute_tensor` does for the same placements, and
     torch's own offsets describe only the latter. The local size tells which it was.
     """
-    order: list[Cut] = []
-    for cut in reversed(cuts):
-        places = [n for n in range(len(order) + 1) if math.prod(ranks for ranks, _, _ in order[:n]) == cut[2]]
-        if not places:
-            return None
-        order.insert(places[0], cut)
+    order = _order_of_cutting(cuts)
+    if order is None:
+        return None
 
+    # As FSDP does it: each cut takes a chunk of what the one before left.
     nested: Sequence[int] = range(size)
     for ranks, coordinate, _ in order:
         nested = _chunk(nested, ranks, coordinate)
     if len(nested) == local_size:
         return nested[0]
 
+    # As distribute_tensor does it: each cut makes `factor` pieces, and takes a chunk of each.
     strided: Sequence[int] = range(size)
     for ranks, coordinate, factor in cuts:
-        pieces = (_chunk(strided, factor, piece) for piece in range(factor))
-        strided = [index for piece in pieces for index in _chunk(piece, ranks, coordinate)]
+        taken: list[int] = []
+        for piece in range(factor):
+            taken += _chunk(_chunk(strided, factor, piece), ranks, coordinate)
+        strided = taken
     if len(strided) == local_size and strided[-1] - strided[0] == local_size - 1:
         return strided[0]
     return None
+
+
+def _order_of_cutting(cuts: list[Cut]) -> list[Cut] | None:
+    """Puts each cut behind those later ones whose sizes multiply to its split factor. None if there are no such."""
+    order: list[Cut] = []
+    for cut in reversed(cuts):
+        _, _, factor = cut
+        sizes = [ranks for ranks, _, _ in order]
+        places = [place for place in range(len(order) + 1) if math.prod(sizes[:place]) == factor]
+        if not places:
+            return None
+        order.insert(places[0], cut)
+    return order
 
 
 def _chunk(indices: Sequence[int], count: int, which: int) -> Sequence[int]:
@@ -94,5 +112,7 @@ def is_replicated(tensor: Any) -> bool:
 
 def ranks(tensors: Iterable[Any]) -> list[int]:
     """The global ranks of all the tensors' device meshes, sorted."""
-    meshes = {tensor.device_mesh for tensor in tensors}
-    return sorted({rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()})
+    found: set[int] = set()
+    for mesh in {tensor.device_mesh for tensor in tensors}:
+        found.update(mesh.mesh.flatten().tolist())
+    return sorted(found)

@@ -20,6 +20,8 @@ _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, SyntaxError, R
 
 @dataclass
 class _Extras:
+    """What one file's header has beside its tensors."""
+
     tree: _tree.Tree = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
     """The leaves that are no tensors."""
@@ -31,8 +33,8 @@ def _encode(what: str, value: Any) -> Any:
     try:
         return _literals.encode(value)
     except (TypeError, RecursionError) as error:
-        cure = "save numbers, text and containers in its place, such as its state_dict()"
-        raise TypeError(f"{what} can't go in a safetensors file, which holds no pickles: {error}; {cure}") from None
+        advice = "save numbers, text and containers in its place, such as its state_dict()"
+        raise TypeError(f"{what} can't go in a safetensors file, which holds no pickles: {error}; {advice}") from None
 
 
 def _write_extras(extras: _Extras) -> str:
@@ -66,9 +68,27 @@ def save(state_dict: Mapping[Any, Any], path: str | os.PathLike[str]) -> Future[
     arrays = [name for name, tensor in tensors.items() if _values.is_array(_values.inner(tensor))]
 
     metadata = {"format": "pt"}
-    if others or arrays or any(key != node for key, node in tree.items()):
+    is_flat_with_text_keys = all(key == node for key, node in tree.items())
+    if others or arrays or not is_flat_with_text_keys:
         metadata[_EXTRAS] = _write_extras(_Extras(tree, others, arrays))
+
     return _native.save_checkpoint(os.path.expanduser(path), _values.copies(tensors, "save"), metadata)
+
+
+def _assemble(fetched: dict[str, Any], files: list[_Extras]) -> dict[Any, Any]:
+    """The state dict of these tensors and headers. It leaves `fetched` as it is, since a Ctrl-C may repeat the call."""
+    tagged = dict(fetched)
+    for extras in files:
+        for name in extras.arrays:
+            memory, dtype, shape, _ = fetched[name]
+            tagged[name] = (memory, dtype, shape, _values.NUMPY)
+
+    leaves = {name: _values.decode(value) for name, value in tagged.items()}
+    for extras in files:
+        leaves |= extras.values
+
+    tree = _tree.merge((extras.tree for extras in files), leaves)
+    return _tree.rebuild(tree, leaves)
 
 
 def load(path: str | os.PathLike[str]) -> Future[dict[Any, Any]]:
@@ -79,11 +99,7 @@ def load(path: str | os.PathLike[str]) -> Future[dict[Any, Any]]:
         fetched, headers = loaded
         try:
             files = [_read_extras(header[_EXTRAS], path) for header in headers if _EXTRAS in header]
-            arrays = {name: (*fetched[name][:3], _values.NUMPY) for extras in files for name in extras.arrays}
-            leaves = {name: _values.decode(value) for name, value in (fetched | arrays).items()}
-            for extras in files:
-                leaves |= extras.values
-            return _tree.rebuild(_tree.merge((extras.tree for extras in files), leaves), leaves)
+            return _assemble(fetched, files)
         except _MALFORMED as error:
             raise StoreError(f"{path!r}: its {_EXTRAS} metadata doesn't fit its tensors") from error
 

@@ -3,6 +3,16 @@
 Between pulls a model carries no hook, so it compiles, copies, pickles and takes torch's fast paths as it always did. A
 pull instead puts barriers in front of the modules' methods, and *admits* the calls that it then finds on the threads'
 stacks. It writes once those have ended. Any other call waits at its first barrier.
+
+A gate goes from OPEN through DRAINING to WRITING, and back to OPEN. A `Hold` keeps it in DRAINING, as a call does.
+
+Invariants:
+
+- The gate becomes WRITING only when no hold is left, and every admitted call has ended or is itself waiting for the
+  pull. From then on, only a thread that is closing a gate passes a barrier.
+- While it is DRAINING, nothing is stopped that an admitted call or a hold may be waiting for.
+- After a write that stopped midway the barriers stay, and calls raise `MixedError` at them.
+- One lock, `_changed`, guards the state of all gates.
 """
 
 import os
@@ -19,9 +29,10 @@ from typing import Any
 from ..errors import MixedError
 from . import _stacks
 from ._barriers import Barrier
-from ._stance import no_recompiles
+from ._compile_mode import no_recompiles
+from ._owners import outermost_modules
 
-_ENTRIES = ("_call_impl", "_compiled_call_impl", "forward")
+_ENTRY_POINTS = ("_call_impl", "_compiled_call_impl", "forward")
 """Every call of a module goes through one of these."""
 _POLL = 0.001
 
@@ -30,6 +41,7 @@ _changed = threading.Condition()
 _writers: Counter[int] = Counter()
 """The threads that are closing a gate, or have closed one."""
 _enclosing: ContextVar[tuple["Hold", ...]] = ContextVar("actix_mesh_holds", default=())
+"""The holds that the running code, or the code that started its task, has entered."""
 
 
 class _State(Enum):
@@ -47,13 +59,19 @@ class Gate:
         """A write has begun, and none has ended well since."""
         self._state = _State.OPEN
         self._pid = os.getpid()
+
         self._holds: Counter[int] = Counter()
+        """How many holds each thread is in."""
         self._idle: Counter[int] = Counter()
         """The threads that wait for the pull, wherever in the model that may be."""
+
         self._barriers: list[Barrier] = []
         self._roots: set[int] = set()
+        """The ids of the modules that are no other's child."""
+
         self._is_call: Callable[[types.FrameType], bool] = _stacks.is_compiled_call
-        self._first: set[types.FrameType] = set()
+        """Tells the frames that the running drain waits for."""
+        self._original_calls: set[types.FrameType] = set()
         """The calls that were found on the stacks, and have not ended."""
         self._admitted: set[types.FrameType] = set()
         """Those, and their helpers' calls."""
@@ -66,23 +84,28 @@ class Gate:
                 with _changed:
                     self._state = _State.DRAINING
                     undo.enter_context(_counted(_writers))
+
                     # A hold may hand its calls to any thread, so no barrier goes up before it has ended.
                     while self._holds:
                         check("a hold() of this subscriber to end")
                         _changed.wait(_POLL)
+
                     if modules():
                         undo.enter_context(no_recompiles())
                         # Compiled calls from before that would still try to compile the barriers.
                         self._drain(_stacks.is_compiled_call, check)
-                        self._drain(self._bar(modules()), check)
+                        self._drain(self._install_barriers(modules()), check)
+
                     self._state = _State.WRITING
                 yield
             finally:
                 with _changed:
                     self._state = _State.OPEN
-                    self._first, self._admitted = set(), set()
+                    self._original_calls = set()
+                    self._admitted = set()
                     if not self.is_mixed:
                         self.clear()
+
                     undo.close()
                     _changed.notify_all()
 
@@ -91,55 +114,72 @@ class Gate:
         with _changed:
             for barrier in self._barriers:
                 barrier.leave(self)
-            self._barriers, self.is_mixed = [], False
+            self._barriers = []
+            self.is_mixed = False
 
-    def _bar(self, modules: list[Any]) -> Callable[[types.FrameType], bool]:
-        children = {id(child) for module in modules for child in module._modules.values()}
-        self._roots = {id(module) for module in modules} - children
+    def _install_barriers(self, modules: list[Any]) -> Callable[[types.FrameType], bool]:
+        """Gives the test for the frames of these modules' calls."""
+        self._roots = {id(module) for module in outermost_modules(modules)}
+
         for module in modules:
             saving = ["state_dict"] if id(module) in self._roots else []
-            for method in (*_ENTRIES, *saving, *_stacks.methods_of(type(module)).public):
-                barrier = Barrier.before(module, method, _pass)
+            for method in (*_ENTRY_POINTS, *saving, *_stacks.methods_of(type(module)).public):
+                barrier = Barrier.before(module, method, _wait_at_barrier)
                 if barrier is not None and self not in barrier.users:
                     barrier.users.append(self)
                     self._barriers.append(barrier)
+
         return _stacks.calls_of(modules)
 
     def _drain(self, is_call: Callable[[types.FrameType], bool], check: Callable[[str], None]) -> None:
         """Admits the calls that are running, and waits for their end."""
         self._is_call = is_call
         stacks = self._other_stacks()
-        self._first = {call for stack in stacks.values() if (call := _stacks.outermost(stack, is_call))}
-        self._admitted = set(self._first)
+        outermost = (_stacks.outermost(stack, is_call) for stack in stacks.values())
+        self._original_calls = {call for call in outermost if call is not None}
+        self._admitted = set(self._original_calls)
+
         while True:
-            busy = (stack for thread, stack in stacks.items() if thread not in self._idle)
-            running = [frame for stack in busy for frame in stack if frame in self._admitted]
-            self._first.intersection_update(running)
+            running = self._running_calls(stacks)
+            self._original_calls.intersection_update(running)
             if not running and not self._holds:
                 return
-            check(f"another thread to leave {running[-1].f_code.co_qualname if running else 'its hold()'}")
+
+            obstacle = running[-1].f_code.co_qualname if running else "its hold()"
+            check(f"another thread to leave {obstacle}")
             _changed.wait(_POLL)
             stacks = self._other_stacks()
+
+    def _running_calls(self, stacks: dict[int, _stacks.Stack]) -> list[types.FrameType]:
+        """The admitted calls that are still on a stack, unless their thread is waiting for the pull."""
+        running = []
+        for thread, stack in stacks.items():
+            if thread not in self._idle:
+                running += [frame for frame in stack if frame in self._admitted]
+        return running
 
     @staticmethod
     def _other_stacks() -> dict[int, _stacks.Stack]:
         return {thread: stack for thread, stack in _stacks.stacks().items() if thread not in _writers}
 
     def _is_closed_here(self) -> bool:
+        """It is never closed to a thread that closes gates, nor in a fork, where nobody would open it again."""
         return self._state is not _State.OPEN and threading.get_ident() not in _writers and self._pid == os.getpid()
 
     def _is_admitted(self, frame: types.FrameType) -> bool:
         return self._state is _State.DRAINING and not self._admitted.isdisjoint(_stacks.stack_from(frame))
 
     def _stops(self, barrier: Barrier, frame: types.FrameType) -> bool:
+        """Whether the call at this barrier must wait."""
         if not self._is_closed_here() or self._is_admitted(frame):
             return False
         if self._state is _State.WRITING:
             return True
         if self.is_held_here():
             return False
-        if self._first and id(barrier.module) not in self._roots:
-            # One of the first calls may have handed part of its work to this thread, and be waiting for it.
+
+        if self._original_calls and id(barrier.module) not in self._roots:
+            # One of the original calls may have handed part of its work to this thread, and be waiting for it.
             self._admitted.add(_stacks.outermost(_stacks.stack_from(frame), self._is_call) or frame)
             return False
         return True
@@ -164,6 +204,7 @@ class Gate:
         with _changed:
             if self._is_closed_here() and not is_nested and not self._is_admitted(sys._getframe()):
                 return False
+
             self._refuse_if_mixed()
             self._holds[threading.get_ident()] += 1
             return True
@@ -176,9 +217,11 @@ class Gate:
 
 @contextmanager
 def _counted(threads: Counter[int]) -> Iterator[None]:
+    """Counts the calling thread in `threads` meanwhile. Subtracting from a Counter removes what reaches zero."""
     thread = threading.get_ident()
     with _changed:
         threads[thread] += 1
+
     try:
         yield
     finally:
@@ -186,7 +229,7 @@ def _counted(threads: Counter[int]) -> Iterator[None]:
             threads -= Counter([thread])
 
 
-def _pass(barrier: Barrier, frame: types.FrameType) -> None:
+def _wait_at_barrier(barrier: Barrier, frame: types.FrameType) -> None:
     """Waits until no gate stops the call."""
     with _changed:
         while stopping := [gate for gate in barrier.users if gate._stops(barrier, frame)]:
@@ -194,7 +237,8 @@ def _pass(barrier: Barrier, frame: types.FrameType) -> None:
                 for gate in stopping:
                     idling.enter_context(gate.idle())
                 _changed.wait()
-        if barrier.method in (*_ENTRIES, "state_dict"):
+
+        if barrier.method in (*_ENTRY_POINTS, "state_dict"):
             for gate in barrier.users:
                 gate._refuse_if_mixed()
 
@@ -205,13 +249,15 @@ class Hold:
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
         self._threads: list[int] = []
+        """The thread of each entry that has not been left."""
 
     def _is_nested(self) -> bool:
         return any(outer._gate is self._gate and outer._threads for outer in _enclosing.get())
 
     def _begin(self) -> None:
         self._threads.append(threading.get_ident())
-        _enclosing.set((*(outer for outer in _enclosing.get() if outer._threads and outer is not self), self))
+        still_held = [outer for outer in _enclosing.get() if outer._threads and outer is not self]
+        _enclosing.set((*still_held, self))
 
     def __enter__(self) -> None:
         with _changed:

@@ -11,11 +11,11 @@ from typing import Any
 from .. import _context, _native
 from .._meshes import ProcMesh
 from .._native import Future
-from . import _dtensor, _seats, _tree, _values
+from . import _dtensor, _ranks, _tree, _values
 from ._client import client
 
 _TREE = "\0tree"
-"""The members of a state dict that start so have its nesting: one for each that a rank has put."""
+"""The members of a state dict whose names start so hold its nesting. There is one for each nesting that ranks put."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +56,11 @@ def add_volumes(mesh: ProcMesh | None = None, *, memory_limit: int | str | None 
 
 def volumes() -> Future[list[VolumeUsage]]:
     """The running volumes, with the bytes that each holds and may hold."""
-    listing = client().volumes()
-    return listing._then(lambda rows: [VolumeUsage(volume=id, used=used, limit=limit) for id, used, limit in rows])
+
+    def arrived(rows: list[tuple[str, int, int]]) -> list[VolumeUsage]:
+        return [VolumeUsage(volume=volume, used=used, limit=limit) for volume, used, limit in rows]
+
+    return client().volumes()._then(arrived)
 
 
 def shutdown() -> Future[None]:
@@ -66,11 +69,12 @@ def shutdown() -> Future[None]:
 
 
 @contextmanager
-def _putting(key: str | None, names: list[str], seat: _seats.Seat, step: int | None) -> Iterator[_native.Store]:
+def _putting(key: str | None, names: list[str], info: _ranks.RankInfo, step: int | None) -> Iterator[_native.Store]:
     """The client for a put of the state dict `key`, or of the keys `names`. A failure here fails all ranks."""
     if step is not None and (type(step) is not int or not 0 <= step < 1 << 64):
         raise ValueError(f"step is a whole number, not {step!r}")
-    store = client().with_rank(seat.rank, seat.ranks, seat.group, step)
+
+    store = client().with_rank(info.rank, info.world_size, info.group, step)
     try:
         yield store
     except BaseException:
@@ -78,13 +82,14 @@ def _putting(key: str | None, names: list[str], seat: _seats.Seat, step: int | N
         raise
 
 
-def _encode(leaves: dict[str, Any], seat: _seats.Seat) -> dict[str, _native.View | tuple[bytes, int]]:
+def _encode(leaves: dict[str, Any], info: _ranks.RankInfo) -> dict[str, _native.View | tuple[bytes, int]]:
     tensors = {name: value for name, value in leaves.items() if _values.is_memory(value)}
-    pickles = {name: _pickle(value, seat.ranks > 1) for name, value in leaves.items() if name not in tensors}
+    pickles = {name: _pickle(value, info.world_size > 1) for name, value in leaves.items() if name not in tensors}
     return {**pickles, **_values.copies(tensors, "put")}
 
 
 def _pickle(value: Any, is_compared: bool) -> tuple[bytes, int]:
+    """The pickle, and the digest by which the store compares it with other ranks' values."""
     from .._pickling import dumps
     from ._digest import digest
 
@@ -119,9 +124,9 @@ def put_batch(
 ) -> Future[None]:
     """Stores all the entries, or none."""
     values = {_checked(key): value for key, value in entries.items()}
-    seat = _seats.given(rank, world_size) or _seats.for_put(list(values.values()))
-    with _putting(None, list(values), seat, step) as store:
-        return store.with_timeout(timeout).put(None, _encode(values, seat))
+    info = _ranks.given(rank, world_size) or _ranks.for_put(list(values.values()))
+    with _putting(None, list(values), info, step) as store:
+        return store.with_timeout(timeout).put(None, _encode(values, info))
 
 
 def put_state_dict(
@@ -134,13 +139,15 @@ def put_state_dict(
     timeout: float | None = None,
 ) -> Future[None]:
     """Stores a state dict, which may be nested and sharded, under one key, in place of all that was there."""
-    seat = _seats.given(rank, world_size) or _seats.for_put(list(_tree.memory_in(state_dict)))
-    with _putting(_checked(key), [], seat, step) as store:
+    info = _ranks.given(rank, world_size) or _ranks.for_put(list(_tree.memory_in(state_dict)))
+    with _putting(_checked(key), [], info, step) as store:
         leaves, tree = _tree.flatten(state_dict)
+
         # Ranks with the same nesting store it once, and the lowest one's number keeps the stages in order.
-        digest = _pickle(tree, True)[1] if seat.ranks > 1 else 0
-        nesting, _ = _pickle((seat.rank, tree), False)
-        members = _encode(leaves, seat) | {f"{_TREE}{digest:x}": (nesting, digest)}
+        digest = _pickle(tree, True)[1] if info.world_size > 1 else 0
+        nesting, _ = _pickle((info.rank, tree), False)
+
+        members = _encode(leaves, info) | {f"{_TREE}{digest:x}": (nesting, digest)}
         return store.with_timeout(timeout).put(key, members)
 
 
@@ -152,7 +159,9 @@ def get(
         return get_batch({_checked(key): inplace_tensor}, timeout=timeout)._then(lambda values: values[key])
     if inplace_tensor is not None:
         raise ValueError("to fill a tensor with a slice, give Shard(tensor, global_shape, offset) and no slices")
-    ranges = [_range(part) for part in (slices if isinstance(slices, Sequence) else [slices])]
+
+    parts = slices if isinstance(slices, Sequence) else [slices]
+    ranges = [_range(part) for part in parts]
     return client(timeout).get([(_checked(key), ranges)])._then(lambda values: _values.decode(values[0]))
 
 
@@ -164,15 +173,18 @@ def _range(part: slice) -> tuple[int, int | None]:
 
 def get_batch(keys: Iterable[str] | Mapping[str, Any], *, timeout: float | None = None) -> Future[dict[str, Any]]:
     """The values at one moment. Given a mapping, each key that has a tensor there lands in it."""
-    places = {key: keys[key] if isinstance(keys, Mapping) else None for key in _several(keys)}
+    destinations = {key: keys[key] if isinstance(keys, Mapping) else None for key in _several(keys)}
 
     def arrived(values: list[Any]) -> dict[str, Any]:
         _native.release_dropped()
-        pairs = zip(places, values, strict=True)
-        return {key: places[key] if value is None else _values.decode(value) for key, value in pairs}
 
-    _values.count_change(place for place in places.values() if place is not None)
-    requests = [(key, None if place is None else _values.view(key, place)) for key, place in places.items()]
+        results = {}
+        for (key, destination), value in zip(destinations.items(), values, strict=True):
+            results[key] = destination if value is None else _values.decode(value)
+        return results
+
+    _values.count_change(tensor for tensor in destinations.values() if tensor is not None)
+    requests = [(key, None if tensor is None else _values.view(key, tensor)) for key, tensor in destinations.items()]
     return client(timeout).get(requests)._then(arrived)
 
 
@@ -185,7 +197,7 @@ def get_state_dict(key: str, user_state_dict: Any = None, *, timeout: float | No
     if user_state_dict is None:
         return client(timeout).get_state_dict(_checked(key))._then(_whole_state_dict)
 
-    leaves, shape = _tree.flatten(user_state_dict)
+    leaves, tree = _tree.flatten(user_state_dict)
     tensors = {name: value for name, value in leaves.items() if _values.is_memory(value)}
     others = [name for name in leaves if name not in tensors]
     is_sharded = any(map(_dtensor.is_dtensor, tensors.values()))
@@ -194,22 +206,29 @@ def get_state_dict(key: str, user_state_dict: Any = None, *, timeout: float | No
         _native.release_dropped()
         members = _Members(fetched)
         values = _tree.pick(others, members.tree(), members)
+
         for name in others:
             if name not in values:
                 raise KeyError(
                     f"there is no '{key}/{name}'; leave it out of the destination, "
                     f"or see what there is with get_state_dict({key!r})"
                 )
-            if is_sharded and isinstance(values[name], Mapping) and any(t.ndim for t in _tree.memory_in(values[name])):
+            if is_sharded and _could_be_sharded(values[name]):
                 raise ValueError(
                     f"{name!r} has no tensors yet, so nothing tells how to shard those that are stored there; give it "
                     "its tensors first, as torch.distributed.checkpoint.state_dict.get_optimizer_state_dict does"
                 )
-        return _tree.assign(user_state_dict, shape, values)
+
+        return _tree.assign(user_state_dict, tree, values)
 
     views = _values.views(tensors)
     _values.count_change(tensors.values())
     return client(timeout).get_members(_checked(key), views, others)._then(filled)
+
+
+def _could_be_sharded(value: Any) -> bool:
+    """Whether it is a branch of a state dict with any tensor that is more than a scalar."""
+    return isinstance(value, Mapping) and any(tensor.ndim for tensor in _tree.memory_in(value))
 
 
 class _Members(Mapping[str, Any]):
@@ -220,7 +239,9 @@ class _Members(Mapping[str, Any]):
         self._fetched = {name: value for name, value in fetched.items() if not name.startswith(_TREE)}
 
     def tree(self) -> _tree.Tree:
-        return _tree.merge((tree for _, tree in sorted(self._trees, key=lambda pair: pair[0])), self)
+        """The nesting of all ranks together, with the lower ranks' branches first."""
+        by_rank = sorted(self._trees, key=lambda rank_and_tree: rank_and_tree[0])
+        return _tree.merge((tree for _, tree in by_rank), self)
 
     def __getitem__(self, name: str) -> Any:
         return _values.decode(self._fetched[name])
@@ -248,6 +269,7 @@ def delete_batch(keys: Iterable[str], *, timeout: float | None = None) -> Future
 
 
 def exists(key: str, *, timeout: float | None = None) -> Future[bool]:
+    """Whether the key has a value."""
     return client(timeout).exists(_checked(key))
 
 

@@ -16,7 +16,11 @@ from typing import Any
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _BASES: tuple[Any, ...] = (int, float, str, list, tuple)
+"""The types whose subclasses may be saved as the type itself."""
 _FACTORIES = {kind.__name__: kind for kind in (bool, int, float, str, list, tuple, set, dict)}
+"""What a defaultdict may have as its default factory."""
+_NOT_PLAIN = "OVT"
+"""Numpy's kinds for objects, records and strings of any length."""
 
 
 def encode(value: Any) -> Any:
@@ -26,12 +30,14 @@ def encode(value: Any) -> Any:
         return value
     if kind is float:
         return value if math.isfinite(value) else {"float": repr(value)}
+
     if kind is list:
         return [encode(item) for item in value]
     if kind in _SEQUENCES.values():
         return {kind.__name__: encode(list(value))}
     if isinstance(value, Mapping):
         return _encode_mapping(value)
+
     if kind in (bytes, bytearray):
         return {kind.__name__: base64.b64encode(value).decode()}
     if kind is complex:
@@ -60,7 +66,9 @@ def _encode_mapping(value: Mapping[Any, Any]) -> Any:
     for name, factory in _FACTORIES.items():
         if isinstance(value, defaultdict) and value.default_factory is factory:
             return {"defaultdict": [name, pairs]}
-    return {type(value).__name__ if type(value) in _MAPPINGS.values() else "dict": pairs}
+
+    kind = type(value).__name__ if type(value) in _MAPPINGS.values() else "dict"
+    return {kind: pairs}
 
 
 def _encode_torch(value: Any) -> Any:
@@ -71,19 +79,23 @@ def _encode_torch(value: Any) -> Any:
         return {"torch.Size": list(value)}
     if isinstance(value, torch.dtype):
         return {"torch.dtype": str(value).removeprefix("torch.")}
-    return {"torch.device": str(value)} if isinstance(value, torch.device) else None
+    if isinstance(value, torch.device):
+        return {"torch.device": str(value)}
+    return None
 
 
 def _encode_numpy(value: Any) -> Any:
     numpy = sys.modules.get("numpy")
     if numpy is None:
         return None
-    if isinstance(value, numpy.dtype) and value.kind not in "OVT":
+    if isinstance(value, numpy.dtype) and value.kind not in _NOT_PLAIN:
         return {"numpy.dtype": value.str}
-    if (isinstance(value, numpy.generic) or type(value) is numpy.ndarray) and value.dtype.kind not in "OVT":
+
+    is_scalar = isinstance(value, numpy.generic)
+    if (is_scalar or type(value) is numpy.ndarray) and value.dtype.kind not in _NOT_PLAIN:
         array = numpy.asarray(value)
         fields = encode([array.dtype.str, list(array.shape), array.tobytes()])
-        return {"numpy.scalar" if isinstance(value, numpy.generic) else "numpy.array": fields}
+        return {"numpy.scalar" if is_scalar else "numpy.array": fields}
     return None
 
 
@@ -93,6 +105,7 @@ def decode(data: Any) -> Any:
         return [decode(item) for item in data]
     if not isinstance(data, dict):
         return data
+
     ((kind, encoded),) = data.items()
     body = decode(encoded)
 
@@ -125,7 +138,8 @@ def _decode_torch(kind: str, body: Any) -> Any:
     import torch
 
     if kind == "torch.dtype":
-        return {name: dtype for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)}[body]
+        dtypes = {name: dtype for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)}
+        return dtypes[body]
     return {"torch.Size": torch.Size, "torch.device": torch.device}[kind](body)
 
 
@@ -134,6 +148,7 @@ def _decode_numpy(kind: str, body: Any) -> Any:
 
     if kind == "numpy.dtype":
         return numpy.dtype(body)
+
     dtype, shape, data = body
     array = numpy.frombuffer(data, dtype).reshape(shape).copy()
     return {"numpy.array": array, "numpy.scalar": array[()]}[kind]

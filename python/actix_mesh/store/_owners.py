@@ -8,7 +8,6 @@ import gc
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from typing import Any
 
 from .._tensors import is_tensor
@@ -23,11 +22,18 @@ def storage_of(value: Any) -> Any:
     return tensor.untyped_storage()
 
 
+def storages_under(values: Iterable[Any]) -> list[Any]:
+    """The storages of those values that have one."""
+    return [storage for storage in map(storage_of, values) if storage is not None]
+
+
 def storages_of(modules: Iterable[Any]) -> set[int]:
     """The identities of the storages under these modules' own parameters and buffers."""
-    tensors = (chain(module._parameters.values(), module._buffers.values()) for module in modules)
-    storages = map(storage_of, chain.from_iterable(tensors))
-    return {storage._cdata for storage in storages if storage is not None}
+    tensors: list[Any] = []
+    for module in modules:
+        tensors += module._parameters.values()
+        tensors += module._buffers.values()
+    return {storage._cdata for storage in storages_under(tensors)}
 
 
 def is_fsdp2(module: Any) -> bool:
@@ -45,35 +51,48 @@ def descendants(roots: Iterable[Any]) -> Iterator[Any]:
         yield from root.modules()
 
 
+def outermost_modules(modules: list[Any]) -> list[Any]:
+    """Those that are not the child of another among them."""
+    children: set[int] = set()
+    for module in modules:
+        children.update(map(id, module._modules.values()))
+    return [module for module in modules if id(module) not in children]
+
+
 def _roots_with(storages: set[int]) -> list[Any]:
     """The outermost modules that have any of these storages."""
     module_type = sys.modules["torch"].nn.Module
     # Asking an object for its class, as isinstance does, would wake lazy proxies.
     modules = [found for found in gc.get_objects() if issubclass(type(found), module_type)]
+    # One that is still being built or unpickled lacks these.
     modules = [module for module in modules if {"_modules", "_parameters", "_buffers"} <= vars(module).keys()]
-    children = {id(child) for module in modules for child in module._modules.values()}
-    roots = (module for module in modules if id(module) not in children)
+
+    roots = outermost_modules(modules)
     return [root for root in roots if not storages.isdisjoint(storages_of(root.modules()))]
 
 
 class Owners:
-    """It holds neither the modules nor their memory."""
+    """The modules that had a dict's tensors when this was made. It holds neither them nor their memory."""
 
     def __init__(self, tensors: dict[str, Any]) -> None:
-        storages = {storage._cdata for storage in map(storage_of, tensors.values()) if storage is not None}
+        storages = {storage._cdata for storage in storages_under(tensors.values())}
         self._roots = [weakref.ref(root) for root in _roots_with(storages)] if storages else []
         self._owned: dict[str, weakref.ref[Any]] = {}
         """By name: the storage that the dict and a module last had in common."""
         self.check(tensors)
 
     def roots(self) -> list[Any]:
-        return [root for root in (reference() for reference in self._roots) if root is not None]
+        """The outermost modules that are still there."""
+        roots = (reference() for reference in self._roots)
+        return [root for root in roots if root is not None]
 
     def check(self, tensors: dict[str, Any]) -> None:
+        """Raises if a module has moved on from one of the tensors."""
         roots = self.roots()
         if len(roots) < len(self._roots):
             # What a module leaves at its end is the dict's own.
-            self._roots, self._owned = [weakref.ref(root) for root in roots], {}
+            self._roots = [weakref.ref(root) for root in roots]
+            self._owned = {}
         if not roots:
             return
 
@@ -83,9 +102,12 @@ class Owners:
 
         for name, value in tensors.items():
             storage = storage_of(value)
-            if storage is not None and storage._cdata in in_use:
+            if storage is None:
+                continue
+
+            if storage._cdata in in_use:
                 self._owned[name] = weakref.ref(storage)
-            elif storage is not None and name in self._owned and self._owned[name]() is storage:
+            elif name in self._owned and self._owned[name]() is storage:
                 raise ValueError(
                     f"{name!r} has been left behind: its module has moved to other memory since this dict was made; "
                     "give the module itself, or update the dict from a new state_dict()"

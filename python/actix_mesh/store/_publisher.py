@@ -1,4 +1,9 @@
-"""The trainer's side of weight sync."""
+"""The trainer's side of weight sync.
+
+A version has the values that the weights had at the call that commits it. So that call blocks until they are captured,
+even where it returns a future, and it fails if another thread has changed them meanwhile. A commit that fails or is
+interrupted publishes nothing.
+"""
 
 import contextlib
 import sys
@@ -7,15 +12,15 @@ from typing import Any, TypeVar
 
 from .. import _native
 from .._native import Future
-from . import _seats, _values
+from . import _ranks, _values
 from ._client import client
 from ._weights import State, Weights
 
 _T = TypeVar("_T")
 
 
-def _see_through(future: Future[_T]) -> _T:
-    """Blocks until nothing touches the weights any more, and they are the caller's again."""
+def _finish(future: Future[_T]) -> _T:
+    """Blocks for the result. Even after a Ctrl-C, it returns only once nothing touches the weights any more."""
     try:
         return future.get()
     finally:
@@ -25,7 +30,7 @@ def _see_through(future: Future[_T]) -> _T:
         _native.release_dropped()
 
 
-def _ended(work: Callable[[], _T]) -> Future[_T]:
+def _run_now(work: Callable[[], _T]) -> Future[_T]:
     """Does the work now, and gives a future of how it went."""
     promise = _native.Promise()
     future: Future[_T] = Future(promise)
@@ -66,6 +71,7 @@ class Publisher:
         self._weights = weights
         self._is_direct = is_direct
         self._is_alone = is_alone
+        """It started as the only rank."""
 
     def update(self) -> Update:
         """Commits the weights as the next version when its body ends. In direct mode, every change goes inside one."""
@@ -76,27 +82,33 @@ class Publisher:
         if self._is_direct:
             raise ValueError("in direct mode, wrap each change in update(); publish() is for snapshots")
         self._native.begin()
-        return _ended(self._commit)
+        return _run_now(self._commit)
 
     def _commit(self) -> int:
         try:
-            state = self._weights.look()
+            state = self._weights.current_state()
             self._check_is_whole(state)
+
             torch = sys.modules.get("torch")
             if torch and torch.cuda.is_initialized():
                 # In direct mode, the change may be on another stream than the one that the tensors were exposed with.
                 torch.cuda.current_stream().synchronize()
 
-            witness = _values.Witness(state.tensors)
-            _see_through(self._native.capture(_values.views(state.tensors)))
-            witness.check("commit")
+            detector = _values.ChangeDetector(state.tensors)
+            _finish(self._native.capture(_values.views(state.tensors)))
+            detector.check("commit")
+
             return self._native.commit(state.attachment())
         except BaseException:
             self._native.abandon()
             raise
 
     def _check_is_whole(self, state: State) -> None:
-        if self._is_alone and (ranks := _seats.for_put(list(state.tensors.values())).ranks) > 1:
+        if not self._is_alone:
+            return
+
+        ranks = _ranks.for_put(list(state.tensors.values())).world_size
+        if ranks > 1:
             raise ValueError(
                 f"the weights are now sharded over {ranks} ranks, but this publisher started as the only one; "
                 "start one on every rank with rank= and world_size=, or after the sharding"
@@ -134,12 +146,13 @@ def publisher(
     for setting, value in ("snapshots", snapshots), ("first_version", first_version):
         if value is not None and (type(value) is not int or value < 0):
             raise ValueError(f"{setting} is a whole number, not {value!r}")
+
     source = Weights(weights)
-    state = source.look()
-    seat = _seats.given(rank, world_size) or source.seat(state)
+    state = source.current_state()
+    info = _ranks.given(rank, world_size) or source.rank_info(state)
     settings = {
-        "rank": seat.rank,
-        "ranks": seat.ranks,
+        "rank": info.rank,
+        "ranks": info.world_size,
         "direct": direct,
         "snapshots": snapshots,
         "memory_limit": memory_limit,
@@ -149,15 +162,15 @@ def publisher(
         "attachment": state.attachment(),
     }
 
-    witness = _values.Witness(state.tensors)
+    detector = _values.ChangeDetector(state.tensors)
     starting = _native.Prepared.start(client(), name, _values.views(state.tensors), settings)
 
     def started() -> Publisher:
-        prepared = _see_through(starting)
+        prepared = _finish(starting)
         try:
-            witness.check("commit")
-            return Publisher(_see_through(prepared.join()), source, direct, seat.ranks == 1)
+            detector.check("commit")
+            return Publisher(_finish(prepared.join()), source, direct, info.world_size == 1)
         finally:
             prepared.give_up()
 
-    return _ended(started)
+    return _run_now(started)

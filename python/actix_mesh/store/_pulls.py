@@ -1,7 +1,14 @@
-"""Runs one subscriber's pulls in turn, on a thread that lasts only as long as there are any.
+"""Runs one subscriber's pulls one at a time, on a thread that lasts only as long as there are any.
 
 A pull first reserves its version, then waits until nothing uses the weights, and only then writes. Until it writes, a
-wait that is given up pauses it. Once it writes, a wait sees it through, since half a version is of use to nobody.
+wait that is given up pauses it. Once it writes, a wait lasts until its end, since half a version is of use to nobody.
+
+Invariants:
+
+- A pull is *wanted* from `resume` until `pause`. The thread runs the wanted pulls in the order in which they were made.
+- `pause` and `begin_writing` take one lock, and each fails after the other. So a caller whose wait has ended early
+  knows that the weights stay as they are.
+- A paused pull starts again from its beginning, but keeps its deadline.
 """
 
 import contextlib
@@ -23,12 +30,15 @@ _HEAD_START = 1.0
 """Seconds that a paused pull gets to begin writing once its version is there, however short the next wait is."""
 
 _EXPIRY_CHECK = 0.05
+"""Seconds between two looks at the deadlines of the pulls that are queued."""
 
 _numbers = itertools.count()
 
 
 @dataclass(eq=False)
 class Pull:
+    """One pull's state, which its future and the queue share."""
+
     run: Callable[["Pull"], int]
     """Does the work. It blocks only in `Queue.wait` and in the gate, and calls `begin_writing` before it writes."""
     on_resume: Callable[[], None]
@@ -37,9 +47,12 @@ class Pull:
     promise: _native.Promise = field(default_factory=_native.Promise)
     number: int = field(default_factory=lambda: next(_numbers))
     began: float = field(default_factory=time.monotonic)
+
     waiters: int = 0
     """The threads that are blocked on it."""
     is_awaited: bool = False
+    """An asyncio task is waiting for it."""
+
     is_wanted: bool = False
     is_cancelled: bool = False
     is_writing: bool = False
@@ -48,9 +61,12 @@ class Pull:
     """What its thread is blocked on."""
 
     def time_left(self) -> float:
-        return max(0, math.ceil((self.began + self.timeout - time.monotonic()) * 1000) / 1000)
+        """In seconds, rounded up to whole milliseconds."""
+        left = self.began + self.timeout - time.monotonic()
+        return max(0, math.ceil(left * 1000) / 1000)
 
     def check(self, waiting_for: str) -> None:
+        """Raises if the pull must not go on."""
         if not self.is_wanted:
             raise Paused
         if not self.time_left():
@@ -71,6 +87,8 @@ def _ends_within(step: Future[Any], seconds: float) -> bool:
 
 
 class Queue:
+    """One subscriber's wanted pulls, and the thread that runs them."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._wanted: list[Pull] = []
@@ -78,12 +96,15 @@ class Queue:
         self._thread: threading.Thread | None = None
 
     def resume(self, pull: Pull) -> None:
+        """Queues a new or a paused pull."""
         with self._lock:
             if pull.is_wanted or pull.is_cancelled or pull.has_ended:
                 return
+
             pull.on_resume()
             pull.is_wanted = True
             self._wanted.append(pull)
+
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="actix-mesh-pull", daemon=True)
                 self._thread.start()
@@ -93,6 +114,7 @@ class Queue:
         with self._lock:
             if pull.is_writing or pull.has_ended:
                 return False
+
             pull.is_wanted = False
             if pull in self._wanted:
                 self._wanted.remove(pull)
@@ -120,14 +142,17 @@ class Queue:
             for pull in [*self._wanted, self._current]:
                 if pull is not None:
                     self.cancel(pull)
+
         if thread is not None and thread is not threading.current_thread():
             thread.join()
 
     def wait(self, pull: Pull, step: Future[Any]) -> Any:
+        """Blocks the queue's thread for a step's result, in such a way that a pause can cancel the step."""
         with self._lock:
             pull.step = step
             if not pull.is_wanted:
                 step.cancel()
+
         try:
             while not _ends_within(step, _EXPIRY_CHECK):
                 self.expire()
@@ -141,7 +166,7 @@ class Queue:
             pull.step = None
 
     def expire(self) -> None:
-        """Ends the pulls whose deadlines have passed before their turn."""
+        """Ends the pulls whose deadlines have passed while they were queued."""
         with self._lock:
             for pull in [pull for pull in self._wanted if not pull.time_left()]:
                 self._end(pull, pull.missed("this subscriber's earlier pull to end"))
@@ -156,8 +181,10 @@ class Queue:
             pass
 
     def _serve_one(self) -> bool:
+        """False if no pull is wanted. Its locals end with it, so that the thread keeps no pull that has ended."""
         with self._lock:
-            pull = self._current = min(self._wanted, key=lambda pull: pull.number, default=None)
+            pull = min(self._wanted, key=lambda pull: pull.number, default=None)
+            self._current = pull
             if pull is None:
                 self._thread = None
                 return False
@@ -169,6 +196,7 @@ class Queue:
             return True
         except BaseException as error:
             outcome = error
+
         self._end(pull, outcome)
         return True
 
@@ -177,6 +205,7 @@ class Queue:
             pull.has_ended = True
             if pull in self._wanted:
                 self._wanted.remove(pull)
+
         if isinstance(outcome, BaseException):
             pull.promise.fail(outcome, str(outcome))
         else:
@@ -203,7 +232,9 @@ class PullFuture(Future):  # type: ignore[type-arg]
             return super().get()
         if self._gate.is_held_here():
             raise ValueError("a pull can't write while this thread is inside hold(); wait for it outside, or await it")
-        if timeout is not None and timeout >= 0 and self._available is not None and self._available.done():
+
+        has_version_waiting = self._available is not None and self._available.done()
+        if has_version_waiting and timeout is not None and timeout >= 0:
             timeout = max(timeout, _HEAD_START)
 
         with self._gate.idle():
@@ -212,13 +243,17 @@ class PullFuture(Future):  # type: ignore[type-arg]
                 self._queue.resume(self._pull)
                 return super().get(timeout)
             except BaseException as error:
-                if self._pull.waiters > 1 or self._pull.is_awaited or self._pause():
+                has_other_waiters = self._pull.waiters > 1 or self._pull.is_awaited
+                if has_other_waiters or self._pause():
                     raise
-                self._see_through()
+
+                # It is too late to pause. A timeout then gives way to the pull's own result.
+                self._wait_out_the_write()
                 if not isinstance(error, DeadlineError):
                     raise
             finally:
                 self._pull.waiters -= 1
+
         return super().get()
 
     def _pause(self) -> bool:
@@ -229,7 +264,7 @@ class PullFuture(Future):  # type: ignore[type-arg]
                 self._available = self._watch()
         return True
 
-    def _see_through(self) -> None:
+    def _wait_out_the_write(self) -> None:
         """Waits for the end, unless Ctrl-C comes, which then breaks the write off."""
         try:
             with contextlib.suppress(Exception):
@@ -242,6 +277,7 @@ class PullFuture(Future):  # type: ignore[type-arg]
             raise
 
     def done(self) -> bool:
+        """Looking starts a pull that has not begun, but resumes none that was paused."""
         if self._available is None:
             self._queue.resume(self._pull)
         return super().done()

@@ -1,56 +1,52 @@
-"""Keeps the ranks of a sharded module from computing with shards of different versions."""
+"""One rank's place among those that hold a model between them."""
 
-import sys
-from collections.abc import Callable
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ..errors import MixedError
-from . import _owners
-from ._weights import Weights
-
-_NONE = -1
+from . import _dtensor
+from ._values import Shard
 
 
-def version_range(weights: Weights, version: int | None) -> tuple[int | None, int | None]:
-    """A collective: the oldest and the newest of the ranks' versions. None is older than any."""
-    torch = sys.modules["torch"]
-    newest = _NONE if version is None else version
-    negated_oldest = -newest
-    for group in weights.process_groups():
-        device = torch.distributed.distributed_c10d._get_object_coll_device(group)
-        extremes = torch.tensor([newest, negated_oldest], device=device)
-        torch.distributed.all_reduce(extremes, torch.distributed.ReduceOp.MAX, group)
-        newest, negated_oldest = extremes.tolist()
-    return (None if -negated_oldest == _NONE else -negated_oldest), (None if newest == _NONE else newest)
+@dataclass(frozen=True)
+class RankInfo:
+    """The default is a rank that has all of the model."""
+
+    rank: int = 0
+    world_size: int = 1
+    group: int | None = None
+    """The lowest global rank of its device meshes, if they gave the rank."""
 
 
-class VersionCheck:
-    """A hook for the first forward pass after a wait for a pull, however that ended.
+def given(rank: int | None, world_size: int | None) -> RankInfo | None:
+    """From the caller's arguments, if there are any."""
+    if rank is None and world_size is None:
+        return None
+    if rank is None or world_size is None or not 0 <= rank < world_size:
+        raise ValueError(f"give both rank and world_size, with 0 <= rank < world_size, not {rank} and {world_size}")
+    return RankInfo(rank, world_size)
 
-    The ranks make that pass together, so they can compare versions. If those differ, the hook stays.
-    """
 
-    def __init__(self, weights: Weights, version: Callable[[], int | None]) -> None:
-        self._weights = weights
-        self._version = version
-        self._handle: Any = None
+def of_meshes(values: Iterable[Any]) -> RankInfo:
+    """This rank's place among all the ranks of the DTensors' device meshes."""
+    tensors = [value for value in values if _dtensor.is_dtensor(value)]
+    if not tensors:
+        return RankInfo()
 
-    def install(self) -> None:
-        if self._handle is None and self._weights.process_groups():
-            self._handle = self._weights.modules()[0].register_forward_pre_hook(lambda *_: self._check(), prepend=True)
+    ranks = _dtensor.ranks(tensors)
+    own = tensors[0].device_mesh.get_rank()
+    if own not in ranks:
+        raise ValueError(f"rank {own} is in none of the DTensors' device meshes; give every rank rank= and world_size=")
+    return RankInfo(ranks.index(own), len(ranks), ranks[0])
 
-    def remove(self) -> None:
-        handle, self._handle = self._handle, None
-        if handle is not None:
-            handle.remove()
 
-    def _check(self) -> None:
-        oldest, newest = version_range(self._weights, self._version())
-        if oldest != newest:
-            raise MixedError(
-                f"the ranks of this model have pulled different versions, from {oldest} to {newest}; "
-                f"name one on every rank, as in pull({newest})"
-            )
-        # A rank whose pull wrote has let go of its gathered parameters, so all must gather them again.
-        _owners.reshard(self._weights.modules())
-        self.remove()
+def for_put(values: list[Any]) -> RankInfo:
+    """A rank that has all of every value needs no other."""
+    info = of_meshes(values)
+    if any(map(is_part, values)):
+        return info
+    return replace(info, rank=0, world_size=1)
+
+
+def is_part(value: Any) -> bool:
+    return isinstance(value, Shard) or (_dtensor.is_dtensor(value) and not _dtensor.is_replicated(value))

@@ -38,14 +38,28 @@ _methods: weakref.WeakKeyDictionary[type, Methods] = weakref.WeakKeyDictionary()
 
 def methods_of(kind: type) -> Methods:
     if kind not in _methods:
-        members = [member for base in kind.__mro__ for member in vars(base).items()]
-        functions = [(name, member) for name, member in members if isinstance(member, types.FunctionType)]
-        unwrapped = (inspect.unwrap(function) for _, function in functions)
-        codes = [function.__code__ for function in unwrapped if isinstance(function, types.FunctionType)]
-        inherited = vars(sys.modules["torch"].nn.Module)
-        public = {name for name, _ in functions if not name.startswith("_") and name not in inherited}
-        _methods[kind] = Methods(codes, sorted(public))
+        _methods[kind] = _find_methods(kind)
     return _methods[kind]
+
+
+def _find_methods(kind: type) -> Methods:
+    inherited = vars(sys.modules["torch"].nn.Module)
+    codes = []
+    public = set()
+
+    for base in kind.__mro__:
+        for name, member in list(vars(base).items()):
+            if not isinstance(member, types.FunctionType):
+                continue
+
+            # A decorator's own code is shared with all else that it decorates.
+            function = inspect.unwrap(member)
+            if isinstance(function, types.FunctionType):
+                codes.append(function.__code__)
+            if not name.startswith("_") and name not in inherited:
+                public.add(name)
+
+    return Methods(codes, sorted(public))
 
 
 def is_compiled_call(frame: types.FrameType) -> bool:
@@ -55,7 +69,10 @@ def is_compiled_call(frame: types.FrameType) -> bool:
 
 def calls_of(modules: Iterable[Any]) -> Callable[[types.FrameType], bool]:
     """Tells the frames that may be calls of these modules."""
-    codes = {id(code) for kind in set(map(type, modules)) for code in methods_of(kind).codes}
+    codes: set[int] = set()
+    for kind in set(map(type, modules)):
+        codes.update(map(id, methods_of(kind).codes))
+
     return lambda frame: id(frame.f_code) in codes or is_compiled_call(frame)
 
 
@@ -72,13 +89,15 @@ def stack_from(frame: types.FrameType | None) -> Stack:
 
 
 def stacks() -> dict[int, Stack]:
-    """By thread."""
+    """Every thread's stack, by the thread's id."""
     # Python 3.11 may collect in the middle of making another thread's frame object, and let that thread end the frame.
     with _lock, _no_collections():
         for _ in range(3):
             found = {thread: stack_from(frame) for thread, frame in sys._current_frames().items()}
+
             # A generator that has yielded during the walk no longer leads to its caller.
-            if not any(stack[-1].f_code.co_flags & _SUSPENDABLE for stack in found.values()):
+            is_cut_short = any(stack[-1].f_code.co_flags & _SUSPENDABLE for stack in found.values())
+            if not is_cut_short:
                 break
         return found
 

@@ -1,4 +1,11 @@
-"""The generator's side of weight sync."""
+"""The generator's side of weight sync.
+
+A pull runs on the thread of its `Queue`. It reserves a version, closes the `Gate` so that nothing computes with the
+weights, looks up their memory anew, and has the engine write there. Last, it makes the module take the new values in.
+
+The gate counts as mixed from just before the first byte is written until that last step has ended. So whatever stops a
+pull, the weights hold one version, or calls of the model raise `MixedError`.
+"""
 
 import contextlib
 import os
@@ -15,8 +22,10 @@ from . import _owners, _values
 from ._client import client
 from ._gate import Gate, Hold
 from ._pulls import DEFAULT_TIMEOUT, Paused, Pull, PullFuture, Queue
-from ._ranks import VersionCheck, version_range
+from ._version_check import VersionCheck, version_range
 from ._weights import State, Weights
+
+_FOR_EVER = 1e9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +43,12 @@ class Pulled:
 def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
     """Calls the method if its object is still there."""
     reference = weakref.WeakMethod(method)
-    return lambda *args: (bound := reference()) and bound(*args)
+
+    def call(*args: Any) -> Any:
+        bound = reference()
+        return None if bound is None else bound(*args)
+
+    return call
 
 
 class Subscriber:
@@ -47,8 +61,10 @@ class Subscriber:
         self._pid = os.getpid()
         self._gate = Gate()
         self._queue = Queue()
-        self._recall: _pins.Recall | None = None
+        self._release_hook: _pins.ReleaseHook | None = None
         self._version_check = VersionCheck(weights, _weakly(self._held_version))
+
+        # A subscriber that is dropped leaves nothing on the model.
         for clear in self._gate.clear, self._version_check.remove:
             weakref.finalize(self, clear).atexit = False
 
@@ -78,6 +94,7 @@ class Subscriber:
         """Ends its pulls. One that is writing finishes first."""
         with self._gate.idle():
             self._queue.close()
+
         self._let_go()
         self._native.close()
         self._gate.clear()
@@ -90,12 +107,15 @@ class Subscriber:
         if self._pid != os.getpid():
             raise ForkError("this process is a fork, and can't use its parent's subscriber; pull in the parent")
         self._native.check_pull(next, version, timeout)
+
+        # The current GPU is the calling thread's, and the pull runs on another.
         torch = sys.modules.get("torch")
         device = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else None
-        limit = DEFAULT_TIMEOUT if timeout is None else min(timeout, 1e9)
+        limit = DEFAULT_TIMEOUT if timeout is None else min(timeout, _FOR_EVER)
 
         pull = Pull(lambda pull: self._run(pull, next, version, device), self._version_check.install, limit)
-        future = PullFuture(pull, self._queue, self._gate, lambda: self._native.available(next, version, 1e9))
+        future = PullFuture(pull, self._queue, self._gate, lambda: self._native.available(next, version, _FOR_EVER))
+
         # The ranks of a sharded module must all write between the same two forward passes, so theirs start at a wait.
         if not self._weights.process_groups():
             self._queue.resume(pull)
@@ -108,12 +128,16 @@ class Subscriber:
 
         if device is not None:
             sys.modules["torch"].cuda.set_device(device)
-        reserve = self._reserve_together if self._weights.is_looked_at_together() else self._reserve
-        reserved = reserve(pull, next, version)
+
+        if self._weights.is_state_dict_collective():
+            reserved = self._reserve_together(pull, next, version)
+        else:
+            reserved = self._reserve(pull, next, version)
+
         try:
             with self._gate.closed(self._weights.modules, check):
                 self._queue.begin_writing(pull)
-                return self._write(pull, reserved, self._weights.look())
+                return self._write(pull, reserved, self._weights.current_state())
         finally:
             reserved.give_up()
 
@@ -128,8 +152,10 @@ class Subscriber:
             try:
                 reserved = self._reserve(pull, next, wanted)
             except (MeshError, ValueError):
+                # The other ranks are waiting in this collective, and learn of the failure from it.
                 version_range(self._weights, None)
                 raise
+
             oldest, newest = version_range(self._weights, reserved.version())
             if oldest == newest:
                 return reserved
@@ -144,12 +170,14 @@ class Subscriber:
     def _write(self, pull: Pull, reserved: _native.Reserved, state: State) -> int:
         state.synchronize()
         was_mixed = self._gate.is_mixed
+
         try:
             views = _values.views(state.tensors)
             _values.count_change(state.tensors.values())
+
             self._gate.is_mixed = True
             reading = reserved.read_into(views)
-            del views
+            del views  # They pin the tensors, and an exception's traceback would keep them.
             report, attachments = self._queue.wait(pull, reading)
         except Paused:
             raise MixedError("the pull was interrupted midway; pull again before the weights are used") from None
@@ -157,30 +185,36 @@ class Subscriber:
             self._gate.is_mixed = was_mixed or isinstance(error, MixedError)
             raise
         finally:
-            self._lend(state)
+            self._arrange_release(state)
 
         try:
             self._weights.load(state, attachments)
         except Exception as error:
             raise MixedError(f"the version has arrived, but the module's load_state_dict failed: {error}") from error
-        self.last_pull = pulled = Pulled(**report)
+
+        pulled = Pulled(**report)
+        self.last_pull = pulled
         _forget_casts(pulled.version)
         self._gate.is_mixed = False
         return pulled.version
 
-    def _lend(self, state: State) -> None:
+    def _arrange_release(self, state: State) -> None:
         """Gives the weights' memory back to their owner, now or as soon as the owner wants it."""
-        if self._recall is not None:
-            self._recall.end()
-        self._recall = None
+        if self._release_hook is not None:
+            self._release_hook.end()
+        self._release_hook = None
+
         if self._native.keeps_tensors():
-            storages = [storage for storage in map(_owners.storage_of, state.tensors.values()) if storage is not None]
-            self._recall = _pins.Recall(storages, _weakly(self._let_go))
+            storages = _owners.storages_under(state.tensors.values())
+            self._release_hook = _pins.ReleaseHook(storages, _weakly(self._let_go))
 
     def _let_go(self) -> None:
-        recall, self._recall = self._recall, None
-        if recall is not None:
-            recall.end()
+        """Releases the tensors that were kept from the last pull."""
+        hook = self._release_hook
+        self._release_hook = None
+        if hook is not None:
+            hook.end()
+
         with contextlib.suppress(MeshError):
             self._native.let_go().get()
         _native.release_dropped()
@@ -205,4 +239,6 @@ def subscriber(name: str, weights: Any, *, cast: bool = False, relay: bool | Non
         _native.release_dropped()
         return Subscriber(native, source)
 
-    return _native.Subscriber.start(client(), name, _values.views(source.look().tensors), cast, relay)._then(started)
+    store = client()
+    views = _values.views(source.current_state().tensors)
+    return _native.Subscriber.start(store, name, views, cast, relay)._then(started)

@@ -1,4 +1,8 @@
-"""Nested state dicts as flat ones, whose names are the paths joined by dots."""
+"""Nested state dicts as flat ones, whose names are the paths joined by dots.
+
+Flattening gives the leaves by name, and a `Tree` that records the nesting. `{"a": {"b": x}, "c": y}` has the leaves
+`{"a.b": x, "c": y}` and the tree `{"a": {"b": "a.b"}, "c": "c"}`.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -12,11 +16,16 @@ Tree = Any
 def _children(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, Mapping):
         return list(value.items())
-    return list(enumerate(value)) if type(value) in (list, tuple) else []
+    if type(value) in (list, tuple):
+        return list(enumerate(value))
+    return []
 
 
 def _like(container: Any, children: Iterable[tuple[Any, Any]]) -> Any:
-    return dict(children) if isinstance(container, Mapping) else type(container)(child for _, child in children)
+    """A container of the same kind, with other children. Any mapping becomes a dict."""
+    if isinstance(container, Mapping):
+        return dict(children)
+    return type(container)(child for _, child in children)
 
 
 def memory_in(value: Any, is_memory: Callable[[Any], bool] = _values.is_memory) -> Iterator[Any]:
@@ -32,15 +41,19 @@ def flatten(state_dict: Any, is_memory: Callable[[Any], bool] = _values.is_memor
     """A container with no tensor in it is one leaf."""
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"a state dict is a mapping, such as model.state_dict(), not a {type(state_dict).__name__}")
+
     leaves: dict[str, Any] = {}
-    return leaves, _flatten(state_dict, "", leaves, is_memory)
+    tree = _flatten(state_dict, "", leaves, is_memory)
+    return leaves, tree
 
 
 def _flatten(container: Any, prefix: str, leaves: dict[str, Any], is_memory: Callable[[Any], bool]) -> Tree:
     children = []
     for key, value in _children(container):
         name = f"{prefix}{key}"
-        if not is_memory(value) and next(memory_in(value, is_memory), None) is not None:
+        is_branch = not is_memory(value) and next(memory_in(value, is_memory), None) is not None
+
+        if is_branch:
             children.append((key, _flatten(value, f"{name}.", leaves, is_memory)))
         elif name in leaves:
             raise ValueError(f"two entries of the state dict are both {name!r} once flattened; rename one")
@@ -61,9 +74,12 @@ def merge(trees: Iterable[Tree], leaves: Mapping[str, Any]) -> Tree:
 def _merge(one: Tree, other: Tree, leaves: Mapping[str, Any]) -> Tree:
     if one == other:
         return one
-    if isinstance(one, str) or isinstance(other, str):
-        leaf, rest = (one, other) if isinstance(one, str) else (other, one)
-        return rest if _is_empty(leaves.get(leaf)) else leaf
+
+    # An empty container is a leaf on its rank, and gives way to what another rank has there.
+    if isinstance(one, str):
+        return other if _is_empty(leaves.get(one)) else one
+    if isinstance(other, str):
+        return one if _is_empty(leaves.get(other)) else other
     if isinstance(one, Mapping) != isinstance(other, Mapping):
         return one
 
@@ -78,6 +94,7 @@ def _is_empty(value: Any) -> bool:
 
 
 def _build(tree: Tree, leaf: Callable[[str], Any]) -> Any:
+    """The tree, with `leaf(name)` in place of each name."""
     if isinstance(tree, str):
         return leaf(tree)
     return _like(tree, ((key, _build(child, leaf)) for key, child in _children(tree)))
@@ -87,6 +104,7 @@ def rebuild(tree: Tree, leaves: dict[str, Any]) -> dict[Any, Any]:
     """Leaves that the tree has no place for go at the top, under their flat names."""
     unplaced = dict(leaves)
     placed: dict[Any, Any] = _build(tree, unplaced.pop)
+
     branches = nodes(tree) if unplaced else {}
     return placed | {name: value for name, value in unplaced.items() if name not in branches}
 
@@ -104,13 +122,14 @@ def pick(names: Iterable[str], tree: Tree, leaves: Mapping[str, Any]) -> dict[st
     """The leaf or the whole branch of each name that has one."""
     by_name = nodes(tree)
     picked = {}
+
     for name in names:
         if name in by_name:
             picked[name] = _build(by_name[name], leaves.__getitem__)
         elif name in leaves:
             picked[name] = leaves[name]
         elif below := [flat for flat in leaves if flat.startswith(f"{name}.")]:
-            picked[name] = {flat[len(name) + 1 :]: leaves[flat] for flat in below}
+            picked[name] = {flat.removeprefix(f"{name}."): leaves[flat] for flat in below}
     return picked
 
 
@@ -118,9 +137,11 @@ def assign(container: Any, tree: Tree, values: dict[str, Any]) -> Any:
     """Puts `values` in their places, and gives the container, or a new one if it can't be changed."""
     if isinstance(tree, str):
         return values.get(tree, container)
+
     children = [(key, assign(container[key], node, values)) for key, node in _children(tree)]
     if not isinstance(container, MutableMapping | list):
         return _like(container, children)
+
     for key, child in children:
         container[key] = child
     return container

@@ -42,11 +42,15 @@ def is_sharded_tensor(value: Any) -> bool:
 
 
 def _own_shard(sharded: Any) -> Shard:
-    shards, shape = sharded.local_shards(), list(sharded.size())
+    """This rank's part of a ShardedTensor, which is empty if it has none."""
+    shards = sharded.local_shards()
+    shape = list(sharded.size())
+
     if len(shards) > 1:
         raise ValueError("a ShardedTensor with several shards on one rank can't be used; give DTensors")
     if not shards:
-        return Shard(sys.modules["torch"].empty([0] * len(shape), dtype=sharded.dtype), shape, [0] * len(shape))
+        zeros = [0] * len(shape)
+        return Shard(sys.modules["torch"].empty(zeros, dtype=sharded.dtype), shape, zeros)
     return Shard(shards[0].tensor, shape, shards[0].metadata.shard_offsets)
 
 
@@ -64,12 +68,17 @@ def view(name: str, value: Any) -> _native.View:
             value = Shard(*_dtensor.local_part(value))
         elif is_sharded_tensor(value):
             value = _own_shard(value)
-        data, place = value, None
+
+        data = value
+        place = None
         if isinstance(value, Shard):
-            data, place = value.tensor, (list(value.global_shape), list(value.offset))
+            data = value.tensor
+            place = (list(value.global_shape), list(value.offset))
         return _native.View(data, place, NUMPY if is_array(data) else 0)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name!r}: {error}") from None
+    except TypeError as error:
+        raise TypeError(f"{name!r}: {error}") from None
+    except (ValueError, OverflowError) as error:
+        raise ValueError(f"{name!r}: {error}") from None
 
 
 def views(tensors: dict[str, Any]) -> dict[str, _native.View]:
@@ -82,7 +91,7 @@ def _counters(value: Any) -> list[Any]:
     return [holder for holder in holders if is_tensor(holder) and not holder.is_inference()]
 
 
-class Witness:
+class ChangeDetector:
     """Tells whether another thread has changed torch tensors in place, by torch's own count of such changes."""
 
     def __init__(self, tensors: dict[str, Any]) -> None:
@@ -103,35 +112,44 @@ class Witness:
 
 def count_change(values: Iterable[Any]) -> None:
     """Tells torch of a write, so that a backward pass that saved the old values fails, as after `load_state_dict`."""
-    holders = [holder for value in values for holder in _counters(value)]
+    holders = []
+    for value in values:
+        holders += _counters(value)
+
     if holders:
         sys.modules["torch"].autograd.graph.increment_version(holders)
 
 
 def copies(tensors: dict[str, Any], call: str) -> dict[str, _native.View]:
     """The values as they are now, so that the caller is free to change them while the `call` goes on."""
-    witness = Witness(tensors)
+    detector = ChangeDetector(tensors)
     copied = _native.copy_views(views({name: _addressable(tensor) for name, tensor in tensors.items()}))
-    witness.check(call)
+    detector.check(call)
     return copied
 
 
 def _addressable(value: Any) -> Any:
-    if is_array(value) and not value.dtype.isnative:
+    """The value, or a copy of an array whose byte order or strides the store can't describe."""
+    if not is_array(value):
+        return value
+    if not value.dtype.isnative:
         return value.astype(value.dtype.newbyteorder("="))
-    if is_array(value) and any(stride < 0 or stride % value.itemsize for stride in value.strides):
+    if any(stride < 0 or stride % value.itemsize for stride in value.strides):
         return value.copy()
     return value
 
 
 def decode(fetched: Any) -> Any:
+    """The value for a pickle, or for a tensor's memory, dtype, shape and tag. Without torch a tensor is an array."""
     if isinstance(fetched, bytes):
         return pickle.loads(fetched)
+
     memory, dtype, shape, tag = fetched
     if tag == NUMPY or ("torch" not in sys.modules and importlib.util.find_spec("torch") is None):
         import numpy
 
         return numpy.frombuffer(memory, dtype).reshape(shape)
+
     import torch
 
     if not memory:

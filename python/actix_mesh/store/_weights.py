@@ -1,4 +1,4 @@
-"""What a module or a dict holds at the moment. Nothing is remembered of its tensors from one look to the next."""
+"""What a module or a dict holds at the moment. Nothing is remembered of its tensors from one call to the next."""
 
 import pickle
 import sys
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._tensors import is_tensor
-from . import _dtensor, _owners, _seats, _tree, _values
+from . import _dtensor, _owners, _ranks, _tree, _values
 
 
 def _is_weight(value: Any) -> bool:
@@ -18,7 +18,7 @@ def _is_weight(value: Any) -> bool:
 
 @dataclass
 class State:
-    """One look at the weights."""
+    """The weights at one moment."""
 
     source: Any
     """The dict, or what the module's `state_dict()` gave."""
@@ -28,6 +28,7 @@ class State:
     """A module's state that is no tensor, such as that from `get_extra_state`."""
 
     def attachment(self) -> bytes:
+        """The extras, as they travel with a version."""
         from .._pickling import dumps
 
         return dumps(self.extras) if self.extras else b""
@@ -40,10 +41,13 @@ class State:
 
 
 class Weights:
+    """A module, or a dict of tensors."""
+
     def __init__(self, source: Any) -> None:
         self._source = source
         self._is_module = isinstance(source, getattr(sys.modules.get("torch.nn"), "Module", ()))
         self._owners = None if self._is_module else _owners.Owners(self._state_of(source).tensors)
+        """For a dict, the modules that its tensors belong to."""
 
     def _state_of(self, source: Any) -> State:
         leaves, tree = _tree.flatten(source, _is_weight)
@@ -55,16 +59,18 @@ class Weights:
         }
         return State(source, tree, tensors, extras)
 
-    def look(self) -> State:
+    def current_state(self) -> State:
         if self._owners is None:
             return self._state_of(self._source.state_dict())
+
         state = self._state_of(self._source)
         self._owners.check(state.tensors)
         return state
 
     def modules(self) -> list[Any]:
         """All that compute with the weights, as far as that is known."""
-        return list(_owners.descendants([self._source] if self._owners is None else self._owners.roots()))
+        roots = [self._source] if self._owners is None else self._owners.roots()
+        return list(_owners.descendants(roots))
 
     def _fsdp1(self) -> Any:
         """The outermost module that the first FSDP wraps, if there is one."""
@@ -72,13 +78,18 @@ class Weights:
         modules = self.modules() if self._is_module and _has_ranks() else []
         return next((module for module in modules if isinstance(module, wrapper)), None)
 
-    def is_looked_at_together(self) -> bool:
+    def is_state_dict_collective(self) -> bool:
         """Whether `state_dict()` is a collective."""
-        return (fsdp1 := self._fsdp1()) is not None and fsdp1.world_size > 1
+        fsdp1 = self._fsdp1()
+        return fsdp1 is not None and fsdp1.world_size > 1
 
-    def seat(self, state: State) -> _seats.Seat:
-        seat, fsdp1 = _seats.of_meshes(state.tensors.values()), self._fsdp1()
-        return _seats.Seat(fsdp1.rank, fsdp1.world_size) if seat.ranks == 1 and fsdp1 is not None else seat
+    def rank_info(self, state: State) -> _ranks.RankInfo:
+        """The rank that the DTensors have, or else the one that the first FSDP has."""
+        info = _ranks.of_meshes(state.tensors.values())
+        fsdp1 = self._fsdp1()
+        if info.world_size == 1 and fsdp1 is not None:
+            return _ranks.RankInfo(fsdp1.rank, fsdp1.world_size)
+        return info
 
     def process_groups(self) -> list[Any]:
         """Those over which a module computes with other ranks' shards, in the same order on every rank."""
@@ -87,7 +98,7 @@ class Weights:
         if (fsdp1 := self._fsdp1()) is not None:
             return [fsdp1.process_group] if fsdp1.world_size > 1 else []
 
-        groups: dict[Any, None] = {}
+        groups: dict[Any, None] = {}  # A set that keeps its order.
         for module in self.modules():
             for tensor in _sharded_parameters(module):
                 for dim, placement in enumerate(tensor.placements):
@@ -97,10 +108,14 @@ class Weights:
 
     def load(self, state: State, attachments: list[bytes]) -> None:
         """Makes the weights compute with what has been written to `state`'s tensors."""
+        # There is an attachment for each rank, and the lowest rank's value wins.
         published: dict[str, Any] = {}
         for attachment in reversed(attachments):
-            published |= pickle.loads(attachment) if attachment and state.extras else {}
-        if extras := {name: published[name] for name in state.extras if name in published}:
+            if attachment and state.extras:
+                published |= pickle.loads(attachment)
+
+        extras = {name: published[name] for name in state.extras if name in published}
+        if extras:
             _tree.assign(state.source, state.tree, extras)
 
         if self._is_module and (extras or self._needs_loading(state)):
@@ -114,12 +129,13 @@ class Weights:
         modules = self.modules()
         if any(map(_has_own_loading, modules)):
             return True
+
         own = _owners.storages_of(modules)
-        storages = map(_owners.storage_of, state.tensors.values())
-        return any(storage is not None and storage._cdata not in own for storage in storages)
+        return any(storage._cdata not in own for storage in _owners.storages_under(state.tensors.values()))
 
 
 def _has_ranks() -> bool:
+    """Whether `torch.distributed` is initialized."""
     distributed = sys.modules["torch"].distributed
     return bool(distributed.is_available() and distributed.is_initialized())
 
@@ -129,11 +145,15 @@ def _sharded_parameters(module: Any) -> Iterable[Any]:
         # After a forward pass, gathered copies may stand in the shards' places.
         state = module._get_fsdp_state()
         groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        yield from (param.sharded_param for group in groups if group is not None for param in group.fsdp_params)
+        for group in groups:
+            if group is not None:
+                yield from (param.sharded_param for param in group.fsdp_params)
+
     yield from filter(_dtensor.is_dtensor, module._parameters.values())
 
 
 def _has_own_loading(module: Any) -> bool:
+    """Whether loading a state dict runs code of the user's, by an override or a hook."""
     kind = type(module)
     methods = (kind.load_state_dict, kind._load_from_state_dict, kind.set_extra_state)
     is_overridden = any(not method.__module__.startswith("torch.nn.") for method in methods)

@@ -1,4 +1,8 @@
-"""The process group that torch calls."""
+"""The process group that torch calls.
+
+Collectives pair up across the ranks by their order alone. So every call counts as one collective, even one whose
+arguments are bad: that is *refused*, which fails it on the other ranks too, and the next call is in step again.
+"""
 
 import atexit
 import functools
@@ -31,7 +35,8 @@ def _collective(method: Callable[_P, Work]) -> Callable[_P, Work]:
             group: Any = args[0]
             group._native.refuse(f"{type(error).__name__}: {error}")
             raise
-        # Stand-ins are copied back even if nobody waits.
+
+        # Strided outputs are filled even if nobody waits, and asking for the future sees to that.
         if work.copy_back and getattr(args[-1], "asyncOp", True):
             work.get_future()
         return work
@@ -44,8 +49,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc, unused-ignore]
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
-        self._rank, self._size, self._pid = rank, size, os.getpid()
-        self._name = self._description = ""
+        self._rank = rank
+        self._size = size
+        self._pid = os.getpid()
+        self._name = ""
+        self._description = ""
+
         self._native = _rendezvous.join(store, rank, size, timeout)
         self._watcher = Watcher()
         atexit.register(self.abort)
@@ -86,12 +95,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc, unused-ignore]
         copy_back: CopyBack = []
         sources = [source(tensor) for tensor in inputs[0]], inputs[1]
         targets = [target(tensor, copy_back) for tensor in outputs[0]], outputs[1]
+
         started = self._native.collective(kind, sources, targets, op, root)
         return Work([started], outputs[0] or inputs[0], copy_back, self._watcher.in_order)
 
     def _coalesced(self, method: Callable[..., Work], calls: Iterable[tuple[Any, ...]], opts: Any) -> Work:
         """Makes every call, even after a bad one, so that the ranks stay in step."""
-        works, errors = [], []
+        works = []
+        errors = []
         for arguments in calls:
             try:
                 works.append(method(*arguments, opts))
@@ -99,7 +110,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc, unused-ignore]
                 errors.append(error)
         if errors:
             raise errors[0]
-        ops, outputs = [op for work in works for op in work.ops], [out for work in works for out in work.outputs]
+
+        ops = [op for work in works for op in work.ops]
+        outputs = [output for work in works for output in work.outputs]
         return Work(ops, outputs, [], self._watcher.in_order, works)
 
     def _check_paired(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
@@ -121,15 +134,20 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc, unused-ignore]
 
     @_collective
     def broadcast(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
-        data, root = ([only(tensors)], None), _root(opts)
-        inputs, outputs = (data, NOTHING) if self._rank == root else (NOTHING, data)
-        return self._start("broadcast", inputs, outputs, root=root)
+        data = ([only(tensors)], None)
+        root = _root(opts)
+        if self._rank == root:
+            return self._start("broadcast", data, NOTHING, root=root)
+        return self._start("broadcast", NOTHING, data, root=root)
 
     @_collective
     def reduce(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
-        data, root = ([only(tensors)], None), _root(opts)
-        inputs, outputs = (NOTHING, data) if self._rank == root else (data, NOTHING)
-        return self._start("reduce", inputs, outputs, reduction(opts, data[0][0].dtype), root)
+        tensor = only(tensors)
+        root = _root(opts)
+        op = reduction(opts, tensor.dtype)
+        if self._rank == root:
+            return self._start("reduce", NOTHING, ([tensor], None), op, root)
+        return self._start("reduce", ([tensor], None), NOTHING, op, root)
 
     @_collective
     def allgather(self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None) -> Work:
@@ -142,9 +160,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc, unused-ignore]
     @_collective
     def reduce_scatter(self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Any = None) -> Work:
         output = only(outputs)
-        return self._start(
-            "reduce_scatter", (list(only(inputs)), None), ([output], None), reduction(opts, output.dtype)
-        )
+        parts = (list(only(inputs)), None)
+        return self._start("reduce_scatter", parts, ([output], None), reduction(opts, output.dtype))
 
     @_collective
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
@@ -169,7 +186,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc, unused-ignore]
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_rows: Sequence[int], input_rows: Sequence[int], opts: Any = None
     ) -> Work:
-        inputs, outputs = row_parts(input, input_rows, self._size), row_parts(output, output_rows, self._size)
+        inputs = row_parts(input, input_rows, self._size)
+        outputs = row_parts(output, output_rows, self._size)
         return self._start("all_to_all", inputs, outputs)
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
@@ -180,7 +198,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc, unused-ignore]
     ) -> Work:
         for of_rank in outputs:
             self._check_paired(of_rank, inputs)
-        calls = (([[of_rank[at] for of_rank in outputs]], [input]) for at, input in enumerate(inputs))
+
+        # The outputs come by rank and then by input, and each call takes one input's.
+        calls = []
+        for index, input in enumerate(inputs):
+            of_input = [of_rank[index] for of_rank in outputs]
+            calls.append(([of_input], [input]))
         return self._coalesced(self.allgather, calls, opts)
 
     def all_gather_single_coalesced(
@@ -204,7 +227,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc, unused-ignore]
 
     def send(self, tensors: Sequence[Tensor], dst: int, tag: int = 0) -> Work:
         tensor = only(tensors)
-        return Work([self._native.send(dst, tag & _TAG_MASK, source(tensor))], [tensor], [], self._watcher.alone)
+        started = self._native.send(dst, tag & _TAG_MASK, source(tensor))
+        return Work([started], [tensor], [], self._watcher.alone)
 
     def recv(self, tensors: Sequence[Tensor], src: int | None, tag: int = 0) -> Work:
         tensor = only(tensors)

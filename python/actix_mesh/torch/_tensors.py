@@ -13,10 +13,13 @@ Parts = tuple[list[torch.Tensor], list[int] | None]
 
 NOTHING: Parts = ([], None)
 
-_NUMBERS = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.uint8} | {
-    getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)
-}
+_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_SIGNED = {torch.int8, torch.int16, torch.int32, torch.int64}
+_UNSIGNED = {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
+_NUMBERS = _FLOATS | _SIGNED | _UNSIGNED
+
 _LOGICAL = {"SUM": "BOR", "MAX": "BOR", "PRODUCT": "BAND", "MIN": "BAND"}
+"""What each arithmetic reduction is on bools."""
 
 
 def only(tensors: Any) -> Any:
@@ -33,6 +36,7 @@ def source(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_cpu or tensor.layout is not torch.strided:
         kind = f"{tensor.layout} on {tensor.device}"
         raise ValueError(f"the actix_mesh backend takes dense CPU tensors, not {kind}; use cpu() or to_dense()")
+
     if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         return tensor
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
@@ -40,12 +44,14 @@ def source(tensor: torch.Tensor) -> torch.Tensor:
 
 def target(tensor: torch.Tensor, copy_back: CopyBack) -> torch.Tensor:
     """The same for an output, whose copy is noted in `copy_back`."""
-    stand_in = source(tensor)
-    if stand_in is not tensor:
-        if any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
-            raise ValueError("an expanded tensor can't be an output, since its elements share memory; clone() it")
-        copy_back.append((tensor, stand_in))
-    return stand_in
+    staging = source(tensor)
+    if staging is tensor:
+        return tensor
+
+    if any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+        raise ValueError("an expanded tensor can't be an output, since its elements share memory; clone() it")
+    copy_back.append((tensor, staging))
+    return staging
 
 
 def even_parts(tensor: torch.Tensor, ranks: int) -> Parts:
@@ -58,16 +64,20 @@ def row_parts(tensor: torch.Tensor, rows: Sequence[int] | None, ranks: int) -> P
     """Splits along the first dimension, evenly unless `rows` is given."""
     if tensor.dim() == 0:
         raise ValueError("a scalar can't be split among ranks")
+
     rows = rows or [len(tensor) // ranks] * ranks
     if sum(rows) != len(tensor) or min(rows) < 0:
         raise ValueError(f"the split sizes {list(rows)} don't make up the tensor's {len(tensor)} rows")
-    return [tensor], [count * math.prod(tensor.shape[1:]) for count in rows]
+
+    row_size = math.prod(tensor.shape[1:])
+    return [tensor], [count * row_size for count in rows]
 
 
 def reduction(options: Any, dtype: torch.dtype) -> str:
     """The name of the native reduction that does to `dtype` what `options`, or a bare ReduceOp, asks for."""
     op = getattr(options, "reduceOp", options)
     name: str = "SUM" if op is None else getattr(op, "op", op).name
+
     if dtype in _NUMBERS or (dtype.is_complex and name in ("SUM", "AVG")):
         return name
     if dtype is torch.bool and name != "AVG":

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from .. import _native
 
 CopyBack = list[tuple[torch.Tensor, torch.Tensor]]
-"""Strided outputs, each with the contiguous tensor that stands in for it."""
+"""Strided outputs, each with the contiguous staging tensor that the op fills in its place."""
 
 
 class Work(dist.Work):  # type: ignore[misc, unused-ignore]
@@ -28,8 +28,13 @@ class Work(dist.Work):  # type: ignore[misc, unused-ignore]
         parts: Sequence["Work"] = (),
     ) -> None:
         super().__init__()
-        self.ops, self.outputs, self.copy_back = ops, outputs, copy_back
-        self._watch, self._parts = watch, parts
+        self.ops = ops
+        self.outputs = outputs
+        self.copy_back = copy_back
+        self._watch = watch
+        """Has a thread complete a future once this work has ended."""
+        self._parts = parts
+
         self._lock = threading.Lock()
         self._future: torch.futures.Future[Any] | None = None
         self._sender: int | None = None
@@ -39,21 +44,22 @@ class Work(dist.Work):  # type: ignore[misc, unused-ignore]
         self._await_ops(self.ops, timeout.total_seconds() if timeout else None)
         for part in self._parts:
             part.wait()
+
         if self.copy_back:
             with self._lock, torch.inference_mode():
-                for output, stand_in in self.copy_back:
-                    output.copy_(stand_in)
+                for output, staging in self.copy_back:
+                    output.copy_(staging)
                 self.copy_back = []
         return True
 
     def _await_ops(self, ops: Sequence[_native.Work], seconds: float | None) -> None:
         """All share one deadline, and all have ended before the first error is raised."""
         began = time.monotonic()
-        for at, op in enumerate(ops):
+        for index, op in enumerate(ops):
             try:
-                self._sender = op.wait(_left(seconds, began) if at else seconds)
+                self._sender = op.wait(_left(seconds, began) if index else seconds)
             except Exception:
-                for later in ops[at + 1 :]:
+                for later in ops[index + 1 :]:
                     with contextlib.suppress(Exception):
                         later.wait(_left(seconds, began))
                 raise
@@ -61,6 +67,8 @@ class Work(dist.Work):  # type: ignore[misc, unused-ignore]
     def is_completed(self) -> bool:
         if not all(op.done() for op in self.ops):
             return False
+
+        # A caller who sees True may read the outputs, so they are copied back first.
         with contextlib.suppress(Exception):
             self.wait()
         return True
@@ -92,9 +100,12 @@ class Work(dist.Work):  # type: ignore[misc, unused-ignore]
         with self._lock:
             if self._future is not None:
                 return self._future
+
             ended: torch.futures.Future[Any] = torch.futures.Future()
             # Only an exception from a callback is an error to torch's C++ code; set_exception stores a value.
-            self._future = future = ended.then(lambda _: self.result())
+            future = ended.then(lambda _: self.result())
+            self._future = future
+
         self._watch(self, ended)
         return future
 

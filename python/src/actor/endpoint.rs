@@ -184,7 +184,8 @@ impl Endpoint {
         self.call_at(&addrs[fastrand::usize(..addrs.len())], args, kwargs)
     }
 
-    /// Calls every actor, for a value mesh. It fails as soon as one does, while the other calls go on.
+    /// Calls every actor, for a value mesh. It fails as soon as one does, while the other calls go
+    /// on.
     #[pyo3(signature = (*args, **kwargs))]
     fn call(
         &self,
@@ -227,7 +228,8 @@ impl Endpoint {
         Ok(Future::watch(gathered, all_pickled).then(self.lay_out.bind(py)))
     }
 
-    /// Calls every actor, for their results in the order in which they come. Cancelling one cancels all the rest.
+    /// Calls every actor, for their results in the order in which they come. Cancelling one cancels
+    /// all the rest.
     #[pyo3(signature = (*args, **kwargs))]
     fn stream(
         &self,
@@ -270,7 +272,8 @@ impl Endpoint {
 
     /// Sends to every actor, and wants no result. It raises for an actor that is known to be gone.
     ///
-    /// If an actor is far behind, it waits for room. In an actor, where waiting could deadlock, it raises instead.
+    /// If an actor is far behind, it waits for room. In an actor, where waiting could deadlock, it
+    /// raises instead.
     #[pyo3(signature = (*args, **kwargs))]
     fn broadcast(
         &self,

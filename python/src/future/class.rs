@@ -212,8 +212,8 @@ fn end_of_await(py: Python<'_>, settled: &Settled) -> PyErr {
     }
 }
 
-// With `send`, `throw` and `close`, it is a coroutine to asyncio. So a task that is cancelled before
-// its first step still passes the cancellation on.
+// With `send`, `throw` and `close`, it is a coroutine to asyncio. So a task that is cancelled
+// before its first step still passes the cancellation on.
 #[pymethods]
 impl Future {
     #[new]

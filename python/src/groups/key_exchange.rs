@@ -1,8 +1,8 @@
 //! Hands a secret to a rank through a store that others can read.
 //!
 //! The receiver publishes an X25519 public key. The sender makes a key pair for this one message,
-//! derives an AES-GCM key from the two, and publishes its own public key followed by the ciphertext.
-//! That hides the secret from readers of the store. It doesn't prove who the sender is.
+//! derives an AES-GCM key from the two, and publishes its own public key followed by the
+//! ciphertext. That hides the secret from readers of the store. It doesn't prove who the sender is.
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;

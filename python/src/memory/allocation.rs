@@ -61,8 +61,8 @@ impl Allocation {
 
 /// Zeroed, writable memory that procs on this host can map, which is the fastest path.
 ///
-/// View it with `numpy.frombuffer` or `torch.frombuffer`. It is freed with its last view and exposure.
-/// A forked process shares it with its parent, and gets no copy.
+/// View it with `numpy.frombuffer` or `torch.frombuffer`. It is freed with its last view and
+/// exposure. A forked process shares it with its parent, and gets no copy.
 #[pyfunction]
 pub(super) fn alloc(py: Python<'_>, nbytes: isize) -> PyResult<Bound<'_, PyMemoryView>> {
     let len = usize::try_from(nbytes)

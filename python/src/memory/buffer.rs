@@ -22,7 +22,8 @@ unsafe impl Sync for Lease {}
 impl Lease {
     fn new(object: &Bound<'_, PyAny>, flags: i32) -> PyResult<Self> {
         let mut view = Box::new(ffi::Py_buffer::new());
-        // SAFETY: the object is live, the GIL is held, and the view stays at one address, as exporters may need.
+        // SAFETY: the object is live, the GIL is held, and the view stays at one address, as
+        // exporters may need.
         match unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *view, flags) } {
             0 => Ok(Self(view)),
             _ => Err(PyErr::fetch(object.py())),
@@ -32,7 +33,8 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        // SAFETY: it was exported once. A lease is dropped by this module's callers or by Python, both with the GIL.
+        // SAFETY: it was exported once. A lease is dropped by this module's callers or by Python,
+        // both with the GIL.
         unsafe { ffi::PyBuffer_Release(&mut *self.0) };
     }
 }

@@ -1,4 +1,5 @@
-//! Borrows memory through DLPack. The capsule is left unconsumed, so that its own destructor ends the loan.
+//! Borrows memory through DLPack. The capsule is left unconsumed, so that its own destructor ends
+//! the loan.
 #![allow(unsafe_code)]
 
 use std::{ffi::c_void, slice};

@@ -27,8 +27,8 @@ use crate::{
 
 /// Memory that other procs read and write without its owner's help. Send it in messages.
 ///
-/// Peers may write unless `readonly` is true or the memory is read-only. Where the memory can't tell, as with DLPack
-/// before version 1, they may only if `readonly` is false.
+/// Peers may write unless `readonly` is true or the memory is read-only. Where the memory can't
+/// tell, as with DLPack before version 1, they may only if `readonly` is false.
 #[pyclass(frozen, weakref, name = "RDMABuffer", module = "actix_mesh.rdma")]
 pub(crate) struct RdmaBuffer {
     pub(super) handle: Handle,
@@ -280,7 +280,8 @@ impl RdmaBuffer {
         self.start_atomic(py, op, timeout)
     }
 
-    /// Stores `new` in the buffer's first 64-bit word if it holds `expected`, and gives what it held, unsigned.
+    /// Stores `new` in the buffer's first 64-bit word if it holds `expected`, and gives what it
+    /// held, unsigned.
     #[pyo3(signature = (expected, new, timeout=None))]
     fn compare_and_swap(
         &self,
@@ -294,7 +295,8 @@ impl RdmaBuffer {
         self.start_atomic(py, op, timeout)
     }
 
-    /// Ends the whole exposure, for all who hold it. Only its proc may. Once it has ended, nothing more lands.
+    /// Ends the whole exposure, for all who hold it. Only its proc may. Once it has ended, nothing
+    /// more lands.
     fn drop(&self, py: Python<'_>) -> PyResult<Future> {
         let rdma = self.rdma(py)?;
         if let Some(exposed) = &self.exposed
@@ -311,7 +313,8 @@ impl RdmaBuffer {
         ))
     }
 
-    /// `with buffer.update():` around a change to a read-only buffer's memory commits it as the next version.
+    /// `with buffer.update():` around a change to a read-only buffer's memory commits it as the
+    /// next version.
     fn update(&self, py: Python<'_>) -> PyResult<Update> {
         if self.handle.is_writable() {
             return Err(PyValueError::new_err(
@@ -338,7 +341,8 @@ impl RdmaBuffer {
         !self.handle.is_writable()
     }
 
-    /// The path from this proc: `loopback`, `shm`, `verbs` or `tcp`. It is found by reading one byte.
+    /// The path from this proc: `loopback`, `shm`, `verbs` or `tcp`. It is found by reading one
+    /// byte.
     #[getter]
     fn transport(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         let rdma = self.rdma(py)?;

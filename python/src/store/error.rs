@@ -53,7 +53,8 @@ fn found_no_controller(error: &SendError) -> bool {
     is_absent && error.actor().name() == STORE
 }
 
-/// An error in which a missing name comes with advice, where a bare `KeyError` would say too little.
+/// An error in which a missing name comes with advice, where a bare `KeyError` would say too
+/// little.
 #[derive(Debug)]
 pub(super) enum Explained {
     Missing(String),

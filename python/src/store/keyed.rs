@@ -92,7 +92,8 @@ impl Store {
         Ok(Self(store))
     }
 
-    /// Starts the controller in this proc first, if `first`. With no `procs`, the volume is here too.
+    /// Starts the controller in this proc first, if `first`. With no `procs`, the volume is here
+    /// too.
     fn add_volumes(
         &self,
         py: Python<'_>,
@@ -161,8 +162,8 @@ impl Store {
         Future::spawn_in_order(py, put, none)
     }
 
-    /// Stands for a put that this rank could not make: the other ranks' parts fail, and its next put
-    /// meets their next. It was of the state dict `key`, or else of the keys `names`.
+    /// Stands for a put that this rank could not make: the other ranks' parts fail, and its next
+    /// put meets their next. It was of the state dict `key`, or else of the keys `names`.
     fn skip_put(&self, key: Option<&str>, names: Vec<String>) {
         match key {
             Some(key) => self.0.skip_put_state_dict(key),

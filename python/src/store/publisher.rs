@@ -137,7 +137,8 @@ impl Publisher {
         }
     }
 
-    /// Takes the tensors' values for the update. If it fails or is cancelled, the update is abandoned.
+    /// Takes the tensors' values for the update. If it fails or is cancelled, the update is
+    /// abandoned.
     fn capture(&self, py: Python<'_>, views: Views<'_>) -> PyResult<Future> {
         let mut update = self.take_update().ok_or_else(closed)?;
         let state = self.0.clone();

@@ -24,7 +24,8 @@ use crate::{
     process::proc,
 };
 
-/// The tensors of the last pull, if it pays to keep them: to relay from them, or because a NIC has them registered.
+/// The tensors of the last pull, if it pays to keep them: to relay from them, or because a NIC has
+/// them registered.
 type Kept = Arc<Mutex<StateDict>>;
 
 #[pyclass(frozen, module = "actix_mesh._native")]

@@ -1,7 +1,8 @@
 """Keeps `torch.compile` from compiling barriers.
 
-A barrier fails the guards of compiled code. Under the stance that is set here, that code then runs eagerly, and so
-meets the barrier. The stance is one for the process, so the first user sets it and the last restores it.
+A barrier fails the guards of compiled code. In the mode that is set here, with `torch.compiler.set_stance`, that code
+then runs eagerly, and so meets the barrier. The mode is one for the process, so the first user sets it and the last
+restores it.
 """
 
 import os
@@ -29,28 +30,36 @@ def no_recompiles() -> Iterator[None]:
         return
 
     with _lock:
-        if not _users and getattr(getattr(dynamo, "_stance", None), "stance", None) == "default":
+        # A mode that the user has chosen stays.
+        mode = getattr(getattr(dynamo, "_stance", None), "stance", None)
+        if not _users and mode == "default":
             _restore.enter_context(sys.modules["torch"].compiler.set_stance("eager_on_recompile"))
         _users += 1
+
     try:
         yield
     finally:
-        # With fullgraph=True, a call that ran eagerly fails if it ends under the default stance.
+        # With fullgraph=True, a call that ran eagerly fails if it ends in the default mode.
         if calls := _compiled_calls():
-            threading.Thread(target=_leave_after, args=[calls], name="actix-mesh-stance", daemon=True).start()
+            threading.Thread(target=_leave_after, args=[calls], name="actix-mesh-compile", daemon=True).start()
         else:
             _leave_after(calls)
 
 
 def _compiled_calls() -> set[types.FrameType]:
-    return {frame for stack in _stacks.stacks().values() for frame in stack if _stacks.is_compiled_call(frame)}
+    calls: set[types.FrameType] = set()
+    for stack in _stacks.stacks().values():
+        calls.update(filter(_stacks.is_compiled_call, stack))
+    return calls
 
 
 def _leave_after(calls: set[types.FrameType]) -> None:
+    """Stops counting as a user, once these calls have ended."""
     global _users
     while calls:
         time.sleep(_POLL)
         calls &= _compiled_calls()
+
     with _lock:
         _users -= 1
         if not _users:
@@ -59,7 +68,8 @@ def _leave_after(calls: set[types.FrameType]) -> None:
 
 def _reset_in_fork() -> None:
     global _lock, _users
-    _lock, _users = threading.Lock(), 0
+    _lock = threading.Lock()
+    _users = 0
     _restore.close()
 
 
