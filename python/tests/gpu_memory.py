@@ -27,7 +27,8 @@ class GpuBytes:
     """A view of bytes on cuda:0. It must outlive its uses."""
 
     def __init__(self, address, shape, strides):
-        self.address, numbers = address, c_int64 * len(shape)
+        self.address = address
+        numbers = c_int64 * len(shape)
         self.tensor = DLManagedTensor(address, 2, 0, len(shape), 1, 8, 1, numbers(*shape), numbers(*strides))
 
     def __dlpack__(self):
@@ -37,7 +38,8 @@ class GpuBytes:
 
 class Gpu:
     def __init__(self, library):
-        self.driver, context = ctypes.CDLL(library), c_void_p()
+        self.driver = ctypes.CDLL(library)
+        context = c_void_p()
         self.call("cuInit", 0)
         self.call("cuDevicePrimaryCtxRetain", byref(context), 0)
         self.call("cuCtxSetCurrent", context)

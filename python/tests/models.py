@@ -40,7 +40,8 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.offset = nn.Parameter(torch.randn(6))
-        self.first, self.second = nn.Linear(6, 6), nn.Linear(6, 6)
+        self.first = nn.Linear(6, 6)
+        self.second = nn.Linear(6, 6)
         self.register_buffer("ema", torch.randn(6))
         self.gain = 1.0
 

@@ -206,7 +206,8 @@ def test_each_actor_has_its_own_thread():
 
 
 def test_meshes_are_arguments_and_results(procs, spawn):
-    journals, workers = spawn(procs, Journal), spawn(procs)
+    journals = spawn(procs, Journal)
+    workers = spawn(procs)
     workers.run.call(lambda _, other: other.slice(**current_rank()).add.call_one(os.getpid()).get(), journals).get()
     assert journals.read.call().get(PATIENCE).values() == [[pid_of(workers.slice(gpus=rank))] for rank in range(2)]
     made = on(workers.slice(gpus=0), lambda _, mesh: mesh.spawn("made elsewhere", Journal, 1).get(), procs)
@@ -219,7 +220,9 @@ def test_values_of_any_kind_make_the_round_trip(procs, spawn):
     class Local:
         number: int
 
-    worker, cycle, large = spawn(procs.slice(gpus=0)), [], noise(20 << 20)
+    worker = spawn(procs.slice(gpus=0))
+    cycle = []
+    large = noise(20 << 20)
     cycle.append(cycle)
 
     def echo(value):
@@ -342,7 +345,8 @@ def test_an_endpoint_may_not_take_a_private_name_of_the_mesh(procs):
 def test_a_death_fails_the_calls_to_that_proc_alone():
     with proc_mesh(gpus=2).get(PATIENCE) as mesh:
         workers = mesh.spawn("worker", Worker).get(PATIENCE)
-        victim, survivor = workers.slice(gpus=0), workers.slice(gpus=1)
+        victim = workers.slice(gpus=0)
+        survivor = workers.slice(gpus=1)
         pids = [pid_of(victim), pid_of(survivor)]
         with pytest.raises(DeliveryError, match="outcome unknown"):
             on(victim, lambda _: os.kill(os.getpid(), signal.SIGKILL))
@@ -357,7 +361,8 @@ def test_a_flood_of_broadcasts_waits_for_room_and_loses_nothing(procs, spawn):
     def count(self, data):
         self.total = getattr(self, "total", 0) + len(data)
 
-    worker, data = spawn(procs.slice(gpus=0)), noise(8 << 20).tobytes()
+    worker = spawn(procs.slice(gpus=0))
+    data = noise(8 << 20).tobytes()
     flood = threading.Thread(target=lambda: [worker.run.broadcast(count, data) for _ in range(16)])
     with suspended(pid_of(worker)):
         flood.start()

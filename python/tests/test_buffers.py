@@ -42,7 +42,8 @@ def read(buffer):
 @pytest.mark.parametrize("allocated", [False, True], ids=["foreign", "allocated"])
 @pytest.mark.parametrize("size", [0, 1, 4099, 3 << 20])
 async def test_reads_and_writes_move_the_bytes(owner, transport, size, allocated):
-    first, second = noise(size), noise(size)
+    first = noise(size)
+    second = noise(size)
     buffer = expose(owner, first, allocated=allocated)
     local = np.frombuffer(alloc(size), np.uint8) if allocated else noise(size)
     await buffer.read_into(local, timeout=PATIENCE)
@@ -53,7 +54,8 @@ async def test_reads_and_writes_move_the_bytes(owner, transport, size, allocated
 
 
 def test_counters_tell_what_each_transport_carried(owner, transport):
-    buffer, before = expose(owner, noise(1000)), rdma.stats()["transports"][transport]
+    buffer = expose(owner, noise(1000))
+    before = rdma.stats()["transports"][transport]
     read(buffer)
     after = rdma.stats()["transports"][transport]
     assert (after["ops"] - before["ops"], after["bytes"] - before["bytes"]) == (1, 1000)
@@ -62,7 +64,8 @@ def test_counters_tell_what_each_transport_carried(owner, transport):
 
 def test_the_shorter_side_must_be_the_source(owner):
     values = noise(64)
-    buffer, roomy = expose(owner, values), np.zeros(80, np.uint8)
+    buffer = expose(owner, values)
+    roomy = np.zeros(80, np.uint8)
     with pytest.raises(ValueError, match="dst has 63 bytes, but the buffer has 64"):
         buffer.read_into(noise(63))
     with pytest.raises(ValueError, match="src has 65 bytes"):
@@ -100,8 +103,10 @@ def test_strided_memory_gives_the_right_values(owner, view, dtype):
     def block():
         return noise(60 * np.dtype(dtype).itemsize).view(dtype).reshape(3, 4, 5)
 
-    source, whole = view(block()), block()
-    buffer, expected = expose(owner, noise(source.nbytes)), whole.copy()
+    source = view(block())
+    whole = block()
+    buffer = expose(owner, noise(source.nbytes))
+    expected = whole.copy()
     buffer.write_from(source).get(PATIENCE)
     assert values_of(owner).tobytes() == source.tobytes()
     buffer.read_into(view(whole)).get(PATIENCE)
@@ -112,7 +117,8 @@ def test_strided_memory_gives_the_right_values(owner, view, dtype):
 
 
 def test_a_strided_destination_may_be_larger(owner):
-    values, whole = noise(7), np.zeros((4, 4), np.uint16)
+    values = noise(7)
+    whole = np.zeros((4, 4), np.uint16)
     expose(owner, values).read_into(whole.T).get(PATIENCE)
     assert whole.T.tobytes() == values.tobytes() + bytes(25)
 
@@ -181,7 +187,8 @@ def test_a_sent_buffer_keeps_its_memory_until_its_actor_stops(owner, two_meshes,
         return RDMABuffer(values), crc(values)
 
     sibling = spawn(two_meshes[0])
-    (buffer, checksum), (siblings, its_checksum) = on(owner, temporary), on(sibling, temporary)
+    (buffer, checksum) = on(owner, temporary)
+    (siblings, its_checksum) = on(sibling, temporary)
     on(owner, lambda _: (gc.collect(), noise(1 << 20).sum()))
     assert crc(read(buffer)) == checksum
     owner.stop().get(PATIENCE)
@@ -191,8 +198,10 @@ def test_a_sent_buffer_keeps_its_memory_until_its_actor_stops(owner, two_meshes,
 
 
 def test_a_buffer_that_was_never_sent_is_freed_when_collected():
-    values, growing = noise(100), bytearray(8)
-    buffers, alive = [RDMABuffer(values)[:10], RDMABuffer(growing)], weakref.ref(values)
+    values = noise(100)
+    growing = bytearray(8)
+    buffers = [RDMABuffer(values)[:10], RDMABuffer(growing)]
+    alive = weakref.ref(values)
     del values
     assert alive() is not None
     with pytest.raises(BufferError):
@@ -205,7 +214,8 @@ def test_a_buffer_that_was_never_sent_is_freed_when_collected():
 def test_allocated_memory_is_known_under_any_view_and_freed_with_the_last():
     def allocated_at_each_step(_):
         view = np.frombuffer(alloc(1 << 20), np.float32)[100:].reshape(-1, 2)
-        buffer, alive = RDMABuffer(view), weakref.ref(view)
+        buffer = RDMABuffer(view)
+        alive = weakref.ref(view)
         assert not view.any()
         del view
         assert alive() is None, "the exposure holds the allocation itself, and not the view"
@@ -255,11 +265,15 @@ def test_an_update_commits_a_version(owner):
 
 
 async def test_an_action_can_be_submitted_again(owner):
-    buffer, plain, strided, source = expose(owner, noise(48)), noise(16), noise(32)[::2], noise(32)[::-2]
+    buffer = expose(owner, noise(48))
+    plain = noise(16)
+    strided = noise(32)[::2]
+    source = noise(32)[::-2]
     action = RDMAAction().read_remote(plain, buffer[:16]).read_remote(strided, buffer[16:32])
     action.write_remote(buffer[32:], source)
     for _ in range(3):
-        source[:], fresh = noise(16), noise(48)
+        source[:] = noise(16)
+        fresh = noise(48)
         await buffer.write_from(fresh)
         await action.submit(timeout=PATIENCE)
         assert plain.tobytes() + strided.tobytes() == fresh[:32].tobytes()
@@ -272,7 +286,8 @@ async def test_an_action_can_be_submitted_again(owner):
 def test_one_failed_op_of_an_action_fails_no_other(owner):
     gone = expose(owner, noise(8))
     on(owner, lambda self: RDMABuffer(self.values).drop().get())
-    values, local = noise(8), noise(16)[::2]
+    values = noise(8)
+    local = noise(16)[::2]
     with pytest.raises(RevokedError) as caught:
         RDMAAction().read_remote(local, expose(owner, values)).read_remote(noise(8), gone).submit().get(PATIENCE)
     assert caught.value.failed_ops == [1] and np.array_equal(local, values)
@@ -303,7 +318,8 @@ def test_dlpack_that_cannot_say_whether_it_is_writable_is_exposed_read_only():
         def __dlpack__(self):
             return self.array.__dlpack__()
 
-    buffer, before = RDMABuffer(Unversioned()), Unversioned.array.copy()
+    buffer = RDMABuffer(Unversioned())
+    before = Unversioned.array.copy()
     with pytest.raises(PermissionError):
         buffer.write_from(noise(8)).get(PATIENCE)
     assert buffer.readonly and (Unversioned.array == before).all()
@@ -312,8 +328,11 @@ def test_dlpack_that_cannot_say_whether_it_is_writable_is_exposed_read_only():
 
 
 def test_a_buffer_that_is_not_shared_has_a_life_of_its_own():
-    memory, local = noise(100), bytearray(100)
-    first, second, third = RDMABuffer(memory), RDMABuffer(memory, shared=False), RDMABuffer(memory, shared=False)
+    memory = noise(100)
+    local = bytearray(100)
+    first = RDMABuffer(memory)
+    second = RDMABuffer(memory, shared=False)
+    third = RDMABuffer(memory, shared=False)
     first.drop().get(PATIENCE)
     second.drop().get(PATIENCE)
     third.read_into(local).get(PATIENCE)

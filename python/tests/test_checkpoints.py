@@ -21,7 +21,8 @@ def round_trip(state, folder):
 
 
 async def test_a_state_dict_is_saved_and_loaded(tmp_path):
-    source, path = nested(), tmp_path / "model.safetensors"
+    source = nested()
+    path = tmp_path / "model.safetensors"
     await store.save(source, path)
     with pytest.raises(TypeError, match="'hook' can't go in"):
         await store.save({"hook": print}, path)
@@ -106,7 +107,8 @@ def test_training_goes_on_from_a_checkpoint_as_if_it_had_never_stopped(tmp_path)
             parts["plateau"].step(loss.item())
         return parts["model"].weight
 
-    first, second = start(), start()
+    first = start()
+    second = start()
     run(first)
     state = {name: part.state_dict() for name, part in first.items()}
     loaded = round_trip(state | {"torch": torch.get_rng_state(), "numpy": np.random.get_state()}, tmp_path)

@@ -31,12 +31,15 @@ def workers(transport):
 
 
 def expose(self, values, readonly=False):
-    self.values, self.memory = values, self.gpu.upload(values)
+    self.values = values
+    self.memory = self.gpu.upload(values)
     return RDMABuffer(self.memory, readonly=readonly)
 
 
 def test_gpu_memory_works_at_either_end(workers):
-    (owner, peer), first, second = workers, noise(1 << 20), noise(1 << 20)
+    (owner, peer) = workers
+    first = noise(1 << 20)
+    second = noise(1 << 20)
 
     def read_then_write(self, buffer):
         local = self.gpu.upload(second)
@@ -52,7 +55,9 @@ def test_gpu_memory_works_at_either_end(workers):
 
 @pytest.mark.parametrize(("shape", "strides"), [((6, 8), (1, 6)), ((4, 3), (12, 2))], ids=["transposed", "with gaps"])
 def test_strided_gpu_memory_gives_the_right_values(workers, shape, strides):
-    (owner, peer), values, before = workers, noise(shape[0] * shape[1]), noise(48)
+    (owner, peer) = workers
+    values = noise(shape[0] * shape[1])
+    before = noise(48)
 
     def read_and_write_back(self, buffer, copy):
         view = GpuBytes(self.gpu.upload(before).address, shape, strides)
@@ -60,7 +65,8 @@ def test_strided_gpu_memory_gives_the_right_values(workers, shape, strides):
         copy.write_from(view).get()
         return self.gpu.download(view, before.nbytes)
 
-    copy, expected = noise(values.nbytes), before.copy()
+    copy = noise(values.nbytes)
+    expected = before.copy()
     np.lib.stride_tricks.as_strided(expected, shape, strides)[...] = values.reshape(shape)
     assert np.array_equal(on(peer, read_and_write_back, on(owner, expose, values), RDMABuffer(copy)), expected)
     assert np.array_equal(copy, values)

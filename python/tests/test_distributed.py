@@ -43,7 +43,8 @@ def serve(rank, pipe):
 @pytest.fixture(scope="module")
 def on_ranks(tmp_path_factory):
     """A decorator that runs its function on every rank, in a new world unless `join` is false."""
-    context, folder = multiprocessing.get_context("spawn"), tmp_path_factory.mktemp("stores")
+    context = multiprocessing.get_context("spawn")
+    folder = tmp_path_factory.mktemp("stores")
     pipes = [context.Pipe() for _ in range(SIZE)]
     ranks = [context.Process(target=serve, args=(rank, pipes[rank][1]), daemon=True) for rank in range(SIZE)]
     for rank, (_, theirs) in zip(ranks, pipes, strict=True):
@@ -164,7 +165,8 @@ def test_receives_match_by_tag_and_tell_the_sender(on_ranks):
             works = [dist.isend(values(10 * rank + tag, 2, LARGE).t(), 0, tag=tag) for tag in (1, 2)]
             assert all(work.wait() for work in works)
         else:
-            senders, data = set(), torch.empty(2, LARGE).t()
+            senders = set()
+            data = torch.empty(2, LARGE).t()
             for tag in (2, 2, 1, 1):
                 senders.add((sender := dist.recv(data, tag=tag), tag))
                 same(data, values(10 * sender + tag, 2, LARGE).t())
@@ -182,7 +184,8 @@ def test_async_work_goes_on_by_itself(on_ranks):
         if rank:
             dist.recv(torch.empty(0), 0)
         dist.all_reduce(forgotten, async_op=True)
-        work, future = dist.all_reduce(polled, async_op=True), dist.all_reduce(awaited, async_op=True).get_future()
+        work = dist.all_reduce(polled, async_op=True)
+        future = dist.all_reduce(awaited, async_op=True).get_future()
         if rank == 0:
             assert not work.is_completed() and not future.done()
             for other in (1, 2):
@@ -284,7 +287,8 @@ def torchrun(ranks, *args, **options):
 
 
 def test_ddp_trains_to_the_same_parameters_as_on_gloo(tmp_path):
-    example, trained = Path(__file__).parents[2] / "examples/python/ddp.py", {}
+    example = Path(__file__).parents[2] / "examples/python/ddp.py"
+    trained = {}
     for backend in ("actix_mesh", "gloo"):
         output = torchrun(3, example, "--backend", backend, "--steps", 20, "--save", tmp_path / backend).stdout
         losses = [float(line.split()[-1]) for line in output.splitlines() if line.startswith("step")]

@@ -94,7 +94,8 @@ CHANGES = [*REPLACEMENTS, change_extra_state, share, wrap_layer, sleep_and_wake,
 @pytest.mark.parametrize("change", CHANGES, ids=lambda change: change.__name__)
 @pytest.mark.parametrize("mode", [{}, {"deltas": True}, {"direct": True}], ids=["default", "deltas", "direct"])
 def test_both_sides_follow_their_module(change, mode):
-    trainer, generator = Net(), Net()
+    trainer = Net()
+    generator = Net()
     publisher, subscriber = pair(trainer, generator, **mode)
     subscriber.pull().get(PATIENCE)
     # A direct publisher's memory is exposed, and so can't be freed.
@@ -112,7 +113,9 @@ def test_after_any_sequence_of_changes_a_pull_gives_the_trainers_outputs(one_ran
 
     choices = random.Random(seed)
     torch.manual_seed(seed)
-    trainer, generator, twin = Net(), Net(), Net()
+    trainer = Net()
+    generator = Net()
+    twin = Net()
     publisher, subscriber = pair(trainer, generator, deltas=choices.random() < 0.3, relay=True)
     follower = store.subscriber("policy", twin, relay=True).get(PATIENCE)
     committed = {0: output(trainer)}
@@ -151,7 +154,8 @@ def test_after_any_sequence_of_changes_a_pull_gives_the_trainers_outputs(one_ran
 
 
 def test_modules_whose_state_dicts_are_copies_go_through_them():
-    trainer, generator = fuse(Net()), fuse(Net())
+    trainer = fuse(Net())
+    generator = fuse(Net())
     sides = pair(trainer, generator)
     for _ in range(2):
         train(trainer)
@@ -166,13 +170,15 @@ def test_what_a_module_derives_on_loading_is_derived_again():
         model.register_load_state_dict_post_hook(lambda model, _: setattr(model, "transposed", model.weight.T + 0))
         return model
 
-    trainer, generator = nn.Linear(6, 6, bias=True), cached()
+    trainer = nn.Linear(6, 6, bias=True)
+    generator = cached()
     sync(*pair(trainer, generator))
     assert torch.equal(generator.transposed, trainer.weight.T)
 
 
 def test_a_change_of_type_or_of_names_on_both_sides_is_followed():
-    trainer, generator = Net(), Net()
+    trainer = Net()
+    generator = Net()
     sides = pair(trainer, generator)
     trainer.double()
     with pytest.raises(ValueError, match="dtype is F64"):
@@ -187,7 +193,8 @@ def test_a_change_of_type_or_of_names_on_both_sides_is_followed():
 def test_a_pull_inside_autocast_or_into_inference_tensors_is_computed_with():
     with torch.inference_mode():
         frozen = fuse(Net())
-    trainer, generator = fuse(Net()), fuse(Net())
+    trainer = fuse(Net())
+    generator = fuse(Net())
     publisher, subscriber = pair(trainer, generator)
     store.subscriber("policy", frozen).get(PATIENCE).pull().get(PATIENCE)
     with torch.autocast("cpu"):
@@ -197,7 +204,8 @@ def test_a_pull_inside_autocast_or_into_inference_tensors_is_computed_with():
 
 
 def test_while_a_side_is_asleep_it_is_refused_and_nothing_is_lost():
-    trainer, generator = Net(), Net()
+    trainer = Net()
+    generator = Net()
     publisher, subscriber = pair(trainer, generator)
     wanted = output(trainer)
     for model, call in (trainer, publisher.publish), (generator, subscriber.pull):
@@ -210,7 +218,8 @@ def test_while_a_side_is_asleep_it_is_refused_and_nothing_is_lost():
 
 @pytest.mark.parametrize("give_up", [sleep_and_wake, move], ids=["freed", "moved"])
 def test_a_relay_serves_after_its_pull_until_its_model_wants_the_memory(give_up):
-    trainer, models = Net(), [Net() for _ in range(3)]
+    trainer = Net()
+    models = [Net() for _ in range(3)]
     _publisher = store.publisher("policy", trainer).get(PATIENCE)
     first, second, third = (store.subscriber("policy", model, relay=True).get(PATIENCE) for model in models)
     # Earlier tests' publishers may still be letting go of theirs.
@@ -259,7 +268,8 @@ def test_a_dict_that_its_module_has_left_behind_is_refused_until_it_is_updated(c
 
 def test_a_dict_may_outlive_its_module_and_have_its_entries_rebound():
     model = nn.Linear(2, 2)
-    source, dest = model.state_dict(), {"weight": np.zeros((2, 2), np.float32)}
+    source = model.state_dict()
+    dest = {"weight": np.zeros((2, 2), np.float32)}
     sides = pair(source, dest)
     del model
     for change in (lambda: source["weight"].add_(1)), (lambda: source.update(weight=torch.randn(2, 2))):
@@ -277,7 +287,8 @@ def test_bare_dlpack_objects_and_memoryviews_are_weights_and_no_weights_are_refu
         def __dlpack__(self, **options):
             return self.array.__dlpack__(**options)
 
-    source, dest = {"a": noise(9), "b": noise(9)}, {"a": Bare(noise(9)), "b": rdma.alloc(9)}
+    source = {"a": noise(9), "b": noise(9)}
+    dest = {"a": Bare(noise(9)), "b": rdma.alloc(9)}
     sync(*pair({"a": Bare(source["a"]), "b": source["b"]}, dest))
     assert (dest["a"].array == source["a"]).all() and bytes(dest["b"]) == source["b"].tobytes()
     for start in store.publisher, store.subscriber:
@@ -307,7 +318,8 @@ def test_a_commit_has_the_values_at_the_call_whatever_follows():
 def test_steps_on_another_thread_tear_neither_a_pull_nor_a_commit():
     trainer, generator = (nn.ParameterList(torch.zeros(1 << 18) for _ in range(8)) for _ in range(2))
     publisher, subscriber = pair(trainer, generator)
-    has_stepped, stop = threading.Event(), threading.Event()
+    has_stepped = threading.Event()
+    stop = threading.Event()
 
     @torch.no_grad()
     def keep_stepping():

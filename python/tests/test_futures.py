@@ -122,7 +122,8 @@ def test_ctrl_c_while_a_pull_is_reported_loses_nothing(running, fuse, monkeypatc
         if threading.current_thread() is threading.main_thread():
             interrupt_once(fuse, None)
 
-    weight, dest = noise(64), noise(64)
+    weight = noise(64)
+    dest = noise(64)
     publisher = store.publisher("policy", {"w": weight}).get(PATIENCE)
     subscriber = store.subscriber("policy", {"w": dest}).get(PATIENCE)
     monkeypatch.setattr(pytest.importorskip("torch"), "clear_autocast_cache", clear_autocast_cache)
@@ -171,7 +172,8 @@ async def test_cancelling_withdraws_a_call_that_has_not_started(procs, spawn, wo
 
 
 async def test_awaits_that_end_at_once_do_not_starve_the_loop(worker):
-    ended, ticked = worker.run.call_one(square, 2), []
+    ended = worker.run.call_one(square, 2)
+    ticked = []
     await ended
     asyncio.get_running_loop().call_soon(ticked.append, True)
     for _ in range(100):
@@ -186,14 +188,16 @@ def test_loops_leave_no_descriptors_behind(worker):
             await asyncio.sleep(0.001)
         return await task
 
-    pid, before = pid_of(worker), len(os.listdir("/proc/self/fd"))
+    pid = pid_of(worker)
+    before = len(os.listdir("/proc/self/fd"))
     assert [asyncio.run(wait()) for _ in range(40)] == [9] * 40
     assert len(os.listdir("/proc/self/fd")) < before + 20
 
 
 def test_a_failed_future_does_not_keep_its_callers_variables_for_ever(worker):
     def fail():
-        large, future = noise(8), worker.run.call_one(lambda _: 1 / 0)
+        large = noise(8)
+        future = worker.run.call_one(lambda _: 1 / 0)
         with contextlib.suppress(MeshError):
             future.get(PATIENCE)
         return weakref.ref(large)

@@ -119,7 +119,8 @@ ALL_TO_ALL = """
 
 @pytest.mark.parametrize(("setting", "overheard"), [("", []), ("off", ["message", "weights"])])
 def test_a_tap_between_hosts_learns_nothing_unless_tls_is_off(hosts, tmp_path, setting, overheard):
-    message, weights = os.urandom(32), os.urandom(32)
+    message = os.urandom(32)
+    weights = os.urandom(32)
     script = write_script(tmp_path, ALL_TO_ALL)
     settings = {"ACTIX_MESH_SECRET": os.urandom(16).hex(), "ACTIX_MESH_TLS": setting}
     run = partial(launch, [hosts[0], hosts[0], hosts[1]], script, message.hex(), weights.hex(), **settings)
@@ -150,7 +151,8 @@ def test_the_torch_backend_shows_neither_its_secret_nor_its_tensors(hosts, tmp_p
     dist.barrier()
     print("ok")
     """
-    secret, weights = os.urandom(32).hex(), os.urandom(32)
+    secret = os.urandom(32).hex()
+    weights = os.urandom(32)
     run = partial(launch, hosts, write_script(tmp_path, source), secret, weights.hex())
     spellings = {"secret": secret.encode(), "hex": secret.encode().hex().encode()}
     assert tapped(hosts[1], run, weights=weights, store=b"actix_mesh/", **spellings) == ("ok", ["store"])

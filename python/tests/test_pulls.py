@@ -26,7 +26,8 @@ pytestmark = pytest.mark.usefixtures("running")
 
 class Sides:
     def __init__(self, make=Net):
-        self.trainer, self.generator = make(), make()
+        self.trainer = make()
+        self.generator = make()
         self.publisher = store.publisher("policy", self.trainer).get(PATIENCE)
         self.subscriber = store.subscriber("policy", self.generator).get(PATIENCE)
         self.subscriber.pull().get(PATIENCE)
@@ -46,7 +47,8 @@ def pulls_have_stopped():
 class Pausing(Net):
     """It stops in the middle of a call, until it is told to go on."""
 
-    inside, go_on = threading.Event(), threading.Event()
+    inside = threading.Event()
+    go_on = threading.Event()
 
     def pause(self):
         if threading.current_thread() is not threading.main_thread():
@@ -66,7 +68,8 @@ class Pausing(Net):
 
 @pytest.mark.parametrize("method", ["__call__", "forward", "generate"])
 def test_a_pull_waits_for_a_call_and_the_next_call_for_the_pull(method):
-    sides, x = Sides(Pausing), torch.ones(6)
+    sides = Sides(Pausing)
+    x = torch.ones(6)
     Pausing.inside.clear(), Pausing.go_on.clear()
     old = getattr(sides.trainer, method)(x)
     sides.step()
@@ -106,7 +109,9 @@ def test_threads_that_never_stop_computing_see_whole_versions_and_starve_no_pull
         return nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(6)))
 
     torch.compiler.reset()
-    sides, x, stop = Sides(make), torch.ones(1, 256), threading.Event()
+    sides = Sides(make)
+    x = torch.ones(1, 256)
+    stop = threading.Event()
     model = WRAPS[wrap](sides.generator)
 
     def digest(model):
@@ -243,8 +248,10 @@ def test_pulls_run_in_the_order_of_their_calls_and_close_ends_those_that_wait():
 
 
 def test_a_hold_keeps_one_version_for_a_whole_request():
-    source, dest = {"w": np.zeros(9)}, {"w": np.ones(9)}
-    publisher, subscriber = store.publisher("policy", source).get(PATIENCE), store.subscriber("policy", dest).get()
+    source = {"w": np.zeros(9)}
+    dest = {"w": np.ones(9)}
+    publisher = store.publisher("policy", source).get(PATIENCE)
+    subscriber = store.subscriber("policy", dest).get()
     with subscriber.hold(), ThreadPoolExecutor() as threads:
         with pytest.raises(DeadlineError, match="hold"):
             threads.submit(lambda: subscriber.pull(timeout=1).get(PATIENCE)).result()
@@ -280,15 +287,18 @@ def test_a_hold_keeps_one_version_for_a_whole_request():
 def stalled_midway(kind=nn.Linear):
     """A pull that has begun to write, from a trainer that is suspended."""
     with proc_mesh(gpus=1, env={"ACTIX_RDMA_TRANSPORTS": "tcp"}).get(PATIENCE) as mesh:
-        trainer, generator = mesh.spawn("trainer", Worker).get(PATIENCE), kind(6, 6)
+        trainer = mesh.spawn("trainer", Worker).get(PATIENCE)
+        generator = kind(6, 6)
         weights = {name: np.ones(tensor.shape, np.float32) for name, tensor in generator.state_dict().items()}
         on(trainer, lambda self: setattr(self, "publisher", store.publisher("policy", weights).get()))
-        subscriber, pid = store.subscriber("policy", generator).get(PATIENCE), pid_of(trainer)
+        subscriber = store.subscriber("policy", generator).get(PATIENCE)
+        pid = pid_of(trainer)
         subscriber.pull().get(PATIENCE)
         train(generator)
 
         # The pull looks at the module once it has its version.
-        looking, go_on = threading.Event(), threading.Event()
+        looking = threading.Event()
+        go_on = threading.Event()
         generator.register_state_dict_pre_hook(lambda *_: looking.set() or go_on.wait(PATIENCE))
         pull = subscriber.pull()
         assert looking.wait(PATIENCE)
@@ -322,7 +332,8 @@ def test_a_language_model_generates_on_threads_from_one_version_each_time():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=64, tie_word_embeddings=True, eos_token_id=None, **sizes)
-    sides, stop = Sides(lambda: transformers.LlamaForCausalLM(config).eval()), threading.Event()
+    sides = Sides(lambda: transformers.LlamaForCausalLM(config).eval())
+    stop = threading.Event()
 
     def generate(model):
         options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
@@ -366,7 +377,8 @@ class Handing(Pausing):
 
 @pytest.mark.parametrize("method", ["with_helpers", "with_a_hold"])
 def test_a_call_that_has_begun_runs_to_its_end_whatever_it_waits_for(method):
-    sides, x = Sides(Handing), torch.ones(6)
+    sides = Sides(Handing)
+    x = torch.ones(6)
     Pausing.inside.clear(), Pausing.go_on.clear()
     old = getattr(sides.trainer, method)(sides.subscriber, x)
     sides.step()
@@ -426,7 +438,8 @@ def test_a_pull_keeps_its_deadline_behind_another():
 
 
 def test_a_scripted_module_follows_while_a_thread_calls_it():
-    sides, stop = Sides(lambda: torch.jit.script(nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6)))), threading.Event()
+    sides = Sides(lambda: torch.jit.script(nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6))))
+    stop = threading.Event()
     with ThreadPoolExecutor() as threads:
         calling = threads.submit(lambda: [output(sides.generator).shape for _ in iter(stop.is_set, True)])
         try:

@@ -57,7 +57,8 @@ def test_a_local_error_fails_the_other_ranks_put_and_the_next_ones_pair(running)
         return store.put_state_dict({"w": half(step, rank), "extra": extra}, "k", rank=rank, world_size=2, **options)
 
     for step, bad in enumerate([{"extra": torch.ones(1).to_sparse()}, {"extra": (n for n in "")}, {"timeout": -1}]):
-        doomed, later = put(10 + step, 0), put(step, 0)
+        doomed = put(10 + step, 0)
+        later = put(step, 0)
         with pytest.raises((TypeError, ValueError)):
             put(10 + step, 1, **bad)
         wait(put(step, 1), later)
@@ -146,7 +147,8 @@ def test_a_get_in_place_fills_a_fresh_optimizer_and_a_tied_model(running):
         optimizer.step()
         return model[1].weight
 
-    first, (model, optimizer) = start(), start()
+    first = start()
+    (model, optimizer) = start()
     step(*first)
     # Checkpoints on the hub have a tied weight under one name.
     weights = {name: tensor for name, tensor in first[0].state_dict().items() if name != "1.weight"}

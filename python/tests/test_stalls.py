@@ -36,7 +36,8 @@ STARTS = {
 
 @pytest.mark.parametrize("start", STARTS.values(), ids=STARTS)
 async def test_after_a_timeout_or_a_cancellation_the_destination_is_quiet(stalling, start):
-    (pid, buffer, checksum), local = stalling, np.zeros(2 * SIZE, np.uint8)
+    (pid, buffer, checksum) = stalling
+    local = np.zeros(2 * SIZE, np.uint8)
     with suspended(pid):
         with pytest.raises(TimeoutError, match="deadline"):
             await start(buffer, local, timeout=0.05)
@@ -52,7 +53,9 @@ async def test_after_a_timeout_or_a_cancellation_the_destination_is_quiet(stalli
 
 
 def test_an_op_that_nobody_holds_still_runs_and_keeps_its_memory(stalling):
-    (pid, buffer, checksum), kept, lost = stalling, noise(SIZE), noise(SIZE)
+    (pid, buffer, checksum) = stalling
+    kept = noise(SIZE)
+    lost = noise(SIZE)
     alive = weakref.ref(lost)
     with suspended(pid):
         buffer.read_into(kept)

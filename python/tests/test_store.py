@@ -29,7 +29,8 @@ async def test_every_dtype_comes_back_fresh_and_in_place(running):
 
 
 async def test_views_slices_arrays_and_other_values(running):
-    grid, array = torch.randn(6, 8, 5), noise(48).view(np.int16).reshape(4, 6)
+    grid = torch.randn(6, 8, 5)
+    array = noise(48).view(np.int16).reshape(4, 6)
     await store.put_batch({"a/grid": grid.permute(2, 0, 1)[:, ::2], "a/array": array[::-1], "note": {"lr": 0.1}})
     assert_same(await store.get("a/grid", slices=np.s_[1:, :2, 3:7]), grid.permute(2, 0, 1)[1:, ::2][:, :2, 3:7])
     part = torch.randn(8, 2, 5).permute(2, 1, 0)
@@ -86,7 +87,8 @@ def test_any_actor_reaches_the_store_however_deep(running, procs, spawn):
 
 
 async def test_a_nested_state_dict_comes_back_fresh_and_in_place(running):
-    source, dest = nested(), nested() | {"step": 0}
+    source = nested()
+    dest = nested() | {"step": 0}
     await store.put_state_dict(source, "checkpoint")
     fresh = await store.get_state_dict("checkpoint")
     assert_same(fresh, source)
@@ -103,7 +105,8 @@ def test_a_cancelled_get_is_quiet_and_a_dead_volume_is_named(spawn):
     with proc_mesh(gpus=1, env={"ACTIX_RDMA_TRANSPORTS": "tcp"}).get(PATIENCE) as mesh:
         store.initialize(mesh).get(PATIENCE)
         try:
-            pid, dest = pid_of(spawn(mesh)), noise(1 << 20)
+            pid = pid_of(spawn(mesh))
+            dest = noise(1 << 20)
             before = dest.copy()
             store.put("key", noise(1 << 20)).get(PATIENCE)
             with suspended(pid):
@@ -140,9 +143,11 @@ def test_a_generator_in_another_process_follows_a_trainer(running, owner, transp
 
 @pytest.mark.parametrize("direct", [False, True])
 async def test_an_update_that_raises_publishes_nothing(running, direct):
-    trainer, generator = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+    trainer = torch.nn.Linear(4, 4)
+    generator = torch.nn.Linear(4, 4)
     publisher = await store.publisher("policy", trainer, direct=direct)
-    subscriber, committed = await store.subscriber("policy", generator), trainer.weight.clone()
+    subscriber = await store.subscriber("policy", generator)
+    committed = trainer.weight.clone()
     with pytest.raises(ZeroDivisionError), publisher.update():
         torch.nn.init.normal_(trainer.weight)
         raise ZeroDivisionError
@@ -172,7 +177,8 @@ async def test_a_cast_matches_torch_bit_for_bit(running, dtype, at_publisher):
     edges = [edge + step for edge in range(0, 1 << 16, 1 << 12) for step in (0, 1, (1 << 12) - 1)]
     bits = (np.arange(1 << 16, dtype=np.uint32)[:, None] << 16) | np.array(edges, np.uint32)
     source = torch.from_numpy(bits.view(np.float32))
-    dest, wanted = torch.ones(source.shape, dtype=dtype), source.to(dtype)
+    dest = torch.ones(source.shape, dtype=dtype)
+    wanted = source.to(dtype)
     _publisher = await store.publisher("policy", {"w": source}, cast=dtype if at_publisher else None)
     await (await store.subscriber("policy", {"w": dest}, cast=not at_publisher)).pull()
     # Which NaN torch gives depends on the processor, and on the tensor's strides.

@@ -30,7 +30,9 @@ class Rank(Actor):
         from torch.distributed.device_mesh import init_device_mesh
 
         torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=current_rank().rank, world_size=ranks)
-        self.side, self.ranks, self.mesh = side, ranks, init_device_mesh("cpu", (ranks,))
+        self.side = side
+        self.ranks = ranks
+        self.mesh = init_device_mesh("cpu", (ranks,))
         self.weights = self.shards(step=99)
 
     def shards(self, step):
@@ -55,7 +57,8 @@ class Rank(Actor):
 @pytest.fixture(scope="module")
 def sides(tmp_path_factory):
     """Functions that run a function on every rank of the trainer, and of the generator."""
-    folder, env = tmp_path_factory.mktemp("gloo"), {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    folder = tmp_path_factory.mktemp("gloo")
+    env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     with proc_mesh(gpus=2, env=env).get(PATIENCE) as two, proc_mesh(gpus=3, env=env).get(PATIENCE) as three:
         store.initialize().get(PATIENCE)
         starting = [

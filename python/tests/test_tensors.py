@@ -27,13 +27,15 @@ def expose(owner, tensor):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.complex64, torch.int64])
 @pytest.mark.parametrize("shape", [(), (3, 5, 2)])
 def test_any_dtype_and_shape_is_memory(owner, dtype, shape):
-    source, local = random_tensor(dtype, *shape), torch.empty(shape, dtype=dtype)
+    source = random_tensor(dtype, *shape)
+    local = torch.empty(shape, dtype=dtype)
     expose(owner, source).read_into(local).get(PATIENCE)
     assert bits(local) == bits(source)
 
 
 def test_parameters_views_and_empty_tensors_are_memory(owner):
-    source, parameter = torch.randn(4, 6), torch.nn.Parameter(torch.zeros(6, 4))
+    source = torch.randn(4, 6)
+    parameter = torch.nn.Parameter(torch.zeros(6, 4))
     buffer = expose(owner, torch.nn.Parameter(source))
     buffer.read_into(parameter.T).get(PATIENCE)
     assert torch.equal(parameter.T, source)
@@ -57,7 +59,8 @@ def test_what_is_not_plain_memory_is_refused_with_the_cure():
 
 def test_an_exposed_storage_cannot_be_resized_until_its_last_buffer_ends():
     tensor = torch.randn(1000)
-    whole, part = RDMABuffer(tensor), RDMABuffer(tensor[10:20])
+    whole = RDMABuffer(tensor)
+    part = RDMABuffer(tensor[10:20])
     pickle.dumps(whole)
     for end in (lambda: None, lambda: whole.drop().get(PATIENCE)):
         end()
@@ -87,7 +90,8 @@ def test_memory_that_a_tensor_leaves_stays_valid_for_its_buffer(resizable):
     tensor = torch.randn(1 << 20)
     if not resizable:
         tensor.numpy()
-    buffer, expected = RDMABuffer(tensor), tensor.clone()
+    buffer = RDMABuffer(tensor)
+    expected = tensor.clone()
     tensor.share_memory_().zero_()
     buffer.read_into(local := torch.ones(1 << 20)).get(PATIENCE)
     assert torch.equal(local, expected)
@@ -96,7 +100,8 @@ def test_memory_that_a_tensor_leaves_stays_valid_for_its_buffer(resizable):
 
 
 def test_a_destination_cannot_be_resized_during_an_op_but_can_after(owner):
-    source, local = torch.randn(1 << 20), torch.empty(1 << 20)
+    source = torch.randn(1 << 20)
+    local = torch.empty(1 << 20)
     buffer = expose(owner, source)
     with suspended(pid_of(owner)):
         reading = buffer.read_into(local)
@@ -124,7 +129,8 @@ def test_a_tensor_in_a_message_takes_only_its_own_elements(owner):
 
 def test_an_exposed_storage_can_make_new_ones():
     tensor = torch.randn(1000)
-    buffer, storage = RDMABuffer(tensor), tensor.untyped_storage()
+    buffer = RDMABuffer(tensor)
+    storage = tensor.untyped_storage()
     assert storage.new().nbytes() == 0 and storage.clone().tolist() == storage.tolist()
     assert torch.equal(copy.deepcopy(tensor), tensor)
     buffer.drop().get(PATIENCE)

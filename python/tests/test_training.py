@@ -87,7 +87,8 @@ def model(device):
 
 class Trainer(Actor):
     def __init__(self, device):
-        self.model, self.device = model(device), device
+        self.model = model(device)
+        self.device = device
         self.buffers = {name: RDMABuffer(tensor, readonly=True) for name, tensor in self.model.state_dict().items()}
 
     @endpoint
@@ -106,7 +107,8 @@ class Trainer(Actor):
 
 class BlockingGenerator(Actor):
     def __init__(self, trainers, device):
-        self.model, self.pull = model(device), RDMAAction()
+        self.model = model(device)
+        self.pull = RDMAAction()
         self.buffers = trainers.slice(**current_rank()).weights.call_one().get()
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             self.pull.read_remote(tensor, self.buffers[name])
