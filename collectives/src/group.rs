@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use actix_mesh::{Proc, ProcId};
-use actix_rdma::Region;
+use actix_rdma::{Region, Transport};
 use futures_util::future::BoxFuture;
 
 use crate::{
@@ -102,6 +102,16 @@ impl Group {
     /// The number of ranks.
     pub fn size(&self) -> usize {
         self.member.size()
+    }
+
+    /// The bytes that this rank has read from other ranks over `transport`, in this group alone.
+    /// Payloads that travel inline don't count. In a fork it is zero.
+    pub fn bytes_read(&self, transport: Transport) -> u64 {
+        if self.member.runtime().is_err() {
+            return 0;
+        }
+        let bytes_read = self.member.bytes_read.lock();
+        bytes_read.get(&transport).copied().unwrap_or(0)
     }
 
     /// A handle to the same group whose ops have this deadline, counted from their call.

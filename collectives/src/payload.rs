@@ -156,13 +156,17 @@ impl Reader<'_> {
         let read = self.member.rdma.read(handle, into);
         let mut reading = read.timeout(self.ctx.deadline.left()).start();
 
-        match self.ctx.wait(&mut reading, || vec![self.from]).await {
-            Ok(result) => result.map_err(|failed| self.read_error(failed.error)),
+        let (into, completion) = match self.ctx.wait(&mut reading, || vec![self.from]).await {
+            Ok(result) => result.map_err(|failed| self.read_error(failed.error))?,
             Err(gave_up) => {
                 reading.cancel();
-                reading.await.map_err(|_| gave_up)
+                reading.await.map_err(|_| gave_up)?
             }
-        }
+        };
+
+        let mut bytes_read = self.member.bytes_read.lock();
+        *bytes_read.entry(completion.transport()).or_default() += handle.len() as u64;
+        Ok((into, completion))
     }
 
     /// What a failed read means to the group.

@@ -214,8 +214,8 @@ def test_one_ranks_mistake_fails_all_and_the_group_goes_on(on_ranks):
     @on_ranks
     def _(rank):
         mistakes = [
-            (lambda: dist.all_reduce(torch.ones(5)), GroupError, "of 5 f32"),
-            (lambda: dist.all_reduce(torch.ones(4).int()), GroupError, "of 4 i32"),
+            (lambda: dist.all_reduce(torch.ones(5)), GroupError, "of 5 F32"),
+            (lambda: dist.all_reduce(torch.ones(4).int()), GroupError, "of 4 I32"),
             (lambda: dist.barrier(), GroupError, "barrier"),
             (lambda: dist.all_reduce(torch.ones(4).to_sparse()), ValueError, "dense CPU tensors"),
             (lambda: dist.all_reduce(torch.ones(1).expand(4)), ValueError, "expanded"),

@@ -127,6 +127,20 @@ def test_subgroups_cost_no_thread_and_no_descriptor(tmp_path):
         assert descriptors() <= descriptors_before + 16
 
 
+def test_a_group_counts_only_its_own_bytes(tmp_path):
+    @on_new_ranks(2)
+    def _(rank):
+        init(tmp_path / "store", rank, 2)
+        used = dist.new_group()
+        unused = dist.new_group()
+
+        dist.broadcast(torch.ones(LARGE), 0, group=used)
+        check_store()
+
+        assert sum(used.bytes_read().values()) == (4 * LARGE if rank == 1 else 0)
+        assert not any(unused.bytes_read().values())
+
+
 def test_overlapping_groups_beside_another_backend_share_one_proc(tmp_path):
     @on_new_ranks(4)
     def _(rank):
@@ -282,6 +296,20 @@ def test_spawned_procs_run_their_groups_on_their_own_procs(tmp_path):
     with proc_mesh(gpus=2).get(PATIENCE) as procs:
         workers = procs.spawn("worker", Worker).get(PATIENCE)
         assert workers.run.call(train).get(PATIENCE).values() == [1, 1]
+
+
+def test_procs_that_stop_with_live_groups_warn_of_nothing(tmp_path, capfd):
+    def train(_):
+        from actix_mesh.actor import current_rank
+
+        init(tmp_path / "store", current_rank().rank, 3)
+        for _ in range(5):
+            check_all_reduce(dist.new_group())
+
+    with proc_mesh(gpus=3).get(PATIENCE) as procs:
+        procs.spawn("worker", Worker).get(PATIENCE).run.call(train).get(PATIENCE)
+
+    assert "WARN" not in "".join(capfd.readouterr())
 
 
 @pytest.mark.parametrize(("first", "procs"), [("join", 1), ("group", 2)])

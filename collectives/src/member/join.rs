@@ -60,6 +60,7 @@ impl Member {
             rank,
             rdma,
             scratch: Mutex::default(),
+            bytes_read: Mutex::default(),
             dispatcher,
             id,
             key,

@@ -28,11 +28,14 @@ mod packets;
 mod rounds;
 mod state;
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+};
 
 use actix_mesh::RemoteAddr;
 use actix_mesh_runtime::Forked;
-use actix_rdma::{Buffer, Location, RdmaClient, Region};
+use actix_rdma::{Buffer, Location, RdmaClient, Region, Transport};
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::Notify};
@@ -51,6 +54,8 @@ pub(crate) struct Member {
     pub rdma: RdmaClient,
     /// Buffers that reductions read into, kept so that they stay mapped, registered and in cache.
     pub scratch: Mutex<Vec<Buffer>>,
+    /// What its ops have read one-sidedly, by the transport that carried it.
+    pub bytes_read: Mutex<BTreeMap<Transport, u64>>,
 
     dispatcher: Arc<Dispatcher>,
     id: MemberId,

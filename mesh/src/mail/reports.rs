@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use futures_util::{Stream, StreamExt, stream};
 use tokio::sync::broadcast::{self, error::RecvError};
 
-use crate::{SendError, Undelivered};
+use crate::{Fault, SendError, Undelivered};
 
 /// A listener that is further behind than this misses the oldest reports.
 const MAX_LAG: usize = 256;
@@ -32,7 +32,9 @@ impl Reports {
 
         // Logs come ever more rarely, so that a flood of failures is no flood of logs.
         let passed_power_of_two = before.leading_zeros() != total.leading_zeros();
-        if before < ALWAYS_LOGGED || passed_power_of_two {
+        if is_between_plugins_that_end(&error) {
+            tracing::debug!(%error, count, total, "a plugin's one-way messages failed");
+        } else if before < ALWAYS_LOGGED || passed_power_of_two {
             tracing::warn!(%error, count, total, "one-way messages failed");
         }
 
@@ -57,4 +59,10 @@ impl Reports {
         });
         reports.boxed()
     }
+}
+
+/// Plugins, whose actors' names start with `$`, watch their peers themselves. Their last messages
+/// to a proc that is ending are lost as a matter of course, and the user can do nothing about it.
+fn is_between_plugins_that_end(error: &SendError) -> bool {
+    error.actor().name().starts_with('$') && matches!(error.fault(), Fault::Ended(_))
 }

@@ -60,10 +60,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc, unused-ignore]
         atexit.register(self.abort)
 
     def bytes_read(self) -> dict[str, int]:
-        """What this rank has moved one-sidedly since the join, by transport. Inline payloads don't count.
-
-        The counters are the proc's, so they include its other groups, its buffers and the store.
-        """
+        """What this rank has read one-sidedly in this group, by transport. Inline payloads don't count."""
         return dict(self._native.bytes_read())
 
     def abort(self) -> None:

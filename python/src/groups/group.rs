@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use actix_collectives::{Dtype, Source};
 use actix_mesh::Proc;
-use actix_rdma::{Rdma, RdmaClient, Region, Transport};
+use actix_rdma::{Rdma, Region, Transport};
 use parking_lot::Mutex;
 use pyo3::{exceptions::PyValueError, prelude::*};
 
@@ -22,22 +22,16 @@ pub(super) struct Group {
     group: actix_collectives::Group,
     /// This group's share in its proc, until it is closed.
     proc: Mutex<Option<Arc<Proc>>>,
-    rdma: RdmaClient,
-    /// What the proc had moved on each transport when the group was formed.
-    bytes_before: Vec<(Transport, u64)>,
+    transports: Vec<Transport>,
 }
 
 impl Group {
     pub fn new(py: Python<'_>, group: actix_collectives::Group, proc: Arc<Proc>) -> PyResult<Self> {
-        let rdma = Rdma::of(&proc).or_raise(py)?;
-        let stats = rdma.stats();
-        let with_bytes = |transport| (transport, stats.transport(transport).bytes);
-
+        let transports = Rdma::of(&proc).or_raise(py)?.transports();
         Ok(Self {
             group,
             proc: Mutex::new(Some(proc)),
-            bytes_before: rdma.transports().into_iter().map(with_bytes).collect(),
-            rdma,
+            transports,
         })
     }
 }
@@ -111,15 +105,10 @@ impl Group {
         Ok(Work::new(Op::Receive(work), vec![into]))
     }
 
-    /// The bytes that the group's proc has moved one-sidedly since the join, by transport.
+    /// The bytes that this rank has read one-sidedly in this group, by transport.
     fn bytes_read(&self) -> Vec<(&'static str, u64)> {
-        let stats = self.rdma.stats();
-
-        let mut moved = Vec::new();
-        for &(transport, before) in &self.bytes_before {
-            moved.push((transport.name(), stats.transport(transport).bytes - before));
-        }
-        moved
+        let count = |&transport: &Transport| (transport.name(), self.group.bytes_read(transport));
+        self.transports.iter().map(count).collect()
     }
 
     /// Leaves the group. The future ends once what was sent is delivered, and the proc has stopped
