@@ -12,6 +12,7 @@ mod limit;
 mod mapping;
 mod pending;
 mod private;
+mod raw_copy;
 mod region;
 mod span;
 

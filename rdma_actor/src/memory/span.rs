@@ -1,4 +1,10 @@
-//! Bytes that others may change at any moment. They are copied through raw pointers, and never lent as a slice.
+//! Bytes that others may change at any moment: other threads, other processes, or a NIC.
+//!
+//! Invariants:
+//!
+//! - A span's bytes are never lent as a slice.
+//! - They are touched only in ways that are defined under a race: by [`raw_copy`], by an atomic
+//!   operation, or by the kernel. The one exception is [`Span::zero`].
 #![allow(unsafe_code)]
 
 use std::{
@@ -11,6 +17,14 @@ use std::{
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
+use super::raw_copy;
+
+/// A shorter copy gains nothing from bypassing the cache.
+#[cfg(target_arch = "x86_64")]
+const SHORTEST_STREAM: usize = 4096;
+#[cfg(target_arch = "x86_64")]
+const CACHE_LINE: usize = 64;
+
 /// An operation on one 64-bit word.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) enum Atomic {
@@ -19,6 +33,7 @@ pub(crate) enum Atomic {
 }
 
 /// Memory that stays mapped for `'a`. Its methods check bounds and rights, and panic on a caller's mistake.
+///
 /// A span of device memory may go only to the driver or a NIC.
 #[derive(Clone, Copy)]
 pub(crate) struct Span<'a> {
@@ -55,6 +70,7 @@ impl<'a> From<&'a mut [u8]> for Span<'a> {
     }
 }
 
+/// The result of a system call that returns a count of bytes.
 fn counted(result: isize) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
 }
@@ -86,9 +102,14 @@ impl Span<'_> {
         self.start.expose_provenance()
     }
 
+    /// A part of it, or `None` if that is out of bounds.
     #[inline]
     pub fn get(self, offset: usize, len: usize) -> Option<Self> {
-        (offset.checked_add(len)? <= self.len).then(|| Self {
+        if offset.checked_add(len)? > self.len {
+            return None;
+        }
+
+        Some(Self {
             start: self.start.wrapping_add(offset),
             len,
             ..self
@@ -101,6 +122,7 @@ impl Span<'_> {
             .expect("ranges are checked before a transfer starts")
     }
 
+    /// All but its first `count` bytes.
     pub fn skip(self, count: usize) -> Self {
         self.slice(count, self.len - count)
     }
@@ -109,78 +131,79 @@ impl Span<'_> {
         self.address() < other.address() + other.len && other.address() < self.address() + self.len
     }
 
-    /// The two may overlap.
+    /// Copies `source`, which has the same length and may overlap. If others write either span
+    /// meanwhile, each byte is one that some write stored.
     #[inline]
     pub fn copy_from(self, source: Span<'_>) {
         assert!(self.writable && self.len == source.len);
-        // Called through a pointer that the compiler can't see through, the copy is foreign code on shared memory,
-        // like the kernel's or a NIC's: nothing about it is assumed, merged or hoisted.
-        let memmove = std::hint::black_box(libc::memmove as unsafe extern "C" fn(_, _, _) -> _);
-        // SAFETY: both are valid for `len` bytes, and this one for writes. A racing writer can only make the copy a
-        // mix of old and new bytes, which are all valid, and which the version check then discards.
-        unsafe {
-            memmove(
-                self.start.cast(),
-                source.start.cast_const().cast(),
-                self.len,
-            )
-        };
+
+        // SAFETY: both are valid for `len` bytes, and this one for writes. No reference conflicts
+        // with a span, so whatever races with this goes through another span, or is outside Rust.
+        unsafe { raw_copy::copy(source.start, self.start, self.len) }
     }
 
-    /// Copies past the cache, which is faster for a transfer that is too large to stay in it.
+    /// Like [`copy_from`](Self::copy_from), but past the cache, which is faster for a transfer that
+    /// is too large to stay in it.
     pub fn stream_from(self, source: Span<'_>) {
         #[cfg(target_arch = "x86_64")]
-        if self.len >= 4096 && is_x86_feature_detected!("avx2") && !self.overlaps(&source) {
+        if self.len >= SHORTEST_STREAM
+            && is_x86_feature_detected!("avx2")
+            && !self.overlaps(&source)
+        {
             assert!(self.writable && self.len == source.len);
-            let head = self.start.align_offset(64);
-            let body = (self.len - head) / 128 * 128;
+
+            // Only aligned, whole blocks can be streamed. The ends are copied in the usual way.
+            let head = self.start.align_offset(CACHE_LINE);
+            let body = (self.len - head) / raw_copy::STREAM_BLOCK * raw_copy::STREAM_BLOCK;
+
             self.slice(0, head).copy_from(source.slice(0, head));
-            // Opaque to the compiler, as in `copy_from`.
-            let stream_avx2 =
-                std::hint::black_box(stream_avx2 as unsafe fn(*const u8, *mut u8, usize));
-            // SAFETY: AVX2 is there, and `body` bytes after `head` lie within both spans, this one's aligned.
-            unsafe { stream_avx2(source.start.add(head), self.start.add(head), body) };
-            return self.skip(head + body).copy_from(source.skip(head + body));
+            // SAFETY: as in `copy_from`, for the `body` bytes after `head`, which are some whole
+            // blocks and are aligned in this span. AVX2 is there, and the spans are apart.
+            unsafe { raw_copy::stream(source.start.add(head), self.start.add(head), body) };
+            self.skip(head + body).copy_from(source.skip(head + body));
+            return;
         }
+
         self.copy_from(source);
     }
 
-    pub fn zero(self) {
+    /// Fills it with zeros, by plain stores. It is for a block that the heap has yet to hand out.
+    pub(super) fn zero(self) {
         assert!(self.writable);
-        // SAFETY: valid for writes of `len` bytes.
+
+        // SAFETY: it is valid for writes of `len` bytes, and no other thread has a span of them.
         unsafe { self.start.write_bytes(0, self.len) }
     }
 
-    /// Applies `op` to the first eight bytes and returns what they held. `None` if they are not an aligned word.
+    /// Applies `op` to the first eight bytes and returns what they held. `None` if they are not an
+    /// aligned word that may be written.
     pub fn apply(self, op: Atomic) -> Option<u64> {
-        let word = self
-            .get(0, 8)
-            .filter(|word| word.writable)?
-            .start
-            .cast::<u64>();
-        // SAFETY: the word is in bounds, writable and aligned, and the reference ends with this call.
-        let word = word
-            .is_aligned()
-            .then(|| unsafe { AtomicU64::from_ptr(word) })?;
-        Some(match op {
-            Atomic::Add(amount) => word.fetch_add(amount, SeqCst),
-            Atomic::CompareAndSwap { expected, new } => word
-                .compare_exchange(expected, new, SeqCst, SeqCst)
-                .unwrap_or_else(|old| old),
-        })
-    }
+        let word = self.get(0, size_of::<u64>())?.start.cast::<u64>();
+        if !self.writable || !word.is_aligned() {
+            return None;
+        }
 
+        // SAFETY: the word is in bounds, writable and aligned, and the reference ends with this call.
+        let word = unsafe { AtomicU64::from_ptr(word) };
+        let old = match op {
+            Atomic::Add(amount) => word.fetch_add(amount, SeqCst),
+            Atomic::CompareAndSwap { expected, new } => {
+                match word.compare_exchange(expected, new, SeqCst, SeqCst) {
+                    Ok(old) | Err(old) => old,
+                }
+            }
+        };
+        Some(old)
+    }
+}
+
+/// Copies that the kernel makes.
+impl Span<'_> {
     /// Sends what fits now.
     pub fn send_to(self, socket: BorrowedFd<'_>) -> io::Result<usize> {
+        let socket = socket.as_raw_fd();
         // SAFETY: the kernel reads at most `len` bytes, which are valid.
-        counted(unsafe {
-            libc::send(
-                socket.as_raw_fd(),
-                self.start.cast(),
-                self.len,
-                libc::MSG_NOSIGNAL,
-            )
-        })
+        counted(unsafe { libc::send(socket, self.start.cast(), self.len, libc::MSG_NOSIGNAL) })
     }
 
     /// Puts references to as many of its pages as fit in a pipe. Whoever drains it reads them as they are by then.
@@ -189,6 +212,7 @@ impl Span<'_> {
             iov_base: self.start.cast(),
             iov_len: self.len,
         };
+
         // SAFETY: the range is valid now, and the kernel keeps its pages alive for as long as it needs them. It never
         // writes to them, since this is the pipe's writing end.
         counted(unsafe { libc::vmsplice(pipe.as_raw_fd(), &bytes, 1, libc::SPLICE_F_NONBLOCK) })
@@ -205,7 +229,7 @@ impl Span<'_> {
     pub fn read_process(self, process: Pid, address: usize) -> io::Result<()> {
         assert!(self.writable);
         // SAFETY: the kernel writes only within this span, and checks the remote range itself.
-        unsafe { self.cross(libc::process_vm_readv, process, address) }
+        unsafe { self.copy_across(libc::process_vm_readv, process, address) }
     }
 
     /// Copies the span to an address in another process.
@@ -215,10 +239,15 @@ impl Span<'_> {
     /// The process may be this one. The range must be memory that it has exposed for writing, and can't reuse meanwhile.
     pub unsafe fn write_process(self, process: Pid, address: usize) -> io::Result<()> {
         // SAFETY: the kernel only reads this span, and the caller answers for the remote range.
-        unsafe { self.cross(libc::process_vm_writev, process, address) }
+        unsafe { self.copy_across(libc::process_vm_writev, process, address) }
     }
 
-    unsafe fn cross(self, call: CrossCall, process: Pid, address: usize) -> io::Result<()> {
+    /// Repeats `call` until all of the span has moved.
+    ///
+    /// # Safety
+    ///
+    /// Whichever of the two ranges `call` writes may be written.
+    unsafe fn copy_across(self, call: ProcessCopy, process: Pid, address: usize) -> io::Result<()> {
         let mut done = 0;
         while done < self.len {
             let local = libc::iovec {
@@ -229,6 +258,7 @@ impl Span<'_> {
                 iov_base: std::ptr::without_provenance_mut(address + done),
                 ..local
             };
+
             // SAFETY: each list is one live iovec; the callers answer for what they point to.
             match counted(unsafe { call(process.as_raw_pid(), &local, 1, &remote, 1, 0) })? {
                 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
@@ -239,7 +269,8 @@ impl Span<'_> {
     }
 }
 
-type CrossCall = unsafe extern "C" fn(
+/// `process_vm_readv` or `process_vm_writev`.
+type ProcessCopy = unsafe extern "C" fn(
     libc::pid_t,
     *const libc::iovec,
     libc::c_ulong,
@@ -247,24 +278,6 @@ type CrossCall = unsafe extern "C" fn(
     libc::c_ulong,
     libc::c_ulong,
 ) -> isize;
-
-/// # Safety
-///
-/// Both must be valid for `len` bytes, a multiple of 128, and `to` aligned to 32.
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
-unsafe fn stream_avx2(from: *const u8, to: *mut u8, len: usize) {
-    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
-    let (from, to) = (from.cast::<__m256i>(), to.cast::<__m256i>());
-    for block in 0..len / 128 {
-        for index in block * 4..block * 4 + 4 {
-            // SAFETY: `index` is below `len / 32`.
-            unsafe { _mm256_stream_si256(to.add(index), _mm256_loadu_si256(from.add(index))) };
-        }
-    }
-    // Streaming stores are not ordered with the store that will announce them.
-    _mm_sfence();
-}
 
 #[cfg(test)]
 mod tests {
@@ -275,9 +288,11 @@ mod tests {
         let source: Vec<u8> = std::iter::repeat_with(|| fastrand::u8(1..))
             .take(10_000)
             .collect();
+
         for (offset, len) in [(0, 8192), (1, 4096), (63, 4097), (17, 9001), (5, 100)] {
             let mut target = vec![0; 10_000];
             Span::from(&mut target[offset..offset + len]).stream_from(source[3..3 + len].into());
+
             assert_eq!(target[offset..offset + len], source[3..3 + len]);
             assert_eq!(target.iter().filter(|byte| **byte != 0).count(), len);
         }
