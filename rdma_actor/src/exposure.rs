@@ -1,7 +1,17 @@
 //! The owner's hold on exposed memory.
+//!
+//! An [`Exposure`] owns the memory, and lends it for writing only through an [`Update`]. An update
+//! first makes readers stale, then waits for the copies that this process is making, and only then
+//! lets the bytes change. Its commit publishes them as the next version.
+//!
+//! Invariants:
+//!
+//! - An update ends exactly once, however it is left: committed, dropped, or cancelled as it waits.
+//! - Once an update has lent the bytes, only a commit makes them readable again.
+//! - The table holds the memory too, so dropping an exposure never frees what a peer may be writing.
 
 use std::{
-    fmt,
+    fmt, mem,
     ops::{Deref, DerefMut},
     sync::Arc,
     time::Duration,
@@ -10,33 +20,19 @@ use std::{
 use parking_lot::Mutex;
 
 use crate::{
-    Buffer, Error, ErrorKind, Handle, Memory, Region,
+    Buffer, Error, ErrorKind, Failed, Handle, Memory, Region,
     cuda::DeviceBuffer,
     engine::Engine,
     memory::{Change, Ending, Versioned, region_of},
     table::{Access, Entry},
 };
 
-/// Revokes when dropped.
-struct Claim {
-    engine: Arc<Engine>,
-    entry: Arc<Entry>,
-    revokes: bool,
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        if self.revokes {
-            self.engine.retire(&self.entry);
-        }
-    }
-}
-
 /// A change of one exposure, and of the others that share its bytes. It ends when it is dropped.
 struct OpenUpdate {
     entry: Arc<Entry>,
     region: Region,
     others: Change,
+    /// How it ends if it is dropped now.
     ending: Ending,
 }
 
@@ -44,6 +40,7 @@ impl OpenUpdate {
     /// Makes readers stale. The memory may be changed only once `entry` is unpinned.
     fn begin(entry: &Arc<Entry>, region: &Region) -> Self {
         entry.begin_change();
+
         Self {
             entry: entry.clone(),
             region: region.clone(),
@@ -57,39 +54,79 @@ impl OpenUpdate {
         let entry = self.entry.clone();
         self.ending = Ending::Committed;
         drop(self);
+
         entry.committed()
     }
 }
 
 impl Drop for OpenUpdate {
     fn drop(&mut self) {
-        std::mem::take(&mut self.others).end(&self.region, self.ending);
+        let others = mem::take(&mut self.others);
+        others.end(&self.region, self.ending);
         self.entry.end_change(self.ending);
     }
 }
 
-impl Claim {
-    /// `None` if it has no versions, or this process is a fork.
+/// An exposure's entry in the table, which is revoked when this is dropped.
+///
+/// This is apart from [`Exposure`] so that the latter has no destructor, and can give its memory up.
+struct EntryGuard {
+    engine: Arc<Engine>,
+    entry: Arc<Entry>,
+    revokes_on_drop: bool,
+}
+
+impl EntryGuard {
+    fn insert(engine: &Arc<Engine>, region: &Region, access: Access) -> Result<Self, Error> {
+        engine.check_not_forked()?;
+        if access == Access::ReadWrite && !region.is_writable() {
+            return Err(ErrorKind::ReadOnly.into());
+        }
+
+        region.synchronize()?;
+        let entry = engine.context().table.insert(region.clone(), access)?;
+
+        Ok(Self {
+            engine: engine.clone(),
+            entry,
+            revokes_on_drop: true,
+        })
+    }
+
+    /// Returns once the memory may be changed. `None` if it has no versions, or this is a fork.
     async fn begin_update(&self, region: &Region) -> Option<OpenUpdate> {
         if !self.entry.has_versions || self.engine.check_not_forked().is_err() {
             return None;
         }
+
         let mut update = OpenUpdate::begin(&self.entry, region);
         self.entry.unpinned().await;
+
         // Until here, dropping the future takes the update back.
         update.ending = Ending::Uncommitted;
         Some(update)
     }
 
+    /// Waits for the work on the region's stream, and commits. With no `update`, it commits what
+    /// has been written without one.
     fn commit_when_ready(&self, update: Option<OpenUpdate>, region: &Region) -> Result<u64, Error> {
         self.engine.check_not_forked()?;
         if !self.entry.has_versions {
             let reason = "a writable or unversioned exposure has no versions; expose it read-only";
             return Err(ErrorKind::Invalid(reason.into()).into());
         }
+
         region.synchronize()?;
         let update = update.unwrap_or_else(|| OpenUpdate::begin(&self.entry, region));
         Ok(update.commit())
+    }
+}
+
+impl Drop for EntryGuard {
+    fn drop(&mut self) {
+        if self.revokes_on_drop {
+            self.engine.retire(&self.entry);
+        }
     }
 }
 
@@ -126,62 +163,44 @@ impl Claim {
 /// ```
 #[must_use = "dropping an exposure revokes its handle"]
 pub struct Exposure<M = Buffer> {
-    claim: Claim,
-    /// Those that `begin_update` has begun.
+    guard: EntryGuard,
+    /// The updates that `begin_update` has begun, and that have not ended.
     open: Mutex<Vec<OpenUpdate>>,
     memory: M,
 }
 
 impl<M: Memory> Exposure<M> {
-    pub(crate) fn new(
-        engine: &Arc<Engine>,
-        memory: M,
-        access: Access,
-    ) -> Result<Self, crate::Failed<M>> {
-        let region = region_of(&memory);
-        let insert = || {
-            engine.check_not_forked()?;
-            if access == Access::ReadWrite && !region.is_writable() {
-                return Err(ErrorKind::ReadOnly.into());
-            }
-            region.synchronize()?;
-            engine.context().table.insert(region.clone(), access)
-        };
-        match insert() {
-            Ok(entry) => Ok(Self {
-                claim: Claim {
-                    engine: engine.clone(),
-                    entry,
-                    revokes: true,
-                },
+    pub(crate) fn new(engine: &Arc<Engine>, memory: M, access: Access) -> Result<Self, Failed<M>> {
+        match EntryGuard::insert(engine, region_of(&memory), access) {
+            Ok(guard) => Ok(Self {
+                guard,
                 open: Mutex::default(),
                 memory,
             }),
-            Err(error) => Err(crate::Failed { error, memory }),
+            Err(error) => Err(Failed { error, memory }),
         }
     }
 
     /// A handle to all of it.
     pub fn handle(&self) -> Handle {
-        self.claim
-            .entry
-            .handle(self.claim.engine.context().proc.id())
+        let owner = self.guard.engine.context().proc.id();
+        self.guard.entry.handle(owner)
     }
 
     /// The engine keeps the memory, until its handle is released or the proc stops.
     pub(crate) fn leave_to_engine(mut self) -> Handle {
-        self.claim.revokes = false;
+        self.guard.revokes_on_drop = false;
         self.handle()
     }
 
     /// The last committed version. It starts at 0, and stays there if peers may write.
     pub fn version(&self) -> u64 {
-        self.claim.entry.published()
+        self.guard.entry.published()
     }
 
     /// Whether a read would give `version` now. It wouldn't during an update, or after a write that was not committed.
     pub fn is_at(&self, version: u64) -> bool {
-        self.claim.entry.version() == Ok(version)
+        self.guard.entry.version() == Ok(version)
     }
 
     /// Begins a new version. Reads fail as [`Stale`](ErrorKind::Stale) until it is committed.
@@ -192,7 +211,7 @@ impl<M: Memory> Exposure<M> {
     ///
     /// If the future is dropped, nothing has changed.
     pub async fn update(&mut self) -> Update<'_, M> {
-        let open = self.claim.begin_update(region_of(&self.memory)).await;
+        let open = self.guard.begin_update(region_of(&self.memory)).await;
         Update {
             exposure: self,
             open,
@@ -212,12 +231,15 @@ impl<M: Memory> Exposure<M> {
         self.revoke_by(Some(limit))
     }
 
+    /// This is no `async fn`, since the exposure ends at the call and not at the first poll.
     fn revoke_by(self, limit: Option<Duration>) -> impl Future<Output = Result<M, Error>> + Send {
-        let (revoked, memory) = (
-            self.claim.engine.revoke(&self.claim.entry, limit),
-            self.memory,
-        );
-        async { revoked.await.map(|()| memory) }
+        let released = self.guard.engine.revoke(&self.guard.entry, limit);
+        let memory = self.memory;
+
+        async {
+            released.await?;
+            Ok(memory)
+        }
     }
 }
 
@@ -231,19 +253,21 @@ impl Exposure<Region> {
     /// [`commit_update`](Self::commit_update) or [`abandon_update`](Self::abandon_update): readers stay stale until every
     /// update that has begun has ended.
     pub async fn begin_update(&self) {
-        let update = self.claim.begin_update(&self.memory).await;
+        let update = self.guard.begin_update(&self.memory).await;
         self.open.lock().extend(update);
     }
 
     /// Ends one update, and publishes what the memory holds as the next version once no other is open.
     pub fn commit_update(&self) -> Result<u64, Error> {
         let update = self.open.lock().pop();
-        self.claim.commit_when_ready(update, &self.memory)
+        self.guard.commit_when_ready(update, &self.memory)
     }
 
     /// Ends one update as dropping an [`Update`] does: readers stay stale until a later commit.
     pub fn abandon_update(&self) {
-        let _ends_unlocked = self.open.lock().pop();
+        // It ends after the lock is released.
+        let update = self.open.lock().pop();
+        drop(update);
     }
 }
 
@@ -294,6 +318,7 @@ impl<M: Memory> fmt::Debug for Exposure<M> {
 #[must_use = "readers stay stale until an update is committed"]
 pub struct Update<'a, M = Buffer> {
     exposure: &'a mut Exposure<M>,
+    /// `None` if the exposure has no versions, or this process is a fork.
     open: Option<OpenUpdate>,
 }
 
@@ -307,11 +332,10 @@ impl Update<'_, Buffer> {
 impl Update<'_, Region> {
     /// Publishes the new version, and returns its number. A writable exposure has no versions, and fails.
     ///
-    /// For CUDA's memory it first blocks until the work on its stream has finished. If that fails, readers stay stale.
+    /// For memory that has a device's stream, it first blocks until the work there has finished. If that fails, readers stay stale.
     pub fn commit(self) -> Result<u64, Error> {
-        self.exposure
-            .claim
-            .commit_when_ready(self.open, &self.exposure.memory)
+        let region = &self.exposure.memory;
+        self.exposure.guard.commit_when_ready(self.open, region)
     }
 
     /// The memory.
@@ -324,9 +348,8 @@ impl Update<'_, DeviceBuffer> {
     /// Blocks until the work on the buffer's stream has finished, publishes the new version, and returns its number.
     /// If that work fails, readers stay stale.
     pub fn commit(self) -> Result<u64, Error> {
-        self.exposure
-            .claim
-            .commit_when_ready(self.open, region_of(&self.exposure.memory))
+        let region = region_of(&self.exposure.memory);
+        self.exposure.guard.commit_when_ready(self.open, region)
     }
 
     /// Uploads `bytes` to `offset`.

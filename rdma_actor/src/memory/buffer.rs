@@ -1,4 +1,7 @@
 //! Memory with one owner.
+//!
+//! A buffer wraps a region that has no clone outside this crate, and that no peer may write. That is
+//! why it can lend its bytes as a slice.
 #![allow(unsafe_code)]
 
 use std::{
@@ -7,7 +10,11 @@ use std::{
     sync::Arc,
 };
 
-use super::{Heap, Memory, Region, sealed};
+use super::{
+    heap::Heap,
+    region::Region,
+    sealed::{Key, Memory, Sealed},
+};
 use crate::Error;
 
 /// Owned host memory, which derefs to `[u8]`. It moves into an op and comes back, so it can't be borrowed meanwhile:
@@ -91,8 +98,8 @@ impl TryFrom<Region> for Buffer {
 
 impl Memory for Buffer {}
 
-impl sealed::Sealed for Buffer {
-    fn region(&self, _: sealed::Key) -> &Region {
+impl Sealed for Buffer {
+    fn region(&self, _: Key) -> &Region {
         &self.0
     }
 }

@@ -20,7 +20,7 @@ type Result<T = ()> = std::result::Result<T, ErrorKind>;
 pub enum Location {
     /// Ordinary host memory.
     Host,
-    /// Host memory that CUDA has page-locked, and that streams may be copying to or from.
+    /// Host memory that a GPU's driver has page-locked, and that streams may be copying to or from.
     Pinned,
     /// Device or managed memory of the GPU with this number.
     Cuda(u32),

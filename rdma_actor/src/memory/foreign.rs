@@ -1,7 +1,11 @@
 //! Memory that something else owns, and that may turn out to be a device's.
 #![allow(unsafe_code)]
 
-use super::{cuda, device::DeviceMemory, region::Region};
+use super::{
+    cuda,
+    device::DeviceMemory,
+    region::{Ownership, Region},
+};
 
 /// Asks each kind of driver that this process has started whether it knows the address.
 fn recognise(address: usize) -> Option<Box<dyn DeviceMemory>> {
@@ -29,7 +33,9 @@ impl Region {
         writable: bool,
         keep_alive: impl Send + Sync + 'static,
     ) -> Self {
-        let region = Self::new(start, len, writable, false, Box::new(keep_alive));
+        let ownership = Ownership::Foreign { writable };
+        let region = Self::new(start, len, ownership, Box::new(keep_alive));
+
         match recognise(start.addr()) {
             Some(memory) if len > 0 => region.with_driver(memory),
             _ => region,

@@ -1,8 +1,14 @@
-//! Allocates buffers from a few large, sparse, shareable files.
+//! Allocates buffers from a few large, sparse, shareable files, called arenas.
 //!
-//! A peer maps each arena once, so buffers cost no descriptors. Freed pages wait in a bounded pool, since fresh ones
-//! are slow; beyond it they are punched out of the file, which frees them in every process that maps it.
-//! So is the part of the pool that goes unused for a while.
+//! A peer maps each arena once, so buffers cost no descriptors. Freed pages wait in a bounded pool,
+//! since fresh ones are slow. What doesn't fit there, or goes unused for a while, is *punched* out
+//! of its file, which frees it in every process that maps it.
+//!
+//! Invariants:
+//!
+//! - A byte is in at most one of three places: a live [`Block`], the pool, or the clean ranges.
+//! - Clean ranges read as zeros. Pooled ones are zeroed when they are handed out.
+//! - No range spans two arenas, and an arena stays mapped for as long as the heap lives.
 
 use std::{
     io,
@@ -14,12 +20,23 @@ use std::{
 use actix_mesh_runtime::ForkGuard;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{Mapping, Span, extents::Extents, punch, sealed_file};
+use super::{
+    extents::Extents,
+    mapping::{Mapping, punch, sealed_file},
+    span::Span,
+};
 
 pub(crate) const MAX_ARENAS: usize = 64;
+/// Each later arena is four times as large, until it has doubled [`MAX_DOUBLINGS`] times.
 const FIRST_ARENA: usize = 64 << 20;
+const MAX_DOUBLINGS: usize = 12;
+/// The most freed memory that is kept for reuse.
 const POOL: usize = 256 << 20;
+
 const PAGE: usize = 4096;
+const CACHE_LINE: usize = 64;
+/// A block of this length or more takes whole pages.
+const LARGE_BLOCK: usize = 16 * PAGE;
 
 struct Arena {
     file: OwnedFd,
@@ -27,31 +44,204 @@ struct Arena {
 }
 
 impl Arena {
-    fn new(len: usize) -> io::Result<Self> {
-        let file = sealed_file("actix-rdma-heap", len)?;
-        Ok(Self {
-            mapping: Mapping::of(&file)?,
-            file,
-        })
+    /// Its last page is never used, which keeps the free ranges of neighbouring arenas from merging.
+    fn new(usable: usize) -> io::Result<Self> {
+        let file = sealed_file("actix-rdma-heap", usable + PAGE)?;
+        let mapping = Mapping::of(&file)?;
+        Ok(Self { file, mapping })
+    }
+
+    /// One with `wanted` usable bytes, or with as few as `needed` if a limit on address space leaves
+    /// no room for more.
+    fn as_large_as_possible(wanted: usize, needed: usize) -> io::Result<Self> {
+        let mut usable = wanted.max(needed);
+        loop {
+            match Self::new(usable) {
+                Err(_) if usable > needed => {
+                    usable = (usable / 2).next_multiple_of(PAGE).max(needed);
+                }
+                result => return result,
+            }
+        }
+    }
+
+    fn usable_addresses(&self) -> Range<usize> {
+        let span = self.mapping.span();
+        span.address()..span.address() + span.len() - PAGE
     }
 }
 
+/// A place in the heap, in terms that hold in every process that maps it.
+pub(crate) struct ArenaOffset {
+    pub arena: usize,
+    pub offset: usize,
+}
+
 #[derive(Default)]
-struct Free {
-    /// Resident, with old contents.
+struct State {
+    /// Free ranges that are resident, with old contents.
     pooled: Extents,
-    /// Holes, which read as zeros.
+    /// Free ranges that are holes in their file.
     clean: Extents,
     /// The least that the pool has held since it was last trimmed.
     unused: usize,
+    /// How many arenas there are.
     arenas: usize,
+    /// The bytes in live blocks.
     in_use: usize,
 }
 
+impl State {
+    /// To be called after the pool may have shrunk.
+    fn note_pool_level(&mut self) {
+        self.unused = self.unused.min(self.pooled.total());
+    }
+}
+
 pub(crate) struct Heap {
+    /// Filled from the start, so that they can be read with no lock.
     arenas: [OnceLock<Arena>; MAX_ARENAS],
-    free: Mutex<Free>,
+    state: Mutex<State>,
     fork_guard: ForkGuard,
+}
+
+impl Heap {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self {
+            arenas: [const { OnceLock::new() }; _],
+            state: Mutex::default(),
+            fork_guard: ForkGuard::new(),
+        })
+    }
+
+    pub(super) fn alloc(self: &Arc<Self>, len: usize) -> io::Result<Block> {
+        let align = if len >= LARGE_BLOCK { PAGE } else { CACHE_LINE };
+        let size = len.max(1).next_multiple_of(align);
+
+        let mut state = self.state.lock();
+        let pooled = state.pooled.take(size, align);
+        let has_old_contents = pooled.is_some();
+        let addresses = match pooled {
+            Some(addresses) => addresses,
+            None => self.take_clean(&mut state, size, align)?,
+        };
+        state.in_use += size;
+        state.note_pool_level();
+        drop(state);
+
+        let block = Block {
+            heap: self.clone(),
+            addresses,
+        };
+        if has_old_contents {
+            block.span().zero();
+        }
+        Ok(block)
+    }
+
+    fn take_clean(&self, state: &mut State, size: usize, align: usize) -> io::Result<Range<usize>> {
+        loop {
+            if let Some(addresses) = state.clean.take(size, align) {
+                return Ok(addresses);
+            }
+            self.add_arena(state, size)?;
+        }
+    }
+
+    /// Adds an arena that has room for a block of `size` bytes.
+    fn add_arena(&self, state: &mut State, size: usize) -> io::Result<()> {
+        let Some(vacancy) = self.arenas.get(state.arenas) else {
+            return Err(io::Error::other("the heap is too fragmented"));
+        };
+
+        let wanted = FIRST_ARENA << (2 * state.arenas).min(MAX_DOUBLINGS);
+        let needed = size.next_multiple_of(PAGE) + PAGE;
+        let arena = Arena::as_large_as_possible(wanted, needed)?;
+
+        state.clean.insert(arena.usable_addresses());
+        state.arenas += 1;
+        let _ = vacancy.set(arena);
+        Ok(())
+    }
+
+    fn give_back(&self, addresses: Range<usize>) {
+        let mut state = self.state.lock();
+        state.in_use -= addresses.len();
+        state.pooled.insert(addresses);
+
+        while state.pooled.total() > POOL
+            && let Some(surplus) = state.pooled.take_largest()
+        {
+            self.release(&mut state, surplus);
+        }
+        state.note_pool_level();
+    }
+
+    /// Frees as much of the pool as nothing has needed since the last call.
+    pub fn trim(&self) {
+        let mut state = self.state.lock();
+
+        let mut unused = state.unused;
+        while unused > 0
+            && let Some(range) = state.pooled.take_largest()
+        {
+            let surplus = range.len().min(unused);
+            unused -= surplus;
+
+            let cut = range.end - surplus;
+            state.pooled.insert(range.start..cut);
+            self.release(&mut state, cut..range.end);
+        }
+
+        state.unused = state.pooled.total();
+    }
+
+    /// Frees the pages of a range that was taken from the pool, and makes it a clean one.
+    fn release(&self, state: &mut MutexGuard<'_, State>, range: Range<usize>) {
+        // Punching a gigabyte takes a while, so others may go on. The range is in neither set.
+        let punched = MutexGuard::unlocked(state, || self.punch(&range));
+
+        if punched.is_ok() {
+            // Pages that it shared with neighbouring holes can go now too.
+            let merged = state.clean.insert(range);
+            let _ = self.punch(&merged);
+        }
+    }
+
+    fn punch(&self, addresses: &Range<usize>) -> io::Result<()> {
+        let found = self.locate(addresses.start, addresses.len());
+        let ArenaOffset { arena, offset } = found.ok_or(io::ErrorKind::NotFound)?;
+        let file = self.file(arena).ok_or(io::ErrorKind::NotFound)?;
+
+        punch(file, offset..offset + addresses.len())
+    }
+
+    /// Where these bytes are, if they are in the heap. It goes by the address alone, so any view of
+    /// a buffer is recognised.
+    pub fn locate(&self, address: usize, len: usize) -> Option<ArenaOffset> {
+        let arenas = self.arenas.iter().map_while(OnceLock::get);
+
+        for (arena, Arena { mapping, .. }) in arenas.enumerate() {
+            let span = mapping.span();
+            if let Some(offset) = address.checked_sub(span.address())
+                && span.get(offset, len).is_some()
+            {
+                return Some(ArenaOffset { arena, offset });
+            }
+        }
+        None
+    }
+
+    /// An arena's file, for a peer to map.
+    pub fn file(&self, arena: usize) -> Option<BorrowedFd<'_>> {
+        Some(self.arenas.get(arena)?.get()?.file.as_fd())
+    }
+
+    /// The bytes in live buffers, and those in the pool.
+    pub fn usage(&self) -> (usize, usize) {
+        let state = self.state.lock();
+        (state.in_use, state.pooled.total())
+    }
 }
 
 /// Zeroed memory that returns to its heap when dropped.
@@ -60,141 +250,14 @@ pub(crate) struct Block {
     addresses: Range<usize>,
 }
 
-impl Heap {
-    pub fn new() -> Arc<Self> {
-        Arc::new(Self {
-            arenas: [const { OnceLock::new() }; _],
-            free: Mutex::default(),
-            fork_guard: ForkGuard::new(),
-        })
-    }
-
-    pub(super) fn alloc(self: &Arc<Self>, len: usize) -> io::Result<Block> {
-        let align = if len >= 16 * PAGE { PAGE } else { 64 };
-        let size = len.max(1).next_multiple_of(align);
-        let mut free = self.free.lock();
-        let (addresses, is_used) = match free.pooled.take(size, align) {
-            Some(addresses) => (addresses, true),
-            None => (self.take_clean(&mut free, size, align)?, false),
-        };
-        free.in_use += size;
-        free.unused = free.unused.min(free.pooled.total());
-        drop(free);
-        let block = Block {
-            heap: self.clone(),
-            addresses,
-        };
-        if is_used {
-            block.span().zero();
-        }
-        Ok(block)
-    }
-
-    fn take_clean(&self, free: &mut Free, size: usize, align: usize) -> io::Result<Range<usize>> {
-        loop {
-            if let Some(addresses) = free.clean.take(size, align) {
-                return Ok(addresses);
-            }
-            let place = self
-                .arenas
-                .get(free.arenas)
-                .ok_or_else(|| io::Error::other("the heap is too fragmented"))?;
-            let needed = size.next_multiple_of(PAGE) + PAGE;
-            let mut usable = (FIRST_ARENA << (2 * free.arenas).min(12)).max(needed);
-            let Arena { file, mapping } = loop {
-                // The spare page keeps the free ranges of neighbouring arenas from merging.
-                match Arena::new(usable + PAGE) {
-                    // A limit on address space may leave room for a smaller one.
-                    Err(_) if usable > needed => {
-                        usable = (usable / 2).next_multiple_of(PAGE).max(needed)
-                    }
-                    arena => break arena?,
-                }
-            };
-            free.clean
-                .insert(mapping.span().address()..mapping.span().address() + usable);
-            free.arenas += 1;
-            let _ = place.set(Arena { file, mapping });
-        }
-    }
-
-    fn give_back(&self, addresses: Range<usize>) {
-        let mut free = self.free.lock();
-        free.in_use -= addresses.len();
-        free.pooled.insert(addresses);
-        while free.pooled.total() > POOL
-            && let Some(surplus) = free.pooled.take_largest()
-        {
-            self.release(&mut free, surplus);
-        }
-        free.unused = free.unused.min(free.pooled.total());
-    }
-
-    /// Frees as much of the pool as nothing has needed since the last call.
-    pub fn trim(&self) {
-        let mut free = self.free.lock();
-        let mut unused = free.unused;
-        while unused > 0
-            && let Some(range) = free.pooled.take_largest()
-        {
-            let cut = range.end - range.len().min(unused);
-            unused -= range.end - cut;
-            free.pooled.insert(range.start..cut);
-            self.release(&mut free, cut..range.end);
-        }
-        free.unused = free.pooled.total();
-    }
-
-    fn release(&self, free: &mut MutexGuard<'_, Free>, range: Range<usize>) {
-        // Punching a gigabyte takes a while, and the range is in neither set meanwhile.
-        if MutexGuard::unlocked(free, || self.punch(&range)).is_ok() {
-            // Pages that it shared with neighbouring holes can go now too.
-            let merged = free.clean.insert(range);
-            let _ = self.punch(&merged);
-        }
-    }
-
-    fn punch(&self, addresses: &Range<usize>) -> io::Result<()> {
-        let (arena, offset) = self
-            .locate(addresses.start, addresses.len())
-            .ok_or(io::ErrorKind::NotFound)?;
-        let file = self.file(arena).ok_or(io::ErrorKind::NotFound)?;
-        punch(file, offset..offset + addresses.len())
-    }
-
-    /// The arena that holds these addresses, and their offset in it. So any view of a buffer is recognised.
-    pub fn locate(&self, address: usize, len: usize) -> Option<(usize, usize)> {
-        self.arenas
-            .iter()
-            .map_while(OnceLock::get)
-            .enumerate()
-            .find_map(|(index, arena)| {
-                let offset = address.checked_sub(arena.mapping.span().address())?;
-                arena
-                    .mapping
-                    .span()
-                    .get(offset, len)
-                    .map(|_| (index, offset))
-            })
-    }
-
-    pub fn file(&self, arena: usize) -> Option<BorrowedFd<'_>> {
-        Some(self.arenas.get(arena)?.get()?.file.as_fd())
-    }
-
-    /// Bytes in live buffers, and in the pool.
-    pub fn usage(&self) -> (usize, usize) {
-        let free = self.free.lock();
-        (free.in_use, free.pooled.total())
-    }
-}
-
 impl Block {
+    /// The mapping that it is in, and its offset there.
     fn place(&self) -> (&Mapping, usize) {
         let found = self.heap.locate(self.addresses.start, self.addresses.len());
-        found
-            .and_then(|(arena, offset)| Some((&self.heap.arenas[arena].get()?.mapping, offset)))
-            .expect("it came from there")
+        let ArenaOffset { arena, offset } = found.expect("a block is in its heap");
+
+        let arena = self.heap.arenas[arena].get().expect("it was just found");
+        (&arena.mapping, offset)
     }
 
     fn span(&self) -> Span<'_> {

@@ -23,7 +23,9 @@ struct Hierarchy {
     /// As `/proc/self/cgroup` names it.
     controller: &'static str,
     mount: &'static str,
+    /// The files that may each hold a limit. The lowest counts.
     limits: &'static [&'static str],
+    /// The file that holds what is in use, cached files included.
     usage: &'static str,
     /// The lines of `memory.stat` that count cached files.
     cached: [&'static str; 2],
@@ -54,11 +56,16 @@ impl HostMemory {
         Self::under(Path::new("/"), installed)
     }
 
+    /// Reads `proc` and `sys` in `root`, for a host that has `installed` bytes.
     fn under(root: &Path, installed: usize) -> Self {
-        let kibibytes = field(&text(&root.join("proc/meminfo")), "MemAvailable:");
+        let meminfo = text(&root.join("proc/meminfo"));
+        let available = match field(&meminfo, "MemAvailable:") {
+            Some(kibibytes) => installed.min(kibibytes << 10),
+            None => installed,
+        };
         let mut memory = Self {
             total: installed,
-            available: kibibytes.map_or(installed, |free| installed.min(free << 10)),
+            available,
         };
 
         let memberships = text(&root.join("proc/self/cgroup"));
@@ -73,6 +80,7 @@ impl HostMemory {
 }
 
 impl Hierarchy {
+    /// This process's cgroup, from the mount. Each line of `memberships` is `id:controllers:path`.
     fn own_cgroup<'a>(&self, memberships: &'a str) -> &'a str {
         for line in memberships.lines() {
             if let [_, controllers, path] = line.splitn(3, ':').collect::<Vec<_>>()[..]
@@ -84,6 +92,7 @@ impl Hierarchy {
         ""
     }
 
+    /// Lowers `memory` to what one cgroup allows, if that has a limit.
     fn tighten(&self, memory: &mut HostMemory, cgroup: &Path) {
         let number = |file: &str| text(&cgroup.join(file)).trim().parse::<usize>().ok();
         let Some(limit) = self.limits.iter().filter_map(|file| number(file)).min() else {
@@ -93,6 +102,7 @@ impl Hierarchy {
         let stat = text(&cgroup.join("memory.stat"));
         let cached = self.cached.iter().filter_map(|name| field(&stat, name));
         let used = number(self.usage).unwrap_or(0).saturating_sub(cached.sum());
+
         memory.total = memory.total.min(limit);
         memory.available = memory.available.min(limit.saturating_sub(used));
     }
@@ -105,11 +115,13 @@ fn text(path: &Path) -> String {
 
 /// The number on the line whose first word is `name`.
 fn field(text: &str, name: &str) -> Option<usize> {
-    let mut lines = text.lines().map(str::split_whitespace);
-    lines.find_map(|mut words| match words.next() {
-        Some(word) if word == name => words.next()?.parse().ok(),
-        _ => None,
-    })
+    for line in text.lines() {
+        let mut words = line.split_whitespace();
+        if words.next() == Some(name) {
+            return words.next()?.parse().ok();
+        }
+    }
+    None
 }
 
 #[cfg(test)]
@@ -124,6 +136,7 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, contents).unwrap();
         }
+
         let memory = HostMemory::under(root.path(), 1_000_000);
         (memory.total, memory.available)
     }

@@ -15,19 +15,19 @@ use rustix::{
     process::{Resource, getrlimit},
 };
 
-use super::Span;
+use super::span::Span;
 
 /// A sparse file of zeros whose size nobody can change, so that no mapping of it can lose its end.
 pub(crate) fn sealed_file(name: &str, len: usize) -> io::Result<OwnedFd> {
-    // The kernel would answer with a signal that ends the process.
-    if getrlimit(Resource::Fsize)
-        .current
-        .is_some_and(|limit| len as u64 > limit)
+    // Past this limit, the kernel would answer with a signal that ends the process.
+    if let Some(limit) = getrlimit(Resource::Fsize).current
+        && len as u64 > limit
     {
         return Err(io::Error::other(format!(
             "shared memory needs a file of {len} bytes, which ulimit -f forbids"
         )));
     }
+
     let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     fs::ftruncate(&file, len as u64)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
@@ -37,12 +37,8 @@ pub(crate) fn sealed_file(name: &str, len: usize) -> io::Result<OwnedFd> {
 /// Frees a range of such a file in every process that maps it. It reads as zeros afterwards.
 pub(crate) fn punch(file: impl AsFd, range: Range<usize>) -> io::Result<()> {
     let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-    Ok(fs::fallocate(
-        file,
-        flags,
-        range.start as u64,
-        range.len() as u64,
-    )?)
+    fs::fallocate(file, flags, range.start as u64, range.len() as u64)?;
+    Ok(())
 }
 
 /// The whole of a sealed file, shared and writable.
@@ -58,24 +54,20 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     pub fn of(file: impl AsFd) -> io::Result<Self> {
+        // If its sender could shrink the file, touching the lost end would raise SIGBUS here.
         if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
             return Err(io::Error::other("a shared file is not sealed"));
         }
+
         let len = fs::fstat(&file)?.st_size as usize;
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice disturbs no other.
-        let start = unsafe {
-            mm::mmap(
-                null_mut(),
-                len,
-                ProtFlags::READ | ProtFlags::WRITE,
-                MapFlags::SHARED,
-                file,
-                0,
-            )?
-        };
+        let start = unsafe { mm::mmap(null_mut(), len, protection, MapFlags::SHARED, file, 0) }?;
+
         // A core dump would fill in every hole of the file. Failing to prevent that harms nothing else.
         // SAFETY: the advice changes no contents.
         let _ = unsafe { mm::madvise(start, len, mm::Advice::LinuxDontDump) };
+
         Ok(Self {
             start: start.cast(),
             len,
@@ -95,8 +87,9 @@ impl Mapping {
 
     /// For a mapping of control words, which is never used through `span`.
     pub fn words(&self) -> &[AtomicU64] {
+        let count = self.len / size_of::<AtomicU64>();
         // SAFETY: page-aligned, mapped for as long as `self` lives, and accessed only atomically by every process.
-        unsafe { std::slice::from_raw_parts(self.start.cast(), self.len / 8) }
+        unsafe { std::slice::from_raw_parts(self.start.cast(), count) }
     }
 }
 

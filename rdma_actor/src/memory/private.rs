@@ -9,21 +9,17 @@ const HUGE_PAGE: usize = 2 << 20;
 /// Zeroed bytes, and the offset from which `len` of them are aligned. `None` if there is no room.
 pub(super) fn zeroed(len: usize) -> Option<(Vec<u8>, usize)> {
     let mut bytes: Vec<u8> = bytemuck::allocation::try_zeroed_vec(len.checked_add(ALIGN)?).ok()?;
-
     let start = bytes.as_mut_ptr();
+
+    // Touching fresh memory in small pages takes longer than filling it, so ask for huge ones.
     let head = start.align_offset(HUGE_PAGE);
-    let huge_pages = len.saturating_sub(head) / HUGE_PAGE;
-    if huge_pages > 0 {
-        // Touching fresh memory in small pages takes longer than filling it. A kernel that refuses is only slower.
+    let huge_len = len.saturating_sub(head) / HUGE_PAGE * HUGE_PAGE;
+    if huge_len > 0 {
+        // A kernel that refuses is only slower.
         // SAFETY: the range lies within the vector, and the advice changes no contents.
-        let _ = unsafe {
-            mm::madvise(
-                start.add(head).cast(),
-                huge_pages * HUGE_PAGE,
-                Advice::LinuxHugepage,
-            )
-        };
+        let _ = unsafe { mm::madvise(start.add(head).cast(), huge_len, Advice::LinuxHugepage) };
     }
+
     Some((bytes, start.align_offset(ALIGN)))
 }
 

@@ -1,17 +1,36 @@
 //! Memory with several owners.
+//!
+//! A region is a range of one allocation, which lives until its last region is dropped. This file
+//! has that sharing. The copies in and out are in `access.rs`.
 #![allow(unsafe_code)]
 
-use std::{any::Any, fmt, ops::RangeBounds, sync::Arc};
+use std::{
+    any::Any,
+    fmt,
+    ops::{Range, RangeBounds},
+    sync::Arc,
+};
 
 use parking_lot::Mutex;
 
 use super::{
-    Change, Ending, Heap, Memory, Span,
-    changes::Exposures,
     device::{DeviceMemory, Location},
-    private, resolve, sealed,
+    heap::Heap,
+    listing::Listing,
+    private,
+    range::resolve,
+    span::Span,
 };
 use crate::{Error, ErrorKind};
+
+/// Whose an allocation is.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Ownership {
+    /// Nothing outside this crate can reach them, so their last region may become a `Buffer`.
+    Exclusive,
+    /// Something else owns them.
+    Foreign { writable: bool },
+}
 
 /// One allocation, and what keeps it alive.
 struct Backing {
@@ -20,13 +39,12 @@ struct Backing {
     start: *mut u8,
     len: usize,
     writable: bool,
-    /// Nothing outside this crate can reach the memory, so the last region of it may become a `Buffer`.
-    exclusive: bool,
+    is_exclusive: bool,
     /// Set for device, managed and pinned memory.
     known_to_driver: Option<Box<dyn DeviceMemory>>,
     /// Kept here as well, since every op asks.
     location: Location,
-    exposures: Exposures,
+    listing: Listing,
     _keep_alive: Box<dyn Send + Sync>,
 }
 
@@ -43,6 +61,18 @@ unsafe impl Sync for Backing {}
 /// assert_eq!(region.to_vec()?, b"\0\0\0\0mesh");
 /// # Ok::<(), actix_rdma::Error>(())
 /// ```
+///
+/// # Races
+///
+/// Threads, ops and peers may read and write the same bytes at once, and that is never undefined
+/// behaviour. A copy acts as if it were made of relaxed atomic loads and stores of single bytes:
+///
+/// - Each byte that is read is one that some write stored in that place.
+/// - There is no order among the bytes. A read that races with a write may give any mix of old and
+///   new bytes, even within a word, and two writes that race may leave any mix of theirs.
+///
+/// A copy synchronizes nothing. To see all of a write, learn that it has ended, as by a message, a
+/// lock or awaiting its op. To read whole versions, read through a read-only exposure.
 #[derive(Clone)]
 pub struct Region {
     backing: Arc<Backing>,
@@ -51,27 +81,33 @@ pub struct Region {
 }
 
 impl Region {
+    /// A region of all of an allocation, which must stay valid until `keep_alive` is dropped.
     pub(super) fn new(
         start: *mut u8,
         len: usize,
-        writable: bool,
-        exclusive: bool,
+        ownership: Ownership,
         keep_alive: Box<dyn Send + Sync>,
     ) -> Self {
+        // Empty memory may have a null address, which not even an empty slice may.
         let start = if len == 0 {
             std::ptr::dangling_mut()
         } else {
             start
         };
+        let writable = match ownership {
+            Ownership::Exclusive => true,
+            Ownership::Foreign { writable } => writable,
+        };
+
         let backing = Backing {
             attachments: Mutex::default(),
             start,
             len,
             writable,
-            exclusive,
+            is_exclusive: ownership == Ownership::Exclusive,
             known_to_driver: None,
             location: Location::Host,
-            exposures: Exposures::default(),
+            listing: Listing::default(),
             _keep_alive: keep_alive,
         };
         Self {
@@ -81,7 +117,29 @@ impl Region {
         }
     }
 
-    /// To be called on a region that was just made.
+    /// Zeroed memory that peers on this host can map.
+    pub(super) fn alloc(heap: &Arc<Heap>, len: usize) -> Result<Self, Error> {
+        let block = heap.alloc(len).map_err(|error| {
+            ErrorKind::Exhausted(format!(
+                "can't allocate {len} bytes: {error}; see ulimit -v and -n"
+            ))
+        })?;
+
+        let start = block.start();
+        Ok(Self::new(start, len, Ownership::Exclusive, Box::new(block)))
+    }
+
+    /// Zeroed memory of which a fork gets its own copy.
+    pub(super) fn alloc_private(len: usize) -> Result<Self, Error> {
+        let Some((bytes, start)) = private::zeroed(len) else {
+            let reason = format!("can't allocate {len} bytes; free memory, or see ulimit -v");
+            return Err(ErrorKind::Exhausted(reason).into());
+        };
+
+        Self::from(bytes).slice(start..start + len)
+    }
+
+    /// Records that a device's driver knows the memory. To be called on a region that was just made.
     pub(super) fn with_driver(mut self, memory: Box<dyn DeviceMemory>) -> Self {
         let backing = Arc::get_mut(&mut self.backing).expect("it has no clone yet");
         backing.location = memory.location();
@@ -129,29 +187,10 @@ impl Region {
         Ok(())
     }
 
-    pub(super) fn alloc(heap: &Arc<Heap>, len: usize) -> Result<Self, Error> {
-        let failed = |error| {
-            ErrorKind::Exhausted(format!(
-                "can't allocate {len} bytes: {error}; see ulimit -v and -n"
-            ))
-        };
-        let block = heap.alloc(len).map_err(failed)?;
-        Ok(Self::new(block.start(), len, true, true, Box::new(block)))
-    }
-
-    pub(super) fn alloc_private(len: usize) -> Result<Self, Error> {
-        let no_room = || {
-            ErrorKind::Exhausted(format!(
-                "can't allocate {len} bytes; free memory, or see ulimit -v"
-            ))
-        };
-        let (bytes, start) = private::zeroed(len).ok_or_else(no_room)?;
-        Self::from(bytes).slice(start..start + len)
-    }
-
+    /// The read-only exposures of its whole allocation.
     #[inline]
-    pub(super) fn exposures(&self) -> &Exposures {
-        &self.backing.exposures
+    pub(super) fn listing(&self) -> &Listing {
+        &self.backing.listing
     }
 
     /// Its length in bytes.
@@ -184,101 +223,7 @@ impl Region {
         })
     }
 
-    fn span_at(&self, offset: usize, len: usize) -> Result<Span<'_>, Error> {
-        resolve(offset..offset.saturating_add(len), self.len)
-            .map(|_| self.span().slice(offset, len))
-    }
-
-    fn check_writable(&self) -> Result<(), Error> {
-        if self.is_writable() {
-            Ok(())
-        } else {
-            Err(ErrorKind::ReadOnly.into())
-        }
-    }
-
-    /// Copies between spans of this region and, if there is one, another, after the work on their streams.
-    fn copy(&self, other: Option<&Self>, to: Span<'_>, from: Span<'_>) -> Result<(), Error> {
-        self.synchronize()?;
-        other.map_or(Ok(()), Self::synchronize)?;
-        match self.device().or(other.and_then(Self::device)) {
-            Some(device) => device.copy(&[(to, from)])?,
-            None => to.copy_from(from),
-        }
-        Ok(())
-    }
-
-    /// Fills `into` from the bytes at `offset`.
-    pub fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
-        self.span_at(offset, into.len())
-            .and_then(|source| self.copy(None, into.into(), source))
-    }
-
-    /// Lets `write` change `len` bytes at `offset`, as a change of the read-only exposures that have them.
-    fn change(
-        &self,
-        offset: usize,
-        len: usize,
-        write: impl FnOnce(Span<'_>) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        self.check_writable()?;
-        let target = self.span_at(offset, len)?;
-        let changed = || self.slice(offset..offset + len);
-        // A shorter copy is over before a handle could reach a reader, and many threads may be making them.
-        let _copying = (len >= 4096).then(|| self.exposures().copying.read());
-
-        let mut change = Change::default();
-        if self.may_have_versions() {
-            change = Change::begin(&changed()?, None);
-        }
-        let written = write(target);
-        if self.may_have_versions() {
-            change.end(&changed()?, Ending::Uncommitted);
-        }
-        written
-    }
-
-    /// Copies `bytes` to `offset`. A read-only exposure of those bytes is [`Stale`](ErrorKind::Stale) from now until its
-    /// next commit.
-    pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
-        self.change(offset, bytes.len(), |target| {
-            self.copy(None, target, bytes.into())
-        })
-    }
-
-    /// Copies all of `source` to the start of this region, on the calling thread. The two may overlap. Exposures are
-    /// affected as by [`write_at`](Self::write_at).
-    pub fn copy_from(&self, source: &Self) -> Result<(), Error> {
-        self.change(0, source.len, |target| {
-            self.copy(Some(source), target, source.span())
-        })
-    }
-
-    /// Like [`copy_from`](Self::copy_from), but past the cache, which is faster when far more is copied than fits there.
-    pub fn stream_from(&self, source: &Self) -> Result<(), Error> {
-        if self.has_stream() || source.has_stream() {
-            return self.copy_from(source);
-        }
-        self.change(0, source.len, |target| {
-            target.stream_from(source.span());
-            Ok(())
-        })
-    }
-
-    /// A copy of its bytes.
-    pub fn to_vec(&self) -> Result<Vec<u8>, Error> {
-        let mut bytes = Vec::new();
-        let no_room = |_| {
-            ErrorKind::Exhausted(format!(
-                "can't allocate {} bytes; copy it in parts",
-                self.len
-            ))
-        };
-        bytes.try_reserve_exact(self.len).map_err(no_room)?;
-        bytes.resize(self.len, 0);
-        self.read_at(0, &mut bytes).map(|()| bytes)
-    }
-
+    /// Its bytes, for a copy. A write through it is not reported to the region's exposures.
     #[inline]
     pub(crate) fn span(&self) -> Span<'_> {
         // SAFETY: the backing keeps the bytes alive. References to them come only from a `Buffer`, whose region is
@@ -302,29 +247,36 @@ impl Region {
         self.offset
     }
 
+    /// Where it lies in [`whole`](Self::whole).
+    pub(super) fn range_in_whole(&self) -> Range<usize> {
+        self.offset..self.offset + self.len
+    }
+
     /// The allocation's one value of type `T`. It is dropped just before the memory, so it must not hold a region.
     pub(crate) fn attachment<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
         let mut attachments = self.backing.attachments.lock();
-        attachments
-            .iter()
-            .find_map(|attached| attached.clone().downcast().ok())
-            .unwrap_or_else(|| {
-                let fresh = Arc::<T>::default();
-                attachments.push(fresh.clone());
-                fresh
-            })
+        for attached in attachments.iter() {
+            if let Ok(found) = attached.clone().downcast() {
+                return found;
+            }
+        }
+
+        let fresh = Arc::<T>::default();
+        attachments.push(fresh.clone());
+        fresh
     }
 
     /// Whether nothing else can reach its bytes.
     pub(crate) fn is_sole_owner(&mut self) -> bool {
-        Arc::get_mut(&mut self.backing).is_some_and(|backing| backing.exclusive)
+        Arc::get_mut(&mut self.backing).is_some_and(|backing| backing.is_exclusive)
     }
 }
 
 impl From<Vec<u8>> for Region {
     fn from(mut bytes: Vec<u8>) -> Self {
         // Moving a `Vec` leaves pointers to its elements valid.
-        Self::new(bytes.as_mut_ptr(), bytes.len(), true, true, Box::new(bytes))
+        let start = bytes.as_mut_ptr();
+        Self::new(start, bytes.len(), Ownership::Exclusive, Box::new(bytes))
     }
 }
 
@@ -340,19 +292,12 @@ impl AsRef<Region> for Region {
     }
 }
 
-impl Memory for Region {}
-
-impl sealed::Sealed for Region {
-    fn region(&self, _: sealed::Key) -> &Region {
-        self
-    }
-}
-
 impl fmt::Debug for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.is_on_device() {
-            true => write!(f, "Region({} bytes on {})", self.len, self.location()),
-            false => write!(f, "Region({} bytes)", self.len),
+        if self.is_on_device() {
+            write!(f, "Region({} bytes on {})", self.len, self.location())
+        } else {
+            write!(f, "Region({} bytes)", self.len)
         }
     }
 }

@@ -1,17 +1,27 @@
-//! One exposure, and the pins under which this process's own threads touch its memory.
+//! The owner's record of one exposure.
+//!
+//! An entry goes through three states, and never back:
+//!
+//! 1. *Open*: its slot holds its key, and it can be pinned whenever a version is committed.
+//! 2. *Revoked*: new ops are refused, but those that hold a pin or a lease may still be copying.
+//! 3. *Released*: nothing can reach its memory, which it has let go of. Its slot may be another's.
+//!
+//! Invariant: the slot is written only while `versions` is locked and the entry is open, so a late
+//! update never touches the slot's next exposure.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst, fence},
-};
+use std::sync::{Arc, atomic::AtomicU64};
 
 use actix_mesh::ProcId;
 use actix_mesh_runtime::ForkGuard;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::{Control, Place, Refusal, Slot, versions::Versions};
+use super::{
+    control::Control,
+    pins::{PinGuard, Pins},
+    slot::{Place, Refusal, Slot},
+    versions::Versions,
+};
 use crate::{
     Handle, Region,
     memory::{Atomic, Ending, Span, Versioned},
@@ -24,6 +34,7 @@ pub(crate) enum Access {
     Versions,
     /// Read whatever is there.
     Read,
+    /// Read whatever is there, and write.
     ReadWrite,
 }
 
@@ -39,41 +50,33 @@ impl Access {
 
 pub(crate) struct Entry {
     control: Arc<Control>,
+    /// The number of its slot.
     pub index: u32,
+    /// A random number that tells it from the slot's other exposures. It is never zero.
     pub key: u64,
     pub writable: bool,
     pub has_versions: bool,
     pub len: usize,
     pub on_device: bool,
+
     /// Taken away once the exposure is released, so that a lingering `Arc` holds no memory.
     region: Mutex<Option<Region>>,
     /// The slot has only the word made of these, and passes to others after revocation.
     versions: Mutex<Versions>,
+    pins: Pins,
+    /// A fork may write to its copy of the memory, which is no change of its parent's exposure.
     fork_guard: ForkGuard,
-    pins: AtomicUsize,
-    is_awaited: AtomicBool,
-    unpinned: Notify,
     /// Cancelled once it is revoked and nothing can reach its memory.
     pub released: CancellationToken,
 }
 
-/// While this lives, the exposure is neither updated nor released. It is held for one copy or one system call.
+/// A range of an exposure that is neither updated nor released while this lives. It is held for
+/// one copy or one system call.
 pub(crate) struct Pinned<'a> {
     pub region: Region,
     pub version: u64,
     /// Declared last, so that the region is dropped while still pinned.
-    _pin: Pin<'a>,
-}
-
-struct Pin<'a>(&'a Entry);
-
-impl Drop for Pin<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if self.0.pins.fetch_sub(1, SeqCst) == 1 && self.0.is_awaited.swap(false, SeqCst) {
-            self.0.unpinned.notify_waiters();
-        }
-    }
+    _guard: PinGuard<'a>,
 }
 
 impl Pinned<'_> {
@@ -84,6 +87,7 @@ impl Pinned<'_> {
 }
 
 impl Entry {
+    /// Makes the entry and fills in its slot, after which peers can reach the memory.
     pub(super) fn open(
         control: Arc<Control>,
         index: u32,
@@ -92,25 +96,22 @@ impl Entry {
         access: Access,
         place: Place,
     ) -> Arc<Self> {
-        let writable = access == Access::ReadWrite;
         let entry = Arc::new(Self {
-            has_versions: access == Access::Versions,
             control,
             index,
             key,
-            writable,
+            writable: access == Access::ReadWrite,
+            has_versions: access == Access::Versions,
             len: region.len(),
             on_device: region.is_on_device(),
             region: Mutex::new(Some(region)),
             versions: Mutex::default(),
+            pins: Pins::default(),
             fork_guard: ForkGuard::new(),
-            pins: AtomicUsize::new(0),
-            is_awaited: false.into(),
-            unpinned: Notify::new(),
             released: CancellationToken::new(),
         });
-        entry.slot().open(key, entry.len, writable, place);
 
+        entry.slot().open(key, entry.len, entry.writable, place);
         entry
     }
 
@@ -121,23 +122,16 @@ impl Entry {
             .expect("the table hands out only slots that it has")
     }
 
+    /// A handle to all of it.
     pub fn handle(&self, owner: ProcId) -> Handle {
-        let Self {
-            index,
-            key,
-            len,
-            writable,
-            on_device,
-            ..
-        } = *self;
         Handle {
             owner,
-            slot: index,
-            key,
+            slot: self.index,
+            key: self.key,
             offset: 0,
-            len,
-            writable,
-            on_device,
+            len: self.len,
+            writable: self.writable,
+            on_device: self.on_device,
         }
     }
 
@@ -147,23 +141,23 @@ impl Entry {
         self.slot().version(self.key)
     }
 
-    /// Its memory, for registering it. The caller must then check that it is not revoked. `None` once it is released.
+    /// Its memory, for registering it, or `None` once it is released. The caller must then check
+    /// that it is not revoked.
     pub fn region(&self) -> Option<Region> {
         self.region.lock().clone()
     }
 
-    /// Checks an op's rights and range, and pins the memory, which the processor can reach.
+    /// Checks an op's rights and range, and pins that range, which the processor can reach.
     #[inline]
     pub fn pin(&self, write: bool, offset: usize, len: usize) -> Result<Pinned<'_>, Refusal> {
         // Only a damaged handle leads here with device memory.
         if self.on_device {
-            Err(Refusal::OutOfRange)
-        } else {
-            self.pin_anywhere(write, offset, len)
+            return Err(Refusal::OutOfRange);
         }
+        self.pin_anywhere(write, offset, len)
     }
 
-    /// [`pin`](Self::pin) for a caller that copies through the CUDA driver.
+    /// [`pin`](Self::pin) for a caller that can also copy through a device's driver.
     #[inline]
     pub fn pin_anywhere(
         &self,
@@ -171,55 +165,51 @@ impl Entry {
         offset: usize,
         len: usize,
     ) -> Result<Pinned<'_>, Refusal> {
-        // Looking first keeps a stream of refused readers from holding up an update.
+        // Checking before pinning keeps a stream of refused readers from holding up an update.
         self.version()?;
         if write && !self.writable {
             return Err(Refusal::ReadOnly);
         }
-        self.pins.fetch_add(1, SeqCst);
-        let pin = Pin(self);
-        fence(SeqCst);
-        let version = self.version()?;
-        let region = self
-            .region
-            .lock()
-            .as_ref()
-            .ok_or(Refusal::Revoked)?
-            .slice(offset..offset.saturating_add(len));
+
+        let (guard, version) = self.pins.pin_if(|| self.version())?;
         Ok(Pinned {
-            region: region.map_err(|_| Refusal::OutOfRange)?,
+            region: self.slice(offset, len)?,
             version,
-            _pin: pin,
+            _guard: guard,
         })
     }
 
+    #[inline]
+    fn slice(&self, offset: usize, len: usize) -> Result<Region, Refusal> {
+        let region = self.region.lock();
+        let whole = region.as_ref().ok_or(Refusal::Revoked)?;
+
+        let range = offset..offset.saturating_add(len);
+        whole.slice(range).map_err(|_| Refusal::OutOfRange)
+    }
+
+    /// Applies `op` to the word at `offset`, and returns what that held.
     pub fn apply(&self, offset: usize, op: Atomic) -> Result<u64, Refusal> {
-        self.pin(true, offset, 8)?
-            .span()
-            .apply(op)
-            .ok_or(Refusal::Unaligned)
+        let word = self.pin(true, offset, size_of::<u64>())?;
+        word.span().apply(op).ok_or(Refusal::Unaligned)
     }
 
     pub fn is_pinned(&self) -> bool {
-        self.pins.load(SeqCst) > 0
+        self.pins.is_pinned()
     }
 
-    /// To be awaited after an update has begun or the exposure was revoked, when no new pin can be had.
+    /// Waits until there is no pin. Begin an update or revoke first, so that no new one can be had.
     pub async fn unpinned(&self) {
-        while self.is_pinned() {
-            let unpinned = self.unpinned.notified();
-            self.is_awaited.store(true, SeqCst);
-            if self.is_pinned() {
-                unpinned.await;
-            }
-        }
+        self.pins.unpinned().await;
     }
 
+    /// Applies `change`, and shows the result to peers.
     fn change_versions(&self, change: impl FnOnce(&mut Versions)) {
         // A fork shares the slot with its parent, and must leave it alone.
         if self.fork_guard.is_forked() {
             return;
         }
+
         let mut versions = self.versions.lock();
         change(&mut versions);
         if self.version() != Err(Refusal::Revoked) {
@@ -232,23 +222,25 @@ impl Entry {
         self.versions.lock().published()
     }
 
-    /// The number of the last commit, which waits for its publication while other changes are under way.
+    /// The number of the last commit. It is not published while other changes are under way.
     pub fn committed(&self) -> u64 {
         self.versions.lock().committed()
     }
 
-    /// True for the one call that revoked it.
+    /// Refuses all ops from now on. True for the one call that revoked it.
     pub fn revoke(&self) -> bool {
         let _no_update_meanwhile = self.versions.lock();
         self.slot().revoke(self.key)
     }
 
-    /// Lets go of the memory, once nothing can reach it.
+    /// Lets go of the memory. To be called once nothing can reach it.
     pub fn release(&self) {
+        // The memory is dropped with no lock held, and before anyone hears of the release.
         let region = self.region.lock().take();
         if let Some(region) = region {
             region.unlist_exposure(self.key);
         }
+
         self.released.cancel();
     }
 }
@@ -267,7 +259,7 @@ impl Versioned for Entry {
     }
 
     fn is_pinned(&self) -> bool {
-        // The threads that held pins are not in a fork.
-        !self.fork_guard.is_forked() && Entry::is_pinned(self)
+        // A fork has the count of pins, but not the threads that would lower it.
+        !self.fork_guard.is_forked() && self.pins.is_pinned()
     }
 }

@@ -1,12 +1,20 @@
-//! Counts an exposure's versions. A version is published only when no change is under way, and none was left unfinished.
+//! Counts an exposure's versions.
+//!
+//! Changes to its memory may overlap: updates, writes through regions, and reads that land there.
+//! This counts those that are under way, and remembers what the ended ones have left behind.
+//!
+//! Invariant: a version is published only when no change is under way, and none was left
+//! unfinished since the last commit. At all other times the exposure is stale.
 
 use crate::memory::Ending;
 
+/// What the changes that have ended have left in the memory.
 #[derive(Debug, Default, Clone, Copy, PartialEq)]
 enum Contents {
     /// The last published version.
     #[default]
     Published,
+    /// Bytes that may be half of something, until a commit says otherwise.
     Uncommitted,
     /// The next version, once the changes under way have ended.
     Committed,
@@ -15,6 +23,7 @@ enum Contents {
 #[derive(Debug, Default)]
 pub(super) struct Versions {
     published: u64,
+    /// How many changes are under way.
     changes: u32,
     contents: Contents,
 }
@@ -29,7 +38,7 @@ impl Versions {
         self.published + u64::from(self.contents != Contents::Published)
     }
 
-    /// Twice the version, and odd while the memory doesn't hold it.
+    /// The slot's version word: twice the version, and one more while the memory doesn't hold it.
     pub fn word(&self) -> u64 {
         let is_stale = self.changes > 0 || self.contents != Contents::Published;
         2 * self.published + u64::from(is_stale)
@@ -41,13 +50,15 @@ impl Versions {
 
     pub fn end(&mut self, ending: Ending) {
         self.changes -= 1;
-        self.contents = match (ending, self.contents) {
-            (Ending::Untouched, contents) => contents,
-            (Ending::Uncommitted, _) | (Ending::Landed, Contents::Uncommitted) => {
-                Contents::Uncommitted
-            }
-            (Ending::Landed | Ending::Committed, _) => Contents::Committed,
+
+        self.contents = match ending {
+            Ending::Untouched => self.contents,
+            Ending::Uncommitted => Contents::Uncommitted,
+            // The read has replaced only some of the bytes, so the unfinished change still shows.
+            Ending::Landed if self.contents == Contents::Uncommitted => Contents::Uncommitted,
+            Ending::Landed | Ending::Committed => Contents::Committed,
         };
+
         if self.changes == 0 && self.contents == Contents::Committed {
             self.published += 1;
             self.contents = Contents::Published;

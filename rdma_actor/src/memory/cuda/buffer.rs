@@ -3,10 +3,13 @@
 
 use std::fmt;
 
-use super::{Stream, allocation::Owned};
+use super::{owned::OwnedMemory, stream::Stream};
 use crate::{
-    Error, Memory, Region,
-    memory::sealed::{Key, Sealed},
+    Error,
+    memory::{
+        region::Region,
+        sealed::{Key, Memory, Sealed},
+    },
 };
 
 /// Owned GPU memory. Like a [`Buffer`](crate::Buffer) it moves into an op and comes back, but it lends no bytes:
@@ -37,10 +40,13 @@ pub struct DeviceBuffer {
 impl DeviceBuffer {
     /// Allocates on `cuda:gpu`, in its primary context. The memory can be shared by CUDA IPC and exported to a NIC.
     pub fn zeroed(gpu: u32, len: usize) -> Result<Self, Error> {
-        let owned = Owned::zeroed(gpu, len)?;
-        // SAFETY: `owned` keeps at least `len` bytes, and at least one, alive; no reference can point into them.
-        let whole =
-            unsafe { Region::from_cuda(owned.address as *mut u8, len.max(1), true, owned) }?;
+        let owned = OwnedMemory::zeroed(gpu, len)?;
+        let start = owned.address as *mut u8;
+
+        // An empty buffer is a slice of one byte, so that it too is known to be on its GPU.
+        // SAFETY: `owned` keeps at least `len` bytes, and at least one, alive. No reference can point
+        // into them.
+        let whole = unsafe { Region::from_cuda(start, len.max(1), true, owned) }?;
         Ok(Self {
             region: whole.slice(..len)?,
             gpu,

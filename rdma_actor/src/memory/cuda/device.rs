@@ -2,9 +2,11 @@
 #![allow(unsafe_code)]
 
 use super::{
-    allocation::{Allocation, Kind, Pin},
-    context::Transfer,
-    export::Mapping,
+    allocation::{Allocation, Kind},
+    export::IpcMapping,
+    gpu::Memcpy,
+    owned::HostRegistration,
+    probe::pci_address,
     stream::Mark,
 };
 use crate::{
@@ -19,9 +21,9 @@ use crate::{
 
 type Result<T = ()> = std::result::Result<T, ErrorKind>;
 
-fn transfer(to: Span<'_>, from: Span<'_>) -> Transfer {
+fn memcpy(to: Span<'_>, from: Span<'_>) -> Memcpy {
     assert!(to.is_writable() && to.len() == from.len());
-    Transfer {
+    Memcpy {
         to: to.address(),
         from: from.address(),
         len: to.len(),
@@ -55,22 +57,21 @@ impl DeviceMemory for Allocation {
     }
 
     fn copy(&self, pairs: &[(Span<'_>, Span<'_>)]) -> Result {
-        let transfers = pairs.iter().map(|&(to, from)| transfer(to, from));
+        let copies = pairs.iter().map(|&(to, from)| memcpy(to, from));
         // SAFETY: a span's bytes are live, and free of references while it is used to write.
-        Ok(unsafe { self.gpu()?.copy(transfers) }?)
+        Ok(unsafe { self.gpu()?.copy(copies) }?)
     }
 
     unsafe fn pin_host(&self, host: Span<'_>) -> Result<Box<dyn Send + Sync>> {
         // SAFETY: the caller's promise.
-        let pin = unsafe { Pin::new(self.gpu()?, host.address(), host.len()) }?;
-        Ok(Box::new(pin))
+        let registration =
+            unsafe { HostRegistration::new(self.gpu()?, host.address(), host.len()) }?;
+        Ok(Box::new(registration))
     }
 
     fn pci_address(&self) -> Result<String> {
-        Ok(super::probe::pci_address(
-            self.context.driver,
-            self.gpu()?.device,
-        )?)
+        let device = self.gpu()?.device;
+        Ok(pci_address(self.context.driver, device)?)
     }
 
     fn prepare_for_nic(&self) -> Result {
@@ -86,7 +87,7 @@ impl DeviceMemory for Allocation {
     }
 
     fn importer(&self) -> Importer {
-        |gpu, handle| Ok(Box::new(Mapping::open(gpu, handle)?))
+        |gpu, handle| Ok(Box::new(IpcMapping::open(gpu, handle)?))
     }
 }
 
@@ -100,17 +101,17 @@ impl StreamMark for Mark {
     }
 }
 
-impl Import for Mapping {
+impl Import for IpcMapping {
     unsafe fn copy(&self, offset: usize, local: Span<'_>, write: bool) -> Result {
         // SAFETY: the caller's promise. No reference can point into device memory.
         let remote = unsafe { Span::new((self.address + offset) as *mut u8, local.len(), write) };
-        let transfer = if write {
-            transfer(remote, local)
+        let copy = if write {
+            memcpy(remote, local)
         } else {
-            transfer(local, remote)
+            memcpy(local, remote)
         };
 
         // SAFETY: as for any two spans.
-        Ok(unsafe { self.gpu.copy([transfer]) }?)
+        Ok(unsafe { self.gpu.copy([copy]) }?)
     }
 }

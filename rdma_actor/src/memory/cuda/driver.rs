@@ -2,19 +2,24 @@
 //!
 //! cudarc finds the library and supplies the types. Its own wrappers panic on a missing symbol, and return an enum
 //! that a newer driver's error codes don't fit, so calls go through this table instead.
-
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{
+    ffi::{CStr, c_char, c_int, c_uint, c_void},
+    sync::{
+        OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUdeviceptr, CUevent, CUstream};
 
-use super::CudaError;
+use super::error::CudaError;
 
 pub(super) type Result<T = ()> = std::result::Result<T, CudaError>;
 
+/// Declares `Driver`, with a pointer and a method for each function. The method turns a failure
+/// into a [`CudaError`] that names the function.
 macro_rules! functions {
     ($($name:ident($($arg:ident: $type:ty),*);)*) => {
         #[allow(non_snake_case)]
@@ -30,7 +35,12 @@ macro_rules! functions {
         impl Driver {
             fn find() -> Result<Self> {
                 // SAFETY: the types are those of the driver's header.
-                unsafe { Ok(Self { cuGetErrorName: symbol("cuGetErrorName")?, $($name: symbol(stringify!($name))?,)* }) }
+                unsafe {
+                    Ok(Self {
+                        cuGetErrorName: symbol("cuGetErrorName")?,
+                        $($name: symbol(stringify!($name))?,)*
+                    })
+                }
             }
 
             $(pub unsafe fn $name(&self, $($arg: $type),*) -> Result {
@@ -50,41 +60,60 @@ functions! {
     cuDeviceGetPCIBusId(id: *mut c_char, room: c_int, device: CUdevice);
     cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice);
     cuDeviceGetAttribute(value: *mut c_int, attribute: sys::CUdevice_attribute, device: CUdevice);
+
     cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
     cuCtxPushCurrent_v2(context: CUcontext);
     cuCtxPopCurrent_v2(context: *mut CUcontext);
     cuThreadExchangeStreamCaptureMode(mode: *mut sys::CUstreamCaptureMode);
-    cuPointerGetAttributes(count: c_uint, names: *mut sys::CUpointer_attribute, values: *mut *mut c_void, at: CUdeviceptr);
+
+    cuPointerGetAttributes(
+        count: c_uint,
+        names: *mut sys::CUpointer_attribute,
+        values: *mut *mut c_void,
+        at: CUdeviceptr
+    );
     cuPointerSetAttribute(value: *const c_void, name: sys::CUpointer_attribute, at: CUdeviceptr);
+
     cuMemAlloc_v2(address: *mut CUdeviceptr, len: usize);
     cuMemFree_v2(address: CUdeviceptr);
     cuMemHostRegister_v2(address: *mut c_void, len: usize, flags: c_uint);
     cuMemHostUnregister(address: *mut c_void);
     cuMemcpyAsync(to: CUdeviceptr, from: CUdeviceptr, len: usize, stream: CUstream);
     cuMemsetD8Async(to: CUdeviceptr, byte: u8, len: usize, stream: CUstream);
+
     cuStreamCreate(stream: *mut CUstream, flags: c_uint);
     cuStreamGetCtx(stream: CUstream, context: *mut CUcontext);
     cuStreamIsCapturing(stream: CUstream, status: *mut sys::CUstreamCaptureStatus);
     cuStreamQuery(stream: CUstream);
     cuStreamSynchronize(stream: CUstream);
+
     cuEventCreate(event: *mut CUevent, flags: c_uint);
     cuEventRecord(event: CUevent, stream: CUstream);
     cuEventQuery(event: CUevent);
     cuEventSynchronize(event: CUevent);
     cuEventDestroy_v2(event: CUevent);
+
     cuIpcGetMemHandle(handle: *mut sys::CUipcMemHandle, address: CUdeviceptr);
     cuIpcOpenMemHandle_v2(address: *mut CUdeviceptr, handle: sys::CUipcMemHandle, flags: c_uint);
     cuIpcCloseMemHandle(address: CUdeviceptr);
-    cuMemGetHandleForAddressRange(out: *mut c_void, at: CUdeviceptr, len: usize, kind: sys::CUmemRangeHandleType, flags: u64);
+    cuMemGetHandleForAddressRange(
+        out: *mut c_void,
+        at: CUdeviceptr,
+        len: usize,
+        kind: sys::CUmemRangeHandleType,
+        flags: u64
+    );
 }
 
 /// # Safety
+///
 /// The library is present, and `F` is the type of its function `name`.
 unsafe fn symbol<F: Copy>(name: &'static str) -> Result<F> {
     // SAFETY: the caller's promise. cudarc never unloads the library.
-    unsafe { sys::culib().get::<F>(name.as_bytes()) }
-        .map(|found| *found)
-        .map_err(|_| CudaError::OldDriver(name.to_owned()))
+    match unsafe { sys::culib().get::<F>(name.as_bytes()) } {
+        Ok(found) => Ok(*found),
+        Err(_) => Err(CudaError::OldDriver(name.to_owned())),
+    }
 }
 
 static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
@@ -96,10 +125,9 @@ impl Driver {
         if DRIVER.get().is_none() && !unsafe { sys::is_culib_present() } {
             return Err(CudaError::NoDriver);
         }
-        DRIVER
-            .get_or_init(Self::find)
-            .as_ref()
-            .map_err(Clone::clone)
+
+        let found = DRIVER.get_or_init(Self::find);
+        found.as_ref().map_err(Clone::clone)
     }
 
     /// Loads the library and starts CUDA, after which a forked child cannot use it.
@@ -112,7 +140,9 @@ impl Driver {
 
     /// The driver, if this process has loaded it already. If not, none of its pointers can be CUDA's.
     pub fn resident() -> Option<&'static Self> {
+        /// How many libraries had been loaded when the driver was last found to be absent.
         static ABSENT_AT: AtomicU64 = AtomicU64::new(0);
+
         if DRIVER.get().is_none() {
             // Looking for a library costs system calls, so look again only once some other has been loaded.
             let loads = libraries_loaded();
@@ -124,23 +154,32 @@ impl Driver {
                 return None;
             }
         }
+
         Self::load().ok()
     }
 
+    /// Turns the `CUresult` of `function` into a result.
     fn check(&self, function: &'static str, code: u32) -> Result {
         if code == 0 {
             return Ok(());
         }
-        let mut text = std::ptr::null();
-        // SAFETY: on success the driver points `text` at a constant string.
-        let name =
-            unsafe { ((self.cuGetErrorName)(code, &mut text) == 0).then(|| CStr::from_ptr(text)) };
-        let name = name.unwrap_or(c"an error").to_string_lossy().into_owned();
+
         Err(CudaError::Call {
             function: function.to_owned(),
             code,
-            name,
+            name: self.error_name(code).to_string_lossy().into_owned(),
         })
+    }
+
+    fn error_name(&self, code: u32) -> &CStr {
+        let mut name = std::ptr::null();
+        // SAFETY: it writes one pointer.
+        if unsafe { (self.cuGetErrorName)(code, &mut name) } != 0 {
+            return c"an error";
+        }
+
+        // SAFETY: the driver has pointed `name` at a constant string.
+        unsafe { CStr::from_ptr(name) }
     }
 }
 
@@ -151,6 +190,7 @@ fn is_loaded(name: &CStr) -> bool {
 
 /// How many libraries this process has ever loaded.
 fn libraries_loaded() -> u64 {
+    /// Every library's record has the count, so this stops at the first.
     unsafe extern "C" fn first(
         info: *mut libc::dl_phdr_info,
         _size: usize,
@@ -160,23 +200,26 @@ fn libraries_loaded() -> u64 {
         unsafe { *count.cast::<u64>() = (*info).dlpi_adds };
         1
     }
+
     let mut count = 0_u64;
     // SAFETY: the callback writes only `count`.
     unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut count).cast()) };
     count
 }
 
-/// Runs a driver function that has one output.
+/// Runs a driver function that has one output, which starts as `value`, and returns that output.
 pub(super) fn output<T>(mut value: T, call: impl FnOnce(*mut T) -> Result) -> Result<T> {
-    call(&raw mut value).map(|()| value)
+    call(&raw mut value)?;
+    Ok(value)
 }
 
 /// The answer of a query, for which "not ready" is no failure.
 pub(super) fn is_ready(query: Result) -> Result<bool> {
+    const NOT_READY: u32 = sys::CUresult::CUDA_ERROR_NOT_READY as u32;
+
     match query {
-        Err(CudaError::Call { code, .. }) if code == sys::CUresult::CUDA_ERROR_NOT_READY as u32 => {
-            Ok(false)
-        }
-        other => other.map(|()| true),
+        Ok(()) => Ok(true),
+        Err(CudaError::Call { code, .. }) if code == NOT_READY => Ok(false),
+        Err(error) => Err(error),
     }
 }

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 pub enum CudaError {
     /// The driver's library does not load.
     #[error(
-        "there is no CUDA driver: libcuda.so.1 does not load. Install NVIDIA's driver (in a container, pass the GPUs \
-         in), or use host memory"
+        "there is no CUDA driver: libcuda.so.1 does not load. Install NVIDIA's driver (in a \
+         container, pass the GPUs in), or use host memory"
     )]
     NoDriver,
     /// The driver lacks a function.
@@ -17,7 +17,8 @@ pub enum CudaError {
     OldDriver(String),
     /// The device number is too high.
     #[error(
-        "there is no cuda:{index}: this process sees {count} GPUs. Check the number and CUDA_VISIBLE_DEVICES"
+        "there is no cuda:{index}: this process sees {count} GPUs. Check the number and \
+         CUDA_VISIBLE_DEVICES"
     )]
     #[non_exhaustive]
     NoDevice {
@@ -37,7 +38,8 @@ pub enum CudaError {
     },
     /// The producing stream records a graph, so its work cannot be waited for.
     #[error(
-        "the memory's stream is being captured into a CUDA graph: end the capture first, or name another stream"
+        "the memory's stream is being captured into a CUDA graph: end the capture first, or name \
+         another stream"
     )]
     Capturing,
     /// This memory or device cannot do what was asked.
@@ -62,19 +64,28 @@ impl CudaError {
     }
 }
 
+/// What a user can do about a `CUresult`, as the end of a sentence. It is empty for most.
 fn cure(code: u32) -> &'static str {
     match code {
+        // OUT_OF_MEMORY
         2 => ": free some GPU memory, or ask for less",
+        // NOT_INITIALIZED
         3 => {
-            ": CUDA does not work in a child forked after its first use, so spawn the process instead"
+            ": CUDA does not work in a child forked after its first use, so spawn the process \
+             instead"
         }
+        // STUB_LIBRARY
         34 => {
-            ": the toolkit's stub was loaded in place of the driver, so take its folder off LD_LIBRARY_PATH"
+            ": the toolkit's stub was loaded in place of the driver, so take its folder off \
+             LD_LIBRARY_PATH"
         }
+        // NO_DEVICE
         100 => ": no GPU is visible, so check nvidia-smi and CUDA_VISIBLE_DEVICES",
+        // ILLEGAL_ADDRESS, LAUNCH_FAILED and the like
         700..=702 | 714..=719 => {
             ": an earlier kernel failed, and the process must restart to use this GPU again"
         }
+        // SYSTEM_DRIVER_MISMATCH and COMPAT_NOT_SUPPORTED_ON_DEVICE
         803 | 804 => {
             ": the driver's library and kernel module differ, so reload the module or reboot"
         }

@@ -1,19 +1,22 @@
 //! Lets a NIC or another process reach device memory.
-
 #![allow(unsafe_code)]
 
-use std::ffi::c_char;
-use std::os::fd::{FromRawFd, OwnedFd};
-
-use cudarc::driver::sys::{
-    self, CUdevice_attribute, CUipcMem_flags, CUmemRangeHandleType, CUpointer_attribute,
+use std::{
+    ffi::c_char,
+    os::fd::{FromRawFd, OwnedFd, RawFd},
 };
 
-use super::CudaError;
-use super::allocation::{Allocation, Kind};
-use super::context::Gpu;
-use super::driver::{Result, output};
-use super::probe::has;
+use cudarc::driver::sys::{
+    CUdevice_attribute, CUipcMem_flags, CUipcMemHandle, CUmemRangeHandleType, CUpointer_attribute,
+};
+
+use super::{
+    allocation::{Allocation, Kind},
+    driver::{Result, output},
+    error::CudaError,
+    gpu::Gpu,
+    probe::has_attribute,
+};
 use crate::memory::device::{Dmabuf, IpcHandle};
 
 impl Allocation {
@@ -24,48 +27,51 @@ impl Allocation {
                 "managed memory migrates, so a NIC cannot reach it",
             ));
         }
-        // Without this a synchronous copy into the memory may return before a NIC can see it. Pools refuse it.
-        let (on, name) = (1_u32, CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
+
+        // Without this, a synchronous copy into the memory may return before a NIC can see it.
+        // Memory from a pool refuses it, which is no failure.
+        let name = CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
+        let on = 1_u32;
         // SAFETY: the attribute is one unsigned integer.
-        self.context
-            .run(|driver| unsafe {
-                driver.cuPointerSetAttribute((&raw const on).cast(), name, self.extent.start as u64)
-            })
-            .ok();
+        let _ = self.context.run(|driver| unsafe {
+            driver.cuPointerSetAttribute((&raw const on).cast(), name, self.extent.start as u64)
+        });
         Ok(())
     }
 
     /// Exports the pages around a range of this allocation.
     pub fn dmabuf(&self, address: usize, len: usize) -> Result<Dmabuf> {
         self.allow_nic()?;
-        if !has(
-            self.context.driver,
-            self.gpu()?.device,
-            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED,
-        ) {
+        let support = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED;
+        if !has_attribute(self.context.driver, self.gpu()?.device, support) {
             return Err(CudaError::unsupported(
-                "this GPU or driver cannot export dmabufs: that takes NVIDIA's open kernel modules and Linux 5.12",
+                "this GPU or driver cannot export dmabufs: that takes NVIDIA's open kernel modules \
+                 and Linux 5.12",
             ));
         }
+
+        // The driver exports only whole pages.
         let page = rustix::param::page_size();
         let offset = address % page;
-        let (start, span) = (
-            (address - offset) as u64,
-            (offset + len).next_multiple_of(page),
-        );
+        let pages_start = (address - offset) as u64;
+        let pages_len = (offset + len).next_multiple_of(page);
+
         let kind = CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
-        // SAFETY: for this kind it writes one descriptor, which is then ours.
-        self.context.run(|driver| unsafe {
-            match output(-1, |fd: *mut i32| {
-                driver.cuMemGetHandleForAddressRange(fd.cast(), start, span, kind, 0)
-            })? {
-                ..0 => Err(CudaError::unsupported("the driver exported no dmabuf")),
-                fd => Ok(Dmabuf {
-                    fd: OwnedFd::from_raw_fd(fd),
-                    offset: offset as u64,
-                    len,
-                }),
-            }
+        let fd = self.context.run(|driver| {
+            // SAFETY: for this kind it writes one descriptor.
+            output(-1, |fd: *mut RawFd| unsafe {
+                driver.cuMemGetHandleForAddressRange(fd.cast(), pages_start, pages_len, kind, 0)
+            })
+        })?;
+        if fd < 0 {
+            return Err(CudaError::unsupported("the driver exported no dmabuf"));
+        }
+
+        Ok(Dmabuf {
+            // SAFETY: the driver has opened it for us, and nothing else has it.
+            fd: unsafe { OwnedFd::from_raw_fd(fd) },
+            offset: offset as u64,
+            len,
         })
     }
 
@@ -76,39 +82,44 @@ impl Allocation {
                 "CUDA IPC cannot share managed, stream-ordered or virtual allocations",
             ));
         }
-        let (empty, start) = (sys::CUipcMemHandle { reserved: [0; 64] }, self.extent.start);
+
+        let start = self.extent.start;
+        let empty = CUipcMemHandle { reserved: [0; 64] };
         let raw = self.context.run(|driver| {
             // SAFETY: it writes one handle.
             output(empty, |raw| unsafe {
                 driver.cuIpcGetMemHandle(raw, start as u64)
             })
         })?;
-        Ok((
-            raw.reserved.map(|byte| byte.to_ne_bytes()[0]),
-            address - start,
-        ))
+
+        // A `c_char` is signed on some architectures, and not on others.
+        let handle = raw.reserved.map(|byte| byte.to_ne_bytes()[0]);
+        Ok((handle, address - start))
     }
 }
 
 /// Another process's allocation, mapped here. Its owner must not free it while this lives.
-pub(super) struct Mapping {
-    pub(super) gpu: &'static Gpu,
-    pub(super) address: usize,
+pub(super) struct IpcMapping {
+    pub gpu: &'static Gpu,
+    pub address: usize,
 }
 
-impl Mapping {
-    pub fn open(gpu: u32, handle: IpcHandle) -> Result<Self> {
-        let gpu = Gpu::open(gpu)?;
-        let raw = sys::CUipcMemHandle {
+impl IpcMapping {
+    /// Maps it for the device of this number.
+    pub fn open(index: u32, handle: IpcHandle) -> Result<Self> {
+        let gpu = Gpu::open(index)?;
+
+        let raw = CUipcMemHandle {
             reserved: handle.map(|byte| byte as c_char),
         };
         let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         let address = gpu.context.run(|driver| {
             // SAFETY: it writes one address.
-            output(0, |at| unsafe {
-                driver.cuIpcOpenMemHandle_v2(at, raw, flags)
+            output(0, |address| unsafe {
+                driver.cuIpcOpenMemHandle_v2(address, raw, flags)
             })
         })?;
+
         Ok(Self {
             gpu,
             address: address as usize,
@@ -116,12 +127,10 @@ impl Mapping {
     }
 }
 
-impl Drop for Mapping {
+impl Drop for IpcMapping {
     fn drop(&mut self) {
+        let context = self.gpu.context;
         // SAFETY: the mapping is ours, and every copy has been waited for.
-        self.gpu
-            .context
-            .run(|driver| unsafe { driver.cuIpcCloseMemHandle(self.address as u64) })
-            .ok();
+        let _ = context.run(|driver| unsafe { driver.cuIpcCloseMemHandle(self.address as u64) });
     }
 }

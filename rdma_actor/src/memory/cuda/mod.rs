@@ -1,4 +1,12 @@
 //! GPU memory, through a CUDA driver that is loaded only when it is needed.
+//!
+//! The process and its GPUs are the user's, who may be running torch or cudarc on any thread. So
+//! this module keeps to these rules:
+//!
+//! - It never starts CUDA for host memory, since a fork could not use CUDA afterwards.
+//! - It leaves a thread's current context as it found it, and spoils no graph capture.
+//! - It copies on streams of its own. On the user's streams it only records events, to wait for.
+//! - A copy is over when its function returns, even with an error.
 
 mod allocation;
 mod buffer;
@@ -7,6 +15,8 @@ mod device;
 mod driver;
 mod error;
 mod export;
+mod gpu;
+mod owned;
 mod probe;
 mod region;
 #[cfg(feature = "cudarc-019")]

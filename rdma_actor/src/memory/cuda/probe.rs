@@ -1,5 +1,4 @@
 //! What the driver says of itself and its devices.
-
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int};
@@ -7,8 +6,10 @@ use std::ffi::{CStr, c_char, c_int};
 use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute};
 use serde::Serialize;
 
-use super::context::{device, device_count};
-use super::driver::{Driver, Result, output};
+use super::{
+    driver::{Driver, Result, output},
+    gpu::{device, device_count},
+};
 
 /// The CUDA driver and the GPUs that this process sees.
 #[derive(Clone, Debug, Serialize)]
@@ -52,58 +53,65 @@ pub fn probe() -> Result<DriverInfo> {
     let driver = Driver::start()?;
     // SAFETY: it writes one integer.
     let version = output(0, |version| unsafe { driver.cuDriverGetVersion(version) })?;
-    let describe = |index| {
-        let device = device(driver, index)?;
-        Ok(GpuInfo {
-            index,
-            // SAFETY: it writes at most `room` bytes.
-            name: text(|name, room| unsafe { driver.cuDeviceGetName(name, room, device) })?,
-            pci_address: pci_address(driver, device)?,
-            // SAFETY: it writes one integer.
-            memory: output(0, |bytes| unsafe {
-                driver.cuDeviceTotalMem_v2(bytes, device)
-            })? as u64,
-            dmabuf: has(
-                driver,
-                device,
-                Attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED,
-            ),
-            gpu_direct: has(
-                driver,
-                device,
-                Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED,
-            ),
-        })
-    };
-    let gpus = (0..device_count(driver)?)
-        .map(describe)
-        .collect::<Result<_>>()?;
+
+    let mut gpus = Vec::new();
+    for index in 0..device_count(driver)? {
+        gpus.push(describe(driver, index)?);
+    }
+
+    // The driver gives 12.4 as 12040.
+    let major = version / 1000;
+    let minor = version % 1000 / 10;
     Ok(DriverInfo {
-        version: format!("{}.{}", version / 1000, version % 1000 / 10),
+        version: format!("{major}.{minor}"),
         gpus,
     })
 }
 
-/// A driver that doesn't know an attribute lacks the feature.
-pub(super) fn has(driver: &Driver, device: CUdevice, attribute: Attribute) -> bool {
+fn describe(driver: &Driver, index: u32) -> Result<GpuInfo> {
+    let device = device(driver, index)?;
+
+    // SAFETY: it writes at most `room` bytes.
+    let name = text_output(|name, room| unsafe { driver.cuDeviceGetName(name, room, device) })?;
+    let pci_address = pci_address(driver, device)?;
     // SAFETY: it writes one integer.
-    output(0, |value| unsafe {
-        driver.cuDeviceGetAttribute(value, attribute, device)
+    let memory = output(0, |bytes| unsafe {
+        driver.cuDeviceTotalMem_v2(bytes, device)
+    })?;
+
+    let has = |attribute| has_attribute(driver, device, attribute);
+    Ok(GpuInfo {
+        index,
+        name,
+        pci_address,
+        memory: memory as u64,
+        dmabuf: has(Attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED),
+        gpu_direct: has(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED),
     })
-    .is_ok_and(|value| value != 0)
 }
 
+/// A driver that doesn't know an attribute lacks the feature.
+pub(super) fn has_attribute(driver: &Driver, device: CUdevice, attribute: Attribute) -> bool {
+    // SAFETY: it writes one integer.
+    let value = output(0, |value| unsafe {
+        driver.cuDeviceGetAttribute(value, attribute, device)
+    });
+    value.is_ok_and(|value| value != 0)
+}
+
+/// A device's PCI address, in lower case as sysfs has it.
 pub(super) fn pci_address(driver: &Driver, device: CUdevice) -> Result<String> {
     // SAFETY: it writes at most `room` bytes.
-    text(|id, room| unsafe { driver.cuDeviceGetPCIBusId(id, room, device) })
-        .map(|id| id.to_ascii_lowercase())
+    let id = text_output(|id, room| unsafe { driver.cuDeviceGetPCIBusId(id, room, device) })?;
+    Ok(id.to_ascii_lowercase())
 }
 
-fn text(fill: impl FnOnce(*mut c_char, c_int) -> Result) -> Result<String> {
+/// Runs a driver function that writes a string, given where to and how much room there is.
+fn text_output(call: impl FnOnce(*mut c_char, c_int) -> Result) -> Result<String> {
+    // The last byte is kept back, so that the string always ends.
     let mut bytes = [0_u8; 256];
-    fill(bytes.as_mut_ptr().cast(), 255)?;
-    Ok(CStr::from_bytes_until_nul(&bytes)
-        .unwrap_or_default()
-        .to_string_lossy()
-        .into_owned())
+    call(bytes.as_mut_ptr().cast(), 255)?;
+
+    let text = CStr::from_bytes_until_nul(&bytes).unwrap_or_default();
+    Ok(text.to_string_lossy().into_owned())
 }

@@ -3,8 +3,11 @@
 
 use std::any::Any;
 
-use super::{Allocation, Stream};
-use crate::{Error, Region};
+use super::{allocation::Allocation, stream::Stream};
+use crate::{
+    Error,
+    memory::region::{Ownership, Region},
+};
 
 impl Region {
     /// [`from_raw`](Self::from_raw) for a pointer that is meant to be CUDA's: device, managed or pinned memory, or any
@@ -27,7 +30,8 @@ impl Region {
             _ => Some(Allocation::around(start.addr(), len)?),
         };
 
-        let region = Self::new(start, len, writable, false, Box::new(keep_alive));
+        let ownership = Ownership::Foreign { writable };
+        let region = Self::new(start, len, ownership, Box::new(keep_alive));
         Ok(match allocation {
             Some(allocation) => region.with_driver(Box::new(allocation)),
             None => region,

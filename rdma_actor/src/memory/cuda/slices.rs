@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaSlice, DevicePtr, DevicePtrMut};
 
-use super::Stream;
-use crate::{Error, Region};
+use super::stream::Stream;
+use crate::{Error, memory::region::Region};
 
 impl Region {
     /// # Safety
@@ -17,7 +17,9 @@ impl Region {
         slice: Arc<CudaSlice<T>>,
         writable: bool,
     ) -> Result<Self, Error> {
-        let (len, stream) = (slice.num_bytes(), slice.stream().cu_stream());
+        let len = slice.num_bytes();
+        let stream = slice.stream().cu_stream();
+
         // SAFETY: the slice keeps its memory and its stream alive, and no reference can point into device memory.
         unsafe {
             let region = Self::from_cuda(address as *mut u8, len, writable, InContext(slice))?;
@@ -46,6 +48,7 @@ impl<T: 'static> TryFrom<CudaSlice<T>> for Region {
         // This makes the slice's own stream wait for its uses on others.
         let stream = slice.stream().clone();
         let (address, _) = slice.device_ptr_mut(&stream);
+
         // SAFETY: the slice is never given back.
         unsafe { Self::from_slice(address, Arc::new(slice), true) }
     }

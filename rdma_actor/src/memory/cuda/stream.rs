@@ -1,14 +1,18 @@
 //! The user's streams, and waiting for the work queued on them.
-
 #![allow(unsafe_code)]
 
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::{CUevent, CUevent_flags, CUresult, CUstream, CUstreamCaptureStatus};
 
-use super::CudaError;
-use super::context::Context;
-use super::driver::{Result, is_ready, output};
+use super::{
+    context::Context,
+    driver::{Driver, Result, is_ready, output},
+    error::CudaError,
+};
+
+/// Handles up to this one, `CU_STREAM_PER_THREAD`, name default streams of the current context.
+const LAST_DEFAULT_STREAM: usize = 2;
 
 /// The CUDA stream on which the user's own work on some memory is queued.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,6 +27,7 @@ impl Stream {
     /// A `CUstream` or `cudaStream_t`, such as torch's `Stream.cuda_stream`.
     ///
     /// # Safety
+    ///
     /// The stream outlives its use by any region.
     pub const unsafe fn from_raw(stream: usize) -> Self {
         Self(stream)
@@ -30,45 +35,64 @@ impl Stream {
 
     /// Marks the work queued so far, or gives `None` if there is none. `home` is the context of the default streams.
     pub(super) fn mark(self, home: Context) -> Result<Option<Mark>> {
-        const PER_THREAD: usize = 2;
-        let (driver, stream) = (home.driver, self.0 as CUstream);
-        let context = match self {
-            Self::NONE => return Ok(None),
-            Self(..=PER_THREAD) => home,
-            _ => Context {
-                driver,
-                // SAFETY: the stream is alive, and so its context is.
-                raw: output(null_mut(), |raw| unsafe {
-                    driver.cuStreamGetCtx(stream, raw)
-                })? as usize,
-            },
-        };
-        // SAFETY: the stream is alive, its context is current, and each output is a local.
-        context.run(|driver| unsafe {
+        if self == Self::NONE {
+            return Ok(None);
+        }
+
+        let context = self.context(home)?;
+        context.run(|driver| {
             // Any other call on a stream that is being captured would spoil the capture.
-            let none = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-            match output(none, |status| driver.cuStreamIsCapturing(stream, status)) {
-                Ok(status) if status == none => {}
-                Err(error @ CudaError::Call { code, .. })
-                    if code != CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT as u32 =>
-                {
-                    return Err(error);
-                }
-                _ => return Err(CudaError::Capturing),
-            }
-            if is_ready(driver.cuStreamQuery(stream))? {
+            self.check_not_capturing(driver)?;
+
+            // SAFETY: the stream is alive, and its context is current.
+            if is_ready(unsafe { driver.cuStreamQuery(self.raw()) })? {
                 return Ok(None);
             }
-            let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32
-                | CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32;
-            let mark = Mark {
-                context,
-                event: output(null_mut(), |event| driver.cuEventCreate(event, flags))? as usize,
-            };
-            driver
-                .cuEventRecord(mark.event as CUevent, stream)
-                .map(|()| Some(mark))
+
+            let mark = Mark::new(context)?;
+            // SAFETY: likewise, and the event is ours.
+            unsafe { driver.cuEventRecord(mark.event as CUevent, self.raw()) }?;
+            Ok(Some(mark))
         })
+    }
+
+    fn raw(self) -> CUstream {
+        self.0 as CUstream
+    }
+
+    /// The context that it belongs to.
+    fn context(self, home: Context) -> Result<Context> {
+        if self.0 <= LAST_DEFAULT_STREAM {
+            return Ok(home);
+        }
+
+        let driver = home.driver;
+        // SAFETY: the stream is alive, and so its context is.
+        let raw = output(null_mut(), |raw| unsafe {
+            driver.cuStreamGetCtx(self.raw(), raw)
+        })?;
+        Ok(Context {
+            driver,
+            raw: raw as usize,
+        })
+    }
+
+    /// Its context must be current.
+    fn check_not_capturing(self, driver: &Driver) -> Result {
+        const NONE: CUstreamCaptureStatus = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        /// The legacy default stream's answer while a stream that it waits for is being captured.
+        const IMPLICIT: u32 = CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT as u32;
+
+        // SAFETY: the stream is alive, and it writes one status.
+        let status = output(NONE, |status| unsafe {
+            driver.cuStreamIsCapturing(self.raw(), status)
+        });
+
+        match status {
+            Ok(NONE) => Ok(()),
+            Ok(_) | Err(CudaError::Call { code: IMPLICIT, .. }) => Err(CudaError::Capturing),
+            Err(error) => Err(error),
+        }
     }
 }
 
@@ -79,12 +103,29 @@ pub(super) struct Mark {
 }
 
 impl Mark {
+    /// One that has yet to be recorded. `context` must be current.
+    fn new(context: Context) -> Result<Self> {
+        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32
+            | CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32;
+        // SAFETY: it writes one handle.
+        let event = output(null_mut(), |event| unsafe {
+            context.driver.cuEventCreate(event, flags)
+        })?;
+
+        Ok(Self {
+            context,
+            event: event as usize,
+        })
+    }
+
+    /// Whether the work before it has finished.
     pub fn query(&self) -> Result<bool> {
         // SAFETY: the event is ours.
         self.context
             .run(|driver| is_ready(unsafe { driver.cuEventQuery(self.event as CUevent) }))
     }
 
+    /// Blocks until it has.
     pub fn synchronize(&self) -> Result {
         // SAFETY: the event is ours.
         self.context
@@ -94,9 +135,10 @@ impl Mark {
 
 impl Drop for Mark {
     fn drop(&mut self) {
+        let event = self.event as CUevent;
         // SAFETY: the event is ours, and may be destroyed while pending.
-        self.context
-            .run(|driver| unsafe { driver.cuEventDestroy_v2(self.event as CUevent) })
-            .ok();
+        let destroy = |driver: &Driver| unsafe { driver.cuEventDestroy_v2(event) };
+
+        let _ = self.context.run(destroy);
     }
 }

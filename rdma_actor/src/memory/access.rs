@@ -1,0 +1,111 @@
+//! Copies into and out of regions, on the calling thread.
+
+use super::{changes::Change, listing::Ending, range::resolve, region::Region, span::Span};
+use crate::{Error, ErrorKind};
+
+/// A new exposure waits for writes of this length or more. A shorter one is over before a handle
+/// could reach a reader, and many threads may be making them, so it takes no lock.
+const LONG_WRITE: usize = 4096;
+
+impl Region {
+    /// Fills `into` from the bytes at `offset`. It may [race](Self#races) with writes.
+    pub fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
+        let source = self.span_at(offset, into.len())?;
+        self.copy(None, into.into(), source)
+    }
+
+    /// Copies `bytes` to `offset`. It may [race](Self#races) with reads and with other writes.
+    ///
+    /// A read-only exposure of those bytes is [`Stale`](ErrorKind::Stale) from now until its next
+    /// commit.
+    pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.change(offset, bytes.len(), |target| {
+            self.copy(None, target, bytes.into())
+        })
+    }
+
+    /// Copies all of `source` to the start of this region, on the calling thread. The two may
+    /// overlap. Races and exposures are as for [`write_at`](Self::write_at).
+    pub fn copy_from(&self, source: &Self) -> Result<(), Error> {
+        self.change(0, source.len(), |target| {
+            self.copy(Some(source), target, source.span())
+        })
+    }
+
+    /// Like [`copy_from`](Self::copy_from), but past the cache, which is faster when far more is
+    /// copied than fits there.
+    pub fn stream_from(&self, source: &Self) -> Result<(), Error> {
+        if self.has_stream() || source.has_stream() {
+            return self.copy_from(source);
+        }
+
+        self.change(0, source.len(), |target| {
+            target.stream_from(source.span());
+            Ok(())
+        })
+    }
+
+    /// A copy of its bytes.
+    pub fn to_vec(&self) -> Result<Vec<u8>, Error> {
+        let len = self.len();
+        let mut bytes = Vec::new();
+        if bytes.try_reserve_exact(len).is_err() {
+            let reason = format!("can't allocate {len} bytes; copy it in parts");
+            return Err(ErrorKind::Exhausted(reason).into());
+        }
+
+        bytes.resize(len, 0);
+        self.read_at(0, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn span_at(&self, offset: usize, len: usize) -> Result<Span<'_>, Error> {
+        resolve(offset..offset.saturating_add(len), self.len())?;
+        Ok(self.span().slice(offset, len))
+    }
+
+    /// Copies between spans of this region and, if there is one, another, after the work on their
+    /// streams.
+    fn copy(&self, other: Option<&Self>, to: Span<'_>, from: Span<'_>) -> Result<(), Error> {
+        self.synchronize()?;
+        if let Some(other) = other {
+            other.synchronize()?;
+        }
+
+        match self.device().or(other.and_then(Self::device)) {
+            Some(device) => device.copy(&[(to, from)])?,
+            None => to.copy_from(from),
+        }
+        Ok(())
+    }
+
+    /// Lets `write` change `len` bytes at `offset`, as a change of the read-only exposures that
+    /// have them.
+    fn change(
+        &self,
+        offset: usize,
+        len: usize,
+        write: impl FnOnce(Span<'_>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        if !self.is_writable() {
+            return Err(ErrorKind::ReadOnly.into());
+        }
+        let target = self.span_at(offset, len)?;
+        let _no_new_exposure = (len >= LONG_WRITE).then(|| self.listing().hold_off_additions());
+
+        // Slicing counts a reference, which memory that has no versions is spared.
+        let changed = || self.slice(offset..offset + len);
+        let mut change = Change::default();
+        if self.may_have_versions() {
+            change = Change::begin(&changed()?, None);
+        }
+
+        let written = write(target);
+
+        // It is asked again, since the first exposure may have come during a short write.
+        if self.may_have_versions() {
+            change.end(&changed()?, Ending::Uncommitted);
+        }
+        written
+    }
+}
