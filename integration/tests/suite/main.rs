@@ -11,5 +11,7 @@ mod field;
 mod late_pages;
 mod limits;
 mod manager;
+mod quarantine;
+mod races;
 mod resources;
 mod verbs;

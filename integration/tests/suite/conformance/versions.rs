@@ -5,24 +5,23 @@ use actix_mesh_integration::{
     owner::Refill,
     rig::Rig,
 };
-use actix_rdma::{Batch, ErrorKind, Handle};
+use actix_rdma::{Batch, ErrorKind, Handle, Path, Transport};
 
-use super::kind_of;
+use super::{kind_of, overlap::Race};
 
 async fn refill(rig: &Rig, handle: &Handle, seed: u64, commit: bool) -> Option<u64> {
-    rig.owner
-        .send(Refill {
-            handle: handle.clone(),
-            seed,
-            commit,
-        })
-        .await
-        .unwrap()
+    let message = Refill {
+        handle: handle.clone(),
+        seed,
+        commit,
+    };
+    rig.owner.send(message).await.unwrap()
 }
 
 pub async fn reads_report_and_demand_versions(rig: &Rig) {
     for len in [8, 2 << 20] {
-        let (remote, local) = (rig.expose(len, 0, false).await, rig.local(len, 9));
+        let remote = rig.expose(len, 0, false).await;
+        let local = rig.local(len, 9);
         let read = || rig.rdma.read(&remote, local.clone());
         assert_eq!(read().start().await.unwrap().1.version(), Some(0));
 
@@ -39,43 +38,24 @@ pub async fn reads_report_and_demand_versions(rig: &Rig) {
 }
 
 pub async fn reads_never_mix_versions(rig: &Rig) {
-    let len = rig.scaled(6 << 20);
-    let (remote, local, mut batch) = (
-        rig.expose(len, 0, false).await,
-        rig.local(len, 999),
-        Batch::new(),
-    );
-    for start in (0..len).step_by(len / 3) {
-        batch
-            .read(
-                &remote.slice(start..start + len / 3).unwrap(),
-                local.slice(start..).unwrap(),
-            )
-            .unwrap();
+    let probe = rig.expose(8, 0, false).await;
+    let probing = rig.rdma.read(&probe, rig.local(8, 1)).start();
+    let is_staged = probing.await.unwrap().1.path() == Path::Staged;
+
+    // A read in many pieces meets an update between two of them. A staged one needs two stages.
+    let len = if is_staged {
+        6 << 20
+    } else {
+        rig.scaled(6 << 20)
+    };
+    Race::new(rig, len, 3).await.run_until_overlapped().await;
+
+    // In a read of one piece, only the check after the copy can notice an update. Where the owner
+    // copies that piece under a pin, the update waits for it, and there is nothing to notice.
+    if !is_staged && rig.setup.transport != Transport::Loopback {
+        let len = rig.scaled(1 << 20);
+        Race::new(rig, len, 1).await.run_until_overlapped().await;
     }
-    for version in 1..=12 {
-        // Version n holds the bytes of seed n. The read races with the update, from either side.
-        let early = (version % 2 == 0).then(|| rig.rdma.run(&batch).start());
-        let updating = rig.owner.send(Refill {
-            handle: remote.clone(),
-            seed: version,
-            commit: true,
-        });
-        match early.unwrap_or_else(|| rig.rdma.run(&batch).start()).await {
-            Ok(report) => {
-                let versions: Vec<_> = report
-                    .outcomes()
-                    .map(|outcome| outcome.unwrap().version().unwrap())
-                    .collect();
-                assert_eq!(versions, [versions[0]; 3]);
-                assert!(local.to_vec().unwrap() == random(len, versions[0]));
-            }
-            Err(failed) => assert_eq!(failed.error.kind(), &ErrorKind::Stale),
-        }
-        updating.await.unwrap();
-    }
-    rig.rdma.run(&batch).await.unwrap();
-    assert!(local.to_vec().unwrap() == random(len, 12));
 }
 
 /// The version that a read gives now, if its bytes are those of `seed`.
@@ -87,6 +67,7 @@ async fn version_with(rig: &Rig, handle: &Handle, seed: u64) -> Result<u64, Erro
         .await;
     let (local, done) = read.map_err(|failed| failed.error.kind().clone())?;
     assert!(local.to_vec().unwrap() == random(handle.len(), seed));
+
     Ok(done.version().unwrap())
 }
 
@@ -127,9 +108,11 @@ pub async fn a_write_with_no_update_is_no_version(rig: &Rig) {
 
 pub async fn a_read_into_exposed_memory_is_its_next_version(rig: &Rig) {
     let exposure = rig.rdma.expose(rig.local(1000, 0)).await.unwrap();
-    let (handle, region) = (exposure.handle(), exposure.region());
+    let handle = exposure.handle();
+    let region = exposure.region();
     let source = rig.expose(1000, 1, false).await;
     let mut halves = Batch::new();
+
     for half in [0..500, 500..1000] {
         halves
             .read(
@@ -138,17 +121,14 @@ pub async fn a_read_into_exposed_memory_is_its_next_version(rig: &Rig) {
             )
             .unwrap();
     }
+
     rig.rdma.run(&halves).await.unwrap();
     assert_eq!(version_with(rig, &handle, 1).await, Ok(1));
 
-    assert!(
-        rig.rdma
-            .read(&source, region.clone())
-            .version(7)
-            .await
-            .is_err()
-    );
+    let of_no_such_version = rig.rdma.read(&source, region.clone()).version(7);
+    assert!(of_no_such_version.await.is_err());
     assert_eq!(version_with(rig, &handle, 1).await, Err(ErrorKind::Stale));
+
     rig.rdma.read(&source, region.clone()).await.unwrap();
     assert_eq!(version_with(rig, &handle, 1).await, Ok(2));
 }
@@ -156,12 +136,14 @@ pub async fn a_read_into_exposed_memory_is_its_next_version(rig: &Rig) {
 pub async fn writes_on_another_thread_never_tear_a_version(rig: &Rig) {
     let len = rig.scaled(1 << 20);
     let exposure = rig.rdma.expose(rig.local(len, 0)).await.unwrap();
-    let (handle, local) = (exposure.handle(), rig.local(len, 99));
+    let handle = exposure.handle();
+    let local = rig.local(len, 99);
     let writer = std::thread::spawn(move || {
         for version in 1..=20 {
             fill(exposure.region(), version);
             assert_eq!(exposure.commit_update(), Ok(version));
         }
+
         exposure
     });
 
@@ -173,6 +155,7 @@ pub async fn writes_on_another_thread_never_tear_a_version(rig: &Rig) {
             Err(failed) => assert_eq!(failed.error.kind(), &ErrorKind::Stale),
         }
     }
+
     let _exposure = writer.join().unwrap();
     assert_eq!(version_with(rig, &handle, 20).await, Ok(20));
 }
