@@ -8,6 +8,7 @@ pub fn passed_alone() -> bool {
     if std::env::var_os(VARIABLE).is_some() {
         return false;
     }
+
     let output = std::process::Command::new(std::env::current_exe().unwrap())
         .args([
             std::thread::current().name().unwrap(),

@@ -133,6 +133,7 @@ async fn what_differs_is_read_rightly_or_refused_by_name() {
     assert_eq!(service.send(Job { id: 7 }).await, Ok(Job { id: 7 }));
     let history: Vec<Order> = service.stream(History).try_collect().await.unwrap();
     assert_eq!(history, [Order::Pause]);
+
     let cast = newer
         .mesh()
         .actors::<Service>("service")
@@ -172,6 +173,7 @@ async fn an_actor_is_known_by_its_whole_name() {
         .client
         .addr::<billing::Service>(ActorId::new(newer.id, "service"));
     assert_says(unchecked.send(Order::Delete).await.unwrap_err(), BOTH);
+
     let spawned = newer
         .mesh()
         .spawn::<billing::Service>("billing", &Order::Pause)

@@ -47,13 +47,11 @@ async fn the_fastest_common_transport_is_picked() {
             ],
         )
         .await;
-        let fetched = reader
-            .send(Fetch {
-                handle: mine.handle(),
-                kind: Kind::Foreign,
-            })
-            .await
-            .unwrap();
+        let fetch = Fetch {
+            handle: mine.handle(),
+            kind: Kind::Foreign,
+        };
+        let fetched = reader.send(fetch).await.unwrap();
         assert_eq!(fetched, Ok((checksum(mine.region()), picked)));
     }
 }
@@ -62,30 +60,24 @@ async fn the_fastest_common_transport_is_picked() {
 async fn a_forced_transport_never_falls_back() {
     let proc = builder(Rdma::default()).start().await.unwrap();
     let owner = spawn_owner(&proc, &[("ACTIX_RDMA_TRANSPORTS", "tcp")]).await;
-    let handle = owner
-        .send(Expose {
-            kind: Kind::Allocated,
-            sizes: vec![8],
-            seed: 1,
-            writable: false,
-        })
-        .await
-        .unwrap()
-        .remove(0);
+    let expose = Expose {
+        kind: Kind::Allocated,
+        sizes: vec![8],
+        seed: 1,
+        writable: false,
+    };
+    let handle = owner.send(expose).await.unwrap().remove(0);
     assert_eq!(
         Rdma::of(&proc).unwrap().transport_to(&handle).await,
         Ok(Transport::Tcp)
     );
 
     let reader = spawn_owner(&proc, &[("ACTIX_RDMA_TRANSPORTS", "shm")]).await;
-    let error = reader
-        .send(Fetch {
-            handle,
-            kind: Kind::Allocated,
-        })
-        .await
-        .unwrap()
-        .unwrap_err();
+    let fetch = Fetch {
+        handle,
+        kind: Kind::Allocated,
+    };
+    let error = reader.send(fetch).await.unwrap().unwrap_err();
     assert!(
         matches!(error.kind(), ErrorKind::NoTransport(reason) if reason == "shm: the owner doesn't allow it"),
         "{error}"
@@ -122,6 +114,7 @@ impl Plugin for Undumpable {
         if actix_mesh::plugin::ProcExt::launcher_pid(&proc) != self.0 {
             set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         }
+
         Ok(())
     }
 }
@@ -174,15 +167,8 @@ async fn an_undumpable_owner_is_read_by_another_path() {
         );
     }
     assert_eq!(rig.rdma.stats().transport(Transport::Shm).fallbacks, 2);
-    let (log, owner) = (
-        String::from_utf8(log.0.lock().unwrap().clone()).unwrap(),
-        rig.owner.id().proc().to_string(),
-    );
-    assert_eq!(
-        log.lines()
-            .filter(|line| line.contains(&owner) && line.contains("non-dumpable"))
-            .count(),
-        1,
-        "{log}"
-    );
+    let log = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
+    let owner = rig.owner.id().proc().to_string();
+    let is_warning = |line: &&str| line.contains(&owner) && line.contains("non-dumpable");
+    assert_eq!(log.lines().filter(is_warning).count(), 1, "{log}");
 }

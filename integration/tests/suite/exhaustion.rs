@@ -18,24 +18,25 @@ const BRIEFLY: Duration = Duration::from_millis(100);
 const NO_DESCRIPTORS: &str = "Too many open files";
 
 /// Lowers a process's limit until it is dropped.
-struct Limit(Option<Pid>, Resource, Rlimit);
+struct Limit {
+    process: Option<Pid>,
+    resource: Resource,
+    before: Rlimit,
+}
 
 impl Limit {
     fn set(process: Process, resource: Resource, most: usize) -> Self {
-        let (process, limit) = (Pid::from_raw(process.0 as i32), Some(most as u64));
-        Self(
+        let process = Pid::from_raw(process.0 as i32);
+        let lowered = Rlimit {
+            current: Some(most as u64),
+            ..getrlimit(resource)
+        };
+
+        Self {
             process,
             resource,
-            prlimit(
-                process,
-                resource,
-                Rlimit {
-                    current: limit,
-                    ..getrlimit(resource)
-                },
-            )
-            .unwrap(),
-        )
+            before: prlimit(process, resource, lowered).unwrap(),
+        }
     }
 
     fn spare_addresses(bytes: usize) -> Self {
@@ -61,7 +62,7 @@ impl Limit {
 
 impl Drop for Limit {
     fn drop(&mut self) {
-        let _ = prlimit(self.0, self.1, self.2);
+        let _ = prlimit(self.process, self.resource, self.before);
     }
 }
 
@@ -109,6 +110,7 @@ async fn starting_spawning_and_allocating_fail_cleanly_without_descriptors() {
     if passed_alone() {
         return;
     }
+
     let described = described(&[Transport::Shm, Transport::Tcp]).enter();
     let proc = with_ever_more_descriptors(async || described.clone().start().await).await;
     let rdma = Rdma::of(&proc).unwrap();
@@ -131,9 +133,12 @@ async fn a_reader_without_descriptors_is_told_so_and_recovers() {
     if passed_alone() {
         return;
     }
+
     let rig = rig_with(&[Transport::Shm, Transport::Tcp]).await;
-    let (remote, local) = (rig.expose(5000, 1, false).await, rig.local(5000, 2));
-    let (before, hogs) = (Process::current().cpu_time(), hog_descriptors(0));
+    let remote = rig.expose(5000, 1, false).await;
+    let local = rig.local(5000, 2);
+    let before = Process::current().cpu_time();
+    let hogs = hog_descriptors(0);
     let error = rig
         .rdma
         .read(&remote, local.clone())
@@ -147,6 +152,7 @@ async fn a_reader_without_descriptors_is_told_so_and_recovers() {
         spent < Duration::from_secs(1),
         "five seconds of retries took {spent:?} of a processor"
     );
+
     let is_explained = |reasons: &str| reasons.matches(NO_DESCRIPTORS).count() == 2;
     assert!(
         matches!(error.kind(), ErrorKind::NoTransport(reasons) if is_explained(reasons)),
@@ -165,6 +171,7 @@ async fn a_connection_that_ran_out_of_descriptors_at_any_step_is_made_later() {
     if passed_alone() {
         return;
     }
+
     let rig = rig_with(&[Transport::Shm, Transport::Tcp]).await;
     let (owner, _) = rig.inspect().await;
     for (transport, most) in [(Transport::Shm, 3), (Transport::Tcp, 1)] {
@@ -183,7 +190,8 @@ async fn a_connection_that_ran_out_of_descriptors_at_any_step_is_made_later() {
                     .lookup::<Owner>(remote.owner(), "owner")
                     .await
                     .unwrap();
-                let (rdma, local) = (Rdma::of(&reader).unwrap(), rig.local(5000, 2));
+                let rdma = Rdma::of(&reader).unwrap();
+                let local = rig.local(5000, 2);
 
                 let scarcity = if at_owner {
                     (Vec::new(), Limit::spare_descriptors(owner, spare))
@@ -198,6 +206,7 @@ async fn a_connection_that_ran_out_of_descriptors_at_any_step_is_made_later() {
                         "{failed}"
                     );
                 }
+
                 let local = rdma.read(&remote, rig.local(5000, 2)).await.unwrap();
                 assert_eq!(local.to_vec().unwrap(), random(5000, 1));
                 reader.stop().await;
@@ -209,10 +218,12 @@ async fn a_connection_that_ran_out_of_descriptors_at_any_step_is_made_later() {
 #[actix::test]
 async fn a_listener_without_descriptors_idles_and_then_lets_callers_in() {
     let rig = rig_with(&[Transport::Tcp]).await;
-    let ((owner, _), id) = (rig.inspect().await, rig.owner.id().proc());
+    let (owner, _) = rig.inspect().await;
+    let id = rig.owner.id().proc();
     let newcomer = Proc::builder().secret("exhausted").start().await.unwrap();
 
-    let (before, none) = (owner.cpu_time(), Limit::spare_descriptors(owner, 0));
+    let before = owner.cpu_time();
+    let none = Limit::spare_descriptors(owner, 0);
     let mut connecting = std::pin::pin!(newcomer.connect(id.address()));
     assert!(
         tokio::time::timeout(10 * BRIEFLY, &mut connecting)
@@ -220,6 +231,7 @@ async fn a_listener_without_descriptors_idles_and_then_lets_callers_in() {
             .is_err()
     );
     assert_eq!(rig.owner.send(Echo { payload: 7 }).await, Ok(7));
+
     let spent = owner.cpu_time().saturating_sub(before);
     assert!(
         spent < 2 * BRIEFLY,
@@ -234,11 +246,10 @@ async fn without_addresses_allocation_fails_and_reads_take_another_path() {
     if passed_alone() {
         return;
     }
+
     let rig = rig_with(&[Transport::Shm, Transport::Tcp]).await;
-    let (remote, local) = (
-        rig.expose(5000, 1, false).await,
-        Kind::Foreign.make(&rig.rdma, 5000, 2),
-    );
+    let remote = rig.expose(5000, 1, false).await;
+    let local = Kind::Foreign.make(&rig.rdma, 5000, 2);
     let read = async || {
         let (local, done) = rig.rdma.read(&remote, local.clone()).start().await.unwrap();
         assert_eq!(checksum(&local), crc32fast::hash(&random(5000, 1)));
@@ -252,6 +263,7 @@ async fn without_addresses_allocation_fails_and_reads_take_another_path() {
         "{error}"
     );
     assert_eq!(read().await, Transport::Tcp);
+
     drop(scarcity);
 
     assert_eq!(read().await, Transport::Shm);
@@ -263,9 +275,11 @@ async fn without_addresses_a_proc_does_not_start() {
     if passed_alone() {
         return;
     }
+
     let scarcity = Limit::spare_addresses(60 << 20);
     let error = described(&[Transport::Shm]).start().await.unwrap_err();
     assert!(error.to_string().contains("ulimit -n and -v"), "{error}");
+
     drop(scarcity);
     described(&[Transport::Shm]).start().await.unwrap();
 }
@@ -275,8 +289,10 @@ async fn allocation_uses_the_addresses_that_there_are() {
     if passed_alone() {
         return;
     }
+
     let proc = described(&[Transport::Shm]).start().await.unwrap();
-    let (rdma, _scarcity) = (Rdma::of(&proc).unwrap(), Limit::spare_addresses(1000 << 20));
+    let rdma = Rdma::of(&proc).unwrap();
+    let _scarcity = Limit::spare_addresses(1000 << 20);
     // Nothing touches them, so they take no memory.
     let buffers: Vec<_> = std::iter::from_fn(|| rdma.alloc(16 << 20).ok()).collect();
     assert!(

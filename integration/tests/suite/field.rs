@@ -51,7 +51,10 @@ remote!(Plodder: Digest);
 
 fn digest(len: usize) -> Digest {
     let mut bytes = random(len, 1);
-    bytes.iter_mut().for_each(|byte| *byte &= 0x7f);
+    for byte in &mut bytes {
+        *byte &= 0x7f;
+    }
+
     Digest(String::from_utf8(bytes).unwrap())
 }
 
@@ -62,14 +65,13 @@ fn median(mut times: Vec<Duration>) -> Duration {
 
 #[actix::test]
 async fn a_call_after_a_one_way_send_waits_for_no_delayed_ack() {
-    let (rig, mut times) = (
-        Rig::start(Setup::new(Transport::Tcp, Kind::Foreign)).await,
-        Vec::new(),
-    );
+    let rig = Rig::start(Setup::new(Transport::Tcp, Kind::Foreign)).await;
+    let mut times = Vec::new();
     for payload in 1..=1000 {
         let start = Instant::now();
         rig.owner.do_send(Note { payload });
         assert_eq!(rig.owner.send(Echo { payload }).await, Ok(payload));
+
         times.push(start.elapsed());
     }
     assert_eq!(rig.owner.send(TakeNotes {}).await, Ok(1000));
@@ -81,6 +83,7 @@ async fn a_flood_at_a_slow_actor_is_bounded_at_both_ends() {
     if passed_alone() {
         return;
     }
+
     let proc = builder(Rdma::default())
         .actor::<Plodder>()
         .start()
@@ -96,7 +99,10 @@ async fn a_flood_at_a_slow_actor_is_bounded_at_both_ends() {
     let ends = [Process::current(), quick.send(Inspect {}).await.unwrap().0];
     let before = ends.map(|end| end.memory("VmHWM"));
 
-    let (message, start, mut calls) = (digest(4096), Instant::now(), Vec::new());
+    let message = digest(4096);
+    let start = Instant::now();
+    let mut calls = Vec::new();
+
     while start.elapsed() < Duration::from_secs(5) {
         // It must be refused some time, unless this thread is slower than the actor.
         let refusal = (0..200_000).find_map(|_| slow.try_send(message.clone()).err());
@@ -106,8 +112,10 @@ async fn a_flood_at_a_slow_actor_is_bounded_at_both_ends() {
         );
         let asked = Instant::now();
         assert_eq!(quick.send(Echo { payload: 7 }).await, Ok(7));
+
         calls.push(asked.elapsed());
     }
+
     let [sender, receiver] =
         [0, 1].map(|end| ends[end].memory("VmHWM").saturating_sub(before[end]) >> 20);
     println!("the sender grew by {sender} MiB, and the receiver by {receiver} MiB");
@@ -117,6 +125,7 @@ async fn a_flood_at_a_slow_actor_is_bounded_at_both_ends() {
         median(calls) < Duration::from_millis(500),
         "the slow actor's mailbox holds a second of work"
     );
+
     ends[1].kill();
 }
 
@@ -125,10 +134,8 @@ async fn large_messages_starve_no_heartbeat(len: usize, buffer: usize) {
     let described = builder(Rdma::default())
         .secret("large")
         .liveness(Duration::from_secs(4));
-    let (client, server) = (
-        described.clone().start().await.unwrap(),
-        described.start().await.unwrap(),
-    );
+    let client = described.clone().start().await.unwrap();
+    let server = described.start().await.unwrap();
     // The queue outlasts the liveness limit on any machine.
     let plodder = server
         .start_actor("plodder", || async {
@@ -153,10 +160,8 @@ async fn large_messages_starve_no_heartbeat(len: usize, buffer: usize) {
         seed: 2,
         writable: false,
     };
-    let (remote, rdma) = (
-        owner.send(expose).await.unwrap().remove(0),
-        Rdma::of(&client).unwrap(),
-    );
+    let remote = owner.send(expose).await.unwrap().remove(0);
+    let rdma = Rdma::of(&client).unwrap();
     let local = rdma
         .read(&remote, Kind::Allocated.make(&rdma, buffer, 3))
         .await
@@ -196,22 +201,19 @@ async fn slow_a_gibibyte_read_from_a_stopped_owner_ends_on_time_and_stays_quiet(
     const LEN: usize = 1 << 30;
     const DEADLINE: Duration = Duration::from_secs(2);
     let rig = Rig::start(Setup::new(Transport::Tcp, Kind::Allocated)).await;
-    let (remote, (owner, _), local) = (
-        rig.expose(LEN, 1, false).await,
-        rig.inspect().await,
-        rig.local(LEN, 2),
-    );
+    let remote = rig.expose(LEN, 1, false).await;
+    let (owner, _) = rig.inspect().await;
+    let local = rig.local(LEN, 2);
     let first_word = || local.slice(..8).unwrap().to_vec().unwrap();
 
     let error = loop {
         local.write_at(0, &random(8, 2)).unwrap();
-        let (start, reading) = (
-            Instant::now(),
-            rig.rdma
-                .read(&remote, local.clone())
-                .timeout(DEADLINE)
-                .start(),
-        );
+        let start = Instant::now();
+        let reading = rig
+            .rdma
+            .read(&remote, local.clone())
+            .timeout(DEADLINE)
+            .start();
         eventually("the read began", async || {
             first_word() != random(8, 2) || start.elapsed() > DEADLINE
         })
@@ -225,6 +227,7 @@ async fn slow_a_gibibyte_read_from_a_stopped_owner_ends_on_time_and_stays_quiet(
             );
             break failed.error;
         }
+
         // It was over before the owner stopped.
         owner.resume();
     };
@@ -248,16 +251,22 @@ async fn slow_a_gibibyte_read_from_a_stopped_owner_ends_on_time_and_stays_quiet(
 async fn a_killed_owner_is_gone_within_a_second_whatever_the_deadline() {
     let described = |rdma| builder(rdma).secret("killed");
     let launcher = described(Rdma::default()).start().await.unwrap();
-    for (transport, was_used) in [Transport::Shm, Transport::Tcp]
-        .into_iter()
-        .flat_map(|t| [(t, false), (t, true)])
-    {
+    let cases = [
+        (Transport::Shm, false),
+        (Transport::Shm, true),
+        (Transport::Tcp, false),
+        (Transport::Tcp, true),
+    ];
+
+    for (transport, was_used) in cases {
         // Unlike the launcher, this proc is not told of the exit.
         let reader = described(Rdma::default().transports([transport]))
             .start()
             .await
             .unwrap();
-        let (rdma, mut times) = (Rdma::of(&reader).unwrap(), Vec::new());
+        let rdma = Rdma::of(&reader).unwrap();
+        let mut times = Vec::new();
+
         for _ in 0..3 {
             let owner = spawn_owner(&launcher, &[]).await;
             let expose = Expose {
@@ -274,9 +283,11 @@ async fn a_killed_owner_is_gone_within_a_second_whatever_the_deadline() {
             if was_used {
                 read().await.unwrap();
             }
+
             owner.send(Inspect {}).await.unwrap().0.kill();
 
-            let (killed, mut failure) = (Instant::now(), None);
+            let killed = Instant::now();
+            let mut failure = None;
             eventually("a read failed", async || {
                 failure = read().await.err().map(|failed| failed.error);
                 failure.is_some()
@@ -324,25 +335,19 @@ async fn few_and_many_tensors_sync_with_few_descriptors(bytes: usize, cases: &[(
             step: 0,
         };
         trainer.send(publish).await.unwrap().unwrap();
-        generator
-            .send(member::Subscribe {
-                feed,
-                relay_patience: None,
-            })
-            .await
-            .unwrap()
-            .unwrap();
+        let subscribe = member::Subscribe {
+            feed,
+            relay_patience: None,
+        };
+        generator.send(subscribe).await.unwrap().unwrap();
 
         let mut held = Vec::new();
         for _ in 0..2 {
-            trainer
-                .send(member::Train {
-                    change: member::Change::Step,
-                    times: 1,
-                })
-                .await
-                .unwrap()
-                .unwrap();
+            let train = member::Train {
+                change: member::Change::Step,
+                times: 1,
+            };
+            trainer.send(train).await.unwrap().unwrap();
             generator
                 .send(member::Pull { next: false })
                 .await
@@ -353,6 +358,7 @@ async fn few_and_many_tensors_sync_with_few_descriptors(bytes: usize, cases: &[(
                 generator.send(member::Checksums {})
             );
             assert!(sums.0.unwrap() == sums.1.unwrap());
+
             for end in [&trainer, &generator] {
                 let (process, stats) = end.send(member::Inspect {}).await.unwrap();
                 assert!(process.descriptors() < 100);
@@ -360,7 +366,10 @@ async fn few_and_many_tensors_sync_with_few_descriptors(bytes: usize, cases: &[(
             }
         }
         assert_eq!(held[..2], held[2..]);
-        held[..2].iter().for_each(|(process, ..)| process.kill());
+
+        for (process, ..) in &held[..2] {
+            process.kill();
+        }
     }
 }
 

@@ -14,18 +14,19 @@ const TCP: Setup = Setup::new(Transport::Tcp, Kind::Foreign);
 async fn bytes_in_transit_never_show_a_later_change() {
     const LEN: usize = 512 << 10;
     let rig = Rig::start(TCP).await;
-    let (reader, (owner, _)) = (spawn_owner(&rig.proc, &[]).await, rig.inspect().await);
+    let reader = spawn_owner(&rig.proc, &[]).await;
+    let (owner, _) = rig.inspect().await;
+
     for seed in 0..4 {
-        let (handle, old) = (
-            rig.expose(LEN, seed, false).await,
-            Ok(crc32fast::hash(&random(LEN, seed))),
-        );
+        let handle = rig.expose(LEN, seed, false).await;
+        let old = Ok(crc32fast::hash(&random(LEN, seed)));
         let fetch = || {
             reader.send(Fetch {
                 handle: handle.clone(),
                 kind: Kind::Foreign,
             })
         };
+
         // These grow the socket's buffers, so that a whole read fits in them.
         for _ in 0..20 {
             assert_eq!(fetch().await.unwrap().map(|(sum, _)| sum), old);
@@ -38,24 +39,17 @@ async fn bytes_in_transit_never_show_a_later_change() {
         stalled.suspend().await;
         owner.resume();
         rig.rdma.read(&handle, rig.local(LEN, 9)).await.unwrap();
-        rig.owner
-            .send(Refill {
-                handle: handle.clone(),
-                seed: 99,
-                commit: false,
-            })
-            .await
-            .unwrap();
+        let refill = Refill {
+            handle: handle.clone(),
+            seed: 99,
+            commit: false,
+        };
+        rig.owner.send(refill).await.unwrap();
         stalled.resume();
 
         let read = reading.await.unwrap().map(|(sum, _)| sum);
-        assert!(
-            read == old
-                || read
-                    .as_ref()
-                    .is_err_and(|error| *error.kind() == ErrorKind::Stale),
-            "{read:?}"
-        );
+        let is_stale = matches!(&read, Err(error) if *error.kind() == ErrorKind::Stale);
+        assert!(read == old || is_stale, "{read:?}");
     }
     rig.proc.stop().await;
 }
@@ -70,13 +64,11 @@ async fn revocation_takes_pages_back_from_a_stalled_reader() {
             .expose(Kind::Allocated.make(&rig.rdma, 64 << 20, 1))
             .await
             .unwrap();
-        let (fetch, old) = (
-            Fetch {
-                handle: weights.handle(),
-                kind: Kind::Foreign,
-            },
-            checksum(weights.region()),
-        );
+        let fetch = Fetch {
+            handle: weights.handle(),
+            kind: Kind::Foreign,
+        };
+        let old = checksum(weights.region());
         let reading = rig.owner.send(fetch);
         rig.inspect().await;
         reader.suspend().await;
@@ -85,6 +77,7 @@ async fn revocation_takes_pages_back_from_a_stalled_reader() {
         let was_lent = rig.rdma.stats().exposures > 0;
         drop(revoking.await.unwrap());
         assert_eq!(rig.rdma.stats().allocated, 0);
+
         reader.resume();
         let read = reading
             .await
@@ -95,6 +88,7 @@ async fn revocation_takes_pages_back_from_a_stalled_reader() {
             read == Ok(old) || read == Err(ErrorKind::Revoked),
             "{read:?}"
         );
+
         was_lent
     })
     .await;
@@ -103,16 +97,20 @@ async fn revocation_takes_pages_back_from_a_stalled_reader() {
 
 #[actix::test]
 async fn copied_and_lent_pieces_keep_their_order() {
-    let (rig, mut choice) = (Rig::start(TCP).await, fastrand::Rng::with_seed(1));
+    let rig = Rig::start(TCP).await;
+    let mut choice = fastrand::Rng::with_seed(1);
     let edges = [0, 9, 16 << 10, 64 << 10, 256 << 10];
     let sizes = Vec::from_iter(
         (0..300).map(|_| (edges[choice.usize(..5)] + choice.usize(..3)).saturating_sub(1)),
     );
-    let (remotes, mut batch) = (rig.expose_all(&sizes, 0, false).await, Batch::new());
+    let remotes = rig.expose_all(&sizes, 0, false).await;
+    let mut batch = Batch::new();
     let locals = Vec::from_iter(sizes.iter().map(|len| rig.local(*len, 999)));
+
     for (remote, local) in remotes.iter().zip(&locals) {
         batch.read(remote, local).unwrap();
     }
+
     rig.rdma.run(&batch).await.unwrap();
     for (seed, local) in (0..).zip(&locals) {
         assert!(

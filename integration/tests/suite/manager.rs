@@ -53,21 +53,17 @@ async fn the_manager_takes_messages() {
         (failed.error.kind(), &failed.memory[..]),
         (&ErrorKind::Revoked, &random(1000, 1)[..])
     );
-    assert_eq!(
-        manager
-            .send(Release::new(remote))
-            .await
-            .unwrap()
-            .unwrap_err()
-            .kind(),
-        &ErrorKind::NotOwner
-    );
+
+    let refused = manager.send(Release::new(remote)).await.unwrap();
+    assert_eq!(refused.unwrap_err().kind(), &ErrorKind::NotOwner);
 }
 
 #[actix::test]
 async fn ops_end_while_their_caller_blocks() {
     let rig = Rig::start(Setup::new(Transport::Tcp, Kind::Foreign)).await;
-    let (remote, local) = (rig.expose(8, 1, true).await, rig.local(8, 2));
+    let remote = rig.expose(8, 1, true).await;
+    let local = rig.local(8, 2);
+
     for _ in 0..500 {
         let mut reading = rig.rdma.read(&remote, local.clone()).start();
         while (&mut reading).now_or_never().map(Result::unwrap).is_none() {
@@ -80,12 +76,8 @@ async fn ops_end_while_their_caller_blocks() {
 #[actix::test]
 async fn a_proc_without_the_plugin_says_so() {
     let proc = Proc::builder().start().await.unwrap();
-    assert!(
-        Rdma::of(&proc)
-            .unwrap_err()
-            .to_string()
-            .contains("Rdma::default()")
-    );
+    let error = Rdma::of(&proc).unwrap_err();
+    assert!(error.to_string().contains("Rdma::default()"));
 }
 
 #[actix::test]
@@ -95,14 +87,8 @@ async fn a_buffer_goes_through_exposure_and_comes_back() {
     let mut weights = rdma.expose(Buffer::from(random(64, 1))).await.unwrap();
     let handle = weights.handle();
     drop(weights.update().await);
-    assert_eq!(
-        rdma.read(&handle, rdma.alloc(64).unwrap())
-            .await
-            .unwrap_err()
-            .error
-            .kind(),
-        &ErrorKind::Stale
-    );
+    let read = rdma.read(&handle, rdma.alloc(64).unwrap()).await;
+    assert_eq!(read.unwrap_err().error.kind(), &ErrorKind::Stale);
 
     let mut next = weights.update().await;
     next.reverse();
@@ -118,15 +104,11 @@ async fn a_buffer_goes_through_exposure_and_comes_back() {
         exposure.commit_update().unwrap_err().kind(),
         ErrorKind::Invalid(_)
     ));
+
     let region = Buffer::try_from(region).unwrap_err();
     drop(exposure);
-    assert!(
-        Buffer::try_from(region)
-            .unwrap()
-            .iter()
-            .rev()
-            .eq(&random(64, 1))
-    );
+    let buffer = Buffer::try_from(region).unwrap();
+    assert!(buffer.iter().rev().eq(&random(64, 1)));
 }
 
 #[actix::test]
@@ -134,13 +116,12 @@ async fn overlapping_copies_are_safe() {
     let rig = Rig::start(Setup::new(Transport::Loopback, Kind::Allocated)).await;
     const LEN: usize = 20 << 20;
     for (from, to) in [(0, 1000), (1000, 0)] {
-        let (exposure, mut expected) = (
-            rig.rdma
-                .expose_writable(rig.local(LEN + 1000, 1))
-                .await
-                .unwrap(),
-            random(LEN + 1000, 1),
-        );
+        let exposure = rig
+            .rdma
+            .expose_writable(rig.local(LEN + 1000, 1))
+            .await
+            .unwrap();
+        let mut expected = random(LEN + 1000, 1);
         let source = exposure.handle().slice(from..from + LEN).unwrap();
         rig.rdma
             .read(&source, exposure.region().slice(to..).unwrap())
@@ -158,6 +139,7 @@ async fn allocations_are_zeroed_or_refused() {
         drop(rig.local(len, 1));
         assert!(rig.rdma.alloc(len).unwrap().iter().all(|byte| *byte == 0));
     }
+
     for len in [1 << 50, usize::MAX] {
         assert!(matches!(
             rig.rdma.alloc(len).unwrap_err().kind(),
@@ -171,9 +153,11 @@ async fn atomics_are_atomic_among_all_paths() {
     let proc = builder(Rdma::default()).start().await.unwrap();
     let rdma = Rdma::of(&proc).unwrap();
     let mut users = vec![local_owner(&proc, "here").await];
+
     for transports in ["shm", "shm", "tcp"] {
         users.push(spawn_owner(&proc, &[("ACTIX_RDMA_TRANSPORTS", transports)]).await);
     }
+
     for kind in [Kind::Allocated, Kind::Foreign] {
         let exposure = rdma.expose_writable(kind.make(&rdma, 64, 1)).await.unwrap();
         let word = exposure.handle().slice(8..).unwrap();
@@ -184,12 +168,10 @@ async fn atomics_are_atomic_among_all_paths() {
                 times: 2000,
             })
         });
-        assert!(
-            join_all(increments)
-                .await
-                .into_iter()
-                .all(|outcome| outcome == Ok(Ok(())))
-        );
+
+        for outcome in join_all(increments).await {
+            assert_eq!(outcome, Ok(Ok(())));
+        }
 
         let end = start.wrapping_add(8000);
         assert_eq!(rdma.compare_and_swap(&word, start, 1).await, Ok(end));
@@ -198,16 +180,14 @@ async fn atomics_are_atomic_among_all_paths() {
             exposure.region().to_vec().unwrap()[8..16],
             2u64.to_ne_bytes()
         );
+
         for misplaced in [word.slice(1..).unwrap(), word.slice(..7).unwrap()] {
             for user in &users {
-                let refused = user
-                    .send(Increment {
-                        word: misplaced.clone(),
-                        times: 1,
-                    })
-                    .await
-                    .unwrap()
-                    .unwrap_err();
+                let increment = Increment {
+                    word: misplaced.clone(),
+                    times: 1,
+                };
+                let refused = user.send(increment).await.unwrap().unwrap_err();
                 match misplaced.len() {
                     7 => assert!(matches!(refused.kind(), ErrorKind::Range(_)), "{refused}"),
                     _ => assert!(matches!(refused.kind(), ErrorKind::Invalid(_)), "{refused}"),
@@ -216,11 +196,6 @@ async fn atomics_are_atomic_among_all_paths() {
         }
     }
     let read_only = rdma.expose(rdma.alloc(8).unwrap()).await.unwrap();
-    assert_eq!(
-        rdma.fetch_add(&read_only.handle(), 1)
-            .await
-            .unwrap_err()
-            .kind(),
-        &ErrorKind::ReadOnly
-    );
+    let refused = rdma.fetch_add(&read_only.handle(), 1).await.unwrap_err();
+    assert_eq!(refused.kind(), &ErrorKind::ReadOnly);
 }

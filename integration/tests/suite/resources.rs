@@ -14,12 +14,11 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 #[actix::test]
 async fn small_tcp_transfers_share_a_few_sockets() {
     let rig = Rig::start(Setup::new(Transport::Tcp, Kind::Foreign)).await;
-    let (remote, (owner, _), expected) = (
-        rig.expose(64, 1, true).await,
-        rig.inspect().await,
-        random(64, 1),
-    );
+    let remote = rig.expose(64, 1, true).await;
+    let (owner, _) = rig.inspect().await;
+    let expected = random(64, 1);
     let idle = owner.descriptors();
+
     for _ in 0..10 {
         let reads = stream::iter(0..10_000)
             .map(|_| rig.rdma.read(&remote, rig.local(64, 2)).start())
@@ -51,6 +50,7 @@ impl Plugin for FewDescriptors {
                 },
             )?;
         }
+
         Ok(())
     }
 }
@@ -60,22 +60,21 @@ async fn many_tensors_need_no_more_descriptors() {
     const TENSORS: usize = 37_000;
     let described = builder(Rdma::default()).plugin(FewDescriptors);
     let rig = Rig::start_with(Setup::new(Transport::Shm, Kind::Allocated), described).await;
-    let (remotes, local, mut batch) = (
-        rig.expose_all(&[1000; TENSORS], 0, false).await,
-        rig.local(TENSORS * 1000, 0),
-        Batch::new(),
-    );
+    let remotes = rig.expose_all(&[1000; TENSORS], 0, false).await;
+    let local = rig.local(TENSORS * 1000, 0);
+    let mut batch = Batch::new();
+
     for (index, remote) in remotes.iter().enumerate() {
         batch
             .read(remote, local.slice(index * 1000..).unwrap())
             .unwrap();
     }
+
     rig.rdma.run(&batch).await.unwrap();
-    assert!(
-        (0..)
-            .zip(local.to_vec().unwrap().chunks(1000))
-            .all(|(seed, bytes)| bytes == random(1000, seed))
-    );
+    for (seed, bytes) in (0..).zip(local.to_vec().unwrap().chunks(1000)) {
+        assert!(bytes == random(1000, seed), "tensor {seed}");
+    }
+
     let (owner, stats) = rig.inspect().await;
     assert!(owner.descriptors() < 64 && stats.exposures == TENSORS);
 }
@@ -85,14 +84,11 @@ async fn freed_memory_leaves_its_readers_too() {
     let rig = Rig::start(Setup::new(Transport::Shm, Kind::Allocated)).await;
     let (reader, _) = rig.inspect().await;
     let exposure = rig.rdma.expose(rig.local(300 << 20, 1)).await.unwrap();
-    let fetched = rig
-        .owner
-        .send(Fetch {
-            handle: exposure.handle(),
-            kind: Kind::Foreign,
-        })
-        .await
-        .unwrap();
+    let fetch = Fetch {
+        handle: exposure.handle(),
+        kind: Kind::Foreign,
+    };
+    let fetched = rig.owner.send(fetch).await.unwrap();
     assert_eq!(fetched.unwrap().0, checksum(exposure.region()));
     assert!(reader.memory("RssShmem") >= 290 << 20);
 
@@ -109,6 +105,7 @@ async fn a_dead_peer_leaves_nothing_behind() {
     let inspect = async || survivor.send(Inspect {}).await.unwrap();
     let (process, _) = inspect().await;
     let idle = process.descriptors();
+
     for transports in ["shm", "tcp"] {
         let victim = spawn_owner(&proc, &[("ACTIX_RDMA_TRANSPORTS", transports)]).await;
         for (owner, reader) in [(&victim, &survivor), (&survivor, &victim)] {
@@ -119,17 +116,16 @@ async fn a_dead_peer_leaves_nothing_behind() {
                 writable: true,
             };
             let handle = owner.send(expose).await.unwrap().remove(0);
-            reader
-                .send(Fetch {
-                    handle,
-                    kind: Kind::Foreign,
-                })
-                .await
-                .unwrap()
-                .unwrap();
+            let fetch = Fetch {
+                handle,
+                kind: Kind::Foreign,
+            };
+            reader.send(fetch).await.unwrap().unwrap();
         }
+
         victim.send(Inspect {}).await.unwrap().0.kill();
     }
+
     survivor.send(Clear {}).await.unwrap();
     // The one that stays is its heap's file.
     eventually("the descriptors were closed", async || {
@@ -143,6 +139,7 @@ async fn memory_goes_back_after_a_burst_of_exposures_and_buffers() {
     if crate::alone::passed_alone() {
         return;
     }
+
     let proc = builder(Rdma::default()).start().await.unwrap();
     let rdma = Rdma::of(&proc).unwrap();
     let before = Process::current().memory("VmRSS");
@@ -154,6 +151,7 @@ async fn memory_goes_back_after_a_burst_of_exposures_and_buffers() {
         exposures.push(rdma.expose(buffer).await.unwrap());
     }
     assert!(Process::current().memory("VmRSS") > before + (150 << 20));
+
     // The newest outlives the burst, above all the freed memory.
     let last = exposures.pop().unwrap();
     drop(exposures);

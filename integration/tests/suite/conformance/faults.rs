@@ -11,22 +11,18 @@ use actix_mesh_integration::{
 };
 use actix_rdma::{ErrorKind, Transport};
 
-use super::kind_of;
+use super::{kind_of, read_all};
 
 const BRIEFLY: Duration = Duration::from_millis(200);
 
 pub async fn a_handle_can_be_passed_on(rig: &Rig) {
-    let (remote, third) = (
-        rig.expose(100_000, 1, false).await,
-        spawn_owner(&rig.proc, &[]).await,
-    );
-    let fetched = third
-        .send(Fetch {
-            handle: remote.clone(),
-            kind: rig.setup.local,
-        })
-        .await
-        .unwrap();
+    let remote = rig.expose(100_000, 1, false).await;
+    let third = spawn_owner(&rig.proc, &[]).await;
+    let fetch = Fetch {
+        handle: remote.clone(),
+        kind: rig.setup.local,
+    };
+    let fetched = third.send(fetch).await.unwrap();
     assert_eq!(
         fetched,
         Ok((crc32fast::hash(&random(100_000, 1)), rig.setup.transport))
@@ -38,7 +34,8 @@ pub async fn a_handle_can_be_passed_on(rig: &Rig) {
 }
 
 pub async fn a_dead_owner_is_named(rig: &Rig) {
-    let (remote, local) = (rig.expose(4096, 1, true).await, rig.local(4096, 2));
+    let remote = rig.expose(4096, 1, true).await;
+    let local = rig.local(4096, 2);
     rig.rdma.read(&remote, local.clone()).await.unwrap();
     rig.inspect().await.0.kill();
 
@@ -66,12 +63,15 @@ pub async fn a_dead_owner_is_named(rig: &Rig) {
 
 pub async fn a_stalled_read_ends_and_stays_quiet(rig: &Rig) {
     let len = rig.scaled(64 << 20);
-    let (remote, (owner, _)) = (rig.expose(len, 1, true).await, rig.inspect().await);
+    let remote = rig.expose(len, 1, true).await;
+    let (owner, _) = rig.inspect().await;
     rig.rdma
         .read(&remote.slice(..2 << 20).unwrap(), rig.local(2 << 20, 0))
         .await
         .unwrap();
-    let (midway, after, cancelled) = (rig.local(len, 2), rig.local(8, 3), rig.local(8, 4));
+    let midway = rig.local(len, 2);
+    let after = rig.local(8, 3);
+    let cancelled = rig.local(8, 4);
 
     let reading = rig
         .rdma
@@ -91,30 +91,25 @@ pub async fn a_stalled_read_ends_and_stays_quiet(rig: &Rig) {
             .all(|kind| *kind == ErrorKind::Timeout(BRIEFLY)),
         "{failures:?}"
     );
+
     let cancelling = rig.rdma.read(&word, cancelled.clone()).start();
     cancelling.cancel();
     let cancellation = kind_of(cancelling.await);
     assert!(matches!(cancellation, None | Some(ErrorKind::Cancelled)));
+
     if rig.setup.transport == Transport::Tcp {
         assert!(failures[1].is_some() && cancellation.is_some());
     }
 
     let at_the_end = [&midway, &after, &cancelled].map(checksum);
     owner.resume();
-    assert!(
-        rig.rdma
-            .read(&remote, rig.local(len, 5))
-            .await
-            .unwrap()
-            .to_vec()
-            .unwrap()
-            == random(len, 1)
-    );
+    assert!(read_all(rig, &remote, 5).await == random(len, 1));
     assert_eq!([&midway, &after, &cancelled].map(checksum), at_the_end);
 }
 
 pub async fn a_failed_write_never_overtakes_a_later_one(rig: &Rig) {
-    let (remote, (owner, _)) = (rig.expose(30_000, 0, true).await, rig.inspect().await);
+    let remote = rig.expose(30_000, 0, true).await;
+    let (owner, _) = rig.inspect().await;
     for round in 0..6 {
         rig.rdma
             .write(&remote, rig.local(30_000, round))
@@ -148,10 +143,8 @@ pub async fn a_failed_write_never_overtakes_a_later_one(rig: &Rig) {
 
 pub async fn a_stopped_reader_never_blocks_an_update(rig: &Rig) {
     let len = rig.scaled(64 << 20);
-    let (mut weights, (reader, _)) = (
-        rig.rdma.expose(rig.local(len, 0)).await.unwrap(),
-        rig.inspect().await,
-    );
+    let mut weights = rig.rdma.expose(rig.local(len, 0)).await.unwrap();
+    let (reader, _) = rig.inspect().await;
     let old = checksum(weights.region());
     let reading = rig.owner.send(Fetch {
         handle: weights.handle(),
@@ -172,11 +165,10 @@ pub async fn a_stopped_reader_never_blocks_an_update(rig: &Rig) {
 }
 
 pub async fn a_stopped_writer_is_waited_out_or_quarantined(rig: &Rig) {
-    let (target, (writer, _)) = (rig.local(rig.scaled(16 << 20), 0), rig.inspect().await);
-    let (exposure, before) = (
-        rig.rdma.expose_writable(&target).await.unwrap(),
-        checksum(&target),
-    );
+    let target = rig.local(rig.scaled(16 << 20), 0);
+    let (writer, _) = rig.inspect().await;
+    let exposure = rig.rdma.expose_writable(&target).await.unwrap();
+    let before = checksum(&target);
     let hammering = rig.owner.send(Hammer {
         handle: exposure.handle(),
         kind: rig.setup.remote,
@@ -188,6 +180,7 @@ pub async fn a_stopped_writer_is_waited_out_or_quarantined(rig: &Rig) {
     let at_revocation = checksum(&target);
     writer.resume();
     assert_eq!(hammering.await.unwrap().kind(), &ErrorKind::Revoked);
+
     match revoked {
         Ok(_) => assert_eq!(checksum(&target), at_revocation),
         Err(error) => assert_eq!(error.kind(), &ErrorKind::Quarantined),
@@ -199,7 +192,8 @@ pub async fn a_stopped_writer_is_waited_out_or_quarantined(rig: &Rig) {
 }
 
 pub async fn a_stopped_proc_refuses_ops(rig: &Rig) {
-    let (remote, local) = (rig.expose(8, 1, true).await, rig.local(8, 2));
+    let remote = rig.expose(8, 1, true).await;
+    let local = rig.local(8, 2);
     rig.rdma.read(&remote, local.clone()).await.unwrap();
     rig.proc.stop().await;
 

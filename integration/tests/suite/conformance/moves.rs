@@ -8,7 +8,7 @@ use actix_mesh_integration::{
 use actix_rdma::{Batch, ErrorKind};
 use futures_util::future::join_all;
 
-use super::kind_of;
+use super::{kind_of, read_all};
 
 pub async fn any_length_is_read_and_written(rig: &Rig) {
     let sizes = [
@@ -23,9 +23,8 @@ pub async fn any_length_is_read_and_written(rig: &Rig) {
         (1 << 20) + 1,
         rig.scaled(40 << 20) + 3,
     ];
-    for (seed, (len, remote)) in
-        (1..).zip(sizes.into_iter().zip(rig.expose_all(&sizes, 1, true).await))
-    {
+    let remotes = rig.expose_all(&sizes, 1, true).await;
+    for (seed, (len, remote)) in (1..).zip(sizes.into_iter().zip(remotes)) {
         let (local, done) = rig
             .rdma
             .read(&remote, rig.local(len, 100))
@@ -63,7 +62,8 @@ pub async fn any_length_is_read_and_written(rig: &Rig) {
 
 pub async fn ranges_move_only_their_bytes(rig: &Rig) {
     const LEN: usize = 300_000;
-    let (remote, local) = (rig.expose(LEN, 1, true).await, rig.local(LEN, 2));
+    let remote = rig.expose(LEN, 1, true).await;
+    let local = rig.local(LEN, 2);
     let (mut theirs, mut ours, mut generator) =
         (random(LEN, 1), random(LEN, 2), fastrand::Rng::with_seed(3));
     for round in 0..20 {
@@ -100,18 +100,18 @@ pub async fn unequal_lengths_have_one_outcome(rig: &Rig) {
         .into_iter()
         .flat_map(|len| [(len, false), (len, true)])
     {
-        let (whole, guarded) = (rig.expose(1200, 1, true).await, rig.local(1200, 2));
-        let (remote, local) = (
-            whole.slice(100..1100).unwrap(),
-            guarded.slice(100..100 + len).unwrap(),
-        );
+        let whole = rig.expose(1200, 1, true).await;
+        let guarded = rig.local(1200, 2);
+        let remote = whole.slice(100..1100).unwrap();
+        let local = guarded.slice(100..100 + len).unwrap();
         let failure = kind_of(if write {
             rig.rdma.write(&remote, local).await
         } else {
             rig.rdma.read(&remote, local).await
         });
 
-        let (mut theirs, mut ours) = (random(1200, 1), random(1200, 2));
+        let mut theirs = random(1200, 1);
+        let mut ours = random(1200, 2);
         match (write, len) {
             (false, 1000..) => ours[100..1100].copy_from_slice(&theirs[100..1100]),
             (true, ..=1000) => theirs[100..100 + len].copy_from_slice(&ours[100..100 + len]),
@@ -126,18 +126,16 @@ pub async fn a_batch_runs_again(rig: &Rig) {
     let sizes: Vec<usize> = (0..60)
         .map(|index| rig.scaled(index * index * 97))
         .collect();
-    let (sources, sink) = (
-        rig.expose_all(&sizes, 1, false).await,
-        rig.expose(200_000, 0, true).await,
-    );
-    let (locals, upload): (Vec<_>, _) = (
-        sizes.iter().map(|len| rig.local(*len, 0)).collect(),
-        rig.local(200_000, 7),
-    );
+    let sources = rig.expose_all(&sizes, 1, false).await;
+    let sink = rig.expose(200_000, 0, true).await;
+    let locals: Vec<_> = sizes.iter().map(|len| rig.local(*len, 0)).collect();
+    let upload = rig.local(200_000, 7);
     let mut batch = Batch::new();
+
     for (source, local) in sources.iter().zip(&locals) {
         batch.read(source, local).unwrap();
     }
+
     batch.write(&sink, &upload).unwrap();
 
     for version in 0..3 {
@@ -147,24 +145,19 @@ pub async fn a_batch_runs_again(rig: &Rig) {
             report.outcomes().nth(59).unwrap().unwrap().version(),
             Some(version)
         );
+
         for (index, local) in (0..).zip(&locals) {
-            assert!(
-                local.to_vec().unwrap()
-                    == random(
-                        local.len(),
-                        1 + index + if index == 59 { version } else { 0 }
-                    )
-            );
+            // Only the last source is updated between runs.
+            let updates = if index == 59 { version } else { 0 };
+            assert!(local.to_vec().unwrap() == random(local.len(), 1 + index + updates));
         }
         assert_eq!(rig.remote_checksum(&sink).await, checksum(&upload));
-        rig.owner
-            .send(Refill {
-                handle: sources[59].clone(),
-                seed: 61 + version,
-                commit: true,
-            })
-            .await
-            .unwrap();
+        let refill = Refill {
+            handle: sources[59].clone(),
+            seed: 61 + version,
+            commit: true,
+        };
+        rig.owner.send(refill).await.unwrap();
     }
     assert_eq!(
         rig.rdma.run(&Batch::new()).await.unwrap().outcomes().len(),
@@ -173,10 +166,8 @@ pub async fn a_batch_runs_again(rig: &Rig) {
 }
 
 pub async fn a_busy_owner_delays_nothing(rig: &Rig) {
-    let (data, gate) = (
-        rig.expose(3 << 20, 1, false).await,
-        rig.expose(1, 2, true).await,
-    );
+    let data = rig.expose(3 << 20, 1, false).await;
+    let gate = rig.expose(1, 2, true).await;
     let opener = rig.local(1, 0);
     let value = !random(1, 2)[0];
     opener.write_at(0, &[value]).unwrap();
@@ -186,15 +177,7 @@ pub async fn a_busy_owner_delays_nothing(rig: &Rig) {
         handle: gate.clone(),
         value,
     });
-    assert!(
-        rig.rdma
-            .read(&data, rig.local(3 << 20, 0))
-            .await
-            .unwrap()
-            .to_vec()
-            .unwrap()
-            == random(3 << 20, 1)
-    );
+    assert!(read_all(rig, &data, 0).await == random(3 << 20, 1));
     rig.rdma.write(&gate, opener).await.unwrap();
     blocked.await.unwrap();
 }
@@ -215,25 +198,18 @@ pub async fn handles_work_in_their_own_proc(rig: &Rig) {
     );
 
     for reader in [local_owner(&rig.proc, "sibling").await, rig.owner.clone()] {
-        assert_eq!(
-            reader
-                .send(Fetch {
-                    handle: mine.handle(),
-                    kind: rig.setup.remote
-                })
-                .await
-                .unwrap(),
-            Ok(expected)
-        );
+        let fetch = Fetch {
+            handle: mine.handle(),
+            kind: rig.setup.remote,
+        };
+        assert_eq!(reader.send(fetch).await.unwrap(), Ok(expected));
     }
 }
 
 pub async fn many_reads_survive_dropped_ones(rig: &Rig) {
     const READS: usize = 5000;
-    let (remote, local) = (
-        rig.expose(READS * 64, 1, true).await,
-        rig.local(READS * 64, 2),
-    );
+    let remote = rig.expose(READS * 64, 1, true).await;
+    let local = rig.local(READS * 64, 2);
     let part = |index: usize| index * 64..(index + 1) * 64;
     let start = |index| {
         rig.rdma
@@ -247,28 +223,18 @@ pub async fn many_reads_survive_dropped_ones(rig: &Rig) {
     reads.retain(|(index, _)| index % 10 != 0);
 
     let expected = random(READS * 64, 1);
-    for (index, read) in join_all(
-        reads
-            .into_iter()
-            .map(async |(index, read)| (index, read.await)),
-    )
-    .await
-    {
+    let ending = reads
+        .into_iter()
+        .map(async |(index, read)| (index, read.await));
+    for (index, read) in join_all(ending).await {
         assert_eq!(read.unwrap().0.to_vec().unwrap(), expected[part(index)]);
     }
-    assert!(
-        rig.rdma
-            .read(&remote, rig.local(READS * 64, 3))
-            .await
-            .unwrap()
-            .to_vec()
-            .unwrap()
-            == expected
-    );
+    assert!(read_all(rig, &remote, 3).await == expected);
 }
 
 pub async fn an_exposed_region_is_a_destination(rig: &Rig) {
-    let (source, relay) = (rig.expose(200_000, 1, false).await, rig.local(200_000, 2));
+    let source = rig.expose(200_000, 1, false).await;
+    let relay = rig.local(200_000, 2);
     let first_half = rig
         .rdma
         .expose(relay.slice(..100_000).unwrap())
@@ -278,14 +244,11 @@ pub async fn an_exposed_region_is_a_destination(rig: &Rig) {
     rig.rdma.read(&source, relay.clone()).await.unwrap();
     first_half.commit_update().unwrap();
 
-    let fetched = rig
-        .owner
-        .send(Fetch {
-            handle: first_half.handle(),
-            kind: rig.setup.remote,
-        })
-        .await
-        .unwrap();
+    let message = Fetch {
+        handle: first_half.handle(),
+        kind: rig.setup.remote,
+    };
+    let fetched = rig.owner.send(message).await.unwrap();
     assert_eq!(
         fetched.unwrap().0,
         crc32fast::hash(&random(200_000, 1)[..100_000])

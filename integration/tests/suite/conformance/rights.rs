@@ -11,8 +11,9 @@ use serde_json::{Value, json};
 
 use super::kind_of;
 
-const KEY: usize = 3;
+// Where these fields are in a serialized handle.
 const SLOT: usize = 2;
+const KEY: usize = 3;
 const LEN: usize = 5;
 const WRITABLE: usize = 6;
 
@@ -24,14 +25,11 @@ fn altered(handle: &Handle, field: usize, value: Value) -> Handle {
 }
 
 async fn revoke(rig: &Rig, handle: &Handle) {
-    rig.owner
-        .send(Revoke {
-            handle: handle.clone(),
-            limit: PATIENCE,
-        })
-        .await
-        .unwrap()
-        .unwrap();
+    let message = Revoke {
+        handle: handle.clone(),
+        limit: PATIENCE,
+    };
+    rig.owner.send(message).await.unwrap().unwrap();
 }
 
 pub async fn read_only_memory_refuses_writes(rig: &Rig) {
@@ -50,10 +48,12 @@ pub async fn read_only_memory_refuses_writes(rig: &Rig) {
 
 pub async fn a_revoked_handle_touches_nothing(rig: &Rig) {
     for (len, was_used) in [(0, true), (8, false), (8, true), (2 << 20, true)] {
-        let (remote, local) = (rig.expose(len, 1, true).await, rig.local(len, 2));
+        let remote = rig.expose(len, 1, true).await;
+        let local = rig.local(len, 2);
         if was_used {
             rig.rdma.read(&remote, rig.local(len, 0)).await.unwrap();
         }
+
         revoke(rig, &remote).await;
         let successor = rig.expose(len, 3, true).await;
 
@@ -86,7 +86,8 @@ pub async fn a_revoked_handle_touches_nothing(rig: &Rig) {
 }
 
 pub async fn a_forged_handle_reaches_nothing(rig: &Rig) {
-    let (remote, local) = (rig.expose(4096, 1, true).await, rig.local(8192, 2));
+    let remote = rig.expose(4096, 1, true).await;
+    let local = rig.local(8192, 2);
     for forged in [
         altered(&remote, KEY, json!(12345)),
         altered(&remote, SLOT, json!(u32::MAX)),
@@ -97,6 +98,7 @@ pub async fn a_forged_handle_reaches_nothing(rig: &Rig) {
             Some(ErrorKind::Revoked)
         );
     }
+
     let longer = altered(&remote, LEN, json!(8192));
     assert!(matches!(
         kind_of(rig.rdma.read(&longer, local.clone()).await),
@@ -115,22 +117,25 @@ pub async fn a_forged_handle_reaches_nothing(rig: &Rig) {
 
 pub async fn one_revoked_read_fails_no_other(rig: &Rig) {
     let remotes = rig.expose_all(&[3000; 101], 0, true).await;
-    let (local, mut batch) = (rig.local(3000 * 101, 999), Batch::new());
+    let local = rig.local(3000 * 101, 999);
+    let mut batch = Batch::new();
+
     for (index, remote) in remotes.iter().enumerate() {
         batch
             .read(remote, local.slice(index * 3000..).unwrap())
             .unwrap();
     }
+
     rig.rdma.run(&batch).await.unwrap();
     local.write_at(0, &random(local.len(), 999)).unwrap();
     revoke(rig, &remotes[40]).await;
 
     let failed = rig.rdma.run(&batch).await.unwrap_err();
     assert_eq!(failed.error.kind(), &ErrorKind::Revoked);
-    for ((index, outcome), bytes) in (0..)
-        .zip(failed.report.outcomes())
-        .zip(local.to_vec().unwrap().chunks(3000))
-    {
+    let landed = local.to_vec().unwrap();
+    let outcomes = (0..).zip(failed.report.outcomes());
+
+    for ((index, outcome), bytes) in outcomes.zip(landed.chunks(3000)) {
         assert_eq!(
             (outcome.is_ok(), bytes == random(3000, index)),
             (index != 40, index != 40),
@@ -141,10 +146,8 @@ pub async fn one_revoked_read_fails_no_other(rig: &Rig) {
 
 pub async fn nothing_lands_after_revoke(rig: &Rig) {
     let target = rig.local(rig.scaled(16 << 20), 0);
-    let (exposure, before) = (
-        rig.rdma.expose_writable(&target).await.unwrap(),
-        checksum(&target),
-    );
+    let exposure = rig.rdma.expose_writable(&target).await.unwrap();
+    let before = checksum(&target);
     let hammering = rig.owner.send(Hammer {
         handle: exposure.handle(),
         kind: rig.setup.remote,

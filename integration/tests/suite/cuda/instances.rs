@@ -6,8 +6,12 @@ use actix_mesh_integration::{
 };
 use actix_rdma::Transport;
 
+/// Makes a module of tests for each transport, local and remote memory, and failing driver call.
 macro_rules! on_stand_in_instances {
-    ($($name:ident: $transport:ident, $local:expr, $remote:expr, $failing:literal, [$($suite:ident),*] $attributes:tt;)*) => {$(
+    ($(
+        $name:ident: $transport:ident, $local:expr, $remote:expr, $failing:literal,
+        [$($suite:ident),*] $attributes:tt;
+    )*) => {$(
         mod $name {
             use super::*;
 
@@ -39,7 +43,8 @@ on_stand_in_instances! {
     shm_cpu_to_cuda: Shm, Allocated, Cuda(0), "", [conformance, conformance_across_processes] [];
     shm_cuda_to_cpu: Shm, Cuda(1), Foreign, "", [conformance, conformance_across_processes] [];
     shm_ipc: Shm, Cuda(0), Cuda(1), "", [conformance, conformance_across_processes] [];
-    shm_ipc_refused_by_the_peer: Shm, Cuda(0), Cuda(1), "cuIpcOpenMemHandle_v2", [conformance, conformance_across_processes] [];
+    shm_ipc_refused_by_the_peer: Shm, Cuda(0), Cuda(1), "cuIpcOpenMemHandle_v2",
+        [conformance, conformance_across_processes] [];
     shm_ipc_refused_by_the_owner: Shm, Cuda(0), Cuda(0), "cuIpcGetMemHandle", [essentials] [];
     shm_stream_ordered: Shm, Cudarc(0), Cudarc(1), "", [essentials] [];
     tcp_cpu_to_cuda: Tcp, Foreign, Cuda(1), "", [conformance, conformance_across_processes] [];
@@ -47,8 +52,10 @@ on_stand_in_instances! {
     tcp_cuda_to_cuda: Tcp, Cuda(0), Cuda(1), "", [conformance, conformance_across_processes] [];
     tcp_pinning_refused: Tcp, Cuda(0), Cuda(1), "cuMemHostRegister_v2", [essentials] [];
     // Only the stand-in's first GPU exports dmabufs. No NIC takes them, or its memory, so both end in staging.
-    verbs_cuda_to_cuda: Verbs, Cuda(0), Cuda(1), "", [essentials] [#[ignore = "needs a verbs device"]];
-    verbs_cpu_to_cuda: Verbs, Allocated, Cuda(0), "", [essentials] [#[ignore = "needs a verbs device"]];
+    verbs_cuda_to_cuda: Verbs, Cuda(0), Cuda(1), "",
+        [essentials] [#[ignore = "needs a verbs device"]];
+    verbs_cpu_to_cuda: Verbs, Allocated, Cuda(0), "",
+        [essentials] [#[ignore = "needs a verbs device"]];
 }
 
 /// `integration/gpu/test` runs these.
@@ -57,9 +64,10 @@ mod on_real_gpu {
 
     fn kind(variable: &str) -> Kind {
         let name = std::env::var(variable).expect("run this through integration/gpu/test");
-        name.strip_prefix("cuda:").map_or(Allocated, |index| {
-            Cuda(index.parse().expect("it is cpu or cuda:N"))
-        })
+        match name.strip_prefix("cuda:") {
+            Some(index) => Cuda(index.parse().expect("it is cpu or cuda:N")),
+            None => Allocated,
+        }
     }
 
     macro_rules! over {
@@ -68,7 +76,11 @@ mod on_real_gpu {
                 use super::*;
 
                 fn setup() -> Setup {
-                    Setup { transport: Transport::$transport, local: kind("ACTIX_TEST_LOCAL"), remote: kind("ACTIX_TEST_REMOTE") }
+                    Setup {
+                        transport: Transport::$transport,
+                        local: kind("ACTIX_TEST_LOCAL"),
+                        remote: kind("ACTIX_TEST_REMOTE"),
+                    }
                 }
 
                 $($suite!([#[ignore = "needs a GPU: run integration/gpu/test"]] setup());)*

@@ -20,6 +20,7 @@ fn asking_for_a_gpu_that_is_not_there_is_an_error() {
     if !is_isolated("") {
         return;
     }
+
     let error = DeviceBuffer::zeroed(9999, 8).unwrap_err();
     match cuda::probe() {
         Ok(driver) => {
@@ -44,6 +45,7 @@ unsafe fn wrap(address: usize, len: usize) -> Region {
 #[actix::test]
 async fn the_probe_describes_each_gpu_without_taking_a_context() {
     let Some(driver) = stand_in("") else { return };
+
     let found = cuda::probe().unwrap();
     let facts: Vec<_> = found
         .gpus
@@ -78,6 +80,7 @@ async fn the_probe_describes_each_gpu_without_taking_a_context() {
 #[actix::test]
 async fn a_buffer_starts_zeroed_and_is_freed() {
     let Some(driver) = stand_in("") else { return };
+
     for len in [0, 1, 5000] {
         let mut buffer = DeviceBuffer::zeroed(1, len).unwrap();
         assert_eq!(buffer.to_vec().unwrap(), vec![0; len]);
@@ -98,6 +101,7 @@ async fn a_buffer_starts_zeroed_and_is_freed() {
 #[actix::test]
 async fn raw_pointers_are_told_apart_and_views_move_only_their_bytes() {
     let Some(_) = stand_in("") else { return };
+
     const LEN: usize = 20_000;
     let rig = rig(Transport::Shm, Kind::Cuda(0), Kind::Cuda(0)).await;
     let _context = CudaContext::new(1).unwrap();
@@ -127,6 +131,7 @@ async fn raw_pointers_are_told_apart_and_views_move_only_their_bytes() {
             ),
         ]
     };
+
     for (address, location, path) in kinds {
         // SAFETY: as above.
         let (whole, view) = unsafe { (wrap(address, LEN), wrap(address + 4099, 9000)) };
@@ -174,6 +179,7 @@ async fn raw_pointers_are_told_apart_and_views_move_only_their_bytes() {
 #[actix::test]
 async fn a_shared_cudarc_slice_is_read_only_and_kept_alive() {
     let Some(_) = stand_in("") else { return };
+
     let rig = rig(Transport::Tcp, Kind::Foreign, Kind::Foreign).await;
     let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
     let slice = Arc::new(stream.clone_htod(&[1.5_f32, -2.0]).unwrap());
@@ -182,7 +188,9 @@ async fn a_shared_cudarc_slice_is_read_only_and_kept_alive() {
         region.write_at(0, &[0]).unwrap_err().kind(),
         &ErrorKind::ReadOnly
     );
-    drop((slice, stream));
+
+    drop(slice);
+    drop(stream);
 
     let exposure = rig.rdma.expose(region).await.unwrap();
     let read = rig
@@ -199,20 +207,15 @@ async fn a_shared_cudarc_slice_is_read_only_and_kept_alive() {
 #[actix::test]
 async fn host_memory_never_starts_cuda() {
     let Some(driver) = stand_in("") else { return };
+
     let rig = rig(Transport::Shm, Kind::Foreign, Kind::Cuda(0)).await;
     // SAFETY: it is leaked.
     let local = unsafe { wrap(vec![0_u8; 5000].leak().as_mut_ptr() as usize, 5000) };
     let remote = rig.expose(5000, 1, true).await;
     assert!(remote.is_on_device());
-    assert_eq!(
-        rig.rdma
-            .read(&remote, local.clone())
-            .await
-            .unwrap()
-            .to_vec()
-            .unwrap(),
-        random(5000, 1)
-    );
+
+    let read = rig.rdma.read(&remote, local.clone()).await.unwrap();
+    assert_eq!(read.to_vec().unwrap(), random(5000, 1));
     rig.rdma.write(&remote, local).await.unwrap();
     assert_eq!(driver.count("cuInit"), 0);
 }
@@ -220,10 +223,12 @@ async fn host_memory_never_starts_cuda() {
 #[actix::test]
 async fn overlapping_copies_on_a_device_are_safe() {
     let Some(_) = stand_in("") else { return };
+
     const LEN: usize = 6 << 20;
     let rig = rig(Transport::Loopback, Kind::Cuda(0), Kind::Cuda(0)).await;
     for (from, to) in [(0, 1001), (1001, 0), (7, 7)] {
-        let (memory, mut expected) = (rig.local(LEN + 1001, 1), random(LEN + 1001, 1));
+        let memory = rig.local(LEN + 1001, 1);
+        let mut expected = random(LEN + 1001, 1);
         let source = rig
             .rdma
             .expose_writable(memory.slice(from..from + LEN).unwrap())
@@ -241,6 +246,7 @@ async fn overlapping_copies_on_a_device_are_safe() {
 #[actix::test]
 async fn no_processor_follows_a_device_pointer() {
     let Some(_) = stand_in("") else { return };
+
     let rig = rig(Transport::Tcp, Kind::Foreign, Kind::Cuda(0)).await;
     let word = rig.expose(8, 1, true).await;
     let error = rig.rdma.fetch_add(&word, 1).await.unwrap_err();

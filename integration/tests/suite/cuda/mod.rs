@@ -26,6 +26,7 @@ fn is_isolated(failing_calls: &str) -> bool {
     if env::var_os(ISOLATED).is_some() {
         return true;
     }
+
     let thread = std::thread::current();
     let arguments = [
         thread.name().expect("a test's thread has its name"),

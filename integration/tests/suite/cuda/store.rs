@@ -55,15 +55,14 @@ fn queue_upload(tensor: &Tensor, bytes: &[u8]) {
 #[actix::test]
 async fn the_store_takes_and_fills_device_tensors() {
     let Some(_) = stand_in("") else { return };
+
     let (home, other) = two_procs(Transport::Shm).await;
     let store = Store::start(&home, "store").await.unwrap();
     store.add_volume(None).await.unwrap();
     let store = Store::connect(&other, &store.id()).unwrap();
 
-    let (source, bytes) = (
-        on_gpu(0, Dtype::U16, &[ROWS, COLUMNS]),
-        random(ROWS * COLUMNS * 2, 1),
-    );
+    let source = on_gpu(0, Dtype::U16, &[ROWS, COLUMNS]);
+    let bytes = random(ROWS * COLUMNS * 2, 1);
     queue_upload(&source, &bytes);
     store.put("w", source).await.unwrap();
 
@@ -80,12 +79,11 @@ async fn the_store_takes_and_fills_device_tensors() {
 #[actix::test]
 async fn a_direct_sync_waits_for_the_trainers_stream_and_reshards() {
     let Some(_) = stand_in("") else { return };
+
     for transport in [Transport::Shm, Transport::Tcp] {
         let (trainer, generator) = two_procs(transport).await;
-        let (weight, feed) = (
-            on_gpu(0, Dtype::F32, &[ROWS, COLUMNS]),
-            Feed::start(&trainer, "policy").await.unwrap(),
-        );
+        let weight = on_gpu(0, Dtype::F32, &[ROWS, COLUMNS]);
+        let feed = Feed::start(&trainer, "policy").await.unwrap();
         let publisher = Publisher::builder(&feed)
             .direct()
             .start(&trainer, &dict(&weight))
@@ -100,10 +98,8 @@ async fn a_direct_sync_waits_for_the_trainers_stream_and_reshards() {
             .unwrap();
 
         for version in 1..=2 {
-            let (update, bytes) = (
-                publisher.update().unwrap(),
-                random(weight.byte_len(), version),
-            );
+            let update = publisher.update().unwrap();
+            let bytes = random(weight.byte_len(), version);
             queue_upload(&weight, &bytes);
             update.commit().await.unwrap();
             assert_eq!(subscriber.pull().await.unwrap().version(), version);
@@ -118,6 +114,7 @@ async fn a_direct_sync_waits_for_the_trainers_stream_and_reshards() {
 #[actix::test]
 async fn casts_and_deltas_go_from_device_to_device() {
     let Some(_) = stand_in("") else { return };
+
     let (trainer, generator) = two_procs(Transport::Tcp).await;
     // Small integers, which bf16 holds exactly as the upper half of an f32.
     let mut values: Vec<f32> = random(ROWS * COLUMNS, 1)
@@ -130,10 +127,8 @@ async fn casts_and_deltas_go_from_device_to_device() {
             .flat_map(|value| value.to_le_bytes().into_iter().skip(first))
             .collect()
     };
-    let (weight, feed) = (
-        on_gpu(0, Dtype::F32, &[ROWS, COLUMNS]),
-        Feed::start(&trainer, "policy").await.unwrap(),
-    );
+    let weight = on_gpu(0, Dtype::F32, &[ROWS, COLUMNS]);
+    let feed = Feed::start(&trainer, "policy").await.unwrap();
     queue_upload(&weight, &bytes_from(&values, 0));
     let publisher = Publisher::builder(&feed)
         .snapshots(2)
@@ -157,10 +152,10 @@ async fn casts_and_deltas_go_from_device_to_device() {
             "version {version}"
         );
 
-        values
-            .iter_mut()
-            .step_by(101)
-            .for_each(|value| *value = -*value);
+        for value in values.iter_mut().step_by(101) {
+            *value = -*value;
+        }
+
         queue_upload(&weight, &bytes_from(&values, 0));
         publisher.publish().await.unwrap();
     }

@@ -13,6 +13,7 @@ use actix_rdma::{
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
 
 use super::{cuda_error, rig, stand_in};
+use crate::conformance::read_all;
 
 const LEN: usize = 5000;
 
@@ -28,9 +29,8 @@ fn side_stream() -> (Arc<CudaStream>, Stream) {
     let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
     std::mem::forget(stream.clone());
     // SAFETY: it has been leaked.
-    (stream.clone(), unsafe {
-        Stream::from_raw(stream.cu_stream().addr())
-    })
+    let named = unsafe { Stream::from_raw(stream.cu_stream().addr()) };
+    (stream, named)
 }
 
 fn hash(seed: u64) -> u32 {
@@ -40,8 +40,10 @@ fn hash(seed: u64) -> u32 {
 #[actix::test]
 async fn ops_wait_for_the_producing_stream() {
     let Some(driver) = stand_in("") else { return };
+
     let rig = rig(Transport::Shm, Kind::Cuda(0), Kind::Allocated).await;
-    let (remote, (side, named)) = (rig.expose(LEN, 0, true).await, side_stream());
+    let remote = rig.expose(LEN, 0, true).await;
+    let (side, named) = side_stream();
     // SAFETY: the context is current, and the memory is never freed.
     let pinned =
         unsafe { Region::from_raw(result::malloc_host(LEN, 0).unwrap().cast(), LEN, true, ()) };
@@ -70,22 +72,21 @@ async fn ops_wait_for_the_producing_stream() {
 #[actix::test]
 async fn expose_and_commit_wait_for_the_producing_stream() {
     let Some(_) = stand_in("") else { return };
+
     let rig = rig(Transport::Tcp, Kind::Cuda(0), Kind::Foreign).await;
-    let (buffer, (stream, named)) = (DeviceBuffer::zeroed(0, LEN).unwrap(), side_stream());
+    let buffer = DeviceBuffer::zeroed(0, LEN).unwrap();
+    let (stream, named) = side_stream();
     buffer.set_stream(named);
     queue_fill(buffer.device_ptr() as _, 1, &stream);
     let mut weights = rig.rdma.expose(buffer).await.unwrap();
     let handle = weights.handle();
     let fetch = async || {
-        rig.owner
-            .send(Fetch {
-                handle: handle.clone(),
-                kind: Kind::Foreign,
-            })
-            .await
-            .unwrap()
-            .unwrap()
-            .0
+        let fetch = Fetch {
+            handle: handle.clone(),
+            kind: Kind::Foreign,
+        };
+        let (checksum, _) = rig.owner.send(fetch).await.unwrap().unwrap();
+        checksum
     };
     assert_eq!(fetch().await, hash(1));
 
@@ -97,12 +98,11 @@ async fn expose_and_commit_wait_for_the_producing_stream() {
 #[actix::test]
 async fn a_stalled_stream_fails_only_its_own_ops_and_by_their_deadline() {
     let Some(driver) = stand_in("") else { return };
+
     let rig = rig(Transport::Tcp, Kind::Cuda(0), Kind::Foreign).await;
-    let (remote, local, (stream, named)) = (
-        rig.expose(LEN, 1, true).await,
-        rig.local(LEN, 2),
-        side_stream(),
-    );
+    let remote = rig.expose(LEN, 1, true).await;
+    let local = rig.local(LEN, 2);
+    let (stream, named) = side_stream();
     local.set_stream(named);
     driver.hold(stream.cu_stream().addr(), true);
     queue_fill(local.as_ptr(), 3, &stream);
@@ -116,15 +116,7 @@ async fn a_stalled_stream_fails_only_its_own_ops_and_by_their_deadline() {
         .await
         .unwrap_err();
     assert_eq!(failed.error.kind(), &ErrorKind::Timeout(limit));
-    assert!(
-        rig.rdma
-            .read(&remote, rig.local(LEN, 4))
-            .await
-            .unwrap()
-            .to_vec()
-            .unwrap()
-            == random(LEN, 1)
-    );
+    assert!(read_all(&rig, &remote, 4).await == random(LEN, 1));
 
     driver.hold(stream.cu_stream().addr(), false);
     patient.await.unwrap();
@@ -134,6 +126,7 @@ async fn a_stalled_stream_fails_only_its_own_ops_and_by_their_deadline() {
 #[actix::test]
 async fn a_graph_capture_survives_and_the_threads_context_stays() {
     let Some(_) = stand_in("") else { return };
+
     let rig = rig(Transport::Shm, Kind::Cuda(1), Kind::Cuda(0)).await;
     let (stream, named) = side_stream();
     stream
@@ -142,15 +135,7 @@ async fn a_graph_capture_survives_and_the_threads_context_stays() {
 
     // This allocates, pins, maps, copies, waits and frees, here and on the engine's threads.
     let remote = rig.expose(3 << 20, 1, false).await;
-    assert!(
-        rig.rdma
-            .read(&remote, rig.local(3 << 20, 0))
-            .await
-            .unwrap()
-            .to_vec()
-            .unwrap()
-            == random(3 << 20, 1)
-    );
+    assert!(read_all(&rig, &remote, 0).await == random(3 << 20, 1));
     let mut exposure = rig.rdma.expose(rig.local(LEN, 2)).await.unwrap();
     let fetch = Fetch {
         handle: exposure.handle(),

@@ -12,7 +12,9 @@ use super::stand_in;
 #[test]
 fn the_stand_in_is_strict() {
     let Some(_) = stand_in("") else { return };
-    let (mut address, page) = (0, rustix::param::page_size());
+
+    let mut address = 0;
+    let page = rustix::param::page_size();
     // SAFETY: each output is a local, and each range is within its allocation.
     unsafe {
         assert_eq!(
@@ -24,6 +26,7 @@ fn the_stand_in_is_strict() {
             sys::cuMemAlloc_v2(&mut address, 8),
             CUDA_ERROR_INVALID_CONTEXT
         );
+
         let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
         let device = result::malloc_sync(2 * page).unwrap();
 
@@ -41,13 +44,12 @@ fn the_stand_in_is_strict() {
             .result()
             .unwrap();
         assert_eq!(pinned.read_volatile(), 1);
+
         stream.synchronize().unwrap();
         assert_eq!(pinned.read_volatile(), 7);
 
-        let (mut fd, dmabuf) = (
-            -1,
-            sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD,
-        );
+        let mut fd = -1;
+        let dmabuf = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
         let mut export = |start, len| {
             sys::cuMemGetHandleForAddressRange((&raw mut fd).cast(), start, len, dmabuf, 0)
         };
