@@ -1,108 +1,168 @@
 //! One-sided READ and WRITE through libibverbs.
 //!
-//! Set-up messages go to an actor of this transport's own (`owner`), so that it needs nothing from the manager above it.
-//! A run (`run`) lays its ops out on paths (`plan`, `routes`) and carries them (`carry`) over queue pairs (`lane`).
+//! The proc that wants some bytes, the *requester*, has its NIC fetch them from the memory of their
+//! *owner*, whose processor takes no part. All that the owner does is to set things up: it tells
+//! its ports' addresses, connects queue pairs, and gives out keys. Those requests are mesh messages
+//! to an actor of this transport's own, and each answer is kept. So a warm transfer sends no
+//! message and makes no registration. It posts work requests, and polls for their completion.
+//!
+//! This folder has what is particular to libibverbs. The rest is in [`super::nic`].
+//!
+//! # Terms
+//!
+//! `nic` defines rail, path, route, registration, keys, target, grant, job, segment, work request
+//! and window. These come on top:
+//!
+//! | Term | Meaning |
+//! |---|---|
+//! | run | One call of `Channel::run`: some ops on the memory of one owner. |
+//! | queue pair | The NIC's end of a reliable connection. Work requests are posted to it. |
+//! | connection | A requester's queue pair on one path, with its completion queue. |
+//! | responder | The owner's queue pair at the other end. It only answers. |
+//! | path queue | The window of one path, and the connection that works through it. |
+//! | queue-pair set | The path queues and the working memory that one run has to itself. |
+//! | epoch | A count of port changes and path failures. Older connections are presumed dead. |
+//!
+//! # The way of one read
+//!
+//! 1. **Connecting** (`channel.rs`, `peer.rs`). On first use of an owner, the requester asks for
+//!    its rails with `Describe`, and pairs them with its own (`nic/routes.rs`).
+//! 2. **Starting** (`channel.rs`). `Channel::run` takes a queue-pair set from a pool, and brings
+//!    the routes up to date. `QueuePairSet::run` (`queue_pair_set.rs`) has the rest.
+//! 3. **Reading the version** (`nic/versions.rs`). For a read-only exposure, the run first reads
+//!    its slot in the owner's control table. That small read takes steps 4 to 9, as the data will.
+//! 4. **Planning** (`nic/plan.rs`). The read is striped over the nearest paths, and cut into work
+//!    requests. If a key is missing, steps 5 and 6 come first. `execute.rs` has this loop.
+//! 5. **Asking for keys** (`execute.rs`). A `Fetch` message reaches `owner.rs`, and the owner
+//!    registers the exposure (`nic/grantor.rs`).
+//! 6. **Registering** (`nic/cache.rs`, `registration.rs`). Meanwhile, the requester registers the
+//!    local memory.
+//! 7. **Opening queue pairs** (`connection.rs`). A path that has no connection gets one. An `Open`
+//!    message makes its responder (`responders.rs`), and both ends connect (`handshake.rs`).
+//! 8. **Posting** (`connection.rs`). Each connection posts as much as its window allows
+//!    (`nic/window.rs`), and more whenever some of that completes.
+//! 9. **Polling** (`poll.rs`). The run polls all its completion queues. It spins while little is in
+//!    flight, and otherwise sleeps until there is an event.
+//! 10. **Checking the version** (`nic/versions.rs`). The run reads the slot again. If the version
+//!     has changed, the bytes may be mixed, and the op fails as stale.
+//! 11. **Failing over** (`execute.rs`). If a connection fails in step 8 or 9, it is destroyed, its
+//!     path backs off, and its unfinished work returns to step 4. With no path left the op fails,
+//!     and the engine tries the next transport.
+//!
+//! A write takes the same way, without steps 3 and 10. A one-byte read follows it, whose completion
+//! shows that the bytes are in the owner's memory.
+//!
+//! # Invariants
+//!
+//! - When a run ends, no NIC touches its local memory. Every work request has completed, or its
+//!   queue pair has been destroyed. If that fails, the process aborts.
+//! - A connection belongs to one run at a time, so no run's failure or cancellation disturbs
+//!   another.
+//! - A write that was given up never lands after a later one. It leaves a fence, and is not
+//!   replayed until the owner has destroyed the responder.
+//! - A requester reaches only what is exposed, with the exposure's rights, and the control table.
+//!   Local memory is registered with no remote rights.
+//! - A revoked exposure's memory is released only once it is deregistered.
+//!
+//! # Order of the modules
+//!
+//! Each imports only from those before it.
+//!
+//! - The library: `sys`.
+//! - This host's ports: `ports`, `limits`, `address`, `registration`, `devices`.
+//! - What both sides share: `handshake`, `protocol`.
+//! - The owner: `responders`, `owner`.
+//! - The requester: `requester`, `peer`, `connection`, `poll`, `execute`, `queue_pair_set`,
+//!   `channel`.
 
-mod cache;
-mod carry;
-mod keyring;
-mod lane;
-mod layouts;
+mod address;
+mod channel;
+mod connection;
+mod devices;
+mod execute;
+mod handshake;
 mod limits;
 mod owner;
-mod pair;
 mod peer;
-mod plan;
+mod poll;
 mod ports;
 mod protocol;
-mod rails;
+mod queue_pair_set;
 mod registration;
-mod routes;
-mod run;
-mod strand;
+mod requester;
+mod responders;
 mod sys;
-mod topology;
-mod turns;
-mod window;
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
-};
+use std::sync::Arc;
 
-use actix_mesh::{ProcId, SettingError};
+use actix_mesh::ProcId;
 use futures_util::future::BoxFuture;
 
-pub use self::ports::{DevicePort, Gid, GidKind};
 use self::{
-    cache::Cache,
-    owner::{Owner, Service},
-    peer::{Peer, Shared},
-    protocol::{Connection, SERVICE},
-    rails::{Rails, Survey},
+    channel::VerbsChannel,
+    devices::{Port, open_rails, watch_devices},
+    owner::Service,
+    protocol::{ConnectionId, SERVICE},
+    requester::Requester,
+    responders::Responders,
 };
-use super::{Backend, Capabilities, Channel, Context, Fences, StartError, Started, TransportError};
+pub use self::{
+    devices::{devices, ibverbs_supported},
+    ports::{DevicePort, Gid, GidKind},
+};
+use super::{
+    Backend, Capabilities, Channel, Context, Fences, StartError, Started, TransportError,
+    nic::{Grantor, RegistrationCache, RegistrationCount},
+};
 use crate::table::Entry;
 
-/// Every port of this host's InfiniBand and RoCE devices, up or down. Without libibverbs there are none.
-///
-/// ```
-/// for port in actix_rdma::devices() {
-///     println!("{port}: active {}, GID {:?}", port.active, port.default_gid());
-/// }
-/// ```
-pub fn devices() -> Vec<DevicePort> {
-    Survey::take().ports
-}
-
-/// Whether libibverbs loads and finds an active port, so that a proc with default settings has the `verbs` transport.
-pub fn ibverbs_supported() -> bool {
-    devices().iter().any(|port| port.usable_gid(None).is_some())
-}
-
+/// The transport in one proc, which is both an owner and a requester.
 struct Verbs {
-    owner: Arc<Owner>,
-    shared: Arc<Shared>,
-    registrations: Arc<AtomicUsize>,
+    responders: Arc<Responders>,
+    grantor: Arc<Grantor<Port>>,
+    requester: Arc<Requester>,
+    registrations: RegistrationCount,
 }
 
 pub(super) async fn start(context: &Context) -> Started {
-    let (names, gid_index) = (context.settings.devices.clone(), context.settings.gid_index);
+    let absent = |error: &dyn ToString| StartError::Absent(error.to_string());
+
     // Opening a host's devices can take a second, which is too long for the proc's I/O thread.
-    let opened = context
+    let names = context.settings.devices.clone();
+    let gid_index = context.settings.gid_index;
+    let opening = context
         .runtime
-        .spawn_blocking(move || Rails::open(&names, gid_index))
-        .await;
-    let opened = opened.unwrap_or_else(|error| Ok(Err(error.to_string())));
-    let rails = match opened
-        .map_err(|bad| StartError::Setting(SettingError::new(bad.name, bad.value, bad.expected)))?
-    {
-        Ok(rails) => Arc::new(rails),
-        Err(absence) => return Err(StartError::Absent(absence)),
-    };
-    for device in rails.devices() {
-        context.runtime.spawn(rails.clone().watch(device.clone()));
-    }
-    let registrations = Arc::<AtomicUsize>::default();
-    let cache = Arc::new(Cache::new(rails.clone(), registrations.clone()));
-    let owner = Arc::new(Owner::new(
+        .spawn_blocking(move || open_rails(&names, gid_index));
+    let rails = Arc::new(opening.await.map_err(|error| absent(&error))??);
+    watch_devices(&rails, &context.runtime);
+
+    let registrations = RegistrationCount::default();
+    let cache = Arc::new(RegistrationCache::new(rails.clone(), registrations.clone()));
+    let responders = Arc::new(Responders::new(
         context.clone(),
+        rails.clone(),
+        cache.clone(),
+    ));
+    let grantor = Arc::new(Grantor::new(
+        context.table.clone(),
         rails.clone(),
         cache.clone(),
         registrations.clone(),
     ));
-    let service = Service(owner.clone());
-    if let Err(error) = context
-        .proc
-        .start_actor(SERVICE, || async { Ok(service) })
-        .await
-    {
-        return Err(StartError::Absent(error.to_string()));
-    }
-    let shared = Arc::new(Shared::new(context.clone(), rails, cache));
+
+    let service = Service {
+        responders: responders.clone(),
+        grantor: grantor.clone(),
+        rails: rails.clone(),
+        runtime: context.runtime.clone(),
+    };
+    let starting = context.proc.start_actor(SERVICE, || async { Ok(service) });
+    starting.await.map_err(|error| absent(&error))?;
+
     Ok(Arc::new(Verbs {
-        owner,
-        shared,
+        responders,
+        grantor,
+        requester: Arc::new(Requester::new(context.clone(), rails, cache)),
         registrations,
     }))
 }
@@ -120,22 +180,25 @@ impl Backend for Verbs {
         owner: ProcId,
         fences: Arc<Fences>,
     ) -> BoxFuture<'_, Result<Arc<dyn Channel>, TransportError>> {
-        Box::pin(async move { Ok(Peer::connect(&self.shared, owner, fences).await? as _) })
+        Box::pin(async move {
+            let channel = VerbsChannel::connect(&self.requester, owner, fences).await?;
+            Ok(channel as Arc<dyn Channel>)
+        })
     }
 
     fn fence(&self, requester: ProcId, number: u64) -> BoxFuture<'_, ()> {
-        Box::pin(async move { self.owner.close(Connection { requester, number }) })
+        Box::pin(async move { self.responders.close(ConnectionId { requester, number }) })
     }
 
     fn holds(&self, entry: &Entry) -> bool {
-        self.owner.holds(entry)
+        self.grantor.holds(entry)
     }
 
     fn release<'a>(&'a self, entry: &'a Entry) -> BoxFuture<'a, ()> {
-        Box::pin(self.owner.clone().release(entry))
+        Box::pin(self.grantor.clone().release(entry))
     }
 
     fn registrations(&self) -> usize {
-        self.registrations.load(Relaxed)
+        self.registrations.get()
     }
 }

@@ -1,4 +1,7 @@
 //! The RDMA ports of this host, and the rules that choose among them and among their GIDs.
+//!
+//! A GID is a port's global address. A RoCE port has one for each IP address of its interface and
+//! each version of RoCE, and a connection must name the one that it uses.
 
 use std::{
     fmt, io,
@@ -7,7 +10,10 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::sys::{Device, abi};
+use super::sys::{
+    Device,
+    abi::{self, GidEntry},
+};
 
 /// One port of an RDMA device.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -52,6 +58,21 @@ pub enum GidKind {
 }
 
 impl Gid {
+    fn from_entry(entry: GidEntry) -> Self {
+        let kind = match entry.gid_type {
+            abi::GID_TYPE_ROCE_V1 => GidKind::RoceV1,
+            abi::GID_TYPE_ROCE_V2 => GidKind::RoceV2,
+            _ => GidKind::InfiniBand,
+        };
+
+        Self {
+            index: entry.gid_index as u8,
+            address: Ipv6Addr::from(entry.gid).to_canonical(),
+            kind,
+        }
+    }
+
+    /// The GID as packets carry it.
     pub(super) fn octets(&self) -> [u8; 16] {
         match self.address {
             IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
@@ -93,29 +114,20 @@ impl DevicePort {
 
     pub(super) fn query(device: &Device, port: u8) -> io::Result<Self> {
         let attributes = device.port(port)?;
-        let gids = device
-            .gids(port, attributes.gid_tbl_len)
-            .into_iter()
-            .map(|entry| Gid {
-                index: entry.gid_index as u8,
-                address: Ipv6Addr::from(entry.gid).to_canonical(),
-                kind: match entry.gid_type {
-                    abi::GID_TYPE_ROCE_V1 => GidKind::RoceV1,
-                    abi::GID_TYPE_ROCE_V2 => GidKind::RoceV2,
-                    _ => GidKind::InfiniBand,
-                },
-            });
+        let gids = device.gids(port, attributes.gid_tbl_len);
+
         Ok(Self {
             device: device.name().to_owned(),
             port,
             active: attributes.state == abi::PORT_ACTIVE,
             lid: (attributes.link_layer != abi::LINK_LAYER_ETHERNET).then_some(attributes.lid),
             mtu: 128 << attributes.active_mtu.clamp(abi::MTU_256, abi::MTU_4096),
-            gids: gids.collect(),
+            gids: gids.into_iter().map(Gid::from_entry).collect(),
         })
     }
 
-    /// The GID used unless one is named: RoCE v2 before v1, routable before link-local, IPv4 before IPv6.
+    /// The GID used unless one is named: RoCE v2 before v1, routable before link-local, IPv4 before
+    /// IPv6.
     pub fn default_gid(&self) -> Option<Gid> {
         let rank = |gid: &Gid| {
             (
@@ -128,15 +140,22 @@ impl DevicePort {
         self.gids.iter().copied().min_by_key(rank)
     }
 
-    /// The GID to use, if the port can carry traffic now. InfiniBand goes by LID, whatever `index` says.
+    /// The GID to use, if the port can carry traffic now.
     pub(super) fn usable_gid(&self, index: Option<u8>) -> Option<Gid> {
-        let gid = match index.filter(|_| self.lid.is_none()) {
-            Some(index) => self.gids.iter().copied().find(|gid| gid.index == index),
-            None => self.default_gid(),
-        };
-        gid.filter(|_| self.active)
+        if !self.active {
+            return None;
+        }
+
+        match index {
+            // InfiniBand goes by LID, whatever `index` says.
+            Some(index) if self.lid.is_none() => {
+                self.gids.iter().copied().find(|gid| gid.index == index)
+            }
+            _ => self.default_gid(),
+        }
     }
 
+    /// Whether `name` is that of the port or of its device, apart from case and spaces.
     fn is_called(&self, name: &str) -> bool {
         let name = name.replace(char::is_whitespace, "");
         name.eq_ignore_ascii_case(&self.device) || name.eq_ignore_ascii_case(&self.to_string())
@@ -152,64 +171,79 @@ pub struct BadSetting {
     pub expected: String,
 }
 
-/// The ports that `names` allow, all if there are none. Ports that are down are kept, since they may come up.
+/// The ports that `names` allow, which is all if there are no names. Ports that are down are kept,
+/// since they may come up.
 pub fn choose(
     ports: &[DevicePort],
     names: &[String],
     gid_index: Option<u8>,
 ) -> Result<Vec<DevicePort>, BadSetting> {
-    if let Some(unknown) = names
-        .iter()
-        .find(|name| !ports.iter().any(|port| port.is_called(name)))
-    {
-        let expected = match ports {
-            [] => "nothing, since this host has no RDMA device".to_owned(),
-            _ => format!("a list of devices or ports among {}", joined(ports, ", ")),
-        };
-        return Err(BadSetting {
-            name: "ACTIX_RDMA_DEVICES",
-            value: unknown.clone(),
-            expected,
-        });
+    for name in names {
+        check_name(ports, name)?;
     }
-    let named =
-        |port: &&DevicePort| names.is_empty() || names.iter().any(|name| port.is_called(name));
-    let chosen: Vec<_> = ports.iter().filter(named).cloned().collect();
 
-    let (having, lacking): (Vec<_>, Vec<_>) = chosen
-        .iter()
-        .filter(|port| port.active)
-        .partition(|port| port.usable_gid(gid_index).is_some());
-    match gid_index {
-        // A port that nobody named may lack the index: a host's management NIC often does.
-        Some(index) if !lacking.is_empty() && (having.is_empty() || !names.is_empty()) => {
-            let tables = lacking
-                .iter()
-                .map(|port| format!("{port} has {}", joined(&port.gids, ", ")));
-            let expected = format!("an index in use: {}", joined(tables, "; "));
-            Err(BadSetting {
-                name: "ACTIX_RDMA_GID_INDEX",
-                value: index.to_string(),
-                expected,
-            })
-        }
-        _ => Ok(chosen),
+    let mut chosen = ports.to_vec();
+    let were_named = !names.is_empty();
+    if were_named {
+        chosen.retain(|port| names.iter().any(|name| port.is_called(name)));
     }
+
+    if let Some(index) = gid_index {
+        check_gid_index(&chosen, index, were_named)?;
+    }
+    Ok(chosen)
 }
 
+fn check_name(ports: &[DevicePort], name: &str) -> Result<(), BadSetting> {
+    if ports.iter().any(|port| port.is_called(name)) {
+        return Ok(());
+    }
+
+    let expected = match ports {
+        [] => "nothing, since this host has no RDMA device".to_owned(),
+        _ => format!("a list of devices or ports among {}", joined(ports, ", ")),
+    };
+    Err(BadSetting {
+        name: "ACTIX_RDMA_DEVICES",
+        value: name.to_owned(),
+        expected,
+    })
+}
+
+/// Checks that the active ports have a GID at `index`.
+fn check_gid_index(ports: &[DevicePort], index: u8, were_named: bool) -> Result<(), BadSetting> {
+    let (having, lacking): (Vec<_>, Vec<_>) = ports
+        .iter()
+        .filter(|port| port.active)
+        .partition(|port| port.usable_gid(Some(index)).is_some());
+
+    // A port that nobody named may lack the index: a host's management NIC often does.
+    let may_leave_out = !were_named && !having.is_empty();
+    if lacking.is_empty() || may_leave_out {
+        return Ok(());
+    }
+
+    let tables = lacking
+        .iter()
+        .map(|port| format!("{port} has {}", joined(&port.gids, ", ")));
+    Err(BadSetting {
+        name: "ACTIX_RDMA_GID_INDEX",
+        value: index.to_string(),
+        expected: format!("an index in use: {}", joined(tables, "; ")),
+    })
+}
+
+/// The items' text, with `separator` between.
 pub fn joined(items: impl IntoIterator<Item: ToString>, separator: &str) -> String {
-    items
-        .into_iter()
-        .map(|item| item.to_string())
-        .collect::<Vec<_>>()
-        .join(separator)
+    let texts: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    texts.join(separator)
 }
 
 #[cfg(test)]
-pub(super) mod tests {
+mod tests {
     use super::{GidKind::*, *};
 
-    pub fn gid(index: u8, kind: GidKind, address: &str) -> Gid {
+    fn gid(index: u8, kind: GidKind, address: &str) -> Gid {
         Gid {
             index,
             kind,
@@ -252,50 +286,31 @@ pub(super) mod tests {
     fn chosen(names: &[&str], gid_index: Option<u8>) -> Result<String, BadSetting> {
         let names: Vec<_> = names.iter().map(|name| name.to_string()).collect();
         let ports = choose(&host(), &names, gid_index)?;
-        Ok(joined(
-            ports
-                .iter()
-                .filter(|port| port.usable_gid(gid_index).is_some()),
-            " ",
-        ))
+
+        let is_usable = |port: &&DevicePort| port.usable_gid(gid_index).is_some();
+        Ok(joined(ports.iter().filter(is_usable), " "))
     }
 
     #[test]
     fn the_default_gid_is_roce_v2_and_routable() {
         let best = |port: &DevicePort| port.default_gid().unwrap().index;
         assert_eq!(host().iter().map(best).collect::<Vec<_>>(), [3, 1]);
-        assert_eq!(
-            best(&port(
-                "a",
-                &[
-                    (RoceV2, "fe80::1"),
-                    (RoceV2, "2001:db8::1"),
-                    (RoceV2, "192.0.2.1")
-                ]
-            )),
-            2
-        );
-        assert_eq!(
-            best(&port(
-                "a",
-                &[(RoceV2, "169.254.0.1"), (RoceV2, "2001:db8::1")]
-            )),
-            1
-        );
+
+        let best_of = |addresses: &[&str]| {
+            let gids: Vec<_> = addresses.iter().map(|&address| (RoceV2, address)).collect();
+            best(&port("a", &gids))
+        };
+        assert_eq!(best_of(&["fe80::1", "2001:db8::1", "192.0.2.1"]), 2);
+        assert_eq!(best_of(&["169.254.0.1", "2001:db8::1"]), 1);
     }
 
     #[test]
     fn a_port_that_is_down_is_unusable_and_infiniband_needs_no_index() {
-        let port = port("a", &[(InfiniBand, "fe80::1")]);
+        let mut port = port("a", &[(InfiniBand, "fe80::1")]);
         assert_eq!(port.usable_gid(Some(3)).unwrap().index, 0);
-        assert_eq!(
-            DevicePort {
-                active: false,
-                ..port
-            }
-            .usable_gid(None),
-            None
-        );
+
+        port.active = false;
+        assert_eq!(port.usable_gid(None), None);
     }
 
     #[test]
@@ -316,12 +331,9 @@ pub(super) mod tests {
 
     #[test]
     fn an_unused_gid_index_lists_those_in_use() {
-        assert!(
-            chosen(&[], Some(9))
-                .unwrap_err()
-                .expected
-                .contains("3 (RoCE v2, 192.0.2.1)")
-        );
+        let error = chosen(&[], Some(9)).unwrap_err();
+        assert!(error.expected.contains("3 (RoCE v2, 192.0.2.1)"));
+
         assert_eq!(chosen(&[], Some(3)).unwrap(), "mlx5_0:1");
         let error = chosen(&["mlx5_0", "mlx5_1"], Some(3)).unwrap_err();
         assert_eq!(

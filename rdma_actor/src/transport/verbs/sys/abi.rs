@@ -1,13 +1,16 @@
-//! Layouts and constants of `<infiniband/verbs.h>`. Fields that we never use are padding, named with an underscore.
+//! Layouts and constants of `<infiniband/verbs.h>`, under its names without their `IBV_`. Fields
+//! that we never use are padding, named with an underscore.
 //!
 //! `integration/verbs-check` holds each of them against the `ibverbs` crate's generated binding.
 
 use std::ffi::{c_int, c_void};
 
+// The rights of a memory region or a queue pair.
 pub const ACCESS_LOCAL_WRITE: u32 = 1;
 pub const ACCESS_REMOTE_WRITE: u32 = 2;
 pub const ACCESS_REMOTE_READ: u32 = 4;
 
+// A device's asynchronous events.
 pub const EVENT_DEVICE_FATAL: u32 = 8;
 pub const EVENT_PORT_ACTIVE: u32 = 9;
 pub const EVENT_PORT_ERR: u32 = 10;
@@ -20,11 +23,13 @@ pub const GID_TYPE_ROCE_V2: u32 = 2;
 
 pub const LINK_LAYER_ETHERNET: u8 = 2;
 
+// Packet sizes. Each step doubles the size.
 pub const MTU_256: u32 = 1;
 pub const MTU_4096: u32 = 5;
 
 pub const PORT_ACTIVE: u32 = 4;
 
+// Which fields of a `QpAttr` a call sets.
 pub const QP_STATE: c_int = 1;
 pub const QP_ACCESS_FLAGS: c_int = 1 << 3;
 pub const QP_PKEY_INDEX: c_int = 1 << 4;
@@ -41,19 +46,23 @@ pub const QP_SQ_PSN: c_int = 1 << 16;
 pub const QP_MAX_DEST_RD_ATOMIC: c_int = 1 << 17;
 pub const QP_DEST_QPN: c_int = 1 << 20;
 
+// A port's flag: its packets need a global route header.
 pub const QPF_GRH_REQUIRED: u8 = 1;
 
+// A queue pair's states: initialised, ready to receive, ready to send, and failed.
 pub const QPS_INIT: u32 = 1;
 pub const QPS_RTR: u32 = 2;
 pub const QPS_RTS: u32 = 3;
 pub const QPS_ERR: u32 = 6;
 
+// The type of queue pair that is reliable and connected.
 pub const QPT_RC: u32 = 2;
 
 pub const SEND_SIGNALED: u32 = 2;
 
 pub const TRANSPORT_IB: c_int = 0;
 
+// The status of a work completion.
 pub const WC_SUCCESS: u32 = 0;
 pub const WC_LOC_PROT_ERR: u32 = 4;
 pub const WC_WR_FLUSH_ERR: u32 = 5;
@@ -62,6 +71,7 @@ pub const WC_REM_ACCESS_ERR: u32 = 10;
 pub const WC_REM_OP_ERR: u32 = 11;
 pub const WC_RETRY_EXC_ERR: u32 = 12;
 
+// The opcode of a work request.
 pub const WR_RDMA_WRITE: u32 = 0;
 pub const WR_RDMA_READ: u32 = 4;
 
@@ -132,7 +142,7 @@ pub struct PortAttr {
     pub _rest: [u8; 8],
 }
 
-/// `ibv_gid_entry`
+/// `ibv_gid_entry`: one address of a port.
 #[repr(C, align(8))]
 #[derive(Clone, Copy, Default)]
 pub struct GidEntry {
@@ -151,7 +161,7 @@ pub struct AsyncEvent {
     pub event_type: u32,
 }
 
-/// The start of `ibv_mr`.
+/// The start of `ibv_mr`, a memory region.
 #[repr(C)]
 pub struct MrHead {
     pub _owners: [usize; 4],
@@ -167,7 +177,7 @@ pub struct CompChannelHead {
     pub fd: c_int,
 }
 
-/// The start of `ibv_qp`.
+/// The start of `ibv_qp`, a queue pair.
 #[repr(C)]
 pub struct QpHead {
     pub _owners: [usize; 6],
@@ -175,7 +185,7 @@ pub struct QpHead {
     pub qp_num: u32,
 }
 
-/// `ibv_qp_cap`
+/// `ibv_qp_cap`: the sizes of a queue pair.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct QpCap {
@@ -199,7 +209,7 @@ pub struct QpInitAttr {
     pub _sq_sig_all: c_int,
 }
 
-/// `ibv_global_route`
+/// `ibv_global_route`: the part of an address vector that goes by GID.
 #[repr(C, align(8))]
 #[derive(Clone, Copy, Default)]
 pub struct GlobalRoute {
@@ -210,7 +220,7 @@ pub struct GlobalRoute {
     pub _traffic_class: u8,
 }
 
-/// `ibv_ah_attr`
+/// `ibv_ah_attr`: an address vector, which leads a queue pair's packets to their port.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct AhAttr {
@@ -246,7 +256,7 @@ pub struct QpAttr {
     pub _rest: [u32; 2],
 }
 
-/// `ibv_sge`
+/// `ibv_sge`: the local memory of a work request.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Sge {
@@ -255,7 +265,7 @@ pub struct Sge {
     pub lkey: u32,
 }
 
-/// `ibv_send_wr`, with the `rdma` arm of its union.
+/// `ibv_send_wr`: a work request, with the `rdma` arm of its union.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct SendWr {
@@ -271,7 +281,7 @@ pub struct SendWr {
     pub _rest: [u64; 9],
 }
 
-/// `ibv_wc`
+/// `ibv_wc`: a work completion.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Wc {

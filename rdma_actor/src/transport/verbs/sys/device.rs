@@ -12,15 +12,15 @@ use tokio::io::unix::AsyncFd;
 
 use super::{
     abi::{self, AsyncEvent, ContextHead, DeviceAttr, DeviceHead, GidEntry, PortAttr},
-    check,
     library::Library,
-    made, readable, set_nonblocking,
+    os::{check, check_pointer, readable, set_nonblocking},
 };
 
 /// A device context with its one protection domain.
 pub struct Device {
     pub(super) library: &'static Library,
     pub(super) context: NonNull<ContextHead>,
+    /// The protection domain.
     pub(super) pd: NonNull<c_void>,
     name: String,
 }
@@ -36,36 +36,35 @@ pub type Opened = (String, io::Result<Arc<Device>>);
 /// Opens every device. The error says why libibverbs or the kernel offers none, and the cure.
 pub fn open_devices() -> Result<Vec<Opened>, String> {
     let library = Library::get()?;
+
     let mut count = 0;
     // SAFETY: `count` outlives the call.
-    let list = made(unsafe { (library.device.ibv_get_device_list)(&mut count) }).map_err(|error| {
-        format!("the kernel offers no RDMA devices ({error}): load ib_uverbs and the driver of the NIC")
+    let list = unsafe { (library.device.ibv_get_device_list)(&mut count) };
+    let list = check_pointer(list).map_err(|error| {
+        format!(
+            "the kernel offers no RDMA devices ({error}): load ib_uverbs and the driver of the NIC"
+        )
     })?;
     // SAFETY: the list holds `count` entries, which are valid until it is freed below.
     let entries = unsafe { std::slice::from_raw_parts(list.as_ptr(), count.max(0) as usize) };
-    let opened = entries.iter().filter_map(|&entry| {
+
+    let mut devices = Vec::new();
+    for &entry in entries {
         // SAFETY: as above.
-        let (name, transport) = unsafe { ((*entry).name, (*entry).transport_type) };
-        let name = CStr::from_bytes_until_nul(&name)
-            .ok()?
-            .to_string_lossy()
-            .into_owned();
-        Some(match transport {
-            // SAFETY: as above.
-            abi::TRANSPORT_IB => (name.clone(), unsafe { Device::open(library, entry, name) }),
-            _ => (
-                name,
-                Err(io::Error::new(
-                    io::ErrorKind::Unsupported,
-                    "it is neither InfiniBand nor RoCE",
-                )),
-            ),
-        })
-    });
-    let opened = opened.collect();
+        let name = unsafe { (*entry).name };
+        let Ok(name) = CStr::from_bytes_until_nul(&name) else {
+            continue;
+        };
+        let name = name.to_string_lossy().into_owned();
+
+        // SAFETY: as above.
+        let device = unsafe { Device::open(library, entry, name.clone()) };
+        devices.push((name, device));
+    }
+
     // SAFETY: devices that were opened stay valid without the list.
     unsafe { (library.device.ibv_free_device_list)(list.as_ptr()) };
-    Ok(opened)
+    Ok(devices)
 }
 
 impl Device {
@@ -76,18 +75,31 @@ impl Device {
         entry: *mut DeviceHead,
         name: String,
     ) -> io::Result<Arc<Self>> {
+        // RoCE counts as InfiniBand here.
+        // SAFETY: the caller vouches for `entry`.
+        if unsafe { (*entry).transport_type } != abi::TRANSPORT_IB {
+            let reason = "it is neither InfiniBand nor RoCE";
+            return Err(io::Error::new(io::ErrorKind::Unsupported, reason));
+        }
+
         let calls = &library.device;
-        // SAFETY: the caller vouches for `entry`, and a context is closed only if nothing else has it.
-        let device = unsafe {
-            let context = made((calls.ibv_open_device)(entry))?;
-            let pd = made((calls.ibv_alloc_pd)(context.as_ptr()))
-                .inspect_err(|_| _ = (calls.ibv_close_device)(context.as_ptr()))?;
-            Self {
-                library,
-                context,
-                pd,
-                name,
+        // SAFETY: as above.
+        let context = check_pointer(unsafe { (calls.ibv_open_device)(entry) })?;
+        // SAFETY: the context is open.
+        let pd = match check_pointer(unsafe { (calls.ibv_alloc_pd)(context.as_ptr()) }) {
+            Ok(pd) => pd,
+            Err(error) => {
+                // SAFETY: nothing else has the context.
+                unsafe { (calls.ibv_close_device)(context.as_ptr()) };
+                return Err(error);
             }
+        };
+
+        let device = Self {
+            library,
+            context,
+            pd,
+            name,
         };
         set_nonblocking(device.as_raw_fd())?;
         Ok(Arc::new(device))
@@ -98,60 +110,60 @@ impl Device {
     }
 
     pub fn attributes(&self) -> io::Result<DeviceAttr> {
+        let query = self.library.device.ibv_query_device;
         let mut attributes = DeviceAttr::default();
+
         // SAFETY: the context is open, and `attributes` has the C layout.
-        check(unsafe {
-            (self.library.device.ibv_query_device)(self.context.as_ptr(), &mut attributes)
-        })?;
+        check(unsafe { query(self.context.as_ptr(), &mut attributes) })?;
         Ok(attributes)
     }
 
-    /// Ports count from 1.
+    /// The attributes of a port. Ports count from 1.
     pub fn port(&self, port: u8) -> io::Result<PortAttr> {
+        let query = self.library.device.ibv_query_port;
         let mut attributes = PortAttr::default();
+
         // SAFETY: the context is open, and `attributes` has the C layout.
-        check(unsafe {
-            (self.library.device.ibv_query_port)(self.context.as_ptr(), port, &mut attributes)
-        })?;
+        check(unsafe { query(self.context.as_ptr(), port, &mut attributes) })?;
         Ok(attributes)
     }
 
     /// The entries in use among the first `table_len` of a port's GID table.
     pub fn gids(&self, port: u8, table_len: i32) -> Vec<GidEntry> {
-        let query = self.library.device._ibv_query_gid_ex;
         // An address vector has one byte for the index.
-        let entries = (0..table_len.clamp(0, 256) as u32).filter_map(|index| {
-            let mut entry = GidEntry::default();
-            // SAFETY: the context is open, and the call writes at most the size that it is given.
-            let code = unsafe {
-                query(
-                    self.context.as_ptr(),
-                    port.into(),
-                    index,
-                    &mut entry,
-                    0,
-                    size_of::<GidEntry>(),
-                )
-            };
+        let indices = 0..table_len.clamp(0, 256) as u32;
+        indices.filter_map(|index| self.gid(port, index)).collect()
+    }
+
+    /// One entry of a port's GID table, if it is in use.
+    fn gid(&self, port: u8, index: u32) -> Option<GidEntry> {
+        let query = self.library.device._ibv_query_gid_ex;
+        let context = self.context.as_ptr();
+        let mut entry = GidEntry::default();
+        let size = size_of::<GidEntry>();
+
+        // SAFETY: the context is open, and the call writes at most the size that it is given.
+        check(unsafe { query(context, port.into(), index, &mut entry, 0, size) }).ok()?;
+
+        let is_unused = match entry.gid_type {
             // InfiniBand lists unused entries with the subnet's prefix alone.
-            let unused = entry.gid == [0; 16]
-                || entry.gid_type == abi::GID_TYPE_IB && entry.gid[8..] == [0; 8];
-            (code == 0 && !unused).then_some(entry)
-        });
-        entries.collect()
+            abi::GID_TYPE_IB => entry.gid[8..] == [0; 8],
+            _ => entry.gid == [0; 16],
+        };
+        (!is_unused).then_some(entry)
     }
 
     /// Takes the type of the next asynchronous event, without waiting for one.
     pub fn next_event(&self) -> io::Result<u32> {
+        let calls = &self.library.device;
         let mut event = AsyncEvent::default();
-        // SAFETY: the context is open. An event is acknowledged at once, or destroying its object would block.
-        unsafe {
-            check((self.library.device.ibv_get_async_event)(
-                self.context.as_ptr(),
-                &mut event,
-            ))?;
-            (self.library.device.ibv_ack_async_event)(&mut event);
-        }
+
+        // SAFETY: the context is open.
+        check(unsafe { (calls.ibv_get_async_event)(self.context.as_ptr(), &mut event) })?;
+        // It is acknowledged at once, or destroying the object that it is about would block.
+        // SAFETY: the event was just taken.
+        unsafe { (calls.ibv_ack_async_event)(&mut event) };
+
         Ok(event.event_type)
     }
 
@@ -160,6 +172,7 @@ impl Device {
         readable(self)
     }
 
+    /// The start of the context, which has the calls for posting and polling.
     pub(super) fn head(&self) -> &ContextHead {
         // SAFETY: the context is open, and this part of it never changes.
         unsafe { self.context.as_ref() }

@@ -16,10 +16,15 @@ macro_rules! calls {
         }
 
         impl $table {
+            /// Fails with the name of a call that the library lacks.
             fn find(library: &libloading::Library) -> Result<Self, &'static str> {
                 Ok(Self {
-                    // SAFETY: the type is that of the declaration in verbs.h, and the library is never unloaded.
-                    $($name: *unsafe { library.get(stringify!($name)) }.map_err(|_| stringify!($name))?,)*
+                    $($name: {
+                        let name = stringify!($name);
+                        // SAFETY: the type is that of the declaration in verbs.h, and the library
+                        // is never unloaded.
+                        *unsafe { library.get(name) }.map_err(|_| name)?
+                    },)*
                 })
             }
         }
@@ -43,7 +48,8 @@ calls!(DeviceCalls {
 calls!(QueueCalls {
     ibv_create_comp_channel(*mut ContextHead) -> *mut CompChannelHead;
     ibv_destroy_comp_channel(*mut CompChannelHead) -> c_int;
-    ibv_create_cq(*mut ContextHead, c_int, *mut c_void, *mut CompChannelHead, c_int) -> *mut c_void;
+    ibv_create_cq(*mut ContextHead, c_int, *mut c_void, *mut CompChannelHead, c_int)
+        -> *mut c_void;
     ibv_destroy_cq(*mut c_void) -> c_int;
     ibv_get_cq_event(*mut CompChannelHead, *mut *mut c_void, *mut *mut c_void) -> c_int;
     ibv_ack_cq_events(*mut c_void, c_uint);
@@ -61,6 +67,7 @@ calls!(DmabufCalls {
     ibv_reg_dmabuf_mr(*mut c_void, u64, usize, u64, c_int, c_int) -> *mut MrHead;
 });
 
+/// libibverbs, loaded.
 pub struct Library {
     pub device: DeviceCalls,
     pub queue: QueueCalls,
@@ -83,6 +90,7 @@ impl Library {
         let loaded = unsafe { libloading::Library::new(file) }.map_err(|_| {
             format!("{file} can't be loaded: install rdma-core (libibverbs1 and ibverbs-providers)")
         })?;
+
         let too_old = |call| format!("{file} lacks {call}: install rdma-core 32 or later");
         Ok(Self {
             device: DeviceCalls::find(&loaded).map_err(too_old)?,
@@ -100,17 +108,9 @@ mod tests {
 
     #[test]
     fn a_missing_or_wrong_library_names_the_cure() {
-        assert!(
-            Library::load("libibverbs-absent.so.1")
-                .err()
-                .unwrap()
-                .contains("install rdma-core")
-        );
-        assert!(
-            Library::load("libc.so.6")
-                .err()
-                .unwrap()
-                .contains("lacks ibv_get_device_list")
-        );
+        let error = |file| Library::load(file).err().unwrap();
+
+        assert!(error("libibverbs-absent.so.1").contains("install rdma-core"));
+        assert!(error("libc.so.6").contains("lacks ibv_get_device_list"));
     }
 }

@@ -1,4 +1,4 @@
-//! Memory regions.
+//! Protection domains, and the memory regions that are registered in them.
 
 use std::{
     ffi::{c_int, c_void},
@@ -9,18 +9,28 @@ use std::{
 };
 
 use super::{
-    Device,
     abi::MrHead,
-    check,
+    device::Device,
     library::{DmabufCalls, MemoryCalls},
-    made,
+    os::{check, check_pointer},
 };
+
+/// How a memory region looks to work requests.
+#[derive(Clone, Copy)]
+pub struct Extent {
+    /// The address at which they find it. It agrees with the real one within a page.
+    pub iova: u64,
+    pub len: usize,
+    /// What they may do with it, as `ACCESS_` flags.
+    pub access: u32,
+}
 
 /// A device's protection domain, in which memory is registered.
 pub struct Domain {
     pd: NonNull<c_void>,
     memory: MemoryCalls,
     dmabuf: Option<DmabufCalls>,
+    /// Keeps the device open. Tests have none.
     _device: Arc<dyn Send + Sync>,
 }
 
@@ -40,64 +50,61 @@ impl Domain {
         })
     }
 
-    /// Pins `len` bytes at `address`, which work requests then find at `iova`. The two agree within a page.
+    /// A domain whose calls are a test's.
+    #[cfg(test)]
+    pub(super) fn with_calls(memory: MemoryCalls, dmabuf: DmabufCalls) -> Arc<Self> {
+        Arc::new(Self {
+            pd: NonNull::dangling(),
+            memory,
+            dmabuf: Some(dmabuf),
+            _device: Arc::new(()),
+        })
+    }
+
+    /// Pins and registers the bytes at `address`.
     ///
     /// # Safety
-    /// If `access` has remote rights, the bytes stay allocated until the region is closed, and may be read (with
-    /// write rights, changed) at any time until then.
+    /// If the extent has remote rights, the bytes stay allocated until the region is closed. Until
+    /// then they may be read at any time, and with write rights, changed.
     pub unsafe fn register(
         self: &Arc<Self>,
         address: usize,
-        len: usize,
-        iova: u64,
-        access: u32,
+        extent: Extent,
     ) -> io::Result<MemoryRegion> {
-        // SAFETY: the kernel checks the range, and the caller answers for what the NIC does with it.
-        let mr = unsafe {
-            (self.memory.ibv_reg_mr_iova2)(
-                self.pd.as_ptr(),
-                address as *mut c_void,
-                len,
-                iova,
-                access,
-            )
-        };
+        let register = self.memory.ibv_reg_mr_iova2;
+        let Extent { iova, len, access } = extent;
+
+        // SAFETY: the kernel checks the range, and the caller answers for the NIC's use of it.
+        let mr = unsafe { register(self.pd.as_ptr(), address as *mut c_void, len, iova, access) };
         self.own(mr)
     }
 
-    /// Like [`register`](Self::register), for `len` bytes at `offset` in a dmabuf.
+    /// Like [`register`](Self::register), for the bytes at `offset` in a dmabuf.
     ///
     /// # Safety
     /// As for `register`.
     pub unsafe fn register_dmabuf(
         self: &Arc<Self>,
-        fd: BorrowedFd<'_>,
+        dmabuf: BorrowedFd<'_>,
         offset: u64,
-        len: usize,
-        iova: u64,
-        access: u32,
+        extent: Extent,
     ) -> io::Result<MemoryRegion> {
-        let register = self
-            .dmabuf
-            .ok_or(io::ErrorKind::Unsupported)?
-            .ibv_reg_dmabuf_mr;
+        let calls = self.dmabuf.ok_or(io::ErrorKind::Unsupported)?;
+        let register = calls.ibv_reg_dmabuf_mr;
+        let Extent { iova, len, access } = extent;
+        let fd = dmabuf.as_raw_fd();
+
         // SAFETY: as in `register`.
-        self.own(unsafe {
-            register(
-                self.pd.as_ptr(),
-                offset,
-                len,
-                iova,
-                fd.as_raw_fd(),
-                access as c_int,
-            )
-        })
+        let mr = unsafe { register(self.pd.as_ptr(), offset, len, iova, fd, access as c_int) };
+        self.own(mr)
     }
 
+    /// Wraps what a call to register has returned.
     fn own(self: &Arc<Self>, mr: *mut MrHead) -> io::Result<MemoryRegion> {
-        let mr = made(mr)?;
+        let mr = check_pointer(mr)?;
         // SAFETY: the region was just made.
         let &MrHead { lkey, rkey, .. } = unsafe { mr.as_ref() };
+
         Ok(MemoryRegion {
             mr: Some(mr),
             lkey,
@@ -109,8 +116,11 @@ impl Domain {
 
 /// Registered memory. Dropping it deregisters.
 pub struct MemoryRegion {
+    /// `None` once it is closed.
     mr: Option<NonNull<MrHead>>,
+    /// The key for this host's work requests.
     pub lkey: u32,
+    /// The key for a peer's.
     pub rkey: u32,
     domain: Arc<Domain>,
 }
@@ -123,140 +133,17 @@ unsafe impl Sync for MemoryRegion {}
 impl MemoryRegion {
     /// Deregisters. After success the NIC no longer reaches the memory.
     pub fn close(&mut self) -> io::Result<()> {
-        self.mr.take().map_or(Ok(()), |mr| {
-            // SAFETY: `take` lets this happen once.
-            check(unsafe { (self.domain.memory.ibv_dereg_mr)(mr.as_ptr()) })
-        })
+        let Some(mr) = self.mr.take() else {
+            return Ok(());
+        };
+
+        // SAFETY: `take` lets this happen once.
+        check(unsafe { (self.domain.memory.ibv_dereg_mr)(mr.as_ptr()) })
     }
 }
 
 impl Drop for MemoryRegion {
     fn drop(&mut self) {
         _ = self.close();
-    }
-}
-
-/// The NUMA node of the page at `address`, where the kernel tells.
-pub fn numa_node_of(address: usize) -> Option<u32> {
-    const MPOL_F_NODE_AND_ADDR: libc::c_ulong = 1 | 2;
-    let mut node: c_int = -1;
-    // SAFETY: the kernel writes `node` alone, and checks `address`.
-    unsafe {
-        libc::syscall(
-            libc::SYS_get_mempolicy,
-            &raw mut node,
-            0usize,
-            0usize,
-            address,
-            MPOL_F_NODE_AND_ADDR,
-        )
-    };
-    node.try_into().ok()
-}
-
-/// A domain with no device, which notes each registration, so that its arguments can be checked without hardware.
-#[cfg(test)]
-pub mod recording {
-    use std::{
-        cell::{Cell, RefCell},
-        os::fd::OwnedFd,
-    };
-
-    use super::*;
-
-    #[derive(Debug)]
-    pub struct Call {
-        pub dmabuf: Option<OwnedFd>,
-        /// The address, or the offset in the dmabuf.
-        pub start: u64,
-        pub len: usize,
-        pub iova: u64,
-        pub access: u32,
-    }
-
-    thread_local! {
-        pub static CALLS: RefCell<Vec<Call>> = const { RefCell::new(Vec::new()) };
-        /// Whether dmabufs, and addresses, are accepted.
-        pub static ACCEPTS: Cell<(bool, bool)> = const { Cell::new((true, true)) };
-    }
-
-    fn answer(call: Call, accepted: bool) -> *mut MrHead {
-        CALLS.with_borrow_mut(|calls| calls.push(call));
-        if !accepted {
-            // SAFETY: the pointer is to this thread's `errno`.
-            unsafe { *libc::__errno_location() = libc::EOPNOTSUPP };
-            return std::ptr::null_mut();
-        }
-        Box::into_raw(Box::new(MrHead {
-            _owners: [0; 4],
-            _handle: 0,
-            lkey: 1,
-            rkey: 2,
-        }))
-    }
-
-    extern "C" fn by_address(
-        _: *mut c_void,
-        address: *mut c_void,
-        len: usize,
-        iova: u64,
-        access: u32,
-    ) -> *mut MrHead {
-        answer(
-            Call {
-                dmabuf: None,
-                start: address as u64,
-                len,
-                iova,
-                access,
-            },
-            ACCEPTS.get().1,
-        )
-    }
-
-    unsafe extern "C" fn by_dmabuf(
-        _: *mut c_void,
-        start: u64,
-        len: usize,
-        iova: u64,
-        fd: c_int,
-        access: c_int,
-    ) -> *mut MrHead {
-        // SAFETY: the caller has it open.
-        let dmabuf = unsafe { BorrowedFd::borrow_raw(fd) }
-            .try_clone_to_owned()
-            .ok();
-        answer(
-            Call {
-                dmabuf,
-                start,
-                len,
-                iova,
-                access: access as u32,
-            },
-            ACCEPTS.get().0,
-        )
-    }
-
-    unsafe extern "C" fn deregister(mr: *mut MrHead) -> c_int {
-        // SAFETY: it came from `answer`, and is closed once.
-        drop(unsafe { Box::from_raw(mr) });
-        0
-    }
-
-    pub fn domain() -> Arc<Domain> {
-        let memory = MemoryCalls {
-            ibv_reg_mr_iova2: by_address,
-            ibv_dereg_mr: deregister,
-        };
-        let dmabuf = Some(DmabufCalls {
-            ibv_reg_dmabuf_mr: by_dmabuf,
-        });
-        Arc::new(Domain {
-            pd: NonNull::dangling(),
-            memory,
-            dmabuf,
-            _device: Arc::new(()),
-        })
     }
 }

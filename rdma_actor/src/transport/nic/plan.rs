@@ -1,0 +1,495 @@
+//! Cuts jobs into work requests on paths, and finds out which keys that still needs.
+//!
+//! Work enters a [`Plan`] as segments in `todo`. [`Plan::lay_out`] picks a route for each segment,
+//! stripes it over the route's paths, and queues its work requests in those paths' windows. A
+//! segment that lacks a key stays in `todo`, and the key is listed as missing. The caller then gets
+//! the missing keys, and lays out again. Work that a failed path left undone goes back to `todo`
+//! in the same way.
+//!
+//! There is no I/O here. Jobs are passed as a function from an index to a [`Job`], and
+//! `outcomes[index]` is set if that job fails.
+//!
+//! # Invariants
+//!
+//! - A segment is laid out whole or not at all.
+//! - Every local registration that a queued request names is in `held`, so it can't be evicted.
+//! - Locks are taken in this order: the owner's [`PeerState`], then one allocation's keys.
+
+use std::{ops::Range, sync::Arc, time::Instant};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashSet;
+
+use super::{
+    cache::{LocalKeys, LocalRegistration, RegistrationCache},
+    contract::Nic,
+    grants::{KeyRequest, RemoteMemory, Target},
+    peer_state::PeerState,
+    registration::Keys,
+    routes::{RailPath, Routes},
+    topology::RailSet,
+    window::{Segment, Window, WorkRequest},
+};
+use crate::{
+    Region,
+    table::Refusal,
+    transport::{Op, Outcome, TransportError},
+};
+
+/// Less than this is not worth a path of its own.
+const SMALLEST_STRIPE: usize = 256 << 10;
+/// The largest work request. At this size several are always in flight, and a failure loses little
+/// that was done.
+const LARGEST_REQUEST: usize = 1 << 20;
+/// How many paths keep their queue, and so their connection, between runs.
+const KEPT_QUEUES: usize = 16;
+
+/// A read or a write of a target. Its length is given by its segments.
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    pub target: Target,
+    pub remote_offset: usize,
+    pub local: &'a Region,
+    pub local_offset: usize,
+    pub write: bool,
+}
+
+impl<'a> Job<'a> {
+    /// The job that moves an op's bytes.
+    #[inline]
+    pub fn of(op: &'a Op) -> Self {
+        Self {
+            target: Target::from(&op.remote),
+            remote_offset: op.remote.offset,
+            local: &op.local,
+            local_offset: 0,
+            write: op.write,
+        }
+    }
+}
+
+/// The work for one path, and the NIC library's connection on that path.
+pub struct PathQueue<C> {
+    pub path: RailPath,
+    pub window: Window,
+    pub connection: Option<C>,
+}
+
+impl<C> PathQueue<C> {
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        !self.window.is_done()
+    }
+}
+
+/// A job whose local memory must be registered with a rail.
+pub struct MissingRegistration {
+    pub job: usize,
+    pub rail: u8,
+}
+
+/// What [`Plan::lay_out`] works from.
+pub struct PlanInputs<'a, N: Nic> {
+    pub peer: &'a Mutex<PeerState<N>>,
+    pub cache: &'a RegistrationCache<N>,
+    /// The user's limit on the size of a work request.
+    pub chunk_size: usize,
+    /// When the run began.
+    pub began: Instant,
+}
+
+/// Work on its way to the NICs, over connections of type `C`. It is kept between runs, so that a
+/// warm one allocates nothing.
+pub struct Plan<N: Nic, C> {
+    /// Segments that are in no window yet.
+    pub todo: Vec<Segment>,
+    /// Declared before `held`, so that connections end before the registrations that they use.
+    pub queues: Vec<PathQueue<C>>,
+    /// The local registrations that the windows use.
+    pub held: Vec<LocalRegistration<N>>,
+    /// What to ask of the owner before `todo` can be laid out.
+    pub missing_remote: Vec<KeyRequest>,
+    /// What to register here before `todo` can be laid out.
+    pub missing_local: Vec<MissingRegistration>,
+    /// The targets that the owner has said are gone.
+    pub revoked: FxHashSet<Target>,
+    /// The owner's rails that have refused this run a connection.
+    pub full_rails: RailSet,
+    /// Set when a segment avoids a rail that refused its memory. It does so only for a while, so
+    /// such a plan is not one to keep.
+    pub has_detour: bool,
+}
+
+impl<N: Nic, C> Default for Plan<N, C> {
+    fn default() -> Self {
+        Self {
+            todo: Vec::new(),
+            queues: Vec::new(),
+            held: Vec::new(),
+            missing_remote: Vec::new(),
+            missing_local: Vec::new(),
+            revoked: FxHashSet::default(),
+            full_rails: 0,
+            has_detour: false,
+        }
+    }
+}
+
+/// What became of one segment.
+enum Placement {
+    Queued,
+    /// It waits for keys, which are now listed as missing.
+    NeedsKeys,
+    /// No path is up.
+    NoPath,
+    Failed(TransportError),
+}
+
+impl<N: Nic, C> Plan<N, C> {
+    /// Whether anything is still to be laid out, or to complete.
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        !self.todo.is_empty() || self.queues.iter().any(PathQueue::has_work)
+    }
+
+    /// Readies it for other jobs. It keeps its connections, which must have nothing in flight.
+    #[inline]
+    pub fn reset(&mut self) {
+        self.queues.truncate(KEPT_QUEUES);
+        self.clear_windows();
+        self.held.clear();
+        self.revoked.clear();
+        self.full_rails = 0;
+    }
+
+    #[inline]
+    pub fn clear_windows(&mut self) {
+        for queue in &mut self.queues {
+            queue.window.clear();
+        }
+    }
+
+    /// The window of `path`, which gets a queue if it has none.
+    #[inline]
+    pub fn window(&mut self, path: RailPath) -> &mut Window {
+        let index = match self.queues.iter().position(|queue| queue.path == path) {
+            Some(index) => index,
+            None => {
+                self.queues.push(PathQueue {
+                    path,
+                    window: Window::default(),
+                    connection: None,
+                });
+                self.queues.len() - 1
+            }
+        };
+        &mut self.queues[index].window
+    }
+
+    #[inline]
+    fn missing_keys(&self) -> usize {
+        self.missing_remote.len() + self.missing_local.len()
+    }
+
+    /// Moves each segment that has its keys from `todo` to the windows, and fails the jobs that
+    /// can't be done. While keys are listed as missing already, this does nothing.
+    pub fn lay_out<'a>(
+        &mut self,
+        inputs: PlanInputs<'_, N>,
+        jobs: &impl Fn(usize) -> Job<'a>,
+        outcomes: &mut [Outcome],
+    ) {
+        if self.todo.is_empty() || self.missing_keys() > 0 {
+            return;
+        }
+
+        let peer = &mut *inputs.peer.lock();
+        let largest_request = LARGEST_REQUEST
+            .min(inputs.chunk_size)
+            .min(peer.routes.largest_message());
+
+        let mut todo = std::mem::take(&mut self.todo);
+        todo.retain(|&segment| {
+            if outcomes[segment.job].is_err() {
+                return false;
+            }
+
+            let job = jobs(segment.job);
+            let placement = match peer.grants.get(job.target) {
+                Some(remote) => inputs.cache.with_keys(job.local, |local| {
+                    let ends = Ends {
+                        job,
+                        segment,
+                        local,
+                        remote,
+                        largest_request,
+                    };
+                    self.place(&ends, &mut peer.routes, inputs.began)
+                }),
+                None => self.ask_about(job.target, &peer.routes),
+            };
+
+            let error = match placement {
+                Placement::Queued => return false,
+                Placement::NeedsKeys => return true,
+                Placement::NoPath => TransportError::Broken(peer.last_failure.clone()),
+                Placement::Failed(error) => error,
+            };
+            outcomes[segment.job] = Err(error);
+            false
+        });
+        self.todo = todo;
+    }
+
+    /// Deals with a target that has no grant.
+    fn ask_about(&mut self, target: Target, routes: &Routes<N::Address>) -> Placement {
+        if self.revoked.contains(&target) {
+            return Placement::Failed(Refusal::Revoked.into());
+        }
+
+        // Which rail to ask for depends on where the memory is, unless there is no choice.
+        let rail = (routes.remote().len() == 1).then_some(0);
+        self.missing_remote.push(KeyRequest { target, rail });
+        Placement::NeedsKeys
+    }
+
+    /// Routes one segment, and queues its work requests if both ends have keys on all its paths.
+    #[inline]
+    fn place(
+        &mut self,
+        ends: &Ends<'_, N>,
+        routes: &mut Routes<N::Address>,
+        began: Instant,
+    ) -> Placement {
+        if let Err(refusal) = ends.check_access() {
+            return Placement::Failed(refusal.into());
+        }
+
+        let ours = ends.local.preference(began);
+        let mut theirs = ends.remote.keys.preference(began);
+        theirs.allowed &= !self.full_rails;
+        self.has_detour |= ours.allowed & theirs.allowed != RailSet::MAX;
+
+        let route = routes.between(ours, theirs);
+        if route.is_empty() {
+            return match ends.refusal(began) {
+                Some(reason) => Placement::Failed(TransportError::Unsupported(reason.clone())),
+                None => Placement::NoPath,
+            };
+        }
+
+        let paths = ends.stripe_paths(route);
+        let missing_before = self.missing_keys();
+        for path in paths.clone() {
+            self.list_missing_keys(ends, path);
+        }
+        if self.missing_keys() > missing_before {
+            return Placement::NeedsKeys;
+        }
+
+        let Segment { offset, len, .. } = ends.segment;
+        let stripe_len = len.div_ceil(paths.len()).next_multiple_of(4096);
+        for (stripe, path) in paths.enumerate() {
+            let start = offset + stripe * stripe_len;
+            let end = (start + stripe_len).min(offset + len);
+            self.queue_stripe(ends, path, start..end);
+        }
+        Placement::Queued
+    }
+
+    #[inline]
+    fn list_missing_keys(&mut self, ends: &Ends<'_, N>, path: RailPath) {
+        if ends.remote.keys.get(path.remote).is_none() {
+            self.missing_remote.push(KeyRequest {
+                target: ends.job.target,
+                rail: Some(path.remote),
+            });
+        }
+
+        if ends.local.get(path.local).is_none() {
+            self.missing_local.push(MissingRegistration {
+                job: ends.segment.job,
+                rail: path.local,
+            });
+        }
+    }
+
+    /// Queues a range of the job's bytes on a path that has keys at both ends.
+    #[inline]
+    fn queue_stripe(&mut self, ends: &Ends<'_, N>, path: RailPath, bytes: Range<usize>) {
+        if let Some(local) = ends.local.get(path.local)
+            && let Some(remote_keys) = ends.remote.keys.get(path.remote)
+        {
+            // Neighbouring jobs are often views of one allocation.
+            let is_held = self
+                .held
+                .last()
+                .is_some_and(|last| Arc::ptr_eq(last, local));
+            if !is_held {
+                self.held.push(local.clone());
+            }
+
+            ends.cut(bytes, &local.keys, remote_keys, self.window(path));
+        }
+    }
+}
+
+/// A segment, with what is known about the memory at both of its ends.
+struct Ends<'a, N: Nic> {
+    job: Job<'a>,
+    segment: Segment,
+    local: &'a LocalKeys<N>,
+    remote: &'a RemoteMemory,
+    largest_request: usize,
+}
+
+impl<N: Nic> Ends<'_, N> {
+    /// Checks the job against the grant. The owner's NIC would refuse it too, but that costs the
+    /// connection.
+    #[inline]
+    fn check_access(&self) -> Result<(), Refusal> {
+        if self.job.write && !self.remote.writable {
+            return Err(Refusal::ReadOnly);
+        }
+        if self.job.remote_offset + self.segment.offset + self.segment.len > self.remote.len {
+            return Err(Refusal::OutOfRange);
+        }
+        Ok(())
+    }
+
+    /// Why a rail at either end refused the memory, if one has.
+    fn refusal(&self, began: Instant) -> Option<&Arc<str>> {
+        let local = self.local.refusal(began);
+        local.or(self.remote.keys.refusal(began))
+    }
+
+    /// The path of each stripe.
+    ///
+    /// Segments too small for the whole route are spread over it by their place at the owner. So
+    /// the same one always takes the same paths, and a warm batch needs no new registration.
+    #[inline]
+    fn stripe_paths(&self, route: &[RailPath]) -> impl ExactSizeIterator<Item = RailPath> + Clone {
+        let stripes = (self.segment.len / SMALLEST_STRIPE).clamp(1, route.len());
+        let first = match self.job.target {
+            Target::Exposure { slot, .. } if stripes < route.len() => {
+                slot as usize + self.job.remote_offset / SMALLEST_STRIPE
+            }
+            _ => 0,
+        };
+
+        (0..stripes).map(move |stripe| route[(first + stripe) % route.len()])
+    }
+
+    /// Cuts a range of the job's bytes into work requests, none of which crosses from one key's
+    /// memory to the next.
+    #[inline]
+    fn cut(&self, bytes: Range<usize>, local: &Keys, remote: &Keys, window: &mut Window) {
+        let job = &self.job;
+        // Local keys are those of the whole allocation.
+        let local_start = job.local.offset_in_whole() + job.local_offset;
+
+        let mut offset = bytes.start;
+        while offset < bytes.end {
+            let local = local.locate(local_start + offset);
+            let remote = remote.locate(job.remote_offset + offset);
+            let len = (bytes.end - offset)
+                .min(self.largest_request)
+                .min(local.room)
+                .min(remote.room);
+
+            let request = WorkRequest {
+                write: job.write,
+                len: len as u32,
+                local_address: local.address,
+                local_key: local.key,
+                remote_address: remote.address,
+                remote_key: remote.key,
+            };
+            window.push(request, self.segment.job, offset, self.remote.location);
+            offset += len;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio_util::sync::CancellationToken;
+
+    use super::{
+        super::{
+            grants::Grant,
+            testing::{TestNic, on, rails},
+        },
+        *,
+    };
+    use crate::Location;
+
+    const MIB: usize = 1 << 20;
+
+    #[test]
+    fn a_large_read_gets_its_keys_and_is_striped_over_both_rails() {
+        let runtime = tokio::runtime::Builder::new_current_thread().build();
+        let runtime = runtime.unwrap();
+        let _context = runtime.enter();
+
+        let rails = rails([TestNic::on(1), TestNic::on(2)]);
+        let cache = RegistrationCache::new(rails.clone(), Default::default());
+        let peer = Mutex::new(PeerState::new(&rails, vec![on(1), on(2)]).unwrap());
+        let began = Instant::now();
+        let local = Region::from(vec![0; 3 * MIB]);
+        let job = Job {
+            target: Target::Exposure { slot: 0, key: 7 },
+            remote_offset: 0,
+            local: &local,
+            local_offset: 0,
+            write: false,
+        };
+
+        let mut plan = Plan::<TestNic, ()>::default();
+        plan.todo.push(Segment::whole(0, local.len()));
+        let mut outcomes = [Ok(0)];
+        let mut asked = Vec::new();
+
+        // The first round learns where the memory is, and the second gets the keys.
+        for _ in 0..3 {
+            let inputs = PlanInputs {
+                peer: &peer,
+                cache: &cache,
+                chunk_size: 4 * MIB,
+                began,
+            };
+            plan.lay_out(inputs, &|_| job, &mut outcomes);
+
+            for request in plan.missing_remote.drain(..) {
+                let grant = Grant {
+                    len: local.len(),
+                    writable: false,
+                    location: Location::Host,
+                    near: RailSet::MAX,
+                    keys: request.rail.map(|_| Ok(Keys::new(0, 1 << 30, [1]))),
+                };
+                peer.lock().grants.record(request, grant, began);
+                asked.push(request.rail);
+            }
+            for missing in plan.missing_local.drain(..) {
+                cache.register(&local, missing.rail, true, began, &CancellationToken::new());
+            }
+        }
+
+        assert_eq!(asked, [None, Some(0), Some(1)]);
+        assert_eq!(outcomes, [Ok(0)]);
+        assert!(plan.todo.is_empty());
+        assert_eq!(plan.held.len(), 2);
+
+        let requests = |queue: &PathQueue<()>| -> Vec<_> {
+            let segments = queue.window.unfinished();
+            segments.map(|part| (part.offset, part.len)).collect()
+        };
+        let half = MIB / 2;
+        assert_eq!(requests(&plan.queues[0]), [(0, MIB), (MIB, half)]);
+        assert_eq!(
+            requests(&plan.queues[1]),
+            [(3 * half, MIB), (5 * half, half)]
+        );
+    }
+}

@@ -1,0 +1,204 @@
+//! Opens this host's devices, makes rails of their ports, and follows their events.
+
+use std::{io, sync::Arc};
+
+use actix_mesh::SettingError;
+use tokio::{io::Interest, runtime};
+
+use super::{
+    address::Address,
+    limits::{Limits, largest_region},
+    ports::{DevicePort, choose, joined},
+    registration::{Pieces, register},
+    sys::{
+        Device, Domain,
+        abi::{self, DeviceAttr},
+        open_devices,
+    },
+};
+use crate::{
+    Region,
+    transport::{
+        StartError,
+        nic::{Nic, Place, PortEvent, Rail, Rails, Registration, Rights},
+    },
+};
+
+/// Every port of this host's InfiniBand and RoCE devices, up or down. Without libibverbs there are
+/// none.
+///
+/// ```
+/// for port in actix_rdma::devices() {
+///     println!("{port}: active {}, GID {:?}", port.active, port.default_gid());
+/// }
+/// ```
+pub fn devices() -> Vec<DevicePort> {
+    Survey::take().ports
+}
+
+/// Whether libibverbs loads and finds an active port, so that a proc with default settings has the
+/// `verbs` transport.
+pub fn ibverbs_supported() -> bool {
+    devices().iter().any(|port| port.usable_gid(None).is_some())
+}
+
+/// What libibverbs shows of this host.
+#[derive(Default)]
+struct Survey {
+    ports: Vec<DevicePort>,
+    devices: Vec<Arc<Device>>,
+    /// Why the library, or a device, can't be used.
+    problems: Vec<String>,
+}
+
+impl Survey {
+    fn take() -> Self {
+        let mut survey = Self::default();
+
+        match open_devices() {
+            Ok(devices) => {
+                for (name, opened) in devices {
+                    if let Err(error) = opened.and_then(|device| survey.add(device)) {
+                        let problem = format!("{name} can't be opened: {error}");
+                        survey.problems.push(problem);
+                    }
+                }
+            }
+            Err(problem) => survey.problems.push(problem),
+        }
+        survey
+    }
+
+    fn add(&mut self, device: Arc<Device>) -> io::Result<()> {
+        self.ports.extend(DevicePort::all_of(&device)?);
+        self.devices.push(device);
+        Ok(())
+    }
+
+    /// The rail for one of its ports, unless the device has stopped answering.
+    fn rail(&self, port: &DevicePort, gid_index: Option<u8>) -> Option<Rail<Port>> {
+        let device = self
+            .devices
+            .iter()
+            .find(|device| device.name() == port.device)?;
+
+        let nic = Port {
+            device: device.clone(),
+            domain: Domain::of(device),
+            attributes: device.attributes().ok()?,
+            number: port.port,
+            gid_index,
+        };
+        Some(Rail::new(
+            port.to_string(),
+            nic,
+            Place::of_nic(&port.device),
+        ))
+    }
+
+    /// Why none of `chosen` can be used, and the cure.
+    fn absence(&self, chosen: &[DevicePort]) -> String {
+        if !chosen.is_empty() {
+            let ports = joined(chosen, ", ");
+            format!("no port is active ({ports}): bring a link up, and check the subnet manager")
+        } else if !self.problems.is_empty() {
+            self.problems.join("; ")
+        } else {
+            "libibverbs finds no device: load the NIC's driver, install ibverbs-providers, and \
+             pass /dev/infiniband into a container"
+                .to_owned()
+        }
+    }
+}
+
+/// One port of an open device. This is what `nic` knows libibverbs by.
+pub struct Port {
+    pub device: Arc<Device>,
+    domain: Arc<Domain>,
+    pub attributes: DeviceAttr,
+    number: u8,
+    /// The GID that the settings name, if they do.
+    gid_index: Option<u8>,
+}
+
+impl Nic for Port {
+    type Address = Address;
+    type Regions = Pieces;
+
+    fn query_address(&self) -> Option<Address> {
+        let port = DevicePort::query(&self.device, self.number).ok()?;
+        let attributes = self.device.port(self.number).ok()?;
+
+        Some(Address {
+            port: self.number,
+            gid: port.usable_gid(self.gid_index)?,
+            lid: port.lid,
+            needs_gids: attributes.flags & abi::QPF_GRH_REQUIRED != 0,
+            limits: Limits::of(&self.attributes, &attributes),
+        })
+    }
+
+    fn max_regions(&self) -> usize {
+        self.attributes.max_mr as usize
+    }
+
+    fn register(&self, region: &Region, rights: Rights) -> io::Result<Registration<Pieces>> {
+        let piece_len = largest_region(&self.attributes);
+        register(&self.domain, piece_len, region, rights)
+    }
+}
+
+/// Opens the rails that the settings allow, of which at least one must be up. This blocks.
+pub fn open_rails(names: &[String], gid_index: Option<u8>) -> Result<Rails<Port>, StartError> {
+    let survey = Survey::take();
+    let chosen = choose(&survey.ports, names, gid_index)
+        .map_err(|bad| StartError::Setting(SettingError::new(bad.name, bad.value, bad.expected)))?;
+
+    let rails = Rails::new(
+        chosen
+            .iter()
+            .filter_map(|port| survey.rail(port, gid_index)),
+    );
+    if rails.addresses().iter().all(Option::is_none) {
+        return Err(StartError::Absent(survey.absence(&chosen)));
+    }
+    Ok(rails)
+}
+
+/// Starts a task for each device, which keeps its rails up to date.
+pub fn watch_devices(rails: &Arc<Rails<Port>>, runtime: &runtime::Handle) {
+    // A device's ports are next to each other.
+    let is_one_device = |a: &Rail<Port>, b: &Rail<Port>| Arc::ptr_eq(&a.nic.device, &b.nic.device);
+
+    for ports in rails.all().chunk_by(is_one_device) {
+        runtime.spawn(watch(rails.clone(), ports[0].nic.device.clone()));
+    }
+}
+
+/// Follows a device's events until the device is removed.
+async fn watch(rails: Arc<Rails<Port>>, device: Arc<Device>) -> io::Result<()> {
+    let events = device.clone().events()?;
+    let refresh = |event| rails.refresh(event, |port| Arc::ptr_eq(&port.device, &device));
+
+    loop {
+        let event = events
+            .async_io(Interest::READABLE, |device| device.next_event())
+            .await;
+        tracing::debug!(device = device.name(), ?event, "verbs event");
+
+        match event {
+            Ok(abi::EVENT_PORT_ACTIVE | abi::EVENT_GID_CHANGE | abi::EVENT_LID_CHANGE) => {
+                refresh(PortEvent::Changed);
+            }
+            Ok(abi::EVENT_PORT_ERR) => refresh(PortEvent::LinkLost),
+            Ok(abi::EVENT_DEVICE_FATAL) => refresh(PortEvent::DeviceFailed),
+            // A queue pair's failure reaches its requester as a completion, and the requester
+            // replaces both ends.
+            Ok(_) => {}
+            Err(error) => {
+                refresh(PortEvent::DeviceFailed);
+                return Err(error);
+            }
+        }
+    }
+}

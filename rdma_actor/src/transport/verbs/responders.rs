@@ -1,0 +1,252 @@
+//! The owner's queue pairs, which answer requesters' reads and writes.
+//!
+//! A responder lives until its requester closes it, or ends. The owner can't see which ones are
+//! idle, so at its limit it refuses new ones and closes none.
+//!
+//! # Invariant
+//!
+//! Responders are destroyed with the table locked. So whoever finds one missing knows that nothing
+//! more can land from it, which is what confirms a fence.
+
+use std::{io, sync::Arc};
+
+use actix_mesh::ProcId;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::{
+    address::Address,
+    devices::Port,
+    handshake::{Endpoint, Unconnected},
+    protocol::{ConnectionId, Open, OpenError},
+    sys::{CompletionQueue, QueuePair},
+};
+use crate::transport::{
+    Context,
+    nic::{Rail, Rails, RegistrationCache, explain},
+};
+
+/// The most responders on a rail, unless its device allows fewer than twice as many queue pairs.
+const MAX_RESPONDERS: usize = if cfg!(test) { 2 } else { 1 << 15 };
+
+struct Responder {
+    _queue_pair: QueuePair,
+    /// Its place within the rail's limit.
+    _permit: OwnedSemaphorePermit,
+}
+
+/// What the responders of one rail share.
+struct RailState {
+    /// Responders complete nothing, but each must name a completion queue. It is made on first use.
+    completions: Mutex<Option<Arc<CompletionQueue>>>,
+    limit: usize,
+    permits: Arc<Semaphore>,
+}
+
+impl RailState {
+    fn new(rail: &Rail<Port>) -> Self {
+        let limit = MAX_RESPONDERS.min(rail.nic.attributes.max_qp as usize / 2);
+        Self {
+            completions: Mutex::default(),
+            limit,
+            permits: Arc::new(Semaphore::new(limit)),
+        }
+    }
+
+    /// Makes a queue pair on this rail, and connects it to the requester's.
+    fn connect(
+        &self,
+        port: &Port,
+        address: Address,
+        requester: &Endpoint,
+    ) -> io::Result<(Endpoint, QueuePair)> {
+        let mut stored = self.completions.lock();
+        let completions = match &*stored {
+            Some(completions) => completions,
+            None => stored.insert(CompletionQueue::new(&port.device, 1)?),
+        };
+
+        let responder = Unconnected::responder(completions, address)?;
+        Ok((responder.endpoint, responder.connect(requester)?))
+    }
+}
+
+/// All the responders of a proc.
+pub struct Responders {
+    context: Context,
+    rails: Arc<Rails<Port>>,
+    /// It gives up locked memory when that runs out.
+    cache: Arc<RegistrationCache<Port>>,
+    /// Responders by requester, and then by the connection's number.
+    table: Mutex<FxHashMap<ProcId, FxHashMap<u64, Responder>>>,
+    rail_states: Vec<RailState>,
+}
+
+impl Responders {
+    pub fn new(
+        context: Context,
+        rails: Arc<Rails<Port>>,
+        cache: Arc<RegistrationCache<Port>>,
+    ) -> Self {
+        Self {
+            rail_states: rails.all().iter().map(RailState::new).collect(),
+            context,
+            rails,
+            cache,
+            table: Mutex::default(),
+        }
+    }
+
+    /// Makes a responder, and gives what the requester needs in order to connect to it.
+    pub fn open(self: &Arc<Self>, request: Open) -> Result<Endpoint, OpenError> {
+        let index = usize::from(request.rail);
+        let Some(rail) = self.rails.all().get(index) else {
+            return Err(OpenError::failed("the owner has no such port"));
+        };
+        let name = &rail.name;
+        let Some(address) = rail.address() else {
+            return Err(OpenError::Failed(format!("the owner's {name} is down")));
+        };
+
+        let state = &self.rail_states[index];
+        let Ok(permit) = state.permits.clone().try_acquire_owned() else {
+            return Err(OpenError::Full(format!(
+                "the owner's {name} has its limit of {} queue pairs; spread its readers over \
+                 relays",
+                state.limit
+            )));
+        };
+
+        let (endpoint, queue_pair) = self
+            .cache
+            .with_room(|| state.connect(&rail.nic, address, &request.from))
+            .map_err(|error| {
+                let reason = explain(name, "connect a queue pair", &error);
+                OpenError::Failed(format!("the owner's {reason}"))
+            })?;
+
+        let responder = Responder {
+            _queue_pair: queue_pair,
+            _permit: permit,
+        };
+        self.insert(request.connection, responder);
+        Ok(endpoint)
+    }
+
+    fn insert(self: &Arc<Self>, id: ConnectionId, responder: Responder) {
+        let mut table = self.table.lock();
+        let of_requester = table.entry(id.requester).or_insert_with(|| {
+            self.close_all_when_ended(id.requester);
+            FxHashMap::default()
+        });
+        of_requester.insert(id.number, responder);
+    }
+
+    /// Starts a task that destroys a requester's responders once it has ended.
+    fn close_all_when_ended(self: &Arc<Self>, requester: ProcId) {
+        let responders = self.clone();
+        let ended = self.context.proc.ended(requester);
+
+        self.context.runtime.spawn(async move {
+            ended.await;
+            tokio::task::spawn_blocking(move || {
+                let mut table = responders.table.lock();
+                table.remove(&requester);
+            });
+        });
+    }
+
+    /// Destroys a responder, if it still exists. Nothing more can land from it afterwards.
+    pub fn close(&self, id: ConnectionId) {
+        let mut table = self.table.lock();
+        if let Some(of_requester) = table.get_mut(&id.requester) {
+            of_requester.remove(&id.number);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use actix_mesh::Proc;
+
+    use super::MAX_RESPONDERS;
+    use crate::{Exposure, Rdma, Region, Transport};
+
+    /// A proc that has the first `ports` active ports.
+    async fn proc_with(ports: usize) -> Proc {
+        let active = crate::devices().into_iter().filter(|port| port.active);
+        let rdma = Rdma::default()
+            .transports([Transport::Verbs])
+            .devices(active.take(ports).map(|port| port.to_string()));
+
+        let builder = Proc::builder().secret("the same for all").plugin(rdma);
+        builder.start().await.unwrap()
+    }
+
+    async fn expose_random(owner: &Proc, len: usize) -> Exposure<Region> {
+        let bytes = fastrand::u128(..).to_ne_bytes().repeat(len / 16);
+        let rdma = Rdma::of(owner).unwrap();
+        rdma.expose(Region::from(bytes)).await.unwrap()
+    }
+
+    /// Reads an exposure, and checks the bytes.
+    async fn read(reader: &Proc, exposure: &Exposure<Region>) -> Result<(), String> {
+        let expected = exposure.region().to_vec().unwrap();
+        let rdma = Rdma::of(reader).unwrap();
+
+        let local = rdma
+            .read(&exposure.handle(), Region::from(vec![0; expected.len()]))
+            .await
+            .map_err(|failed| failed.error.to_string())?;
+        assert!(local.to_vec().unwrap() == expected);
+        Ok(())
+    }
+
+    #[actix::test]
+    #[ignore = "needs the Soft-RoCE guest"]
+    async fn a_full_port_leaves_its_work_to_another() {
+        let owner = proc_with(2).await;
+        let exposure = expose_random(&owner, 1 << 20).await;
+
+        let mut readers = Vec::new();
+        for ports in [1; MAX_RESPONDERS].into_iter().chain([2]) {
+            let reader = proc_with(ports).await;
+            read(&reader, &exposure).await.unwrap();
+            readers.push(reader);
+        }
+    }
+
+    #[actix::test]
+    #[ignore = "needs an RDMA device"]
+    async fn a_reader_beyond_the_limit_is_refused_until_another_ends() {
+        let owner = proc_with(1).await;
+        let small = expose_random(&owner, 16).await;
+
+        let mut readers = Vec::new();
+        for _ in 0..MAX_RESPONDERS {
+            let reader = proc_with(1).await;
+            read(&reader, &small).await.unwrap();
+            readers.push(reader);
+        }
+
+        let late = proc_with(1).await;
+        let error = read(&late, &small).await.unwrap_err();
+        assert!(error.contains("limit of 2 queue pairs"), "{error}");
+
+        // A large read needs a queue pair of its own, and its refusal must not cost the reader the
+        // one that it has.
+        let large = expose_random(&owner, 128 << 10).await;
+        let error = read(&readers[0], &large).await.unwrap_err();
+        assert!(error.contains("limit of 2 queue pairs"), "{error}");
+        read(&readers[0], &small).await.unwrap();
+
+        readers[1].stop().await;
+        let start = Instant::now();
+        while let Err(error) = read(&late, &small).await {
+            assert!(start.elapsed() < Duration::from_secs(120), "{error}");
+        }
+    }
+}
