@@ -1,11 +1,15 @@
-//! Holds actix-rdma's run-time binding of libibverbs against the `ibverbs` crate, whose binding is generated.
+//! Holds actix-rdma's run-time binding of libibverbs against the `ibverbs` crate, whose binding is
+//! generated.
+//!
+//! Each test also counts what it has compared, against the text of `abi.rs`. So a field or a
+//! constant that is added there and not here makes it fail.
 #![cfg(test)]
 
 #[allow(dead_code, unused_imports)]
 #[path = "../../../rdma_actor/src/transport/verbs/sys/mod.rs"]
 mod sys;
 
-use std::mem::offset_of;
+use std::{alloc::Layout, mem::offset_of};
 
 use ibverbs_sys::*;
 use sys::abi::*;
@@ -18,16 +22,23 @@ fn size_of_field<T, F>(_: fn(*const T) -> *const F) -> usize {
 
 /// A field's offset and size.
 macro_rules! extent {
-    ($type:ty, $($field:ident).+) => {
-        (offset_of!($type, $($field).+), size_of_field(|value: *const $type| unsafe { &raw const (*value).$($field).+ }))
-    };
+    ($type:ty, $($field:ident).+) => {{
+        let offset = offset_of!($type, $($field).+);
+        // SAFETY: the closure is never called. Only its type is used.
+        let size = size_of_field(|value: *const $type| unsafe { &raw const (*value).$($field).+ });
+        (offset, size)
+    }};
 }
 
 /// Compares fields, found under the same name unless another is given, and counts them.
 macro_rules! fields {
-    (@one $ours:ty, $theirs:ty, $field:ident) => { fields!(@one $ours, $theirs, $field $field) };
+    (@one $ours:ty, $theirs:ty, $field:ident) => {
+        fields!(@one $ours, $theirs, $field $field)
+    };
     (@one $ours:ty, $theirs:ty, $field:ident $($path:ident).+) => {{
-        assert_eq!(extent!($ours, $field), extent!($theirs, $($path).+), stringify!($ours.$field));
+        let ours = extent!($ours, $field);
+        let theirs = extent!($theirs, $($path).+);
+        assert_eq!(ours, theirs, stringify!($ours.$field));
         1
     }};
     ($ours:ty, $theirs:ty: $($field:ident $(= $($path:ident).+)?),+) => {
@@ -38,11 +49,12 @@ macro_rules! fields {
 /// As `fields`, for a structure that we allocate, so that its size and alignment matter too.
 macro_rules! whole {
     ($ours:ty, $theirs:ty: $($fields:tt)+) => {{
-        assert_eq!(std::alloc::Layout::new::<$ours>(), std::alloc::Layout::new::<$theirs>(), stringify!($ours));
+        assert_eq!(Layout::new::<$ours>(), Layout::new::<$theirs>(), stringify!($ours));
         fields!($ours, $theirs: $($fields)+)
     }};
 }
 
+/// Compares constants, and counts them.
 macro_rules! constants {
     ($($ours:ident = $theirs:expr),+ $(,)?) => {
         [$(assert_eq!($ours as i64, $theirs as i64, stringify!($ours))),+].len()
@@ -53,35 +65,40 @@ macro_rules! constants {
 fn every_layout_matches() {
     // `ibv_port_attr` grows with releases, so ours may have room to spare.
     assert!(size_of::<PortAttr>() >= size_of::<ibv_port_attr>());
+
     let checked = [
         fields!(DeviceHead, ibv_device: transport_type, name),
-        fields!(ContextHead, ibv_context: poll_cq = ops.poll_cq, req_notify_cq = ops.req_notify_cq,
-            post_send = ops.post_send, async_fd),
-        fields!(PortAttr, ibv_port_attr: state, active_mtu, gid_tbl_len, max_msg_sz, lid, link_layer, flags),
+        fields!(ContextHead, ibv_context:
+            poll_cq = ops.poll_cq, req_notify_cq = ops.req_notify_cq, post_send = ops.post_send,
+            async_fd),
+        fields!(PortAttr, ibv_port_attr:
+            state, active_mtu, gid_tbl_len, max_msg_sz, lid, link_layer, flags),
         fields!(MrHead, ibv_mr: lkey, rkey),
         fields!(CompChannelHead, ibv_comp_channel: fd),
         fields!(QpHead, ibv_qp: qp_num),
-        whole!(DeviceAttr, ibv_device_attr: max_mr_size, max_qp, max_qp_wr, max_cqe, max_mr, max_qp_rd_atom,
-            max_qp_init_rd_atom, phys_port_cnt),
+        whole!(DeviceAttr, ibv_device_attr:
+            max_mr_size, max_qp, max_qp_wr, max_cqe, max_mr, max_qp_rd_atom, max_qp_init_rd_atom,
+            phys_port_cnt),
         whole!(GidEntry, ibv_gid_entry: gid, gid_index, gid_type, ndev_ifindex),
         whole!(AsyncEvent, ibv_async_event: event_type),
         whole!(QpCap, ibv_qp_cap: max_send_wr, max_recv_wr, max_send_sge, max_recv_sge),
         whole!(QpInitAttr, ibv_qp_init_attr: send_cq, recv_cq, cap, qp_type),
         whole!(GlobalRoute, ibv_global_route: dgid, sgid_index, hop_limit),
         whole!(AhAttr, ibv_ah_attr: grh, dlid, is_global, port_num),
-        whole!(QpAttr, ibv_qp_attr: qp_state, path_mtu, rq_psn, sq_psn, dest_qp_num, qp_access_flags, ah_attr,
+        whole!(QpAttr, ibv_qp_attr:
+            qp_state, path_mtu, rq_psn, sq_psn, dest_qp_num, qp_access_flags, ah_attr,
             max_rd_atomic, max_dest_rd_atomic, min_rnr_timer, port_num, timeout, retry_cnt),
         whole!(Sge, ibv_sge: addr, length, lkey),
-        whole!(SendWr, ibv_send_wr: wr_id, next, sg_list, num_sge, opcode, send_flags,
+        whole!(SendWr, ibv_send_wr:
+            wr_id, next, sg_list, num_sge, opcode, send_flags,
             remote_addr = wr.rdma.remote_addr, rkey = wr.rdma.rkey),
         completion_fields(),
     ];
-    let declared = ABI
-        .lines()
-        .filter(|line| line.starts_with("    pub ") && !line.starts_with("    pub _"));
+
+    let is_field = |line: &&str| line.starts_with("    pub ") && !line.starts_with("    pub _");
     assert_eq!(
         checked.iter().sum::<usize>(),
-        declared.count(),
+        ABI.lines().filter(is_field).count(),
         "a field of abi.rs is not checked here"
     );
 }
@@ -95,9 +112,10 @@ fn completion_fields() -> usize {
     };
     // SAFETY: both are plain integers throughout.
     let theirs = unsafe { std::mem::transmute::<Wc, ibv_wc>(ours) };
+    assert_eq!(theirs.wr_id(), ours.wr_id);
     assert_eq!(
-        (theirs.wr_id(), theirs.error()),
-        (ours.wr_id, Some((ibv_wc_status::IBV_WC_REM_ACCESS_ERR, 0)))
+        theirs.error(),
+        Some((ibv_wc_status::IBV_WC_REM_ACCESS_ERR, 0))
     );
     2
 }
@@ -105,8 +123,9 @@ fn completion_fields() -> usize {
 /// A flag that the crate's binding leaves out, from the installed header.
 fn flag_in_header(name: &str) -> u32 {
     let header = std::fs::read_to_string("/usr/include/infiniband/ib_user_ioctl_verbs.h").unwrap();
-    let after = header.split_once(&format!("{name} = 1 << ")).unwrap().1;
-    1 << after.split_once(',').unwrap().0.parse::<u32>().unwrap()
+    let (_, after) = header.split_once(&format!("{name} = 1 << ")).unwrap();
+    let (bit, _) = after.split_once(',').unwrap();
+    1 << bit.parse::<u32>().unwrap()
 }
 
 #[test]
@@ -174,25 +193,29 @@ fn octets(gid: ibverbs::Gid) -> [u8; 16] {
 #[test]
 #[ignore = "needs an RDMA device: run integration/softroce/test"]
 fn verbs_devices_and_gids_match() {
-    let (ours, theirs) = (sys::open_devices().unwrap(), ibverbs::devices().unwrap());
-    assert!(!ours.is_empty());
-    assert_eq!(ours.len(), theirs.len());
-    for ((name, ours), theirs) in ours.into_iter().zip(&theirs) {
+    let our_devices = sys::open_devices().unwrap();
+    let their_devices = ibverbs::devices().unwrap();
+    assert!(!our_devices.is_empty());
+    assert_eq!(our_devices.len(), their_devices.len());
+
+    for ((name, ours), theirs) in our_devices.into_iter().zip(&their_devices) {
         assert_eq!(name, theirs.name().unwrap().to_str().unwrap());
-        let (ours, theirs) = (ours.unwrap(), theirs.open().unwrap());
-        let ours = ours.gids(1, ours.port(1).unwrap().gid_tbl_len);
-        let ours: Vec<_> = ours
+        let ours = ours.unwrap();
+        let theirs = theirs.open().unwrap();
+
+        let our_gids: Vec<_> = ours
+            .gids(1, ours.port(1).unwrap().gid_tbl_len)
             .iter()
             .map(|e| (e.gid, e.gid_index, e.gid_type, e.ndev_ifindex))
             .collect();
-        let theirs = theirs
+        let their_gids: Vec<_> = theirs
             .gid_table()
             .iter()
-            .filter(|entry| entry.port_num == 1);
-        let theirs: Vec<_> = theirs
+            .filter(|entry| entry.port_num == 1)
             .map(|e| (octets(e.gid), e.gid_index, e.gid_type, e.ndev_ifindex))
             .collect();
-        assert!(!ours.is_empty());
-        assert_eq!(ours, theirs, "{name}");
+
+        assert!(!our_gids.is_empty());
+        assert_eq!(our_gids, their_gids, "{name}");
     }
 }

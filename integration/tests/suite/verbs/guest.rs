@@ -4,10 +4,11 @@ use std::{fs, process::Command};
 
 use actix_mesh_integration::{
     data::Kind,
+    owner::Fetch,
     process::eventually,
     rig::{Rig, Setup, builder, spawn_owner},
 };
-use actix_rdma::{Rdma, Transport};
+use actix_rdma::{DevicePort, Handle, Rdma, Transport};
 
 /// Keeps these tests from touching the network of any other machine.
 fn check_in_guest() {
@@ -17,19 +18,25 @@ fn check_in_guest() {
     );
 }
 
+/// Runs a command whose words are separated by spaces, and gives what it prints.
 pub fn output(command: &str) -> String {
     check_in_guest();
+
     let mut words = command.split(' ');
-    let output = Command::new(words.next().unwrap())
-        .args(words)
-        .output()
-        .unwrap();
-    assert!(
-        output.status.success(),
-        "{command}: {}",
-        String::from_utf8_lossy(&output.stderr)
-    );
+    let program = words.next().unwrap();
+    let output = Command::new(program).args(words).output().unwrap();
+
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{command}: {errors}");
     String::from_utf8(output.stdout).unwrap()
+}
+
+/// The message that has another proc read `handle`, into memory that it has never registered.
+pub fn fetch(handle: Handle) -> Fetch {
+    Fetch {
+        handle,
+        kind: Kind::Foreign,
+    }
 }
 
 /// A link, by the number of its near end. The owner is at the next.
@@ -46,22 +53,20 @@ impl Link {
 
     /// The bytes that have crossed it, either way.
     pub fn bytes(self) -> usize {
-        let count = |end| {
-            fs::read_to_string(format!("/sys/class/net/roce{end}/statistics/rx_bytes")).unwrap()
+        let received = |end| {
+            let file = format!("/sys/class/net/roce{end}/statistics/rx_bytes");
+            let text = fs::read_to_string(file).unwrap();
+            text.trim().parse::<usize>().unwrap()
         };
-        self.ends()
-            .iter()
-            .map(|end| count(end).trim().parse::<usize>().unwrap())
-            .sum()
+        self.ends().map(received).iter().sum()
     }
 
     fn set_up(self, up: bool) {
         check_in_guest();
-        fs::write(
-            format!("/sys/class/net/roce{}/flags", self.0),
-            if up { "0x1003" } else { "0x1002" },
-        )
-        .unwrap();
+
+        // These are an Ethernet interface's usual flags, with and without IFF_UP.
+        let flags = if up { "0x1003" } else { "0x1002" };
+        fs::write(format!("/sys/class/net/roce{}/flags", self.0), flags).unwrap();
     }
 
     /// Takes it down, which both ends' ports report.
@@ -70,6 +75,7 @@ impl Link {
         Cut(self)
     }
 
+    /// Adds or changes a netem queue at both ends.
     fn impair(self, verb: &str, how: &str) {
         for end in self.ends() {
             output(&format!(
@@ -84,6 +90,7 @@ impl Link {
         Impaired(self)
     }
 
+    /// Makes it hold packets back, both ways.
     pub fn delay(self, milliseconds: u32) -> Impaired {
         self.impair("add", &format!("delay {milliseconds}ms"));
         Impaired(self)
@@ -107,26 +114,24 @@ impl Impaired {
     fn count(&self, label: &str) -> usize {
         let count = |end| {
             let statistics = output(&format!("tc -s qdisc show dev roce{end}"));
-            let after = statistics.split_once(label).unwrap().1;
-            after
-                .split(|c: char| !c.is_ascii_digit())
-                .next()
-                .unwrap()
-                .parse::<usize>()
-                .unwrap()
+            let (_, after) = statistics.split_once(label).unwrap();
+            let digits = after.split(|c: char| !c.is_ascii_digit()).next().unwrap();
+            digits.parse::<usize>().unwrap()
         };
         self.0.ends().map(count).iter().sum()
     }
 
+    /// How many packets it has dropped.
     pub fn dropped(&self) -> usize {
         self.count("dropped ")
     }
 
+    /// Whether it holds no packets.
     pub fn is_empty(&self) -> bool {
         self.count("backlog ") == 0
     }
 
-    /// Packets that are held already stay held.
+    /// Stops delaying packets. Those that are held already stay held.
     pub fn spare_new_packets(&self) {
         self.0.impair("change", "delay 0ms");
     }
@@ -140,41 +145,39 @@ impl Drop for Impaired {
     }
 }
 
-/// Waits until every port is up with its IPv4 address, as an earlier test may have only just left them.
+/// Waits until every port is up with its IPv4 address, since an earlier test may have only just
+/// mended a link.
 pub async fn links_settled() {
-    let is_ready = |port: &actix_rdma::DevicePort| {
+    let is_ready = |port: &DevicePort| {
         port.active && port.default_gid().is_some_and(|gid| gid.address.is_ipv4())
     };
+
     eventually("four ports were up", async || {
-        actix_rdma::devices()
-            .iter()
-            .filter(|port| is_ready(port))
-            .count()
-            == 4
+        actix_rdma::devices().into_iter().filter(is_ready).count() == 4
     })
     .await;
 }
 
-/// A proc and an owner at the two ends of `links`. Spawned procs take their settings from the environment.
+/// A proc and an owner at the two ends of `links`. Spawned procs take their settings from the
+/// environment.
 pub async fn rig(links: &[Link], transports: &[Transport]) -> Rig {
     let _ = builder(Rdma::default()).enter();
     check_in_guest();
     links_settled().await;
-    let [near, far] = [0, 1].map(|end| {
-        links
-            .iter()
-            .map(|link| format!("rxe{}", link.ends()[end]))
-            .collect::<Vec<_>>()
-    });
-    let proc = builder(
-        Rdma::default()
-            .transports(transports.to_vec())
-            .devices(near),
-    )
-    .start()
-    .await
-    .unwrap();
-    let owner = spawn_owner(&proc, &[("ACTIX_RDMA_DEVICES", &far.join(","))]).await;
+
+    let devices_at = |end: usize| -> Vec<_> {
+        let device = |link: &Link| format!("rxe{}", link.ends()[end]);
+        links.iter().map(device).collect()
+    };
+    let near = devices_at(0);
+    let far = devices_at(1).join(",");
+
+    let plugin = Rdma::default()
+        .transports(transports.to_vec())
+        .devices(near);
+    let proc = builder(plugin).start().await.unwrap();
+    let owner = spawn_owner(&proc, &[("ACTIX_RDMA_DEVICES", &far)]).await;
+
     Rig {
         setup: Setup::new(Transport::Verbs, Kind::Foreign),
         rdma: Rdma::of(&proc).unwrap(),

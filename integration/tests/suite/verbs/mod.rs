@@ -1,5 +1,5 @@
-//! What only verbs has: several links, lossy ones, registrations and queue pairs. These tests need the guest's four
-//! devices, and run one at a time, through `integration/softroce/test`.
+//! What only verbs has: several links, lossy ones, registrations and queue pairs. These tests need
+//! the guest's four devices, and run one at a time, through `integration/softroce/test`.
 
 mod guest;
 mod links;

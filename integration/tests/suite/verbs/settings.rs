@@ -1,47 +1,38 @@
 //! The choice of devices and GIDs.
 
 use actix_mesh::Error;
-use actix_mesh_integration::{data::Kind, owner::Fetch, rig::spawn_owner};
+use actix_mesh_integration::rig::{Rig, spawn_owner};
 use actix_rdma::{GidKind, Transport};
 
-use super::guest::{FIRST, rig};
+use super::guest::{FIRST, fetch, rig};
 
 #[actix::test]
 #[ignore = "needs the Soft-RoCE guest"]
 async fn the_defaults_pass_over_a_link_local_gid_and_connect() {
     let rig = rig(&[FIRST], &[Transport::Verbs]).await;
-    let port = actix_rdma::devices()
-        .into_iter()
-        .find(|port| port.device == "rxe0")
-        .unwrap();
-    let (first, chosen) = (port.gids[0], port.default_gid().unwrap());
-    assert!(
-        first.index == 0 && first.address.to_string().starts_with("fe80:"),
-        "{port:?}"
-    );
-    assert_eq!(
-        (chosen.index, chosen.kind, &*chosen.address.to_string()),
-        (1, GidKind::RoceV2, "192.0.2.1")
-    );
+    let ports = actix_rdma::devices();
+    let port = ports.iter().find(|port| port.device == "rxe0").unwrap();
+
+    let first = port.gids[0];
+    assert_eq!(first.index, 0, "{port:?}");
+    assert!(first.address.to_string().starts_with("fe80:"), "{port:?}");
+
+    let chosen = port.default_gid().unwrap();
+    assert_eq!(chosen.index, 1);
+    assert_eq!(chosen.kind, GidKind::RoceV2);
+    assert_eq!(chosen.address.to_string(), "192.0.2.1");
 
     let exposure = rig.rdma.expose(rig.local(5000, 1)).await.unwrap();
     for (devices, index) in [("", ""), (" RXE1:1 ", " 1 ")] {
-        let reader = spawn_owner(
-            &rig.proc,
-            &[
-                ("ACTIX_RDMA_DEVICES", devices),
-                ("ACTIX_RDMA_GID_INDEX", index),
-            ],
-        )
-        .await;
-        let fetched = reader
-            .send(Fetch {
-                handle: exposure.handle(),
-                kind: Kind::Foreign,
-            })
-            .await
-            .unwrap();
-        assert_eq!(fetched.unwrap().1, Transport::Verbs);
+        let settings = [
+            ("ACTIX_RDMA_DEVICES", devices),
+            ("ACTIX_RDMA_GID_INDEX", index),
+        ];
+        let reader = spawn_owner(&rig.proc, &settings).await;
+
+        let fetched = reader.send(fetch(exposure.handle())).await.unwrap();
+        let (_, transport) = fetched.unwrap();
+        assert_eq!(transport, Transport::Verbs);
     }
 }
 
@@ -49,41 +40,33 @@ async fn the_defaults_pass_over_a_link_local_gid_and_connect() {
 #[ignore = "needs the Soft-RoCE guest"]
 async fn a_bad_device_or_gid_index_fails_at_start_and_lists_the_good_ones() {
     let rig = rig(&[FIRST], &[Transport::Verbs]).await;
+    let all_ports = "rxe0:1, rxe1:1, rxe2:1, rxe3:1";
+
     for (name, value, good) in [
         ("ACTIX_RDMA_GID_INDEX", "7", "1 (RoCE v2, 192.0.2.1)"),
-        (
-            "ACTIX_RDMA_DEVICES",
-            "rxe0,mlx5_0",
-            "rxe0:1, rxe1:1, rxe2:1, rxe3:1",
-        ),
+        ("ACTIX_RDMA_DEVICES", "rxe0,mlx5_0", all_ports),
     ] {
-        let error = rig
-            .proc
-            .spawn([("procs", 1)])
-            .env(name, value)
-            .await
-            .unwrap_err();
-        assert!(
-            matches!(&error, Error::Spawn { reason, .. } if reason.contains(name) && reason.contains(good)),
-            "{error}"
-        );
+        let spawn = rig.proc.spawn([("procs", 1)]).env(name, value);
+        let error = spawn.await.unwrap_err();
+
+        let Error::Spawn { reason, .. } = &error else {
+            panic!("{error}");
+        };
+        assert!(reason.contains(name) && reason.contains(good), "{error}");
     }
 }
 
 #[actix::test]
 #[ignore = "needs the Soft-RoCE guest"]
 async fn an_owner_without_verbs_is_reached_by_tcp() {
-    let rig = rig(&[FIRST], &[Transport::Verbs, Transport::Tcp]).await;
-    assert_eq!(
-        rig.rdma.transport_to(&rig.expose(8, 1, false).await).await,
-        Ok(Transport::Verbs)
-    );
-    let rig = actix_mesh_integration::rig::Rig {
-        owner: spawn_owner(&rig.proc, &[("ACTIX_RDMA_TRANSPORTS", "tcp")]).await,
-        ..rig
+    let transport_to_owner = async |rig: &Rig| {
+        let handle = rig.expose(8, 1, false).await;
+        rig.rdma.transport_to(&handle).await
     };
-    assert_eq!(
-        rig.rdma.transport_to(&rig.expose(8, 1, false).await).await,
-        Ok(Transport::Tcp)
-    );
+
+    let mut rig = rig(&[FIRST], &[Transport::Verbs, Transport::Tcp]).await;
+    assert_eq!(transport_to_owner(&rig).await, Ok(Transport::Verbs));
+
+    rig.owner = spawn_owner(&rig.proc, &[("ACTIX_RDMA_TRANSPORTS", "tcp")]).await;
+    assert_eq!(transport_to_owner(&rig).await, Ok(Transport::Tcp));
 }
