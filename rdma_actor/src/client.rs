@@ -99,7 +99,7 @@ impl RdmaClient {
 
         let context = self.engine.context();
         if handle.owner != context.proc.id() {
-            return Err(Error::with(ErrorKind::NotOwner, handle.owner, None));
+            return Err(Error::about(ErrorKind::NotOwner, handle.owner, None));
         }
 
         match context.table.find(handle.slot, handle.key) {
@@ -228,7 +228,7 @@ impl AtomicOp {
         if word.on_device {
             let reason = "atomics run on a processor, so the word must be in host memory";
             let kind = ErrorKind::Cuda(CudaError::unsupported(reason));
-            return Err(Error::with(kind, word.owner, None));
+            return Err(Error::about(kind, word.owner, None));
         }
         Ok(word)
     }

@@ -140,7 +140,7 @@ impl Error {
     }
 
     /// An error about the memory of `peer`.
-    pub(crate) fn with(kind: ErrorKind, peer: ProcId, transport: Option<Transport>) -> Self {
+    pub(crate) fn about(kind: ErrorKind, peer: ProcId, transport: Option<Transport>) -> Self {
         Self::from(kind).concerning(peer, transport)
     }
 

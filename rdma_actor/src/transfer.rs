@@ -29,7 +29,7 @@ pub(crate) fn checked_op(remote: &Handle, mut local: Region, write: bool) -> Res
     if len > room {
         let reason =
             format!("{len} bytes don't fit in {room}; slice the source, or use a larger target");
-        return Err(Error::with(ErrorKind::Range(reason), remote.owner, None));
+        return Err(Error::about(ErrorKind::Range(reason), remote.owner, None));
     }
 
     let is_destination_writable = if write {
@@ -38,7 +38,7 @@ pub(crate) fn checked_op(remote: &Handle, mut local: Region, write: bool) -> Res
         local.is_writable()
     };
     if !is_destination_writable {
-        return Err(Error::with(ErrorKind::ReadOnly, remote.owner, None));
+        return Err(Error::about(ErrorKind::ReadOnly, remote.owner, None));
     }
 
     if local.len() > len {
@@ -58,7 +58,7 @@ pub(crate) fn set_demand(op: &mut Op, version: Option<u64>) -> Result<(), Error>
     if version.is_some() && op.remote.writable {
         let reason = "a writable exposure has no versions to demand; expose it read-only";
         let kind = ErrorKind::Invalid(reason.into());
-        return Err(Error::with(kind, op.remote.owner, None));
+        return Err(Error::about(kind, op.remote.owner, None));
     }
 
     // The largest number is reserved on the wire. No exposure gets to the one below it either.

@@ -110,12 +110,10 @@ async fn a_bad_transfer_request_costs_only_its_own_connection() {
     ];
 
     for (number, (request, answer)) in (0..).zip(cases) {
-        let socket = rig
+        let opening = rig
             .proc
-            .open_stream(remote.owner(), "rdma-tcp-1", Reach::Network)
-            .await
-            .unwrap()
-            .socket;
+            .open_stream(remote.owner(), "rdma-tcp-1", Reach::Network);
+        let (socket, _) = opening.await.unwrap().into_parts();
         socket.set_nonblocking(false).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         // The owner begins with the number of the connection.

@@ -20,12 +20,10 @@ use super::{
 /// | read and write bytes, encrypted as the proc's settings require | [`into_stream`](Self::into_stream) |
 /// | pass descriptors to a proc on this host | [`into_unix_socket`](Self::into_unix_socket) |
 /// | drive the socket and its encryption yourself | [`into_parts`](Self::into_parts) |
-#[non_exhaustive]
 pub struct Connection {
-    /// Its socket. What is written straight to it is **not encrypted**, so prefer the methods.
-    pub socket: Socket,
-    /// Its TLS session. If there is one, all bytes must go through it. A Unix socket has none.
-    pub tls: Option<Box<Tls>>,
+    socket: Socket,
+    /// If there is a session, all bytes must go through it. A Unix socket has none.
+    tls: Option<Box<Tls>>,
 }
 
 impl Connection {

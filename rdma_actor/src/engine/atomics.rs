@@ -28,7 +28,7 @@ impl Engine {
 
         let refused = |refusal| {
             let kind = ErrorKind::from(refusal);
-            Error::with(kind, word.owner, Some(preferred.transport))
+            Error::about(kind, word.owner, Some(preferred.transport))
         };
         Some(preferred.channel.apply_now(word, op)?.map_err(refused))
     }
@@ -60,7 +60,7 @@ impl Engine {
             if has_asked_owner && result.is_err() {
                 peer.fence_request();
             }
-            result.map_err(|kind| Error::with(kind, peer.id, None))
+            result.map_err(|kind| Error::about(kind, peer.id, None))
         };
         Running::start(&self.context().runtime, Start::Inline, canceller, applied)
     }
@@ -78,7 +78,7 @@ impl Engine {
             if transport.capabilities().maps_memory
                 && let Ok(channel) = peer.connect(index, transport).await
             {
-                channel.prepare(word).await;
+                channel.prepare_atomic(word).await;
                 if let Some(applied) = channel.apply_now(word, op) {
                     return Ok(applied?);
                 }

@@ -119,7 +119,7 @@ impl Failover<'_> {
                 passed_over.push(PassedOver { index, error });
             }
 
-            if !passed_over.iter().any(|one| one.error.may_pass()) {
+            if !passed_over.iter().any(|one| one.error.is_transient()) {
                 break;
             }
             let pause = FIRST_PAUSE * ((1 << round) - 1);
@@ -219,13 +219,13 @@ impl Failover<'_> {
                     *result = Some(conclude(op, transport, path, Err(refusal)));
                 }
                 Err(TransportError::Failed(kind)) => {
-                    let error = Error::with((*kind).clone(), self.peer.id, Some(transport));
+                    let error = Error::about((*kind).clone(), self.peer.id, Some(transport));
                     *result = Some(Err(error));
                 }
                 Err(error) => {
                     passed_on += 1;
                     // A failure that may pass is kept, since it earns another round.
-                    if !why.as_ref().is_some_and(TransportError::may_pass) {
+                    if !why.as_ref().is_some_and(TransportError::is_transient) {
                         why = Some(error);
                     }
                 }
@@ -304,7 +304,7 @@ impl Failover<'_> {
         let allowed = &self.base.transports[passed_over.index];
         let kind = if allowed.backend.is_err() {
             ReasonKind::Absent
-        } else if passed_over.error.may_pass() {
+        } else if passed_over.error.is_transient() {
             ReasonKind::Broken
         } else {
             ReasonKind::Unsupported

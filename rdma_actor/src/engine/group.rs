@@ -57,7 +57,7 @@ pub(super) fn conclude(
         Ok(_) => ErrorKind::Stale,
         Err(refusal) => refusal.into(),
     };
-    Err(Error::with(kind, op.remote.owner, Some(transport)))
+    Err(Error::about(kind, op.remote.owner, Some(transport)))
 }
 
 /// One result for each op of a group.
@@ -150,7 +150,7 @@ impl Group {
                 if let Ok(done) = outcomes[index]
                     && mixed.contains(&read.first)
                 {
-                    let stale = Error::with(ErrorKind::Stale, self.owner, Some(done.transport));
+                    let stale = Error::about(ErrorKind::Stale, self.owner, Some(done.transport));
                     outcomes[index] = Err(stale);
                 }
             }

@@ -151,7 +151,8 @@ impl Lender {
         let mut place_piece = |index: usize| {
             let piece = &pieces[index];
             let entry = entries[index].as_ref().map_err(|refusal| *refusal)?;
-            let pinned = entry.pin_anywhere(piece.write, piece.remote.offset, piece.remote.len)?;
+            let pinned =
+                entry.pin_host_or_device(piece.write, piece.remote.offset, piece.remote.len)?;
             if piece.demand.is_some_and(|demand| demand != pinned.version) {
                 return Err(ErrorKind::Stale);
             }
@@ -197,7 +198,7 @@ impl Lender {
         let mut copies = Vec::new();
         let mut accept = |index: usize| {
             let (entry, write) = writes[index].as_ref().map_err(|refusal| *refusal)?;
-            let pinned = entry.pin_anywhere(true, write.target.offset, write.target.len)?;
+            let pinned = entry.pin_host_or_device(true, write.target.offset, write.target.len)?;
 
             let copy = DeviceCopy {
                 to: pinned.region.clone(),

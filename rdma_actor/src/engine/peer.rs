@@ -168,7 +168,7 @@ impl Peer {
 
     /// Notes that a request which writes was abandoned, and may yet be handled.
     pub fn fence_request(&self) {
-        self.fences.leave(Fence::Request(fastrand::u64(..)));
+        self.fences.add(Fence::Request(fastrand::u64(..)));
     }
 
     async fn confirm(&self, fences: Vec<Fence>) -> Result<(), ErrorKind> {

@@ -154,12 +154,12 @@ impl Entry {
         if self.on_device {
             return Err(Refusal::OutOfRange);
         }
-        self.pin_anywhere(write, offset, len)
+        self.pin_host_or_device(write, offset, len)
     }
 
     /// [`pin`](Self::pin) for a caller that can also copy through a device's driver.
     #[inline]
-    pub fn pin_anywhere(
+    pub fn pin_host_or_device(
         &self,
         write: bool,
         offset: usize,

@@ -114,7 +114,7 @@ impl TransportError {
     }
 
     /// The error for a stream to the owner that did not open.
-    pub fn of_stream(error: actix_mesh::Error) -> Self {
+    pub fn from_open_stream(error: actix_mesh::Error) -> Self {
         match error {
             // A proc serves only the transports that its settings allow.
             actix_mesh::Error::Rejected {
@@ -126,7 +126,7 @@ impl TransportError {
     }
 
     /// Whether trying the same transport again may help.
-    pub fn may_pass(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         matches!(self, Self::Broken(_))
     }
 
@@ -278,7 +278,7 @@ pub(crate) trait Channel: Send + Sync + 'static {
     /// # Cancel safety
     ///
     /// The future may be dropped at any point.
-    fn prepare<'a>(&'a self, _word: &'a Handle) -> BoxFuture<'a, ()> {
+    fn prepare_atomic<'a>(&'a self, _word: &'a Handle) -> BoxFuture<'a, ()> {
         Box::pin(async {})
     }
 }

@@ -69,7 +69,7 @@ impl Fences {
     }
 
     /// Makes later writes wait until the owner has confirmed `fence`.
-    pub fn leave(&self, fence: Fence) {
+    pub fn add(&self, fence: Fence) {
         self.change(|state| state.fences.push(fence));
     }
 

@@ -110,7 +110,7 @@ impl LoopbackChannel {
     fn copy(&self, op: &Op, piece: &Piece, streaming: bool) -> Outcome {
         // These two check the handle's key, rights and range.
         let entry = self.table.find(op.remote.slot, op.remote.key)?;
-        let pinned = entry.pin_anywhere(op.write, op.remote.offset, op.remote.len)?;
+        let pinned = entry.pin_host_or_device(op.write, op.remote.offset, op.remote.len)?;
         if op.demand.is_some_and(|demand| demand != pinned.version) {
             return Err(Refusal::Stale.into());
         }

@@ -107,7 +107,7 @@ impl Channel for Peer {
         }
     }
 
-    fn prepare<'a>(&'a self, word: &'a Handle) -> BoxFuture<'a, ()> {
+    fn prepare_atomic<'a>(&'a self, word: &'a Handle) -> BoxFuture<'a, ()> {
         Box::pin(async {
             let _ = self.map_arena_of(word).await;
         })
@@ -129,7 +129,7 @@ impl Peer {
         // This is opened before the owner answers, so it is the owner's process and not a later
         // one with its id. A failure is kept for good, so one that may pass fails the connection.
         let process = match Process::open(pid) {
-            Err(error) if error.may_pass() => return Err(error),
+            Err(error) if error.is_transient() => return Err(error),
             lasting => lasting,
         };
 
@@ -370,7 +370,7 @@ async fn open_socket(context: &Context, owner: ProcId) -> Result<FileSocket, Tra
             let reason = "the owner is on another host, or doesn't allow it";
             Err(TransportError::unsupported(reason))
         }
-        Err(other) => Err(TransportError::of_stream(other)),
+        Err(other) => Err(TransportError::from_open_stream(other)),
     }
 }
 

@@ -43,7 +43,7 @@ struct Connection {
 impl Connection {
     async fn dial(context: &Context, owner: ProcId) -> Result<Self, TransportError> {
         let opening = context.proc.open_stream(owner, SERVICE, Reach::Network);
-        let stream = opening.await.map_err(TransportError::of_stream)?;
+        let stream = opening.await.map_err(TransportError::from_open_stream)?;
         let mut wire = Wire::new(stream).map_err(TransportError::broken)?;
 
         let id = wire.receive_array().await.map_err(TransportError::broken)?;
@@ -172,7 +172,7 @@ impl FenceGuard<'_> {
 impl Drop for FenceGuard<'_> {
     fn drop(&mut self) {
         if let Some(fence) = self.fence {
-            self.fences.leave(fence);
+            self.fences.add(fence);
         }
     }
 }

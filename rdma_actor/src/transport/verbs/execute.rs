@@ -349,7 +349,7 @@ fn abandon(peer: &Peer, queue: &mut PathQueue) {
     };
 
     if queue.window.has_posted_a_write() {
-        peer.fences.leave(fence_of(connection.id()));
+        peer.fences.add(fence_of(connection.id()));
     }
     connection.abandon();
 }

@@ -141,7 +141,7 @@ impl Imports {
     async fn start_thread(&self) -> Result<mpsc::SyncSender<OpenRequest>, TransportError> {
         let proc = &self.context.proc;
         let opening = proc.open_stream(self.owner, SERVICE, Reach::SameHost);
-        let stream = opening.await.map_err(TransportError::of_stream)?;
+        let stream = opening.await.map_err(TransportError::from_open_stream)?;
 
         let (sender, requests) = mpsc::sync_channel(QUEUE_LEN);
         let mappings = self.mappings.clone();
