@@ -1,5 +1,5 @@
-//! A parameter server. Clients read the parameters and write their gradients through handles; only small notices
-//! travel as messages. One client shares the server's proc, and two have their own.
+//! A parameter server. Clients read the parameters and write their gradients through handles; only
+//! small notices travel as messages. One client shares the server's proc, and two have their own.
 //!
 //!     cargo run --release --example parameter_server
 
@@ -54,7 +54,8 @@ impl Handler<Attach> for Server {
     }
 }
 
-/// Says that a client has written its gradient. A write that has succeeded is there for any later message to find.
+/// Says that a client has written its gradient. A write that has succeeded is there for any later
+/// message to find.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "Result<(), actix_rdma::Error>")]
 struct Apply(usize);

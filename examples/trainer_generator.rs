@@ -1,8 +1,8 @@
 //! Weights flow from a trainer to generators in other processes.
 //!
-//! Each step, the trainer changes its weights in place and commits them. Each generator pulls them into memory that it
-//! already has, and its checksum of every tensor is held against the trainer's. Under torchrun, mpirun or srun, rank 0
-//! is the trainer and the other ranks are the generators.
+//! Each step, the trainer changes its weights in place and commits them. Each generator pulls them
+//! into memory that it already has, and its checksum of every tensor is held against the trainer's.
+//! Under torchrun, mpirun or srun, rank 0 is the trainer and the other ranks are the generators.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -24,7 +24,8 @@ use serde::{Deserialize, Serialize};
 /// Syncs a trainer's weights to generators in other processes, and checks every tensor.
 #[derive(Parser)]
 struct Args {
-    /// A safetensors file, or a folder with one or with a sharded index [default: about 256 MB, generated]
+    /// A safetensors file, or a folder with one or with a sharded index [default: about 256 MB,
+    /// generated]
     #[arg(long, value_name = "FILE")]
     weights: Option<PathBuf>,
     /// Generator processes to start. Under a launcher, every rank but 0 is one instead.

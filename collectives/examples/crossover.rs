@@ -1,4 +1,5 @@
-//! Times both all-reduce algorithms by size, on procs in this process, to find where the ring overtakes.
+//! Times both all-reduce algorithms by size, on procs in this process, to find where the ring
+//! overtakes.
 //!
 //! `cargo run --release -p actix-collectives --example crossover -- [RANKS...]`
 

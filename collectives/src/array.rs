@@ -6,7 +6,8 @@ use actix_rdma::Region;
 
 use crate::{Dtype, Element, Error};
 
-/// A [`Region`] and the type of its elements: what collectives work on. Clones and slices share the memory.
+/// A [`Region`] and the type of its elements: what collectives work on. Clones and slices share the
+/// memory.
 ///
 /// ```
 /// let array = actix_collectives::Array::from_slice(&[1.0f32, 2.0, 3.0]);

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// Why an op failed. A collective gives every rank the error that ended it, so each error names its ranks.
+/// Why an op failed. A collective gives every rank the error that ended it, so each error names its
+/// ranks.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -48,7 +49,8 @@ pub enum Error {
         /// What each of them called.
         reason: String,
     },
-    /// A message is larger than the receive that it matched. The message is spent and the buffer unchanged.
+    /// A message is larger than the receive that it matched. The message is spent and the buffer
+    /// unchanged.
     #[error(
         "rank {from} sent {sent} bytes, but rank {to} posted room for {room}; post a larger buffer"
     )]
@@ -63,7 +65,8 @@ pub enum Error {
         /// The buffer's length.
         room: usize,
     },
-    /// A rank's arguments make no sense, such as a reduction that its [`Dtype`](crate::Dtype) lacks.
+    /// A rank's arguments make no sense, such as a reduction that its [`Dtype`](crate::Dtype)
+    /// lacks.
     #[error("rank {rank} made a bad call: {reason}")]
     #[non_exhaustive]
     Invalid {

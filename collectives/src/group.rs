@@ -15,10 +15,12 @@ use crate::{
     work::Output,
 };
 
-/// One rank's handle to a group of procs. Clones are cheap and work on any thread; dropping the last leaves the group.
+/// One rank's handle to a group of procs. Clones are cheap and work on any thread; dropping the
+/// last leaves the group.
 ///
-/// Each method starts its op at once, and gives the [`Work`] to wait on. Until that ends, don't change the op's inputs
-/// or use its outputs. Every rank must call the same collectives in the same order; they run one after another.
+/// Each method starts its op at once, and gives the [`Work`] to wait on. Until that ends, don't
+/// change the op's inputs or use its outputs. Every rank must call the same collectives in the same
+/// order; they run one after another.
 ///
 /// ```
 /// # use actix_collectives::{Array, Group, Source};
@@ -51,7 +53,8 @@ pub struct Join {
 }
 
 impl Join {
-    /// Sets how long to wait for the other ranks, and the group's timeout for ops. The default is 30 minutes.
+    /// Sets how long to wait for the other ranks, and the group's timeout for ops. The default is
+    /// 30 minutes.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
@@ -80,11 +83,13 @@ impl IntoFuture for Join {
 }
 
 impl Group {
-    /// Forms a group with the other `procs`, which must all join with the same name and list. A proc's rank is its
-    /// place in the list. For a [`ProcMesh`](actix_mesh::ProcMesh), or a slice of one, pass its `values()`.
+    /// Forms a group with the other `procs`, which must all join with the same name and list. A
+    /// proc's rank is its place in the list. For a [`ProcMesh`](actix_mesh::ProcMesh), or a slice
+    /// of one, pass its `values()`.
     ///
-    /// The procs need the [`Rdma`](actix_rdma::Rdma) plugin. Each join makes a new group, even under a name in use,
-    /// but it fails while another join of this proc with the same name and list is in progress.
+    /// The procs need the [`Rdma`](actix_rdma::Rdma) plugin. Each join makes a new group, even
+    /// under a name in use, but it fails while another join of this proc with the same name and
+    /// list is in progress.
     pub fn join(proc: &Proc, procs: &[ProcId], name: &str) -> Join {
         Join {
             proc: proc.clone(),
@@ -130,8 +135,9 @@ impl Group {
         }
     }
 
-    /// A handle to the same group whose collectives fail as [`Error::Mismatch`] unless all ranks give this label. It
-    /// can name what a [`Dtype`](crate::Dtype) can't, such as the format of elements that move as bytes.
+    /// A handle to the same group whose collectives fail as [`Error::Mismatch`] unless all ranks
+    /// give this label. It can name what a [`Dtype`](crate::Dtype) can't, such as the format of
+    /// elements that move as bytes.
     pub fn with_label(&self, label: &str) -> Self {
         Self {
             label: Some(label.into()),
@@ -164,19 +170,22 @@ impl Group {
         collective::start(&self.member, self.timeout, call)
     }
 
-    /// Sends `data` to a rank. Sends to one rank with one tag are received in the order of the calls.
+    /// Sends `data` to a rank. Sends to one rank with one tag are received in the order of the
+    /// calls.
     ///
-    /// Up to [`INLINE_LIMIT`](crate::INLINE_LIMIT) bytes go inline, and the send ends once the peer's proc holds them.
-    /// A larger send, or one to a rank that holds 4 MiB of this one's already, ends once it has been received.
+    /// Up to [`INLINE_LIMIT`](crate::INLINE_LIMIT) bytes go inline, and the send ends once the
+    /// peer's proc holds them. A larger send, or one to a rank that holds 4 MiB of this one's
+    /// already, ends once it has been received.
     pub fn send(&self, to: usize, tag: u64, data: impl Into<Region>) -> Work<()> {
         let data = data.into();
         self.start(|member, ctx| async move { tagged::send(&member, to, tag, &data, &ctx).await })
     }
 
-    /// Receives the oldest message with this tag from a rank, a set of ranks or [`Source::Any`], into the start of
-    /// `into`. It fails once all the ranks that it could come from are gone.
+    /// Receives the oldest message with this tag from a rank, a set of ranks or [`Source::Any`],
+    /// into the start of `into`. It fails once all the ranks that it could come from are gone.
     ///
-    /// The deadline and a cancel end only the wait for a message. One that has matched is read to its end.
+    /// The deadline and a cancel end only the wait for a message. One that has matched is read to
+    /// its end.
     pub fn recv(
         &self,
         from: impl Into<Source>,
@@ -243,7 +252,8 @@ impl Group {
         self.collective(Call::all_to_all(&self.member, inputs, outputs))
     }
 
-    /// Stands in for a collective that this rank can't call, and fails it on every rank with `reason`.
+    /// Stands in for a collective that this rank can't call, and fails it on every rank with
+    /// `reason`.
     ///
     /// Call it in place of the collective when this rank can't build the arguments. The others then
     /// get [`Error::Invalid`] at once, and don't wait for their timeout. It counts as one
@@ -264,8 +274,9 @@ impl Group {
         self.collective(Err(self.member.invalid(reason)))
     }
 
-    /// Leaves the group now, which fails this rank's pending ops and the peers' ops that need it. The work ends once
-    /// the peers hold all that was sent to them. Wait for it, or for [`Proc::stop`], before the process exits.
+    /// Leaves the group now, which fails this rank's pending ops and the peers' ops that need it.
+    /// The work ends once the peers hold all that was sent to them. Wait for it, or for
+    /// [`Proc::stop`], before the process exits.
     pub fn leave(&self) -> Work<()> {
         self.start(|member, ctx| async move {
             member.leave();

@@ -1,7 +1,7 @@
 //! Tagged send and receive, and collectives, among the procs of an [`actix_mesh`].
 //!
-//! Procs join a [`Group`]. Small payloads travel in messages, and large ones are read straight from the sender's memory
-//! by whichever transport of [`actix_rdma`] is fastest.
+//! Procs join a [`Group`]. Small payloads travel in messages, and large ones are read straight from
+//! the sender's memory by whichever transport of [`actix_rdma`] is fastest.
 //!
 //! ```
 //! use actix_collectives::{Array, Group, Reduction};

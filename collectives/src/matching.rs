@@ -7,7 +7,8 @@ use std::collections::{VecDeque, hash_map::Entry};
 
 use rustc_hash::FxHashMap;
 
-/// The ranks that a receive takes a message from. A rank, or an array, slice or `Vec` of ranks, converts to it.
+/// The ranks that a receive takes a message from. A rank, or an array, slice or `Vec` of ranks,
+/// converts to it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Source {

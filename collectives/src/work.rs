@@ -15,7 +15,8 @@ use tokio::runtime::Handle;
 
 use crate::{Error, context::AbortSignal, tagged::Received};
 
-/// An op that has begun. It goes on by itself; await it on any executor, block on it, or just look now and then.
+/// An op that has begun. It goes on by itself; await it on any executor, block on it, or just look
+/// now and then.
 ///
 /// Once it has ended, well or not, neither this proc nor a peer touches its memory any more.
 ///

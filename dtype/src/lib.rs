@@ -1,4 +1,5 @@
-//! The types of a tensor's elements. The tensor store and the collectives both export this one [`Dtype`].
+//! The types of a tensor's elements. The tensor store and the collectives both export this one
+//! [`Dtype`].
 
 use std::fmt;
 

@@ -28,7 +28,8 @@ impl OtherBuild {
         let draft = copy.0.path().join("draft");
         fs::write(&draft, bytes)?;
 
-        // A file can't be run while it is open for writing, as ours may still be in a child that another thread forked.
+        // A file can't be run while it is open for writing, as ours may still be in a child that
+        // another thread forked.
         let installed = Command::new("install")
             .arg(draft)
             .arg(copy.path())

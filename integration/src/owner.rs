@@ -1,4 +1,5 @@
-//! An actor that exposes, changes, checks and revokes memory as it is told, and can use others' handles too.
+//! An actor that exposes, changes, checks and revokes memory as it is told, and can use others'
+//! handles too.
 
 use std::{collections::HashMap, rc::Rc, time::Duration};
 

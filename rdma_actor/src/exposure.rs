@@ -8,7 +8,8 @@
 //!
 //! - An update ends exactly once, however it is left: committed, dropped, or cancelled as it waits.
 //! - Once an update has lent the bytes, only a commit makes them readable again.
-//! - The table holds the memory too, so dropping an exposure never frees what a peer may be writing.
+//! - The table holds the memory too, so dropping an exposure never frees what a peer may be
+//!   writing.
 
 use std::{
     fmt, mem,
@@ -69,7 +70,8 @@ impl Drop for OpenUpdate {
 
 /// An exposure's entry in the table, which is revoked when this is dropped.
 ///
-/// This is apart from [`Exposure`] so that the latter has no destructor, and can give its memory up.
+/// This is apart from [`Exposure`] so that the latter has no destructor, and can give its memory
+/// up.
 struct EntryGuard {
     engine: Arc<Engine>,
     entry: Arc<Entry>,
@@ -145,7 +147,8 @@ impl Drop for EntryGuard {
 /// # Ok(()) }
 /// ```
 ///
-/// An exposed [`Buffer`] can be read here at any time, but changed only through [`update`](Self::update):
+/// An exposed [`Buffer`] can be read here at any time, but changed only through
+/// [`update`](Self::update):
 ///
 /// ```compile_fail,E0594
 /// # async fn change(mut weights: actix_rdma::Exposure<actix_rdma::Buffer>) {
@@ -198,7 +201,8 @@ impl<M: Memory> Exposure<M> {
         self.guard.entry.published()
     }
 
-    /// Whether a read would give `version` now. It wouldn't during an update, or after a write that was not committed.
+    /// Whether a read would give `version` now. It wouldn't during an update, or after a write that
+    /// was not committed.
     pub fn is_at(&self, version: u64) -> bool {
         self.guard.entry.version() == Ok(version)
     }
@@ -249,15 +253,17 @@ impl Exposure<Region> {
         &self.memory
     }
 
-    /// [`update`](Self::update) with no guard, for a change that doesn't fit in one scope. Each call needs its own
-    /// [`commit_update`](Self::commit_update) or [`abandon_update`](Self::abandon_update): readers stay stale until every
-    /// update that has begun has ended.
+    /// [`update`](Self::update) with no guard, for a change that doesn't fit in one scope. Each
+    /// call needs its own [`commit_update`](Self::commit_update) or
+    /// [`abandon_update`](Self::abandon_update): readers stay stale until every update that has
+    /// begun has ended.
     pub async fn begin_update(&self) {
         let update = self.guard.begin_update(&self.memory).await;
         self.open.lock().extend(update);
     }
 
-    /// Ends one update, and publishes what the memory holds as the next version once no other is open.
+    /// Ends one update, and publishes what the memory holds as the next version once no other is
+    /// open.
     pub fn commit_update(&self) -> Result<u64, Error> {
         let update = self.open.lock().pop();
         self.guard.commit_when_ready(update, &self.memory)
@@ -330,9 +336,11 @@ impl Update<'_, Buffer> {
 }
 
 impl Update<'_, Region> {
-    /// Publishes the new version, and returns its number. A writable exposure has no versions, and fails.
+    /// Publishes the new version, and returns its number. A writable exposure has no versions, and
+    /// fails.
     ///
-    /// For memory that has a device's stream, it first blocks until the work there has finished. If that fails, readers stay stale.
+    /// For memory that has a device's stream, it first blocks until the work there has finished. If
+    /// that fails, readers stay stale.
     pub fn commit(self) -> Result<u64, Error> {
         let region = &self.exposure.memory;
         self.exposure.guard.commit_when_ready(self.open, region)
@@ -345,8 +353,8 @@ impl Update<'_, Region> {
 }
 
 impl Update<'_, DeviceBuffer> {
-    /// Blocks until the work on the buffer's stream has finished, publishes the new version, and returns its number.
-    /// If that work fails, readers stay stale.
+    /// Blocks until the work on the buffer's stream has finished, publishes the new version, and
+    /// returns its number. If that work fails, readers stay stale.
     pub fn commit(self) -> Result<u64, Error> {
         let region = region_of(&self.exposure.memory);
         self.exposure.guard.commit_when_ready(self.open, region)

@@ -1,7 +1,8 @@
 //! One-sided reads and writes of other actors' memory, as a plugin of [`actix_mesh`].
 //!
-//! An owner exposes memory and sends its [`Handle`] in a message. Whoever holds the handle reads or writes through its
-//! own proc's [`RdmaClient`], by the fastest [`Transport`] that both ends have. The owner's actors take no part.
+//! An owner exposes memory and sends its [`Handle`] in a message. Whoever holds the handle reads or
+//! writes through its own proc's [`RdmaClient`], by the fastest [`Transport`] that both ends have.
+//! The owner's actors take no part.
 //!
 //! ```
 //! use actix_mesh::Proc;

@@ -173,7 +173,8 @@ pub(super) fn others(rank: usize, ranks: usize) -> impl Iterator<Item = usize> +
 mod tests {
     use super::*;
 
-    /// Runs all ranks in lock step. An element is the set of ranks summed into it, which must never overlap.
+    /// Runs all ranks in lock step. An element is the set of ranks summed into it, which must never
+    /// overlap.
     fn simulate(ranks: usize, count: usize, schedule: impl Fn(usize) -> Vec<Step>) {
         let plans: Vec<_> = (0..ranks).map(schedule).collect();
         for plan in &plans {

@@ -54,7 +54,8 @@ macro_rules! integers {
 
 integers!(u8, u16, u32, u64, i8, i16, i32, i64, i128);
 
-/// Float operations whose bits don't depend on the operands' order: there is one NaN, and -0 is less than +0.
+/// Float operations whose bits don't depend on the operands' order: there is one NaN, and -0 is
+/// less than +0.
 trait Symmetric {
     fn sum(self, other: Self) -> Self;
     fn product(self, other: Self) -> Self;

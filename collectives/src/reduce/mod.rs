@@ -20,7 +20,8 @@ use crate::Dtype;
 /// The integer types can be reduced, and so can `F16`, `BF16`, `F32` and `F64`. Reducing any other
 /// [`Dtype`] fails on every rank as [`Error::Invalid`](crate::Error::Invalid).
 ///
-/// Integers wrap. A NaN in any input gives NaN, for `Min` and `Max` too, and -0 counts as less than +0.
+/// Integers wrap. A NaN in any input gives NaN, for `Min` and `Max` too, and -0 counts as less than
+/// +0.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Reduction {
@@ -32,8 +33,8 @@ pub enum Reduction {
     Min,
     /// The greatest.
     Max,
-    /// The sum divided by the number of ranks. Integers and `f16` are summed in a wider type, so they can't
-    /// overflow. Integers round towards zero.
+    /// The sum divided by the number of ranks. Integers and `f16` are summed in a wider type, so
+    /// they can't overflow. Integers round towards zero.
     Average,
     /// Bitwise and, of integers.
     BitAnd,

@@ -1,7 +1,8 @@
 //! Runs a loop with the widest vector instructions that pay off on this processor.
 #![allow(unsafe_code)]
 
-/// `work` must be `#[inline(always)]` all the way down, so that it is compiled again for each instruction set.
+/// `work` must be `#[inline(always)]` all the way down, so that it is compiled again for each
+/// instruction set.
 #[inline(always)]
 pub(super) fn with_simd(work: impl FnOnce()) {
     #[cfg(target_arch = "x86_64")]

@@ -351,7 +351,8 @@ async fn inputs_may_be_their_outputs() {
     }
 }
 
-/// Sums random values of all magnitudes, and gives the inputs and the result that all ranks must share.
+/// Sums random values of all magnitudes, and gives the inputs and the result that all ranks must
+/// share.
 async fn inexact_sum(
     world: &World,
     dtype: Dtype,

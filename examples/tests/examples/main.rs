@@ -4,7 +4,8 @@ mod trainer_generator;
 
 use std::process::Command;
 
-/// `cargo test` builds the examples next to the tests, unless it is told to build only certain targets.
+/// `cargo test` builds the examples next to the tests, unless it is told to build only certain
+/// targets.
 fn example(name: &str) -> Command {
     let this_test = std::env::current_exe().unwrap();
     let profile_folder = this_test.ancestors().nth(2).unwrap();

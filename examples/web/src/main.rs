@@ -1,9 +1,11 @@
-//! An actix-web service that answers from weights which it hot-swaps from a trainer in another process.
+//! An actix-web service that answers from weights which it hot-swaps from a trainer in another
+//! process.
 //!
 //!     cargo run --release -p actix-mesh-web-example
 //!     curl http://127.0.0.1:8080/score/42
 //!
-//! New weights are read into a fresh buffer and swapped in whole, so no request waits, fails or sees a mixture.
+//! New weights are read into a fresh buffer and swapped in whole, so no request waits, fails or
+//! sees a mixture.
 
 use std::{net::TcpListener, sync::Arc, time::Duration};
 

@@ -1,4 +1,5 @@
-//! An actix-web service with `stop_on_signals`, under a service manager that signals all its processes.
+//! An actix-web service with `stop_on_signals`, under a service manager that signals all its
+//! processes.
 
 use std::{
     io::{BufRead, BufReader, Read, Write},

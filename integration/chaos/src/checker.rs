@@ -1,8 +1,9 @@
 //! Holds the history against the promises.
 //!
 //! Each event is judged as it comes, and a violation names the promise in the manual that it
-//! breaks. A failure is a violation unless it has a cause: a short deadline, memory that was free to
-//! change, or a proc that the run has ended. So the checker is told of each end before it happens.
+//! breaks. A failure is a violation unless it has a cause: a short deadline, memory that was free
+//! to change, or a proc that the run has ended. So the checker is told of each end before it
+//! happens.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -83,7 +84,8 @@ impl Checker {
         *self.counts.entry(what.into()).or_default() += 1;
     }
 
-    /// A kind of work that these procs have not done `since` the counts given. With any missing, a run shows little.
+    /// A kind of work that these procs have not done `since` the counts given. With any missing, a
+    /// run shows little.
     pub fn missing_work(&self, procs: &[ProcId], since: &BTreeMap<String, u64>) -> Option<String> {
         let mut kinds = Vec::new();
         for proc in procs {
@@ -299,7 +301,8 @@ impl Checker {
         match error {
             Mixed(cause) => self.excuses_pull(from, cause),
             Timeout { .. } => true,
-            // Past its deadline a pull gives its read's own error, without asking whether the version has gone.
+            // Past its deadline a pull gives its read's own error, without asking whether the
+            // version has gone.
             Rdma(error) => match error.kind() {
                 ErrorKind::Timeout(_) | ErrorKind::Revoked | ErrorKind::Stale => true,
                 ErrorKind::NoTransport(_) if self.links_break => true,

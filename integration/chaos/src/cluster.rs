@@ -118,7 +118,8 @@ impl Cluster {
     pub async fn spawn(&mut self) -> Result<Member, BoxError> {
         let (procs, transports) = self.spawn_proc().await?;
 
-        // Each watched region keeps its registrations, and a soak would count them as the library's.
+        // Each watched region keeps its registrations, and a soak would count them as the
+        // library's.
         let most_watched = if self.options.soak.is_some() { 2 } else { 48 };
         let setup = Setup {
             seed: self.random.u64(..1 << 60),

@@ -1,4 +1,5 @@
-//! What memory holds: windows into one run of random bytes, so that filling and checking cost only a copy.
+//! What memory holds: windows into one run of random bytes, so that filling and checking cost only
+//! a copy.
 
 use std::sync::LazyLock;
 

@@ -224,7 +224,8 @@ async fn replace(
             victim.process.suspend().await;
             confirm_gone(cluster, &victim, true).await?;
 
-            // It comes back, to find that the verdict is final, unless its owner has already killed it.
+            // It comes back, to find that the verdict is final, unless its owner has already killed
+            // it.
             if victim.process.exists() {
                 victim.process.resume();
             }
@@ -246,7 +247,8 @@ async fn replace(
         }
     }
 
-    // The successor makes none of the puts that are under way, so they must be from before its time.
+    // The successor makes none of the puts that are under way, so they must be from before its
+    // time.
     cluster.puts.finish(&mut cluster.checker).await?;
     cluster.members[rank] = cluster.spawn().await?;
     cluster.check_histories().await?;

@@ -6,7 +6,8 @@ use actix_mesh::{ProcId, SendError};
 use actix_rdma::{Error, Transport};
 use serde::{Deserialize, Serialize};
 
-/// The unit of waiting. A proc that is starved or suspended counts few ticks, so it is not taken for late.
+/// The unit of waiting. A proc that is starved or suspended counts few ticks, so it is not taken
+/// for late.
 pub const TICK: Duration = Duration::from_millis(10);
 /// The size of each message of a flood.
 pub const LOAD: usize = 512 << 10;
@@ -116,7 +117,8 @@ pub enum Event {
         op: Op,
         outcome: Result<Transport, Error>,
     },
-    /// The versions of one exposure that a read or batch gave, the one that was known before, and whether it was demanded.
+    /// The versions of one exposure that a read or batch gave, the one that was known before, and
+    /// whether it was demanded.
     Versions {
         read: Vec<Option<u64>>,
         known: u64,

@@ -1,5 +1,6 @@
-//! Procs read, write, update, revoke, sync and call while they are killed, suspended, restarted and cut off.
-//! A checker holds what they saw against the promises. The seed fixes the faults, though not the timing.
+//! Procs read, write, update, revoke, sync and call while they are killed, suspended, restarted and
+//! cut off. A checker holds what they saw against the promises. The seed fixes the faults, though
+//! not the timing.
 //!
 //! This process is the only one that is never faulted. It starts the `cluster` of `worker`
 //! processes, which load each other and record all they see as a `history`. It then causes `faults`

@@ -1,4 +1,5 @@
-//! Faults of the network: by nftables in a namespace of the run's own, or by netem in the Soft-RoCE guest.
+//! Faults of the network: by nftables in a namespace of the run's own, or by netem in the Soft-RoCE
+//! guest.
 
 use std::{fs, os::unix::process::CommandExt, process::Command};
 

@@ -11,7 +11,8 @@ pub struct Options {
     /// How many faults to cause.
     #[arg(long, default_value_t = 14)]
     pub faults: usize,
-    /// Also partition workers and reset their connections, in a network namespace. It needs root and nftables.
+    /// Also partition workers and reset their connections, in a network namespace. It needs root
+    /// and nftables.
     #[arg(long)]
     pub network: bool,
     /// Use verbs too, and break the links. It works only under integration/softroce/with-softroce.
@@ -20,7 +21,8 @@ pub struct Options {
     /// Encrypt every connection, as between hosts.
     #[arg(long)]
     pub tls: bool,
-    /// The transport lists that workers take in turn, with spaces between. Any two must share a transport.
+    /// The transport lists that workers take in turn, with spaces between. Any two must share a
+    /// transport.
     #[arg(long, value_name = "LISTS")]
     pub transports: Option<String>,
     /// The liveness limit. One fault in a hundred lasts this long.

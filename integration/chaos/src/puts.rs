@@ -1,4 +1,5 @@
-//! Sharded puts that run through each fault. The store is on the run's own proc, and each worker is one rank.
+//! Sharded puts that run through each fault. The store is on the run's own proc, and each worker is
+//! one rank.
 
 use std::{ops::Range, time::Instant};
 
@@ -41,7 +42,8 @@ impl Puts {
         })
     }
 
-    /// Has the ranks put some steps at their own pace. They skip some, drop some and give up on some.
+    /// Has the ranks put some steps at their own pace. They skip some, drop some and give up on
+    /// some.
     pub fn begin(&mut self, workers: &[RemoteAddr<Worker>]) {
         self.send(workers, STEPS_PER_FAULT, Haste::Hasty);
     }
@@ -60,7 +62,8 @@ impl Puts {
         }
     }
 
-    /// Waits for the ranks that live, and checks that the key has one step, and none before one that succeeded.
+    /// Waits for the ranks that live, and checks that the key has one step, and none before one
+    /// that succeeded.
     pub async fn finish(&mut self, checker: &mut Checker) -> Result<Vec<Error>, BoxError> {
         let errors = self.collect_outcomes(checker).await;
 

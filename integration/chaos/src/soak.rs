@@ -35,7 +35,8 @@ fn medians(samples: &[Sample]) -> Sample {
     })
 }
 
-/// The figures that rose from the second period to the last. In the first, pools and caches are still filling.
+/// The figures that rose from the second period to the last. In the first, pools and caches are
+/// still filling.
 fn risen(periods: &[Sample]) -> Vec<String> {
     let warm = periods[1];
     let last = periods[periods.len() - 1];

@@ -1,4 +1,5 @@
-//! What every target checks besides its own properties: that no length in the input decides how much memory is used.
+//! What every target checks besides its own properties: that no length in the input decides how
+//! much memory is used.
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},
@@ -41,7 +42,8 @@ pub fn in_bounded_memory(target: fn(&[u8]), input: &[u8]) {
     target(input);
     let (largest, zeroed) = (LARGEST.swap(0, Relaxed), LARGEST_ZEROED.swap(0, Relaxed));
     assert!(largest <= LIMIT, "{largest} bytes were allocated");
-    // bincode reserves a string's claimed length, up to its limit, but touches none of it unless the bytes are there.
+    // bincode reserves a string's claimed length, up to its limit, but touches none of it unless
+    // the bytes are there.
     assert!(
         zeroed <= actix_mesh::MAX_MESSAGE_SIZE,
         "{zeroed} bytes were reserved"

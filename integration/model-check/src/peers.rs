@@ -12,7 +12,8 @@ use crate::{
 const KEY: u64 = 7;
 const NEXT_KEY: u64 = 8;
 
-/// Two words of memory stand for a buffer. They are accessed with no ordering of their own, as a copy does.
+/// Two words of memory stand for a buffer. They are accessed with no ordering of their own, as a
+/// copy does.
 #[derive(Default)]
 struct World {
     words: [AtomicU64; SLOT_WORDS],

@@ -1,4 +1,5 @@
-//! A later release of the service that `tests/suite/builds.rs` calls. It has its own idea of every type.
+//! A later release of the service that `tests/suite/builds.rs` calls. It has its own idea of every
+//! type.
 //!
 //! It prints its address, and serves until its input closes.
 

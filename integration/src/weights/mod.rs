@@ -1,4 +1,5 @@
-//! Trainers, generators and store clients in other processes, for the store's tests and benchmark cases.
+//! Trainers, generators and store clients in other processes, for the store's tests and benchmark
+//! cases.
 
 pub mod member;
 pub mod shaped;

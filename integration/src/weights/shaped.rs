@@ -32,8 +32,8 @@ pub struct Sync {
 /// A dense sync to one generator, then to all, and then a sync of 2% of the elements to one.
 pub type Round = [Sync; 3];
 
-/// Runs this program again with `arguments`, once on each host. There, on the trainer's host, it gives what was
-/// measured; here it gives `None`, once they have all ended well.
+/// Runs this program again with `arguments`, once on each host. There, on the trainer's host, it
+/// gives what was measured; here it gives `None`, once they have all ended well.
 pub async fn measure(
     builder: ProcBuilder,
     arguments: &[&str],

@@ -2,8 +2,8 @@
 
 const VARIABLE: &str = "ACTIX_TEST_ALONE";
 
-/// Runs the calling test again in a new process, and gives true once it has passed there with no panic on any thread.
-/// In that process, and in the procs that it spawns, it gives false.
+/// Runs the calling test again in a new process, and gives true once it has passed there with no
+/// panic on any thread. In that process, and in the procs that it spawns, it gives false.
 pub fn passed_alone() -> bool {
     if std::env::var_os(VARIABLE).is_some() {
         return false;

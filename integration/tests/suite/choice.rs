@@ -134,7 +134,8 @@ impl std::io::Write for Log {
 
 #[actix::test]
 async fn an_undumpable_owner_is_read_by_another_path() {
-    // Capabilities belong to a thread, and pass to the threads that it starts, so this touches no other test.
+    // Capabilities belong to a thread, and pass to the threads that it starts, so this touches no
+    // other test.
     let mut sets = capabilities(None).unwrap();
     sets.effective.remove(CapabilitySet::SYS_PTRACE);
     set_capabilities(None, sets).unwrap();

@@ -1,4 +1,5 @@
-//! Out of descriptors or addresses, a proc gives errors, stays idle, and works again once there is room.
+//! Out of descriptors or addresses, a proc gives errors, stays idle, and works again once there is
+//! room.
 
 use std::{fs::File, time::Duration};
 
@@ -47,7 +48,8 @@ impl Limit {
         )
     }
 
-    /// For an idle process. The limit is on a descriptor's number, and the lowest free one is taken.
+    /// For an idle process. The limit is on a descriptor's number, and the lowest free one is
+    /// taken.
     fn spare_descriptors(process: Process, count: usize) -> Self {
         let is_free = |number: &usize| {
             std::fs::read_link(format!("/proc/{}/fd/{number}", process.0)).is_err()
@@ -66,7 +68,8 @@ impl Drop for Limit {
     }
 }
 
-/// Takes all of this process's descriptors but `spare`. The limit stays high enough for the procs that it spawns.
+/// Takes all of this process's descriptors but `spare`. The limit stays high enough for the procs
+/// that it spawns.
 fn hog_descriptors(spare: usize) -> (Vec<File>, Limit) {
     let limit = Limit::set(Process::current(), Resource::Nofile, 512);
     let mut files: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
@@ -74,7 +77,8 @@ fn hog_descriptors(spare: usize) -> (Vec<File>, Limit) {
     (files, limit)
 }
 
-/// Tries with no descriptor to spare, then with one, and so on, so that each step on the way is the one that fails.
+/// Tries with no descriptor to spare, then with one, and so on, so that each step on the way is the
+/// one that fails.
 async fn with_ever_more_descriptors<T, E: ToString>(
     mut attempt: impl AsyncFnMut() -> Result<T, E>,
 ) -> T {

@@ -1,4 +1,5 @@
-//! Floods, stalls and sheer size, as users of similar systems have met them. Those named `slow_` are at full size.
+//! Floods, stalls and sheer size, as users of similar systems have met them. Those named `slow_`
+//! are at full size.
 
 use std::time::{Duration, Instant};
 
@@ -119,7 +120,8 @@ async fn a_flood_at_a_slow_actor_is_bounded_at_both_ends() {
     let [sender, receiver] =
         [0, 1].map(|end| ends[end].memory("VmHWM").saturating_sub(before[end]) >> 20);
     println!("the sender grew by {sender} MiB, and the receiver by {receiver} MiB");
-    // The sender holds back 64 MiB, in buffers of up to twice their contents, and 4 MiB are on their way.
+    // The sender holds back 64 MiB, in buffers of up to twice their contents, and 4 MiB are on
+    // their way.
     assert!(sender < 160 && receiver < 32);
     assert!(
         median(calls) < Duration::from_millis(500),

@@ -1,4 +1,5 @@
-//! Large `tcp` reads are served by reference, so the kernel reads the owner's memory later than the owner looked.
+//! Large `tcp` reads are served by reference, so the kernel reads the owner's memory later than the
+//! owner looked.
 
 use actix_mesh_integration::{
     data::{Kind, checksum, random},

@@ -1,4 +1,5 @@
-//! Tests across real processes. Those with `verbs` in their names need a device, and are ignored by default.
+//! Tests across real processes. Those with `verbs` in their names need a device, and are ignored by
+//! default.
 
 #[macro_use]
 mod conformance;

@@ -1,4 +1,5 @@
-//! Descriptors and memory stay bounded. They are counted in spawned processes, which no other test shares.
+//! Descriptors and memory stay bounded. They are counted in spawned processes, which no other test
+//! shares.
 
 use actix_mesh::{BoxError, Plugin, Proc, plugin::ProcExt};
 use actix_mesh_integration::{

@@ -1,7 +1,7 @@
 //! Memory with one owner.
 //!
-//! A buffer wraps a region that has no clone outside this crate, and that no peer may write. That is
-//! why it can lend its bytes as a slice.
+//! A buffer wraps a region that has no clone outside this crate, and that no peer may write. That
+//! is why it can lend its bytes as a slice.
 #![allow(unsafe_code)]
 
 use std::{
@@ -17,7 +17,8 @@ use super::{
 };
 use crate::Error;
 
-/// Owned host memory, which derefs to `[u8]`. It moves into an op and comes back, so it can't be borrowed meanwhile:
+/// Owned host memory, which derefs to `[u8]`. It moves into an op and comes back, so it can't be
+/// borrowed meanwhile:
 ///
 /// ```compile_fail,E0382
 /// # async fn read(rdma: actix_rdma::RdmaClient, handle: actix_rdma::Handle) {
@@ -27,8 +28,9 @@ use crate::Error;
 /// # }
 /// ```
 ///
-/// One from [`RdmaClient::alloc`](crate::RdmaClient::alloc) is the fastest to share on a host. One from a `Vec` keeps
-/// that `Vec`'s memory. A forked child shares the first kind with its parent, and must not use it.
+/// One from [`RdmaClient::alloc`](crate::RdmaClient::alloc) is the fastest to share on a host. One
+/// from a `Vec` keeps that `Vec`'s memory. A forked child shares the first kind with its parent,
+/// and must not use it.
 ///
 /// ```
 /// # use actix_rdma::*;
@@ -57,8 +59,9 @@ impl Deref for Buffer {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes are live and initialised. They are written only through `&mut self`, or by an op, which
-        // holds the buffer until it has ended. Memory that peers may write is never a buffer.
+        // SAFETY: the bytes are live and initialised. They are written only through `&mut self`, or
+        // by an op, which holds the buffer until it has ended. Memory that peers may write is never
+        // a buffer.
         unsafe { std::slice::from_raw_parts(self.0.as_ptr(), self.0.len()) }
     }
 }
@@ -66,7 +69,8 @@ impl Deref for Buffer {
 impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as for `deref`. An exposure lends this only once this process's copies from it have ended.
+        // SAFETY: as for `deref`. An exposure lends this only once this process's copies from it
+        // have ended.
         unsafe { std::slice::from_raw_parts_mut(self.0.as_ptr(), self.0.len()) }
     }
 }
@@ -86,7 +90,8 @@ impl From<Buffer> for Region {
 impl TryFrom<Region> for Buffer {
     type Error = Region;
 
-    /// Succeeds if the region came from a buffer or a `Vec`, and no clone, batch, op or exposure has it any more.
+    /// Succeeds if the region came from a buffer or a `Vec`, and no clone, batch, op or exposure
+    /// has it any more.
     fn try_from(mut region: Region) -> Result<Self, Region> {
         if region.is_sole_owner() {
             Ok(Self(region))

@@ -44,15 +44,16 @@ struct Arena {
 }
 
 impl Arena {
-    /// Its last page is never used, which keeps the free ranges of neighbouring arenas from merging.
+    /// Its last page is never used, which keeps the free ranges of neighbouring arenas from
+    /// merging.
     fn new(usable: usize) -> io::Result<Self> {
         let file = sealed_file("actix-rdma-heap", usable + PAGE)?;
         let mapping = Mapping::of(&file)?;
         Ok(Self { file, mapping })
     }
 
-    /// One with `wanted` usable bytes, or with as few as `needed` if a limit on address space leaves
-    /// no room for more.
+    /// One with `wanted` usable bytes, or with as few as `needed` if a limit on address space
+    /// leaves no room for more.
     fn as_large_as_possible(wanted: usize, needed: usize) -> io::Result<Self> {
         let mut usable = wanted.max(needed);
         loop {

@@ -2,8 +2,8 @@
 
 use std::{fs, path::Path};
 
-/// The memory that this process may use, in bytes. It follows the process's own cgroup and those above it, as containers,
-/// Slurm and systemd set them.
+/// The memory that this process may use, in bytes. It follows the process's own cgroup and those
+/// above it, as containers, Slurm and systemd set them.
 ///
 /// ```
 /// let memory = actix_rdma::HostMemory::now();

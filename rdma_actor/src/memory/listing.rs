@@ -68,7 +68,8 @@ struct Index {
 #[derive(Default)]
 pub(super) struct Listing {
     index: OnceLock<Box<Mutex<Index>>>,
-    /// Shared by the long writes to the allocation, so that no exposure begins in the middle of one.
+    /// Shared by the long writes to the allocation, so that no exposure begins in the middle of
+    /// one.
     writing: RwLock<()>,
 }
 

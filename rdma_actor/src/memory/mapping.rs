@@ -64,7 +64,8 @@ impl Mapping {
         // SAFETY: a new mapping at an address of the kernel's choice disturbs no other.
         let start = unsafe { mm::mmap(null_mut(), len, protection, MapFlags::SHARED, file, 0) }?;
 
-        // A core dump would fill in every hole of the file. Failing to prevent that harms nothing else.
+        // A core dump would fill in every hole of the file. Failing to prevent that harms nothing
+        // else.
         // SAFETY: the advice changes no contents.
         let _ = unsafe { mm::madvise(start, len, mm::Advice::LinuxDontDump) };
 
@@ -80,15 +81,16 @@ impl Mapping {
 
     /// For a mapping of data. The caller picks a range that is exposed, or that it has allocated.
     pub fn span(&self) -> Span<'_> {
-        // SAFETY: mapped for as long as `self` lives. The only references into a heap are those of buffers, and a
-        // buffer is written through spans only while it is moved into an op.
+        // SAFETY: mapped for as long as `self` lives. The only references into a heap are those of
+        // buffers, and a buffer is written through spans only while it is moved into an op.
         unsafe { Span::new(self.start, self.len, true) }
     }
 
     /// For a mapping of control words, which is never used through `span`.
     pub fn words(&self) -> &[AtomicU64] {
         let count = self.len / size_of::<AtomicU64>();
-        // SAFETY: page-aligned, mapped for as long as `self` lives, and accessed only atomically by every process.
+        // SAFETY: page-aligned, mapped for as long as `self` lives, and accessed only atomically by
+        // every process.
         unsafe { std::slice::from_raw_parts(self.start.cast(), count) }
     }
 }

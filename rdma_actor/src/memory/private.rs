@@ -23,7 +23,8 @@ pub(super) fn zeroed(len: usize) -> Option<(Vec<u8>, usize)> {
     Some((bytes, start.align_offset(ALIGN)))
 }
 
-/// Has the allocator give its free pages back to the system. By itself, glibc keeps those between live allocations.
+/// Has the allocator give its free pages back to the system. By itself, glibc keeps those between
+/// live allocations.
 pub(crate) fn release_free_pages() {
     // SAFETY: it has no preconditions, and touches no live allocation.
     #[cfg(target_env = "gnu")]

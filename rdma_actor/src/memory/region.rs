@@ -34,7 +34,8 @@ pub(super) enum Ownership {
 
 /// One allocation, and what keeps it alive.
 struct Backing {
-    /// What transports have tied to the memory, such as registrations. Declared first, so dropped before the memory.
+    /// What transports have tied to the memory, such as registrations. Declared first, so dropped
+    /// before the memory.
     attachments: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
     start: *mut u8,
     len: usize,
@@ -53,7 +54,8 @@ unsafe impl Send for Backing {}
 // SAFETY: as for Send.
 unsafe impl Sync for Backing {}
 
-/// A cloneable view of memory that others may read and write at any time. It copies in and out, and never lends a slice.
+/// A cloneable view of memory that others may read and write at any time. It copies in and out, and
+/// never lends a slice.
 ///
 /// ```
 /// let region = actix_rdma::Region::from(vec![0; 8]);
@@ -139,7 +141,8 @@ impl Region {
         Self::from(bytes).slice(start..start + len)
     }
 
-    /// Records that a device's driver knows the memory. To be called on a region that was just made.
+    /// Records that a device's driver knows the memory. To be called on a region that was just
+    /// made.
     pub(super) fn with_driver(mut self, memory: Box<dyn DeviceMemory>) -> Self {
         let backing = Arc::get_mut(&mut self.backing).expect("it has no clone yet");
         backing.location = memory.location();
@@ -226,10 +229,11 @@ impl Region {
     /// Its bytes, for a copy. A write through it is not reported to the region's exposures.
     #[inline]
     pub(crate) fn span(&self) -> Span<'_> {
-        // SAFETY: the backing keeps the bytes alive. References to them come only from a `Buffer`, whose region is
-        // written only while the buffer is moved into an op, and is read by its own proc only under a pin, which
-        // `Exposure::update` waits out. Other procs read through mappings of their own or the kernel, and discard what
-        // changed meanwhile. For foreign memory, `from_raw`'s caller has promised it.
+        // SAFETY: the backing keeps the bytes alive. References to them come only from a `Buffer`,
+        // whose region is written only while the buffer is moved into an op, and is read by its own
+        // proc only under a pin, which `Exposure::update` waits out. Other procs read through
+        // mappings of their own or the kernel, and discard what changed meanwhile. For foreign
+        // memory, `from_raw`'s caller has promised it.
         unsafe { Span::new(self.as_ptr(), self.len, self.backing.writable) }
     }
 
@@ -252,7 +256,8 @@ impl Region {
         self.offset..self.offset + self.len
     }
 
-    /// The allocation's one value of type `T`. It is dropped just before the memory, so it must not hold a region.
+    /// The allocation's one value of type `T`. It is dropped just before the memory, so it must not
+    /// hold a region.
     pub(crate) fn attachment<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
         let mut attachments = self.backing.attachments.lock();
         for attached in attachments.iter() {

@@ -2,7 +2,8 @@
 
 use super::region::Region;
 
-/// Memory that ops and exposures take: a [`Buffer`](crate::Buffer), a [`DeviceBuffer`](crate::cuda::DeviceBuffer) or a [`Region`].
+/// Memory that ops and exposures take: a [`Buffer`](crate::Buffer), a
+/// [`DeviceBuffer`](crate::cuda::DeviceBuffer) or a [`Region`].
 ///
 /// A borrow is not among them, since forgetting the op would end the borrow but not the op:
 ///

@@ -32,7 +32,8 @@ pub(crate) enum Atomic {
     CompareAndSwap { expected: u64, new: u64 },
 }
 
-/// Memory that stays mapped for `'a`. Its methods check bounds and rights, and panic on a caller's mistake.
+/// Memory that stays mapped for `'a`. Its methods check bounds and rights, and panic on a caller's
+/// mistake.
 ///
 /// A span of device memory may go only to the driver or a NIC.
 #[derive(Clone, Copy)]
@@ -43,7 +44,8 @@ pub(crate) struct Span<'a> {
     memory: PhantomData<&'a [u8]>,
 }
 
-// SAFETY: a span assumes nothing about who else reads or writes its bytes, so the thread makes no difference.
+// SAFETY: a span assumes nothing about who else reads or writes its bytes, so the thread makes no
+// difference.
 unsafe impl Send for Span<'_> {}
 // SAFETY: as for Send.
 unsafe impl Sync for Span<'_> {}
@@ -78,8 +80,9 @@ fn counted(result: isize) -> io::Result<usize> {
 impl Span<'_> {
     /// # Safety
     ///
-    /// For the span's lifetime the bytes must be readable and, if `writable`, writable. While the span is used to
-    /// write, no Rust reference to them may exist; while it is used to read, no mutable one.
+    /// For the span's lifetime the bytes must be readable and, if `writable`, writable. While the
+    /// span is used to write, no Rust reference to them may exist; while it is used to read, no
+    /// mutable one.
     pub unsafe fn new(start: *mut u8, len: usize, writable: bool) -> Self {
         Self {
             start,
@@ -183,7 +186,8 @@ impl Span<'_> {
             return None;
         }
 
-        // SAFETY: the word is in bounds, writable and aligned, and the reference ends with this call.
+        // SAFETY: the word is in bounds, writable and aligned, and the reference ends with this
+        // call.
         let word = unsafe { AtomicU64::from_ptr(word) };
         let old = match op {
             Atomic::Add(amount) => word.fetch_add(amount, SeqCst),
@@ -206,15 +210,16 @@ impl Span<'_> {
         counted(unsafe { libc::send(socket, self.start.cast(), self.len, libc::MSG_NOSIGNAL) })
     }
 
-    /// Puts references to as many of its pages as fit in a pipe. Whoever drains it reads them as they are by then.
+    /// Puts references to as many of its pages as fit in a pipe. Whoever drains it reads them as
+    /// they are by then.
     pub fn lend_pages_to(self, pipe: &io::PipeWriter) -> io::Result<usize> {
         let bytes = libc::iovec {
             iov_base: self.start.cast(),
             iov_len: self.len,
         };
 
-        // SAFETY: the range is valid now, and the kernel keeps its pages alive for as long as it needs them. It never
-        // writes to them, since this is the pipe's writing end.
+        // SAFETY: the range is valid now, and the kernel keeps its pages alive for as long as it
+        // needs them. It never writes to them, since this is the pipe's writing end.
         counted(unsafe { libc::vmsplice(pipe.as_raw_fd(), &bytes, 1, libc::SPLICE_F_NONBLOCK) })
     }
 
@@ -236,7 +241,8 @@ impl Span<'_> {
     ///
     /// # Safety
     ///
-    /// The process may be this one. The range must be memory that it has exposed for writing, and can't reuse meanwhile.
+    /// The process may be this one. The range must be memory that it has exposed for writing, and
+    /// can't reuse meanwhile.
     pub unsafe fn write_process(self, process: Pid, address: usize) -> io::Result<()> {
         // SAFETY: the kernel only reads this span, and the caller answers for the remote range.
         unsafe { self.copy_across(libc::process_vm_writev, process, address) }

@@ -57,8 +57,8 @@ macro_rules! registrable {
         impl CloseOnFork<$owner> {
             /// Registers it with the current tokio runtime.
             pub fn register(self) -> io::Result<AsyncFd<Self>> {
-                // SAFETY: this type owns its descriptor and gives no way to close or replace it through `&self`.
-                // Only a fork changes it, and no runtime runs there.
+                // SAFETY: this type owns its descriptor and gives no way to close or replace it
+                // through `&self`. Only a fork changes it, and no runtime runs there.
                 unsafe { AsyncFd::register(self) }.map_err(|error| error.into_parts().1)
             }
         }

@@ -1,4 +1,5 @@
-//! A second actor on each worker's proc. It holds the worker's thread up, and starts a process that must end with the proc.
+//! A second actor on each worker's proc. It holds the worker's thread up, and starts a process that
+//! must end with the proc.
 
 use std::{os::unix::process::CommandExt, process::Command, sync::Barrier};
 

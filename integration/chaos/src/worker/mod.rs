@@ -144,7 +144,8 @@ impl Handler<Settle> for Worker {
     }
 }
 
-/// Drops all work in mid-step, and all memory, and tells what the library still holds. It can be asked again.
+/// Drops all work in mid-step, and all memory, and tells what the library still holds. It can be
+/// asked again.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "Result<Stats, String>")]
 pub struct Retire;

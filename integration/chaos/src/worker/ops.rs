@@ -38,7 +38,8 @@ impl Shared {
         self.choose(&[Haste::Patient, Haste::Patient, Haste::Hasty])
     }
 
-    /// Runs a transfer, and records its outcome. A hasty one may time out, be cancelled or be dropped.
+    /// Runs a transfer, and records its outcome. A hasty one may time out, be cancelled or be
+    /// dropped.
     async fn execute(&self, op: Op, transfer: Transfer<'_, Region>) -> Option<Completion> {
         let ended = match op.haste {
             Haste::Patient => transfer.timeout(LONG_DEADLINE).start().await,
@@ -129,7 +130,8 @@ impl Shared {
         self.compare(Place::Read(done.transport()), local, seed, start);
     }
 
-    /// One batch of three parts of changing memory, some steady memory, and a handle that must fail alone.
+    /// One batch of three parts of changing memory, some steady memory, and a handle that must fail
+    /// alone.
     pub(super) async fn read_batch(
         &self,
         changing: &Versioned,

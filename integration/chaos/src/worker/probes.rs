@@ -1,6 +1,7 @@
 //! What a worker must be able to do while a peer is in trouble, and once it is gone.
 //!
-//! A fault is held until these have answered. So a broken promise shows as a hang, and a slow machine only as a wait.
+//! A fault is held until these have answered. So a broken promise shows as a hang, and a slow
+//! machine only as a wait.
 
 use std::{rc::Rc, time::Instant};
 

@@ -156,7 +156,8 @@ impl Shared {
         });
     }
 
-    /// Puts memory to another use at once, as its owner may, and later sees whether it was left alone.
+    /// Puts memory to another use at once, as its owner may, and later sees whether it was left
+    /// alone.
     pub fn reuse(&self, watched: &mut Watched, place: Place, region: Region) {
         let seed = self.seed();
         fill(&region, seed);

@@ -89,7 +89,8 @@ pub struct Limits {
     target: Vec<u8>,
 }
 
-/// Runs `copy` on each half of `target`, with its offset, on two threads if it is large enough to gain by that.
+/// Runs `copy` on each half of `target`, with its offset, on two threads if it is large enough to
+/// gain by that.
 fn in_halves(target: &mut [u8], copy: impl Fn(&mut [u8], usize) + Sync) {
     if target.len() <= 1 << 20 {
         copy(target, 0);

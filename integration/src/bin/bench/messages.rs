@@ -150,7 +150,8 @@ pub async fn one_way(report: &Report) -> Result<(), BoxError> {
     Ok(())
 }
 
-/// Calls and one-way messages on `other`, in turn with the same on `usual`. The rows' names end in `suffix`.
+/// Calls and one-way messages on `other`, in turn with the same on `usual`. The rows' names end in
+/// `suffix`.
 pub async fn compare(report: &Report, usual: &Rig, other: &Rig, suffix: &str) {
     let mut calls: [Samples; 2] = Default::default();
     let mut notes: [Samples; 2] = Default::default();

@@ -87,7 +87,8 @@ async fn print_costs(
     Ok(())
 }
 
-/// Counts the allocations of all this process's threads. Each time that a run sleeps, its waking takes one more.
+/// Counts the allocations of all this process's threads. Each time that a run sleeps, its waking
+/// takes one more.
 pub async fn count_allocations(report: &Report) -> Result<(), BoxError> {
     print_costs(report, "verbs_allocations", 2048, async |rig, batch| {
         allocations::begin();
@@ -97,7 +98,8 @@ pub async fn count_allocations(report: &Report) -> Result<(), BoxError> {
     .await
 }
 
-/// Counts user-space instructions: ours and the provider's. Counting is so slow that the device is hardly waited for.
+/// Counts user-space instructions: ours and the provider's. Counting is so slow that the device is
+/// hardly waited for.
 pub fn count_instructions(report: &Report) -> Result<(), BoxError> {
     let counting = || {
         let costs = print_costs(report, "verbs_instructions", 65, instructions_of_one_run);

@@ -169,7 +169,8 @@ pub async fn delta(report: &Report) -> Result<(), BoxError> {
     Ok(())
 }
 
-/// A state dict of 64 MiB and one of the `sync` case's size, to and from a volume in another process.
+/// A state dict of 64 MiB and one of the `sync` case's size, to and from a volume in another
+/// process.
 pub async fn store(report: &Report) -> Result<(), BoxError> {
     for setup in PATHS {
         store_on(report, setup).await?;

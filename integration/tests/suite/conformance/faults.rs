@@ -1,4 +1,5 @@
-//! Peers that die or stall. A one-sided op may not need the stalled process, so either legal outcome passes.
+//! Peers that die or stall. A one-sided op may not need the stalled process, so either legal
+//! outcome passes.
 
 use std::time::Duration;
 

@@ -51,7 +51,8 @@ on_stand_in_instances! {
     tcp_cuda_to_cpu: Tcp, Cuda(0), Allocated, "", [conformance, conformance_across_processes] [];
     tcp_cuda_to_cuda: Tcp, Cuda(0), Cuda(1), "", [conformance, conformance_across_processes] [];
     tcp_pinning_refused: Tcp, Cuda(0), Cuda(1), "cuMemHostRegister_v2", [essentials] [];
-    // Only the stand-in's first GPU exports dmabufs. No NIC takes them, or its memory, so both end in staging.
+    // Only the stand-in's first GPU exports dmabufs. No NIC takes them, or its memory, so both end
+    // in staging.
     verbs_cuda_to_cuda: Verbs, Cuda(0), Cuda(1), "",
         [essentials] [#[ignore = "needs a verbs device"]];
     verbs_cpu_to_cuda: Verbs, Allocated, Cuda(0), "",

@@ -19,9 +19,11 @@ use cuda_stand_in::StandIn;
 
 const ISOLATED: &str = "ACTIX_TEST_ISOLATED";
 
-/// True in a process that runs only this test. Elsewhere it runs the test in such a process, and is false.
+/// True in a process that runs only this test. Elsewhere it runs the test in such a process, and is
+/// false.
 ///
-/// A driver, its faults and its counters belong to the whole process, and no other test must meet them.
+/// A driver, its faults and its counters belong to the whole process, and no other test must meet
+/// them.
 fn is_isolated(failing_calls: &str) -> bool {
     if env::var_os(ISOLATED).is_some() {
         return true;
@@ -42,7 +44,8 @@ fn is_isolated(failing_calls: &str) -> bool {
         .output()
         .unwrap();
     let output = String::from_utf8_lossy(&ran.stdout) + String::from_utf8_lossy(&ran.stderr);
-    // The stand-in aborts a spawned proc that breaks a rule, perhaps after the test has stopped looking at it.
+    // The stand-in aborts a spawned proc that breaks a rule, perhaps after the test has stopped
+    // looking at it.
     let is_clean = output.contains(" 1 passed") && !output.contains("CUDA stand-in:");
     assert!(ran.status.success() && is_clean, "{}\n{output}", ran.status);
     false

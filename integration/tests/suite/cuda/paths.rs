@@ -14,7 +14,8 @@ use cuda_stand_in::StandIn;
 
 use super::{cuda_error, rig, stand_in};
 
-/// Has the rig's owner map a device buffer of this process, which then lets go of it while the owner is suspended.
+/// Has the rig's owner map a device buffer of this process, which then lets go of it while the
+/// owner is suspended.
 async fn drop_while_mapped(rig: &Rig, driver: StandIn) {
     let exposure = rig.rdma.expose(rig.local(5000, 1)).await.unwrap();
     let message = FetchByPath {

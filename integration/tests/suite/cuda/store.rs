@@ -41,7 +41,8 @@ fn dict(tensor: &Tensor) -> StateDict {
     StateDict::from([("w".into(), tensor.clone())])
 }
 
-/// Changes the tensor as a kernel would: the stand-in does it only once something waits for the default stream.
+/// Changes the tensor as a kernel would: the stand-in does it only once something waits for the
+/// default stream.
 fn queue_upload(tensor: &Tensor, bytes: &[u8]) {
     assert_eq!(bytes.len(), tensor.region().len());
     let stream = CudaContext::new(0).unwrap().default_stream();

@@ -17,7 +17,8 @@ use crate::conformance::read_all;
 
 const LEN: usize = 5000;
 
-/// Queues a change of all of `address`'s bytes, as a kernel would. The stand-in makes it only once it is waited for.
+/// Queues a change of all of `address`'s bytes, as a kernel would. The stand-in makes it only once
+/// it is waited for.
 fn queue_fill(address: *mut u8, seed: u64, stream: &CudaStream) {
     // SAFETY: the tests pass `LEN` bytes of CUDA's memory.
     unsafe { result::memcpy_htod_async(address as u64, &random(LEN, seed), stream.cu_stream()) }

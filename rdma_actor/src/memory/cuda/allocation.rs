@@ -17,8 +17,8 @@ use super::{
     stream::Stream,
 };
 
-/// The driver's answers when it doesn't know the pointer (1), is not started (3), has shut down (4),
-/// is the toolkit's stub (34), sees no GPU (100), or has no context (201).
+/// The driver's answers when it doesn't know the pointer (1), is not started (3), has shut down
+/// (4), is the toolkit's stub (34), sees no GPU (100), or has no context (201).
 const NOT_CUDA_MEMORY: [u32; 6] = [1, 3, 4, 34, 100, 201];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +30,8 @@ pub(super) enum Kind {
     Pinned,
 }
 
-/// What the driver says of a pointer. It writes some of these as single bytes, so all start at zero.
+/// What the driver says of a pointer. It writes some of these as single bytes, so all start at
+/// zero.
 #[derive(Default)]
 struct Attributes {
     context: usize,
@@ -92,7 +93,8 @@ impl Attributes {
     }
 }
 
-/// What the driver knows of the allocation around some memory, and the stream that the user works on it with.
+/// What the driver knows of the allocation around some memory, and the stream that the user works
+/// on it with.
 pub(crate) struct Allocation {
     pub(super) kind: Kind,
     /// The number of its device.
@@ -106,7 +108,8 @@ pub(crate) struct Allocation {
 }
 
 impl Allocation {
-    /// Asks the driver about an address, and gives `None` for ordinary memory. It never loads or starts CUDA.
+    /// Asks the driver about an address, and gives `None` for ordinary memory. It never loads or
+    /// starts CUDA.
     pub fn recognise(address: usize) -> Result<Option<Self>> {
         let Some(driver) = Driver::resident() else {
             return Ok(None);

@@ -12,7 +12,8 @@ use crate::{
     },
 };
 
-/// Owned GPU memory. Like a [`Buffer`](crate::Buffer) it moves into an op and comes back, but it lends no bytes:
+/// Owned GPU memory. Like a [`Buffer`](crate::Buffer) it moves into an op and comes back, but it
+/// lends no bytes:
 ///
 /// ```compile_fail,E0608
 /// let buffer = actix_rdma::cuda::DeviceBuffer::zeroed(0, 8).unwrap();
@@ -38,14 +39,15 @@ pub struct DeviceBuffer {
 }
 
 impl DeviceBuffer {
-    /// Allocates on `cuda:gpu`, in its primary context. The memory can be shared by CUDA IPC and exported to a NIC.
+    /// Allocates on `cuda:gpu`, in its primary context. The memory can be shared by CUDA IPC and
+    /// exported to a NIC.
     pub fn zeroed(gpu: u32, len: usize) -> Result<Self, Error> {
         let owned = OwnedMemory::zeroed(gpu, len)?;
         let start = owned.address as *mut u8;
 
         // An empty buffer is a slice of one byte, so that it too is known to be on its GPU.
-        // SAFETY: `owned` keeps at least `len` bytes, and at least one, alive. No reference can point
-        // into them.
+        // SAFETY: `owned` keeps at least `len` bytes, and at least one, alive. No reference can
+        // point into them.
         let whole = unsafe { Region::from_cuda(start, len.max(1), true, owned) }?;
         Ok(Self {
             region: whole.slice(..len)?,

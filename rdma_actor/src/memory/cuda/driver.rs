@@ -1,7 +1,8 @@
 //! The driver's functions, found at run time.
 //!
-//! cudarc finds the library and supplies the types. Its own wrappers panic on a missing symbol, and return an enum
-//! that a newer driver's error codes don't fit, so calls go through this table instead.
+//! cudarc finds the library and supplies the types. Its own wrappers panic on a missing symbol, and
+//! return an enum that a newer driver's error codes don't fit, so calls go through this table
+//! instead.
 #![allow(unsafe_code)]
 
 use std::{
@@ -138,13 +139,15 @@ impl Driver {
         Ok(driver)
     }
 
-    /// The driver, if this process has loaded it already. If not, none of its pointers can be CUDA's.
+    /// The driver, if this process has loaded it already. If not, none of its pointers can be
+    /// CUDA's.
     pub fn resident() -> Option<&'static Self> {
         /// How many libraries had been loaded when the driver was last found to be absent.
         static ABSENT_AT: AtomicU64 = AtomicU64::new(0);
 
         if DRIVER.get().is_none() {
-            // Looking for a library costs system calls, so look again only once some other has been loaded.
+            // Looking for a library costs system calls, so look again only once some other has been
+            // loaded.
             let loads = libraries_loaded();
             if ABSENT_AT.load(Relaxed) == loads {
                 return None;
@@ -184,7 +187,8 @@ impl Driver {
 }
 
 fn is_loaded(name: &CStr) -> bool {
-    // SAFETY: with `RTLD_NOLOAD` no code runs. The handle is left open, since the driver is about to be used.
+    // SAFETY: with `RTLD_NOLOAD` no code runs. The handle is left open, since the driver is about
+    // to be used.
     !unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.is_null()
 }
 

@@ -41,7 +41,8 @@ pub struct GpuInfo {
 
 /// Describes the driver and its GPUs, or says why there are none.
 ///
-/// It starts CUDA, after which a forked child cannot use it. It creates no context, so it takes no GPU memory.
+/// It starts CUDA, after which a forked child cannot use it. It creates no context, so it takes no
+/// GPU memory.
 ///
 /// ```
 /// match actix_rdma::cuda::probe() {

@@ -10,14 +10,14 @@ use crate::{
 };
 
 impl Region {
-    /// [`from_raw`](Self::from_raw) for a pointer that is meant to be CUDA's: device, managed or pinned memory, or any
-    /// range of it. It fails unless the driver agrees.
+    /// [`from_raw`](Self::from_raw) for a pointer that is meant to be CUDA's: device, managed or
+    /// pinned memory, or any range of it. It fails unless the driver agrees.
     ///
     /// # Safety
     ///
-    /// Until `keep_alive` is dropped, which may be on any thread and after every clone is gone, the `len` bytes at
-    /// `start` must stay allocated, and their CUDA context alive. If the host can reach them, `from_raw`'s rule on
-    /// references holds too.
+    /// Until `keep_alive` is dropped, which may be on any thread and after every clone is gone, the
+    /// `len` bytes at `start` must stay allocated, and their CUDA context alive. If the host can
+    /// reach them, `from_raw`'s rule on references holds too.
     pub unsafe fn from_cuda(
         start: *mut u8,
         len: usize,
@@ -38,8 +38,9 @@ impl Region {
         })
     }
 
-    /// Names the stream that the memory's owner works on it with, for this region and all its clones and slices.
-    /// Ops, copies, `expose` and `commit` wait for what is queued there. Ordinary host memory ignores it.
+    /// Names the stream that the memory's owner works on it with, for this region and all its
+    /// clones and slices. Ops, copies, `expose` and `commit` wait for what is queued there.
+    /// Ordinary host memory ignores it.
     pub fn set_stream(&self, stream: Stream) {
         if let Some(memory) = self.known_to_driver()
             && let Some(allocation) = (memory as &dyn Any).downcast_ref::<Allocation>()

@@ -20,7 +20,8 @@ impl Region {
         let len = slice.num_bytes();
         let stream = slice.stream().cu_stream();
 
-        // SAFETY: the slice keeps its memory and its stream alive, and no reference can point into device memory.
+        // SAFETY: the slice keeps its memory and its stream alive, and no reference can point into
+        // device memory.
         unsafe {
             let region = Self::from_cuda(address as *mut u8, len, writable, InContext(slice))?;
             region.set_stream(Stream::from_raw(stream.addr()));
@@ -54,7 +55,8 @@ impl<T: 'static> TryFrom<CudaSlice<T>> for Region {
     }
 }
 
-/// Shares the slice, with its stream. The region is read-only, since not every bit pattern need be a `T`.
+/// Shares the slice, with its stream. The region is read-only, since not every bit pattern need be
+/// a `T`.
 impl<T: 'static> TryFrom<Arc<CudaSlice<T>>> for Region {
     type Error = Error;
 

@@ -19,7 +19,8 @@ const LAST_DEFAULT_STREAM: usize = 2;
 pub struct Stream(pub(super) usize);
 
 impl Stream {
-    /// The legacy default stream of the memory's device. It is torch's and cudarc's default, and this crate's.
+    /// The legacy default stream of the memory's device. It is torch's and cudarc's default, and
+    /// this crate's.
     pub const DEFAULT: Self = Self(0);
     /// No stream: the user makes sure that the memory is quiet before each op.
     pub const NONE: Self = Self(usize::MAX);
@@ -33,7 +34,8 @@ impl Stream {
         Self(stream)
     }
 
-    /// Marks the work queued so far, or gives `None` if there is none. `home` is the context of the default streams.
+    /// Marks the work queued so far, or gives `None` if there is none. `home` is the context of the
+    /// default streams.
     pub(super) fn mark(self, home: Context) -> Result<Option<Mark>> {
         if self == Self::NONE {
             return Ok(None);
@@ -96,7 +98,8 @@ impl Stream {
     }
 }
 
-/// A point in a stream. It must not outlive the memory that it was made for, which keeps its context alive.
+/// A point in a stream. It must not outlive the memory that it was made for, which keeps its
+/// context alive.
 pub(super) struct Mark {
     context: Context,
     event: usize,
