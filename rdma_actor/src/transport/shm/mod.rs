@@ -20,7 +20,7 @@
 //! A write can't be taken back like that, so a writer first takes a *lease*: it puts the slot's
 //! number into a page that it shares with the owner. Then it looks at the slot, copies, and clears
 //! the lease. A revocation does the opposite: it clears the key, and then waits until no lease
-//! names the slot. One of the two always sees the other. `table/slot.rs` has the memory orderings.
+//! names the slot. One of the two always sees the other. `table/lease.rs` has the memory orderings.
 //!
 //! # Messages
 //!
