@@ -2,8 +2,6 @@
 
 use std::{fmt, mem};
 
-use parking_lot::Mutex;
-
 use super::handler;
 
 /// The error for using, in a forked child, something that its parent made.
@@ -101,65 +99,5 @@ impl<T: fmt::Debug> fmt::Debug for ForkGuarded<T> {
             Ok(value) => value.fmt(f),
             Err(Forked) => f.write_str("(the parent process's)"),
         }
-    }
-}
-
-/// A `static` of which each process has its own. A fork starts with none.
-///
-/// A value that is set is never dropped, so that references to it last.
-pub struct PerProcess<T: 'static>(Mutex<Option<(ForkGuard, &'static T)>>);
-
-impl<T> PerProcess<T> {
-    /// An empty one.
-    pub const fn new() -> Self {
-        Self(Mutex::new(None))
-    }
-
-    /// This process's value, if it has set one.
-    pub fn get(&self) -> Option<&'static T> {
-        Self::own(*self.0.lock())
-    }
-
-    /// Makes `value` this process's.
-    pub fn set(&self, value: T) -> &'static T {
-        let value = Box::leak(Box::new(value));
-        *self.0.lock() = Some((ForkGuard::new(), value));
-        value
-    }
-
-    /// Leaves this process without a value.
-    pub fn take(&self) -> Option<&'static T> {
-        Self::own(self.0.lock().take())
-    }
-
-    /// This process's value, which `create` makes if there is none. If threads race, each may run
-    /// `create`, and all get the first one's value.
-    pub fn get_or_init(&self, create: impl FnOnce() -> T) -> &'static T {
-        if let Some(value) = self.get() {
-            return value;
-        }
-
-        // The lock is not held meanwhile, or a fork at that moment would inherit it locked.
-        let created = Box::new(create());
-
-        let mut stored = self.0.lock();
-        if let Some(first) = Self::own(*stored) {
-            return first;
-        }
-        let value = Box::leak(created);
-        *stored = Some((ForkGuard::new(), value));
-        value
-    }
-
-    fn own(stored: Option<(ForkGuard, &'static T)>) -> Option<&'static T> {
-        let (guard, value) = stored?;
-        guard.check().ok()?;
-        Some(value)
-    }
-}
-
-impl<T> Default for PerProcess<T> {
-    fn default() -> Self {
-        Self::new()
     }
 }

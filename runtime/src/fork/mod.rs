@@ -16,8 +16,10 @@
 mod descriptors;
 mod guard;
 mod handler;
+mod per_process;
 
 pub use self::{
     descriptors::CloseOnFork,
-    guard::{ForkGuard, ForkGuarded, Forked, PerProcess},
+    guard::{ForkGuard, ForkGuarded, Forked},
+    per_process::PerProcess,
 };

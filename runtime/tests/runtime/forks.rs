@@ -5,6 +5,7 @@ use std::{
     os::unix::net::UnixStream,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
+    thread,
 };
 
 use actix_mesh_runtime::{
@@ -58,6 +59,24 @@ fn a_fork_starts_with_no_value_of_its_own() {
     });
 
     assert_eq!(*VALUE.get_or_init(|| 3), 1);
+}
+
+#[test]
+fn a_fork_does_not_wait_for_a_thread_that_was_reading_a_value() {
+    static VALUE: PerProcess<u8> = PerProcess::new();
+    VALUE.set(1);
+    let reader = thread::spawn(|| while VALUE.get().is_some() {});
+
+    for _ in 0..50 {
+        in_a_fork(|| {
+            // SAFETY: it only sets a timer, whose signal ends a child that hangs.
+            unsafe { libc::alarm(10) };
+            assert_eq!(VALUE.get(), None);
+        });
+    }
+
+    assert_eq!(VALUE.take(), Some(&1));
+    reader.join().unwrap();
 }
 
 #[test]
