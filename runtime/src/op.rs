@@ -96,7 +96,7 @@ pub trait Cancel {
 pub struct Op<T, C: Cancel> {
     task: ForkGuarded<Arc<Task<T>>>,
     /// `None` once it is detached.
-    cancel: Option<C>,
+    cancel: Option<ForkGuarded<C>>,
     spin_until: Option<Instant>,
 }
 
@@ -217,7 +217,7 @@ impl<T: Send + 'static, C: Cancel> Op<T, C> {
 
         Self {
             task: ForkGuarded::new(task),
-            cancel: Some(cancel),
+            cancel: Some(ForkGuarded::new(cancel)),
             spin_until,
         }
     }
@@ -263,7 +263,8 @@ impl<T, C: Cancel> Op<T, C> {
 
     /// Asks the op to end soon. Wait for it to learn how it did end.
     pub fn cancel(&self) {
-        let (Ok(task), Some(cancel)) = (self.task.get(), &self.cancel) else {
+        let cancel = self.cancel.as_ref().map(ForkGuarded::get);
+        let (Ok(task), Some(Ok(cancel))) = (self.task.get(), cancel) else {
             return;
         };
         if task.is_done.load(SeqCst) {

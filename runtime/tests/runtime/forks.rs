@@ -101,6 +101,27 @@ fn a_fork_gets_errors_from_threads_and_ops_and_does_not_hang() {
 }
 
 #[test]
+fn a_fork_does_not_drop_what_cancels_an_op() {
+    let pool = ThreadPool::start("test", 1).unwrap();
+    let stop = Stop::default();
+    let held = stop.held.clone();
+    let mut op = Some(Op::start(
+        pool.handle().unwrap(),
+        Start::Inline,
+        stop,
+        async {},
+    ));
+
+    in_a_fork(|| {
+        drop(op.take());
+        assert_eq!(Arc::strong_count(&held), 2);
+    });
+
+    drop(op);
+    assert_eq!(Arc::strong_count(&held), 1);
+}
+
+#[test]
 fn a_fork_does_not_keep_a_guarded_socket() {
     let (socket, _other_end) = UnixStream::pair().unwrap();
     socket.set_nonblocking(true).unwrap();

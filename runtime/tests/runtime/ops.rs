@@ -14,7 +14,7 @@ const STARTS: [Start; 3] = [Start::OnRuntime, Start::Inline, Start::InlineAndSpi
 #[derive(Clone, Default)]
 pub struct Stop {
     pub token: CancellationToken,
-    held: Arc<()>,
+    pub held: Arc<()>,
 }
 
 impl Cancel for Stop {
