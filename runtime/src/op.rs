@@ -319,6 +319,8 @@ impl<T: Clone + Send + 'static, C: Cancel> Op<T, C> {
     }
 
     /// Polls as awaiting does, but gives a copy of the output.
+    ///
+    /// Only the task that polled last is woken, so no two may wait in this way at once.
     pub fn poll_cloned(&self, cx: &mut Context<'_>) -> Poll<Result<T, Aborted>> {
         self.poll_output(cx, |output| output.clone())
     }
