@@ -73,7 +73,7 @@ pub enum Reach {
 /// The methods of [`Proc`] that are meant for plugins.
 pub trait ProcExt: sealed::Sealed {
     /// Keeps one value of each type until the proc stops. If there is one already, it stays, and is
-    /// returned.
+    /// returned. A proc that has stopped keeps nothing.
     fn insert_extension<T: Send + Sync + 'static>(&self, value: Arc<T>) -> Arc<T>;
 
     /// The value of this type, if one was inserted and the proc has not stopped.

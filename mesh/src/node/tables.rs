@@ -6,7 +6,10 @@
 use std::{
     any::{Any, TypeId},
     hash::Hash,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
 };
 
 use dashmap::DashMap;
@@ -21,6 +24,9 @@ type Service = Arc<dyn Fn(ProcId, Connection) + Send + Sync>;
 pub(crate) struct PluginTables {
     extensions: DashMap<TypeId, Arc<dyn Any + Send + Sync>, FxBuildHasher>,
     services: DashMap<String, Service, FxBuildHasher>,
+    /// The proc has stopped. This is set before the tables are emptied and read after an insertion,
+    /// so a value that races with the stop is removed by one or the other.
+    is_closed: AtomicBool,
 }
 
 impl PluginTables {
@@ -28,6 +34,10 @@ impl PluginTables {
     pub fn insert_extension<T: Send + Sync + 'static>(&self, value: Arc<T>) -> Arc<T> {
         let entry = self.extensions.entry(TypeId::of::<T>());
         let kept = entry.or_insert_with(|| value.clone()).clone();
+
+        if self.is_closed.load(SeqCst) {
+            self.extensions.remove(&TypeId::of::<T>());
+        }
         kept.downcast().unwrap_or(value)
     }
 
@@ -38,6 +48,10 @@ impl PluginTables {
 
     pub fn insert_service(&self, name: &str, service: Service) {
         self.services.insert(name.to_owned(), service);
+
+        if self.is_closed.load(SeqCst) {
+            self.services.remove(name);
+        }
     }
 
     pub(super) fn has_service(&self, name: &str) -> bool {
@@ -48,8 +62,10 @@ impl PluginTables {
         self.services.get(name).map(|service| service.clone())
     }
 
-    /// Empties the tables. What they held lives until the result is dropped, services first.
+    /// Empties the tables for good. What they held lives until the result is dropped, services
+    /// first.
     pub(super) fn take_all(&self) -> impl Sized + use<> {
+        self.is_closed.store(true, SeqCst);
         (take_values(&self.services), take_values(&self.extensions))
     }
 }

@@ -266,6 +266,17 @@ async fn a_stop_releases_what_plugins_keep() {
 }
 
 #[tokio::test]
+async fn a_stopped_proc_keeps_no_extension() {
+    let proc = builder().start().await.unwrap();
+    proc.stop().await;
+
+    let state = proc.insert_extension(Arc::new(proc.downgrade()));
+
+    assert_eq!(Arc::strong_count(&state), 1);
+    assert!(proc.extension::<Proc>().is_none());
+}
+
+#[tokio::test]
 async fn a_recipient_of_a_stopped_proc_is_closed() {
     let proc = builder().start().await.unwrap();
     let (probe, _) = probe_on(&proc, "probe", &proc).await;
