@@ -5,6 +5,7 @@ use std::{
     os::unix::net::UnixStream,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
+    thread,
 };
 
 use actix_mesh_runtime::{
@@ -61,6 +62,24 @@ fn a_fork_starts_with_no_value_of_its_own() {
 }
 
 #[test]
+fn a_fork_does_not_wait_for_a_thread_that_was_reading_a_value() {
+    static VALUE: PerProcess<u8> = PerProcess::new();
+    VALUE.set(1);
+    let reader = thread::spawn(|| while VALUE.get().is_some() {});
+
+    for _ in 0..50 {
+        in_a_fork(|| {
+            // SAFETY: it only sets a timer, whose signal ends a child that hangs.
+            unsafe { libc::alarm(10) };
+            assert_eq!(VALUE.get(), None);
+        });
+    }
+
+    assert_eq!(VALUE.take(), Some(&1));
+    reader.join().unwrap();
+}
+
+#[test]
 fn a_fork_gets_errors_from_threads_and_ops_and_does_not_hang() {
     let pool = ThreadPool::start("test", 1).unwrap();
     let shared = SharedThread::start("test").unwrap();
@@ -79,6 +98,27 @@ fn a_fork_gets_errors_from_threads_and_ops_and_does_not_hang() {
 
     op.cancel();
     assert_eq!(op.wait(), Ok(()));
+}
+
+#[test]
+fn a_fork_does_not_drop_what_cancels_an_op() {
+    let pool = ThreadPool::start("test", 1).unwrap();
+    let stop = Stop::default();
+    let held = stop.held.clone();
+    let mut op = Some(Op::start(
+        pool.handle().unwrap(),
+        Start::Inline,
+        stop,
+        async {},
+    ));
+
+    in_a_fork(|| {
+        drop(op.take());
+        assert_eq!(Arc::strong_count(&held), 2);
+    });
+
+    drop(op);
+    assert_eq!(Arc::strong_count(&held), 1);
 }
 
 #[test]
