@@ -273,7 +273,8 @@ impl Proc {
     }
 
     /// Shuts down in good order: it delivers what was sent, stops the procs that it spawned, lets
-    /// its actors finish their mail, and tells its peers. Each step waits at most the stop timeout.
+    /// its actors finish their mail, and tells its peers. Each step waits at most the stop timeout,
+    /// except that a child which doesn't stop is killed after twice that and 10 s more.
     ///
     /// # Cancel safety
     ///

@@ -156,7 +156,8 @@ impl<T: Send + 'static> Task<T> {
 
     fn finish(&self, output: Result<T, Aborted>) {
         let mut end = self.end.lock();
-        end.cancel_guard = None;
+        // The output stands even if the guard's destructor panics.
+        let _ = catch_unwind(AssertUnwindSafe(|| end.cancel_guard = None));
         end.output = Some(output);
         self.is_done.store(true, SeqCst);
         let waiter = end.waiter.take();

@@ -36,12 +36,14 @@ pub(crate) async fn stop_when_asked(node: Arc<Node>) {
     // The port is free again by the time that anyone here learns of the stop.
     close_listeners(&node).await;
 
+    // The stop is announced last, since the process may exit then. It is announced even if a
+    // plugin's destructor panics.
+    let _announce = node.stopped.clone().drop_guard();
+
     // Plugins hold the proc, so the proc must let go of them.
-    let plugins = node.plugins.take_all();
-    node.stopped.cancel();
-    drop(plugins);
     node.plugin_thread.release();
     node.proxy_thread.release();
+    drop(node.plugins.take_all());
 }
 
 /// Waits until every peer holds all that was sent to it.

@@ -315,3 +315,29 @@ async fn settings_are_read_as_the_mesh_reads_its_own() {
         r#"A_SWITCH is "maybe", but must be on or off"#
     );
 }
+
+#[tokio::test]
+async fn state_has_been_dropped_when_a_stop_returns() {
+    /// Its destructor tells whether the stop had been announced by then.
+    struct State {
+        proc: Proc,
+        was_stopped: std::sync::mpsc::Sender<bool>,
+    }
+
+    impl Drop for State {
+        fn drop(&mut self) {
+            let was_stopped = futures_util::FutureExt::now_or_never(self.proc.stopped()).is_some();
+            self.was_stopped.send(was_stopped).unwrap();
+        }
+    }
+
+    let proc = builder().start().await.unwrap();
+    let (was_stopped, seen) = std::sync::mpsc::channel();
+    proc.insert_extension(Arc::new(State {
+        proc: proc.downgrade(),
+        was_stopped,
+    }));
+
+    proc.stop().await;
+    assert_eq!(seen.try_recv(), Ok(false));
+}

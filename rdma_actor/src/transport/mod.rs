@@ -2,9 +2,9 @@
 //!
 //! # Adding a transport
 //!
-//! 1. Make a module here with `pub(super) async fn start(context: &Context) ->
-//!    Started`. What that gives implements [`Backend`], and its connections implement [`Channel`]. `contract.rs` has the rules, and `loopback.rs`
-//!    is the shortest example.
+//! 1. Make a module here with `pub(super) async fn start(context: &Context) -> Started`. What that
+//!    gives implements [`Backend`], and its connections implement [`Channel`]. `contract.rs` has
+//!    the rules, and `loopback.rs` is the shortest example.
 //! 2. Add its line to the list below.
 //!
 //! That gives it a [`Transport`] variant, its name in settings, counters, failover, staging for
