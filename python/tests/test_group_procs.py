@@ -5,9 +5,11 @@ import os
 import resource
 import signal
 import socket
+import threading
 import traceback
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import cloudpickle
 import pytest
@@ -165,6 +167,15 @@ def test_one_groups_futures_do_not_wait_for_anothers(tmp_path):
             held_up.wait()
         else:
             dist.all_reduce(torch.ones(1), group=slow)
+
+
+def test_a_future_completes_though_no_thread_can_be_started(tmp_path):
+    @on_new_ranks(2)
+    def _(rank):
+        init(tmp_path / "store", rank, 2)
+        with mock.patch.object(threading.Thread, "start", side_effect=RuntimeError("can't start new thread")):
+            check_all_reduce()
+        check_all_reduce()
 
 
 @pytest.mark.parametrize("env", [{}, SECRET], ids=["no secret", "secret"])

@@ -40,6 +40,14 @@ _lock = threading.Lock()
 _idle: list[_Worker] = []
 
 
+def _borrow() -> _Worker | None:
+    """None if no thread can be started, as at a limit, or in an exit handler of Python 3.12."""
+    try:
+        return _idle.pop() if _idle else _Worker()
+    except RuntimeError:
+        return None
+
+
 def _complete(work: Work, ended: "torch.futures.Future[Any]") -> None:
     with contextlib.suppress(Exception):
         work.wait()
@@ -67,11 +75,10 @@ class Watcher:
     def in_order(self, work: Work, ended: "torch.futures.Future[Any]") -> None:
         """For collectives, which end in the order of their calls."""
         with _lock:
-            if self._can_queue():
-                if self._worker is None:
-                    self._worker = _idle.pop() if _idle else _Worker()
+            if self._can_queue() and (worker := self._worker or _borrow()):
+                self._worker = worker
                 self._pending += 1
-                self._worker.jobs.put(partial(self._run, work, ended))
+                worker.jobs.put(partial(self._run, work, ended))
                 return
 
         _complete(work, ended)
