@@ -7,6 +7,7 @@ import signal
 import socket
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -176,6 +177,22 @@ def test_a_future_completes_though_no_thread_can_be_started(tmp_path):
         with mock.patch.object(threading.Thread, "start", side_effect=RuntimeError("can't start new thread")):
             check_all_reduce()
         check_all_reduce()
+
+
+@pytest.mark.parametrize("env", [{}, SECRET], ids=["no secret", "secret"])
+def test_ranks_that_are_threads_of_one_process_have_a_proc_each(env):
+    @on_new_ranks(1, env)
+    def _(_rank):
+        from actix_mesh.torch import ProcessGroup
+
+        def total(store, rank):
+            group = ProcessGroup(store, rank, 2, TIMEOUT)
+            group.allreduce([data := torch.ones(1)]).wait()
+            return data.item()
+
+        with ThreadPoolExecutor(2) as threads:
+            for _ in range(2):
+                assert list(threads.map(total, [dist.HashStore()] * 2, [0, 1])) == [2, 2]
 
 
 @pytest.mark.parametrize("env", [{}, SECRET], ids=["no secret", "secret"])

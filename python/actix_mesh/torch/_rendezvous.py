@@ -151,6 +151,11 @@ class _Rendezvous:
         secret_id = choice.proc.secret_id
         rank = self._exchange.rank
 
+        # Ranks that are threads of one process offer the same proc, but a proc has only one rank in a group.
+        if len(set(choice.ids)) < len(choice.ids):
+            self._rejected.add(secret_id)
+            return False
+
         # Each rank begins with the one after it, so that they don't all dial rank 0 at once.
         reaches_all = choice.proc.reaches(choice.ids[rank + 1 :] + choice.ids[:rank]).get()
         votes = self._exchange.all_gather(f"reaches/{secret_id}", "yes" if reaches_all else "no")
