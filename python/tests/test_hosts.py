@@ -171,7 +171,8 @@ def test_groups_across_hosts_share_a_proc_and_leave_the_stores_on_loopback(hosts
     if sys.argv[1]:
         actor.join().get()
     dist.init_process_group("actix_mesh")
-    store.initialize().get()
+    if dist.get_rank() == 0 or not sys.argv[1]:
+        store.initialize().get()
     for ranks in [0, 1], [1, 2], [0, 1, 2]:
         group = dist.new_group(ranks)
         if dist.get_rank() in ranks:

@@ -176,6 +176,32 @@ def test_ranks_that_torchrun_started_join(tmp_path):
     assert run_python(*TORCHRUN, script(tmp_path, JOINING)).stdout.splitlines() == JOINED
 
 
+def test_a_rank_that_is_early_or_starts_a_second_store_is_told_the_cure(tmp_path):
+    pytest.importorskip("torch")
+    source = """
+    import torch.distributed as dist
+    from actix_mesh import store
+    from actix_mesh.errors import StoreError
+
+    join().get()
+    import actix_mesh.torch
+    dist.init_process_group("actix_mesh")
+    if dist.get_rank() == 1:
+        for call in store.initialize, lambda: store.put("key", 1).get():
+            try:
+                call()
+            except StoreError as error:
+                print(error)
+    dist.barrier()
+    """
+    ran = run_python(*TORCHRUN, script(tmp_path, source))
+
+    second_store, early = ran.stdout.splitlines()
+    assert "only on rank 0" in second_store
+    assert "initialize() on rank 0" in early
+    assert "one-way messages failed" not in ran.stderr
+
+
 def test_joining_comes_first_and_needs_a_launcher(tmp_path):
     assert "no launcher found" in run_python(script(tmp_path, "    join().get()"), status=1).stderr
     assert "before any other use" in run_python(script(tmp_path, "    this_proc(); join()"), status=1).stderr

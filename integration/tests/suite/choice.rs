@@ -14,7 +14,8 @@ use rustix::{
     thread::{CapabilitySet, capabilities, set_capabilities},
 };
 
-const EXPECTED: &str = "loopback, shm, verbs and tcp";
+/// How the error for a bad list of transports begins to name the good ones.
+const EXPECTED: &str = "one or more of loopback, shm, ";
 
 #[actix::test]
 async fn the_fastest_common_transport_is_picked() {

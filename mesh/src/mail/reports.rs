@@ -32,7 +32,7 @@ impl Reports {
 
         // Logs come ever more rarely, so that a flood of failures is no flood of logs.
         let passed_power_of_two = before.leading_zeros() != total.leading_zeros();
-        if is_between_plugins_that_end(&error) {
+        if is_for_a_missing_plugin(&error) {
             tracing::debug!(%error, count, total, "a plugin's one-way messages failed");
         } else if before < ALWAYS_LOGGED || passed_power_of_two {
             tracing::warn!(%error, count, total, "one-way messages failed");
@@ -61,8 +61,9 @@ impl Reports {
     }
 }
 
-/// Plugins, whose actors' names start with `$`, watch their peers themselves. Their last messages
-/// to a proc that is ending are lost as a matter of course, and the user can do nothing about it.
-fn is_between_plugins_that_end(error: &SendError) -> bool {
-    error.actor().name().starts_with('$') && matches!(error.fault(), Fault::Ended(_))
+/// Plugins, whose actors' names start with `$`, find out themselves when a counterpart is missing,
+/// and tell the user if it matters. Their last messages to one are lost as a matter of course.
+fn is_for_a_missing_plugin(error: &SendError) -> bool {
+    error.actor().name().starts_with('$')
+        && matches!(error.fault(), Fault::Ended(_) | Fault::NoSuchActor)
 }

@@ -11,6 +11,7 @@ from typing import Any
 from .. import _context, _native
 from .._meshes import ProcMesh
 from .._native import Future
+from ..errors import StoreError
 from . import _dtensor, _ranks, _tree, _values
 from ._client import client
 
@@ -45,6 +46,13 @@ def initialize(mesh: ProcMesh | None = None, *, memory_limit: int | str | None =
     Call it once, in the main process or on rank 0. Each volume takes up to `memory_limit`, or half of the memory of its
     host or container.
     """
+    # A store of its own would hide the other ranks' keys and feeds from this one.
+    if _context.home is not None and _context.outside.point.rank != 0:
+        raise StoreError(
+            f"this is rank {_context.outside.point.rank}, which uses rank 0's store; call store.initialize() only on "
+            "rank 0, and have the others wait for that with a barrier"
+        )
+
     _context.set_home(_native.own_proc_id())
     return client().add_volumes(None if mesh is None else mesh._procs, memory_limit, True)
 

@@ -22,7 +22,9 @@ impl Raise for Error {
             Self::NotRunning(Cause::Forked) => forked(py),
             Self::Rdma(error) => error.raise(py),
             Self::Send(error) if found_no_controller(error) => {
-                let reason = "no store is running; call store.initialize() in the main process";
+                let reason = "no store is running; call store.initialize() in the main process. \
+                              Under a launcher, call join() on every rank and initialize() on \
+                              rank 0, and have the others wait for that";
                 exception(py, "StoreError", reason)
             }
             Self::Send(error) => error.raise(py),

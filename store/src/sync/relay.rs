@@ -106,10 +106,13 @@ impl Actor for Relay {
 
     fn stopped(&mut self, _: &mut Context<Self>) {
         // The exposures may be the last owners of a whole model, which takes a while to free.
-        if !self.state.borrow().exposures.is_empty() {
+        // If this thread is itself ending, it has no runtime, and nobody else to hold up.
+        if !self.state.borrow().exposures.is_empty()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
             let (_, empty) = watch::channel(RelayState::default());
             let state = std::mem::replace(&mut self.state, empty);
-            tokio::task::spawn_blocking(move || drop(state));
+            runtime.spawn_blocking(move || drop(state));
         }
     }
 }
