@@ -153,9 +153,9 @@ def test_sharded_generators_compute_what_sharded_trainers_do(sides, kind):
 
         torch.manual_seed(self.side)
         self.model = Net() if "after" in kind else wrapped(self, kind, Net())
-        seat = {"rank": current_rank().rank, "world_size": 2} if "after" in kind else {}
+        own_rank = {"rank": current_rank().rank, "world_size": 2} if "after" in kind else {}
         if self.side == 1:
-            self.publisher = store.publisher(kind, self.model, **seat).get()
+            self.publisher = store.publisher(kind, self.model, **own_rank).get()
         else:
             self.subscriber = store.subscriber(kind, self.model).get()
         if "after" in kind:

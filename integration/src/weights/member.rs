@@ -91,11 +91,10 @@ pub enum Change {
 }
 
 crate::messages::messages! { Member:
-    /// The first version is numbered `step`. A `seat` is a rank and the number of ranks.
-    Publish { feed: Feed, mode: Mode, seat: (usize, usize), step: u64 } -> Result<(), Error>
+    /// The first version is numbered `step`.
+    Publish { feed: Feed, mode: Mode, rank: usize, ranks: usize, step: u64 } -> Result<(), Error>
     = |Member(this)| {
         let this = this.clone();
-        let (rank, ranks) = seat;
         let builder = mode.apply(Publisher::builder(&feed)).rank(rank, ranks).first_version(step);
 
         Response::fut(async move {
@@ -163,10 +162,9 @@ crate::messages::messages! { Member:
     };
 
     /// Puts the state dict as it is at each of `steps`.
-    Put { store: StoreId, key: String, steps: Vec<u64>, seat: (usize, usize) } -> Result<(), Error>
-    = |Member(this)| {
+    Put { store: StoreId, key: String, steps: Vec<u64>, rank: usize, ranks: usize }
+    -> Result<(), Error> = |Member(this)| {
         let this = this.clone();
-        let (rank, ranks) = seat;
 
         Response::fut(async move {
             let store = Store::connect(&this.proc, &store)?.with_rank(rank, ranks)?;

@@ -333,7 +333,8 @@ async fn few_and_many_tensors_sync_with_few_descriptors(bytes: usize, cases: &[(
         let publish = member::Publish {
             feed: feed.clone(),
             mode: member::Mode::Direct,
-            seat: (0, 1),
+            rank: 0,
+            ranks: 1,
             step: 0,
         };
         trainer.send(publish).await.unwrap().unwrap();

@@ -362,7 +362,8 @@ async fn a_reader_gets_one_whole_put_while_a_writer_replaces_it() {
         store: store.id(),
         key: "model".into(),
         steps,
-        seat: (0, 1),
+        rank: 0,
+        ranks: 1,
     });
     let mut last = 0;
     let reading = async {

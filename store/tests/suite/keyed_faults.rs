@@ -42,7 +42,8 @@ async fn a_writer_that_dies_leaves_the_old_value() {
         store: store.id(),
         key: "model".into(),
         steps: vec![1],
-        seat: (0, 1),
+        rank: 0,
+        ranks: 1,
     });
     eventually("the put began", async || {
         used(&store).await == 2 * model.bytes()

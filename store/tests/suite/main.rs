@@ -86,14 +86,15 @@ impl Home {
     }
 
     async fn trainer(&self, model: &Model, mode: Mode) -> RemoteAddr<Member> {
-        self.trainer_at(model, mode, (0, 1), 0).await
+        self.trainer_at(model, mode, 0, 1, 0).await
     }
 
     async fn trainer_at(
         &self,
         model: &Model,
         mode: Mode,
-        seat: (usize, usize),
+        rank: usize,
+        ranks: usize,
         step: u64,
     ) -> RemoteAddr<Member> {
         let trainer = self.member(model, step).await;
@@ -101,7 +102,8 @@ impl Home {
             .send(Publish {
                 feed: self.feed.clone(),
                 mode,
-                seat,
+                rank,
+                ranks,
                 step,
             })
             .await

@@ -155,7 +155,8 @@ async fn no_crash_blocks_a_key_or_mixes_its_steps() {
         store: store.id(),
         key: "model".into(),
         steps: vec![step],
-        seat: (rank, 2),
+        rank,
+        ranks: 2,
     };
     let mut members = [home.member(&model, 0).await, home.member(&model, 0).await];
 

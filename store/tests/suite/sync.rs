@@ -15,8 +15,8 @@ use crate::{BRIEF, Home, UNTRAINED, assert_says, bytes, dict, train_one_step};
 pub async fn each_pull_holds_one_step(home: &Home, mode: Mode, steps: u64) {
     let model = Model::new([4000; 200]);
     let trainers = [
-        home.trainer_at(&model, mode, (0, 2), 0).await,
-        home.trainer_at(&model, mode, (1, 2), 0).await,
+        home.trainer_at(&model, mode, 0, 2, 0).await,
+        home.trainer_at(&model, mode, 1, 2, 0).await,
     ];
     let generators = [
         home.generator(&model, None).await,

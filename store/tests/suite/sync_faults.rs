@@ -59,11 +59,12 @@ async fn a_pull_that_fails_midway_says_that_the_destination_is_mixed() {
     let publish = Publish {
         feed: home.feed.clone(),
         mode: Mode::Direct,
-        seat: (1, 2),
+        rank: 1,
+        ranks: 2,
         step: 0,
     };
     unreadable.send(publish).await.unwrap().unwrap();
-    let _readable = home.trainer_at(&model, Mode::Direct, (0, 2), 0).await;
+    let _readable = home.trainer_at(&model, Mode::Direct, 0, 2, 0).await;
 
     let dest = model.at(&home.rdma, UNTRAINED);
     let subscriber = home.subscriber(&dest).await;
@@ -88,7 +89,7 @@ async fn a_pull_that_fails_midway_says_that_the_destination_is_mixed() {
         "{cause:?}"
     );
 
-    let _replacement = home.trainer_at(&model, Mode::Direct, (1, 2), 0).await;
+    let _replacement = home.trainer_at(&model, Mode::Direct, 1, 2, 0).await;
     subscriber.pull().await.unwrap();
     assert_eq!(
         (subscriber.version(), checksums(&dest)),
@@ -100,7 +101,7 @@ async fn a_pull_that_fails_midway_says_that_the_destination_is_mixed() {
 async fn a_dead_trainer_is_named_and_its_successor_followed() {
     let home = Home::start().await;
     let model = Model::new([1000; 3]);
-    let trainer = home.trainer_at(&model, Mode::Direct, (0, 1), 7).await;
+    let trainer = home.trainer_at(&model, Mode::Direct, 0, 1, 7).await;
     let generator = home.generator(&model, None).await;
     assert_eq!(
         generator

@@ -38,7 +38,8 @@ impl Pair {
         let publish = Publish {
             feed: feed.clone(),
             mode,
-            seat: (0, 1),
+            rank: 0,
+            ranks: 1,
             step: 0,
         };
         trainer.send(publish).await??;
