@@ -4,21 +4,25 @@ use std::{fmt, net::SocketAddr, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-/// One run of one proc: where it listens, and a random number that tells it from any other run
-/// there.
+/// One incarnation of one proc: where it listens, a random number that tells it from any other run
+/// there, and a count that rises when it [comes back](crate::Proc::reconnect) from being declared
+/// dead.
 ///
-/// It prints as `127.0.0.1:4000#00c0ffee00c0ffee` and parses back.
+/// It prints as `127.0.0.1:4000#00c0ffee00c0ffee`, with that count after a dot unless it is 0, and
+/// parses back.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ProcId {
     address: SocketAddr,
-    incarnation: u64,
+    pub(crate) run: u64,
+    pub(crate) generation: u32,
 }
 
 impl ProcId {
-    pub(crate) fn new(address: SocketAddr, incarnation: u64) -> Self {
+    pub(crate) fn new(address: SocketAddr, run: u64) -> Self {
         Self {
             address,
-            incarnation,
+            run,
+            generation: 0,
         }
     }
 
@@ -27,15 +31,39 @@ impl ProcId {
         self.address
     }
 
-    /// The number that names this run. It is random, but for some bits that tell its build.
+    /// The number that names this incarnation. It is random, but for some bits that tell its build.
     pub fn incarnation(&self) -> u64 {
-        self.incarnation
+        self.run.wrapping_add(self.generation.into())
+    }
+
+    /// The id that the proc started with. All its incarnations have the same one, so it suits a
+    /// table that has one entry for each proc.
+    #[must_use]
+    pub fn first(self) -> Self {
+        Self::new(self.address, self.run)
+    }
+
+    /// Whether the two are incarnations of one running proc, with the same actors and memory.
+    pub fn is_same_proc(&self, other: Self) -> bool {
+        self.run == other.run && self.address == other.address
+    }
+
+    /// This incarnation, or the one of `generation` if that is later.
+    pub(crate) fn at_least(self, generation: u32) -> Self {
+        Self {
+            generation: self.generation.max(generation),
+            ..self
+        }
     }
 }
 
 impl fmt::Display for ProcId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}#{:016x}", self.address, self.incarnation)
+        write!(f, "{}#{:016x}", self.address, self.run)?;
+        match self.generation {
+            0 => Ok(()),
+            generation => write!(f, ".{generation}"),
+        }
     }
 }
 
@@ -57,16 +85,19 @@ impl FromStr for ProcId {
         let invalid = || ParseProcIdError(text.to_owned());
 
         let (address, incarnation) = text.trim().split_once('#').ok_or_else(invalid)?;
-        let address = address.parse().map_err(|_| invalid())?;
-        let incarnation = u64::from_str_radix(incarnation, 16).map_err(|_| invalid())?;
-        Ok(Self::new(address, incarnation))
+        let (run, generation) = incarnation.split_once('.').unwrap_or((incarnation, "0"));
+        Ok(Self {
+            address: address.parse().map_err(|_| invalid())?,
+            run: u64::from_str_radix(run, 16).map_err(|_| invalid())?,
+            generation: generation.parse().map_err(|_| invalid())?,
+        })
     }
 }
 
 /// An actor's proc and the name that it has there.
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ActorId {
-    proc: ProcId,
+    pub(crate) proc: ProcId,
     pub(crate) name: Arc<str>,
 }
 

@@ -1,8 +1,9 @@
 //! Lets unmodified actix actors talk across processes and hosts.
 //!
 //! A [`Proc`] is one member of a mesh. It exports actors, whose messages are listed with
-//! [`remote!`], and reaches others' actors through a [`RemoteAddr`]. It can spawn a [`ProcMesh`] of
-//! further procs, or join one that a cluster's launcher started, and start an [`ActorMesh`] on it.
+//! [`remote!`], and reaches others' actors through a [`RemoteAddr`], or through a
+//! [`RemoteRecipient`] if it has only their messages. It can spawn a [`ProcMesh`] of further procs,
+//! or join one that a cluster's launcher started, and start an [`ActorMesh`] on it.
 //!
 //! ```
 //! use actix::prelude::*;
@@ -52,7 +53,9 @@
 //   builder                  settles the settings, and starts a proc
 //   spawn, launch            child processes; the ranks of a cluster's launcher
 //   boot                     brings one proc up
+//   client                   recipients, which outlive their actors' procs
 //   grid, plugin             meshes; what plugins need
+//   connect                  handshakes that a program asks for
 //   proc                     the handle to a proc
 //   actor                    typed addresses, and the pump into actix
 //   node                     one proc's untyped state
@@ -65,7 +68,9 @@
 mod actor;
 mod boot;
 mod builder;
+mod client;
 mod codec;
+mod connect;
 mod error;
 mod grid;
 mod id;
@@ -86,12 +91,13 @@ mod trace;
 pub use self::{
     actor::{Accepts, Ended, Port, PortReceiver, RemoteActor, RemoteAddr, RemoteMessage, Request},
     builder::ProcBuilder,
+    client::{FindRecipient, RecipientRequest, RemoteRecipient},
     error::{
         BoxError, Cause, Error, Fault, JoinError, Panic, Rejection, SendError, ShapeError,
         Undelivered,
     },
     grid::{
-        ActorMesh, Cast, Place, Point, ProcMesh, Selection, Shape, SpawnActors, Spawnable,
+        ActorMesh, AnyCall, Cast, Place, Point, ProcMesh, Selection, Shape, SpawnActors, Spawnable,
         ValueMesh,
     },
     id::{ActorId, ParseProcIdError, ProcId},

@@ -29,6 +29,8 @@ pub(crate) const MAX_RUNNING_BYTES: usize = 1 << 30;
 pub(crate) const MAX_HANDSHAKES: usize = 256;
 /// How long a connection may take to prove it.
 pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a recipient waits for an actor that isn't there, unless it is given a timeout.
+pub(crate) const SERVER_WAIT: Duration = Duration::from_secs(30);
 /// Ended procs, and ended actors, whose cause is remembered.
 pub(crate) const REMEMBERED_ENDS: usize = 65_536;
 /// Procs in one shape.

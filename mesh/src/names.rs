@@ -1,17 +1,37 @@
 //! The names by which builds know each other's actors and messages.
 
+use std::collections::HashSet;
+
+use actix_mesh_runtime::PerProcess;
+use parking_lot::Mutex;
+
 /// An actor type's name on the wire: its path, without crates' names, since two programs are two
 /// crates.
 pub fn actor_name<A>() -> String {
     without_crates(std::any::type_name::<A>())
 }
 
-fn without_crates(type_name: &str) -> String {
+pub(crate) fn without_crates(type_name: &str) -> String {
     // Generic arguments are paths of their own.
     let paths = type_name.split_inclusive(['<', '>', '(', ')', '[', ']', ',', ';', '&', ' ']);
     paths
         .map(|path| path.split_once("::").map_or(path, |(_, within)| within))
         .collect()
+}
+
+/// The same text, kept for good, since links take a message's name to be a constant. Each name that
+/// a `remote!` lists is kept once.
+pub(crate) fn intern(name: &str) -> &'static str {
+    static NAMES: PerProcess<Mutex<HashSet<&'static str>>> = PerProcess::new();
+
+    let mut names = NAMES.get_or_init(Mutex::default).lock();
+    if let Some(known) = names.get(name) {
+        return known;
+    }
+
+    let kept: &'static str = String::from(name).leak();
+    names.insert(kept);
+    kept
 }
 
 /// Whether two names are equal but for their spaces.

@@ -3,7 +3,7 @@
 //! | To | Use |
 //! |---|---|
 //! | start on every proc, before peers arrive | [`Plugin`] |
-//! | read settings as the mesh does | [`setting`], [`parse_size`], [`parse_duration`], [`parse_switch`] |
+//! | read settings as the mesh does | [`setting`], [`parse_size`], [`parse_duration`], [`parse_switch`], [`parse_address`] |
 //! | keep state on the proc | [`ProcExt::insert_extension`], [`ProcExt::extension`], [`ProcExt::downgrade`] |
 //! | run tasks and small actors | [`ProcExt::shared_thread`] |
 //! | move bytes apart from messages | [`ProcExt::serve_streams`], [`ProcExt::open_stream`], [`Connection`] |
@@ -18,12 +18,12 @@ pub use socket2;
 
 use crate::{
     BoxError, Error, Proc, ProcId, SettingError,
+    connect::Dial,
     limits::MAX_NAME,
     net::{Purpose, local_address},
-    proc::Dial,
 };
 pub use crate::{
-    net::{Connection, Socket, Stream, Tls},
+    net::{Connection, Socket, Stream, Tls, parse_address},
     settings::{parse_duration, parse_size, parse_switch, setting},
 };
 
@@ -183,7 +183,7 @@ impl ProcExt for Proc {
         let dial = Dial {
             address,
             shown_as,
-            incarnation: Some(peer.incarnation()),
+            to: Some(peer),
             purpose: Purpose::Service(service.to_owned()),
         };
 

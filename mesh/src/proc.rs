@@ -2,7 +2,6 @@
 
 use std::{
     fmt,
-    net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -10,15 +9,10 @@ use std::{
 use actix::{Addr, Recipient};
 use actix_mesh_runtime::ForkGuarded;
 use futures_util::{FutureExt, Stream};
-use socket2::SockAddr;
-use tokio::{task::spawn_blocking, time::timeout};
 
 use crate::{
     ActorId, BoxError, Cause, Ended, Error, ProcId, RemoteActor, RemoteAddr, SendError,
-    SettingError, Undelivered, actor,
-    limits::HANDSHAKE_TIMEOUT,
-    net::{DialError, Endpoint, PeerStream, Purpose, is_own},
-    node::Node,
+    Undelivered, actor, node::Node,
 };
 
 struct StopOnDrop(Arc<Node>);
@@ -27,16 +21,6 @@ impl Drop for StopOnDrop {
     fn drop(&mut self) {
         self.0.request_stop();
     }
-}
-
-/// One attempt to connect to another proc.
-pub(crate) struct Dial {
-    pub address: SockAddr,
-    /// How an error names the address.
-    pub shown_as: String,
-    /// The incarnation that is meant, or `None` for whichever proc listens.
-    pub incarnation: Option<u64>,
-    pub purpose: Purpose,
 }
 
 /// One member of a mesh: a listener, an I/O thread and the actors exported there. A process can
@@ -106,13 +90,16 @@ impl Proc {
 
     /// A copy that doesn't keep the proc running.
     pub(crate) fn borrowed(&self) -> Self {
-        Self {
-            node: self.node.clone(),
-            _owner: None,
-        }
+        Self::borrowing(self.node.clone())
     }
 
-    /// Its address and incarnation.
+    /// A handle that doesn't keep `node` running.
+    pub(crate) fn borrowing(node: Arc<Node>) -> Self {
+        Self { node, _owner: None }
+    }
+
+    /// Its address and its latest incarnation. That changes only if the proc is declared dead and
+    /// [comes back](Self::reconnect).
     pub fn id(&self) -> ProcId {
         self.node.id()
     }
@@ -121,6 +108,12 @@ impl Proc {
     /// launcher.
     pub fn gpu(&self) -> Option<u32> {
         self.node.settings.device
+    }
+
+    /// The address that this proc, or the one that spawned it, is a
+    /// [client of](crate::ProcBuilder::client_of).
+    pub fn server_address(&self) -> Option<&str> {
+        self.node.settings.server.as_deref()
     }
 
     /// Lets other procs reach a running actor as `name`, until it stops. Names that start with `$`
@@ -166,73 +159,6 @@ impl Proc {
         Ok(addr)
     }
 
-    /// Finds out which proc listens at `host:port`. That is all it takes to join a running mesh.
-    pub async fn connect(&self, address: impl ToString) -> Result<ProcId, Error> {
-        let text = address.to_string();
-        let endpoint = Endpoint::parse("the address", &text)?;
-        if endpoint.port.is_none() {
-            let expected = "a host and a port, such as node1:4000";
-            return Err(SettingError::new("the address", text, expected).into());
-        }
-        self.node.check_running()?;
-
-        let resolve = async { spawn_blocking(move || endpoint.resolve()).await? };
-        let resolved = self.node.run(resolve).await;
-        let address = resolved.map_err(Error::io(format!("resolve {text:?}")))?;
-        self.check_reachable_from(address, &text)?;
-
-        let dial = Dial {
-            address: address.into(),
-            shown_as: text,
-            incarnation: None,
-            purpose: Purpose::Identify,
-        };
-        self.dial(dial, |peer| peer.id).await
-    }
-
-    /// Fails if this proc announces loopback and `peer` is on another host, which could never dial
-    /// it back.
-    fn check_reachable_from(&self, peer: SocketAddr, shown_as: &str) -> Result<(), SettingError> {
-        let ours = self.id().address().ip();
-        if !ours.is_loopback() || peer.ip().is_loopback() || is_own(peer.ip()) {
-            return Ok(());
-        }
-
-        let expected = format!("an address that {shown_as} can reach, since procs dial each other");
-        Err(SettingError::new(
-            "ACTIX_MESH_BIND",
-            ours.to_string(),
-            expected,
-        ))
-    }
-
-    /// One try at a handshake. `keep` takes what is wanted from it, still on the I/O thread.
-    pub(crate) async fn dial<T: Send + 'static>(
-        &self,
-        dial: Dial,
-        keep: fn(PeerStream) -> T,
-    ) -> Result<T, Error> {
-        self.node.check_not_forked()?;
-
-        let node = self.node.clone();
-        let attempt = async move {
-            let credentials = &node.settings.credentials;
-            let handshake = credentials.dial(&dial.address, dial.incarnation, dial.purpose);
-
-            match timeout(HANDSHAKE_TIMEOUT, handshake).await {
-                Ok(dialled) => dialled.map(keep),
-                Err(elapsed) => Err(DialError::Io(elapsed.into())),
-            }
-        };
-        let dialled = self.node.run(attempt).await;
-
-        let address = dial.shown_as;
-        dialled.map_err(|error| match error {
-            DialError::Rejected(reason) => Error::Rejected { address, reason },
-            DialError::Io(error) => Error::io(format!("connect to {address}"))(error),
-        })
-    }
-
     /// How long it has been running.
     pub fn uptime(&self) -> Duration {
         self.node.started.elapsed()
@@ -244,7 +170,15 @@ impl Proc {
         self.node.linked_since(proc)
     }
 
-    /// Waits until `proc` is gone. The verdict is final.
+    /// Why this incarnation of `proc` is gone, if it is known to be. It asks nobody.
+    pub fn cause_of_death(&self, proc: ProcId) -> Option<Cause> {
+        match self.node.check_not_forked() {
+            Ok(()) => self.node.cause_of_death(proc),
+            Err(forked) => Some(forked.into()),
+        }
+    }
+
+    /// Waits until `proc` is gone. The verdict on that incarnation is final.
     pub fn ended(&self, proc: ProcId) -> impl Future<Output = Cause> + Send + use<> {
         let node = self.node.clone();
         async move { node.gone(proc).await }

@@ -227,6 +227,12 @@ impl<A> fmt::Debug for RemoteAddr<A> {
 
 impl<A> Serialize for RemoteAddr<A> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        // The proc may have a new incarnation since this address of its own actor was made.
+        if self.target.is_local() {
+            let mut id = self.id().clone();
+            id.proc = self.target.node.id();
+            return id.serialize(serializer);
+        }
         self.id().serialize(serializer)
     }
 }

@@ -12,7 +12,7 @@ use crate::node::Node;
 thread_local!(static CURRENT: RefCell<Option<Arc<Node>>> = const { RefCell::new(None) });
 
 /// Binds what this thread deserializes to a proc, until it is dropped.
-pub(super) struct Binding {
+pub(crate) struct Binding {
     previous: Option<Arc<Node>>,
 }
 

@@ -39,7 +39,7 @@ pub(super) fn open<A: 'static, T: DeserializeOwned + 'static>(
     }
 }
 
-pub(super) fn open_reply<R: DeserializeOwned + 'static>(
+pub(crate) fn open_reply<R: DeserializeOwned + 'static>(
     body: Body,
     form: Form,
 ) -> Result<R, Fault> {

@@ -27,7 +27,10 @@ pub use self::{
     request::Request,
 };
 pub(crate) use self::{
-    binding::current_node,
+    binding::{Binding, current_node},
+    body::open_reply,
+    recipient::{Destination, start_proxy},
     remote::{envelope, export},
+    target::Target,
     thread::{end_of_this_threads_actor, start_on_thread},
 };

@@ -36,7 +36,7 @@ use crate::{
     codec::{Envelope, Form},
     error::Failure,
     link::{Body, Mode},
-    mail::{ActorType, Inbox, Interface, Next, WATCH},
+    mail::{ActorType, Inbox, Interface, Next, RustTypes, WATCH},
     node::Node,
 };
 
@@ -309,6 +309,7 @@ impl<A> RemoteAddr<A> {
         let name = format!("$port-{}", node.mailboxes.fresh_number());
         let interface = Interface {
             actor: ActorType::of::<Mailbox>(mailbox_name()),
+            rust_types: RustTypes::default(),
             messages: vec![ITEM, END],
         };
         // Only a stopped proc refuses the name, and then the call below fails too.

@@ -15,25 +15,48 @@ use super::{
     remote::{Accepts, RemoteMessage},
     request::Request,
 };
-use crate::{Error, Fault, SendError};
+use crate::{Error, Fault, SendError, node::Node};
 
 /// The same as that of actix's own mailboxes.
 const MAILBOX_CAPACITY: usize = 16;
 
+/// Where a proxy sends its messages.
+pub(crate) trait Destination<M: RemoteMessage>: Clone + Send + Unpin + 'static {
+    /// Whether an actor that is gone may be reached again.
+    const MAY_COME_BACK: bool;
+    type Request: Future<Output = Result<M::Result, SendError>>;
+
+    fn call(&self, message: M) -> Self::Request;
+    fn tell(&self, message: M);
+}
+
+impl<A: Accepts<M>, M: RemoteMessage> Destination<M> for RemoteAddr<A> {
+    const MAY_COME_BACK: bool = false;
+    type Request = Request<M::Result>;
+
+    fn call(&self, message: M) -> Self::Request {
+        self.send(message)
+    }
+
+    fn tell(&self, message: M) {
+        self.do_send(message);
+    }
+}
+
 /// A local actor that passes each `M` on.
-struct Proxy<A, M> {
-    to: RemoteAddr<A>,
+struct Proxy<D, M> {
+    to: D,
     message: PhantomData<fn(M)>,
 }
 
-impl<A: Accepts<M>, M: RemoteMessage> Actor for Proxy<A, M> {
+impl<D: Destination<M>, M: RemoteMessage> Actor for Proxy<D, M> {
     type Context = Context<Self>;
 }
 
-impl<A: Accepts<M>, M: RemoteMessage> Handler<M> for Proxy<A, M> {
-    type Result = Forward<A, M>;
+impl<D: Destination<M>, M: RemoteMessage> Handler<M> for Proxy<D, M> {
+    type Result = Forward<D, M>;
 
-    fn handle(&mut self, message: M, _: &mut Context<Self>) -> Forward<A, M> {
+    fn handle(&mut self, message: M, _: &mut Context<Self>) -> Forward<D, M> {
         Forward {
             to: self.to.clone(),
             message,
@@ -42,26 +65,27 @@ impl<A: Accepts<M>, M: RemoteMessage> Handler<M> for Proxy<A, M> {
 }
 
 /// Only a response learns whether the sender awaits a reply, so the sending is done there.
-struct Forward<A, M> {
-    to: RemoteAddr<A>,
+struct Forward<D, M> {
+    to: D,
     message: M,
 }
 
-impl<A: Accepts<M>, M: RemoteMessage> MessageResponse<Proxy<A, M>, M> for Forward<A, M> {
-    fn handle(self, ctx: &mut Context<Proxy<A, M>>, caller: Option<OneshotSender<M::Result>>) {
+impl<D: Destination<M>, M: RemoteMessage> MessageResponse<Proxy<D, M>, M> for Forward<D, M> {
+    fn handle(self, ctx: &mut Context<Proxy<D, M>>, caller: Option<OneshotSender<M::Result>>) {
         let Some(caller) = caller else {
-            self.to.do_send(self.message);
+            self.to.tell(self.message);
             return;
         };
 
-        let relayed = relay::<M>(self.to.send(self.message), caller);
+        let relayed = relay::<M>(self.to.call(self.message), caller);
         ctx.spawn(
             wrap_future(relayed).map(|relayed, _, ctx: &mut Context<_>| {
                 let Err(error) = relayed else { return };
                 tracing::warn!(%error, "a call through a Recipient failed");
 
                 // The actor is gone, so the recipient closes, as that of a local actor would.
-                if matches!(error.fault(), Fault::Ended(_)) && error.is_undelivered() {
+                let is_gone = matches!(error.fault(), Fault::Ended(_)) && error.is_undelivered();
+                if is_gone && !D::MAY_COME_BACK {
                     ctx.stop();
                 }
             }),
@@ -71,7 +95,7 @@ impl<A: Accepts<M>, M: RemoteMessage> MessageResponse<Proxy<A, M>, M> for Forwar
 
 /// Passes the reply on. If the caller stops waiting, the request is dropped, which withdraws it.
 async fn relay<M: RemoteMessage>(
-    request: Request<M::Result>,
+    request: impl Future<Output = Result<M::Result, SendError>>,
     mut caller: OneshotSender<M::Result>,
 ) -> Result<(), SendError> {
     let reply = tokio::select! {
@@ -83,6 +107,26 @@ async fn relay<M: RemoteMessage>(
     Ok(())
 }
 
+/// A recipient whose messages go on to `to`.
+pub(crate) fn start_proxy<D: Destination<M>, M: RemoteMessage>(
+    node: &Node,
+    to: D,
+) -> Result<Recipient<M>, Error> {
+    let (sender, mailbox) = channel::channel(MAILBOX_CAPACITY);
+    let proxy = Proxy::<D, M> {
+        to,
+        message: PhantomData,
+    };
+
+    // If the proc has stopped, the thread ends with this handle, and the recipient is closed.
+    let thread = node.proxy_thread()?;
+    thread.run(|| {
+        Context::with_receiver(mailbox).run(proxy);
+    })?;
+
+    Ok(Addr::new(sender).recipient())
+}
+
 impl<A> RemoteAddr<A> {
     /// A plain actix [`Recipient`], for code that knows nothing of the mesh.
     ///
@@ -92,18 +136,6 @@ impl<A> RemoteAddr<A> {
     where
         A: Accepts<M>,
     {
-        let (sender, mailbox) = channel::channel(MAILBOX_CAPACITY);
-        let proxy = Proxy::<A, M> {
-            to: self.clone(),
-            message: PhantomData,
-        };
-
-        // If the proc has stopped, the thread ends with this handle, and the recipient is closed.
-        let thread = self.target.node.proxy_thread()?;
-        thread.run(|| {
-            Context::with_receiver(mailbox).run(proxy);
-        })?;
-
-        Ok(Addr::new(sender).recipient())
+        start_proxy(&self.target.node, self.clone())
     }
 }

@@ -1,6 +1,6 @@
 //! How an actor declares which messages it takes from other procs.
 
-use std::sync::Arc;
+use std::{any::type_name, sync::Arc};
 
 use actix::{Actor, Addr, Context, Handler, Message};
 use serde::{Serialize, de::DeserializeOwned};
@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Error,
     codec::Envelope,
-    mail::{ActorType, Inbox, Interface},
+    mail::{ActorType, Inbox, Interface, RustTypes},
     node::Node,
 };
 
@@ -62,6 +62,7 @@ pub(crate) fn envelope<A: Accepts<M>, M: RemoteMessage>() -> Envelope {
 /// An actor's messages and their handlers, in the order in which `remote!` lists them.
 pub struct Routes<A: RemoteActor> {
     names: Vec<&'static str>,
+    rust_types: Vec<&'static str>,
     handlers: Vec<Dispatch<A>>,
 }
 
@@ -69,6 +70,7 @@ impl<A: RemoteActor> Default for Routes<A> {
     fn default() -> Self {
         Self {
             names: Vec::new(),
+            rust_types: Vec::new(),
             handlers: Vec::new(),
         }
     }
@@ -81,6 +83,7 @@ impl<A: RemoteActor> Routes<A> {
         A: Accepts<M>,
     {
         self.names.push(<A as Accepts<M>>::MESSAGE);
+        self.rust_types.push(type_name::<M>());
         self.handlers.push(|actor, ctx, mail, inbox| {
             dispatch::<A, M>(actor, ctx, mail, inbox, envelope::<A, M>())
         });
@@ -90,9 +93,14 @@ impl<A: RemoteActor> Routes<A> {
 
 /// Opens a mailbox for an `A`. Its mail waits until an actor is [attached](attach).
 pub(super) fn open_mailbox<A: RemoteActor>(node: &Node, name: &str) -> Result<Arc<Inbox>, Error> {
+    let routes = A::routes();
     let interface = Interface {
         actor: ActorType::of::<A>(A::wire_name()),
-        messages: A::routes().names,
+        rust_types: RustTypes {
+            actor: type_name::<A>(),
+            messages: routes.rust_types,
+        },
+        messages: routes.names,
     };
     node.mailboxes.open(name, interface)
 }

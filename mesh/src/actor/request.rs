@@ -91,7 +91,7 @@ impl<R> Request<R> {
     }
 
     /// Sends one of the messages that every mailbox takes.
-    pub(super) fn send_built_in(target: &Arc<Target>, message: &'static str) -> Self {
+    pub(crate) fn send_built_in(target: &Arc<Target>, message: &'static str) -> Self {
         let sent = target.send_body(message, Body::empty(), Mode::Call);
         Self::new(target, message, Form::Compact, sent)
     }

@@ -36,7 +36,13 @@ impl Target {
     }
 
     pub fn is_local(&self) -> bool {
-        self.id.proc() == self.node.id()
+        self.id.proc().is_same_proc(self.node.id())
+    }
+
+    /// Whether this proc has declared the mailbox's proc dead. It asks nobody.
+    pub fn is_known_gone(&self) -> bool {
+        // A fork may take no lock, and its sends fail whichever actor they are for.
+        self.node.check_not_forked().is_ok() && self.node.cause_of_death(self.id.proc()).is_some()
     }
 
     /// The form of the answer to a user's message. A one-way send ends with the mesh's own empty
@@ -67,7 +73,7 @@ impl Target {
         self.send_body(message, body, mode)
     }
 
-    pub(super) fn send_body(&self, message: &'static str, body: Body, mode: Mode) -> Sent {
+    pub(crate) fn send_body(&self, message: &'static str, body: Body, mode: Mode) -> Sent {
         self.node.check_not_forked().map_err(Failure::ended)?;
 
         match body {
@@ -101,7 +107,7 @@ impl Target {
     }
 
     /// Takes a send back. True if the message will never be handled.
-    pub(super) fn withdraw(&self, ticket: u64) -> bool {
+    pub(crate) fn withdraw(&self, ticket: u64) -> bool {
         if self.node.check_not_forked().is_err() {
             return false;
         }

@@ -29,6 +29,8 @@ pub(crate) struct Config {
     pub bind: SocketAddr,
     /// Port 0 stands for the port that was bound.
     pub announce: SocketAddr,
+    /// The address of the proc that this one is a client of.
+    pub server: Option<String>,
     pub tls: TlsPolicy,
     pub liveness: Duration,
     pub start_timeout: Duration,

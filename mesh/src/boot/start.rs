@@ -77,19 +77,16 @@ fn bind(config: &Config) -> io::Result<(Listener, SocketAddr)> {
 
 fn settings(config: &Config, announced: SocketAddr) -> Result<NodeSettings, Error> {
     let random = net::random().map_err(Error::io("get random numbers"))?;
-    let incarnation = build::with_check_bits(u64::from_le_bytes(random));
+    let run = build::with_check_bits(u64::from_le_bytes(random));
 
     // An id must equal its own deserialized copy, so it has no IPv6 scope or flow label.
     let address = SocketAddr::new(announced.ip(), announced.port());
-    let credentials = Credentials {
-        id: ProcId::new(address, incarnation),
-        secret: config.secret.clone(),
-        liveness: config.liveness,
-        tls: config.tls,
-    };
+    let id = ProcId::new(address, run);
+    let credentials = Credentials::new(id, config.secret.clone(), config.liveness, config.tls);
 
     Ok(NodeSettings {
         credentials,
+        server: config.server.clone(),
         stop_timeout: config.stop_timeout,
         device: config.device,
         launcher_pid: config.launcher_pid,

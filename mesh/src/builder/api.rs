@@ -4,7 +4,7 @@ use std::{ffi::OsString, fmt, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 
-use super::options::Options;
+use super::{options::Options, server::Server};
 use crate::{
     Error, JoinError, Plugin, Proc, ProcMesh, Spawnable,
     boot::{Command, Config, Program, Rerun, boot},
@@ -69,6 +69,32 @@ impl ProcBuilder {
     /// spawned procs get in.
     pub fn secret(mut self, secret: &str) -> Self {
         self.options.secret = settings::tidy(secret).map(Secret::new);
+        self
+    }
+
+    /// If no secret is given, takes the one that this user's programs on this host share, in place
+    /// of a random one. It stays random if the file for that can't be used.
+    pub fn user_secret(mut self) -> Self {
+        self.options.uses_user_secret = true;
+        self
+    }
+
+    /// Makes it a proc that separate programs find at `address`, which is a host and a port.
+    ///
+    /// It [binds](Self::bind) that address, and has the [user's secret](Self::user_secret) unless
+    /// another is given.
+    pub fn serve_at(mut self, address: impl ToString) -> Self {
+        self.options.server = Some(Server::This(address.to_string()));
+        self
+    }
+
+    /// Makes it a proc that can work with the one that [serves at](Self::serve_at) `address`
+    /// (`ACTIX_MESH_STORE`), which need not be up yet.
+    ///
+    /// It listens where that host reaches it, and has the [user's secret](Self::user_secret) unless
+    /// another is given.
+    pub fn client_of(mut self, address: impl ToString) -> Self {
+        self.options.server = Some(Server::Other(address.to_string()));
         self
     }
 
@@ -206,19 +232,29 @@ impl ProcBuilder {
     ///
     /// The mesh has the dimensions `hosts` and `gpus` if every host runs as many ranks, and else
     /// only `ranks`.
+    ///
+    /// A rank that is started again takes the place of the one that ended, even rank 0. The others
+    /// get the new mesh from [`Proc::world`].
     pub async fn join(self) -> Result<(Proc, ProcMesh), Error> {
+        let (proc, world) = self.join_once().await?;
+        launch::Membership::keep(&proc);
+        Ok((proc, world))
+    }
+
+    async fn join_once(self) -> Result<(Proc, ProcMesh), Error> {
         let this = self.enter();
         let launcher = Launcher::detect(&settings::text)?.ok_or(JoinError::NoLauncher)?;
         this.check_actor_names()?;
 
         let given = this.options.rendezvous()?;
         let start_timeout = this.options.start_timeout()?;
-        let rendezvous = Rendezvous::locate(&launcher, given, start_timeout).await?;
+        let endpoint = Rendezvous::endpoint(&launcher, given)?;
+        let rendezvous = Rendezvous::locate(&launcher, &endpoint, start_timeout).await?;
 
         let config = this.options.resolve_for_rank(&launcher, rendezvous).await?;
         let proc = this.start_with(config).await?;
 
-        match launch::join(&proc, &launcher, rendezvous).await {
+        match launch::join(&proc, launcher, rendezvous, &endpoint).await {
             Ok(world) => Ok((proc, world)),
             Err(error) => {
                 // The other ranks must hear why before this process ends.
@@ -243,7 +279,7 @@ impl ProcBuilder {
             return Ok((proc, workers));
         }
 
-        let (proc, world) = this.join().await?;
+        let (proc, world) = this.join_once().await?;
         let workers = launch::lead_or_follow(&proc, &world).await?;
         Ok((proc, workers))
     }

@@ -2,5 +2,6 @@
 
 mod api;
 mod options;
+mod server;
 
 pub use self::api::ProcBuilder;

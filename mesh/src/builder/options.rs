@@ -2,6 +2,7 @@
 
 use std::{net::SocketAddr, time::Duration};
 
+use super::server::Server;
 use crate::{
     Error, SettingError,
     boot::{Command, Config},
@@ -25,6 +26,8 @@ const LONGEST_LIMIT: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
 #[derive(Clone, Default)]
 pub(super) struct Options {
     pub secret: Option<Secret>,
+    pub uses_user_secret: bool,
+    pub server: Option<Server>,
     pub bind: Option<String>,
     pub announce: Option<String>,
     pub rendezvous: Option<String>,
@@ -57,8 +60,8 @@ impl Options {
     ) -> Result<Config, Error> {
         let start_timeout = self.start_timeout()?;
 
-        let any_port = SocketAddr::new(rendezvous.host_to_bind(), 0);
-        let bind = address("ACTIX_MESH_BIND", &self.bind)?.unwrap_or(any_port);
+        let server = Server::find(self.server.as_ref())?;
+        let bind = self.bind(server.as_ref(), rendezvous)?;
         let announce = self.announce(bind, rendezvous)?;
 
         let secret = match self.given_secret() {
@@ -66,8 +69,13 @@ impl Options {
             None if rendezvous.across_hosts || !bind.ip().is_loopback() => {
                 return Err(Error::NoSecret(bind));
             }
-            // Ranks on one host have no other way to agree on one.
-            None if launcher.is_some() => Secret::of_user()?,
+            // Separate programs on one host have no other way to agree on one.
+            None if launcher.is_some() || server.is_some() => Secret::of_user()?,
+            None if self.uses_user_secret
+                && let Ok(secret) = Secret::of_user() =>
+            {
+                secret
+            }
             None => Secret::random().map_err(Error::io("get random numbers"))?,
         };
 
@@ -76,6 +84,7 @@ impl Options {
             secret,
             bind,
             announce,
+            server: server.and_then(Server::into_other),
             tls: self.tls_policy(bind)?,
             liveness: limit("ACTIX_MESH_LIVENESS", self.liveness, DEFAULT_LIVENESS)?,
             start_timeout,
@@ -108,6 +117,21 @@ impl Options {
             config.announce.set_ip(own);
         }
         Ok(config)
+    }
+
+    fn bind(&self, server: Option<&Server>, rendezvous: &Rendezvous) -> Result<SocketAddr, Error> {
+        let has_secret = self.given_secret().is_some();
+        if let Some(this @ Server::This(_)) = server {
+            return this.address_to_bind(has_secret);
+        }
+        if let Some(given) = address("ACTIX_MESH_BIND", &self.bind)? {
+            return Ok(given);
+        }
+
+        match server {
+            Some(other) if !rendezvous.across_hosts => other.address_to_bind(has_secret),
+            _ => Ok(SocketAddr::new(rendezvous.host_to_bind(), 0)),
+        }
     }
 
     /// The address that peers should dial. Its port is 0 if that is to be the one bound.

@@ -69,7 +69,7 @@ pub(crate) fn with_check_bits(number: u64) -> u64 {
 /// Whether `proc` runs this build. One in 16 million of those that don't passes too, and refuses
 /// our stamps.
 pub(crate) fn is_ours(proc: ProcId) -> bool {
-    with_check_bits(proc.incarnation()) == proc.incarnation()
+    with_check_bits(proc.run) == proc.run
 }
 
 #[cfg(test)]

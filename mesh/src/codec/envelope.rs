@@ -54,19 +54,12 @@ impl Envelope {
 
     /// Serializes the value, with its envelope in front.
     pub fn seal<T: Serialize>(self, form: Form, value: &T) -> Result<Payload, Fault> {
-        let stamp = match form {
-            Form::Compact => self.stamp,
-            Form::Described => NO_STAMP,
-        };
-        let mut out = Writer::after(&stamp.to_le_bytes());
-
-        match form {
-            Form::Compact => compact::write(value, &mut out)?,
-            Form::Described => {
-                described::write(&(self.actor)(), &mut out)?;
-                described::write(value, &mut out)?;
-            }
+        if form == Form::Described {
+            return seal_described((self.actor)(), value);
         }
+
+        let mut out = Writer::after(&self.stamp.to_le_bytes());
+        compact::write(value, &mut out)?;
         Ok(out.finish())
     }
 
@@ -93,6 +86,14 @@ impl Envelope {
     pub fn wrong_actor(self, meant: Option<&str>) -> Fault {
         Fault::wrong_actor((self.actor)(), meant)
     }
+}
+
+/// Serializes a value for an actor of which only the type's name is known. Any build reads it.
+pub(crate) fn seal_described<T: Serialize>(actor: &str, value: &T) -> Result<Payload, Fault> {
+    let mut out = Writer::after(&NO_STAMP.to_le_bytes());
+    described::write(&actor, &mut out)?;
+    described::write(value, &mut out)?;
+    Ok(out.finish())
 }
 
 /// One value for several procs. It is serialized once for each form that they need.

@@ -29,7 +29,7 @@ mod tests;
 
 pub(crate) use self::{
     binary::{decode, encode},
-    envelope::{Copies, Envelope, STAMP_SIZE},
+    envelope::{Copies, Envelope, STAMP_SIZE, seal_described},
     form::Form,
     payload::{COPY_LIMIT, Payload},
 };

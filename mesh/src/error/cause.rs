@@ -82,10 +82,11 @@ pub enum Rejection {
     /// Another run of a proc has the address now.
     #[error("another proc has its address now; look the new one up")]
     Replaced,
-    /// The peer has declared this proc dead, which is final.
+    /// The peer has declared this proc dead. The two go on under new ids if either
+    /// [reconnects](crate::Proc::reconnect).
     #[error(
-        "it has declared this proc dead; restart this proc, \
-         and raise the liveness limit if it was only slow"
+        "it has declared this proc dead; connect to it again, \
+         and raise the liveness limit if this proc was only slow"
     )]
     Expelled,
     /// The peer lacks the plugin that serves this stream.

@@ -1,6 +1,6 @@
 //! Errors from starting procs and actors, and from laying them out.
 
-use std::io;
+use std::{io, time::Duration};
 
 use actix_mesh_runtime::Forked;
 use serde::{Deserialize, Serialize};
@@ -29,7 +29,13 @@ pub enum JoinError {
          or set RANK and WORLD_SIZE"
     )]
     NoLauncher,
-    /// Two procs claim one rank.
+    /// The proc is no launcher's rank.
+    #[error("this proc has not joined a launcher's ranks; start it with join")]
+    NotJoined,
+    /// The job is over for this rank, for this reason.
+    #[error("this rank is no longer in its job ({0}); restart it to join again")]
+    Left(String),
+    /// Two live procs claim one rank.
     #[error("rank {rank} is claimed by both {first} and {second}; give each proc its own rank")]
     #[non_exhaustive]
     DuplicateRank {
@@ -139,6 +145,37 @@ pub enum Error {
         actor: ActorId,
         /// Why not.
         reason: String,
+    },
+    /// No actor was found for a recipient in time.
+    #[error(
+        "found no actor {name:?} at {address} within {limit:?} ({reason}); \
+         check that its program runs there and exports it, or allow more time"
+    )]
+    #[non_exhaustive]
+    NotFound {
+        /// The address tried.
+        address: String,
+        /// The actor's name.
+        name: String,
+        /// How long it was waited for.
+        limit: Duration,
+        /// How the last try ended.
+        reason: String,
+    },
+    /// A recipient's message is none of its actor's, or it is in doubt which.
+    #[error(
+        "actor {actor} takes no message that is plainly {wanted}, but only {}; \
+         if one of those is meant, give its name with .message(..)",
+        .takes.join(", ")
+    )]
+    #[non_exhaustive]
+    NoMessage {
+        /// The actor.
+        actor: ActorId,
+        /// The client's type, or the name that it gave.
+        wanted: String,
+        /// The actor's messages, each with its name and its type.
+        takes: Vec<String>,
     },
     /// A launcher's ranks could not meet.
     #[error(transparent)]

@@ -1,11 +1,6 @@
 //! Meshes of actors, and casts to them.
 
-use std::{
-    fmt,
-    hash::{BuildHasher, RandomState},
-    ops::Deref,
-    time::Duration,
-};
+use std::{fmt, ops::Deref, time::Duration};
 
 use futures_util::{
     FutureExt, Stream,
@@ -15,6 +10,7 @@ use futures_util::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
+    choice::{AnyCall, pick},
     selection::Selection,
     shape::{Point, Shape},
     values::ValueMesh,
@@ -73,13 +69,22 @@ impl<A> ActorMesh<A> {
         self.item(&[]).cloned()
     }
 
-    /// One actor, at random.
+    /// One actor, at random among those whose procs are not known to be gone. If all are, it is any
+    /// of them.
     pub fn choose(&self) -> RemoteAddr<A> {
-        // Each `RandomState` has new keys, which is random enough for spreading load.
-        let random = RandomState::new().hash_one(()) as usize;
-
         let actors = self.values();
-        actors[random % actors.len()].clone()
+        actors[pick(actors)].clone()
+    }
+
+    /// Sends the message to a [chosen](Self::choose) actor now, and gives a future of its reply.
+    ///
+    /// If it is not delivered because that actor or its proc is gone, the future sends it to
+    /// another, where it may come after later messages. It fails if all are gone.
+    pub fn call_any<M: RemoteMessage + Clone>(&self, message: M) -> AnyCall<A, M>
+    where
+        A: Accepts<M>,
+    {
+        AnyCall::new(self.values(), message)
     }
 
     /// Puts another actor at `rank`. Copies of the mesh that were made before keep the old one.

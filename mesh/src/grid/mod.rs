@@ -5,6 +5,7 @@
 //! in.
 
 mod actors;
+mod choice;
 mod host;
 mod procs;
 mod selection;
@@ -14,6 +15,7 @@ mod values;
 pub(crate) use self::host::{ActorTypes, Host};
 pub use self::{
     actors::{ActorMesh, Cast},
+    choice::AnyCall,
     host::{Place, Spawnable},
     procs::{ProcMesh, SpawnActors},
     selection::Selection,

@@ -82,7 +82,7 @@ impl ProcMesh {
     pub fn own_rank(&self) -> Option<usize> {
         self.values()
             .iter()
-            .position(|proc| *proc == self.node.id())
+            .position(|proc| proc.is_same_proc(self.node.id()))
     }
 
     /// Puts another proc at `rank`. Copies of the mesh that were made before keep the old one.

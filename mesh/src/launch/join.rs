@@ -1,31 +1,60 @@
 //! Finds rank 0, and gets the mesh from it.
 
-use std::{io, process};
+use std::{io, process, sync::Arc};
 
+use actix_mesh_runtime::Deadline;
 use tokio::time::sleep;
 
 use super::{
     environment::Launcher,
+    membership::Membership,
     registry::{Arrive, Member, Registry},
     rendezvous::{RETRY_PAUSE, Rendezvous, is_provisional},
 };
 use crate::{
-    ActorId, Cause, Error, JoinError, Proc, ProcId, ProcMesh, Shape, ShapeError, ValueMesh,
+    ActorId, Cause, Error, JoinError, Proc, ProcId, ProcMesh, Rejection, Shape, ShapeError,
+    ValueMesh, net::Endpoint,
 };
 
-/// Gives the mesh of all ranks, once all have arrived.
+/// Gives the mesh of all ranks, once all have arrived. `endpoint` is the rendezvous as it was
+/// named.
 pub(crate) async fn join(
     proc: &Proc,
-    launcher: &Launcher,
+    launcher: Launcher,
     rendezvous: Rendezvous,
+    endpoint: &Endpoint,
 ) -> Result<ProcMesh, Error> {
+    let deadline = rendezvous.deadline;
     let rank_zero = if launcher.rank == 0 {
-        open_registry(proc, launcher, rendezvous).await?
+        open_registry(proc, &launcher, rendezvous).await?
     } else {
-        let search = find_rank_zero(proc.borrowed(), rendezvous);
+        let seeker = proc.borrowed();
+        let address = rendezvous.address.to_string();
+        let search = async move { find_rank_zero(&seeker, &address, deadline).await };
         proc.node.run(search).await?
     };
 
+    let members = arrive(proc, &launcher, rank_zero, deadline, false).await?;
+    let world = lay_out(proc, &members)?;
+
+    Membership::record(
+        proc,
+        launcher,
+        endpoint.to_string(),
+        deadline.limit(),
+        members,
+    );
+    Ok(world)
+}
+
+/// Registers with rank 0, and gives the members once all have.
+pub(super) async fn arrive(
+    proc: &Proc,
+    launcher: &Launcher,
+    rank_zero: ProcId,
+    deadline: Deadline,
+    is_returning: bool,
+) -> Result<Arc<[Member]>, Error> {
     let arrival = Arrive {
         member: Member {
             id: proc.id(),
@@ -34,13 +63,20 @@ pub(crate) async fn join(
         rank: launcher.rank,
         world_size: launcher.world_size,
         job: launcher.job.clone(),
-        time_left: rendezvous.deadline.left(),
+        time_left: deadline.left(),
+        is_returning,
     };
     let registry = proc.addr::<Registry>(ActorId::new(rank_zero, Registry::NAME));
-    let members = registry.send(arrival).await??;
+    let mut members = registry.send(arrival).await??.to_vec();
 
+    // Rank 0 is listed as the incarnation that it started with, which may be dead to this proc.
+    members[0].id = rank_zero;
+    Ok(members.into())
+}
+
+pub(super) fn lay_out(proc: &Proc, members: &[Member]) -> Result<ProcMesh, ShapeError> {
     let ids = members.iter().map(|member| member.id).collect();
-    let procs = ValueMesh::new(shape_of(&members)?, ids)?;
+    let procs = ValueMesh::new(shape_of(members)?, ids)?;
     Ok(ProcMesh::new(proc, procs))
 }
 
@@ -51,7 +87,7 @@ async fn open_registry(
     launcher: &Launcher,
     rendezvous: Rendezvous,
 ) -> Result<ProcId, Error> {
-    let registry = Registry::new(launcher.job.clone(), launcher.world_size);
+    let registry = Registry::new(proc, &launcher.job, launcher.world_size);
     proc.start_actor(Registry::NAME, || async { Ok(registry) })
         .await?;
 
@@ -72,23 +108,28 @@ async fn open_registry(
 }
 
 /// Keeps dialling until rank 0 has a proc. It needs the timers of the I/O thread.
-async fn find_rank_zero(proc: Proc, rendezvous: Rendezvous) -> Result<ProcId, Error> {
+pub(super) async fn find_rank_zero(
+    proc: &Proc,
+    address: &str,
+    deadline: Deadline,
+) -> Result<ProcId, Error> {
     let mut reason = "no answer".to_owned();
 
-    while let Some(tried) = rendezvous
-        .deadline
-        .run(proc.connect(rendezvous.address))
-        .await
-    {
+    while let Some(tried) = deadline.run(proc.connect(address)).await {
         match tried {
             Err(Error::Io { error, .. }) => reason = error.to_string(),
+            // It was replaced or came back just between two handshakes.
+            Err(Error::Rejected {
+                reason: Rejection::Replaced | Rejection::Expelled,
+                ..
+            }) => {}
             Ok(id) if is_provisional(id) => {}
             settled => return settled,
         }
         sleep(RETRY_PAUSE).await;
     }
 
-    let address = rendezvous.address.to_string();
+    let address = address.to_owned();
     Err(JoinError::NoRankZero { address, reason }.into())
 }
 
@@ -108,9 +149,12 @@ fn shape_of(members: &[Member]) -> Result<Shape, ShapeError> {
 }
 
 /// On rank 0, gives the other ranks. On those, serves until rank 0 is gone, and ends the process.
+///
+/// Workers don't wait for a new leader. That would start its program afresh, and find their actors'
+/// names taken and their memory full.
 pub(crate) async fn lead_or_follow(proc: &Proc, world: &ProcMesh) -> Result<ProcMesh, Error> {
     let leader = world.values()[0];
-    if proc.id() == leader {
+    if proc.id().is_same_proc(leader) {
         let workers = world.values()[1..].to_vec();
         let shape = Shape::new([("workers", workers.len())])?;
         return Ok(ProcMesh::new(proc, ValueMesh::new(shape, workers)?));

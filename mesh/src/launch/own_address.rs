@@ -25,7 +25,7 @@ use super::{
 use crate::{
     Error, ProcId, Rejection,
     boot::Config,
-    net::{Acceptor, Credentials, DialError, Listener, PeerStream, Purpose},
+    net::{Acceptor, Credentials, DialError, Listener, PeerStream, Purpose, Terms},
 };
 
 /// The most by which rank 0 gives up early.
@@ -83,12 +83,8 @@ fn provisional_credentials(
 ) -> Credentials {
     let address = SocketAddr::new(rendezvous.address.ip(), 0);
 
-    Credentials {
-        id: ProcId::new(address, launcher.rank as u64),
-        secret: config.secret.clone(),
-        liveness: config.liveness,
-        tls: config.tls,
-    }
+    let id = ProcId::new(address, launcher.rank as u64);
+    Credentials::new(id, config.secret.clone(), config.liveness, config.tls)
 }
 
 /// A rank that has dialled the rendezvous.
@@ -109,9 +105,9 @@ impl Acceptor for AddressObserver {
         &self.credentials
     }
 
-    fn admit(&self, _: ProcId, purpose: &Purpose) -> Result<(), Rejection> {
+    fn admit(&self, _: ProcId, _: Option<Terms>, purpose: &Purpose) -> Result<Terms, Rejection> {
         match purpose {
-            Purpose::Identify => Ok(()),
+            Purpose::Identify => Ok(Terms::default()),
             Purpose::Link | Purpose::Service(_) => Err(Rejection::Replaced),
         }
     }
@@ -157,7 +153,7 @@ async fn from_rank_zero(credentials: Credentials, rendezvous: Rendezvous) -> Opt
     loop {
         match credentials.dial(&address, None, Purpose::Identify).await {
             Ok(peer) if !is_provisional(peer.id) => return Some(peer.id.address().ip()),
-            Err(DialError::Rejected(_)) => return None,
+            Err(DialError::Rejected(_) | DialError::Expelled(_)) => return None,
             Ok(_) | Err(DialError::Io(_)) => sleep(RETRY_PAUSE).await,
         }
     }

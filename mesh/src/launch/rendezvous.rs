@@ -44,30 +44,32 @@ impl Rendezvous {
     }
 
     /// The rendezvous that was `given`, or else the one that follows from the launcher's variables.
-    pub async fn locate(
+    pub fn endpoint(
         launcher: &Launcher,
         given: Option<Endpoint>,
-        timeout: Duration,
-    ) -> Result<Self, Error> {
+    ) -> Result<Endpoint, SettingError> {
         let mut endpoint = match given {
             Some(endpoint) => endpoint,
             None => default_host(launcher)?,
         };
         endpoint.port.get_or_insert(launcher.port);
+        Ok(endpoint)
+    }
+
+    /// Resolves the endpoint, and starts the time that the ranks have to meet.
+    pub async fn locate(
+        launcher: &Launcher,
+        endpoint: &Endpoint,
+        timeout: Duration,
+    ) -> Result<Self, Error> {
         let address = resolve(endpoint.clone(), timeout).await?;
 
-        // A host's own name often resolves to loopback there, and to a real address everywhere
-        // else. So a loopback address means one host only if the user or the launcher says so.
-        let is_loopback_by_name = endpoint.host == "localhost"
-            || endpoint
-                .host
-                .parse()
-                .is_ok_and(|ip: IpAddr| ip.is_loopback());
+        // A loopback address means one host only if the user or the launcher says so.
         let is_known_to_be_local = address.ip().is_loopback() && launcher.one_host == Some(true);
 
         Ok(Self {
             address,
-            across_hosts: !is_loopback_by_name && !is_known_to_be_local,
+            across_hosts: !endpoint.is_loopback_by_name() && !is_known_to_be_local,
             deadline: Deadline::after(timeout),
         })
     }

@@ -2,7 +2,7 @@
 //! whether the peer lives.
 //!
 //! A broken connection says nothing about the peer: the dialling end dials again, and the session
-//! goes on. The peer counts as gone, which is final, only if one of these happens:
+//! goes on. The peer's incarnation counts as gone, which is final, only if one of these happens:
 //!
 //! - It says goodbye, or breaks the protocol.
 //! - Nothing listens at its address, or what does listen there rejects us.
@@ -34,8 +34,8 @@ use super::{
     receive::{Router, receive},
 };
 use crate::{
-    Cause,
-    net::{DialError, PeerStream, Purpose, Stream},
+    Cause, Rejection,
+    net::{Callee, DialError, PeerStream, Purpose, Stream},
 };
 
 /// Silence is counted in ticks, not by the clock, so a proc that was itself suspended blames
@@ -208,10 +208,13 @@ impl<R: Router> Driver<R> {
 
     async fn dial(&self, purpose: Purpose) -> Result<PeerStream, DialError> {
         let address = self.link.peer.address().into();
-        let incarnation = Some(self.link.peer.incarnation());
+        let callee = Callee {
+            run: self.link.peer.run,
+            terms: self.link.terms,
+        };
         self.router
             .credentials()
-            .dial(&address, incarnation, purpose)
+            .dial(&address, Some(callee), purpose)
             .await
     }
 
@@ -219,6 +222,10 @@ impl<R: Router> Driver<R> {
     fn judge(&self, error: DialError) -> Option<Cause> {
         match error {
             DialError::Rejected(reason) => Some(Cause::Rejected(reason)),
+            DialError::Expelled(terms) => {
+                self.router.expelled_by(self.link.peer, terms);
+                Some(Cause::Rejected(Rejection::Expelled))
+            }
             DialError::Io(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
                 let address = self.link.peer.address();
                 Some(Cause::Unreachable(format!(

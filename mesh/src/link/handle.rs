@@ -22,7 +22,12 @@ use super::{
     state::{State, Withdrawal},
     writer::{WriteHalf, Writer},
 };
-use crate::{Cause, ProcId, SendError, codec::Payload, error::Failure, net::Stream};
+use crate::{
+    Cause, ProcId, SendError,
+    codec::Payload,
+    error::Failure,
+    net::{Stream, Terms},
+};
 
 /// The most that a sender writes by itself, before it leaves the rest to the I/O thread.
 const SENDER_WRITE_LIMIT: usize = 128 << 10;
@@ -44,6 +49,8 @@ pub(super) struct Inner {
 #[repr(align(128))]
 pub(crate) struct Link {
     pub peer: ProcId,
+    /// This proc's, in the epoch that ends when this link does.
+    pub terms: Terms,
     pub opened: Instant,
     pub(super) inner: Mutex<Inner>,
     /// Tells the I/O thread that it has become the writer.
@@ -56,9 +63,10 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub fn new(peer: ProcId) -> Arc<Self> {
+    pub fn new(peer: ProcId, terms: Terms) -> Arc<Self> {
         Arc::new(Self {
             peer,
+            terms,
             opened: Instant::now(),
             inner: Mutex::default(),
             wants_write: Notify::new(),

@@ -10,7 +10,11 @@ use super::{
     handle::{Inner, Link},
     message::{Body, Outcome},
 };
-use crate::{ActorId, Cause, ProcId, SendError, codec::Payload, net::Credentials};
+use crate::{
+    ActorId, Cause, ProcId, SendError,
+    codec::Payload,
+    net::{Credentials, Terms},
+};
 
 /// The proc, as its links need it. A link calls it with no lock held.
 pub(crate) trait Router: Send + Sync + 'static {
@@ -33,6 +37,9 @@ pub(crate) trait Router: Send + Sync + 'static {
 
     /// Reports that `count` of the proc's one-way messages have failed.
     fn report(&self, error: SendError, count: u64);
+
+    /// Takes the news that `peer` has declared this proc dead, and has these `terms` now.
+    fn expelled_by(&self, peer: ProcId, terms: Terms);
 
     /// Takes a link's verdict that its peer is gone. It must end the link.
     fn peer_lost(&self, peer: ProcId, cause: Cause) -> impl Future<Output = ()> + Send;

@@ -26,7 +26,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
 use super::{
-    interface::{Interface, LOOKUP, STOP_ROUTE, WATCH},
+    interface::{DESCRIBE, Interface, LOOKUP, STOP_ROUTE, WATCH},
     origin::Origin,
     reports::Reports,
 };
@@ -226,6 +226,11 @@ impl Inbox {
             drop(state);
             let actor_type = Form::Compact.encode(&self.interface.actor);
             let outcome = actor_type.map(Body::Wire).map_err(Failure::undelivered);
+            self.answer(message, mail, outcome);
+        } else if message == DESCRIBE {
+            drop(state);
+            let description = Form::Compact.encode(&self.interface.describe());
+            let outcome = description.map(Body::Wire).map_err(Failure::undelivered);
             self.answer(message, mail, outcome);
         } else {
             drop(state);

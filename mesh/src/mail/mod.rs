@@ -15,7 +15,9 @@ mod table;
 pub(crate) use self::{
     batch::Batch,
     inbox::{Inbox, Mail, Next},
-    interface::{ActorType, Interface, LOOKUP, STOP, WATCH},
+    interface::{
+        ActorType, DESCRIBE, Description, Interface, LOOKUP, Listed, RustTypes, STOP, WATCH,
+    },
     origin::Origin,
     table::Mailboxes,
 };

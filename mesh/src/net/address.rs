@@ -7,7 +7,7 @@ use std::{
 
 use socket2::SockAddr;
 
-use crate::{ProcId, SettingError};
+use crate::{ProcId, SettingError, settings::tidy};
 
 /// Addresses that are set aside for documentation, and so match no route but the default.
 const UNROUTED_V4: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 1);
@@ -25,6 +25,19 @@ impl Endpoint {
     pub fn parse(setting: &str, text: &str) -> Result<Self, SettingError> {
         let expected = "a host with an optional port, such as 10.0.0.5, node1:4000 or [::1]:4000";
         Self::split(text).ok_or_else(|| SettingError::new(setting, text, expected))
+    }
+
+    /// Likewise, for an address that is to be dialled.
+    pub fn parse_with_port(setting: &str, text: &str) -> Result<Self, SettingError> {
+        let expected = "a host and a port, such as node1:4000 or [::1]:4000";
+        let endpoint = Self::split(text).filter(|endpoint| endpoint.port.is_some());
+        endpoint.ok_or_else(|| SettingError::new(setting, text, expected))
+    }
+
+    /// Whether it says loopback outright. A host's own name often resolves to loopback there, and
+    /// to a real address everywhere else.
+    pub fn is_loopback_by_name(&self) -> bool {
+        self.host == "localhost" || self.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
     }
 
     fn split(text: &str) -> Option<Self> {
@@ -69,6 +82,13 @@ impl fmt::Display for Endpoint {
     }
 }
 
+/// Checks an address as [`Proc::connect`](crate::Proc::connect) takes it, and gives it as
+/// `host:port`. An error names `setting` as the place that it came from.
+pub fn parse_address(setting: &str, text: &str) -> Result<String, SettingError> {
+    let text = tidy(text).unwrap_or_default();
+    Ok(Endpoint::parse_with_port(setting, text)?.to_string())
+}
+
 fn without_brackets(host: &str) -> Option<&str> {
     host.strip_prefix('[')?.strip_suffix(']')
 }
@@ -82,12 +102,11 @@ fn is_host_name(text: &str) -> bool {
 /// A proc's abstract Unix socket. Only its own network namespace can reach it.
 pub(crate) fn local_address(proc: ProcId) -> io::Result<SockAddr> {
     let port = proc.address().port();
-    let incarnation = proc.incarnation();
-    SockAddr::unix(format!("\0actix-mesh/{port}/{incarnation:016x}"))
+    SockAddr::unix(format!("\0actix-mesh/{port}/{:016x}", proc.run))
 }
 
 /// This host's address on the way to `target`.
-fn route_to(target: IpAddr) -> io::Result<IpAddr> {
+pub(crate) fn route_to(target: IpAddr) -> io::Result<IpAddr> {
     let any: IpAddr = match target {
         IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
         IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),

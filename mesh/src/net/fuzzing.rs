@@ -6,20 +6,28 @@ use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
-    Credentials, Secret, Stream, TlsPolicy,
-    handshake::{Answer, Hello, MAGIC, PREAMBLE, VERSION},
+    Credentials, Secret, Stream, Terms, TlsPolicy,
+    handshake::{Answer, Hello, MAGIC, PREAMBLE, VERSION, Welcome},
     side::Side,
 };
 use crate::{Rejection, codec};
 
 fn credentials(secret: &str) -> Credentials {
     let id = "127.0.0.1:258#7".parse().unwrap();
-    Credentials {
+    Credentials::new(
         id,
-        secret: Secret::new(secret),
-        liveness: Duration::from_secs(30),
-        tls: TlsPolicy::Off,
-    }
+        Secret::new(secret),
+        Duration::from_secs(30),
+        TlsPolicy::Off,
+    )
+}
+
+fn welcome(credentials: &Credentials) -> Answer {
+    Ok(Welcome {
+        id: credentials.id(),
+        liveness: credentials.liveness,
+        terms: Terms::default(),
+    })
 }
 
 fn pair() -> (Stream, Stream) {
@@ -36,9 +44,11 @@ async fn from_a_stranger(bytes: &[u8], side: Side) {
 
     if side == Side::Accepting {
         assert!(
-            us.accept(ours, |_, _| panic!("a stranger was put up for admission"))
-                .await
-                .is_err()
+            us.accept(ours, |_, _, _| panic!(
+                "a stranger was put up for admission"
+            ))
+            .await
+            .is_err()
         );
     } else if let Ok((mut ours, transcript)) = us.open(ours, side).await {
         assert!(
@@ -82,7 +92,7 @@ async fn signed_hello(body: &[u8], secret: &str) {
             .await
             .ok()
     };
-    let (accepted, answer) = tokio::join!(us.accept(ours, |_, _| Ok(())), dial);
+    let (accepted, answer) = tokio::join!(us.accept(ours, |_, _, _| Ok(Terms::default())), dial);
     let accepted = accepted
         .ok()
         .map(|(caller, purpose)| (caller.id, caller.liveness, purpose));
@@ -92,12 +102,12 @@ async fn signed_hello(body: &[u8], secret: &str) {
         .filter(|_| secret == "ours")
     {
         None => (None, None),
-        Some(Hello { to: Some(run), .. }) if run != us.id.incarnation() => {
+        Some(Hello { to: Some(to), .. }) if to.run != us.id().run => {
             (None, Some(Err(Rejection::Replaced)))
         }
         Some(hello) => (
             Some((hello.from, hello.liveness, hello.purpose)),
-            Some(Ok((us.id, us.liveness))),
+            Some(welcome(&us)),
         ),
     };
     assert_eq!((accepted, answer), expected);
@@ -155,15 +165,18 @@ pub fn handshake(input: &[u8]) {
 
 #[test]
 fn damaged_handshakes_break_no_promise() {
-    let Credentials { id, liveness, .. } = credentials("");
+    let credentials = credentials("");
     let hello = codec::encode(&Hello {
-        from: id,
-        to: Some(7),
+        from: credentials.id(),
+        to: Some(super::Callee {
+            run: 7,
+            terms: Terms::default(),
+        }),
         purpose: super::Purpose::Link,
-        liveness,
+        liveness: credentials.liveness,
     })
     .unwrap();
-    let answer = codec::encode(&Answer::Ok((id, liveness))).unwrap();
+    let answer = codec::encode(&welcome(&credentials)).unwrap();
 
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..1000 {

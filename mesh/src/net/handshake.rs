@@ -9,7 +9,11 @@
 //! can't be replayed, or relayed into another session. The accepting end signs nothing until the
 //! hello has proved the secret.
 
-use std::{io, time::Duration};
+use std::{
+    io,
+    sync::atomic::{AtomicU32, Ordering::SeqCst},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use socket2::SockAddr;
@@ -24,7 +28,7 @@ use super::{
 use crate::{ProcId, Rejection, codec};
 
 pub(super) const MAGIC: &[u8; 8] = b"actxmesh";
-pub(super) const VERSION: u16 = 2;
+pub(super) const VERSION: u16 = 3;
 
 // The layout of a preamble.
 const VERSION_AT: usize = MAGIC.len();
@@ -48,17 +52,50 @@ pub(crate) enum Purpose {
     Service(String),
 }
 
+/// How one proc stands with another. `node/peers.rs` explains it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Terms {
+    /// How often their links have ended in a verdict.
+    pub epoch: u32,
+    /// The other's lowest generation that is not dead to this one.
+    pub floor: u32,
+}
+
+/// The proc that a dial is meant for.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Callee {
+    pub run: u64,
+    /// The dialling proc's.
+    pub terms: Terms,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Hello {
     pub from: ProcId,
-    /// The incarnation that is meant, or `None` for whichever proc listens.
-    pub to: Option<u64>,
+    /// `None` for whichever proc listens.
+    pub to: Option<Callee>,
     pub purpose: Purpose,
     pub liveness: Duration,
 }
 
-/// The accepting proc's id and liveness limit, or why it refuses.
-pub(super) type Answer = Result<(ProcId, Duration), Rejection>;
+/// What the accepting proc says of itself.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) struct Welcome {
+    pub id: ProcId,
+    pub liveness: Duration,
+    /// If the hello had an earlier epoch, both ends hang up.
+    pub terms: Terms,
+}
+
+pub(super) type Answer = Result<Welcome, Rejection>;
+
+/// Fails if a hello is from an epoch that has ended.
+fn check_epoch(to: Option<Callee>, terms: Terms) -> Result<(), DialError> {
+    match to {
+        Some(callee) if callee.terms.epoch < terms.epoch => Err(DialError::Expelled(terms)),
+        _ => Ok(()),
+    }
+}
 
 /// Why a handshake failed. Another try may cure an I/O error, but not a rejection.
 #[derive(Debug, thiserror::Error)]
@@ -67,6 +104,9 @@ pub(crate) enum DialError {
     Io(#[from] io::Error),
     #[error(transparent)]
     Rejected(#[from] Rejection),
+    /// The accepting proc has declared the other dead, and has these terms now.
+    #[error("{}", Rejection::Expelled)]
+    Expelled(Terms),
 }
 
 /// A stream whose handshake has succeeded, with what that told of the other end.
@@ -74,30 +114,56 @@ pub(crate) struct PeerStream {
     pub id: ProcId,
     /// The peer's liveness limit, which sets the pace of our heartbeats.
     pub liveness: Duration,
+    /// The accepting proc's.
+    pub terms: Terms,
     pub stream: Stream,
 }
 
 /// What a proc brings to a handshake.
 pub(crate) struct Credentials {
-    pub id: ProcId,
+    first_id: ProcId,
+    generation: AtomicU32,
     pub secret: Secret,
     pub liveness: Duration,
     pub tls: TlsPolicy,
 }
 
 impl Credentials {
-    /// Connects to the incarnation `to` of a proc, or to whichever listens at `address`.
+    pub fn new(first_id: ProcId, secret: Secret, liveness: Duration, tls: TlsPolicy) -> Self {
+        Self {
+            first_id,
+            generation: AtomicU32::new(0),
+            secret,
+            liveness,
+            tls,
+        }
+    }
+
+    /// The proc's latest incarnation.
+    #[inline]
+    pub fn id(&self) -> ProcId {
+        self.first_id.at_least(self.generation.load(SeqCst))
+    }
+
+    /// Takes a new incarnation, unless the latest is of this generation or a later one.
+    pub fn rise_to(&self, generation: u32) {
+        if self.generation.fetch_max(generation, SeqCst) < generation {
+            tracing::info!(id = %self.id(), "this proc was declared dead, and has a new id");
+        }
+    }
+
+    /// Connects to the proc `to`, or to whichever listens at `address`.
     pub async fn dial(
         &self,
         address: &SockAddr,
-        to: Option<u64>,
+        to: Option<Callee>,
         purpose: Purpose,
     ) -> Result<PeerStream, DialError> {
         let stream = Stream::connect(address).await?;
         let (mut stream, transcript) = self.open(stream, Side::Dialling).await?;
 
         let hello = Hello {
-            from: self.id,
+            from: self.id(),
             to,
             purpose,
             liveness: self.liveness,
@@ -108,19 +174,27 @@ impl Credentials {
         let answer: Answer = self
             .receive(&mut stream, Side::Accepting, &transcript)
             .await?;
-        let (id, liveness) = answer?;
+        let welcome = answer?;
+        check_epoch(to, welcome.terms)?;
+        if to.is_some() {
+            self.rise_to(welcome.terms.floor);
+        }
+
         Ok(PeerStream {
-            id,
-            liveness,
+            id: welcome.id,
+            liveness: welcome.liveness,
+            terms: welcome.terms,
             stream,
         })
     }
 
-    /// Lets a holder of the secret in, if `admit` agrees.
+    /// Lets a holder of the secret in, if `admit` agrees. That is an [`Acceptor`]'s method.
+    ///
+    /// [`Acceptor`]: super::Acceptor
     pub async fn accept(
         &self,
         stream: Stream,
-        admit: impl FnOnce(ProcId, &Purpose) -> Result<(), Rejection>,
+        admit: impl FnOnce(ProcId, Option<Terms>, &Purpose) -> Result<Terms, Rejection>,
     ) -> Result<(PeerStream, Purpose), DialError> {
         let (mut stream, transcript) = self.open(stream, Side::Accepting).await?;
 
@@ -135,17 +209,24 @@ impl Credentials {
         };
 
         let verdict = match hello.to {
-            Some(incarnation) if incarnation != self.id.incarnation() => Err(Rejection::Replaced),
-            _ => admit(hello.from, &hello.purpose),
+            Some(callee) if callee.run != self.first_id.run => Err(Rejection::Replaced),
+            to => admit(hello.from, to.map(|callee| callee.terms), &hello.purpose),
         };
-        let answer: Answer = verdict.map(|()| (self.id, self.liveness));
+        let answer: Answer = verdict.map(|terms| Welcome {
+            id: self.id(),
+            liveness: self.liveness,
+            terms,
+        });
         self.send(&mut stream, Side::Accepting, &transcript, &answer)
             .await?;
-        answer?;
+        let terms = answer?.terms;
+        check_epoch(hello.to, terms)?;
 
+        // The answer tells the peer to rise to that generation.
         let peer = PeerStream {
-            id: hello.from,
+            id: hello.from.at_least(terms.floor),
             liveness: hello.liveness,
+            terms,
             stream,
         };
         Ok((peer, hello.purpose))
@@ -241,27 +322,27 @@ mod tests {
 
     fn credentials() -> Credentials {
         let id = "127.0.0.1:258#0000000000000007".parse().unwrap();
-        Credentials {
-            id,
-            secret: Secret::new("open sesame"),
-            liveness: Duration::from_secs(30),
-            tls: TlsPolicy::Off,
-        }
+        let secret = Secret::new("open sesame");
+        Credentials::new(id, secret, Duration::from_secs(30), TlsPolicy::Off)
     }
 
     #[test]
     fn the_hello_is_pinned() {
-        let Credentials { id, liveness, .. } = credentials();
+        let credentials = credentials();
         let hello = codec::encode(&Hello {
-            from: id,
-            to: Some(9),
+            from: credentials.id().at_least(5),
+            to: Some(Callee {
+                run: 9,
+                terms: Terms { epoch: 4, floor: 6 },
+            }),
             purpose: Purpose::Link,
-            liveness,
+            liveness: credentials.liveness,
         })
         .unwrap();
-        let golden = b"\0\0\0\0\x7f\0\0\x01\x02\x01\x07\0\0\0\0\0\0\0\
-            \x01\x09\0\0\0\0\0\0\0\x01\0\0\0\x1e\0\0\0\0\0\0\0\0\0\0\0";
-        assert_eq!((VERSION, &*hello), (2, &golden[..]));
+        let golden = b"\0\0\0\0\x7f\0\0\x01\x02\x01\x07\0\0\0\0\0\0\0\x05\0\0\0\
+            \x01\x09\0\0\0\0\0\0\0\x04\0\0\0\x06\0\0\0\
+            \x01\0\0\0\x1e\0\0\0\0\0\0\0\0\0\0\0";
+        assert_eq!((VERSION, &*hello), (3, &golden[..]));
     }
 
     proptest! {
@@ -275,14 +356,14 @@ mod tests {
             well_begun: bool,
             garbage in prop::collection::vec(any::<u8>(), 0..400),
         ) {
-            let start = if well_begun { &b"actxmesh\x02\0\0"[..] } else { b"" };
+            let start = if well_begun { &b"actxmesh\x03\0\0"[..] } else { b"" };
             let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
             theirs.send(&[start, &garbage].concat()).unwrap();
             theirs.shutdown(std::net::Shutdown::Write).unwrap();
 
             let admitted = actix_mesh_runtime::block_on(async {
                 let stream = Stream::new(ours).unwrap();
-                credentials().accept(stream, |_, _| Ok(())).await.is_ok()
+                credentials().accept(stream, |_, _, _| Ok(Terms::default())).await.is_ok()
             })?;
             prop_assert!(!admitted);
         }

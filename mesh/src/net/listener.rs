@@ -14,7 +14,7 @@ use tokio::{
 };
 
 use super::{
-    handshake::{Credentials, PeerStream, Purpose},
+    handshake::{Credentials, PeerStream, Purpose, Terms},
     stream::{Socket, Stream, socket_for},
 };
 use crate::{
@@ -31,7 +31,14 @@ pub(crate) trait Acceptor: Send + Sync + 'static {
     fn credentials(&self) -> &Credentials;
 
     /// Decides on a peer that has proved the secret. The peer is told of a rejection.
-    fn admit(&self, peer: ProcId, purpose: &Purpose) -> Result<(), Rejection>;
+    ///
+    /// `terms` are the peer's, if it knows whom it has dialled. The result is this end's.
+    fn admit(
+        &self,
+        peer: ProcId,
+        terms: Option<Terms>,
+        purpose: &Purpose,
+    ) -> Result<Terms, Rejection>;
 
     /// Takes the connection of a peer that was admitted.
     fn take_over(self: Arc<Self>, peer: PeerStream, purpose: Purpose);
@@ -109,7 +116,7 @@ fn is_idle(listener: &Socket) -> bool {
 }
 
 async fn shake_hands(acceptor: Arc<impl Acceptor>, stream: Stream, from: SockAddr) {
-    let admit = |peer, purpose: &Purpose| acceptor.admit(peer, purpose);
+    let admit = |peer, terms, purpose: &Purpose| acceptor.admit(peer, terms, purpose);
     let handshake = acceptor.credentials().accept(stream, admit);
 
     let from = from.as_socket();

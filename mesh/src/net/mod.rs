@@ -18,15 +18,16 @@ mod stream;
 pub(crate) mod tls;
 mod tls_policy;
 
-pub(crate) use self::{
-    address::{Endpoint, announced, is_own, local_address},
-    handshake::{Credentials, DialError, PeerStream, Purpose},
-    listener::{Acceptor, Listener},
-    secret::{Secret, random},
-    tls_policy::TlsPolicy,
-};
 pub use self::{
+    address::parse_address,
     connection::Connection,
     stream::{Socket, Stream},
     tls::Tls,
+};
+pub(crate) use self::{
+    address::{Endpoint, announced, is_own, local_address, route_to},
+    handshake::{Callee, Credentials, DialError, PeerStream, Purpose, Terms},
+    listener::{Acceptor, Listener},
+    secret::{Secret, random},
+    tls_policy::TlsPolicy,
 };

@@ -1,7 +1,22 @@
-//! A proc's links, and the peers that it has declared dead.
+//! A proc's links, and the incarnations of peers that it has declared dead.
 //!
-//! A dead peer has no link, and never gets another. After the proc's goodbye, no peer gets a new
-//! one. Both rules span several tables, so all of this is kept behind one lock.
+//! Two procs count *epochs* between them, from 0. An epoch ends when either declares the other
+//! dead, and all their links end with it. Each then has a *floor* for the other, just above the
+//! generations that it has known that one by. Ids below it are dead. So the two go on only under new
+//! ids and in new sessions. Their links with all other procs, to which every one of those ids means
+//! the same peer, stay as they are.
+//!
+//! A handshake carries each end's epoch and floor, its *terms*. The end whose epoch is behind
+//! catches up, and each rises to the other's floor.
+//!
+//! Invariants:
+//!
+//! - A link belongs to one epoch, and gets only connections of that epoch. So no session is resumed
+//!   with an end that has forgotten it.
+//! - A floor only rises, so a verdict on an id is final.
+//! - After the proc's goodbye, no peer gets a new link.
+//!
+//! These span several tables, so all of this is kept behind one lock.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -10,7 +25,7 @@ use tokio::sync::mpsc;
 use crate::{
     Cause, ProcId,
     link::{Connections, Link},
-    net::PeerStream,
+    net::{PeerStream, Terms},
     recent::Recent,
 };
 
@@ -24,11 +39,41 @@ struct Accepted {
     connections: mpsc::Sender<PeerStream>,
 }
 
+/// How the last epoch with a peer ended.
+#[derive(Clone)]
+struct Verdict {
+    terms: Terms,
+    /// The peer's floor for this proc, as far as that is known.
+    own_floor: u32,
+    cause: Cause,
+}
+
+/// One peer's links in one epoch.
+///
+/// After that epoch, keep this until they have ended: an accepted link's task takes the loss of its
+/// channel for this proc's stop.
+#[derive(Default)]
+pub(super) struct Links {
+    dialled: Option<Arc<Link>>,
+    accepted: Option<Accepted>,
+    /// The highest generation that this proc has known the peer by.
+    generation: u32,
+    /// A copy, since old verdicts are forgotten, and a live epoch must not be.
+    verdict: Option<Verdict>,
+}
+
+impl Links {
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Link>> {
+        let accepted = self.accepted.as_ref().map(|accepted| &accepted.link);
+        self.dialled.iter().chain(accepted)
+    }
+}
+
+/// The tables are by each peer's [first](ProcId::first) id.
 #[derive(Default)]
 pub(super) struct Peers {
-    dialled: HashMap<ProcId, Arc<Link>>,
-    accepted: HashMap<ProcId, Accepted>,
-    dead: Recent<ProcId, Cause>,
+    linked: HashMap<ProcId, Links>,
+    verdicts: Recent<ProcId, Verdict>,
     /// The proc is saying its goodbyes.
     pub is_closed: bool,
 }
@@ -40,15 +85,16 @@ impl Peers {
         peer: ProcId,
         drive: impl FnOnce(Arc<Link>, Connections),
     ) -> Result<Arc<Link>, Cause> {
-        if let Some(cause) = self.dead.get(&peer) {
+        if let Some(cause) = self.cause_of_death(peer) {
             return Err(cause.clone());
         }
         if self.is_closed {
             return Err(Cause::LocalStop);
         }
 
-        let link = self.dialled.entry(peer).or_insert_with(|| {
-            let link = Link::new(peer);
+        let terms = self.terms_with(peer);
+        let link = self.links_for(peer).dialled.get_or_insert_with(|| {
+            let link = Link::new(peer, terms);
             drive(link.clone(), Connections::Dial);
             link
         });
@@ -57,12 +103,12 @@ impl Peers {
 
     /// Hands a connection to the link that its peer dials. If that link is new, `drive` gets it.
     pub fn accept(&mut self, peer: PeerStream, drive: impl FnOnce(Arc<Link>, Connections)) {
-        if self.is_closed || self.is_dead(peer.id) {
+        if self.is_closed || peer.terms != self.terms_with(peer.id) {
             return;
         }
 
-        let accepted = self.accepted.entry(peer.id).or_insert_with(|| {
-            let link = Link::new(peer.id);
+        let accepted = self.links_for(peer.id).accepted.get_or_insert_with(|| {
+            let link = Link::new(peer.id, peer.terms);
             let (connections, incoming) = mpsc::channel(WAITING_CONNECTIONS);
             drive(link.clone(), Connections::Accept(incoming));
             Accepted { link, connections }
@@ -72,50 +118,113 @@ impl Peers {
         let _ = accepted.connections.try_send(peer);
     }
 
+    /// The entry for a live id, to which the caller must add a link.
+    fn links_for(&mut self, peer: ProcId) -> &mut Links {
+        let key = peer.first();
+        let links = self.linked.entry(key).or_insert_with(|| Links {
+            verdict: self.verdicts.get(&key).cloned(),
+            ..Links::default()
+        });
+
+        links.generation = links.generation.max(peer.generation);
+        links
+    }
+
     pub fn dialled(&self, peer: ProcId) -> Option<&Arc<Link>> {
-        self.dialled.get(&peer)
+        self.links_if_alive(peer)?.dialled.as_ref()
     }
 
     /// The links with one peer, of which there is at most one each way.
     pub fn links_with(&self, peer: ProcId) -> impl Iterator<Item = &Arc<Link>> {
-        let accepted = self.accepted.get(&peer).map(|accepted| &accepted.link);
-        self.dialled(peer).into_iter().chain(accepted)
+        self.links_if_alive(peer).into_iter().flat_map(Links::iter)
+    }
+
+    fn links_if_alive(&self, peer: ProcId) -> Option<&Links> {
+        let links = self.linked.get(&peer.first())?;
+        self.cause_of_death(peer).is_none().then_some(links)
     }
 
     pub fn links(&self) -> impl Iterator<Item = &Arc<Link>> {
-        let accepted = self.accepted.values().map(|accepted| &accepted.link);
-        self.dialled.values().chain(accepted)
+        self.linked.values().flat_map(Links::iter)
     }
 
-    pub fn is_dead(&self, peer: ProcId) -> bool {
-        self.dead.get(&peer).is_some()
+    fn verdict(&self, peer: ProcId) -> Option<&Verdict> {
+        match self.linked.get(&peer.first()) {
+            Some(links) => links.verdict.as_ref(),
+            None => self.verdicts.get(&peer.first()),
+        }
     }
 
-    /// Declares `peer` dead, and gives up its links, which the caller must end. `None` if it was
-    /// dead already.
-    pub fn mark_dead(&mut self, peer: ProcId, cause: Cause) -> Option<Removed> {
-        if self.is_dead(peer) {
+    pub fn terms_with(&self, peer: ProcId) -> Terms {
+        self.verdict(peer)
+            .map(|verdict| verdict.terms)
+            .unwrap_or_default()
+    }
+
+    /// The generation that this proc needs in order to be alive to `peer`.
+    pub fn own_floor_at(&self, peer: ProcId) -> u32 {
+        self.verdict(peer).map_or(0, |verdict| verdict.own_floor)
+    }
+
+    /// Notes an id under which the peer has been let in, so that the next verdict covers it.
+    pub fn note_generation(&mut self, peer: ProcId) {
+        if let Some(links) = self.linked.get_mut(&peer.first()) {
+            links.generation = links.generation.max(peer.generation);
+        }
+    }
+
+    /// `None` unless this incarnation has been declared dead.
+    pub fn cause_of_death(&self, peer: ProcId) -> Option<&Cause> {
+        let verdict = self.verdict(peer)?;
+        (peer.generation < verdict.terms.floor).then_some(&verdict.cause)
+    }
+
+    /// Declares `peer` dead to the proc `own`, and gives up its links, which the caller must end.
+    /// `None` if it was dead already.
+    pub fn mark_dead(&mut self, peer: ProcId, own: ProcId, cause: Cause) -> Option<Links> {
+        if self.cause_of_death(peer).is_some() {
             return None;
         }
 
-        self.dead.insert(peer, cause);
-        Some(Removed {
-            dialled: self.dialled.remove(&peer),
-            accepted: self.accepted.remove(&peer),
-        })
+        // If the peer lives, it will come to the same verdict on this proc.
+        let verdict = Verdict {
+            terms: Terms {
+                epoch: self.terms_with(peer).epoch.saturating_add(1),
+                floor: peer.generation.saturating_add(1),
+            },
+            own_floor: own.generation.saturating_add(1),
+            cause,
+        };
+        Some(self.end_epoch(peer, verdict))
     }
-}
 
-/// A dead peer's links. Keep this until they have ended: an accepted link's task takes the loss of
-/// its channel for this proc's stop.
-pub(super) struct Removed {
-    dialled: Option<Arc<Link>>,
-    accepted: Option<Accepted>,
-}
+    /// Follows a peer whose epoch is ahead, and gives up the links of the last, which the caller
+    /// must end. `None` if this proc was not behind.
+    pub fn catch_up(&mut self, peer: ProcId, theirs: Terms, cause: Cause) -> Option<Links> {
+        let ours = self.terms_with(peer);
+        if ours.epoch >= theirs.epoch {
+            return None;
+        }
 
-impl Removed {
-    pub fn links(&self) -> impl Iterator<Item = &Arc<Link>> {
-        let accepted = self.accepted.as_ref().map(|accepted| &accepted.link);
-        self.dialled.iter().chain(accepted)
+        let verdict = Verdict {
+            terms: Terms {
+                epoch: theirs.epoch,
+                floor: ours.floor,
+            },
+            own_floor: theirs.floor,
+            cause,
+        };
+        Some(self.end_epoch(peer, verdict))
+    }
+
+    fn end_epoch(&mut self, peer: ProcId, mut verdict: Verdict) -> Links {
+        let links = self.linked.remove(&peer.first());
+        if let Some(links) = &links {
+            let floor = &mut verdict.terms.floor;
+            *floor = links.generation.saturating_add(1).max(*floor);
+        }
+
+        self.verdicts.insert(peer.first(), verdict);
+        links.unwrap_or_default()
     }
 }

@@ -7,11 +7,11 @@
 use std::{mem, sync::Arc, time::Duration};
 
 use actix_mesh_runtime::Deadline;
-use futures_util::future::join_all;
+use futures_util::{FutureExt, future::join_all};
 use tokio::time::timeout;
 
 use super::{child::Child, state::Node};
-use crate::Cause;
+use crate::{Cause, link::Link};
 
 /// The least time that a stopping proc gives its last replies, and then its goodbyes.
 const GOODBYE_WAIT: Duration = Duration::from_millis(500);
@@ -21,7 +21,13 @@ pub(crate) async fn stop_when_asked(node: Arc<Node>) {
     node.stopping.cancelled().await;
     let grace = node.settings.stop_timeout;
 
-    let _ = timeout(grace, flush_links(&node)).await;
+    let links = node.links();
+    let has_timed_out = timeout(grace, flush(&links)).await.is_err();
+    let stalled = if has_timed_out {
+        unflushed(links)
+    } else {
+        Vec::new()
+    };
 
     // Children go first, so that their last calls to this proc's actors are still answered.
     stop_children(&node).await;
@@ -29,7 +35,11 @@ pub(crate) async fn stop_when_asked(node: Arc<Node>) {
     let deadline = Deadline::after(grace);
     deadline.run(drain_users_actors(&node)).await;
     node.mailboxes.close();
-    let _ = timeout(deadline.left().max(GOODBYE_WAIT), flush_links(&node)).await;
+
+    // A peer that is suspended has had its time.
+    let mut links = node.links();
+    links.retain(|link| !stalled.iter().any(|other| Arc::ptr_eq(link, other)));
+    let _ = timeout(deadline.left().max(GOODBYE_WAIT), flush(&links)).await;
 
     leave_peers(&node).await;
 
@@ -47,9 +57,13 @@ pub(crate) async fn stop_when_asked(node: Arc<Node>) {
 }
 
 /// Waits until every peer holds all that was sent to it.
-async fn flush_links(node: &Node) {
-    let links = node.links();
+async fn flush(links: &[Arc<Link>]) {
     join_all(links.iter().map(|link| link.flushed())).await;
+}
+
+fn unflushed(mut links: Vec<Arc<Link>>) -> Vec<Arc<Link>> {
+    links.retain(|link| link.flushed().now_or_never().is_none());
+    links
 }
 
 /// A child that doesn't stop in time is killed, so this needs no limit of its own.

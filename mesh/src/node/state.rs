@@ -13,14 +13,19 @@ use socket2::SockAddr;
 use tokio::{runtime, sync::oneshot, task::JoinHandle, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{child::Child, peers::Peers, tables::PluginTables, thread::LazyThread};
+use super::{
+    child::Child,
+    peers::{Links, Peers},
+    tables::PluginTables,
+    thread::LazyThread,
+};
 use crate::{
     ActorId, Cause, Error, ProcId, Rejection, SendError,
     codec::Payload,
     error::Failure,
     link::{self, Body, Connections, Link, MailHeader, Router},
     mail::{Batch, Mail, Mailboxes, Origin},
-    net::{Acceptor, Connection, Credentials, Listener, PeerStream, Purpose, local_address},
+    net::{Acceptor, Connection, Credentials, Listener, PeerStream, Purpose, Terms, local_address},
     trace,
 };
 
@@ -30,6 +35,7 @@ const EXIT_STATUS_WAIT: Duration = Duration::from_millis(700);
 /// Facts about a proc that are settled when it starts.
 pub(crate) struct NodeSettings {
     pub credentials: Credentials,
+    pub server: Option<String>,
     pub stop_timeout: Duration,
     /// The GPU that is this proc's.
     pub device: Option<u32>,
@@ -73,7 +79,7 @@ impl Node {
     /// Must run on the I/O thread.
     pub fn new(settings: NodeSettings, io_thread: oneshot::Sender<()>) -> Arc<Self> {
         Arc::new(Self {
-            mailboxes: Mailboxes::new(settings.credentials.id),
+            mailboxes: Mailboxes::new(settings.credentials.id()),
             settings,
             fork_guard: ForkGuard::new(),
             started: Instant::now(),
@@ -92,8 +98,9 @@ impl Node {
         })
     }
 
+    #[inline]
     pub fn id(&self) -> ProcId {
-        self.settings.credentials.id
+        self.settings.credentials.id()
     }
 
     #[inline]
@@ -180,7 +187,14 @@ impl Node {
     /// The link that carries this proc's messages to `peer`. It is dialled on first use.
     pub fn link_to(self: &Arc<Self>, peer: ProcId) -> Result<Arc<Link>, Cause> {
         let drive = |link, connections| self.drive(link, connections);
-        self.peers.lock().dial(peer, drive)
+
+        let mut peers = self.peers.lock();
+        let link = peers.dial(peer, drive)?;
+        let own_floor = peers.own_floor_at(peer);
+        drop(peers);
+
+        self.settings.credentials.rise_to(own_floor);
+        Ok(link)
     }
 
     fn drive(self: &Arc<Self>, link: Arc<Link>, connections: Connections) {
@@ -215,7 +229,7 @@ impl Node {
             return forked.into();
         }
 
-        if peer == self.id() {
+        if peer.is_same_proc(self.id()) {
             self.stopped.cancelled().await;
             return Cause::LocalStop;
         }
@@ -226,22 +240,50 @@ impl Node {
         }
     }
 
-    /// Declares `peer` dead, for good. The first cause stands.
-    pub fn mark_dead(&self, peer: ProcId, cause: Cause) {
-        let removed = self.peers.lock().mark_dead(peer, cause.clone());
-        let Some(removed) = removed else {
-            return;
-        };
+    pub fn terms_with(&self, peer: ProcId) -> Terms {
+        self.peers.lock().terms_with(peer)
+    }
 
+    /// Takes a new incarnation, if the latest is dead to `peer`.
+    pub fn rise_for(&self, peer: ProcId) {
+        let own_floor = self.peers.lock().own_floor_at(peer);
+        self.settings.credentials.rise_to(own_floor);
+    }
+
+    pub fn cause_of_death(&self, peer: ProcId) -> Option<Cause> {
+        self.peers.lock().cause_of_death(peer).cloned()
+    }
+
+    /// Declares this incarnation of `peer` dead, for good. The first cause stands.
+    pub fn mark_dead(&self, peer: ProcId, cause: Cause) {
+        let links = self.peers.lock().mark_dead(peer, self.id(), cause.clone());
+        if let Some(links) = links {
+            self.end_links(peer, &links, &cause);
+        }
+    }
+
+    /// Follows a peer that has these terms. If its epoch is ahead, it has declared this proc dead.
+    pub fn catch_up(&self, peer: ProcId, theirs: Terms) {
+        let cause = Cause::Rejected(Rejection::Expelled);
+        let links = self.peers.lock().catch_up(peer, theirs, cause.clone());
+
+        // Whoever hears of the links' end finds the new id.
+        self.settings.credentials.rise_to(theirs.floor);
+        if let Some(links) = links {
+            self.end_links(peer, &links, &cause);
+        }
+    }
+
+    fn end_links(&self, peer: ProcId, links: &Links, cause: &Cause) {
         tracing::debug!(%peer, %cause, "a peer is gone");
-        for link in removed.links() {
-            link.end(&cause, |error, count| self.report(error, count));
+        for link in links.iter() {
+            link.end(cause, |error, count| self.report(error, count));
         }
     }
 
     /// The process of `proc`, if this proc spawned it and it still runs.
     pub fn child(&self, proc: ProcId) -> Option<Child> {
-        self.children.get(&proc).map(|child| child.clone())
+        self.children.get(&proc.first()).map(|child| child.clone())
     }
 }
 
@@ -300,6 +342,13 @@ impl Router for Node {
         self.mailboxes.reports.report(error, count);
     }
 
+    fn expelled_by(&self, peer: ProcId, terms: Terms) {
+        // After this proc's goodbye, peers turn it away; that says nothing about them.
+        if !self.peers.lock().is_closed {
+            self.catch_up(peer, terms);
+        }
+    }
+
     async fn peer_lost(&self, peer: ProcId, mut cause: Cause) {
         if matches!(cause, Cause::Unreachable(_))
             && let Some(child) = self.child(peer)
@@ -326,17 +375,26 @@ impl Acceptor for Node {
         &self.settings.credentials
     }
 
-    fn admit(&self, peer: ProcId, purpose: &Purpose) -> Result<(), Rejection> {
-        if self.peers.lock().is_dead(peer) {
-            return Err(Rejection::Expelled);
+    fn admit(
+        &self,
+        peer: ProcId,
+        theirs: Option<Terms>,
+        purpose: &Purpose,
+    ) -> Result<Terms, Rejection> {
+        if let Purpose::Service(name) = purpose
+            && !self.plugins.has_service(name)
+        {
+            return Err(Rejection::NoService(name.clone()));
         }
 
-        match purpose {
-            Purpose::Service(name) if !self.plugins.has_service(name) => {
-                Err(Rejection::NoService(name.clone()))
-            }
-            _ => Ok(()),
+        self.catch_up(peer, theirs.unwrap_or_default());
+
+        let ours = self.terms_with(peer);
+        if theirs.is_some_and(|theirs| theirs.epoch == ours.epoch) {
+            self.peers.lock().note_generation(peer);
+            self.rise_for(peer);
         }
+        Ok(ours)
     }
 
     fn take_over(self: Arc<Self>, peer: PeerStream, purpose: Purpose) {

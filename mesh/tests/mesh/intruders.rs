@@ -16,7 +16,7 @@ use tokio::{
 
 use crate::probe::*;
 
-const PREAMBLE: &[u8] = b"actxmesh\x02\0\0";
+const PREAMBLE: &[u8] = b"actxmesh\x03\0\0";
 
 /// A peer that holds the secret, but after the handshake sends whatever it likes.
 struct Insider {

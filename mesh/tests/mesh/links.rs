@@ -178,9 +178,9 @@ async fn strangers_are_told_why() {
         .unwrap_err();
     assert!(error.is_undelivered() && error.to_string().contains("ACTIX_MESH_SECRET"));
 
-    let later_release = [&b"actxmesh\x03\0\0"[..], &random(32)].concat();
+    let later_release = [&b"actxmesh\x04\0\0"[..], &random(32)].concat();
     for (greeting, expected) in [
-        (later_release, "Version { ours: 2, theirs: 3 }"),
+        (later_release, "Version { ours: 3, theirs: 4 }"),
         (b"SSH-2.0-x\r\n".into(), "NotAProc"),
     ] {
         let other = TcpListener::bind("127.0.0.1:0").await.unwrap();

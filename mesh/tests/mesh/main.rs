@@ -10,4 +10,6 @@ mod meshes;
 mod plugins;
 mod probe;
 mod processes;
+mod recipients;
+mod revival;
 mod supervision;

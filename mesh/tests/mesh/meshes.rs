@@ -198,3 +198,33 @@ async fn a_proc_joins_a_running_mesh() {
     let error = newcomer.lookup::<Probe>(member, "probe").await.unwrap_err();
     assert_eq!(error.fault(), &Fault::Ended(Cause::LocalStop));
 }
+
+#[actix::test]
+async fn a_choice_passes_over_what_is_gone() {
+    let proc = builder().start().await.unwrap();
+    let procs = proc.spawn([("gpus", 3)]).await.unwrap();
+    let probes = procs.spawn::<Probe>("probe", &None).await.unwrap();
+    let [dead, stopped, live] = probes.values() else {
+        unreachable!()
+    };
+
+    let (_, _, process) = dead.send(Locate()).await.unwrap();
+    signal(process, Signal::KILL);
+    proc.ended(dead.id().proc()).await;
+    let chosen = Vec::from_iter((0..200).map(|_| probes.choose()));
+    assert!(!chosen.contains(dead) && chosen.contains(stopped) && chosen.contains(live));
+
+    // This proc knows of neither end until it has tried.
+    stopped.stop().await;
+    let stranger = builder().start().await.unwrap();
+    let theirs = actix_mesh::ProcMesh::new(&stranger, (*procs).clone()).actors::<Probe>("probe");
+    for _ in 0..50 {
+        let bytes = random(1000);
+        let expected = crc32fast::hash(&bytes);
+        assert_eq!(theirs.call_any(Checksum(bytes)).await, Ok(expected));
+    }
+
+    live.stop().await;
+    let error = theirs.call_any(Checksum(random(1))).await.unwrap_err();
+    assert!(error.is_undelivered() && matches!(error.fault(), Fault::Ended(_)));
+}

@@ -138,6 +138,12 @@ messages! {
     };
 }
 
+impl Clone for Checksum {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
 pub fn random(len: usize) -> Bytes {
     let mut bytes = vec![0; len];
     fastrand::fill(&mut bytes);
