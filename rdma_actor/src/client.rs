@@ -98,7 +98,7 @@ impl RdmaClient {
         self.engine.check_not_forked()?;
 
         let context = self.engine.context();
-        if handle.owner != context.proc.id() {
+        if !handle.owner.is_same_proc(context.proc.id()) {
             return Err(Error::about(ErrorKind::NotOwner, handle.owner, None));
         }
 

@@ -8,10 +8,52 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use crate::{Error, memory::resolve};
 
 /// The version of a handle's serialized form.
-const FORMAT: u8 = 1;
+const FORMAT: u8 = 2;
 
 /// That form: [`FORMAT`], and then the fields of [`Handle`] in their order.
 type Serialized = (u8, ProcId, u32, u64, usize, usize, bool, bool);
+
+/// What the bytes from [`Handle::to_bytes`] start with. Then come [`BYTES_FORMAT`], the flags, the
+/// slot, key, offset and length in little-endian, and the owner's printed id after its length.
+const MAGIC: &[u8] = b"AMBH";
+const BYTES_FORMAT: u8 = 1;
+const WRITABLE: u8 = 1;
+const ON_DEVICE: u8 = 2;
+
+/// Why bytes are no [`Handle`].
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ParseHandleError {
+    /// They are something else.
+    #[error("these bytes are not a buffer's handle; pass what to_bytes gave")]
+    NotAHandle,
+    /// They are in this format, which is another release's.
+    #[error(
+        "the handle is in format {0}, and this release reads format {BYTES_FORMAT}; \
+         run one release on both ends"
+    )]
+    Format(u8),
+    /// They end early.
+    #[error("the handle is cut short; pass all that to_bytes gave")]
+    Truncated,
+    /// They go on after the handle, or hold values that no handle has.
+    #[error("the handle is damaged; pass what to_bytes gave, unchanged")]
+    Damaged,
+}
+
+/// Takes `N` bytes off the front.
+fn take<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], ParseHandleError> {
+    let (taken, rest) = bytes
+        .split_first_chunk()
+        .ok_or(ParseHandleError::Truncated)?;
+    *bytes = rest;
+    Ok(*taken)
+}
+
+fn take_size(bytes: &mut &[u8]) -> Result<usize, ParseHandleError> {
+    let size = u64::from_le_bytes(take(bytes)?);
+    size.try_into().map_err(|_| ParseHandleError::Damaged)
+}
 
 /// A range of some proc's exposed memory. Send it in messages; whoever holds it can pass it on.
 ///
@@ -72,6 +114,17 @@ impl Handle {
         self.on_device
     }
 
+    /// The same bytes at a later incarnation of their owner, as
+    /// [`Proc::reconnect`](actix_mesh::Proc::reconnect) gives it. `None` if `owner` is another
+    /// proc.
+    ///
+    /// The owner may have taken this proc for dead and moved on. So renew a handle only where a
+    /// later check, such as that of a version, shows that the bytes are still the ones you want.
+    pub fn renewed(&self, owner: ProcId) -> Option<Self> {
+        let is_same = self.owner.is_same_proc(owner);
+        is_same.then_some(Self { owner, ..*self })
+    }
+
     /// A handle to a range of this one's bytes.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self, Error> {
         let range = resolve(range, self.len)?;
@@ -80,6 +133,79 @@ impl Handle {
             len: range.len(),
             ..*self
         })
+    }
+
+    /// Whether the two are ranges of one exposure.
+    pub fn is_same_exposure(&self, other: &Self) -> bool {
+        self.owner.is_same_proc(other.owner) && self.slot == other.slot && self.key == other.key
+    }
+
+    /// The handle as bytes that are the same in every build, and that Python's
+    /// `RDMABuffer.from_bytes` reads too.
+    ///
+    /// They hold the exposure's key, so any proc of the mesh that gets them has its rights. Keep
+    /// them out of logs.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let flags = u8::from(self.writable) * WRITABLE + u8::from(self.on_device) * ON_DEVICE;
+        let owner = self.owner.to_string();
+        let owner_len = u8::try_from(owner.len()).expect("a printed id is under 100 bytes");
+
+        [
+            MAGIC,
+            &[BYTES_FORMAT, flags],
+            &self.slot.to_le_bytes(),
+            &self.key.to_le_bytes(),
+            &(self.offset as u64).to_le_bytes(),
+            &(self.len as u64).to_le_bytes(),
+            &[owner_len],
+            owner.as_bytes(),
+        ]
+        .concat()
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) or Python's `RDMABuffer.to_bytes` gave. Only an op
+    /// shows whether the exposure still exists.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, ParseHandleError> {
+        let mut rest = bytes
+            .strip_prefix(MAGIC)
+            .ok_or(ParseHandleError::NotAHandle)?;
+        let [format] = take(&mut rest)?;
+        if format != BYTES_FORMAT {
+            return Err(ParseHandleError::Format(format));
+        }
+
+        let [flags] = take(&mut rest)?;
+        let slot = u32::from_le_bytes(take(&mut rest)?);
+        let key = u64::from_le_bytes(take(&mut rest)?);
+        let offset = take_size(&mut rest)?;
+        let len = take_size(&mut rest)?;
+
+        let [owner_len] = take(&mut rest)?;
+        let (owner, excess) = rest
+            .split_at_checked(owner_len.into())
+            .ok_or(ParseHandleError::Truncated)?;
+        let owner = str::from_utf8(owner).ok().and_then(|id| id.parse().ok());
+
+        let handle = Self {
+            owner: owner.ok_or(ParseHandleError::Damaged)?,
+            slot,
+            key,
+            offset,
+            len,
+            writable: flags & WRITABLE != 0,
+            on_device: flags & ON_DEVICE != 0,
+        };
+        let has_unknown_flags = flags & !(WRITABLE | ON_DEVICE) != 0;
+        if has_unknown_flags || !excess.is_empty() || !handle.is_sound() {
+            return Err(ParseHandleError::Damaged);
+        }
+        Ok(handle)
+    }
+
+    /// A key of zero would match every revoked slot, and transports add to the offset unchecked.
+    fn is_sound(&self) -> bool {
+        let end = self.offset.checked_add(self.len);
+        self.key != 0 && end.is_some_and(|end| isize::try_from(end).is_ok())
     }
 }
 
@@ -131,14 +257,7 @@ impl<'de> Deserialize<'de> for Handle {
             return Err(de::Error::custom(reason));
         }
 
-        // A key of zero would match every revoked slot, and transports add to the offset unchecked.
-        let end = offset.checked_add(len);
-        let is_range_sound = end.is_some_and(|end| isize::try_from(end).is_ok());
-        if key == 0 || !is_range_sound {
-            return Err(de::Error::custom("a handle is damaged"));
-        }
-
-        Ok(Self {
+        let handle = Self {
             owner,
             slot,
             key,
@@ -146,7 +265,11 @@ impl<'de> Deserialize<'de> for Handle {
             len,
             writable,
             on_device,
-        })
+        };
+        if !handle.is_sound() {
+            return Err(de::Error::custom("a handle is damaged"));
+        }
+        Ok(handle)
     }
 }
 
@@ -160,8 +283,8 @@ mod tests {
 
     use super::*;
 
-    const GOLDEN: &[u8] = b"\x01\
-        \0\0\0\0\x7f\0\0\x01\x02\x01\x07\0\0\0\0\0\0\0\
+    const GOLDEN: &[u8] = b"\x02\
+        \0\0\0\0\x7f\0\0\x01\x02\x01\x07\0\0\0\0\0\0\0\x08\0\0\0\
         \x03\0\0\0\
         \x04\0\0\0\0\0\0\0\
         \x05\0\0\0\0\0\0\0\
@@ -176,7 +299,7 @@ mod tests {
     #[test]
     fn the_serialized_form_is_pinned() {
         let handle = Handle {
-            owner: "127.0.0.1:258#7".parse().unwrap(),
+            owner: "127.0.0.1:258#7.8".parse().unwrap(),
             slot: 3,
             key: 4,
             offset: 5,
@@ -187,6 +310,58 @@ mod tests {
 
         assert_eq!(encode_to_vec(&handle, legacy()).unwrap(), GOLDEN);
         assert_eq!(decode(GOLDEN), Some(handle));
+    }
+
+    /// python/tests/test_buffers.py has the same.
+    const GOLDEN_BYTES: &[u8] = b"AMBH\x01\x01\
+        \x03\0\0\0\
+        \x04\0\0\0\0\0\0\0\
+        \x05\0\0\0\0\0\0\0\
+        \x06\0\0\0\0\0\0\0\
+        \x20127.0.0.1:258#0000000000000007.8";
+
+    #[test]
+    fn the_bytes_are_pinned() {
+        let handle = decode(GOLDEN).unwrap();
+        assert_eq!(handle.to_bytes(), GOLDEN_BYTES);
+        assert_eq!(Handle::from_bytes(GOLDEN_BYTES).as_ref(), Ok(&handle));
+
+        let other = Handle {
+            owner: "[fe80::1%3]:4000#ffffffffffffffff".parse().unwrap(),
+            key: fastrand::u64(1..),
+            writable: false,
+            on_device: true,
+            ..handle
+        };
+        assert_eq!(Handle::from_bytes(&other.to_bytes()), Ok(other));
+    }
+
+    #[test]
+    fn bad_bytes_are_refused_for_what_they_are() {
+        use ParseHandleError::*;
+
+        for len in MAGIC.len()..GOLDEN_BYTES.len() {
+            assert_eq!(Handle::from_bytes(&GOLDEN_BYTES[..len]), Err(Truncated));
+        }
+        assert_eq!(Handle::from_bytes(b""), Err(NotAHandle));
+        assert_eq!(
+            Handle::from_bytes(&[GOLDEN_BYTES, b"0"].concat()),
+            Err(Damaged)
+        );
+
+        // The magic, the format, the flags, the key, the length and the owner.
+        for (at, byte, error) in [
+            (0, b'x', NotAHandle),
+            (4, 9, Format(9)),
+            (5, 4, Damaged),
+            (10, 0, Damaged),
+            (33, 0x80, Damaged),
+            (35, 0xff, Damaged),
+        ] {
+            let mut bytes = GOLDEN_BYTES.to_vec();
+            bytes[at] = byte;
+            assert_eq!(Handle::from_bytes(&bytes), Err(error));
+        }
     }
 
     /// A few places in the golden bytes, each with a byte to put there.

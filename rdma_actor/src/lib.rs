@@ -46,7 +46,7 @@ pub use self::{
     engine::{Completion, Stats, TransportStats},
     error::{Error, ErrorKind, Failed, Reason, ReasonKind},
     exposure::{Exposure, Update},
-    handle::Handle,
+    handle::{Handle, ParseHandleError},
     manager::{Expose, RdmaManagerActor, Read, Release, Write},
     memory::{Buffer, HostMemory, Location, Memory, Region},
     settings::Rdma,

@@ -149,7 +149,7 @@ impl Member {
 
 /// The rank of `own`, if the list is one that makes a group.
 fn rank_among(own: ProcId, procs: &[ProcId]) -> Result<usize, Error> {
-    let Some(rank) = procs.iter().position(|id| *id == own) else {
+    let Some(rank) = procs.iter().position(|id| id.is_same_proc(own)) else {
         return Err(Error::join(format!(
             "this proc, {own}, is not among its ranks"
         )));

@@ -225,7 +225,7 @@ impl Lender {
         slot: usize,
         loan: Option<Loan>,
     ) -> Option<Loan> {
-        let mut slots = self.loans.entry(peer).or_insert_with(|| {
+        let mut slots = self.loans.entry(peer.first()).or_insert_with(|| {
             let forget = self.clone().end_loans_with(peer);
             self.base.context.runtime.spawn(forget);
             Default::default()
@@ -243,7 +243,7 @@ impl Lender {
     async fn end_loans_with(self: Arc<Self>, peer: ProcId) {
         self.base.context.proc.ended(peer).await;
 
-        if let Some((_, slots)) = self.loans.remove(&peer) {
+        if let Some((_, slots)) = self.loans.remove(&peer.first()) {
             for loan in slots.into_iter().flatten() {
                 self.base.retire(&loan.exposure);
             }

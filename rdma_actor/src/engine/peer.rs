@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use actix_mesh::{ActorId, Cause, Fault, ProcId, RemoteAddr, SendError};
+use actix_mesh::{ActorId, Cause, Fault, Proc, ProcId, RemoteAddr, SendError};
 use tokio::sync::{OnceCell, SetOnce};
 use tokio_util::sync::CancellationToken;
 
@@ -63,7 +63,7 @@ pub(super) struct Preferred {
 
 pub(super) struct Peer {
     pub id: ProcId,
-    pub this_proc: ProcId,
+    proc: Proc,
     pub service: RemoteAddr<Service>,
     /// One for each of the engine's transports, in their order.
     pub routes: Vec<Route>,
@@ -80,17 +80,28 @@ pub(super) struct Peer {
 impl Peer {
     pub fn new(base: &Base, id: ProcId) -> Self {
         let proc = &base.context.proc;
+
+        // If the two have come back from a verdict, the fences from before it were lost.
+        let fences = Arc::<Fences>::default();
+        if id != id.first() && !id.is_same_proc(proc.id()) {
+            fences.add(Fence::DeadIncarnations);
+        }
+
         Self {
             id,
-            this_proc: proc.id(),
+            proc: proc.clone(),
             service: proc.addr(ActorId::new(id, SERVICE)),
             routes: base.transports.iter().map(|_| Route::default()).collect(),
-            fences: Arc::default(),
+            fences,
             staging_slots: Pool::new(STAGING_SLOTS),
             staging_slots_made: AtomicUsize::new(0),
             gone: SetOnce::new(),
             preferred: OnceLock::new(),
         }
+    }
+
+    pub fn this_proc(&self) -> ProcId {
+        self.proc.id()
     }
 
     /// Ends all work for this owner.
@@ -172,7 +183,7 @@ impl Peer {
     }
 
     async fn confirm(&self, fences: Vec<Fence>) -> Result<(), ErrorKind> {
-        let writer = self.this_proc;
+        let writer = self.this_proc();
         let answer = self.service.send(Confirm { writer, fences }).await;
         answer.map_err(|error| unanswered(&error))
     }

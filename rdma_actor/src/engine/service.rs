@@ -41,11 +41,19 @@ impl Handler<Confirm> for Service {
 
         Box::pin(async move {
             for fence in confirm.fences {
-                // An abandoned request needs no wait: it was handled before this one, or never.
-                if let Fence::Connection(transport, connection) = fence
-                    && let Some(backend) = base.backend(transport)
-                {
-                    backend.fence(confirm.writer, connection).await;
+                match fence {
+                    Fence::Connection(transport, connection) => {
+                        if let Some(backend) = base.backend(transport) {
+                            backend.fence(confirm.writer, connection).await;
+                        }
+                    }
+                    Fence::DeadIncarnations => {
+                        for backend in base.backends() {
+                            backend.fence_dead_incarnations(confirm.writer).await;
+                        }
+                    }
+                    // It needs no wait: it was handled before this one, or never.
+                    Fence::Request(_) => {}
                 }
             }
         })

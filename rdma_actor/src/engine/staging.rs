@@ -226,7 +226,7 @@ impl Staging {
         });
 
         let request = self.peer.service.send(Borrow {
-            peer: self.peer.this_proc,
+            peer: self.peer.this_proc(),
             slot,
             pieces: pieces.collect(),
         });
@@ -275,7 +275,7 @@ impl Staging {
             .filter(|one| one.op.write && one.borrowed_as.is_some())
             .collect();
         let request = self.peer.service.send(Return {
-            peer: self.peer.this_proc,
+            peer: self.peer.this_proc(),
             slot,
             written: writes.iter().filter_map(|one| one.borrowed_as).collect(),
         });
@@ -306,7 +306,7 @@ impl Staging {
     /// If this message is lost too, the slot's next loan ends this one.
     fn return_unused(&self, slot: usize) {
         let _ = self.peer.service.try_send(Return {
-            peer: self.peer.this_proc,
+            peer: self.peer.this_proc(),
             slot,
             written: Vec::new(),
         });

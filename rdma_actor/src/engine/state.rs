@@ -31,6 +31,7 @@ const TICK: Duration = Duration::from_secs(2);
 
 /// One proc's transfer engine. Clients, exposures and running ops all hold it.
 pub(crate) struct Engine {
+    /// By the first id of each owner, since all its live incarnations share their fences.
     pub(super) peers: DashMap<ProcId, Arc<Peer>, FxBuildHasher>,
     pub(super) counters: Counters,
     pub(super) stages: StagePool,
@@ -122,7 +123,12 @@ impl Engine {
     /// What is known of an owner, if an op has gone there before.
     #[inline]
     pub(super) fn known_peer(&self, id: ProcId) -> Option<Arc<Peer>> {
-        self.peers.get(&id).map(|peer| peer.clone())
+        let peer = self.peers.get(&id.first())?.clone();
+
+        // Of two incarnations, the earlier may be dead.
+        let proc = &self.context().proc;
+        let is_dead = id != peer.id && proc.cause_of_death(id.min(peer.id)).is_some();
+        (!is_dead).then_some(peer)
     }
 
     /// What is known of an owner. It is kept until that owner ends.
@@ -131,7 +137,18 @@ impl Engine {
             return peer;
         }
 
-        let entry = self.peers.entry(id).or_insert_with(|| {
+        if let Some(cause) = self.context().proc.cause_of_death(id) {
+            let dead = Peer::new(&self.base, id);
+            dead.declare_gone(cause);
+            return Arc::new(dead);
+        }
+
+        // The entry of a dead incarnation stays until its watcher has run.
+        let is_dead =
+            |_: &_, peer: &Arc<Peer>| self.context().proc.cause_of_death(peer.id).is_some();
+        self.peers.remove_if(&id.first(), is_dead);
+
+        let entry = self.peers.entry(id.first()).or_insert_with(|| {
             let peer = Arc::new(Peer::new(&self.base, id));
             let watch = self.clone().watch(peer.clone());
             self.context().runtime.spawn(watch);
@@ -142,7 +159,8 @@ impl Engine {
 
     async fn watch(self: Arc<Self>, peer: Arc<Peer>) {
         let cause = self.context().proc.ended(peer.id).await;
-        self.peers.remove(&peer.id);
+        self.peers
+            .remove_if(&peer.id.first(), |_, listed| Arc::ptr_eq(listed, &peer));
         peer.declare_gone(cause);
     }
 

@@ -212,6 +212,11 @@ pub(crate) trait Backend: Send + Sync + 'static {
         Box::pin(async {})
     }
 
+    /// The same for all connections from those incarnations of `writer` that are dead to this proc.
+    fn fence_dead_incarnations(&self, _writer: ProcId) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
+    }
+
     /// Whether peers may still reach a revoked exposure through this transport.
     ///
     /// Access under [`Entry::pin`] doesn't count, since the engine waits for pins itself.

@@ -43,6 +43,8 @@ pub(crate) enum Fence {
     /// A request to the owner's engine. Messages keep their order, so any later answer confirms
     /// it. The number only tells such fences apart.
     Request(u64),
+    /// All connections from those of the writer's incarnations that the owner has declared dead.
+    DeadIncarnations,
 }
 
 /// What stands between this proc and its next write to one owner.

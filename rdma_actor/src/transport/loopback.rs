@@ -60,7 +60,7 @@ impl Backend for LoopbackBackend {
     ) -> BoxFuture<'_, Result<Arc<dyn Channel>, TransportError>> {
         Box::pin(async move {
             // The engine remembers this answer, and takes the next transport to that owner.
-            if owner != self.context.proc.id() {
+            if !owner.is_same_proc(self.context.proc.id()) {
                 return Err(TransportError::unsupported("the owner is another proc"));
             }
 

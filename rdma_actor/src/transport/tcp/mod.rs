@@ -99,6 +99,10 @@ impl Backend for Tcp {
         Box::pin(self.server.fence(writer, connection))
     }
 
+    fn fence_dead_incarnations(&self, writer: ProcId) -> BoxFuture<'_, ()> {
+        Box::pin(self.server.fence_dead_incarnations(writer))
+    }
+
     fn holds(&self, entry: &Entry) -> bool {
         self.server.loans.is_lent(entry)
     }

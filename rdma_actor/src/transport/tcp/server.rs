@@ -89,9 +89,24 @@ impl Server {
             return;
         };
 
-        if task.peer == writer {
+        if task.peer.is_same_proc(writer) {
             task.close.cancel();
             task.closed.cancelled().await;
+        }
+    }
+
+    pub async fn fence_dead_incarnations(&self, writer: ProcId) {
+        let is_dead = |peer| self.context.proc.cause_of_death(peer).is_some();
+
+        let mut abandoned = Vec::new();
+        for task in &self.connections {
+            if task.peer.is_same_proc(writer) && is_dead(task.peer) {
+                abandoned.push(*task.key());
+            }
+        }
+
+        for id in abandoned {
+            self.fence(writer, id).await;
         }
     }
 }

@@ -190,6 +190,10 @@ impl Backend for Verbs {
         Box::pin(async move { self.responders.close(ConnectionId { requester, number }) })
     }
 
+    fn fence_dead_incarnations(&self, requester: ProcId) -> BoxFuture<'_, ()> {
+        Box::pin(async move { self.responders.close_dead_incarnations(requester) })
+    }
+
     fn holds(&self, entry: &Entry) -> bool {
         self.grantor.holds(entry)
     }

@@ -12,7 +12,7 @@ use std::{io, sync::Arc};
 
 use actix_mesh::ProcId;
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{
@@ -31,6 +31,8 @@ use crate::transport::{
 const MAX_RESPONDERS: usize = if cfg!(test) { 2 } else { 1 << 15 };
 
 struct Responder {
+    /// The incarnation that opened it.
+    requester: ProcId,
     _queue_pair: QueuePair,
     /// Its place within the rail's limit.
     _permit: OwnedSemaphorePermit,
@@ -78,8 +80,10 @@ pub struct Responders {
     rails: Arc<Rails<Port>>,
     /// It gives up locked memory when that runs out.
     cache: Arc<RegistrationCache<Port>>,
-    /// Responders by requester, and then by the connection's number.
+    /// Responders by the requester's first id, and then by the connection's number.
     table: Mutex<FxHashMap<ProcId, FxHashMap<u64, Responder>>>,
+    /// The incarnations whose end is awaited.
+    watched: Mutex<FxHashSet<ProcId>>,
     rail_states: Vec<RailState>,
 }
 
@@ -95,6 +99,7 @@ impl Responders {
             rails,
             cache,
             table: Mutex::default(),
+            watched: Mutex::default(),
         }
     }
 
@@ -127,6 +132,7 @@ impl Responders {
             })?;
 
         let responder = Responder {
+            requester: request.connection.requester,
             _queue_pair: queue_pair,
             _permit: permit,
         };
@@ -136,10 +142,11 @@ impl Responders {
 
     fn insert(self: &Arc<Self>, id: ConnectionId, responder: Responder) {
         let mut table = self.table.lock();
-        let of_requester = table.entry(id.requester).or_insert_with(|| {
+        let of_requester = table.entry(id.requester.first()).or_default();
+
+        if self.watched.lock().insert(id.requester) {
             self.close_all_when_ended(id.requester);
-            FxHashMap::default()
-        });
+        }
         of_requester.insert(id.number, responder);
     }
 
@@ -151,8 +158,8 @@ impl Responders {
         self.context.runtime.spawn(async move {
             ended.await;
             tokio::task::spawn_blocking(move || {
-                let mut table = responders.table.lock();
-                table.remove(&requester);
+                responders.watched.lock().remove(&requester);
+                responders.close_where(requester, |opener| opener == requester);
             });
         });
     }
@@ -160,8 +167,26 @@ impl Responders {
     /// Destroys a responder, if it still exists. Nothing more can land from it afterwards.
     pub fn close(&self, id: ConnectionId) {
         let mut table = self.table.lock();
-        if let Some(of_requester) = table.get_mut(&id.requester) {
+        if let Some(of_requester) = table.get_mut(&id.requester.first()) {
             of_requester.remove(&id.number);
+        }
+    }
+
+    /// The same for all that dead incarnations of `requester` have opened.
+    pub fn close_dead_incarnations(&self, requester: ProcId) {
+        let proc = &self.context.proc;
+        self.close_where(requester, |opener| proc.cause_of_death(opener).is_some());
+    }
+
+    fn close_where(&self, requester: ProcId, is_to_close: impl Fn(ProcId) -> bool) {
+        let mut table = self.table.lock();
+        let Some(of_requester) = table.get_mut(&requester.first()) else {
+            return;
+        };
+
+        of_requester.retain(|_, responder| !is_to_close(responder.requester));
+        if of_requester.is_empty() {
+            table.remove(&requester.first());
         }
     }
 }
