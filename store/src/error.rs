@@ -13,7 +13,9 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// Nothing is stored or published under this key.
-    #[error("there is no {0:?}; check the name, and that it was put or published first")]
+    #[error(
+        "there is no {0:?}; check the name, and that it was published, or put since the store started"
+    )]
     MissingKey(String),
     /// What is under a key doesn't fit what was asked of it.
     #[error("{key:?}: {reason}")]
@@ -89,12 +91,26 @@ pub enum Error {
         /// How it ended.
         cause: Cause,
     },
+    /// The trainer, or the peers that stood in for it, went while a version was being read. A whole
+    /// [`Pull`](crate::Pull) starts again by itself, and only a [`Reserved`](crate::Reserved) fails
+    /// with this.
+    #[error("the version's source went during the read; pull again: {0}")]
+    SourceLost(Box<Error>),
     /// The publisher no longer has this version.
     #[error(
         "version {0} is no longer kept; pull the latest, or give the publisher more snapshots or \
          memory"
     )]
     VersionGone(u64),
+    /// The store at an address refuses this proc, or ended during a call.
+    #[error("can't use the store at {address}: {reason}")]
+    #[non_exhaustive]
+    Unreachable {
+        /// The address.
+        address: String,
+        /// The cause, and the cure.
+        reason: String,
+    },
     /// The deadline passed.
     #[error("the deadline of {limit:?} passed while waiting for {waiting_for}")]
     #[non_exhaustive]
@@ -142,6 +158,15 @@ impl From<actix_mesh::Error> for Error {
 }
 
 impl Error {
+    /// Whether it is [`SourceLost`](Self::SourceLost), even if that has left the weights mixed.
+    pub fn is_source_lost(&self) -> bool {
+        match self {
+            Self::SourceLost(_) => true,
+            Self::Mixed(cause) => cause.is_source_lost(),
+            _ => false,
+        }
+    }
+
     pub(crate) fn forked(_: Forked) -> Self {
         Self::NotRunning(Cause::Forked)
     }

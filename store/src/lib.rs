@@ -47,6 +47,7 @@ mod transfer;
 
 // How they run their work.
 mod deadline;
+mod home;
 mod owned_actor;
 mod worker;
 
@@ -54,16 +55,22 @@ mod worker;
 mod error;
 mod id;
 mod rank;
+mod status;
 
 pub use actix_mesh_dtype::Dtype;
+pub use half::{bf16, f16};
 
 pub use self::{
     error::Error,
     files::Checkpoint,
-    keyed::{Get, Store, StoreId, Value, Volume, VolumeUsage},
+    keyed::{Get, Store, StoreId, Value, Volume},
+    status::{
+        FeedStatus, MemberStatus, PublisherStatus, PullStatus, Status, SubscriberStatus,
+        VolumeUsage,
+    },
     sync::{
-        Feed, Hold, PreparedPublisher, Publisher, PublisherBuilder, Pull, Pulled, Reserved,
-        Subscriber, SubscriberBuilder, Update,
+        Element, Feed, Fetched, Follower, Hold, Model, PreparedPublisher, Publisher,
+        PublisherBuilder, Pull, Pulled, Reserved, Subscriber, SubscriberBuilder, Update,
     },
     tensor::{StateDict, Tensor, copy_of},
 };

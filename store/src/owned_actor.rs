@@ -21,7 +21,8 @@ pub(crate) struct OwnedActor<A: 'static> {
 }
 
 impl<A: RemoteActor + Send> OwnedActor<A> {
-    /// Starts `actor`, and exports it under a new name that begins with `role`.
+    /// Starts `actor`, and exports it under a new name that begins with `role`. With a `$` in front,
+    /// a proc that stops doesn't wait for its handlers, which may be waiting for a version.
     pub async fn start(worker: Arc<Worker>, role: &str, actor: A) -> Result<Self> {
         let name = fresh_name(role);
         let (reply, started) = oneshot::channel();

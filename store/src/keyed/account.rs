@@ -13,13 +13,14 @@ use actix_rdma::Handle;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::{
-    protocol::{Shard, Upload, VolumeUsage},
+    protocol::{Shard, Upload},
     volume::{Free, Volume},
 };
 use crate::{
     error::{Error, Result},
     geometry::Layout,
     id::fresh_id,
+    status::VolumeUsage,
 };
 
 /// The memory that the controller and the volume take for one blob, beside its bytes and its names.

@@ -176,7 +176,7 @@ impl Catalog {
 
             found.push(Found {
                 name: name.clone(),
-                is_opaque: !item.is_tensor(),
+                opaque_digest: item.digest,
                 shards,
             });
         }

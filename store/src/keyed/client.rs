@@ -2,17 +2,18 @@
 
 use std::{sync::Arc, time::Duration};
 
-use actix_mesh::{Accepts, RemoteAddr, RemoteMessage};
+use actix_mesh::{Accepts, Fault, RemoteAddr, RemoteMessage, SendError};
 use actix_mesh_runtime::Deadline;
 
 use super::{
+    connection::Connection,
     controller::Controller,
     order::{Access, CallOrder, Permit},
     protocol::{EndLease, Lease},
 };
 use crate::{
     deadline::{DEFAULT_TIMEOUT, DeadlineExt},
-    error::Result,
+    error::{Error, Result},
     id::fresh_id,
     rank::Rank,
     worker::Worker,
@@ -22,7 +23,7 @@ use crate::{
 #[derive(Clone)]
 pub(super) struct Client {
     pub worker: Arc<Worker>,
-    pub controller: RemoteAddr<Controller>,
+    pub connection: Arc<Connection>,
     /// All the clones share this, whatever their settings.
     pub order: Arc<CallOrder>,
 
@@ -33,10 +34,10 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub fn new(worker: Arc<Worker>, controller: RemoteAddr<Controller>) -> Self {
+    pub fn new(worker: Arc<Worker>, connection: Connection) -> Self {
         Self {
             worker,
-            controller,
+            connection: Arc::new(connection),
             order: Arc::default(),
             rank: Rank::ONLY,
             group: None,
@@ -50,41 +51,121 @@ impl Client {
         Deadline::after(self.timeout)
     }
 
-    /// Makes a call that is one message, and is about no key in particular.
+    /// The controller, for a call that is about these keys.
+    pub async fn controller(
+        &self,
+        keys: &[String],
+        deadline: Deadline,
+    ) -> Result<RemoteAddr<Controller>> {
+        let found = self.connection.controller(deadline).await;
+
+        found.map_err(|error| match (error, keys.first()) {
+            (Error::Timeout { waiting_for, .. }, Some(key)) => {
+                deadline.missed(format!("{key:?} at {waiting_for}"))
+            }
+            (error, _) => error,
+        })
+    }
+
+    /// Makes a call that is one message, and is about no key in particular. It is sent only once.
     pub async fn ask<M: RemoteMessage>(&self, message: M) -> Result<M::Result>
     where
         Controller: Accepts<M>,
     {
-        self.ask_by(message, self.deadline()).await
+        self.change(&[], message, self.deadline()).await
     }
 
-    /// Makes a call that is one message, after this client's earlier calls on the same keys.
-    pub async fn ask_in_order<M: RemoteMessage>(
+    /// Makes a call that changes the store, and so is sent only once.
+    pub async fn change<M: RemoteMessage>(
         &self,
-        keys: Vec<String>,
-        access: Access,
-        message: M,
-    ) -> Result<M::Result>
-    where
-        Controller: Accepts<M>,
-    {
-        let deadline = self.deadline();
-        let permit = self.order.enqueue(keys, access);
-
-        self.wait_for(&permit, deadline).await?;
-        self.ask_by(message, deadline).await
-    }
-
-    pub async fn ask_by<M: RemoteMessage>(
-        &self,
+        keys: &[String],
         message: M,
         deadline: Deadline,
     ) -> Result<M::Result>
     where
         Controller: Accepts<M>,
     {
-        let answer = self.controller.send(message).timeout(deadline.left()).await;
-        answer.map_err(|error| deadline.unanswered("the store's controller", error))
+        let controller = self.controller(keys, deadline).await?;
+        let answer = controller.send(message).timeout(deadline.left()).await;
+        answer.map_err(|error| self.unanswered(keys, error, deadline))
+    }
+
+    /// Makes a call that changes nothing, and so can be repeated if the store has come back.
+    pub async fn query<M: RemoteMessage + Clone>(
+        &self,
+        keys: &[String],
+        message: M,
+        deadline: Deadline,
+    ) -> Result<M::Result>
+    where
+        Controller: Accepts<M>,
+    {
+        let mut controller = self.controller(keys, deadline).await?;
+        loop {
+            let request = controller.send(message.clone()).timeout(deadline.left());
+            match request.await {
+                Ok(answer) => return Ok(answer),
+                Err(error) => controller = self.successor(keys, error, deadline).await?,
+            }
+        }
+    }
+
+    /// The controller that has taken the place of one that a message has failed to reach. If there
+    /// can be none, the result is that failure.
+    pub async fn successor(
+        &self,
+        keys: &[String],
+        error: SendError,
+        deadline: Deadline,
+    ) -> Result<RemoteAddr<Controller>> {
+        if self.is_lost(&error) {
+            let next = self.controller(keys, deadline).await?;
+            if self.worker.proc.cause_of_death(next.id().proc()).is_none() {
+                return Ok(next);
+            }
+        }
+        Err(self.unanswered(keys, error, deadline))
+    }
+
+    /// Whether a message has failed because its controller has gone, and another may come.
+    fn is_lost(&self, error: &SendError) -> bool {
+        let has_ended = matches!(error.fault(), Fault::Ended(_) | Fault::NoSuchActor);
+        if has_ended && self.connection.locator.home.is_address() {
+            self.connection.forget_controller();
+            return true;
+        }
+        self.worker
+            .proc
+            .cause_of_death(error.actor().proc())
+            .is_some()
+    }
+
+    /// The error for a failed message about these keys.
+    pub fn unanswered(&self, keys: &[String], error: SendError, deadline: Deadline) -> Error {
+        let locator = &self.connection.locator;
+
+        match keys.first() {
+            Some(key) if locator.home.is_address() && self.is_lost(&error) => {
+                locator.unreachable(format!(
+                    "it was lost during a call on {key:?}: {}; make the call again",
+                    error.fault()
+                ))
+            }
+            Some(key) => deadline.unanswered(&format!("{key:?} at the store's controller"), error),
+            None => deadline.unanswered("the store's controller", error),
+        }
+    }
+
+    /// Waits for this client's earlier calls on the same keys. Later ones wait for the result.
+    pub async fn take_turn(
+        &self,
+        keys: &[String],
+        access: Access,
+        deadline: Deadline,
+    ) -> Result<Permit> {
+        let permit = self.order.enqueue(keys.to_vec(), access);
+        self.wait_for(&permit, deadline).await?;
+        Ok(permit)
     }
 
     /// Waits until the call that has `permit` may go on.
@@ -94,14 +175,19 @@ impl Client {
     }
 
     /// A lease for a put or a get. It begins when the controller gets that call's message.
-    pub fn new_lease(&self, deadline: Deadline) -> LeaseGuard<'_> {
+    pub fn new_lease(
+        &self,
+        controller: &RemoteAddr<Controller>,
+        deadline: Deadline,
+    ) -> LeaseGuard<'_> {
         let lease = Lease {
             id: fresh_id(),
             client: self.worker.proc.id(),
             limit: deadline.left(),
         };
         LeaseGuard {
-            client: self,
+            worker: &self.worker,
+            controller: controller.clone(),
             lease,
         }
     }
@@ -109,15 +195,14 @@ impl Client {
 
 /// Ends a lease when its put or get ends, however that is.
 pub(super) struct LeaseGuard<'a> {
-    client: &'a Client,
+    worker: &'a Worker,
+    controller: RemoteAddr<Controller>,
     pub lease: Lease,
 }
 
 impl Drop for LeaseGuard<'_> {
     fn drop(&mut self) {
-        let Client {
-            worker, controller, ..
-        } = self.client;
-        worker.tell(controller, || EndLease(self.lease.id));
+        self.worker
+            .tell(&self.controller, || EndLease(self.lease.id));
     }
 }

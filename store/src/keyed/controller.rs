@@ -11,7 +11,7 @@ use std::{
 };
 
 use actix::{Actor, Context, Handler, MessageResult, ResponseFuture};
-use actix_mesh::{ActorId, Proc, ProcId, RemoteAddr, remote};
+use actix_mesh::{Proc, ProcId, RemoteAddr, remote};
 use actix_mesh_runtime::Deadline;
 use futures_util::future::join_all;
 use tokio::sync::oneshot;
@@ -19,10 +19,11 @@ use tokio::sync::oneshot;
 use super::{
     account::{Blob, VolumeAccount},
     catalog::{self, Catalog, Item, Items},
+    connection::hub_name,
     pairing_table::PairingTable,
     placement,
     protocol::{
-        AddVolume, Delete, EndLease, Exists, FindHub, Found, Keys, Lease, Lookup, Participant, Put,
+        AddVolume, Delete, EndLease, Exists, Found, IsReady, Keys, Lease, Lookup, Participant, Put,
         Shutdown, Skip, Usage,
     },
     replicas,
@@ -32,7 +33,6 @@ use super::{
 use crate::{
     deadline::DeadlineExt,
     error::{Error, Result},
-    id::fresh_name,
     sync::Hub,
 };
 
@@ -70,10 +70,10 @@ enum LeaseEnd {
 }
 
 impl Controller {
-    pub fn new(proc: Proc) -> Result<Self> {
+    pub fn new(proc: Proc, name: &str) -> Result<Self> {
         let hub = Hub::new(proc.clone()).start();
         Ok(Self {
-            hub: proc.export(&fresh_name("feeds"), hub)?,
+            hub: proc.export(&hub_name(name), hub)?,
             proc,
             state: Rc::default(),
         })
@@ -154,7 +154,7 @@ impl Actor for Controller {
 }
 
 impl Handler<Put> for Controller {
-    type Result = ResponseFuture<Result<()>>;
+    type Result = ResponseFuture<Result<u64>>;
 
     fn handle(&mut self, put: Put, _: &mut Context<Self>) -> Self::Result {
         // These happen in the order in which the messages came, before any future runs.
@@ -182,7 +182,7 @@ impl Handler<Put> for Controller {
             let mut state = state.borrow_mut();
             state.leases.remove(&put.lease.id);
             state.pairings.put_ended(&put.participant.signature);
-            outcome
+            outcome.map(|()| round.number.get())
         })
     }
 }
@@ -334,11 +334,12 @@ impl Handler<Usage> for Controller {
     }
 }
 
-impl Handler<FindHub> for Controller {
-    type Result = Result<ActorId>;
+impl Handler<IsReady> for Controller {
+    type Result = bool;
 
-    fn handle(&mut self, _: FindHub, _: &mut Context<Self>) -> Self::Result {
-        Ok(self.hub.id().clone())
+    fn handle(&mut self, _: IsReady, _: &mut Context<Self>) -> bool {
+        // A dead volume leaves the list only when another enters it.
+        !self.state.borrow().volumes.is_empty()
     }
 }
 
@@ -358,7 +359,7 @@ impl Handler<Shutdown> for Controller {
 }
 
 remote!(Controller:
-    Put, Skip, Lookup, EndLease, Delete, Exists, Keys, AddVolume, Usage, FindHub, Shutdown
+    Put, Skip, Lookup, EndLease, Delete, Exists, Keys, AddVolume, Usage, IsReady, Shutdown
 );
 
 #[cfg(test)]

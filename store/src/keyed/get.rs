@@ -12,9 +12,9 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    client::Client,
+    client::{Client, LeaseGuard},
     order::Access,
-    protocol::{Found, Lookup, Scope, Selection},
+    protocol::{ENCODED, Found, Lookup, Scope, Selection},
     value::{Get, Value},
     volume::{Limit, Volume},
 };
@@ -38,18 +38,11 @@ pub(super) async fn get(
     choose: impl FnOnce(&[Found]) -> Result<Vec<Get>>,
 ) -> Result<Vec<(String, Value)>> {
     let deadline = client.deadline();
-    let permit = client
-        .order
-        .enqueue(selection.keys().to_vec(), Access::Read);
-    client.wait_for(&permit, deadline).await?;
+    let keys = selection.keys();
+    let _permit = client.take_turn(keys, Access::Read, deadline).await?;
 
     let scope = selection.scope();
-    let lease = client.new_lease(deadline);
-    let lookup = Lookup {
-        lease: lease.lease,
-        selection,
-    };
-    let found = client.ask_by(lookup, deadline).await??;
+    let (found, _lease) = look_up(client, &selection, deadline).await?;
     let gets = choose(&found)?;
 
     let read = Read {
@@ -59,6 +52,29 @@ pub(super) async fn get(
         deadline,
     };
     client.worker.write(|cancel| read.run(gets, cancel)).await
+}
+
+/// Finds the values, under a lease that keeps them readable.
+async fn look_up<'a>(
+    client: &'a Client,
+    selection: &Selection,
+    deadline: Deadline,
+) -> Result<(Vec<Found>, LeaseGuard<'a>)> {
+    let keys = selection.keys();
+    let mut controller = client.controller(keys, deadline).await?;
+
+    loop {
+        let lease = client.new_lease(&controller, deadline);
+        let lookup = Lookup {
+            lease: lease.lease,
+            selection: selection.clone(),
+        };
+
+        match controller.send(lookup).timeout(deadline.left()).await {
+            Ok(found) => return Ok((found?, lease)),
+            Err(error) => controller = client.successor(keys, error, deadline).await?,
+        }
+    }
 }
 
 /// What to do with each member that was found: fill the tensor of its name, or else read it whole.
@@ -114,7 +130,7 @@ impl Read {
         drop(dests);
 
         let values: Vec<_> = self.found.into_iter().zip(tensors).collect();
-        let opaque = values.iter().filter(|(found, _)| found.is_opaque);
+        let opaque = values.iter().filter(|(found, _)| found.is_opaque());
         let bytes_to_copy: usize = opaque.map(|(_, tensor)| tensor.byte_len()).sum();
         if bytes_to_copy <= SMALL_COPY {
             into_values(values)
@@ -159,10 +175,13 @@ impl Read {
 fn into_values(read: Vec<(Found, Tensor)>) -> Result<Vec<(String, Value)>> {
     let mut values = Vec::with_capacity(read.len());
     for (found, tensor) in read {
-        let value = if found.is_opaque {
-            Value::Bytes(tensor.to_vec()?)
-        } else {
-            Value::Tensor(tensor)
+        let value = match found.opaque_digest {
+            None => Value::Tensor(tensor),
+            Some(digest) if tensor.tag() == ENCODED => Value::Encoded {
+                bytes: tensor.to_vec()?,
+                digest,
+            },
+            Some(_) => Value::Bytes(tensor.to_vec()?),
         };
         values.push((found.name, value));
     }
@@ -265,7 +284,7 @@ fn dest_layout(key: &str, found: &Found, get: &Get) -> Result<Layout> {
 
     match get {
         Get::Whole => Ok(whole),
-        _ if found.is_opaque => Err(not_a_tensor(key)),
+        _ if found.is_opaque() => Err(not_a_tensor(key)),
         Get::Slice(ranges) => whole.slice(ranges).map_err(mismatch),
         Get::Into(tensor) => {
             tensor.check_destination(key)?;

@@ -49,7 +49,9 @@ mod protocol;
 
 // The client's side.
 mod client;
+mod connection;
 mod get;
+mod numbering;
 mod order;
 mod put;
 mod store;
@@ -68,7 +70,6 @@ mod round;
 mod volume;
 
 pub use self::{
-    protocol::VolumeUsage,
     store::{Store, StoreId},
     value::{Get, Value},
     volume::Volume,

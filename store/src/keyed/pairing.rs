@@ -9,6 +9,9 @@
 //! begun by an *established* process: one that had been through a whole round before, and so was a
 //! colleague of the predecessor. A waiting round that a new process began may well be the
 //! successor's own, as when a whole job restarts.
+//!
+//! A rank that has lost the store and found it again is no successor, since its own count goes on.
+//! Its put meets only one that has the same number (`numbering.rs`), and the lower of two fails.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -16,7 +19,7 @@ use std::{
     time::Instant,
 };
 
-use super::round::Round;
+use super::{protocol::PutNumber, round::Round};
 
 /// A round that some rank has yet to enter.
 pub(super) struct OpenRound {
@@ -31,6 +34,8 @@ pub(super) struct OpenRound {
     /// It was begun by a successor that had just made a waiting put fail. That put may have been
     /// this very one, in which case no other rank will come.
     may_be_repeat: bool,
+    /// That of a rank which has entered it, if any had one.
+    number: Option<PutNumber>,
 }
 
 /// The process that has a rank now.
@@ -53,6 +58,8 @@ pub(super) struct Pairing<P> {
     open: VecDeque<OpenRound>,
     /// The number of the first open round. Every rank has entered all those before it.
     first_open: u64,
+    /// For the next round, unless a rank brings its own.
+    next_number: u64,
 }
 
 impl<P: PartialEq + Copy> Pairing<P> {
@@ -63,11 +70,19 @@ impl<P: PartialEq + Copy> Pairing<P> {
             members: HashMap::new(),
             open: VecDeque::new(),
             first_open: 0,
+            next_number: 0,
         }
     }
 
     /// The round of this rank's next put. Its process has been running since `started`.
-    pub fn enter(&mut self, rank: usize, proc: P, started: Instant, now: Instant) -> Rc<Round> {
+    pub fn enter(
+        &mut self,
+        rank: usize,
+        proc: P,
+        number: Option<PutNumber>,
+        started: Instant,
+        now: Instant,
+    ) -> Rc<Round> {
         self.forget_repeat();
 
         let member = self.members.get(&rank);
@@ -75,6 +90,12 @@ impl<P: PartialEq + Copy> Pairing<P> {
         let mut may_be_repeat = false;
         if !is_known {
             may_be_repeat = self.take_over(rank, proc, started);
+        }
+
+        if let Some(own) = number
+            && let Some(failed) = self.skip_to(rank, own)
+        {
+            return failed;
         }
 
         // A rank that has entered all the open rounds begins a new one.
@@ -86,9 +107,52 @@ impl<P: PartialEq + Copy> Pairing<P> {
                 entered: 0,
                 is_by_established: self.members[&rank].first_round < self.first_open,
                 may_be_repeat,
+                number: None,
             });
         }
+
+        self.number_next_round(rank, number);
         self.advance(rank)
+    }
+
+    /// Where a rank has lost the store, fails the rounds before the one of its number. If the
+    /// others are past that one, this gives a round that has failed.
+    fn skip_to(&mut self, rank: usize, own: PutNumber) -> Option<Rc<Round>> {
+        while let Some(open) = self.next_round_of(rank)
+            && let Some(theirs) = open.number
+            && (own.is_resumed || theirs.is_resumed)
+            && theirs.number != own.number
+        {
+            let reason = "has gone on to a later put, after one was lost with the store";
+            if theirs.number > own.number {
+                let failed = Round::new(&self.key, self.ranks);
+                failed.abandon(open.first_rank, reason);
+                return Some(failed);
+            }
+            self.advance(rank).abandon(rank, reason);
+        }
+        None
+    }
+
+    /// Gives the rank's next round the rank's number, or else the one after the last round's.
+    fn number_next_round(&mut self, rank: usize, own: Option<PutNumber>) {
+        let index = self.next_index_of(rank);
+        let is_last = index + 1 == self.open.len();
+        let open = &mut self.open[index];
+
+        match (own, &mut open.number) {
+            (Some(own), Some(theirs)) => theirs.is_resumed |= own.is_resumed,
+            (Some(own), None) => {
+                open.number = Some(own);
+                open.round.number.set(own.number);
+            }
+            (None, None) if open.entered == 0 => open.round.number.set(self.next_number),
+            (None, _) => {}
+        }
+
+        if is_last {
+            self.next_number = open.round.number.get() + 1;
+        }
     }
 
     /// Gives the rank to a new process, and moves it past the rounds that can't be its own. The
@@ -247,7 +311,7 @@ mod tests {
 
         fn put(&mut self, rank: usize) -> Rc<Round> {
             let (proc, now) = (self.procs[rank], self.tick());
-            self.pairing.enter(rank, proc, proc, now)
+            self.pairing.enter(rank, proc, None, proc, now)
         }
 
         fn time_out(&mut self, rank: usize) {

@@ -39,7 +39,10 @@ impl PairingTable {
         let pairing = pairings
             .entry(signature.clone())
             .or_insert_with(|| Pairing::new(signature.name(), signature.ranks));
-        pairing.enter(participant.rank, participant.proc, started, now)
+        let Participant {
+            rank, proc, number, ..
+        } = *participant;
+        pairing.enter(rank, proc, number, started, now)
     }
 
     /// Notes that one rank's put has ended. Puts that name their step need no count, so their

@@ -7,7 +7,7 @@ use actix_mesh::{ActorId, ProcId};
 use actix_rdma::Handle;
 use serde::{Deserialize, Serialize};
 
-use crate::{error::Result, geometry::Layout};
+use crate::{error::Result, geometry::Layout, status::VolumeUsage};
 
 /// The time for which the controller holds blobs for one put or get. It lasts until the client ends
 /// it, its limit has passed, or the client's proc is gone.
@@ -88,6 +88,14 @@ impl PutSignature {
     }
 }
 
+/// Which of the ranks' puts of the same keys one is, by its own rank's count.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(super) struct PutNumber {
+    pub number: u64,
+    /// The rank has lost the store since its last put that landed.
+    pub is_resumed: bool,
+}
+
 /// Whose part of which put a message is.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Participant {
@@ -96,11 +104,13 @@ pub(super) struct Participant {
     pub proc: ProcId,
     /// Of that proc. It tells a rank that was restarted from one that is only late.
     pub uptime: Duration,
+    pub number: Option<PutNumber>,
 }
 
-/// One rank's part of a put. The answer comes when the whole put has landed or failed.
+/// One rank's part of a put. The answer comes when the whole put has landed or failed, and has its
+/// number.
 #[derive(Message, Serialize, Deserialize)]
-#[rtype(result = "Result<()>")]
+#[rtype(result = "Result<u64>")]
 pub(super) struct Put {
     pub lease: Lease,
     pub participant: Participant,
@@ -120,7 +130,7 @@ impl Put {
 pub(super) struct Skip(pub Participant);
 
 /// Which values a get is for.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Selection {
     /// The answer has them in this order.
     Keys(Vec<String>),
@@ -164,11 +174,20 @@ pub(super) struct Lookup {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Found {
     pub name: String,
-    /// Whether it is the bytes of a value that is no tensor.
-    pub is_opaque: bool,
+    /// Set for the bytes of a value that is no tensor.
+    pub opaque_digest: Option<u64>,
     /// At least one.
     pub shards: Vec<Shard>,
 }
+
+impl Found {
+    pub fn is_opaque(&self) -> bool {
+        self.opaque_digest.is_some()
+    }
+}
+
+/// The tag of bytes that were put as [`Value::Encoded`](crate::Value::Encoded).
+pub(super) const ENCODED: u8 = 1;
 
 /// One blob, as a get needs to know it.
 #[derive(Serialize, Deserialize)]
@@ -190,12 +209,12 @@ pub(super) struct EndLease(pub u64);
 pub(super) struct Delete(pub Vec<String>);
 
 /// Asks whether a key is there.
-#[derive(Message, Serialize, Deserialize)]
+#[derive(Clone, Message, Serialize, Deserialize)]
 #[rtype(result = "bool")]
 pub(super) struct Exists(pub String);
 
 /// Asks for the keys that have this prefix.
-#[derive(Message, Serialize, Deserialize)]
+#[derive(Clone, Message, Serialize, Deserialize)]
 #[rtype(result = "Vec<String>")]
 pub(super) struct Keys(pub String);
 
@@ -205,29 +224,16 @@ pub(super) struct Keys(pub String);
 pub(super) struct AddVolume(pub ActorId);
 
 /// Asks how full the running volumes are.
-#[derive(Message, Serialize, Deserialize)]
+#[derive(Clone, Message, Serialize, Deserialize)]
 #[rtype(result = "Vec<VolumeUsage>")]
 pub(super) struct Usage;
 
-/// Asks for the hub of the store's feeds.
-#[derive(Message, Serialize, Deserialize)]
-#[rtype(result = "Result<ActorId>")]
-pub(super) struct FindHub;
+/// Asks whether the store has been given its first volume.
+#[derive(Clone, Message, Serialize, Deserialize)]
+#[rtype(result = "bool")]
+pub(super) struct IsReady;
 
 /// Forgets every key, and stops the volumes and the feeds.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "()")]
 pub(super) struct Shutdown;
-
-/// How full a volume is.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct VolumeUsage {
-    /// The volume.
-    pub volume: ActorId,
-    /// Bytes that are stored, on their way in, or replaced but still being read, and the records of
-    /// them beyond the first MiB.
-    pub used: usize,
-    /// The most that it takes.
-    pub limit: usize,
-}

@@ -9,14 +9,17 @@ use std::{
     time::Duration,
 };
 
+use actix_mesh::RemoteAddr;
 use actix_mesh_dtype::Dtype;
 use actix_mesh_runtime::Deadline;
 use actix_rdma::{Exposure, RdmaClient, Region};
 
 use super::{
     client::Client,
+    controller::Controller,
+    numbering::{Counted, Series},
     order::{Access, Permit},
-    protocol::{Participant, Put, PutSignature, Scope, Skip, Upload},
+    protocol::{ENCODED, Participant, Put, PutSignature, Scope, Skip, Upload},
     value::Value,
 };
 use crate::{
@@ -37,17 +40,16 @@ pub(super) async fn put(
     let pending = PendingPut::new(client, scope.clone(), values.keys().cloned());
     let deadline = client.deadline();
 
-    let exposed = Exposed::of(&client.worker.rdma, values).await?;
-    let Queued {
-        signature,
-        permit: _permit,
-    } = pending.wait(deadline).await?;
+    let mut exposed = Exposed::of(&client.worker.rdma, values).await?;
+    let (queued, controller) = pending.wait(deadline).await?;
+    let first_key = Vec::from_iter(queued.signature.keys().first().cloned());
+    exposed.renew_handles();
 
     // Nothing is awaited from here until the request is under way, so the put is sure to count.
-    let lease = client.new_lease(deadline);
-    let request = client.controller.send(Put {
+    let lease = client.new_lease(&controller, deadline);
+    let request = controller.send(Put {
         lease: lease.lease,
-        participant: participant(client, signature),
+        participant: queued.participant(client, &controller),
         uploads: exposed.uploads,
     });
 
@@ -56,11 +58,11 @@ pub(super) async fn put(
     let answer = client.worker.detach(request)?;
     let patience = Deadline::after(deadline.left() + GRACE);
     let Some(Ok(answer)) = client.worker.within(patience, answer).await? else {
-        let controller = client.controller.id();
+        let controller = controller.id();
         return Err(deadline.missed(format!("the store's controller, {controller}")));
     };
 
-    match answer? {
+    match answer.map_err(|error| client.unanswered(&first_key, error, deadline))? {
         // The controller knows only how much time was left, so give the caller's own limit.
         Err(Error::Timeout { waiting_for, .. }) if deadline.has_passed() => {
             Err(deadline.missed(waiting_for))
@@ -69,7 +71,13 @@ pub(super) async fn put(
         Err(Error::PutFailed { .. }) if let Some(name) = exposed.sources.first_changed() => {
             Err(Error::changed_meanwhile(&scope.label(name), "put"))
         }
-        outcome => outcome,
+        Err(error) => Err(error),
+        Ok(number) => {
+            if let Some(counted) = &queued.counted {
+                counted.note_landed(number, controller.id().proc());
+            }
+            Ok(())
+        }
     }
 }
 
@@ -82,6 +90,23 @@ pub(super) fn skip(client: &Client, scope: Scope, names: impl Iterator<Item = St
 struct Queued {
     signature: PutSignature,
     permit: Permit,
+    /// Set if it is paired with other ranks' puts by count.
+    counted: Option<Counted>,
+}
+
+impl Queued {
+    fn participant(&self, client: &Client, controller: &RemoteAddr<Controller>) -> Participant {
+        let proc = &client.worker.proc;
+        let counted = self.counted.as_ref();
+
+        Participant {
+            signature: self.signature.clone(),
+            rank: client.rank.index,
+            proc: proc.id(),
+            uptime: proc.uptime(),
+            number: counted.and_then(|counted| counted.number(controller.id().proc())),
+        }
+    }
 }
 
 /// A put that the controller has not heard of. If it is dropped, a `Skip` goes in its place.
@@ -115,24 +140,45 @@ impl<'a> PendingPut<'a> {
         };
         let permit = client.order.enqueue(signature.keys().to_vec(), access);
 
+        let is_counted = client.rank.has_peers() && client.step.is_none();
+        let counted = is_counted.then(|| {
+            let series = Series {
+                home: client.connection.locator.home.clone(),
+                store: client.connection.name.clone(),
+                signature: signature.clone(),
+                rank: client.rank.index,
+            };
+            Counted::next(&client.worker.proc, series)
+        });
+
         Self {
             client,
-            queued: Some(Queued { signature, permit }),
+            queued: Some(Queued {
+                signature,
+                permit,
+                counted,
+            }),
         }
     }
 
-    /// Waits for the client's earlier calls. After that, it is for the caller to send the put.
-    async fn wait(mut self, deadline: Deadline) -> Result<Queued> {
-        if let Some(queued) = &self.queued {
-            self.client.wait_for(&queued.permit, deadline).await?;
-        }
-        Ok(self.queued.take().expect("only this and the drop take it"))
+    /// Waits for the client's earlier calls, and for the store. After that, it is for the caller to
+    /// send the put.
+    async fn wait(mut self, deadline: Deadline) -> Result<(Queued, RemoteAddr<Controller>)> {
+        let queued = self
+            .queued
+            .as_ref()
+            .expect("only this and the drop take it");
+        self.client.wait_for(&queued.permit, deadline).await?;
+
+        let keys = queued.signature.keys();
+        let controller = self.client.controller(keys, deadline).await?;
+        Ok((self.queued.take().expect("it was there above"), controller))
     }
 }
 
 impl Drop for PendingPut<'_> {
     fn drop(&mut self) {
-        let Some(Queued { signature, permit }) = self.queued.take() else {
+        let Some(queued) = self.queued.take() else {
             return;
         };
         if !self.client.rank.has_peers() {
@@ -141,20 +187,13 @@ impl Drop for PendingPut<'_> {
 
         let client = self.client.clone();
         let _ = self.client.worker.detach(async move {
-            permit.granted().await;
-            let skip = Skip(participant(&client, signature));
-            let _ = client.controller.send(skip).await;
+            queued.permit.granted().await;
+            if let Ok(controller) = client.controller(&[], client.deadline()).await {
+                let _ = controller
+                    .send(Skip(queued.participant(&client, &controller)))
+                    .await;
+            }
         });
-    }
-}
-
-fn participant(client: &Client, signature: PutSignature) -> Participant {
-    let proc = &client.worker.proc;
-    Participant {
-        signature,
-        rank: client.rank.index,
-        proc: proc.id(),
-        uptime: proc.uptime(),
     }
 }
 
@@ -209,19 +248,27 @@ impl Exposed {
         }
         Ok(Self { uploads, sources })
     }
+
+    /// This proc may have taken a new id while it waited for the store.
+    fn renew_handles(&mut self) {
+        for (upload, exposure) in self.uploads.iter_mut().zip(&self.sources.exposures) {
+            upload.handle = exposure.handle();
+        }
+    }
 }
 
 /// A value that is no tensor is stored as a tensor of bytes, and has a digest that marks it so.
 fn as_tensor(value: Value) -> Result<(Tensor, Option<u64>)> {
-    let (bytes, digest) = match value {
+    let (bytes, digest, tag) = match value {
         Value::Tensor(tensor) => return Ok((tensor, None)),
-        Value::Encoded { bytes, digest } => (bytes, digest),
+        Value::Encoded { bytes, digest } => (bytes, digest, ENCODED),
         Value::Bytes(bytes) => {
             let digest = (bytes.len() as u64) << 32 | u64::from(crc32fast::hash(&bytes));
-            (bytes, digest)
+            (bytes, digest, 0)
         }
     };
 
     let shape = [bytes.len()];
-    Ok((Tensor::new(bytes, Dtype::U8, &shape)?, Some(digest)))
+    let tensor = Tensor::new(bytes, Dtype::U8, &shape)?.with_tag(tag);
+    Ok((tensor, Some(digest)))
 }

@@ -1,6 +1,10 @@
 //! One put of all the ranks, from the first rank's part to the outcome that they all get.
 
-use std::{cell::RefCell, collections::BTreeMap, rc::Rc};
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    rc::Rc,
+};
 
 use tokio::sync::watch;
 
@@ -14,6 +18,8 @@ pub(super) struct Round {
     /// What errors call the put.
     key: String,
     ranks: usize,
+    /// What its ranks count on from, once it has landed.
+    pub number: Cell<u64>,
     /// By rank, what is on the volumes so far. The round holds those blobs until it ends.
     parts: RefCell<BTreeMap<usize, Items>>,
     outcome: watch::Sender<Option<Result<()>>>,
@@ -24,6 +30,7 @@ impl Round {
         Rc::new(Self {
             key: key.to_owned(),
             ranks,
+            number: Cell::new(0),
             parts: RefCell::default(),
             outcome: watch::Sender::new(None),
         })

@@ -7,18 +7,21 @@ use std::{
     time::Duration,
 };
 
-use actix_mesh::{ActorId, Proc, ProcId, ProcMesh, plugin::ProcExt};
+use actix_mesh::{
+    ActorId, Proc, ProcId, ProcMesh,
+    plugin::{ProcExt, parse_address},
+};
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
 use super::{
     client::Client,
+    connection::{Connection, hub_name},
     controller::Controller,
     get,
     order::Access,
     protocol::{
-        AddVolume, Delete, Exists, FindHub, Found, Keys, Scope, Selection, Shutdown, Usage,
-        VolumeUsage,
+        AddVolume, Delete, Exists, Found, IsReady, Keys, Scope, Selection, Shutdown, Usage,
     },
     put,
     value::{Get, Value},
@@ -26,17 +29,22 @@ use super::{
 };
 use crate::{
     deadline::DeadlineExt,
-    error::Result,
+    error::{Error, Result},
+    home::Home,
     id::fresh_name,
     rank::Rank,
-    sync::Feed,
+    status::{Status, VolumeUsage},
+    sync::{Feed, GetStatus, Hub},
     tensor::{StateDict, Tensor},
     worker::{Worker, join},
 };
 
 /// Names a store in any proc of the mesh. Send it in a message, and [`Store::connect`] there.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct StoreId(ActorId);
+pub struct StoreId {
+    home: Home,
+    name: String,
+}
 
 /// Tensors and small values by key, in the memory of the mesh's procs. Nothing is written to disk.
 ///
@@ -74,31 +82,113 @@ pub struct Store {
 }
 
 impl Store {
+    /// The name of the store that others [attach](Self::attach) to by its proc's address.
+    pub const SERVED: &str = "$store";
+
+    /// Starts the store that separate programs attach to, with one [volume](Self::add_volume).
+    ///
+    /// Build `proc` with [`serve_at`](actix_mesh::ProcBuilder::serve_at).
+    pub async fn serve(proc: &Proc, limit: Option<usize>) -> Result<Self> {
+        let store = Self::start(proc, Self::SERVED).await?;
+        store.add_volume(limit).await?;
+        Ok(store)
+    }
+
+    /// The store that is served at `host:port`, now or later, and after each of its restarts.
+    ///
+    /// Build `proc` with [`client_of`](actix_mesh::ProcBuilder::client_of). While the store is
+    /// away, calls on keys wait for it until their deadlines, and its feeds go on.
+    pub fn attach(proc: &Proc, address: &str) -> Result<Self> {
+        let address = parse_address("the store's address", address);
+        let id = StoreId {
+            home: Home::Address(address.map_err(|error| Error::Invalid(error.to_string()))?),
+            name: Self::SERVED.to_owned(),
+        };
+        Self::connect(proc, &id)
+    }
+
+    /// [Attaches](Self::attach) to the address that `proc`, or the proc that spawned it, was given
+    /// by [`client_of`](actix_mesh::ProcBuilder::client_of) or `ACTIX_MESH_STORE`.
+    pub fn of(proc: &Proc) -> Result<Self> {
+        match proc.server_address() {
+            Some(address) => Self::attach(proc, address),
+            None => Err(Error::invalid(
+                "this proc has no store's address; set ACTIX_MESH_STORE, or build it with client_of",
+            )),
+        }
+    }
+
     /// Starts a store's controller on `proc`, as the actor `name`. It needs a volume before
     /// anything can be put.
     pub async fn start(proc: &Proc, name: &str) -> Result<Self> {
         let store = Self::at(proc, proc.id(), name)?;
 
         let home = proc.downgrade();
-        proc.start_actor(name, || async { Ok(Controller::new(home)?) })
-            .await?;
+        let own_name = name.to_owned();
+        let build = move || async move { Ok(Controller::new(home, &own_name)?) };
+        proc.start_actor(name, build).await?;
         Ok(store)
     }
 
     /// The store that was started on `home` as `name`. Nothing is checked until it is used.
     pub fn at(proc: &Proc, home: ProcId, name: &str) -> Result<Self> {
-        Self::connect(proc, &StoreId(ActorId::new(home, name)))
+        let id = StoreId {
+            home: Home::of(home),
+            name: name.to_owned(),
+        };
+        Self::connect(proc, &id)
     }
 
     /// The store that `id` names. Nothing is checked until it is used.
     pub fn connect(proc: &Proc, id: &StoreId) -> Result<Self> {
-        let client = Client::new(Worker::of(proc)?, proc.addr(id.0.clone()));
+        let worker = Worker::of(proc)?;
+        let connection = Connection::new(&worker, id.home.clone(), &id.name)?;
+        let client = Client::new(worker, connection);
         Ok(Self { client })
     }
 
     /// What other procs connect to.
     pub fn id(&self) -> StoreId {
-        StoreId(self.client.controller.id().clone())
+        StoreId {
+            home: self.client.connection.locator.home.clone(),
+            name: self.client.connection.name.clone(),
+        }
+    }
+
+    /// Where it is, as `host:port`.
+    pub fn address(&self) -> String {
+        match &self.client.connection.locator.home {
+            Home::Proc(id) => id.address().to_string(),
+            Home::Address(address) => address.clone(),
+        }
+    }
+
+    /// Waits until the store answers, and counts this proc among its members if it has attached.
+    pub async fn ready(&self) -> Result<()> {
+        let deadline = self.client.deadline();
+        self.client.query(&[], IsReady, deadline).await?;
+        self.client.connection.announce(deadline).await;
+        Ok(())
+    }
+
+    /// Its members, volumes and feeds at this moment.
+    pub async fn status(&self) -> Result<Status> {
+        let deadline = self.client.deadline();
+        let volumes = self.client.query(&[], Usage, deadline).await?;
+
+        let controller = self.client.controller(&[], deadline).await?;
+        let home = controller.id().proc();
+        let hub = ActorId::new(home, &hub_name(controller.id().name()));
+        let request = self.client.worker.proc.addr::<Hub>(hub).send(GetStatus);
+
+        let answer = request.timeout(deadline.left()).await;
+        let (members, feeds) = answer.map_err(|error| deadline.unanswered("the feeds", error))?;
+        Ok(Status {
+            address: home.address().to_string(),
+            members,
+            volumes,
+            feeds,
+        })
     }
 
     /// A client whose calls each give up after `limit`. The default is 5 minutes.
@@ -179,13 +269,16 @@ impl Store {
 
     /// The running volumes.
     pub async fn volumes(&self) -> Result<Vec<VolumeUsage>> {
-        self.client.ask(Usage).await
+        self.client.query(&[], Usage, self.client.deadline()).await
     }
 
     /// The weight feed that has `name` in this store. It takes no memory while nobody is on it.
     pub async fn feed(&self, name: &str) -> Result<Feed> {
-        let hub = self.client.ask(FindHub).await??;
-        Ok(Feed::in_hub(hub, name))
+        // Nobody waits for a store that may come later, but a wrong id shows at once.
+        if !self.client.connection.locator.home.is_address() {
+            self.ready().await?;
+        }
+        Ok(self.client.connection.feed(name))
     }
 
     /// Stores a copy of `value`. If it is changed before it has been copied, the put fails.
@@ -313,20 +406,32 @@ impl Store {
         keys: impl IntoIterator<Item = impl Into<String>>,
     ) -> Result<usize> {
         let keys: Vec<String> = keys.into_iter().map(Into::into).collect();
-        let delete = Delete(keys.clone());
-        self.client.ask_in_order(keys, Access::Write, delete).await
+        let deadline = self.client.deadline();
+
+        let _permit = self
+            .client
+            .take_turn(&keys, Access::Write, deadline)
+            .await?;
+        self.client
+            .change(&keys, Delete(keys.clone()), deadline)
+            .await
     }
 
     /// Whether `key` was put and not deleted.
     pub async fn exists(&self, key: &str) -> Result<bool> {
-        let keys = vec![key.to_owned()];
-        let exists = Exists(key.to_owned());
-        self.client.ask_in_order(keys, Access::Read, exists).await
+        let keys = [key.to_owned()];
+        let deadline = self.client.deadline();
+
+        let _permit = self.client.take_turn(&keys, Access::Read, deadline).await?;
+        self.client
+            .query(&keys, Exists(key.to_owned()), deadline)
+            .await
     }
 
     /// The keys that start with `prefix`, sorted.
     pub async fn keys(&self, prefix: &str) -> Result<Vec<String>> {
-        self.client.ask(Keys(prefix.to_owned())).await
+        let keys = Keys(prefix.to_owned());
+        self.client.query(&[], keys, self.client.deadline()).await
     }
 
     /// Waits until none of this proc's gets is writing.
@@ -335,12 +440,20 @@ impl Store {
     }
 
     /// Stops the controller, the volumes and the feeds. Everything stored is gone, for every
-    /// client.
+    /// client. A client that has [attached](Self::attach) can't do this.
     pub async fn shutdown(&self) -> Result<()> {
+        if self.client.connection.locator.home.is_address() {
+            return Err(Error::invalid(
+                "other programs may be using this store; to end it, stop the process that serves it",
+            ));
+        }
+
+        let deadline = self.client.deadline();
+        let controller = self.client.controller(&[], deadline).await?;
         let emptied = self.client.ask(Shutdown).await;
 
         // The controller is stopped even if that has failed, and even if this call is dropped now.
-        let stopping = self.client.controller.stop();
+        let stopping = controller.stop();
         let deadline = self.client.deadline();
         let task = self.client.worker.detach(async move {
             match deadline.run(stopping).await {
@@ -365,6 +478,7 @@ fn by_name(
 
 impl fmt::Debug for Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Store({})", self.client.controller.id())
+        let StoreId { home, name } = self.id();
+        write!(f, "Store({name:?} on {home})")
     }
 }

@@ -12,8 +12,8 @@ pub enum Value {
     Tensor(Tensor),
     /// Anything else, serialized as its owner likes.
     Bytes(Vec<u8>),
-    /// Bytes in an encoding that varies among equal values. A get gives them as
-    /// [`Bytes`](Self::Bytes).
+    /// Bytes in an encoding that varies among equal values, such as a pickle. Python puts all but
+    /// tensors and `bytes` in this way.
     Encoded {
         /// The encoding.
         bytes: Vec<u8>,

@@ -1,16 +1,26 @@
 //! The name by which publishers and subscribers reach the same hub.
 
-use actix_mesh::{Accepts, ActorId, Proc, ProcId, RemoteMessage, plugin::ProcExt};
+use std::sync::Arc;
+
+use actix_mesh::{Accepts, ActorId, Proc, ProcId, RemoteAddr, RemoteMessage, plugin::ProcExt};
 use actix_mesh_runtime::Deadline;
 use serde::{Deserialize, Serialize};
 
-use super::hub::{Hub, RemoveTopic, TopicName};
-use crate::{deadline::DeadlineExt, error::Result};
+use super::{
+    hub::Hub,
+    protocol::{RemoveTopic, TopicName},
+};
+use crate::{
+    deadline::{DEFAULT_TIMEOUT, DeadlineExt},
+    error::Result,
+    home::{Home, Locator},
+};
 
 /// Names one stream of versions, in any proc of the mesh. Send it in a message.
 ///
 /// It lasts until it is stopped or its proc ends, so if trainers are to be replaced, start it on
-/// another proc.
+/// another proc. If a proc at the same address then starts a feed of the same name, the publishers
+/// and subscribers move there by themselves.
 ///
 /// ```
 /// # use actix_tensor_store::Feed;
@@ -24,7 +34,8 @@ use crate::{deadline::DeadlineExt, error::Result};
 /// ```
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Feed {
-    hub: ActorId,
+    home: Home,
+    hub: String,
     topic: TopicName,
 }
 
@@ -41,14 +52,16 @@ impl Feed {
     /// The feed that was started on `home` as `name`. Nothing is checked until it is used.
     pub fn at(home: ProcId, name: &str) -> Self {
         Self {
-            hub: ActorId::new(home, name),
+            home: Home::of(home),
+            hub: name.to_owned(),
             topic: None,
         }
     }
 
     /// One of the feeds of a store, which share `hub`.
-    pub(crate) fn in_hub(hub: ActorId, name: &str) -> Self {
+    pub(crate) fn in_hub(home: Home, hub: String, name: &str) -> Self {
         Self {
+            home,
             hub,
             topic: Some(name.to_owned()),
         }
@@ -58,7 +71,12 @@ impl Feed {
     /// need it fail. A store's feed forgets its members instead, and starts anew when it is next
     /// used.
     pub async fn stop(&self, proc: &Proc) {
-        let hub = proc.addr::<Hub>(self.hub.clone());
+        let Ok(client) = self.client(proc) else {
+            return;
+        };
+        let Ok(hub) = client.hub(Deadline::after(DEFAULT_TIMEOUT)).await else {
+            return;
+        };
 
         if self.topic.is_some() {
             let _ = hub.send(RemoveTopic(self.topic.clone())).await;
@@ -67,17 +85,50 @@ impl Feed {
         }
     }
 
+    pub(super) fn client(&self, proc: &Proc) -> Result<HubClient> {
+        // A store's port is as a rule a random one, which an unrelated store may get next.
+        let follows_restarts = self.topic.is_none();
+
+        Ok(HubClient {
+            locator: Arc::new(Locator::new(proc, self.home.clone(), follows_restarts)?),
+            name: self.hub.clone(),
+            topic: self.topic.clone(),
+        })
+    }
+}
+
+/// One member's way to its feed's hub, wherever that is now.
+#[derive(Clone)]
+pub(super) struct HubClient {
+    pub locator: Arc<Locator>,
+    /// The hub's.
+    pub name: String,
+    pub topic: TopicName,
+}
+
+impl HubClient {
+    pub fn is_attached(&self) -> bool {
+        self.locator.home.is_address()
+    }
+
+    pub fn hub_on(&self, home: ProcId) -> RemoteAddr<Hub> {
+        self.locator.proc.addr(ActorId::new(home, &self.name))
+    }
+
+    async fn hub(&self, deadline: Deadline) -> Result<RemoteAddr<Hub>> {
+        Ok(self.hub_on(self.locator.find(deadline).await?))
+    }
+
     /// Sends the hub the message that `message` makes for this feed's topic.
-    pub(super) async fn ask<M: RemoteMessage>(
+    pub async fn ask<M: RemoteMessage>(
         &self,
-        proc: &Proc,
         message: impl FnOnce(TopicName) -> M,
         deadline: Deadline,
     ) -> Result<M::Result>
     where
         Hub: Accepts<M>,
     {
-        let hub = proc.addr::<Hub>(self.hub.clone());
+        let hub = self.hub(deadline).await?;
         let message = message(self.topic.clone());
 
         let answer = hub.send(message).timeout(deadline.left()).await;

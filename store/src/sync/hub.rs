@@ -1,371 +1,370 @@
-//! The actor behind a feed, where publishers and subscribers find each other.
+//! The actor behind feeds, where publishers and subscribers find each other.
 //!
-//! No version and no tensor's bytes pass through it. It keeps two lists for each feed, or *topic*:
-//!
-//! - The publishers, one for each rank. A dead one keeps its rank until another asks for it, so
-//!   that pulls can say which is gone.
-//! - The subscribers, each with its last relayed pull. A new pull is told only of earlier ones, so
-//!   no two pulls of a chain can wait for each other.
+//! No version and no tensor's bytes pass through it, and all that it knows is soft state: its
+//! members' heartbeats rebuild that within a second (`attendance.rs`). It keeps a feed's state, its
+//! *topic*, only while that has members.
 
 use std::{
-    cell::{Cell, RefCell},
-    collections::{BTreeMap, HashMap},
+    cell::RefCell,
+    collections::{BTreeMap, HashMap, HashSet, VecDeque},
     rc::Rc,
     time::Duration,
 };
 
-use actix::{Actor, Context, Handler, Message, ResponseFuture};
-use actix_mesh::{ActorId, Proc, remote};
+use actix::{Actor, AsyncContext, Context, Handler, MessageResult, ResponseFuture};
+use actix_mesh::{ActorId, Fault, Proc, ProcId, SendError, remote};
 use futures_util::future::join_all;
-use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
+use tokio::sync::Notify;
 
-use super::server::{Confirm, VersionServer};
+use super::{
+    protocol::{
+        Attend, Epoch, GetStatus, HubId, JoinRelays, ListHolders, ListPublishers, Listing,
+        Membership, Process, PublisherState, RelayedPull, RemoveTopic, Role, Standing, TopicName,
+        Upstreams,
+    },
+    server::{Confirm, VersionServer},
+    topic::{SILENT_TICKS, Tick, Topic},
+};
 use crate::{
     error::{Error, Result},
-    rank::{Rank, describe_missing},
+    id::fresh_id,
+    status::MemberStatus,
 };
 
-/// How many earlier pulls a new one is told of. If all fail it, it reads from the trainer.
-const MAX_UPSTREAMS: usize = 8;
+const TICK: Duration = Duration::from_millis(500);
+/// How long a publisher has to answer when another asks for its rank. A host that has vanished
+/// would otherwise keep its successor out until the liveness limit.
+pub(super) const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A store's feeds share one hub, and go by their names there. A feed with a hub of its own needs
-/// no name.
-pub(super) type TopicName = Option<String>;
+/// How many of the publishers that have lost their ranks are remembered.
+const MAX_SUPERSEDED: usize = 4096;
 
-/// One version from one set of publishers. Pulls of the same epoch read the same values.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(super) struct Epoch {
-    /// A fingerprint of their ids.
-    pub publishers: u64,
-    pub version: u64,
+/// A proc that sends heartbeats.
+struct Attendee {
+    id: ProcId,
+    process: Process,
+    heard: Tick,
+    /// Whether it has attached to the store, and so is a member even with no feed.
+    has_attached: bool,
 }
 
-/// A pull that others can read from.
-#[derive(Serialize, Deserialize)]
-pub(super) struct RelayedPull {
-    pub relay: ActorId,
-    pub pull_id: u64,
-}
-
-/// The publishers of one topic.
-#[derive(Default, Clone)]
-struct Publishers {
-    /// How many ranks there are to be. It is 0 until the first has joined.
-    ranks: usize,
-    /// By rank, the servers of those that have joined.
-    servers: BTreeMap<usize, ActorId>,
-}
-
-impl Publishers {
-    fn are_complete(&self) -> bool {
-        self.ranks > 0 && self.servers.len() == self.ranks
-    }
-
-    /// All the servers, by rank. The error says what a pull has yet to wait for.
-    fn list(&self) -> Result<Vec<ActorId>, String> {
-        if self.are_complete() {
-            return Ok(self.servers.values().cloned().collect());
-        }
-        if self.ranks == 0 {
-            return Err("a publisher to start".to_owned());
-        }
-
-        let missing = describe_missing(self.ranks, |rank| self.servers.contains_key(&rank));
-        Err(format!("{missing} to publish"))
-    }
-
-    /// Fails if another publisher has this rank, or counts the ranks otherwise.
-    fn check_vacant(&self, rank: Rank) -> Result<()> {
-        let Rank { index, count } = rank;
-        let in_the_way = if count == self.ranks {
-            self.servers.get_key_value(&index)
-        } else {
-            self.servers.first_key_value()
-        };
-
-        match in_the_way {
-            None => Ok(()),
-            Some((other, server)) => Err(Error::Invalid(format!(
-                "can't publish as rank {index} of {count}: rank {other} of {} is publishing from \
-                 {}; close that one, or give each publisher its own rank",
-                self.ranks,
-                server.proc()
-            ))),
-        }
-    }
-
-    /// The servers that don't answer, or whose publisher has been dropped.
-    async fn find_dead(&self, proc: &Proc) -> Vec<&ActorId> {
-        // Any version will do, since a publisher that is alive answers with yes or no.
-        let probe = |id: &ActorId| {
-            let server = proc.addr::<VersionServer>(id.clone());
-            server.send(Confirm { version: 0 })
-        };
-        let answers = join_all(self.servers.values().map(probe)).await;
-
-        let mut dead = Vec::new();
-        for (id, answer) in self.servers.values().zip(answers) {
-            if !matches!(answer, Ok(Ok(_))) {
-                dead.push(id);
-            }
-        }
-        dead
-    }
-}
-
-/// One subscriber of a topic.
-struct Subscription {
-    relay: ActorId,
-    /// A fingerprint, which is the same for subscribers with the same tensors and shards.
-    layout: u64,
-    /// Its last pull, if it relays that.
-    last_pull: Option<LastPull>,
-}
-
-#[derive(Clone, Copy)]
-struct LastPull {
-    epoch: Epoch,
-    pull_id: u64,
-}
-
-/// The state of one feed.
 #[derive(Default)]
-struct Topic {
-    publishers: watch::Sender<Publishers>,
-    /// Those that joined a chain last come last.
-    subscriptions: RefCell<Vec<Subscription>>,
-    /// How many of its publishers and subscribers are running.
-    users: Cell<usize>,
+struct State {
+    now: Tick,
+    topics: HashMap<TopicName, Topic>,
+    /// By their first ids.
+    procs: BTreeMap<ProcId, Attendee>,
+    /// The members' actors whose end is awaited.
+    watched: HashSet<ActorId>,
+    /// The names of the members of topics that were removed.
+    dismissed: HashSet<String>,
+    /// The names of the publishers whose trainer another has replaced.
+    superseded: VecDeque<String>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Hub {
+    id: HubId,
     proc: Proc,
-    /// A topic is here only while it has users.
-    topics: Rc<RefCell<HashMap<TopicName, Rc<Topic>>>>,
+    state: Rc<RefCell<State>>,
+    /// Wakes those who wait for publishers.
+    publisher_came: Rc<Notify>,
 }
 
 impl Hub {
     pub fn new(proc: Proc) -> Self {
         Self {
+            id: HubId {
+                proc: proc.id(),
+                number: fresh_id(),
+            },
             proc,
-            topics: Rc::default(),
+            state: Rc::default(),
+            publisher_came: Rc::default(),
         }
     }
 
-    fn topic(&self, name: &TopicName) -> Option<Rc<Topic>> {
-        self.topics.borrow().get(name).cloned()
+    /// Runs `change` on a topic, which is made if need be.
+    fn with_topic<T>(&self, name: &TopicName, change: impl FnOnce(&mut Topic, Tick) -> T) -> T {
+        let state = &mut *self.state.borrow_mut();
+        let topic = state.topics.entry(name.clone());
+        change(topic.or_insert_with(|| Topic::new(state.now)), state.now)
     }
 
-    /// Finds or makes the topic, and keeps it for as long as the actor `user` runs.
-    fn use_topic(&self, name: TopicName, user: ActorId) -> Rc<Topic> {
-        let mut topics = self.topics.borrow_mut();
-        let topic = topics.entry(name.clone()).or_default().clone();
-        topic.users.update(|users| users + 1);
+    fn note_proc(&self, id: ProcId, process: Process, has_attached: bool) {
+        let mut state = self.state.borrow_mut();
+        let last = state.procs.remove(&id.first());
+        let is_watched = last.as_ref().is_some_and(|last| last.id == id);
 
-        actix::spawn(self.remove_when_ended(name, topic.clone(), user));
-        topic
-    }
+        let attendee = Attendee {
+            id,
+            process,
+            heard: state.now,
+            has_attached: has_attached || last.is_some_and(|last| last.has_attached),
+        };
+        state.procs.insert(id.first(), attendee);
+        if is_watched {
+            return;
+        }
 
-    /// Waits for the end of `user` and takes it off `topic`, which goes too if it was the last.
-    fn remove_when_ended(
-        &self,
-        name: TopicName,
-        topic: Rc<Topic>,
-        user: ActorId,
-    ) -> impl Future<Output = ()> + use<> {
-        let ended = self.proc.addr::<()>(user.clone()).ended();
-        let topics = self.topics.clone();
-
-        async move {
+        let ended = self.proc.ended(id);
+        let state = self.state.clone();
+        actix::spawn(async move {
             ended.await;
 
-            let mut subscriptions = topic.subscriptions.borrow_mut();
-            subscriptions.retain(|subscription| subscription.relay != user);
-            topic.users.update(|users| users - 1);
-
-            // If the feed was stopped, its name may stand for a new topic by now.
-            let mut topics = topics.borrow_mut();
-            if topic.users.get() == 0
-                && let Some(listed) = topics.get(&name)
-                && Rc::ptr_eq(listed, &topic)
-            {
-                topics.remove(&name);
+            let procs = &mut state.borrow_mut().procs;
+            if procs.get(&id.first()).is_some_and(|latest| latest.id == id) {
+                procs.remove(&id.first());
             }
+        });
+    }
+
+    /// Takes `member` off its topic once it has ended. The topic goes too if that was the last.
+    fn watch(&self, name: &TopicName, member: &ActorId) {
+        if !self.state.borrow_mut().watched.insert(member.clone()) {
+            return;
+        }
+
+        let ended = self.proc.addr::<()>(member.clone()).ended();
+        let state = self.state.clone();
+        let name = name.clone();
+        let member = member.clone();
+        actix::spawn(async move {
+            ended.await;
+
+            let mut state = state.borrow_mut();
+            state.watched.remove(&member);
+            state.dismissed.remove(member.name());
+
+            let now = state.now;
+            if let Some(topic) = state.topics.get_mut(&name) {
+                topic.note_ended(&member, now);
+                if topic.members().next().is_none() {
+                    state.topics.remove(&name);
+                }
+            }
+        });
+    }
+
+    /// Gives a publisher its rank, unless one that is alive is in the way.
+    async fn note_publisher(
+        &self,
+        name: &TopicName,
+        server: &ActorId,
+        state: PublisherState,
+    ) -> Result<()> {
+        let is_listed = self.with_topic(name, |topic, _| topic.has_publisher(state.rank, server));
+        if !is_listed
+            && self
+                .state
+                .borrow()
+                .superseded
+                .iter()
+                .any(|old| old == server.name())
+        {
+            return Err(Error::invalid(
+                "another trainer has taken this one's place; end this one, or \
+                 start a new publisher once the other has gone",
+            ));
+        }
+
+        if let Some(holder) = self.with_topic(name, |topic, _| topic.in_the_way(state.rank, server))
+        {
+            self.evict_dead(name, &holder, state.version).await;
+        }
+
+        // Another publisher may have come during that wait.
+        self.with_topic(name, |topic, now| {
+            topic.note_publisher(server.clone(), state, now)
+        })?;
+        self.publisher_came.notify_waiters();
+        Ok(())
+    }
+
+    /// Frees the ranks of all that are dead or silent at once, so that a pull waits for the whole of
+    /// a trainer that is restarting.
+    ///
+    /// If the `holder` that is in the way has ended, it alone may be being replaced, and the other
+    /// ranks go on. But if it is only silent, or the newcomer's `version` starts the count anew, the
+    /// whole trainer is being replaced. Its ranks then stay out, or a version could be of both.
+    async fn evict_dead(&self, name: &TopicName, holder: &ActorId, version: u64) {
+        // Any version will do, since a publisher that is alive answers with yes or no.
+        let probe = |id: &ActorId| {
+            let server = self.proc.addr::<VersionServer>(id.clone());
+            server.send(Confirm { version: 0 }).timeout(PROBE_TIMEOUT)
+        };
+        let servers: Vec<_> = self.with_topic(name, |topic, _| topic.servers().cloned().collect());
+        let answers = join_all(servers.iter().map(probe)).await;
+
+        let mut dead = Vec::new();
+        let mut is_holder_silent = false;
+        for (id, answer) in servers.iter().cloned().zip(answers) {
+            if id == *holder {
+                let fault = answer.as_ref().err().map(SendError::fault);
+                is_holder_silent = matches!(fault, Some(Fault::Timeout(_)));
+            }
+            if !matches!(answer, Ok(Ok(_))) {
+                dead.push(id);
+            }
+        }
+
+        let (was_silent, last_version) = self.with_topic(name, |topic, _| {
+            (topic.has_ended_in_silence(holder), topic.version_of(holder))
+        });
+        let counts_anew = version == 0 && last_version > Some(0) && dead.contains(holder);
+        if counts_anew {
+            dead = servers;
+        }
+        self.with_topic(name, |topic, _| topic.evict(&dead));
+
+        if is_holder_silent || was_silent || counts_anew {
+            let superseded = &mut self.state.borrow_mut().superseded;
+            superseded.extend(dead.iter().map(|id| id.name().to_owned()));
+            superseded.drain(..superseded.len().saturating_sub(MAX_SUPERSEDED));
+        }
+    }
+
+    async fn note_member(&self, proc: ProcId, membership: Membership) -> Result<Standing> {
+        let Membership {
+            topic,
+            actor,
+            role,
+            last_hub,
+        } = membership;
+
+        let is_predecessor = |last: HubId| last != self.id && last.proc.is_same_proc(self.id.proc);
+        if last_hub.is_some_and(is_predecessor) || self.state.borrow().dismissed.contains(&actor) {
+            return Ok(Standing::Dismissed);
+        }
+
+        let member = ActorId::new(proc, &actor);
+        match role {
+            Role::Publisher(state) => self.note_publisher(&topic, &member, state).await?,
+            Role::Subscriber(state) => self.with_topic(&topic, |topic, now| {
+                topic.note_subscriber(member.clone(), state, now);
+            }),
+        }
+        self.watch(&topic, &member);
+
+        let trainer = self.with_topic(&topic, |topic, now| topic.trainer(now));
+        Ok(trainer.map_or(Standing::NoTrainer, Standing::Trainer))
+    }
+
+    fn list_publishers(&self, name: &TopicName) -> Result<Listing, String> {
+        match self.state.borrow().topics.get(name) {
+            Some(topic) => topic.list_publishers(),
+            None => Topic::new(0).list_publishers(),
         }
     }
 }
 
 impl Actor for Hub {
     type Context = Context<Self>;
-}
 
-/// Gives a publisher its rank, unless one that is alive is in the way.
-#[derive(Message, Serialize, Deserialize)]
-#[rtype(result = "Result<()>")]
-pub(super) struct AddPublisher {
-    pub topic: TopicName,
-    pub rank: Rank,
-    pub server: ActorId,
-}
-
-impl Handler<AddPublisher> for Hub {
-    type Result = ResponseFuture<Result<()>>;
-
-    fn handle(&mut self, message: AddPublisher, _: &mut Context<Self>) -> Self::Result {
-        let AddPublisher {
-            topic,
-            rank,
-            server,
-        } = message;
-        let publishers = self.use_topic(topic, server.clone()).publishers.clone();
-        let proc = self.proc.clone();
-
-        Box::pin(async move {
-            // All the dead go at once, so that a pull waits for the whole of a trainer that is
-            // restarting.
-            let before = publishers.borrow().clone();
-            if before.check_vacant(rank).is_err() {
-                let dead = before.find_dead(&proc).await;
-                publishers.send_modify(|now| now.servers.retain(|_, id| !dead.contains(&&*id)));
-            }
-
-            // Another publisher may have joined during that wait.
-            publishers.borrow().check_vacant(rank)?;
-            publishers.send_modify(|now| {
-                now.ranks = rank.count;
-                now.servers.insert(rank.index, server);
-            });
-            Ok(())
-        })
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        ctx.run_interval(TICK, |hub, _| hub.state.borrow_mut().now += 1);
     }
 }
 
-/// Waits for at most `wait` until every rank has a publisher, and lists their servers. The error
-/// says which are missing.
-#[derive(Message, Serialize, Deserialize)]
-#[rtype(result = "Result<Vec<ActorId>, String>")]
-pub(super) struct ListPublishers {
-    pub topic: TopicName,
-    pub wait: Duration,
+impl Handler<Attend> for Hub {
+    type Result = ResponseFuture<Result<(Standing, HubId)>>;
+
+    fn handle(&mut self, attend: Attend, _: &mut Context<Self>) -> Self::Result {
+        self.note_proc(attend.proc, attend.process, attend.membership.is_none());
+
+        let hub = self.clone();
+        Box::pin(async move {
+            let standing = match attend.membership {
+                Some(membership) => hub.note_member(attend.proc, membership).await?,
+                None => Standing::NoTrainer,
+            };
+            Ok((standing, hub.id))
+        })
+    }
 }
 
 impl Handler<ListPublishers> for Hub {
-    type Result = ResponseFuture<Result<Vec<ActorId>, String>>;
+    type Result = ResponseFuture<Result<Listing, String>>;
 
     fn handle(&mut self, message: ListPublishers, _: &mut Context<Self>) -> Self::Result {
-        let topic = self.topic(&message.topic).unwrap_or_default();
+        let hub = self.clone();
 
         Box::pin(async move {
-            let mut publishers = topic.publishers.subscribe();
-            let complete = publishers.wait_for(Publishers::are_complete);
+            let complete = async {
+                while hub.list_publishers(&message.topic).is_err() {
+                    hub.publisher_came.notified().await;
+                }
+            };
             let _ = tokio::time::timeout(message.wait, complete).await;
 
-            publishers.borrow().list()
+            hub.list_publishers(&message.topic)
         })
     }
 }
 
-/// Makes a subscriber known, so that those with the same layout will relay their pulls for it.
-#[derive(Message, Serialize, Deserialize)]
-#[rtype(result = "()")]
-pub(super) struct AddSubscriber {
-    pub topic: TopicName,
-    pub relay: ActorId,
-    pub layout: u64,
-}
+impl Handler<ListHolders> for Hub {
+    type Result = Option<(Epoch, Vec<RelayedPull>)>;
 
-impl Handler<AddSubscriber> for Hub {
-    type Result = ();
-
-    fn handle(&mut self, message: AddSubscriber, _: &mut Context<Self>) {
-        let topic = self.use_topic(message.topic, message.relay.clone());
-
-        topic.subscriptions.borrow_mut().push(Subscription {
-            relay: message.relay,
-            layout: message.layout,
-            last_pull: None,
-        });
+    fn handle(&mut self, message: ListHolders, _: &mut Context<Self>) -> Self::Result {
+        let state = self.state.borrow();
+        let topic = state.topics.get(&message.topic)?;
+        topic.list_holders(message.layout, message.version, state.now)
     }
 }
 
-/// Adds a pull to the end of the chain of its epoch and layout.
-///
-/// The answer is the earlier pulls to read from, best first. It is empty for the head of a chain,
-/// and `None` if no other subscriber has this layout, in which case there is no chain.
-#[derive(Message, Serialize, Deserialize)]
-#[rtype(result = "Option<Vec<RelayedPull>>")]
-pub(super) struct JoinChain {
-    pub topic: TopicName,
-    pub layout: u64,
-    pub epoch: Epoch,
-    pub pull: RelayedPull,
-}
+impl Handler<JoinRelays> for Hub {
+    type Result = Option<Upstreams>;
 
-impl Handler<JoinChain> for Hub {
-    type Result = Option<Vec<RelayedPull>>;
-
-    fn handle(&mut self, join: JoinChain, _: &mut Context<Self>) -> Self::Result {
-        let topic = self.topic(&join.topic)?;
-        let mut subscriptions = topic.subscriptions.borrow_mut();
-
-        // The subscriber moves to the end of the list, with this pull in place of its last.
-        let own = subscriptions
-            .iter()
-            .position(|subscription| subscription.relay == join.pull.relay)?;
-        subscriptions.remove(own);
-
-        let has_peers = subscriptions
-            .iter()
-            .any(|other| other.layout == join.layout);
-        let upstreams = has_peers.then(|| choose_upstreams(&subscriptions, &join));
-
-        let last_pull = LastPull {
-            epoch: join.epoch,
-            pull_id: join.pull.pull_id,
-        };
-        subscriptions.push(Subscription {
-            relay: join.pull.relay,
-            layout: join.layout,
-            last_pull: has_peers.then_some(last_pull),
-        });
-        upstreams
+    fn handle(&mut self, join: JoinRelays, _: &mut Context<Self>) -> Self::Result {
+        let state = &mut *self.state.borrow_mut();
+        state
+            .topics
+            .get_mut(&join.topic)?
+            .join_relays(&join, state.now)
     }
 }
-
-/// The pulls that `join` can read from. Those on its host come first, and then the most recent,
-/// which nobody follows yet.
-fn choose_upstreams(others: &[Subscription], join: &JoinChain) -> Vec<RelayedPull> {
-    let mut upstreams = Vec::new();
-    for other in others.iter().rev() {
-        if other.layout == join.layout
-            && let Some(pull) = other.last_pull
-            && pull.epoch == join.epoch
-        {
-            upstreams.push(RelayedPull {
-                relay: other.relay.clone(),
-                pull_id: pull.pull_id,
-            });
-        }
-    }
-
-    let host_of = |pull: &RelayedPull| pull.relay.proc().address().ip();
-    upstreams.sort_by_key(|upstream| host_of(upstream) != host_of(&join.pull));
-    upstreams.truncate(MAX_UPSTREAMS);
-    upstreams
-}
-
-/// Forgets a topic, with all its publishers and subscribers.
-#[derive(Message, Serialize, Deserialize)]
-#[rtype(result = "()")]
-pub(super) struct RemoveTopic(pub TopicName);
 
 impl Handler<RemoveTopic> for Hub {
     type Result = ();
 
     fn handle(&mut self, RemoveTopic(name): RemoveTopic, _: &mut Context<Self>) {
-        self.topics.borrow_mut().remove(&name);
+        let mut state = self.state.borrow_mut();
+
+        if let Some(topic) = state.topics.remove(&name) {
+            let names = topic.members().map(|member| member.name().to_owned());
+            state.dismissed.extend(names);
+        }
     }
 }
 
-remote!(Hub: AddPublisher, ListPublishers, AddSubscriber, JoinChain, RemoveTopic);
+impl Handler<GetStatus> for Hub {
+    type Result = MessageResult<GetStatus>;
+
+    fn handle(&mut self, _: GetStatus, _: &mut Context<Self>) -> Self::Result {
+        let state = self.state.borrow();
+
+        let mut feeds = Vec::new();
+        let mut on_feeds = HashSet::new();
+        for (name, topic) in &state.topics {
+            feeds.push(topic.status(name.as_deref().unwrap_or_default()));
+            on_feeds.extend(topic.members().map(|member| member.proc().first()));
+        }
+        feeds.sort_by(|one, other| one.name.cmp(&other.name));
+
+        let mut members = Vec::new();
+        for (id, attendee) in &state.procs {
+            if attendee.has_attached || on_feeds.contains(id) {
+                members.push(MemberStatus {
+                    proc: id.to_string(),
+                    host: attendee.process.host.clone(),
+                    pid: attendee.process.pid,
+                    program: attendee.process.program.clone(),
+                    is_silent: state.now - attendee.heard >= SILENT_TICKS,
+                });
+            }
+        }
+        MessageResult((members, feeds))
+    }
+}
+
+remote!(Hub: Attend, ListPublishers, ListHolders, JoinRelays, RemoveTopic, GetStatus);

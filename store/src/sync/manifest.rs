@@ -4,7 +4,7 @@
 //! If deltas are on, room for them follows: each piece of a part has a place there that is a fixed
 //! fraction of its own size, so that pieces can be written in parallel.
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, time::SystemTime};
 
 use actix_rdma::Handle;
 use serde::{Deserialize, Serialize};
@@ -58,6 +58,8 @@ pub(super) struct Piece {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct VersionInfo {
     pub version: u64,
+    /// Set by the commit.
+    pub committed: Option<SystemTime>,
     pub manifest_id: u64,
     pub attachment: Arc<[u8]>,
     /// `None` in direct mode.

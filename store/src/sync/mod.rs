@@ -14,11 +14,15 @@
 //! | `VersionServer` | an actor beside it | answers pulls for that rank | `server.rs` |
 //! | `Subscriber` | each rank of a generator | pulls versions | `subscriber.rs` |
 //! | `Relay` | an actor beside it | tells other subscribers what has landed | `relay.rs` |
+//! | `Follower` | in place of a subscriber | pulls by itself, into a new `Model` each time | `follower.rs` |
 //! | `Hub` | an actor on any proc | knows who is on a `Feed` | `hub.rs` |
+//!
+//! Publishers and subscribers tell the hub their state in heartbeats (`attendance.rs`), so any
+//! party may be replaced at any time.
 //!
 //! # A commit
 //!
-//! It sends no message: the publisher and its server share the rank's snapshot store.
+//! It waits for no message: the publisher and its server share the rank's snapshot store.
 //!
 //! 1. `Publisher::update` opens the next version, and `Update::commit` goes on (`publisher.rs`).
 //! 2. The capture (`capture.rs`) asks how many snapshots memory allows (`budget.rs`), and has the
@@ -34,17 +38,20 @@
 //!
 //! The first half, `Pull::reserve`, writes nothing, and so can simply be dropped.
 //!
-//! 1. The pull waits for its subscriber's earlier pull to end (`subscriber.rs`).
+//! 1. The pull waits for its subscriber's earlier pull to end (`pull.rs`).
 //! 2. Unless it knows the publishers already, it sends the hub `ListPublishers` (`resolver.rs`).
 //! 3. It sends every rank's server `Pin`, until all have pinned the same version (`pins.rs`). Each
-//!    answer has a handle to that rank's snapshot.
+//!    answer has a handle to that rank's snapshot. If the trainer is away, it asks the hub for
+//!    subscribers that hold a version instead (`source.rs`).
 //!
 //! The second half, `Reserved::read`, waits until no `Hold` is left, and then runs in `puller.rs`.
+//! A *fetch* waits for no hold, and fills a copy, from which an *apply* fills the tensors later
+//! (`apply.rs`).
 //!
 //! 4. If names or layouts are new, it sends every rank `Describe` for its manifest, and plans a
 //!    *route*: which bytes of which rank each of its tensors takes (`route.rs`).
-//! 5. It marks its tensors as mixed, and reads by the cheapest way that is open (`fetch.rs`):
-//!    deltas (`patch.rs`), a chain of other subscribers (`chain.rs`), or the trainer alone. Each
+//! 5. It marks its tensors as mixed, and reads by the cheapest way that is open (`landing.rs`):
+//!    deltas (`patch.rs`), other subscribers (`relayed.rs`), or the trainer alone. Each
 //!    way ends in `transfer/reader.rs`, whose one-sided reads land the bytes.
 //! 6. It sends every rank `Confirm`, to ask whether the version was there all along.
 //! 7. It drops its pins, which sends every rank `Release`, and marks its tensors as that version.
@@ -62,10 +69,16 @@
 //! - Once a pull has returned or been dropped, nothing more lands (`worker/write.rs`).
 
 // What both sides know.
+mod attendance;
 mod delta;
 mod feed;
-mod hub;
 mod manifest;
+mod protocol;
+
+// The hub.
+mod hub;
+mod topic;
+mod tree;
 
 // The trainer's side.
 mod budget;
@@ -75,26 +88,39 @@ mod server;
 mod snapshot;
 mod snapshot_store;
 
-// The generator's side.
-mod chain;
-mod fetch;
+// The generator's side, as its users see it.
+mod apply;
+mod follower;
+mod model;
+mod pull;
+mod pulled;
+mod subscriber;
+mod weights;
+
+// How it finds a version and reads it.
+mod landing;
 mod patch;
 mod pins;
-mod pulled;
+mod plan;
 mod puller;
 mod relay;
+mod relayed;
 mod request;
 mod resolver;
 mod route;
-mod subscriber;
+mod source;
 
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
 
-pub(crate) use self::hub::Hub;
 pub use self::{
+    apply::Fetched,
     feed::Feed,
+    follower::Follower,
+    model::{Element, Model},
     publisher::{PreparedPublisher, Publisher, PublisherBuilder, Update},
+    pull::{Pull, Reserved},
     pulled::Pulled,
-    subscriber::{Hold, Pull, Reserved, Subscriber, SubscriberBuilder},
+    subscriber::{Hold, Subscriber, SubscriberBuilder},
 };
+pub(crate) use self::{attendance::Presence, hub::Hub, protocol::GetStatus};

@@ -24,7 +24,9 @@ use crate::{
 pub(super) struct DeltaBase {
     pub version: u64,
     /// Of the route's chunks.
-    pub checksums: Vec<u32>,
+    pub checksums: Arc<[u32]>,
+    /// Tells the memory that it was left in from other memory.
+    pub address: usize,
 }
 
 /// Where one piece of a snapshot meets one tensor of the destination.

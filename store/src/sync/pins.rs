@@ -7,7 +7,10 @@
 //! A rank may have no room for another pin. A pull then queues at that rank only, with nothing
 //! pinned at the others, so no two pulls wait for each other.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Instant, SystemTime},
+};
 
 use actix_mesh::{Accepts, Cause, Fault, RemoteAddr, RemoteMessage, SendError};
 use actix_mesh_runtime::Deadline;
@@ -16,6 +19,7 @@ use serde::de::DeserializeOwned;
 
 use super::{
     manifest::{Manifest, VersionInfo},
+    protocol::{Epoch, TrainerId},
     server::{Confirm, Describe, Pin, Release, VersionServer},
     snapshot_store::{Refusal, VersionReq},
 };
@@ -61,6 +65,14 @@ impl Pinned {
     /// What the ranks, the hub and other subscribers know this attempt at a pull by.
     pub fn pull_id(&self) -> u64 {
         self.pins.pull_id
+    }
+
+    pub fn epoch(&self) -> Epoch {
+        Epoch {
+            trainer: TrainerId::of(self.servers().iter().map(RemoteAddr::id)),
+            version: self.version(),
+            committed: self.versions[0].committed.unwrap_or(SystemTime::UNIX_EPOCH),
+        }
     }
 
     pub fn servers(&self) -> &Servers {
@@ -268,6 +280,9 @@ impl Pins {
         let gone = |cause| Error::PublisherGone { rank, cause };
 
         match error.fault() {
+            Fault::Ended(cause @ (Cause::LocalStop | Cause::Forked)) => {
+                Error::NotRunning(cause.clone())
+            }
             Fault::Ended(cause) => gone(cause.clone()),
             Fault::NoSuchActor => gone(Cause::Stopped),
             Fault::Timeout(_) => {
@@ -284,7 +299,8 @@ impl Drop for Pins {
     fn drop(&mut self) {
         let pull_id = self.pull_id;
         for server in self.servers.iter() {
-            self.worker.tell(server, || Release { pull_id });
+            // As a call, it is not logged if the trainer has gone, which then needs no release.
+            let _ = self.worker.detach(server.send(Release { pull_id }));
         }
     }
 }

@@ -1,23 +1,26 @@
 //! The trainer's side, as its users see it.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+    time::SystemTime,
+};
 
 use actix_mesh::Proc;
 use actix_mesh_dtype::Dtype;
-use actix_mesh_runtime::Deadline;
 use parking_lot::Mutex;
-use tokio::sync::OwnedMutexGuard;
+use tokio::sync::{OwnedMutexGuard, watch};
 
 use super::{
+    attendance::{Attendance, Reported},
     budget::Budget,
     capture::{Captured, DirectMode, Mode, SnapshotMode},
-    feed::Feed,
-    hub::AddPublisher,
+    feed::{Feed, HubClient},
+    protocol::{PublisherState, Role},
     server::{SharedSnapshots, VersionServer},
 };
 use crate::{
     cast::is_castable,
-    deadline::DEFAULT_TIMEOUT,
     error::{Error, Result},
     owned_actor::OwnedActor,
     rank::Rank,
@@ -156,9 +159,16 @@ impl PublisherBuilder {
         let mode = self.mode()?;
         let worker = Worker::of(proc)?;
 
+        let hub = self.feed.client(proc)?;
+        let state = PublisherState {
+            rank,
+            version: self.first_version,
+            is_attached: hub.is_attached(),
+        };
+
         let snapshots = SharedSnapshots::new(rank.index, self.first_version);
         let server = VersionServer::new(worker.proc.clone(), snapshots.clone());
-        let server = OwnedActor::start(worker, "publisher", server).await?;
+        let server = OwnedActor::start(worker, "$publisher", server).await?;
 
         let publisher = Publisher(Arc::new(Inner {
             snapshots,
@@ -166,6 +176,8 @@ impl PublisherBuilder {
             has_peers: rank.has_peers(),
             bound: Mutex::new(Some(Arc::new(DistinctTensors::of(tensors)))),
             mode: Arc::new(mode.into()),
+            state: watch::Sender::new(state),
+            attendance: OnceLock::new(),
             server,
         }));
 
@@ -173,36 +185,40 @@ impl PublisherBuilder {
         first.attach(self.attachment);
         first.commit().await?;
 
-        Ok(PreparedPublisher {
-            publisher,
-            feed: self.feed,
-            rank,
-        })
+        Ok(PreparedPublisher { publisher, hub })
     }
 }
 
 /// A publisher that has its first version, and has not joined its feed.
-#[derive(Debug)]
 #[must_use = "subscribers see nothing until it has joined"]
 pub struct PreparedPublisher {
     publisher: Publisher,
-    feed: Feed,
-    rank: Rank,
+    hub: HubClient,
 }
 
 impl PreparedPublisher {
-    /// Takes its rank's place on the feed.
+    /// Takes its rank's place on the feed. If that is of an [attached](crate::Store::attach) store
+    /// which is away, this returns, and the publisher joins when the store comes.
     pub async fn join(self) -> Result<Publisher> {
-        let OwnedActor { addr, worker } = &self.publisher.0.server;
-        let add = |topic| AddPublisher {
-            topic,
-            rank: self.rank,
-            server: addr.id().clone(),
-        };
+        let inner = &self.publisher.0;
+        let OwnedActor { addr, worker } = &inner.server;
 
-        let deadline = Deadline::after(DEFAULT_TIMEOUT);
-        self.feed.ask(&worker.proc, add, deadline).await??;
+        let state = inner.state.subscribe();
+        let attendance = Attendance::start(worker, self.hub, addr.id().name(), state).await?;
+        let _ = inner.attendance.set(attendance);
         Ok(self.publisher)
+    }
+}
+
+impl fmt::Debug for PreparedPublisher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Prepared{:?}", self.publisher)
+    }
+}
+
+impl Reported for PublisherState {
+    fn into_role(self) -> Role {
+        Role::Publisher(self)
     }
 }
 
@@ -216,6 +232,10 @@ struct Inner {
     bound: Mutex<Option<Arc<DistinctTensors>>>,
     /// The open update holds this lock, so there is only one at a time.
     mode: Arc<tokio::sync::Mutex<Mode>>,
+    /// What the hub is told.
+    state: watch::Sender<PublisherState>,
+    /// Set once it has joined its feed.
+    attendance: OnceLock<Attendance>,
     server: OwnedActor<VersionServer>,
 }
 
@@ -229,8 +249,8 @@ impl Drop for Inner {
 /// Offers one rank's tensors on a [`Feed`], a version at a time, until it is dropped.
 ///
 /// Subscribers read snapshots, so the tensors may change freely between commits. A commit during
-/// which they change fails, and publishes nothing. It waits for no subscriber, unless memory has
-/// room for only one snapshot.
+/// which they change fails, and publishes nothing. It never waits for the feed's proc. It waits
+/// for no subscriber, unless memory has room for only one snapshot.
 ///
 /// ```
 /// # use actix_tensor_store::*;
@@ -268,8 +288,14 @@ impl Publisher {
     /// wait or start again instead, and if it is dropped, they wait for a later one.
     ///
     /// With several ranks, an update that is dropped or fails uses up its number, so that the ranks
-    /// stay in step.
+    /// stay in step. Once another publisher has taken this one's rank, every update fails.
     pub fn update(&self) -> Result<Update> {
+        if let Some(attendance) = self.0.attendance.get()
+            && let Some(refusal) = attendance.refusal.get()
+        {
+            return Err(refusal.clone());
+        }
+
         let Ok(mode) = self.0.mode.clone().try_lock_owned() else {
             let reason = "this publisher's last update is still open; commit it first";
             return Err(Error::invalid(reason));
@@ -396,9 +422,12 @@ impl Update {
             return Err(Error::invalid(reason));
         };
         info.version = self.version;
+        info.committed = Some(SystemTime::now());
         info.attachment = std::mem::take(&mut self.attachment).into();
 
         self.publisher.snapshots.lock()?.publish(info, data);
+        let state = &self.publisher.state;
+        state.send_modify(|state| state.version = self.version);
         Ok(self.version)
     }
 }

@@ -1,18 +1,22 @@
 //! A pull's report.
 
+use std::time::Duration;
+
 use actix_rdma::Transport;
 use serde::{Deserialize, Serialize};
 
-use crate::transfer::Traffic;
+use crate::{status::PullStatus, transfer::Traffic};
 
 /// How a pull went. Its counts are of the attempt that succeeded.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Pulled {
     pub(super) version: u64,
+    pub(super) trainer: u64,
     bytes: usize,
     pub(super) relayed_bytes: usize,
     pub(super) is_delta: bool,
     pub(super) retries: usize,
+    pub(super) duration: Duration,
     transports: Vec<Transport>,
     pub(super) attachments: Vec<Vec<u8>>,
 }
@@ -27,9 +31,37 @@ impl Pulled {
         }
     }
 
+    /// The report of a pull of the same version that had nothing to read.
+    pub(super) fn repeated(&self) -> Self {
+        Self {
+            version: self.version,
+            trainer: self.trainer,
+            attachments: self.attachments.clone(),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn status(&self) -> PullStatus {
+        PullStatus {
+            version: self.version,
+            seconds: self.duration.as_secs_f64(),
+            bytes: self.bytes,
+            bytes_per_second: self.bytes as f64 / self.duration.as_secs_f64().max(1e-9),
+            relayed_bytes: self.relayed_bytes,
+            is_delta: self.is_delta,
+            transports: self.transports.clone(),
+        }
+    }
+
     /// The version that every tensor now holds.
     pub fn version(&self) -> u64 {
         self.version
+    }
+
+    /// A number that tells this version's publishers from any others. A trainer that restarts may
+    /// use the same version numbers again, so the ranks of a generator should compare this too.
+    pub fn trainer(&self) -> u64 {
+        self.trainer
     }
 
     /// The bytes that were read from other tensors' memory.
@@ -47,7 +79,12 @@ impl Pulled {
         self.is_delta
     }
 
-    /// How often it started again because it overlapped an update.
+    /// How long it took, without the wait for its version.
+    pub fn duration(&self) -> Duration {
+        self.duration
+    }
+
+    /// How often it started again, because it overlapped an update or lost its source.
     pub fn retries(&self) -> usize {
         self.retries
     }

@@ -1,27 +1,37 @@
-//! The second half of a pull: from a pinned version to tensors that are known to hold it.
+//! The second half of a pull: from a source to tensors that are known to hold its version.
 //!
-//! An attempt plans, reads, confirms and completes, in that order: see [`Puller::attempt`]. With
-//! snapshots there is only ever one attempt. A direct publisher may begin an update at any time,
-//! and an attempt that overlaps one starts again with a later version.
+//! An attempt plans, reads, confirms and completes, in that order: see [`Puller::attempt`]. It
+//! starts again with a later version if a direct publisher begins an update meanwhile. If its
+//! source goes, and another may come, it fails as [`Error::SourceLost`], so that the wait for that
+//! one holds no lock.
 //!
-//! The destination counts as [`Contents::Mixed`] from before the first byte can land until every
-//! rank has confirmed the version. So a pull that ends in between, for any reason, leaves it so.
+//! The caller's weights count as [`Contents::Mixed`] from before the first byte can land in them
+//! until the version is confirmed. So a pull that ends in between, for any reason, leaves them so.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    future::pending,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use actix_mesh_runtime::Deadline;
 use actix_rdma::ErrorKind;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::{
-    fetch::Fetch,
-    patch::{DeltaBase, Patches},
-    pins::Pinned,
+    attendance::{Attendance, Reported},
+    feed::Feed,
+    landing::{Landing, Read},
+    patch::DeltaBase,
+    plan::Plan,
+    protocol::{self, Epoch, Holding, SubscriberState},
     pulled::Pulled,
-    relay::RelayHandle,
-    request::Request,
-    resolver::Resolver,
-    route::{Destination, Route, Target},
+    relay::{RelayHandle, Whole},
+    request::{Request, Role, VersionSelector},
+    resolver::{Resolver, Search},
+    route::{Target, Terms},
+    source::Source,
 };
 use crate::{
     deadline::DeadlineExt,
@@ -38,29 +48,19 @@ pub(super) struct Settings {
     pub relay_patience: Duration,
 }
 
-/// What a subscriber's tensors hold.
+/// What a subscriber's weights hold.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Contents {
     /// No pull has begun to write.
     Untouched,
     /// A pull is writing, or has ended midway.
     Mixed,
-    Version(u64),
-}
-
-/// What one pull leaves for the next. It serves for as long as both sides keep their names and
-/// layouts.
-pub(super) struct Plan {
-    route: Arc<Route>,
-    /// Empty unless a publisher offers deltas.
-    patches: Patches,
-    /// What the last pull left in the destination, if it succeeded and deltas are on offer.
-    base: Option<DeltaBase>,
+    Version(Epoch),
 }
 
 /// How an attempt has ended, if not with an error.
-enum Attempt {
-    Done(Pulled),
+pub(super) enum Attempt {
+    Done(Epoch, Pulled),
     /// A direct publisher began an update meanwhile, so its version is gone.
     Overtaken,
 }
@@ -70,86 +70,193 @@ pub(super) struct Puller {
     pub worker: Arc<Worker>,
     pub resolver: Resolver,
     pub relay: RelayHandle,
+    /// What the hub is told.
+    pub report: watch::Sender<SubscriberState>,
     settings: Settings,
-    contents: watch::Sender<Contents>,
+    contents: Mutex<Contents>,
+    _attendance: Attendance,
+}
+
+impl Reported for SubscriberState {
+    fn into_role(self) -> protocol::Role {
+        protocol::Role::Subscriber(self)
+    }
 }
 
 impl Puller {
-    pub fn new(
+    /// Joins the feed, as a subscriber of this `layout`.
+    pub async fn start(
         worker: Arc<Worker>,
-        resolver: Resolver,
-        relay: RelayHandle,
+        feed: &Feed,
+        layout: u64,
         settings: Settings,
-    ) -> Self {
-        Self {
+    ) -> Result<Self> {
+        let report = watch::Sender::new(SubscriberState {
+            layout,
+            ..SubscriberState::default()
+        });
+        let relay = RelayHandle::start(worker.clone(), report.clone()).await?;
+        let relay_id = relay.id();
+        let name = relay_id.name();
+
+        let hub = feed.client(&worker.proc)?;
+        let attendance = Attendance::start(&worker, hub.clone(), name, report.subscribe()).await?;
+
+        Ok(Self {
+            resolver: Resolver::new(hub, attendance.news.clone(), worker.clone(), name),
             worker,
-            resolver,
             relay,
+            report,
             settings,
-            contents: watch::Sender::new(Contents::Untouched),
-        }
+            contents: Mutex::new(Contents::Untouched),
+            _attendance: attendance,
+        })
     }
 
     pub fn contents(&self) -> Contents {
-        *self.contents.borrow()
+        *self.contents.lock()
     }
 
-    /// Makes an error say so if the destination holds no single version.
-    pub fn wrap_if_mixed(&self, error: Error) -> Error {
-        match self.contents() {
-            Contents::Mixed => Error::Mixed(Box::new(error)),
-            Contents::Untouched | Contents::Version(_) => error,
+    pub fn set_contents(&self, contents: Contents) {
+        *self.contents.lock() = contents;
+
+        // The hub is not told of the moment for which a pull writes, but only of its failure.
+        if let Contents::Version(epoch) = contents {
+            self.report.send_modify(|report| report.live = Some(epoch));
         }
     }
 
-    /// Reads the version that is `pinned`, or a later one if a direct publisher replaces that.
+    /// Makes an error say so if the weights hold no single version.
+    pub fn wrap_if_mixed(&self, error: Error) -> Error {
+        if self.contents() != Contents::Mixed {
+            return error;
+        }
+
+        self.report
+            .send_if_modified(|report| report.live.take().is_some());
+        Error::Mixed(Box::new(error))
+    }
+
+    /// Waits for a version for tensors of this `layout`.
+    pub async fn find(
+        &self,
+        selector: VersionSelector,
+        layout: u64,
+        deadline: Deadline,
+    ) -> Result<Source> {
+        let may_use_peers = self.settings.use_relays != Some(false);
+        let search = Search {
+            selector,
+            layout: may_use_peers.then_some(layout),
+            deadline,
+        };
+        // Unboxed, these deeply nested futures overflow the stack of an unoptimised build.
+        Box::pin(self.resolver.find(search)).await
+    }
+
+    /// Reads the version of `source`, or a later one if a direct publisher replaces that.
     pub async fn pull(
         &self,
         plan: &mut Option<Plan>,
         request: &Request,
-        pinned: Pinned,
-    ) -> Result<Pulled> {
+        source: Source,
+    ) -> Result<(Epoch, Pulled)> {
         let mut retries = 0;
-        let mut attempt = self.attempt(plan, request, pinned).await;
+        let mut attempt = self.attempt(plan, request, source).await;
 
-        let error = loop {
+        loop {
             match attempt {
-                Ok(Attempt::Done(mut pulled)) => {
+                Ok(Attempt::Done(epoch, mut pulled)) => {
                     pulled.retries = retries;
-                    return Ok(pulled);
+                    return Ok((epoch, pulled));
                 }
                 Ok(Attempt::Overtaken) => {
                     retries += 1;
                     attempt = self.retry(plan, request).await;
                 }
                 Err(_) if retries > 0 && request.deadline.has_passed() => {
-                    break request.deadline.missed(format!(
+                    return Err(request.deadline.missed(format!(
                         "a pause between updates, after {retries} tries; snapshots need none"
-                    ));
+                    )));
                 }
-                Err(error) => break error,
+                Err(error) => return Err(error),
             }
-        };
-        Err(self.wrap_if_mixed(error))
+        }
     }
 
-    /// Pins a version anew, and makes an attempt at that.
+    /// Finds a source anew, and makes an attempt at that.
     async fn retry(&self, plan: &mut Option<Plan>, request: &Request) -> Result<Attempt> {
-        let pinning = self.resolver.pin(request.selector, request.deadline);
-        let pinned = request.unless_cancelled(pinning).await?;
-        self.attempt(plan, request, pinned).await
+        let finding = self.find(request.selector, request.dest.layout, request.deadline);
+        let source = request.unless_cancelled(finding).await?;
+        self.attempt(plan, request, source).await
     }
 
-    async fn attempt(
+    /// Makes one attempt, and breaks it off if another trainer takes the place of its source.
+    pub async fn attempt(
+        &self,
+        plan: &mut Option<Plan>,
+        request: &Request,
+        source: Source,
+    ) -> Result<Attempt> {
+        let trainer = source.epoch().trainer;
+        let is_from_holders = matches!(source, Source::Holders(_));
+        let own_request = Request {
+            cancel: request.cancel.child_token(),
+            ..request.clone()
+        };
+
+        let break_off = async {
+            self.resolver.superseded(trainer).await;
+            own_request.cancel.cancel();
+            pending().await
+        };
+        let attempt = tokio::select! {
+            biased;
+            attempt = Box::pin(self.run_steps(plan, &own_request, source)) => attempt,
+            () = break_off => unreachable!("it never ends"),
+        };
+
+        if !matches!(attempt, Ok(Attempt::Done(..))) {
+            self.relay.abandon_pull();
+        }
+
+        match attempt {
+            Err(error) if request.cancel.is_cancelled() => Err(error),
+            Err(_) if own_request.cancel.is_cancelled() => Err(source_lost(Error::invalid(
+                "another trainer has taken its place",
+            ))),
+            Err(gone @ Error::PublisherGone { .. }) if self.resolver.waits_for_parties() => {
+                Err(source_lost(gone))
+            }
+            Err(gone @ Error::VersionGone(_)) if is_from_holders => Err(source_lost(gone)),
+            attempt => attempt,
+        }
+    }
+
+    async fn run_steps(
         &self,
         last_plan: &mut Option<Plan>,
         request: &Request,
-        pinned: Pinned,
+        source: Source,
     ) -> Result<Attempt> {
-        let version = pinned.version();
+        let began = Instant::now();
+        let epoch = source.epoch();
+        let version = epoch.version;
+
+        // The caller may have brought other tensors than those that the holders were found for.
+        let layout = request.dest.layout;
+        self.report
+            .send_if_modified(|report| std::mem::replace(&mut report.layout, layout) != layout);
+        if matches!(&source, Source::Holders(holders) if holders.layout != layout) {
+            return Err(source_lost(Error::invalid(
+                "its holders have other tensors",
+            )));
+        }
 
         // Plan. Nothing is written yet.
-        let planning = self.plan(last_plan, request, &pinned);
+        let planning = Plan::reuse_or_make(last_plan, &self.worker, &request.dest, &source, || {
+            self.terms(request, &source)
+        });
         let plan = request.unless_cancelled(planning).await?;
         check_pins_last(request.deadline, version)?;
         let Some(plan) = plan else {
@@ -157,68 +264,73 @@ impl Puller {
         };
         let target = Target {
             route: plan.route.clone(),
-            tensors: request.dest.tensors.clone(),
+            tensors: request.dest.tensors.tensors.clone(),
         };
 
         // Read. A read fails too when its version goes, and only the publishers can name that
         // cause. So an error is kept for later, unless there is no time left to ask them.
-        let read = match self.read(plan, request, &target, &pinned).await {
+        let read = match self.read(plan, request, &target, &source).await {
             Err(error) if request.deadline.has_passed() => return Err(error),
             read => read,
         };
 
-        // Confirm. The bytes are good only if every rank has had the version all along.
-        if let Some(rank) = request.unless_cancelled(pinned.confirm()).await? {
+        // Confirm. The bytes are good only if every rank has had the version all along. Those from
+        // holders have matched their checksums.
+        if let Source::Trainer(pinned) = &source
+            && let Some(rank) = request.unless_cancelled(pinned.confirm()).await?
+        {
             check_pins_last(request.deadline, version)?;
             if target.route.manifests[rank].is_direct() {
                 return Ok(Attempt::Overtaken);
             }
             return Err(Error::VersionGone(version));
         }
-        let mut pulled = read.map_err(explain_stale)?;
+        let Read {
+            mut pulled,
+            checksums,
+        } = read.map_err(explain_stale)?;
         pulled.version = version;
-        pulled.attachments = pinned.attachments();
+        pulled.trainer = epoch.trainer.0;
+        pulled.attachments = source.attachments();
 
         // Complete. What is left is local, so the publishers can have their snapshots back.
-        drop(pinned);
-        plan.base = self.complete(target, version).await?;
-        self.resolver.note_pulled(&plan.route.servers, version);
-        self.contents.send_replace(Contents::Version(version));
-        Ok(Attempt::Done(pulled))
+        let holding = Holding {
+            epoch,
+            layout,
+            pull_id: source.pull_id(),
+        };
+        drop(source);
+        plan.base = self
+            .complete(request, target, holding, checksums, &pulled)
+            .await?;
+
+        pulled.duration = began.elapsed();
+        self.resolver.note_pulled(epoch);
+        self.report
+            .send_modify(|report| report.last_pull = Some(pulled.status()));
+        if request.dest.role != Role::Staging {
+            self.set_contents(Contents::Version(epoch));
+        }
+        Ok(Attempt::Done(epoch, pulled))
     }
 
-    /// The last plan if it still fits, or else a new one, which takes its place. `None` if a rank
-    /// has lost the version meanwhile.
-    async fn plan<'a>(
-        &self,
-        last: &'a mut Option<Plan>,
-        request: &Request,
-        pinned: &Pinned,
-    ) -> Result<Option<&'a mut Plan>> {
-        last.take_if(|plan| !plan.route.fits(&pinned.versions, &request.dest));
-        if let Some(plan) = last {
-            return Ok(Some(plan));
+    fn terms(&self, request: &Request, source: &Source) -> Terms {
+        let is_remote = source.is_remote(self.worker.proc.id());
+
+        // An offer takes checksums, for which a device's tensors would have to visit the host.
+        let mut tensors = request.dest.tensors.tensors.iter();
+        let is_cheap = !tensors.any(|tensor| tensor.region().is_on_device());
+        let is_worth_offering = self.resolver.waits_for_parties() && is_cheap;
+
+        Terms {
+            may_cast: self.settings.may_cast,
+            uses_relays: self
+                .settings
+                .use_relays
+                .unwrap_or(is_remote.contains(&true)),
+            keeps_offer: self.settings.use_relays.unwrap_or(is_worth_offering),
+            is_remote,
         }
-
-        let Some(manifests) = pinned.describe().await? else {
-            return Ok(None);
-        };
-
-        let dest = Destination::new(&request.dest, self.settings.may_cast);
-        let servers = pinned.servers().clone();
-        let home = self.worker.proc.id();
-        let use_relays = self.settings.use_relays;
-        let make_plan = move || {
-            let route = Route::plan(dest, servers, manifests, home, use_relays)?;
-            Ok(Plan {
-                patches: Patches::plan(&route),
-                route: Arc::new(route),
-                base: None,
-            })
-        };
-
-        let plan = self.worker.compute(make_plan).await?;
-        Ok(Some(last.insert(plan)))
     }
 
     /// Lands the bytes. Whether they are all of one version is not known yet.
@@ -227,48 +339,107 @@ impl Puller {
         plan: &mut Plan,
         request: &Request,
         target: &Target,
-        pinned: &Pinned,
-    ) -> Result<Pulled> {
-        // This comes first, since other subscribers may ask as soon as the hub hears of this pull.
-        self.relay.begin_pull(pinned.pull_id());
-        self.contents.send_replace(Contents::Mixed);
+        source: &Source,
+    ) -> Result<Read> {
+        if let Some(read) = self.read_nothing(request, target, source).await? {
+            return Ok(read);
+        }
 
-        let fetch = Fetch {
+        // This comes first, since other subscribers may ask as soon as the hub hears of this pull.
+        self.relay.begin_pull(source.pull_id(), &request.dest);
+        if request.dest.role == Role::Live {
+            self.set_contents(Contents::Mixed);
+        }
+
+        let landing = Landing {
             worker: &self.worker,
-            feed: &self.resolver.feed,
+            resolver: &self.resolver,
             relay: &self.relay,
             relay_patience: self.settings.relay_patience,
             request,
             target,
-            pinned,
+            source,
         };
-        let read = fetch.run(&plan.patches, plan.base.take()).await;
-
-        if read.is_err() {
-            self.relay.abandon_pull();
-        }
-        read
+        landing.run(&plan.patches, plan.base.take()).await
     }
 
-    /// Fills the tensors that are copies of others here, and notes what the next pull's deltas
-    /// would apply to.
-    async fn complete(&self, target: Target, version: u64) -> Result<Option<DeltaBase>> {
-        let has_deltas = target.route.has_deltas();
-        if !has_deltas && !target.route.has_local_copies() {
+    /// If the trainer is away, and the destination itself is known to hold the version, that is
+    /// all. It may be the only copy.
+    async fn read_nothing(
+        &self,
+        request: &Request,
+        target: &Target,
+        source: &Source,
+    ) -> Result<Option<Read>> {
+        let (Source::Holders(holders), Some((held, role))) = (source, self.relay.held()) else {
+            return Ok(None);
+        };
+        if held.holding.epoch != holders.epoch || role != request.dest.role {
             return Ok(None);
         }
 
-        let complete = move || {
-            target.make_local_copies()?;
-            if !has_deltas {
-                return Ok(None);
-            }
-
-            let checksums = target.checksums()?;
-            Ok(Some(DeltaBase { version, checksums }))
-        };
-        self.worker.compute(complete).await
+        let target = target.clone();
+        let checksums = self.worker.compute(move || target.checksums()).await?;
+        Ok((*checksums == *held.checksums).then(|| Read {
+            pulled: Pulled::default(),
+            checksums: Some(checksums),
+        }))
     }
+
+    /// Fills the tensors that are copies of others here, offers the version, and gives what the
+    /// next pull's deltas would apply to.
+    async fn complete(
+        &self,
+        request: &Request,
+        target: Target,
+        holding: Holding,
+        known_checksums: Option<Vec<u32>>,
+        pulled: &Pulled,
+    ) -> Result<Option<DeltaBase>> {
+        let route = target.route.clone();
+        if route.has_local_copies() {
+            let target = target.clone();
+            self.worker
+                .compute(move || target.make_local_copies())
+                .await?;
+        }
+
+        let is_offered = route.terms.keeps_offer || known_checksums.is_some();
+        let checksums: Arc<[u32]> = match known_checksums {
+            Some(checksums) => checksums.into(),
+            None if is_offered || route.has_deltas() => {
+                let target = target.clone();
+                self.worker
+                    .compute(move || target.checksums())
+                    .await?
+                    .into()
+            }
+            None => Arc::default(),
+        };
+
+        let base = route.has_deltas().then(|| DeltaBase {
+            version: holding.epoch.version,
+            checksums: checksums.clone(),
+            address: target.address(),
+        });
+
+        if is_offered {
+            let whole = Whole {
+                holding,
+                target,
+                checksums,
+                attachments: pulled.attachments.clone(),
+            };
+            self.relay.hold(whole, &request.dest).await?;
+        } else {
+            self.relay.end_offers();
+        }
+        Ok(base)
+    }
+}
+
+fn source_lost(cause: Error) -> Error {
+    Error::SourceLost(Box::new(cause))
 }
 
 /// Pins lapse at the pull's deadline. If the version has gone since, the deadline is to blame.

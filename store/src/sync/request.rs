@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     error::{Error, Result},
-    tensor::DistinctTensors,
+    tensor::{DistinctTensors, Tensor},
 };
 
 /// Which version a pull takes.
@@ -21,11 +21,33 @@ pub(super) enum VersionSelector {
     Version(u64),
 }
 
+/// What memory that a pull fills is for.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    /// The caller's weights.
+    Live,
+    /// The subscriber's own copy, which a fetch fills and an apply reads.
+    Staging,
+    /// A [`Model`](crate::Model) that nobody has seen yet.
+    Model,
+}
+
+/// The tensors to fill.
+#[derive(Clone)]
+pub(super) struct Destination {
+    pub tensors: Arc<DistinctTensors>,
+    pub role: Role,
+    /// The same for subscribers that can read each other's tensors.
+    pub layout: u64,
+}
+
 /// The terms of one pull, which hold for all its attempts.
+#[derive(Clone)]
 pub(super) struct Request {
     pub selector: VersionSelector,
-    /// The tensors to fill.
-    pub dest: Arc<DistinctTensors>,
+    pub dest: Destination,
+    /// Other tensors of this subscriber that may hold its last version, for deltas to start from.
+    pub previous: Option<Arc<[Tensor]>>,
     pub deadline: Deadline,
     /// Cancelled if the caller drops the pull. The caller's thread then waits for the pull to end.
     pub cancel: CancellationToken,

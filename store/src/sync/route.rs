@@ -5,23 +5,18 @@
 
 use std::{
     collections::{HashMap, hash_map::Entry},
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash},
     sync::Arc,
 };
 
-use actix_mesh::ProcId;
 use actix_mesh_runtime::in_parallel;
 use actix_rdma::Handle;
 
-use super::{
-    manifest::{Manifest, Part, VersionInfo},
-    pins::Servers,
-};
+use super::manifest::{Manifest, Part, VersionInfo};
 use crate::{
     error::{Error, Result},
-    geometry::{Block, Layout},
+    geometry::Block,
     id::fresh_id,
-    tensor::{DistinctTensors, Tensor},
+    tensor::{DistinctTensors, Schema, Tensor},
     transfer::{Assignment, Move, assign_sources},
 };
 
@@ -31,33 +26,15 @@ const CHUNKS: usize = 256;
 const MIN_CHUNK_BYTES: usize = 128 << 10;
 const MAX_CHUNK_BYTES: usize = 4 << 20;
 
-/// A hash that is the same in every process of one build.
-pub(super) fn fingerprint(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
-}
-
-/// The same for subscribers that have the same tensors and shards.
-pub(super) fn layout_fingerprint(tensors: &DistinctTensors) -> u64 {
-    let layouts: Vec<_> = tensors.layouts().collect();
-    fingerprint((&tensors.names, layouts))
-}
-
-/// The tensors that a subscriber fills, without their memory.
-pub(super) struct Destination {
-    /// Of each tensor: more than one if they are tied.
-    names: Vec<Vec<String>>,
-    layouts: Vec<Layout>,
-    may_cast: bool,
-}
-
-impl Destination {
-    pub fn new(tensors: &DistinctTensors, may_cast: bool) -> Self {
-        Self {
-            names: tensors.names.clone(),
-            layouts: tensors.layouts().cloned().collect(),
-            may_cast,
-        }
-    }
+/// What a route depends on, beside names and layouts.
+pub(super) struct Terms {
+    pub may_cast: bool,
+    /// By rank, whether it is on another host.
+    pub is_remote: Vec<bool>,
+    /// Whether it reads from other subscribers while the trainer is there.
+    pub uses_relays: bool,
+    /// Whether it keeps what others need to take a version from it later.
+    pub keeps_offer: bool,
 }
 
 /// One tensor or shard that a rank has published.
@@ -87,12 +64,11 @@ pub(super) struct Chunk {
 }
 
 pub(super) struct Route {
-    pub servers: Servers,
     /// By rank.
     pub manifests: Vec<Arc<Manifest>>,
     /// All the ranks' parts, in order. Assignments and moves name their source by its index here.
     pub sources: Vec<Source>,
-    dest: Destination,
+    dest: Schema,
 
     /// In the order of their destinations.
     pub assignments: Vec<Assignment>,
@@ -100,43 +76,29 @@ pub(super) struct Route {
     pub moves: Vec<Move>,
     local_copies: Vec<LocalCopy>,
 
-    pub uses_relays: bool,
-    /// The same work, cut up. It is empty unless relays or deltas are in use.
+    pub terms: Terms,
+    /// The same work, cut up. It is empty unless something needs checksums.
     pub chunks: Vec<Chunk>,
 }
 
 impl Route {
-    /// If `use_relays` is not set, relays are used when any rank is on another host than `home`.
-    pub fn plan(
-        dest: Destination,
-        servers: Servers,
-        manifests: Vec<Arc<Manifest>>,
-        home: ProcId,
-        use_relays: Option<bool>,
-    ) -> Result<Self> {
-        let host = home.address().ip();
-        let is_remote: Vec<bool> = servers
-            .iter()
-            .map(|server| server.id().proc().address().ip() != host)
-            .collect();
-
+    pub fn plan(dest: Schema, manifests: Vec<Arc<Manifest>>, terms: Terms) -> Result<Self> {
         let mut sources = Vec::new();
         for (rank, manifest) in manifests.iter().enumerate() {
             sources.extend((0..manifest.parts.len()).map(|part| Source { rank, part }));
         }
 
         let mut route = Self {
-            servers,
             manifests,
             sources,
             dest,
             assignments: Vec::new(),
             moves: Vec::new(),
             local_copies: Vec::new(),
-            uses_relays: use_relays.unwrap_or(is_remote.contains(&true)),
+            terms,
             chunks: Vec::new(),
         };
-        route.assign(&is_remote)?;
+        route.assign()?;
 
         let mut moves = Vec::new();
         for assignment in &route.assignments {
@@ -144,20 +106,16 @@ impl Route {
         }
         route.moves = moves;
 
-        if route.uses_relays || route.has_deltas() {
+        if route.terms.uses_relays || route.terms.keeps_offer || route.has_deltas() {
             route.chunks = route.cut_into_chunks();
         }
         Ok(route)
     }
 
-    /// Whether it leads from these versions, one for each rank, to these tensors.
-    pub fn fits(&self, versions: &[VersionInfo], tensors: &DistinctTensors) -> bool {
-        let planned_for = self.manifests.iter().map(|manifest| manifest.id);
-        let published = versions.iter().map(|info| info.manifest_id);
-
-        planned_for.eq(published)
-            && self.dest.names == tensors.names
-            && self.dest.layouts.iter().eq(tensors.layouts())
+    /// Whether it leads from these manifests, one for each rank, to these tensors.
+    pub fn fits(&self, manifest_ids: &[u64], tensors: &DistinctTensors) -> bool {
+        let planned_for = self.manifests.iter().map(|manifest| &manifest.id);
+        planned_for.eq(manifest_ids) && self.dest.describes(tensors)
     }
 
     pub fn has_deltas(&self) -> bool {
@@ -190,8 +148,8 @@ impl Route {
         assignment.plan(from, to, moves);
     }
 
-    /// Finds a source for every cell of the destination. `is_remote` is by rank.
-    fn assign(&mut self, is_remote: &[bool]) -> Result<()> {
+    /// Finds a source for every cell of the destination.
+    fn assign(&mut self) -> Result<()> {
         let published = self.sources_by_name();
         let first_replica = fresh_id() as usize;
 
@@ -208,8 +166,8 @@ impl Route {
                 .map(|source| (*source, &self.part(*source).layout))
                 .collect();
             offers.rotate_left(first_replica.wrapping_add(index) % sources.len());
-            offers.sort_by_key(|(source, _)| is_remote[self.sources[*source].rank]);
-            let needed = assign_sources(name, index, layout, &offers, self.dest.may_cast)?;
+            offers.sort_by_key(|(source, _)| self.terms.is_remote[self.sources[*source].rank]);
+            let needed = assign_sources(name, index, layout, &offers, self.terms.may_cast)?;
 
             // Only the first of the tensors that take the same values reads them.
             match first_readers.entry((sources, layout.dtype, &layout.block)) {
@@ -316,11 +274,17 @@ pub(super) struct Target {
 }
 
 impl Target {
+    /// Tells this memory from a subscriber's other memory.
+    pub fn address(&self) -> usize {
+        let filled = self.tensors.iter().find(|tensor| tensor.byte_len() > 0);
+        filled.map_or(0, |tensor| tensor.region().as_ptr().addr())
+    }
+
     /// The CRC-32 of what the chunk holds now.
     pub fn checksum(&self, chunk: &Chunk) -> Result<u32> {
         let mut sum = crc32fast::Hasher::new();
         for (dest, block) in &chunk.blocks {
-            sum.update(&self.tensors[*dest].gather(block)?);
+            self.tensors[*dest].add_to_checksum(block, &mut sum)?;
         }
         Ok(sum.finalize())
     }

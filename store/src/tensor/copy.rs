@@ -153,10 +153,29 @@ impl Tensor {
     /// The CRC-32 of the cells of `block`.
     pub(crate) fn checksum(&self, block: &Block) -> Result<u32> {
         let mut sum = crc32fast::Hasher::new();
+        self.add_to_checksum(block, &mut sum)?;
+        Ok(sum.finalize())
+    }
+
+    pub(crate) fn add_to_checksum(&self, block: &Block, sum: &mut crc32fast::Hasher) -> Result<()> {
+        // Packed host memory goes through a buffer that stays in the nearest cache.
+        if !block.is_empty()
+            && !self.region().is_on_device()
+            && let Some(packed) = self.packed_region(block)
+        {
+            let mut buffer = [0; 16 << 10];
+            for start in (0..packed.len()).step_by(buffer.len()) {
+                let len = buffer.len().min(packed.len() - start);
+                packed.read_at(start, &mut buffer[..len])?;
+                sum.update(&buffer[..len]);
+            }
+            return Ok(());
+        }
+
         for piece in block.split(PIECE_BYTES / self.width()) {
             sum.update(&self.gather(&piece)?);
         }
-        Ok(sum.finalize())
+        Ok(())
     }
 
     /// How `block` lies in a buffer that has nothing else.

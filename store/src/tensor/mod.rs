@@ -8,7 +8,7 @@ mod view;
 pub(crate) use self::{
     copy::PIECE_BYTES,
     expose::{expose_all, expose_all_unversioned},
-    state_dict::DistinctTensors,
+    state_dict::{DistinctTensors, Schema},
 };
 pub use self::{
     state_dict::{StateDict, copy_of},

@@ -9,7 +9,7 @@ use actix_mesh_runtime::in_parallel;
 use actix_rdma::{Exposure, RdmaClient, Region};
 
 use super::view::Tensor;
-use crate::{error::Result, geometry::Layout};
+use crate::{error::Result, geometry::Layout, id::fingerprint};
 
 /// Tensors by name.
 pub type StateDict = BTreeMap<String, Tensor>;
@@ -50,6 +50,14 @@ impl DistinctTensors {
         self.tensors.iter().map(|tensor| &tensor.layout)
     }
 
+    /// Its names and layouts.
+    pub fn schema(&self) -> Schema {
+        Schema {
+            names: self.names.clone(),
+            layouts: self.layouts().cloned().collect(),
+        }
+    }
+
     /// Whether these are exposures of exactly the tensors' memory, in the same order.
     pub fn are_exposed_by(&self, exposures: &[Exposure<Region>]) -> bool {
         let extent = |region: &Region| (region.as_ptr(), region.len());
@@ -58,6 +66,84 @@ impl DistinctTensors {
         let exposed = exposures.iter().map(Exposure::region).map(extent);
         own.eq(exposed)
     }
+
+    /// Whether each of `others` has the same elements as the tensor at its index here.
+    pub fn has_elements_of(&self, others: &[Tensor]) -> bool {
+        let is_alike = |(own, other): (&Tensor, &Tensor)| {
+            let [own, other] = [&own.layout, &other.layout];
+            own.dtype == other.dtype && own.global == other.global && own.block == other.block
+        };
+        self.tensors.len() == others.len() && self.tensors.iter().zip(others).all(is_alike)
+    }
+
+    /// Sets each tensor from the one at its index in `sources`, which has the same elements. It
+    /// blocks meanwhile.
+    pub fn copy_from(&self, sources: &[Tensor]) -> Result<()> {
+        let mut pieces = Vec::new();
+        for (index, tensor) in self.tensors.iter().enumerate() {
+            pieces.extend(tensor.pieces().into_iter().map(|piece| (index, piece)));
+        }
+
+        let bytes = self.tensors.iter().map(Tensor::byte_len).sum();
+        in_parallel(&pieces, bytes, |(index, piece)| {
+            self.tensors[*index].copy_block_from(&sources[*index], piece)
+        })?;
+        Ok(())
+    }
+}
+
+/// The names and layouts of distinct tensors, without their memory.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Schema {
+    /// Of each tensor: more than one if they are tied.
+    pub names: Vec<Vec<String>>,
+    pub layouts: Vec<Layout>,
+}
+
+impl Schema {
+    pub fn describes(&self, tensors: &DistinctTensors) -> bool {
+        self.names == tensors.names && self.layouts.iter().eq(tensors.layouts())
+    }
+
+    /// The same for all who have the same tensors and shards.
+    pub fn fingerprint(&self) -> u64 {
+        fingerprint((&self.names, &self.layouts))
+    }
+
+    /// The same tensors, each in row-major order with no gaps.
+    pub fn packed(&self) -> Self {
+        let repacked = |layout: &Layout| layout.repacked(layout.dtype);
+        Self {
+            names: self.names.clone(),
+            layouts: self.layouts.iter().map(repacked).collect(),
+        }
+    }
+
+    /// The bytes that [`lay_out`](Self::lay_out) needs.
+    pub fn padded_len(&self) -> usize {
+        let lens = self.layouts.iter().map(padded_len);
+        lens.fold(0, usize::saturating_add)
+    }
+
+    /// Views `memory` as these tensors, one after the other. They must be packed.
+    pub fn lay_out(&self, memory: &Region) -> Result<DistinctTensors> {
+        let mut tensors = Vec::new();
+        let mut start = 0;
+        for layout in &self.layouts {
+            tensors.push(Tensor::over(memory, start, layout.clone())?);
+            start += padded_len(layout);
+        }
+
+        Ok(DistinctTensors {
+            names: self.names.clone(),
+            tensors: tensors.into(),
+        })
+    }
+}
+
+/// Each tensor starts on a cache line, which also suits every element type.
+fn padded_len(layout: &Layout) -> usize {
+    layout.grid.byte_len().next_multiple_of(64)
 }
 
 /// Packed copies of the tensors, in one allocation of private host memory. Those that are tied
@@ -66,32 +152,15 @@ impl DistinctTensors {
 /// Use it where the tensors must be free to change while a put or a save of their present values
 /// goes on.
 pub fn copy_of(rdma: &RdmaClient, state_dict: &StateDict) -> Result<StateDict> {
-    let DistinctTensors { names, tensors } = DistinctTensors::of(state_dict);
+    let originals = DistinctTensors::of(state_dict);
+    let schema = originals.schema().packed();
 
     // One allocation gets huge pages, which most tensors are too small for.
-    let padded_len = |tensor: &Tensor| tensor.byte_len().next_multiple_of(64);
-    let bytes = tensors
-        .iter()
-        .map(padded_len)
-        .fold(0, usize::saturating_add);
-    let memory = Region::from(rdma.alloc_private(bytes)?);
-
-    let mut copies = Vec::new();
-    let mut pieces = Vec::new();
-    let mut start = 0;
-    for (index, tensor) in tensors.iter().enumerate() {
-        let packed = tensor.layout.repacked(tensor.dtype());
-        copies.push(Tensor::over(&memory, start, packed)?);
-        pieces.extend(tensor.pieces().into_iter().map(|piece| (index, piece)));
-        start += padded_len(tensor);
-    }
-
-    in_parallel(&pieces, bytes, |(index, piece)| {
-        copies[*index].copy_block_from(&tensors[*index], piece)
-    })?;
+    let copies = schema.lay_out(&rdma.alloc_private(schema.padded_len())?.into())?;
+    copies.copy_from(&originals.tensors)?;
 
     let mut copied = StateDict::new();
-    for (names, copy) in names.into_iter().zip(copies) {
+    for (names, copy) in copies.names.into_iter().zip(copies.tensors.iter()) {
         for name in names {
             copied.insert(name, copy.clone());
         }

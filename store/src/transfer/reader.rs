@@ -3,8 +3,9 @@
 //! A direct move's runs are read straight into the destination. A staged move is read into a
 //! buffer on the host, and another thread then unpacks it.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
+use actix_mesh::ProcId;
 use actix_mesh_runtime::{Deadline, in_parallel};
 use actix_rdma::{Batch, Handle, Region, Transport};
 use tokio_util::sync::CancellationToken;
@@ -72,6 +73,8 @@ pub(crate) struct Reader {
     cancel: CancellationToken,
     /// The reads that are queued, and have not started.
     batch: Batch,
+    /// For each owner that a handle names, the incarnation to read from.
+    owners: HashMap<ProcId, ProcId>,
     /// If this is set, a read fails unless its source's exposure is at this version.
     pub required_version: Option<u64>,
     pub traffic: Traffic,
@@ -85,6 +88,7 @@ impl Reader {
             deadline,
             cancel,
             batch: Batch::new(),
+            owners: HashMap::new(),
             required_version: None,
             traffic: Traffic::default(),
         }
@@ -173,6 +177,7 @@ impl Reader {
         width: usize,
         dest: &Region,
     ) -> Result<()> {
+        let source = self.renew(source).await?;
         let len = walk.run * width;
         let bytes_at = |cell: usize| cell * width..cell * width + len;
 
@@ -191,6 +196,22 @@ impl Reader {
             }
         }
         Ok(())
+    }
+
+    /// Handles outlive verdicts in snapshots and in the catalog. Renewing them is right, since
+    /// every caller checks a version, a pin or a checksum, or reads a blob that never changes.
+    async fn renew(&mut self, source: &Handle) -> Result<Handle> {
+        let named = source.owner();
+        let owner = match self.owners.get(&named) {
+            Some(owner) => *owner,
+            None => {
+                let reviving = self.cancel.run_until_cancelled(self.worker.revive(named));
+                let owner = reviving.await.ok_or_else(Error::cancelled)?;
+                self.owners.insert(named, owner);
+                owner
+            }
+        };
+        Ok(source.renewed(owner).unwrap_or_else(|| source.clone()))
     }
 
     /// Runs the reads that are queued, and waits until they have ended.

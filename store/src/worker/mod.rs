@@ -8,8 +8,10 @@ mod write;
 
 use std::{panic::resume_unwind, sync::Arc};
 
-use actix_mesh::{Accepts, Cause, Proc, RemoteAddr, RemoteMessage, plugin::ProcExt};
-use actix_mesh_runtime::{Deadline, SharedThread};
+use actix_mesh::{
+    Accepts, ActorId, Cause, Proc, ProcId, RemoteAddr, RemoteMessage, plugin::ProcExt,
+};
+use actix_mesh_runtime::{Deadline, ForkGuarded, SharedThread};
 use actix_rdma::{Rdma, RdmaClient};
 use tokio::{
     runtime::Handle,
@@ -17,7 +19,13 @@ use tokio::{
 };
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    home::CONNECT_TIMEOUT,
+};
+
+/// Work in the background, which ends when this is dropped.
+pub(crate) type Task = ForkGuarded<AbortOnDropHandle<()>>;
 
 /// What all the stores, publishers and subscribers of one proc share.
 pub(crate) struct Worker {
@@ -52,6 +60,17 @@ impl Worker {
         self.thread.handle().map_err(Error::forked)
     }
 
+    pub fn check_not_forked(&self) -> Result<()> {
+        self.runtime().map(drop)
+    }
+
+    /// Drops a value that may take long to free, where that holds up nobody.
+    pub fn drop_elsewhere(&self, value: impl Send + 'static) {
+        if let Ok(runtime) = self.runtime() {
+            runtime.spawn_blocking(move || drop(value));
+        }
+    }
+
     /// Has the shared thread call `job` within its actix system, and doesn't wait for that.
     pub fn run_in_system(&self, job: impl FnOnce() + Send + 'static) -> Result<()> {
         self.thread.run(job).map_err(Error::forked)
@@ -63,6 +82,11 @@ impl Worker {
         work: impl Future<Output = T> + Send + 'static,
     ) -> Result<JoinHandle<T>> {
         Ok(self.runtime()?.spawn(work))
+    }
+
+    /// Runs `work` until the result is dropped.
+    pub fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) -> Result<Task> {
+        Ok(ForkGuarded::new(AbortOnDropHandle::new(self.detach(work)?)))
     }
 
     /// Runs work that writes nothing, and so can be aborted if its caller is dropped.
@@ -90,6 +114,25 @@ impl Worker {
         future: F,
     ) -> Result<Option<F::Output>> {
         Ok(deadline.run_with(self.runtime()?, future).await)
+    }
+
+    /// An id by which this proc reaches `peer` now, even if either has declared the other dead. If
+    /// there is none, it is `peer`, whose use then fails with the cause.
+    pub async fn revive(&self, peer: ProcId) -> ProcId {
+        let limit = Deadline::after(CONNECT_TIMEOUT);
+        match self
+            .within(limit, Box::pin(self.proc.reconnect(peer)))
+            .await
+        {
+            Ok(Some(Ok(revived))) => revived,
+            _ => peer,
+        }
+    }
+
+    /// The same for the address of one of its actors.
+    pub async fn revive_actor<A>(&self, actor: &ActorId) -> RemoteAddr<A> {
+        let proc = self.revive(actor.proc()).await;
+        self.proc.addr(ActorId::new(proc, actor.name()))
     }
 
     /// Sends a one-way message from where nothing can wait, such as a destructor. If the actor is

@@ -1,5 +1,6 @@
 //! The store and weight sync, between real procs.
 
+mod attached;
 mod checkpoints;
 mod deltas;
 mod following;
@@ -11,6 +12,7 @@ mod puts;
 mod relays;
 mod resharding;
 mod shared_thread;
+mod swaps;
 mod sync;
 mod sync_faults;
 mod verbs;

@@ -178,10 +178,19 @@ async fn the_others_finish_when_one_of_a_chain_stops_at_any_point() {
 #[actix::test]
 #[ignore = "needs root and iproute2, to make network namespaces"]
 async fn behind_shaped_links_eight_generators_cost_the_trainer_one_copy() {
-    let model = Model::new([4 << 20; 8]);
+    generators_cost_the_trainer_one_copy(shaped::Hosts::EIGHT, Model::new([4 << 20; 8])).await;
+}
+
+#[actix::test]
+#[ignore = "needs root and iproute2, to make network namespaces"]
+async fn behind_shaped_links_thirty_two_generators_cost_the_trainer_one_copy() {
+    generators_cost_the_trainer_one_copy(shaped::Hosts::THIRTY_TWO, Model::new([2 << 20; 4])).await;
+}
+
+async fn generators_cost_the_trainer_one_copy(hosts: shaped::Hosts, model: Model) {
     let name = std::thread::current().name().unwrap().to_owned();
     let arguments = [&name, "--exact", "--ignored", "--nocapture", "--quiet"];
-    let rounds = shaped::measure(builder(Rdma::default()), &arguments, &model, 1)
+    let rounds = shaped::measure(builder(Rdma::default()), hosts, &arguments, &model, 1)
         .await
         .unwrap();
 

@@ -1,0 +1,189 @@
+//! What a subscriber's clones, pulls, fetches and applies share.
+//!
+//! There are three locks, which are taken in this order:
+//!
+//! | Lock | Guards | A pull | A fetch | An apply |
+//! |---|---|---|---|---|
+//! | `plan` | the turn to read | from its start | from its start | |
+//! | `staging` | the fetched copy | | once it has a version | from its start |
+//! | `in_use` | the caller's tensors | once it has a version | | for its copy |
+//!
+//! So the tensors can be used while a pull waits and while a fetch reads, and a fetch that waits for
+//! the next version holds up no apply. The guards move into the work that writes, and are let go
+//! when that has ended.
+
+use std::sync::Arc;
+
+use actix_mesh_runtime::Deadline;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedRwLockWriteGuard, RwLock};
+
+use super::{
+    plan::Plan,
+    protocol::Epoch,
+    pulled::Pulled,
+    puller::Puller,
+    relay::Whole,
+    request::{Destination, Role},
+};
+use crate::{
+    deadline::DeadlineExt,
+    error::{Error, Result},
+    tensor::{DistinctTensors, Schema, StateDict},
+};
+
+/// Checks that a pull can write to `tensors`.
+pub(super) fn check_destination(tensors: &StateDict) -> Result<DistinctTensors> {
+    if tensors.is_empty() {
+        return Err(Error::no_tensors("pull into"));
+    }
+    for (name, tensor) in tensors {
+        tensor.check_destination(name)?;
+    }
+
+    Ok(DistinctTensors::of(tensors))
+}
+
+/// The names and layouts that the caller's tensors had when they were last seen.
+pub(super) struct Shape {
+    live: Schema,
+    live_layout: u64,
+    /// That of a fetched copy.
+    pub packed: Schema,
+    packed_layout: u64,
+}
+
+impl Shape {
+    fn of(tensors: &DistinctTensors) -> Arc<Self> {
+        let live = tensors.schema();
+        let packed = live.packed();
+
+        Arc::new(Self {
+            live_layout: live.fingerprint(),
+            packed_layout: packed.fingerprint(),
+            live,
+            packed,
+        })
+    }
+
+    pub fn layout(&self, role: Role) -> u64 {
+        match role {
+            Role::Live => self.live_layout,
+            Role::Staging | Role::Model => self.packed_layout,
+        }
+    }
+}
+
+/// The whole version that the staging memory holds.
+pub(super) struct Staged {
+    pub epoch: Epoch,
+    pub pulled: Pulled,
+    /// Set if it is offered to other subscribers.
+    pub offer: Option<Whole>,
+}
+
+pub(super) struct Weights {
+    pub puller: Puller,
+    /// The tensors that it started with, until it is unbound.
+    bound: Mutex<Option<Destination>>,
+    shape: Mutex<Arc<Shape>>,
+
+    /// What the last pull or fetch left for the next.
+    pub plan: Arc<tokio::sync::Mutex<Option<Plan>>>,
+    /// The memory that fetches fill, from the first on.
+    pub staging: Arc<tokio::sync::Mutex<Option<Destination>>>,
+    /// Shared by holds, and exclusive to the pull or the apply that writes.
+    pub in_use: Arc<RwLock<()>>,
+    staged: Mutex<Option<Arc<Staged>>>,
+}
+
+impl Weights {
+    pub fn new(puller: Puller, tensors: DistinctTensors) -> Self {
+        let shape = Shape::of(&tensors);
+        let bound = Destination {
+            tensors: Arc::new(tensors),
+            role: Role::Live,
+            layout: shape.live_layout,
+        };
+
+        Self {
+            puller,
+            bound: Mutex::new(Some(bound)),
+            shape: Mutex::new(shape),
+            plan: Arc::default(),
+            staging: Arc::default(),
+            in_use: Arc::default(),
+            staged: Mutex::default(),
+        }
+    }
+
+    pub fn shape(&self) -> Arc<Shape> {
+        self.shape.lock().clone()
+    }
+
+    pub fn bound_if_any(&self) -> Option<Destination> {
+        self.bound.lock().clone()
+    }
+
+    /// The tensors that it started with. `cure` is the method that takes others.
+    pub fn bound(&self, cure: &str) -> Result<Destination> {
+        self.bound_if_any().ok_or_else(|| {
+            Error::Invalid(format!(
+                "this subscriber has let go of its tensors; give some to {cure}"
+            ))
+        })
+    }
+
+    pub fn unbind(&self) {
+        // Their destructors may be anybody's code, so they run after the lock has been let go.
+        let bound = self.bound.lock().take();
+        drop(bound);
+    }
+
+    /// Takes `tensors` as the caller's weights, whose shape later fetches then have.
+    pub fn destination(&self, tensors: &StateDict) -> Result<Destination> {
+        let tensors = check_destination(tensors)?;
+
+        let mut shape = self.shape();
+        if !shape.live.describes(&tensors) {
+            shape = Shape::of(&tensors);
+            *self.shape.lock() = shape.clone();
+        }
+
+        Ok(Destination {
+            tensors: Arc::new(tensors),
+            role: Role::Live,
+            layout: shape.live_layout,
+        })
+    }
+
+    pub fn staged(&self) -> Option<Arc<Staged>> {
+        self.staged.lock().clone()
+    }
+
+    pub fn set_staged(&self, staged: Option<Arc<Staged>>) {
+        let version = staged.as_ref().map(|staged| staged.epoch.version);
+        *self.staged.lock() = staged;
+        self.note_unapplied(version);
+    }
+
+    pub fn note_unapplied(&self, version: Option<u64>) {
+        let report = &self.puller.report;
+        report
+            .send_if_modified(|report| std::mem::replace(&mut report.fetched, version) != version);
+    }
+
+    /// Waits until no hold is left. This is polled in the caller's task, so that no write begins
+    /// behind a caller who has stopped polling.
+    pub async fn lock_for_writing(&self, deadline: Deadline) -> Result<OwnedRwLockWriteGuard<()>> {
+        let unheld = self.in_use.clone().write_owned();
+
+        match self.puller.worker.within(deadline, unheld).await? {
+            Some(exclusive) => Ok(exclusive),
+            None => {
+                let missed = deadline.missed("the holds of this subscriber to be dropped");
+                Err(self.puller.wrap_if_mixed(missed))
+            }
+        }
+    }
+}

@@ -1,0 +1,351 @@
+//! Stores that are found by their address, and parties that come and go. `python/tests` has the
+//! same with processes that are killed and suspended.
+
+use std::net::SocketAddr;
+
+use actix_mesh::Proc;
+use actix_mesh_integration::{
+    net::free_address,
+    process::{PATIENCE, eventually},
+    weights::{Model, checksums, set_step},
+};
+use actix_rdma::Rdma;
+use actix_tensor_store::{
+    Dtype, Error, Feed, Publisher, StateDict, Store, Subscriber, Tensor, Value,
+};
+use futures_util::FutureExt;
+
+use crate::{BRIEF, UNTRAINED, assert_says};
+
+fn model() -> Model {
+    Model::new([1_500_000, 0, 2, 40_000])
+}
+
+async fn serve(address: SocketAddr) -> Proc {
+    let builder = Proc::builder().plugin(Rdma::default()).serve_at(address);
+    let proc = builder.start().await.unwrap();
+    Store::serve(&proc, None).await.unwrap();
+    proc
+}
+
+/// A program that knows only the address.
+struct Client {
+    proc: Proc,
+    store: Store,
+    feed: Feed,
+    tensors: StateDict,
+}
+
+impl Client {
+    async fn start(address: SocketAddr, step: u64) -> Self {
+        let builder = Proc::builder().plugin(Rdma::default()).client_of(address);
+        let proc = builder.start().await.unwrap();
+        let store = Store::of(&proc).unwrap();
+
+        Self {
+            feed: store.feed("policy").await.unwrap(),
+            tensors: model().at(&Rdma::of(&proc).unwrap(), step),
+            store,
+            proc,
+        }
+    }
+
+    async fn publisher(&self) -> Publisher {
+        let builder = Publisher::builder(&self.feed);
+        builder.start(&self.proc, &self.tensors).await.unwrap()
+    }
+
+    async fn subscriber(&self) -> Subscriber {
+        let builder = Subscriber::builder(&self.feed);
+        builder.start(&self.proc, &self.tensors).await.unwrap()
+    }
+
+    fn assert_holds(&self, step: u64) {
+        let expected = model().at(&Rdma::of(&self.proc).unwrap(), step);
+        assert_eq!(
+            checksums(&self.tensors),
+            checksums(&expected),
+            "step {step}"
+        );
+    }
+}
+
+#[actix::test]
+async fn the_store_may_come_last_and_restart_and_its_keys_then_fail_by_name() {
+    let address = free_address();
+    let trainer = Client::start(address, 0).await;
+    let generator = Client::start(address, UNTRAINED).await;
+    let publisher = trainer.publisher().await;
+    let subscriber = generator.subscriber().await;
+
+    set_step(&trainer.tensors, 1);
+    assert_eq!(publisher.publish().await.unwrap(), 1);
+    assert_says(
+        subscriber.pull().timeout(BRIEF).await,
+        &format!("the store at {address}"),
+    );
+    assert_says(
+        trainer.store.with_timeout(BRIEF).get("k").await,
+        "\"k\" at the store at",
+    );
+
+    let (pulled, put, server) = tokio::join!(
+        subscriber.pull().into_future(),
+        trainer.store.put("k", b"hello".to_vec()),
+        serve(address)
+    );
+    assert_eq!((pulled.unwrap().version(), put.is_ok()), (1, true));
+    let value = generator.store.get("k").await.unwrap();
+    assert!(matches!(value, Value::Bytes(bytes) if bytes == b"hello"));
+    assert_says(generator.store.shutdown().await, "other programs");
+
+    // Those who know each other need no store.
+    server.stop().await;
+    set_step(&trainer.tensors, 2);
+    publisher.publish().await.unwrap();
+    subscriber.pull().next().await.unwrap();
+    generator.assert_holds(2);
+
+    let _server = serve(address).await;
+    let lost = generator.store.get("k").await;
+    assert!(
+        matches!(&lost, Err(Error::MissingKey(key)) if key == "k"),
+        "{lost:?}"
+    );
+
+    let newcomer = Client::start(address, UNTRAINED).await;
+    assert_eq!(
+        newcomer.subscriber().await.pull().await.unwrap().version(),
+        2
+    );
+    newcomer.assert_holds(2);
+}
+
+#[actix::test]
+async fn a_put_of_shards_that_died_with_the_store_pairs_with_no_later_one() {
+    for is_laggard_first in [false, true] {
+        let address = free_address();
+        let server = serve(address).await;
+        let ranks = [
+            Client::start(address, 0).await,
+            Client::start(address, 0).await,
+        ];
+
+        let put = async |rank: usize, step: u8| {
+            let shard = Tensor::new(vec![step], Dtype::U8, &[1])?.shard_of(&[2], &[rank])?;
+            ranks[rank].store.with_rank(rank, 2)?.put("k", shard).await
+        };
+        tokio::try_join!(put(0, 1), put(1, 1)).unwrap();
+
+        let mut lost = Box::pin(put(0, 2));
+        eventually("the put is waiting", async || {
+            assert!((&mut lost).now_or_never().is_none());
+            ranks[0].store.volumes().await.unwrap()[0].used > 2
+        })
+        .await;
+        let (lost, ()) = tokio::join!(lost, server.stop());
+        assert_says(lost, "\"k\"");
+
+        let _server = serve(address).await;
+        let laggard = async {
+            assert_says(put(1, 2).await, "gone on to a later put");
+            put(1, 3).await
+        };
+        if is_laggard_first {
+            tokio::try_join!(laggard, put(0, 3)).unwrap();
+        } else {
+            tokio::try_join!(put(0, 3), laggard).unwrap();
+        }
+
+        let stored = ranks[0]
+            .store
+            .get("k")
+            .await
+            .unwrap()
+            .into_tensor()
+            .unwrap();
+        assert_eq!(stored.to_vec().unwrap(), [3, 3]);
+    }
+}
+
+/// An unoptimised build has several copies of a future in each frame that it passes through.
+#[actix::test]
+async fn futures_are_small_enough_for_the_stack_of_an_unoptimised_build() {
+    let Client {
+        proc, store, feed, ..
+    } = Client::start(free_address(), 0).await;
+
+    let sizes = [
+        size_of_val(&proc.reconnect(proc.id())),
+        size_of_val(&store.get("k")),
+        size_of_val(&Subscriber::builder(&feed).follow(&proc)),
+    ];
+    assert!(sizes.iter().all(|size| *size < 8192), "{sizes:?}");
+}
+
+#[actix::test]
+async fn a_wrong_secret_is_refused_at_once() {
+    let address = free_address();
+    let _server = serve(address).await;
+
+    let builder = Proc::builder().plugin(Rdma::default()).secret("another");
+    let proc = builder.client_of(address).start().await.unwrap();
+    let store = Store::of(&proc).unwrap();
+    assert_says(store.ready().await, "ACTIX_MESH_SECRET");
+
+    let feed = store.feed("policy").await.unwrap();
+    assert_says(
+        Subscriber::builder(&feed).follow(&proc).await,
+        "ACTIX_MESH_SECRET",
+    );
+    assert_says(Store::attach(&proc, "node1"), "a host and a port");
+}
+
+#[actix::test]
+async fn a_feed_of_its_own_moves_to_the_proc_that_restarts_at_its_address() {
+    let address = free_address();
+    let start_feed = async || {
+        let home = Proc::builder().serve_at(address).start().await.unwrap();
+        (Feed::start(&home, "policy").await.unwrap(), home)
+    };
+
+    let (feed, home) = start_feed().await;
+    let trainer = Client {
+        feed,
+        ..Client::start(address, 7).await
+    };
+    let _publisher = trainer.publisher().await;
+    home.stop().await;
+
+    let (feed, _home) = start_feed().await;
+    let generator = Client {
+        feed,
+        ..Client::start(address, UNTRAINED).await
+    };
+    generator.subscriber().await.pull().await.unwrap();
+    generator.assert_holds(7);
+}
+
+#[actix::test]
+async fn a_newcomer_starts_from_a_peer_that_has_not_changed_its_weights() {
+    let address = free_address();
+    let server = serve(address).await;
+    let trainer = Client::start(address, 0).await;
+    let publisher = trainer.publisher().await;
+
+    let mut generators = Vec::new();
+    for step in 1..=3 {
+        set_step(&trainer.tensors, step.min(2));
+        if step <= 2 {
+            publisher.publish().await.unwrap();
+        }
+
+        let generator = Client::start(address, UNTRAINED).await;
+        let subscriber = generator.subscriber().await;
+        subscriber.fetch().await.unwrap();
+        subscriber.apply().await.unwrap();
+        generators.push((generator, subscriber));
+    }
+
+    // One is behind, one spoils its weights, and the store forgets them all.
+    set_step(&generators[1].0.tensors, 99);
+    trainer.proc.stop().await;
+    server.stop().await;
+    let _server = serve(address).await;
+
+    let newcomer = Client::start(address, UNTRAINED).await;
+    let subscriber = newcomer.subscriber().await;
+    let pulled = subscriber.pull().await.unwrap();
+    assert_eq!(
+        (pulled.version(), pulled.relayed_bytes()),
+        (2, model().bytes())
+    );
+    newcomer.assert_holds(2);
+
+    // The one that was behind catches up, and the only holder left needs nobody.
+    let (laggard, lagging) = &generators[0];
+    assert_eq!(lagging.pull().next().await.unwrap().version(), 2);
+    laggard.assert_holds(2);
+    generators.clear();
+    assert_eq!(subscriber.pull().await.unwrap().bytes(), 0);
+    assert_says(subscriber.pull().next().timeout(BRIEF).await, "deadline");
+
+    let successor = Client::start(address, 5).await;
+    let (pulled, _publisher) = tokio::join!(
+        subscriber.pull().next().into_future(),
+        successor.publisher()
+    );
+    assert_eq!(pulled.unwrap().version(), 0);
+    newcomer.assert_holds(5);
+}
+
+#[actix::test]
+async fn followers_outlast_trainers_and_start_from_each_other() {
+    let address = free_address();
+    let _server = serve(address).await;
+    let follow = async || {
+        let client = Client::start(address, UNTRAINED).await;
+        let builder = Subscriber::builder(&client.feed);
+        (builder.follow(&client.proc).await.unwrap(), client)
+    };
+
+    let (follower, _client) = follow().await;
+    let mut last = None;
+    for step in [3, 4] {
+        let trainer = Client::start(address, step).await;
+        let _publisher = trainer.publisher().await;
+        let model = match &last {
+            Some(last) => follower.after(last).await.unwrap(),
+            None => follower.latest().await.unwrap(),
+        };
+        trainer.proc.stop().await;
+
+        let (newcomer, _client) = follow().await;
+        let copy = newcomer.latest().await.unwrap();
+        for (name, tensor) in &trainer.tensors {
+            let published = tensor.to_vec().unwrap();
+            assert!(
+                model.bytes(name).unwrap() == published && copy.bytes(name).unwrap() == published
+            );
+        }
+        last = Some(model);
+    }
+}
+
+#[actix::test]
+async fn the_status_has_members_versions_lags_and_pulls() {
+    let address = free_address();
+    let _server = serve(address).await;
+    let trainer = Client::start(address, 0).await;
+    let generator = Client::start(address, UNTRAINED).await;
+    let publisher = trainer.publisher().await;
+    let subscriber = generator.subscriber().await;
+
+    subscriber.pull().await.unwrap();
+    publisher.publish().await.unwrap();
+    subscriber.fetch().await.unwrap();
+    publisher.publish().await.unwrap();
+
+    let store = trainer.store.with_timeout(PATIENCE);
+    eventually("the reports came", async || {
+        let feed = store.status().await.unwrap().feeds.remove(0);
+        feed.version == Some(2) && feed.subscribers[0].fetched == Some(1)
+    })
+    .await;
+
+    let status = store.status().await.unwrap();
+    let reported = &status.feeds[0].subscribers[0];
+    let pull = reported.last_pull.as_ref().unwrap();
+    assert_eq!((status.members.len(), status.volumes.len()), (2, 1));
+    assert_eq!(reported.proc, generator.proc.id().to_string());
+    assert_eq!((reported.version, reported.lag), (Some(0), Some(2)));
+    assert_eq!((pull.version, pull.bytes), (1, model().bytes()));
+
+    drop((publisher, subscriber));
+    generator.proc.stop().await;
+    eventually("they were taken off", async || {
+        let status = store.status().await.unwrap();
+        status.feeds.is_empty() && status.members.len() == 1
+    })
+    .await;
+}
