@@ -1,11 +1,31 @@
-"""`python -m actix_mesh doctor [--json]`: which transports work on this machine, and how to get the others."""
+"""usage: python -m actix_mesh COMMAND
 
+  serve HOST:PORT            run a store and its feeds, for separate programs to attach to
+  status HOST:PORT [--json]  list a store's members and feeds, and each subscriber's version and last pull
+  doctor [--json]            tell which transports work on this machine, and how to get the others
+
+Each command takes --help.
+"""
+
+import signal
 import sys
 
 from . import _native
 
-if sys.argv[1:2] != ["doctor"]:
-    asked = sys.argv[1:] in (["-h"], ["--help"])
-    print("usage: python -m actix_mesh doctor [--json]", file=sys.stdout if asked else sys.stderr)
-    sys.exit(0 if asked else 2)
-sys.exit(_native.doctor(sys.argv[2:]))
+
+def main(arguments: list[str]) -> int:
+    match arguments:
+        case ["doctor", *rest]:
+            return _native.doctor(rest)
+        case ["serve" | "status", *_]:
+            # Python's handler would only run after the command, and raise there.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            return _native.store_command(arguments)
+        case ["-h" | "--help"]:
+            print(__doc__, end="")
+            return 0
+    print(__doc__, end="", file=sys.stderr)
+    return 2
+
+
+sys.exit(main(sys.argv[1:]))

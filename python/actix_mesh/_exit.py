@@ -12,6 +12,8 @@ ACTOR_CLEAN_UP = 2.0
 """Seconds that actors' threads get to end after their proc has. One that is stuck in an endpoint is left behind."""
 
 actor_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+background_work: "weakref.WeakKeyDictionary[object, list[_native.Future[int]]]" = weakref.WeakKeyDictionary()
+"""By their owners, futures that may wait for ever. The stop would make them fail, with a warning."""
 
 
 def stop_at_exit() -> None:
@@ -21,6 +23,10 @@ def stop_at_exit() -> None:
 
 
 def stop() -> None:
+    for futures in list(background_work.values()):
+        for future in futures:
+            future.cancel()
+
     _native.stop_own_proc().get()
 
     deadline = time.monotonic() + ACTOR_CLEAN_UP
@@ -29,3 +35,4 @@ def stop() -> None:
 
 
 os.register_at_fork(after_in_child=actor_threads.clear)
+os.register_at_fork(after_in_child=background_work.clear)

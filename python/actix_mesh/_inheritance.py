@@ -28,6 +28,9 @@ def environment(procs: int, changes: Mapping[str, str]) -> dict[str, str]:
         _context.HOME_VARIABLE: _context.home or _native.own_proc_id(),
     }
 
+    if address := _context.attached_address():
+        variables[_context.STORE_VARIABLE] = address
+
     our_share = os.environ.get(CORES_VARIABLE, "")
     cores = int(our_share) if our_share.isdecimal() else _native.usable_cores()
     their_share = str(max(1, cores // (procs + _native.spawned_procs())))
@@ -48,9 +51,15 @@ def _secret_id(changes: Mapping[str, str]) -> str:
     return _native.own_secret_id() or ""
 
 
-def settings() -> "tuple[list[str], list[str], Settings | None]":
+def settings() -> "tuple[list[str], list[str], Settings | None, str | None]":
     """What goes with each actor."""
-    return search_path(), [str(argument) for argument in sys.argv], _logging_settings()
+    return search_path(), [str(argument) for argument in sys.argv], _logging_settings(), _context.attached_address()
+
+
+def follow_store(spawners: str | None) -> None:
+    """A proc that was spawned before its owner attached to a store attaches with its next actor."""
+    if spawners and _context.is_spawned and _context.attached_address() is None:
+        _context.attach(spawners)
 
 
 def follow_arguments(spawners: list[str]) -> None:

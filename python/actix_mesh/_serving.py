@@ -77,9 +77,10 @@ class _Recipe:
         self._actor: list[object] = []
         """Empty, or the actor."""
 
-        scope.point.sizes, path, arguments, logging, pickled = request.take_recipe()
+        scope.point.sizes, path, arguments, logging, store, pickled = request.take_recipe()
         _inheritance.follow_search_path(path)
         _inheritance.follow_arguments(arguments)
+        _inheritance.follow_store(store)
         self._class, self._args, self._kwargs = _pickle.loads(pickled)
         # After the imports that this has made, which set their libraries' own levels.
         _inheritance.follow_logging(logging)

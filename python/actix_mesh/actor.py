@@ -35,6 +35,7 @@ __all__ = [
     "current_actor_name",
     "current_rank",
     "current_size",
+    "current_world",
     "endpoint",
     "join",
     "proc_mesh",
@@ -93,6 +94,18 @@ def join() -> Future[ProcMesh]:
         return ProcMesh(sizes, ids)
 
     return _native.join()._then(world)
+
+
+def current_world() -> Future[ProcMesh]:
+    """The mesh that `join` gave, with restarted ranks in their places. It waits for any that is known to be gone."""
+
+    def world(listed: tuple[list[str], list[tuple[str, int]]]) -> ProcMesh:
+        ids, dimensions = listed
+
+        _context.set_home(ids[0])
+        return ProcMesh(checked_sizes(dict(dimensions)), ids)
+
+    return _native.world()._then(world)
 
 
 def serve(leader: ProcMesh | None = None) -> Future[None]:

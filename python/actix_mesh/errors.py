@@ -99,5 +99,9 @@ class VersionGoneError(StoreError):
     """The publisher no longer keeps that version."""
 
 
+class _SourceLostError(StoreError):
+    """The trainer went while a version was being read. A pull then starts again."""
+
+
 class MixedError(StoreError):
     """The weights hold no single version until another pull succeeds. After a failed pull, `__cause__` says why."""

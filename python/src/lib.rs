@@ -39,12 +39,20 @@ fn doctor(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> u8 {
     py.detach(|| rdma_doctor::run(arguments))
 }
 
+/// Runs `serve` or `status`, and gives its exit status.
+#[pyfunction]
+fn store_command(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> PyResult<u8> {
+    logging::start_logging()?;
+    Ok(py.detach(|| actix_mesh_store::run("actix_mesh", arguments)))
+}
+
 #[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<future::Future>()?;
     module.add_class::<future::Promise>()?;
     module.add_function(wrap_pyfunction!(doctor, module)?)?;
+    module.add_function(wrap_pyfunction!(store_command, module)?)?;
 
     actor::register(module)?;
     groups::register(module)?;

@@ -12,6 +12,7 @@ pub(crate) fn start_logging() -> PyResult<()> {
 
     let _already_set = tracing_subscriber::fmt()
         .with_max_level(level.unwrap_or(LevelFilter::WARN))
+        .with_ansi(false)
         .with_writer(std::io::stderr)
         .try_init();
     Ok(())

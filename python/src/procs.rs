@@ -6,7 +6,7 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
 };
 
-use actix_mesh::{Error, ProcMesh, Shape, ValueMesh};
+use actix_mesh::{Error, JoinError, ProcMesh, Shape, ValueMesh};
 use actix_mesh_runtime::{ForkGuarded, PerProcess};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use pyo3::prelude::*;
@@ -15,7 +15,7 @@ use crate::{
     convert::{none, parse_ids, printed_ids},
     error::OrRaise,
     future::Future,
-    process::proc,
+    process::{has_no_proc, proc},
 };
 
 /// Some procs, in rank order, as this process reaches them. Python's `ProcMesh` adds the
@@ -113,6 +113,21 @@ fn spawn_procs(
     Future::spawn(py, spawned, |_, mesh| Ok(printed_ids(&mesh)))
 }
 
+/// Gives the ids of a launcher's ranks as they are now, and the mesh's dimensions.
+#[pyfunction]
+fn world(py: Python<'_>) -> PyResult<Future> {
+    // Starting a proc here would rule out a later `join`.
+    if has_no_proc() {
+        return Err(Error::from(JoinError::NotJoined)).or_raise(py);
+    }
+
+    Future::spawn(py, proc(py)?.world(), |_, world| {
+        let dimensions = world.shape().dimensions();
+        let dimensions = Vec::from_iter(dimensions.map(|(name, size)| (name.to_owned(), size)));
+        Ok((printed_ids(&world), dimensions))
+    })
+}
+
 /// The cores that this process may use, by its affinity and its container's quota.
 #[pyfunction]
 fn usable_cores() -> usize {
@@ -133,6 +148,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Procs>()?;
     module.add_function(wrap_pyfunction!(spawned_procs, module)?)?;
     module.add_function(wrap_pyfunction!(usable_cores, module)?)?;
+    module.add_function(wrap_pyfunction!(world, module)?)?;
     module.add_function(wrap_pyfunction!(any_ended, module)?)?;
     module.add_function(wrap_pyfunction!(spawn_procs, module)?)
 }

@@ -22,6 +22,7 @@ from actix_mesh.actor import (
     current_size,
     endpoint,
     proc_mesh,
+    serve,
     stats,
     this_proc,
 )
@@ -157,6 +158,22 @@ def test_choose_reaches_every_actor_and_call_one_wants_one(procs, spawn):
         journals.read.call_one()
     with pytest.raises(AttributeError, match="'private' is not marked with @endpoint.*add, fail"):
         _ = journals.private
+
+
+def test_choose_passes_over_what_is_gone():
+    with proc_mesh(gpus=3).get(PATIENCE) as procs:
+        workers = procs.spawn("worker", Worker).get(PATIENCE)
+        dead, stopped, live = (workers.slice(gpus=rank) for rank in range(3))
+        survivor = pid_of(live)
+
+        os.kill(pid_of(dead), signal.SIGKILL)
+        serve(procs.slice(gpus=0)).get(PATIENCE)
+        stopped.stop().get(PATIENCE)
+        assert {workers.run.choose(lambda _: os.getpid()).get(PATIENCE) for _ in range(40)} == {survivor}
+
+        live.stop().get(PATIENCE)
+        with pytest.raises(DeliveryError, match="not delivered"):
+            workers.run.choose(print).get(PATIENCE)
 
 
 async def test_an_async_endpoint_may_call_back_into_its_caller(procs, spawn):

@@ -6,6 +6,7 @@ import ctypes
 import gc
 import mmap
 import pickle
+import struct
 import weakref
 
 import numpy as np
@@ -339,3 +340,45 @@ def test_a_buffer_that_is_not_shared_has_a_life_of_its_own():
     assert local == memory.tobytes()
     with pytest.raises(RevokedError):
         second.read_into(local).get(PATIENCE)
+
+
+def test_a_handle_travels_as_bytes(owner):
+    values = noise(4099)
+
+    def lend(self):
+        self.values = values.copy()
+        return RDMABuffer(self.values)[100:].to_bytes()
+
+    data = on(owner, lend)
+    on(owner, lambda _: gc.collect())
+    buffer = RDMABuffer.from_bytes(bytearray(data))
+    assert buffer.to_bytes() == data and np.array_equal(read(buffer), values[100:])
+
+    buffer[:8].write_from(patch := noise(8)).get(PATIENCE)
+    assert np.array_equal(values_of(owner)[100:108], patch)
+
+    on(owner, lambda _: RDMABuffer.from_bytes(data).drop().get(PATIENCE))
+    with pytest.raises(RevokedError):
+        read(buffer)
+
+
+def test_an_owner_knows_a_part_that_comes_back_as_bytes():
+    buffer = RDMABuffer(noise(64), readonly=True)
+    part = RDMABuffer.from_bytes(buffer[8:16].to_bytes())
+    with pickle.loads(pickle.dumps(part)).update():
+        pass
+    assert part == buffer[8:16] and part.version == buffer.version == 1
+    buffer.drop().get(PATIENCE)
+
+
+def test_the_bytes_of_a_handle_are_those_of_rust_or_refused():
+    golden = b"AMBH\x01\x01" + struct.pack("<IQQQ", 3, 4, 5, 6) + b"\x20127.0.0.1:258#0000000000000007.8"
+    buffer = RDMABuffer.from_bytes(golden)
+    assert (buffer.size(), buffer.readonly, buffer.to_bytes()) == (6, False, golden)
+
+    bad = {b"": "not a buffer's handle", golden[:-1]: "cut short", golden + b"0": "damaged", b"AMBH\x09": "format 9"}
+    for data, reason in bad.items():
+        with pytest.raises(ValueError, match=reason):
+            RDMABuffer.from_bytes(data)
+    with pytest.raises(TypeError):
+        RDMABuffer.from_bytes("text")

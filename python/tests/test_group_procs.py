@@ -224,22 +224,18 @@ def test_groups_take_the_stores_proc_if_the_ranks_have_one_secret(tmp_path):
         assert procs_here() == 1
 
 
-def test_procs_with_private_secrets_stay_private_and_all_groups_share_a_second(tmp_path):
+def test_groups_take_the_stores_proc_with_no_secret_given(tmp_path):
     @on_new_ranks(2)
     def _(rank):
         check_store()
         init(tmp_path / "store", rank, 2)
         for _ in range(3):
             check_all_reduce(dist.new_group())
-        assert procs_here() == 2
-
-        dist.all_gather_object(ids := [None] * 2, _native.own_proc_id())
-        (own,) = (proc for proc in _native.GroupProc.running() if proc.id == ids[rank])
-        assert not own.reaches([ids[1 - rank]]).get(PATIENCE)
+        assert procs_here() == 1
 
         dist.barrier()
         dist.destroy_process_group()
-        assert [proc.id for proc in _native.GroupProc.running()] == [own.id]
+        assert [proc.id for proc in _native.GroupProc.running()] == [_native.own_proc_id()]
         assert store.exists("key").get(PATIENCE)
 
 
@@ -277,13 +273,13 @@ def test_ranks_that_cannot_see_each_others_files_exchange_a_secret_that_actors_n
     def _(rank):
         from actix_mesh.torch import _secrets
 
-        _secrets._read = lambda _: None  # as between containers
+        _secrets.OF_HOST = _secrets.Secret(f"that of rank {rank}", "host")  # as between containers
         init(tmp_path / "store", rank, 2)
         check_all_reduce(dist.new_group())
-        assert procs_here() == 1
+        (of_groups,) = (proc.id for proc in _native.GroupProc.running() if proc.secret_id != "host")
 
         check_store()
-        assert procs_here() == 2
+        assert _native.own_proc_id() != of_groups and procs_here() == 2
 
 
 @pytest.mark.parametrize("env", [{}, SECRET], ids=["no secret", "secret"])

@@ -1,9 +1,12 @@
 """Scripts as users run them: their start, their exit, forks and launchers."""
 
 import json
+import os
+import random
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 from helpers import PATIENCE, TORCHRUN, is_gone, run_python, until, write_script
@@ -202,8 +205,44 @@ def test_a_rank_that_is_early_or_starts_a_second_store_is_told_the_cure(tmp_path
     assert "one-way messages failed" not in ran.stderr
 
 
+def test_a_restarted_rank_takes_its_place(tmp_path):
+    source = """
+    world = join().get()
+    print("joined", flush=True)
+    for line in sys.stdin:
+        serve(world.slice(hosts=int(line))).get()
+        world = current_world().get()
+        workers = world.spawn(os.urandom(8).hex(), Worker).get()
+        print(*workers.run.call(lambda _: os.getpid()).get().values(), flush=True)
+    """
+    path = script(tmp_path, source)
+    rendezvous = f"127.{random.randrange(1, 255)}.{random.randrange(255)}.1:{random.randrange(20_000, 29_000)}"
+
+    with ExitStack() as stack:
+
+        def start(rank):
+            env = os.environ | {"RANK": str(rank), "WORLD_SIZE": "2", "ACTIX_MESH_RENDEZVOUS": rendezvous}
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            process = stack.enter_context(subprocess.Popen([sys.executable, path], env=env, **pipes))
+            stack.callback(process.kill)
+            return process
+
+        ranks = [start(0), start(1)]
+        assert [rank.stdout.readline() for rank in ranks] == ["joined\n"] * 2
+
+        for lost, survivor in (1, 0), (0, 1):
+            ranks[lost].kill()
+            ranks[lost].wait()
+            print(lost, file=ranks[survivor].stdin, flush=True)
+
+            ranks[lost] = start(lost)
+            assert ranks[lost].stdout.readline() == "joined\n"
+            assert ranks[survivor].stdout.readline().split() == [str(rank.pid) for rank in ranks]
+
+
 def test_joining_comes_first_and_needs_a_launcher(tmp_path):
     assert "no launcher found" in run_python(script(tmp_path, "    join().get()"), status=1).stderr
+    assert "has not joined" in run_python(script(tmp_path, "    current_world()"), status=1).stderr
     assert "before any other use" in run_python(script(tmp_path, "    this_proc(); join()"), status=1).stderr
 
 

@@ -11,9 +11,14 @@ def client(timeout: float | None = None) -> _native.Store:
             "which takes copies of them along"
         )
 
-    home = _context.home or _native.own_proc_id()
+    home = _context.store_home() or _native.own_proc_id()
+
+    # A proc keeps its address when it takes a new id, and must keep its client.
+    own_address, _, _ = _native.own_proc_id().partition("#")
+    home_address, _, _ = home.partition("#")
+    key = (own_address, home_address, "#" in home)
+
     stores = _context.current.get().stores
-    key = (_native.own_proc_id(), home)
     if key not in stores:
         # Another thread may get here too, and both must end up with one client.
         stores.setdefault(key, _native.Store(home))

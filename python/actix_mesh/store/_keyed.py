@@ -5,27 +5,15 @@ One actor's calls on a key take effect in the order in which they were made.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
-from .. import _context, _native
-from .._meshes import ProcMesh
+from .. import _native
 from .._native import Future
-from ..errors import StoreError
 from . import _dtensor, _ranks, _tree, _values
 from ._client import client
 
 _TREE = "\0tree"
 """The members of a state dict whose names start so hold its nesting. There is one for each nesting that ranks put."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class VolumeUsage:
-    """How full a volume is, in bytes."""
-
-    volume: str
-    used: int
-    limit: int
 
 
 def _checked(key: object) -> str:
@@ -38,42 +26,6 @@ def _several(keys: Iterable[str]) -> list[str]:
     if isinstance(keys, str):
         raise TypeError(f"give several keys, such as [{keys!r}]")
     return [_checked(key) for key in keys]
-
-
-def initialize(mesh: ProcMesh | None = None, *, memory_limit: int | str | None = None) -> Future[None]:
-    """Starts the store, with one volume on each host of `mesh`, or else one in this process.
-
-    Call it once, in the main process or on rank 0. Each volume takes up to `memory_limit`, or half of the memory of its
-    host or container.
-    """
-    # A store of its own would hide the other ranks' keys and feeds from this one.
-    if _context.home is not None and _context.outside.point.rank != 0:
-        raise StoreError(
-            f"this is rank {_context.outside.point.rank}, which uses rank 0's store; call store.initialize() only on "
-            "rank 0, and have the others wait for that with a barrier"
-        )
-
-    _context.set_home(_native.own_proc_id())
-    return client().add_volumes(None if mesh is None else mesh._procs, memory_limit, True)
-
-
-def add_volumes(mesh: ProcMesh | None = None, *, memory_limit: int | str | None = None) -> Future[None]:
-    """Starts further volumes as `initialize` does, for more room or in place of a dead one."""
-    return client().add_volumes(None if mesh is None else mesh._procs, memory_limit, False)
-
-
-def volumes() -> Future[list[VolumeUsage]]:
-    """The running volumes, with the bytes that each holds and may hold."""
-
-    def arrived(rows: list[tuple[str, int, int]]) -> list[VolumeUsage]:
-        return [VolumeUsage(volume=volume, used=used, limit=limit) for volume, used, limit in rows]
-
-    return client().volumes()._then(arrived)
-
-
-def shutdown() -> Future[None]:
-    """Stops the store. All that it held is gone, for every actor."""
-    return client().shutdown()
 
 
 @contextmanager
@@ -90,10 +42,15 @@ def _putting(key: str | None, names: list[str], info: _ranks.RankInfo, step: int
         raise
 
 
-def _encode(leaves: dict[str, Any], info: _ranks.RankInfo) -> dict[str, _native.View | tuple[bytes, int]]:
+def _encode(leaves: dict[str, Any], info: _ranks.RankInfo) -> dict[str, _native.View | bytes | tuple[bytes, int]]:
+    """Tensors and bytes are stored as they are, so that other languages can read them."""
     tensors = {name: value for name, value in leaves.items() if _values.is_memory(value)}
-    pickles = {name: _pickle(value, info.world_size > 1) for name, value in leaves.items() if name not in tensors}
-    return {**pickles, **_values.copies(tensors, "put")}
+    others = {
+        name: value if type(value) is bytes else _pickle(value, info.world_size > 1)
+        for name, value in leaves.items()
+        if name not in tensors
+    }
+    return {**others, **_values.copies(tensors, "put")}
 
 
 def _pickle(value: Any, is_compared: bool) -> tuple[bytes, int]:
@@ -114,7 +71,7 @@ def put(
     step: int | None = None,
     timeout: float | None = None,
 ) -> Future[None]:
-    """Stores `value` as it is now: it is copied before this returns. All but tensors and arrays is pickled.
+    """Stores `value` as it is now: it is copied before this returns. All but tensors, arrays and bytes is pickled.
 
     Every rank of a sharded DTensor puts it, and each put ends when all have landed as one. A `Shard` needs `rank` and
     `world_size` for that. The ranks' puts of a key pair in their order or, given a `step`, by that.

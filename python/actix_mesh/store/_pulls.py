@@ -56,6 +56,8 @@ class Pull:
     is_wanted: bool = False
     is_cancelled: bool = False
     is_writing: bool = False
+    is_last_try: bool = False
+    """Somebody has tried to pause it while it was writing, and is waiting for it to end."""
     has_ended: bool = False
     step: Future[Any] | None = None
     """What its thread is blocked on."""
@@ -113,6 +115,7 @@ class Queue:
         """False if it is too late."""
         with self._lock:
             if pull.is_writing or pull.has_ended:
+                pull.is_last_try = True
                 return False
 
             pull.is_wanted = False
@@ -165,6 +168,14 @@ class Queue:
         finally:
             pull.step = None
 
+    def wait_beside(self, pull: Pull, other: Future[Any], waiting_for: str) -> None:
+        """Blocks the queue's thread until somebody else's future has ended in any way. A pause leaves it running."""
+        while not other.done():
+            self.expire()
+            pull.check(waiting_for)
+            with contextlib.suppress(BaseException):
+                other.get(_EXPIRY_CHECK)
+
     def expire(self) -> None:
         """Ends the pulls whose deadlines have passed while they were queued."""
         with self._lock:
@@ -175,6 +186,14 @@ class Queue:
         with self._lock:
             pull.check("its turn")
             pull.is_writing = True
+
+    def start_over(self, pull: Pull) -> bool:
+        """Lets a pull whose write has broken off be paused again. False if it must end instead."""
+        with self._lock:
+            if pull.is_last_try or not pull.time_left():
+                return False
+            pull.is_writing = False
+            return True
 
     def _serve(self) -> None:
         while self._serve_one():

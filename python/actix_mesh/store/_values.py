@@ -140,9 +140,11 @@ def _addressable(value: Any) -> Any:
 
 
 def decode(fetched: Any) -> Any:
-    """The value for a pickle, or for a tensor's memory, dtype, shape and tag. Without torch a tensor is an array."""
+    """The value for bytes, a pickle, or a tensor's memory, dtype, shape and tag. Without torch a tensor is an array."""
     if isinstance(fetched, bytes):
-        return pickle.loads(fetched)
+        return fetched
+    if len(fetched) == 1:
+        return pickle.loads(fetched[0])
 
     memory, dtype, shape, tag = fetched
     if tag == NUMPY or ("torch" not in sys.modules and importlib.util.find_spec("torch") is None):

@@ -4,7 +4,7 @@ A proc has one secret and one address, both settled at its start, and its peers 
 address. So the ranks try three things, and take the first that works for all:
 
 1. Procs that are running already, and hold the same secret. Nearly every subgroup ends here, and costs no proc.
-2. A secret that each rank can get by itself: the user's, or else the job's on this host. A rank that has no proc with
+2. A secret that each rank can get by itself: the user's, or else the one of this host. A rank that has no proc with
    it starts one. That is also the proc of its later actors and store, if it listens where theirs would.
 3. A new proc on every rank, which only groups use.
 
@@ -112,7 +112,7 @@ class _Rendezvous:
         return None
 
     def on_standing_secret(self) -> _Choice | None:
-        secret = self._user_secret or self._agree_on_host_secret()
+        secret = self._user_secret or (None if self._elsewhere else _secrets.OF_HOST)
         if secret is None or secret.id in self._rejected:
             return None
 
@@ -164,15 +164,6 @@ class _Rendezvous:
             self._rejected.add(secret_id)
             return False
         return True
-
-    def _agree_on_host_secret(self) -> _secrets.Secret | None:
-        """None unless all ranks have the same. Those in containers of their own, say, can't see each other's files."""
-        if self._elsewhere:
-            return None
-
-        secret = _secrets.of_host(self._exchange.store)
-        ids = self._exchange.all_gather("secret", secret.id if secret else "none")
-        return secret if len(set(ids)) == 1 else None
 
     def _gather_procs(self, topic: str, get_ours: Callable[[], _native.GroupProc]) -> _Choice:
         """If one rank gets no proc, as with a bad setting, all raise."""

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use actix_mesh::{ActorId, Fault, RemoteAddr, SendError};
+use actix_mesh::{ActorMesh, Fault, RemoteAddr, SendError};
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt, future::join_all, stream::FuturesUnordered};
 use pyo3::{
@@ -21,24 +21,29 @@ use crate::{
     future::Future,
     hosting::{Call, PythonActor, is_actor_thread},
     pickle,
-    process::proc,
     procs::Procs,
 };
 
 type Addr = RemoteAddr<PythonActor>;
+type Reply = Result<<Call as actix::Message>::Result, SendError>;
 
 /// The actors of one name on some procs.
 #[pyclass(frozen, module = "actix_mesh._native")]
 pub(super) struct Actors {
-    addrs: Vec<Addr>,
+    mesh: ActorMesh<PythonActor>,
     procs: Py<Procs>,
 }
 
 impl Actors {
-    /// The addresses in rank order, unless this is a fork.
-    fn addrs(&self, py: Python<'_>) -> PyResult<&[Addr]> {
+    /// It fails in a fork.
+    fn mesh(&self, py: Python<'_>) -> PyResult<&ActorMesh<PythonActor>> {
         self.procs.get().mesh(py)?;
-        Ok(&self.addrs)
+        Ok(&self.mesh)
+    }
+
+    /// The addresses in rank order.
+    fn addrs(&self, py: Python<'_>) -> PyResult<&[Addr]> {
+        Ok(self.mesh(py)?.values())
     }
 }
 
@@ -46,14 +51,8 @@ impl Actors {
 impl Actors {
     #[new]
     fn new(py: Python<'_>, procs: Py<Procs>, name: &str) -> PyResult<Self> {
-        let ids = procs.get().mesh(py)?.values();
-        let proc = proc(py)?;
-
-        let addrs = ids
-            .iter()
-            .map(|&id| proc.addr(ActorId::new(id, name)))
-            .collect();
-        Ok(Self { addrs, procs })
+        let mesh = procs.get().mesh(py)?.actors(name);
+        Ok(Self { mesh, procs })
     }
 
     fn stop(&self, py: Python<'_>) -> PyResult<Future> {
@@ -99,28 +98,28 @@ impl Endpoint {
         }
     }
 
-    /// Sends the call now. Dropping the future withdraws it, unless the endpoint has started.
-    fn request(
+    /// The result of a call that was sent. Dropping the future withdraws the call, unless the
+    /// endpoint has started.
+    fn result_of<F: std::future::Future<Output = Reply>>(
         &self,
-        addr: &Addr,
-        call: Call,
-    ) -> impl std::future::Future<Output = Result<Bytes, CallError>> + use<> {
+        request: F,
+    ) -> impl std::future::Future<Output = Result<Bytes, CallError>> + use<F> {
         let failed = self.failed();
-        addr.send(call).map(move |reply| match reply {
+        request.map(move |reply| match reply {
             Ok(result) => result.map_err(CallError::Raised),
             Err(error) => Err(failed(error)),
         })
     }
 
-    fn call_at(
+    fn call_with<F: std::future::Future<Output = Reply> + Send + 'static>(
         &self,
-        addr: &Addr,
+        send: impl FnOnce(Call) -> F,
         args: &Bound<'_, PyTuple>,
         kwargs: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Future> {
         let loads = pickle::loader(args.py())?;
         let call = self.message(args, kwargs, true)?;
-        Ok(Future::watch(self.request(addr, call), pickled).then(loads))
+        Ok(Future::watch(self.result_of(send(call)), pickled).then(loads))
     }
 }
 
@@ -164,7 +163,7 @@ impl Endpoint {
         kwargs: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Future> {
         match self.addrs(args.py())? {
-            [addr] => self.call_at(addr, args, kwargs),
+            [addr] => self.call_with(|call| addr.send(call), args, kwargs),
             many => Err(PyValueError::new_err(format!(
                 "call_one needs a mesh of one actor, but this has {}; \
                  slice it, or use call or choose",
@@ -173,15 +172,15 @@ impl Endpoint {
         }
     }
 
-    /// Calls one actor, picked at random.
+    /// Calls one live actor, picked at random. A call that finds its actor gone goes to another.
     #[pyo3(signature = (*args, **kwargs))]
     fn choose(
         &self,
         args: &Bound<'_, PyTuple>,
         kwargs: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Future> {
-        let addrs = self.addrs(args.py())?;
-        self.call_at(&addrs[fastrand::usize(..addrs.len())], args, kwargs)
+        let actors = self.actors.get().mesh(args.py())?;
+        self.call_with(|call| actors.call_any(call), args, kwargs)
     }
 
     /// Calls every actor, for a value mesh. It fails as soon as one does, while the other calls go
@@ -204,7 +203,7 @@ impl Endpoint {
 
         let mut requests = FuturesUnordered::new();
         for (rank, addr) in addrs.iter().enumerate() {
-            let request = self.request(addr, call.clone());
+            let request = self.result_of(addr.send(call.clone()));
             requests.push(request.map(move |result| (rank, result)));
         }
 
@@ -244,7 +243,7 @@ impl Endpoint {
 
         let mut requests = FuturesUnordered::new();
         for addr in addrs {
-            requests.push(self.request(addr, call.clone()));
+            requests.push(self.result_of(addr.send(call.clone())));
         }
 
         // One task gives the first result to the first future, the second to the second, and so on.
@@ -309,7 +308,7 @@ impl Endpoint {
     }
 
     fn __repr__(&self) -> String {
-        let count = self.actors.get().addrs.len();
+        let count = self.actors.get().mesh.values().len();
         format!("<endpoint {} of {count} actors>", self.name)
     }
 }

@@ -7,7 +7,6 @@ mod arrays;
 mod error;
 mod group;
 mod key_exchange;
-mod memory_file;
 mod proc;
 mod work;
 
@@ -17,6 +16,5 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<proc::GroupProc>()?;
     module.add_class::<group::Group>()?;
     module.add_class::<work::Work>()?;
-    module.add_function(wrap_pyfunction!(memory_file::memory_file, module)?)?;
     key_exchange::register(module)
 }

@@ -65,7 +65,8 @@ impl GroupProc {
         current
     }
 
-    /// Starts a proc. `parent` is the process that `multiprocessing` started this one from.
+    /// Starts a proc. `parent` is the process that `multiprocessing` started this one from. An
+    /// empty `secret` stands for the one that the user's programs on this host share.
     ///
     /// `may_be_own` says that the address and the secret are fit for a proc that hosts actors. If
     /// the process has none yet, the new one is then its spare.
@@ -79,8 +80,10 @@ impl GroupProc {
         may_be_own: bool,
     ) -> PyResult<Self> {
         let origin = Origin::now(secret_id.clone());
-        let configure =
-            |builder: ProcBuilder| builder.bind(bind).secret(secret).launcher_pid(parent);
+        let configure = |builder: ProcBuilder| {
+            let builder = builder.bind(bind).secret(secret).user_secret();
+            builder.launcher_pid(parent)
+        };
 
         let proc = if may_be_own && process::has_no_proc() {
             process::start_spare(py, configure)?

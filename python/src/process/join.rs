@@ -58,7 +58,7 @@ pub(super) fn join(py: Python<'_>) -> PyResult<Future> {
     let attempt = Attempt::begin();
     let joined = async move {
         let (proc, world) = builder.join().await?;
-        settings.into_origin(world.values()[0]).record(&proc);
+        settings.into_origin().record(&proc);
         attempt.succeed(proc);
         Ok::<_, Error>(world)
     };

@@ -17,7 +17,7 @@ use pyo3::prelude::*;
 
 pub(crate) use self::{
     origin::Origin,
-    own::{has_no_proc, proc, rdma_client, settled_proc, start_spare, started},
+    own::{has_no_proc, proc, proc_for, rdma_client, settled_proc, start_spare, started},
 };
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

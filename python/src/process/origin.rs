@@ -2,10 +2,13 @@
 
 use std::{collections::BTreeMap, env, ffi::OsString, sync::Arc};
 
-use actix_mesh::{BoxError, Plugin, Proc, ProcId, plugin::ProcExt};
+use actix_mesh::{BoxError, Plugin, Proc, plugin::ProcExt};
 
-/// The id of the secret in `ACTIX_MESH_SECRET`. `actix_mesh/torch/_secrets.py` has it too.
-const USER_SECRET_ID: &str = "user";
+// `actix_mesh/torch/_secrets.py` has these too.
+/// The id of the secret in `ACTIX_MESH_SECRET`.
+const GIVEN_SECRET_ID: &str = "given";
+/// The id of the one that the user's programs on this host share.
+const HOST_SECRET_ID: &str = "host";
 
 /// The `ACTIX_MESH_*` and `ACTIX_RDMA_*` variables that are set.
 #[derive(Clone, PartialEq, Eq)]
@@ -25,14 +28,20 @@ impl Settings {
         Self(settings)
     }
 
-    /// The origin of a proc that was started with these. If they have no secret, it has the one
-    /// that it shares with `first_holder`, which may be itself.
-    pub fn into_origin(self, first_holder: ProcId) -> Origin {
-        let secret_id = if self.0.contains_key("ACTIX_MESH_SECRET") {
-            USER_SECRET_ID.to_owned()
+    pub fn names_store(&self) -> bool {
+        self.0.contains_key("ACTIX_MESH_STORE")
+    }
+
+    /// The origin of a proc that was started with these.
+    pub fn into_origin(self) -> Origin {
+        let is_given = self.0.contains_key("ACTIX_MESH_SECRET");
+        let secret_id = if is_given {
+            GIVEN_SECRET_ID
         } else {
-            first_holder.to_string()
-        };
+            HOST_SECRET_ID
+        }
+        .to_owned();
+
         Origin {
             secret_id,
             settings: self,

@@ -44,6 +44,7 @@ pub(super) fn builder(py: Python<'_>) -> PyResult<ProcBuilder> {
     let interpreter: OsString = py.import("sys")?.getattr("executable")?.extract()?;
 
     Ok(Proc::builder()
+        .user_secret()
         .command(interpreter, ["-u", "-c", BOOTSTRAP])
         .actor::<actix_tensor_store::Volume>()
         .plugin(Rdma::default())
@@ -51,11 +52,17 @@ pub(super) fn builder(py: Python<'_>) -> PyResult<ProcBuilder> {
 }
 
 fn is_own(proc: &Proc) -> bool {
-    OWN.get().is_some_and(|own| own.id() == proc.id())
+    OWN.get()
+        .is_some_and(|own| own.id().is_same_proc(proc.id()))
 }
 
 /// This process's proc, which the first use starts.
 pub(crate) fn proc(py: Python<'_>) -> PyResult<&'static Proc> {
+    proc_for(py, None)
+}
+
+/// The same. If this starts it, it listens where the store at `address` reaches it.
+pub(crate) fn proc_for(py: Python<'_>, address: Option<&str>) -> PyResult<&'static Proc> {
     if let Some(proc) = OWN.get() {
         return Ok(proc);
     }
@@ -65,18 +72,23 @@ pub(crate) fn proc(py: Python<'_>) -> PyResult<&'static Proc> {
     }
 
     // The spare's stop is registered already. Doing that again would move it ahead of its groups'
-    // own exit handlers.
+    // own exit handlers. It listens where its groups need it, which a store may not reach.
+    let settings = Settings::now();
     if let Some(spare) = take_spare()
+        && address.is_none()
+        && !settings.names_store()
         && Origin::current_secret_id(&spare).is_some()
     {
         return Ok(OWN.set(spare));
     }
 
     // The GIL is kept for this moment, so that no other thread starts a second proc.
-    let builder = builder(py)?.plugin(Adopt);
-    let settings = Settings::now();
+    let mut builder = builder(py)?.plugin(Adopt);
+    if let Some(address) = address {
+        builder = builder.client_of(address);
+    }
     let started = block_on(builder.start()).or_raise(py)?;
-    settings.into_origin(started.id()).record(&started);
+    settings.into_origin().record(&started);
 
     let proc = OWN.set(Arc::new(started));
     stop_at_exit(py)?;

@@ -10,9 +10,10 @@ use actix_rdma::{AtomicOp, Error, ErrorKind, Handle, InFlight, RdmaClient, Regio
 use futures_util::FutureExt;
 use pyo3::{
     IntoPyObjectExt,
+    buffer::PyBuffer,
     exceptions::{PyOverflowError, PyTypeError, PyValueError},
     prelude::*,
-    types::{PySlice, PyType},
+    types::{PyBytes, PySlice, PyType},
 };
 
 use super::exposures::{Exposed, Update};
@@ -32,7 +33,8 @@ use crate::{
 #[pyclass(frozen, weakref, name = "RDMABuffer", module = "actix_mesh.rdma")]
 pub(crate) struct RdmaBuffer {
     pub(super) handle: Handle,
-    /// The whole exposure, by which its owner knows a buffer that comes back.
+    /// The whole exposure, by which its owner knows a buffer that comes back. For a buffer from
+    /// bytes, it is the range that they had.
     whole: Handle,
     /// Where in that `handle` starts.
     offset: usize,
@@ -82,7 +84,7 @@ impl RdmaBuffer {
         }
 
         // A buffer that comes back to its owner after a `drop` finds no exposure.
-        if proc(py)?.id() == self.handle.owner() {
+        if proc(py)?.id().is_same_proc(self.handle.owner()) {
             return Err(Error::from(ErrorKind::Revoked).raise(py));
         }
         let reason = "only the proc that exposed the buffer has its versions";
@@ -235,7 +237,10 @@ impl RdmaBuffer {
             None => local.is_known_writable,
         };
         let exposed = Exposed::new(py, local.span, writable, shared)?;
-        Self::whole(py, exposed.handle.clone(), Some(exposed))
+
+        // The exposure may be older than the proc's latest incarnation.
+        let renewed = exposed.handle.renewed(proc(py)?.id());
+        Self::whole(py, renewed.unwrap_or(exposed.handle.clone()), Some(exposed))
     }
 
     /// Reads the buffer into the start of `dst`, which must be at least as large.
@@ -366,6 +371,26 @@ impl RdmaBuffer {
             ));
         }
         self.part(py, range.start as usize, range.slicelength)
+    }
+
+    /// Its handle as bytes, which `from_bytes` and Rust's `Handle::from_bytes` read. They hold the
+    /// exposure's key. This counts as sending the buffer.
+    fn to_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        self.check_not_forked(py)?;
+        if let Some(exposed) = &self.exposed {
+            exposed.mark_sent();
+        }
+        Ok(PyBytes::new(py, &self.handle.to_bytes()))
+    }
+
+    /// The buffer that `to_bytes`, or Rust's `Handle::to_bytes`, gave these bytes for.
+    #[staticmethod]
+    fn from_bytes(py: Python<'_>, data: PyBuffer<u8>) -> PyResult<Self> {
+        let handle = Handle::from_bytes(&data.to_vec(py)?)
+            .map_err(|error| PyValueError::new_err(error.to_string()))?;
+
+        let exposed = Exposed::find_sent(&handle);
+        Self::whole(py, handle, exposed)
     }
 
     /// Pickling counts as sending: from here on the exposure outlives its buffer objects.

@@ -1,9 +1,10 @@
 //! How long this process's exposures live.
 //!
-//! An exposure lives while a buffer object or an op holds it. Once a buffer has been pickled, a
-//! peer may hold its handle, so from then on the registry keeps the exposure too: until `drop()` is
-//! called, or the actor that made it stops. Buffers of one actor with the same range and rights
-//! share an exposure, so that an endpoint which returns a new buffer from every call leaks nothing.
+//! An exposure lives while a buffer object or an op holds it. Once a buffer has been pickled or
+//! turned into bytes, a peer may hold its handle, so from then on the registry keeps the exposure
+//! too: until `drop()` is called, or the actor that made it stops. Buffers of one actor with the
+//! same range and rights share an exposure, so that an endpoint which returns a new buffer from
+//! every call leaks nothing.
 //!
 //! Nothing that holds memory is dropped under the registry's lock. That can run Python code, which
 //! can come back here.
@@ -119,7 +120,19 @@ impl Exposed {
 
     /// This process's exposure that a handle has come back for.
     pub fn find_sent(handle: &Handle) -> Option<Arc<Self>> {
-        REGISTRY.get()?.lock().sent.get(handle).cloned()
+        let registry = REGISTRY.get()?.lock();
+        if let Some(exposed) = registry.sent.get(handle) {
+            return Some(exposed.clone());
+        }
+
+        // One that went as bytes may be only a part. Other procs' handles are spared the search.
+        let own = registry.sent.keys().next()?.owner();
+        if !own.is_same_proc(handle.owner()) {
+            return None;
+        }
+        let mut sent = registry.sent.values();
+        sent.find(|exposed| exposed.handle.is_same_exposure(handle))
+            .cloned()
     }
 
     /// Keeps it from now on, though no object here may have it.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use actix_mesh::{Cause, Fault, SendError};
-use actix_tensor_store::Error;
+use actix_tensor_store::{Error, Store};
 use pyo3::{
     exceptions::{PyKeyError, PyKeyboardInterrupt, PyValueError},
     prelude::*,
@@ -12,7 +12,7 @@ use pyo3::{
 use crate::error::{Raise, exception, forked};
 
 /// The controller's name. The `$` keeps users' actors from taking it.
-pub(super) const STORE: &str = "$store";
+pub(super) const STORE: &str = Store::SERVED;
 
 impl Raise for Error {
     fn raise(&self, py: Python<'_>) -> PyErr {
@@ -22,7 +22,8 @@ impl Raise for Error {
             Self::NotRunning(Cause::Forked) => forked(py),
             Self::Rdma(error) => error.raise(py),
             Self::Send(error) if found_no_controller(error) => {
-                let reason = "no store is running; call store.initialize() in the main process. \
+                let reason = "no store is running; call store.initialize() in the main process, or \
+                              store.connect() to use one that is served. \
                               Under a launcher, call join() on every rank and initialize() on \
                               rank 0, and have the others wait for that";
                 exception(py, "StoreError", reason)
@@ -39,6 +40,7 @@ impl Raise for Error {
                 error.set_cause(py, Some(cause));
                 error
             }
+            Self::SourceLost(_) => exception(py, "_SourceLostError", self),
             Self::Timeout { .. } => exception(py, "DeadlineError", self),
             Self::Full { .. } => exception(py, "StoreFullError", self),
             Self::VersionGone(_) => exception(py, "VersionGoneError", self),

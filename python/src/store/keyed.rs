@@ -5,9 +5,9 @@
 
 use std::collections::BTreeMap;
 
-use actix_mesh::Proc;
+use actix_mesh::{Proc, plugin::parse_address};
 use actix_tensor_store::{self as store, Error, Get, Value};
-use pyo3::prelude::*;
+use pyo3::{exceptions::PyValueError, prelude::*};
 
 use super::{
     error::{Explained, STORE},
@@ -19,7 +19,7 @@ use crate::{
     convert::{none, parse_id, seconds},
     error::OrRaise,
     future::Future,
-    process::proc,
+    process::{proc, proc_for},
     procs::Procs,
 };
 
@@ -59,12 +59,35 @@ async fn start_controller(proc: &Proc) -> Result<(), Error> {
 
 #[pymethods]
 impl Store {
-    /// `home` is the id of the proc that has the controller.
+    /// `home` is the id of the proc that has the controller, or else an address to attach to.
     #[new]
     fn new(py: Python<'_>, home: &str) -> PyResult<Self> {
-        store::Store::at(proc(py)?, parse_id(home)?, STORE)
-            .map(Self)
-            .or_raise(py)
+        let store = if home.contains('#') {
+            store::Store::at(proc(py)?, parse_id(home)?, STORE)
+        } else {
+            store::Store::attach(proc(py)?, home)
+        };
+        store.map(Self).or_raise(py)
+    }
+
+    /// Checks an address, and gives it as `host:port`. If the process has no proc, it gets one that
+    /// the store there can reach.
+    #[staticmethod]
+    fn prepare_for(py: Python<'_>, address: &str) -> PyResult<String> {
+        let address = parse_address("the store's address", address);
+        let address = address.map_err(|error| PyValueError::new_err(error.to_string()))?;
+
+        proc_for(py, Some(&address))?;
+        Ok(address)
+    }
+
+    fn address(&self) -> String {
+        self.0.address()
+    }
+
+    fn ready(&self, py: Python<'_>) -> PyResult<Future> {
+        let store = self.0.clone();
+        Future::spawn(py, async move { store.ready().await }, none)
     }
 
     fn with_timeout(&self, timeout: Option<f64>) -> PyResult<Self> {

@@ -1,7 +1,8 @@
 //! The generator's side of weight sync.
 //!
 //! A pull has two steps. `reserve` finds a version and writes nothing, and `read_into` fills the
-//! tensors. Between them, Python waits for the model's forward passes to end.
+//! tensors. Between them, Python waits for the model's forward passes to end. An apply has the same
+//! two, with `fetched` as the first.
 //!
 //! Dropping tensors can run Python code, so they are first taken out of their lock.
 
@@ -84,17 +85,34 @@ impl Subscriber {
         timeout: Option<f64>,
     ) -> PyResult<Future> {
         let pull = self.pull(next, version, timeout)?;
-        let subscriber = self.open()?;
-        let kept = self.kept.clone();
+        self.reservation(py, pull.reserve(), Version::Reserved)
+    }
 
-        Future::spawn(py, pull.reserve(), |_, reserved| {
-            let reservation = Reservation {
-                reserved,
-                subscriber,
-                kept,
-            };
-            Ok(Reserved(Mutex::new(Some(reservation))))
-        })
+    /// Gives the fetch's report.
+    fn fetch(
+        &self,
+        py: Python<'_>,
+        next: bool,
+        version: Option<u64>,
+        timeout: Option<f64>,
+    ) -> PyResult<Future> {
+        let fetch = select(self.open()?.fetch(), next, version, timeout)?;
+        let fetch = async move { fetch.await.map_err(explain) };
+        Future::spawn(py, fetch, |py, pulled| report(py, &pulled))
+    }
+
+    fn has_fetched(&self) -> PyResult<bool> {
+        Ok(self.open()?.has_fetched())
+    }
+
+    /// Begins an apply, and gives it as [`Reserved`].
+    fn fetched(&self, py: Python<'_>) -> PyResult<Future> {
+        let subscriber = self.open()?;
+        self.reservation(
+            py,
+            async move { subscriber.fetched().await },
+            Version::Fetched,
+        )
     }
 
     /// Waits until such a pull would find a version, and gives that.
@@ -148,34 +166,89 @@ impl Subscriber {
         version: Option<u64>,
         timeout: Option<f64>,
     ) -> PyResult<store::Pull> {
-        let mut pull = self.open()?.pull();
-        if let Some(limit) = seconds(timeout)? {
-            pull = pull.timeout(limit);
-        }
+        select(self.open()?.pull(), next, version, timeout)
+    }
 
-        Ok(match version {
-            Some(version) => pull.version(version),
-            None if next => pull.next(),
-            None => pull,
+    fn reservation<T: Send + 'static>(
+        &self,
+        py: Python<'_>,
+        finding: impl std::future::Future<Output = Result<T, Error>> + Send + 'static,
+        as_version: fn(T) -> Version,
+    ) -> PyResult<Future> {
+        let subscriber = self.open()?;
+        let kept = self.kept.clone();
+
+        Future::spawn(py, finding, move |_, found| {
+            let reservation = Reservation {
+                version: as_version(found),
+                subscriber,
+                kept,
+            };
+            Ok(Reserved(Mutex::new(Some(reservation))))
         })
     }
 }
 
+fn select(
+    mut pull: store::Pull,
+    next: bool,
+    version: Option<u64>,
+    timeout: Option<f64>,
+) -> PyResult<store::Pull> {
+    if let Some(limit) = seconds(timeout)? {
+        pull = pull.timeout(limit);
+    }
+
+    Ok(match version {
+        Some(version) => pull.version(version),
+        None if next => pull.next(),
+        None => pull,
+    })
+}
+
+/// A version that is ready to be written to the weights.
+enum Version {
+    Reserved(store::Reserved),
+    Fetched(store::Fetched),
+}
+
+impl Version {
+    /// Its number, and its trainer's.
+    fn numbers(&self) -> (u64, u64) {
+        match self {
+            Self::Reserved(reserved) => (reserved.version(), reserved.trainer()),
+            Self::Fetched(fetched) => (fetched.pulled().version(), fetched.pulled().trainer()),
+        }
+    }
+
+    async fn write_to(self, tensors: &StateDict) -> Result<Pulled, Error> {
+        match self {
+            Self::Reserved(reserved) => reserved.read_into(tensors).await,
+            Self::Fetched(fetched) => {
+                let pulled = fetched.pulled().clone();
+                fetched.apply_into(tensors).await.map(|_| pulled)
+            }
+        }
+    }
+}
+
 struct Reservation {
-    reserved: store::Reserved,
+    version: Version,
     subscriber: store::Subscriber,
     kept: Kept,
 }
 
-/// A pull that has its version, and has written nothing. It is empty once it is used or given up.
+/// A pull or an apply that has its version, and has written nothing. It is empty once it is used or
+/// given up.
 #[pyclass(frozen, module = "actix_mesh._native")]
 pub(super) struct Reserved(Mutex<Option<Reservation>>);
 
 #[pymethods]
 impl Reserved {
-    fn version(&self) -> PyResult<u64> {
+    /// Its number, and its trainer's.
+    fn version(&self) -> PyResult<(u64, u64)> {
         match &*self.0.lock() {
-            Some(reservation) => Ok(reservation.reserved.version()),
+            Some(reservation) => Ok(reservation.version.numbers()),
             None => Err(closed()),
         }
     }
@@ -183,7 +256,7 @@ impl Reserved {
     /// Gives the pull's report, and what the ranks have attached.
     fn read_into(&self, py: Python<'_>, views: Views<'_>) -> PyResult<Future> {
         let Reservation {
-            reserved,
+            version,
             subscriber,
             kept,
         } = self.0.lock().take().ok_or_else(closed)?;
@@ -201,7 +274,7 @@ impl Reserved {
 
         let filling = Filling::of(tensors.values());
         let read = async move {
-            let pulled = reserved.read_into(&tensors).await;
+            let pulled = version.write_to(&tensors).await;
 
             let by_verbs = |pulled: &Pulled| pulled.transports().contains(&Transport::Verbs);
             let is_worth_keeping = subscriber.is_relaying() || pulled.as_ref().is_ok_and(by_verbs);
@@ -244,10 +317,12 @@ fn report(py: Python<'_>, pulled: &Pulled) -> PyResult<Py<PyDict>> {
 
     let report = PyDict::new(py);
     report.set_item("version", pulled.version())?;
+    report.set_item("trainer", pulled.trainer())?;
     report.set_item("bytes", pulled.bytes())?;
     report.set_item("relayed_bytes", pulled.relayed_bytes())?;
     report.set_item("is_delta", pulled.is_delta())?;
     report.set_item("retries", pulled.retries())?;
+    report.set_item("seconds", pulled.duration().as_secs_f64())?;
     report.set_item("transports", transports)?;
     Ok(report.unbind())
 }

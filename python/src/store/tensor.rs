@@ -166,10 +166,11 @@ pub(super) fn copy_views(py: Python<'_>, views: Views<'_>) -> PyResult<BTreeMap<
         .collect())
 }
 
-/// A tensor, or a pickle with its value's digest.
+/// A tensor, bytes, or a pickle with its value's digest.
 #[derive(FromPyObject)]
 pub(super) enum Given<'py> {
     Tensor(Bound<'py, View>),
+    Bytes(PyBackedBytes),
     Pickle(PyBackedBytes, u64),
 }
 
@@ -177,6 +178,7 @@ impl From<Given<'_>> for Value {
     fn from(given: Given<'_>) -> Self {
         match given {
             Given::Tensor(view) => Self::Tensor(view.get().0.clone()),
+            Given::Bytes(bytes) => Self::Bytes(bytes.to_vec()),
             Given::Pickle(bytes, digest) => Self::Encoded {
                 bytes: bytes.to_vec(),
                 digest,
@@ -185,10 +187,13 @@ impl From<Given<'_>> for Value {
     }
 }
 
-/// Bytes as they are, and a tensor that the store allocated as its memory, dtype, shape and tag.
+/// Bytes as they are, a pickle in a tuple of one, and a tensor that the store allocated as its
+/// memory, dtype, shape and tag.
 pub(super) fn fetched(py: Python<'_>, value: Value) -> PyResult<Py<PyAny>> {
-    let Value::Tensor(tensor) = value else {
-        return value.into_bytes().into_py_any(py);
+    let tensor = match value {
+        Value::Tensor(tensor) => tensor,
+        Value::Encoded { bytes, .. } => return (bytes,).into_py_any(py),
+        other => return other.into_bytes().into_py_any(py),
     };
 
     let dtype = tensor.dtype();
