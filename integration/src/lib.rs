@@ -4,6 +4,7 @@
 
 pub mod data;
 mod messages;
+pub mod net;
 pub mod other_build;
 pub mod owner;
 pub mod process;
@@ -23,6 +24,8 @@ mod manual {
     mod getting_started {}
     #[doc = include_str!("../../docs/weight-sync.md")]
     mod weight_sync {}
+    #[doc = include_str!("../../docs/separate-programs.md")]
+    mod separate_programs {}
     #[doc = include_str!("../../docs/collectives.md")]
     mod collectives {}
     #[doc = include_str!("../../docs/gpu.md")]

@@ -21,9 +21,9 @@ const WINDOW: usize = 4 << 20;
 const LARGE: usize = 2 << 20;
 
 /// The promise that is broken, if one is.
-type Judgement = Result<(), &'static str>;
+pub type Judgement = Result<(), &'static str>;
 
-fn require(promise: &'static str, is_kept: bool) -> Judgement {
+pub fn require(promise: &'static str, is_kept: bool) -> Judgement {
     if is_kept { Ok(()) } else { Err(promise) }
 }
 
@@ -290,7 +290,7 @@ impl Checker {
 
         // The error must name the peer, and the transport too if the peer refused the op.
         let was_refused = matches!(error.kind(), ErrorKind::Stale | ErrorKind::Revoked);
-        require("R7", error.peer() == Some(op.owner))?;
+        require("R7", error.peer().map(ProcId::first) == Some(op.owner))?;
         require("R7", error.transport().is_some() || !was_refused)
     }
 

@@ -224,8 +224,8 @@ async fn replace(
             victim.process.suspend().await;
             confirm_gone(cluster, &victim, true).await?;
 
-            // It comes back, to find that the verdict is final, unless its owner has already killed
-            // it.
+            // It comes back, unless its owner has already killed it. Its subscribers may reconnect,
+            // but its messages go to the old ids, for which the verdict is final.
             if victim.process.exists() {
                 victim.process.resume();
             }

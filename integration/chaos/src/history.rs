@@ -104,7 +104,7 @@ pub enum Event {
     Refused(SendError),
     /// An actor that handled nothing had room for this many bytes.
     Flooded { admitted: usize },
-    /// A peer was reported gone after this wait, and a call to it afterwards ended so.
+    /// A peer was reported gone after this wait, and a call to that id afterwards ended so.
     Verdict {
         peer: ProcId,
         was_silent: bool,

@@ -5,14 +5,18 @@
 //! This process is the only one that is never faulted. It starts the `cluster` of `worker`
 //! processes, which load each other and record all they see as a `history`. It then causes `faults`
 //! one at a time, and between them collects the histories for the `checker`.
+//!
+//! After that it runs a `job`, whose `party` processes are separate programs that come and go.
 
 mod checker;
 mod cluster;
 mod content;
 mod faults;
 mod history;
+mod job;
 mod network;
 mod options;
+mod party;
 mod puts;
 mod soak;
 mod worker;
@@ -83,7 +87,20 @@ async fn run(cluster: &mut Cluster) -> Result<(), BoxError> {
     cluster.retire().await
 }
 
+async fn run_workers_and_report(options: Options) -> Result<(), BoxError> {
+    let mut cluster = Cluster::start(options).await?;
+    let outcome = run(&mut cluster).await;
+    cluster.proc.stop().await;
+
+    for (what, count) in &cluster.checker.counts {
+        println!("{count:>9} {what}");
+    }
+    outcome
+}
+
 async fn run_and_report(options: Options) -> Result<(), BoxError> {
+    party::play_if_asked().await?;
+
     if options.network {
         network::isolate()?;
     }
@@ -92,15 +109,9 @@ async fn run_and_report(options: Options) -> Result<(), BoxError> {
     }
 
     let start = Instant::now();
-    let mut cluster = Cluster::start(options).await?;
-    let outcome = run(&mut cluster).await;
-    cluster.proc.stop().await;
+    run_workers_and_report(options.clone()).await?;
+    job::run_and_report(&options).await?;
 
-    for (what, count) in &cluster.checker.counts {
-        println!("{count:>9} {what}");
-    }
-
-    outcome?;
     println!("no violation in {} s", start.elapsed().as_secs());
     Ok(())
 }

@@ -72,6 +72,19 @@ impl Damage {
         Self::filter(&format!("tcp dport {port} drop; tcp sport {port} drop"))
     }
 
+    /// Drops every packet of every connection, dialled or accepted, of the processes that have these
+    /// groups. Only a packet's sender can be told, so that marks its connection for both ways.
+    pub fn cut_off(groups: impl Iterator<Item = u32>) -> Result<Self, BoxError> {
+        let damage = Self::filter("ct mark 1 drop")?;
+
+        let groups = Vec::from_iter(groups.map(|group| group.to_string())).join(",");
+        run(&format!(
+            "nft table inet chaos {{ chain out {{ type filter hook output priority 0; \
+             meta skgid {{ {groups} }} ct mark set 1; }}; }}"
+        ))?;
+        Ok(damage)
+    }
+
     /// Resets the open connections to a port. Refusing a new one would say that its proc is dead.
     pub fn reset(port: u16) -> Result<Self, BoxError> {
         Self::filter(&format!(

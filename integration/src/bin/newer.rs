@@ -4,8 +4,10 @@
 //! It prints its address, and serves until its input closes.
 
 use actix::prelude::*;
-use actix_mesh::{BoxError, Place, Port, Proc, Spawnable, remote};
+use actix_mesh::{BoxError, Place, Port, Proc, RemoteRecipient, Spawnable, remote};
 use serde::{Deserialize, Serialize};
+
+use self::billing::Refund;
 
 #[derive(Debug, Message, Serialize, Deserialize)]
 #[rtype(result = "String")]
@@ -36,6 +38,58 @@ mod cache {
     #[rtype(result = "()")]
     pub struct Reset;
 }
+
+mod billing {
+    #[derive(actix::Message, serde::Serialize, serde::Deserialize)]
+    #[rtype(result = "()")]
+    pub struct Refund;
+}
+
+/// Adds to the journal, and gives all of it.
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(result = "Vec<u64>")]
+struct Append(u64);
+
+/// Asks for an `Append` to another actor.
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(result = "Result<Vec<u64>, String>")]
+struct Forward {
+    to: RemoteRecipient<Append>,
+    entry: u64,
+}
+
+#[derive(Default)]
+struct Journal(Vec<u64>);
+
+impl Actor for Journal {
+    type Context = Context<Self>;
+}
+
+impl Handler<Append> for Journal {
+    type Result = MessageResult<Append>;
+
+    fn handle(&mut self, Append(entry): Append, _: &mut Context<Self>) -> Self::Result {
+        self.0.push(entry);
+        MessageResult(self.0.clone())
+    }
+}
+
+impl Handler<Forward> for Journal {
+    type Result = ResponseFuture<Result<Vec<u64>, String>>;
+
+    fn handle(&mut self, forward: Forward, _: &mut Context<Self>) -> Self::Result {
+        let request = forward.to.send(Append(forward.entry));
+        Box::pin(async { request.await.map_err(|error| error.to_string()) })
+    }
+}
+
+impl Handler<Refund> for Journal {
+    type Result = ();
+
+    fn handle(&mut self, _: Refund, _: &mut Context<Self>) {}
+}
+
+remote!(Journal: Append, Forward, Refund);
 
 struct Service;
 
@@ -105,6 +159,7 @@ remote!(Service as "builds::Service": Order, Job, Load, History, cache::Reset);
 async fn main() -> Result<(), BoxError> {
     let proc = Proc::builder().actor::<Service>().start().await?;
     proc.export("service", Service.start())?;
+    proc.export("journal", Journal::default().start())?;
 
     println!("{}", proc.id().address());
     tokio::task::spawn_blocking(|| std::io::stdin().read_line(&mut String::new())).await??;

@@ -17,9 +17,46 @@ use super::{
 };
 use crate::process::PATIENCE;
 
-pub const GENERATORS: usize = 8;
-/// Each host's link, as `tc` takes it.
-pub const RATE: &str = "500mbit";
+/// The generators' hosts, beside which the trainer has one.
+#[derive(Debug, Clone, Copy)]
+pub struct Hosts {
+    pub generators: usize,
+    /// Each host's link, as `tc` takes it.
+    pub rate: &'static str,
+}
+
+impl Hosts {
+    /// Few enough for a chain.
+    pub const EIGHT: Self = Self {
+        generators: 8,
+        rate: "500mbit",
+    };
+    /// Enough for trees. The links are slow, since all of them share the machine's cores.
+    pub const THIRTY_TWO: Self = Self {
+        generators: 32,
+        rate: "50mbit",
+    };
+
+    /// This process's host, of which the trainer's is 0. `None` unless [`run`](Self::run) has
+    /// started it.
+    pub fn own() -> Option<usize> {
+        std::env::var("SHAPED_HOST").ok()?.parse().ok()
+    }
+
+    /// Runs this program again with `arguments`, once on each host.
+    pub fn run(self, arguments: &[&str]) -> Result<(), BoxError> {
+        let status = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/shaped-hosts"))
+            .args([&(self.generators + 1).to_string(), self.rate])
+            .arg(std::env::current_exe()?)
+            .args(arguments)
+            .status()?;
+
+        if !status.success() {
+            return Err(format!("the shaped hosts failed: {status}").into());
+        }
+        Ok(())
+    }
+}
 
 /// One sync to some of the generators.
 #[derive(Debug, Clone, Copy)]
@@ -36,16 +73,17 @@ pub type Round = [Sync; 3];
 /// gives what was measured; here it gives `None`, once they have all ended well.
 pub async fn measure(
     builder: ProcBuilder,
+    hosts: Hosts,
     arguments: &[&str],
     model: &Model,
     rounds: usize,
 ) -> Result<Option<Vec<Round>>, BoxError> {
-    if std::env::var_os("SHAPED_HOST").is_none() {
-        run_on_hosts(arguments)?;
+    if Hosts::own().is_none() {
+        hosts.run(arguments)?;
         return Ok(None);
     }
 
-    let (proc, workers) = builder.lead(GENERATORS).await?;
+    let (proc, workers) = builder.lead(hosts.generators).await?;
     let tensors = model.at(&Rdma::of(&proc)?, 0);
     let feed = Feed::start(&proc, "feed").await?;
     let publisher = Publisher::builder(&feed)
@@ -79,19 +117,6 @@ pub async fn measure(
 
     proc.stop().await;
     Ok(Some(measured))
-}
-
-fn run_on_hosts(arguments: &[&str]) -> Result<(), BoxError> {
-    let status = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/shaped-hosts"))
-        .args([&(GENERATORS + 1).to_string(), RATE])
-        .arg(std::env::current_exe()?)
-        .args(arguments)
-        .status()?;
-
-    if !status.success() {
-        return Err(format!("the shaped hosts failed: {status}").into());
-    }
-    Ok(())
 }
 
 /// Publishes the tensors, times the generators' pulls, and checks what they got.

@@ -1,20 +1,21 @@
 //! Programs that were built apart. The other one is `src/bin/newer.rs`.
 
-use std::process::Stdio;
+use std::{process::Stdio, time::Duration};
 
 use actix::prelude::*;
 use actix_mesh::{
-    ActorId, BoxError, Fault, Place, Port, Proc, ProcId, ProcMesh, Shape, Spawnable, ValueMesh,
-    remote,
+    ActorId, BoxError, Error, Fault, Place, Port, Proc, ProcId, ProcMesh, RemoteRecipient, Shape,
+    Spawnable, ValueMesh, remote,
 };
 use actix_mesh_integration::{
     data::{Kind, checksum},
     other_build::OtherBuild,
     owner::Checksums,
+    process::{PATIENCE, Process},
     rig::{Rig, Setup, builder},
 };
 use actix_rdma::{Rdma, Transport};
-use futures_util::TryStreamExt;
+use futures_util::{TryStreamExt, future::join_all};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
@@ -216,4 +217,174 @@ async fn buffers_cross_builds() {
         Ok(vec![checksum(&local)])
     );
     rig.proc.stop().await;
+}
+
+// The rest are clients that have the messages of the other program's `Journal`, but not its type.
+
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(result = "Vec<u64>")]
+struct Append(u64);
+
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(result = "Result<Vec<u64>, String>")]
+struct Forward<M> {
+    to: RemoteRecipient<M>,
+    entry: u64,
+}
+
+mod cache {
+    #[derive(actix::Message, serde::Serialize, serde::Deserialize)]
+    #[rtype(result = "()")]
+    pub struct Reset;
+
+    #[derive(actix::Message, serde::Serialize, serde::Deserialize)]
+    #[rtype(result = "()")]
+    pub struct Refund;
+}
+
+/// A fixed address, at which the other program can be started again and again.
+struct Site {
+    address: String,
+    secret: String,
+}
+
+impl Site {
+    /// Its loopback address is no other test's, and the kernel never hands its port out.
+    fn new(secret: &str) -> Self {
+        let host = format!("127.{}.{}.1", fastrand::u8(1..), fastrand::u8(..));
+        Self {
+            address: format!("{host}:{}", fastrand::u16(20_000..29_000)),
+            secret: secret.to_owned(),
+        }
+    }
+
+    fn serve(&self) -> tokio::process::Child {
+        tokio::process::Command::new(env!("CARGO_BIN_EXE_newer"))
+            .env("ACTIX_MESH_SECRET", &self.secret)
+            .env("ACTIX_MESH_BIND", &self.address)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .kill_on_drop(true)
+            .spawn()
+            .unwrap()
+    }
+
+    async fn journal<M: actix_mesh::RemoteMessage>(&self, client: &Proc) -> RemoteRecipient<M> {
+        let lookup = client.recipient(&self.address, "journal");
+        lookup.timeout(PATIENCE).await.unwrap()
+    }
+}
+
+async fn client_and_site(liveness: Duration) -> (Proc, Site) {
+    let secret = fastrand::u128(..).to_string();
+    let client = Proc::builder().secret(&secret).liveness(liveness);
+    (client.start().await.unwrap(), Site::new(&secret))
+}
+
+#[actix::test]
+async fn a_recipient_waits_for_its_server_and_follows_a_restart() {
+    let (client, site) = client_and_site(PATIENCE).await;
+    let early = client.recipient::<Append>(&site.address, "journal");
+    let error = early.timeout(Duration::from_millis(50)).await.unwrap_err();
+    assert!(matches!(error, Error::NotFound { .. }), "{error}");
+
+    let (journal, mut server) =
+        tokio::join!(site.journal::<Append>(&client), async { site.serve() });
+    let plain = journal.recipient().unwrap();
+    assert_eq!(journal.send(Append(1)).await.unwrap(), [1]);
+
+    let first = client.connect(&site.address).await.unwrap();
+    server.kill().await.unwrap();
+    client.ended(first).await;
+
+    let hasty = journal.send(Append(2)).timeout(Duration::from_millis(50));
+    let error = hasty.await.unwrap_err();
+    assert!(matches!(error.fault(), Fault::Timeout(_)) && error.is_undelivered());
+    assert_says(error, &["not back at", &site.address]);
+    drop(journal.send(Append(3)));
+
+    // These wait in call order, whichever method sent them, and though nobody polls them yet.
+    let entries = Vec::from_iter((0..100).map(|_| fastrand::u64(..)));
+    let mut calls = Vec::new();
+    let mut posts = Vec::new();
+    for (index, &entry) in entries.iter().enumerate() {
+        match index % 3 {
+            0 => calls.push(journal.send(Append(entry)).timeout(PATIENCE)),
+            1 => posts.push(journal.clone().post(Append(entry)).timeout(PATIENCE)),
+            _ => journal.do_send(Append(entry)),
+        }
+    }
+
+    let _server = site.serve();
+    assert_eq!(calls.pop().unwrap().await.unwrap(), entries);
+    assert!(join_all(posts).await.iter().all(Result::is_ok));
+    assert_eq!(plain.send(Append(4)).await.unwrap().len(), 101);
+    assert_eq!(client.stats().undelivered, 0);
+}
+
+#[actix::test]
+async fn a_recipient_repeats_nothing_for_a_server_that_was_declared_dead() {
+    let (client, site) = client_and_site(Duration::from_secs(2)).await;
+    let server = site.serve();
+    let process = Process(server.id().unwrap());
+    let journal = site.journal::<Append>(&client).await;
+    assert_eq!(journal.send(Append(1)).await.unwrap(), [1]);
+
+    process.suspend().await;
+    let error = journal.send(Append(2)).await.unwrap_err();
+    assert!(!error.is_undelivered(), "{error}");
+
+    let waiting = journal.send(Append(3)).timeout(PATIENCE);
+    process.resume();
+    let entries = waiting.await.unwrap();
+    assert!(entries == [1, 3] || entries == [1, 2, 3], "{entries:?}");
+}
+
+#[actix::test]
+async fn a_recipient_travels_to_another_program() {
+    let (client, near) = client_and_site(PATIENCE).await;
+    let far = Site::new(&near.secret);
+    let _servers = [near.serve(), far.serve()];
+
+    let to = far.journal::<Append>(&client).await;
+    let lookup = client.recipient(&near.address, "journal").timeout(PATIENCE);
+    let forward = lookup.message("Forward").await.unwrap();
+    let entry = fastrand::u64(..);
+    let forwarded = forward.send(Forward { to, entry }).await.unwrap();
+    assert_eq!(forwarded, Ok(vec![entry]));
+
+    // The other program would send its `Append` through this one.
+    let to = client
+        .recipient::<Job>(&far.address, "service")
+        .await
+        .unwrap();
+    let lookup = client.recipient(&near.address, "journal");
+    let forward = lookup.message("Forward").await.unwrap();
+    let error = forward.send(Forward { to, entry }).await.unwrap_err();
+    assert_says(error, &["not delivered", "builds::Job", "newer::Append"]);
+}
+
+#[actix::test]
+async fn a_recipient_reaches_only_the_message_that_was_meant() {
+    let newer = Newer::start().await;
+    let client = &newer.client;
+    let address = newer.id.address();
+
+    let reset = client.recipient(address, "service").await.unwrap();
+    reset.send(cache::Reset).await.unwrap();
+
+    // The other program lists its `billing::Refund` as a bare `Refund`.
+    let found = client.recipient::<cache::Refund>(address, "journal").await;
+    assert_says(found.unwrap_err(), &["cache::Refund", "billing::Refund"]);
+    let found = client.recipient::<Reset>(address, "service").await;
+    assert_says(found.unwrap_err(), &["builds::Reset", "\"cache::Reset\""]);
+
+    let lookup = client.recipient(address, "service");
+    let named = lookup.message("cache::Reset").await.unwrap();
+    named.send(Reset).await.unwrap();
+
+    let order = client.recipient(address, "service").await.unwrap();
+    assert_eq!(order.send(Order::Pause).await.unwrap(), "Pause");
+    let scaled = order.send(Order::Scale(vec![Some(0.5)])).await;
+    assert_says(scaled.unwrap_err(), &["not delivered", "f32 was sent"]);
 }

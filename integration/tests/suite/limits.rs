@@ -66,13 +66,13 @@ async fn slow_one_op_too_many_is_refused_by_its_batch() {
 #[actix::test]
 async fn a_handle_of_another_format_is_refused() {
     let mut fields = serde_json::to_value(local_rig().await.expose(8, 1, false).await).unwrap();
-    for format in [0, 2, 255] {
+    for format in [0, 1, 255] {
         fields[0] = format.into();
         let error = serde_json::from_value::<Handle>(fields.clone())
             .unwrap_err()
             .to_string();
         assert!(
-            error.contains(&format!("format {format}, not 1")),
+            error.contains(&format!("format {format}, not 2")),
             "{error}"
         );
     }

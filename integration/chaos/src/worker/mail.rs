@@ -11,7 +11,7 @@ impl Shared {
     /// The stamp of the next message to `peer`, which must be sent before any other is stamped.
     pub(super) fn stamp(&self, peer: &Peer, haste: Haste) -> Stamp {
         let stamp = Stamp {
-            from: self.proc.id(),
+            from: self.id(),
             number: peer.sent.get(),
             patient_before: peer.patient_sent.get(),
             haste,

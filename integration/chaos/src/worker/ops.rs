@@ -14,7 +14,7 @@ const LONG_DEADLINE: Duration = Duration::from_secs(90);
 
 fn read_op(remote: &Handle, len: usize, target: Target, haste: Haste) -> Op {
     Op {
-        owner: remote.owner(),
+        owner: remote.owner().first(),
         is_write: false,
         len,
         target,

@@ -109,6 +109,12 @@ impl Shared {
         });
     }
 
+    /// The run knows each worker by its first id. A worker takes a new one if a silenced peer comes
+    /// back to it, and to all others both mean the same proc.
+    pub fn id(&self) -> ProcId {
+        self.proc.id().first()
+    }
+
     /// A random number.
     pub fn pick(&self, below: usize) -> usize {
         self.random.borrow_mut().usize(..below)

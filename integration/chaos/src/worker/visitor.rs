@@ -59,7 +59,7 @@ impl Shared {
             fixtures,
             current,
             area,
-        } = peer.addr.send(Visit(self.proc.id())).await?;
+        } = peer.addr.send(Visit(self.id())).await?;
 
         // A new worker's loops may not have made all of these yet.
         let [Some(small), Some(large)] = &current.changing else {
@@ -122,7 +122,7 @@ impl Shared {
         self.write(read_only, &source, Target::Forbidden, Haste::Patient)
             .await;
 
-        if peer.id != self.proc.id() {
+        if peer.id != self.id() {
             let outcome = self.rdma.release(read_only).await;
             self.record(Event::Released(outcome));
         }
@@ -158,7 +158,7 @@ impl Shared {
         fill(&source, self.seed());
 
         let inspect = Inspect {
-            visitor: self.proc.id(),
+            visitor: self.id(),
             place: Place::Written,
             len,
             seed,

@@ -9,6 +9,7 @@ mod procs;
 mod report;
 mod setup;
 mod steps;
+mod swap;
 mod transfers;
 mod verbs;
 mod weights;
@@ -45,6 +46,8 @@ const EXTRA_CASES: &[&str] = &[
     "delta",
     "store",
     "relay",
+    "tree",
+    "swap",
     "verbs",
     "verbs_allocations",
     "verbs_instructions",
@@ -109,6 +112,8 @@ async fn main() -> Result<(), BoxError> {
             "delta" => weights::delta(&report).await?,
             "store" => weights::store(&report).await?,
             "relay" => weights::relay(&report).await?,
+            "tree" => weights::tree(&report).await?,
+            "swap" => swap::run(&report).await?,
             "verbs" => perftest::beside_perftest(&report).await?,
             "verbs_allocations" => verbs::count_allocations(&report).await?,
             "verbs_instructions" => verbs::count_instructions(&report)?,

@@ -140,6 +140,15 @@ pub struct Report {
 }
 
 impl Report {
+    /// Those by which another run of this program prints one case alike.
+    pub fn arguments_for<'a>(&self, case: &'a str) -> Vec<&'a str> {
+        if self.json {
+            vec!["--json", case]
+        } else {
+            vec![case]
+        }
+    }
+
     pub fn print(&self, row: Row) {
         if self.json {
             println!("{}", Value::Object(row.fields));

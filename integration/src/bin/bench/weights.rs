@@ -8,7 +8,8 @@ use actix_mesh_integration::{
     weights::{
         Model, checksums,
         member::{Change, Checksums, HostVolume, Member, Mode, Publish, Train},
-        shaped, spawn_member,
+        shaped::{self, Hosts},
+        spawn_member,
     },
 };
 use actix_rdma::{Rdma, Transport};
@@ -227,14 +228,25 @@ async fn store_on(report: &Report, setup: Setup) -> Result<(), BoxError> {
 /// Eight generators against one, each on a host of its own behind a slow link. It needs root.
 pub async fn relay(report: &Report) -> Result<(), BoxError> {
     let model = Model::new([4 << 20; 32]);
-    let arguments: &[&str] = if report.json {
-        &["--json", "relay"]
-    } else {
-        &["relay"]
-    };
+    relay_on(report, "relay", Hosts::EIGHT, &model).await
+}
 
+/// The same with 32 generators, which form trees.
+pub async fn tree(report: &Report) -> Result<(), BoxError> {
+    let model = Model::new([4 << 20; 8]);
+    relay_on(report, "tree", Hosts::THIRTY_TWO, &model).await
+}
+
+async fn relay_on(
+    report: &Report,
+    case: &str,
+    hosts: Hosts,
+    model: &Model,
+) -> Result<(), BoxError> {
     // Only the run on the trainer's host has anything to print.
-    let measured = shaped::measure(program(Rdma::default()), arguments, &model, ROUNDS).await?;
+    let arguments = report.arguments_for(case);
+    let measured =
+        shaped::measure(program(Rdma::default()), hosts, &arguments, model, ROUNDS).await?;
     let Some(rounds) = measured else {
         return Ok(());
     };
@@ -250,9 +262,9 @@ pub async fn relay(report: &Report) -> Result<(), BoxError> {
 
     // In the order of a `shaped::Round`.
     let sides = [
-        ("relay", 1),
-        ("relay", shaped::GENERATORS),
-        ("relay_delta", 1),
+        (case, 1),
+        (case, hosts.generators),
+        (&format!("{case}_delta"), 1),
     ];
 
     for (side, (case, generators)) in sides.into_iter().enumerate() {
@@ -262,7 +274,7 @@ pub async fn relay(report: &Report) -> Result<(), BoxError> {
 
         let row = Row::new(case, Transport::Tcp, model.bytes())
             .timed(&samples)
-            .with("link", shaped::RATE)
+            .with("link", hosts.rate)
             .with("generators", generators)
             .with("time_ratio", samples.median() / dense_to_one)
             .with("trainer_sent_ratio", sent_ratio);
