@@ -4,6 +4,7 @@
 //! |---|---|
 //! | start on every proc, before peers arrive | [`Plugin`] |
 //! | read settings as the mesh does | [`setting`], [`parse_size`], [`parse_duration`], [`parse_switch`], [`parse_address`] |
+//! | know which job a launcher has started the process in | [`JobRank`] |
 //! | keep state on the proc | [`ProcExt::insert_extension`], [`ProcExt::extension`], [`ProcExt::downgrade`] |
 //! | run tasks and small actors | [`ProcExt::shared_thread`] |
 //! | move bytes apart from messages | [`ProcExt::serve_streams`], [`ProcExt::open_stream`], [`Connection`] |
@@ -23,6 +24,7 @@ use crate::{
     net::{Purpose, local_address},
 };
 pub use crate::{
+    launch::JobRank,
     net::{Connection, Socket, Stream, Tls, parse_address},
     settings::{parse_duration, parse_size, parse_switch, setting},
 };

@@ -258,7 +258,7 @@ def test_mistakes_get_one_line_that_names_the_cure(stack):
     assert "ACTIX_MESH_SECRET" in refusal("serve", "0.0.0.0:0")
 
     server = serve(stack, address)
-    assert "in use" in refusal("serve", address)
+    assert "end the program that has that port" in refusal("serve", address)
     assert "the secrets differ" in refusal("status", address, env={"ACTIX_MESH_SECRET": "another"})
     with suspended(server.process.pid):
         assert "didn't answer" in refusal("status", address, "--timeout", "200ms")

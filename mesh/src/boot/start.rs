@@ -38,8 +38,13 @@ async fn start(
     program: Program,
     keep_alive: oneshot::Sender<()>,
 ) -> Result<Proc, Error> {
-    let action = format!("listen on {} (see ACTIX_MESH_BIND)", config.bind);
-    let (listener, announced) = bind(&config).map_err(Error::io(action))?;
+    let (listener, announced) = bind(&config).map_err(|error| {
+        let cure = match error.kind() {
+            io::ErrorKind::AddrInUse => "end the program that has that port, or choose another",
+            _ => "see ACTIX_MESH_BIND",
+        };
+        Error::io(format!("listen on {} ({cure})", config.bind))(error)
+    })?;
 
     let node = Node::new(settings(&config, announced)?, keep_alive);
     tokio::spawn(stop_when_asked(node.clone()));

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use crate::{SettingError, limits::MAX_RANKS};
+use crate::{SettingError, limits::MAX_RANKS, settings};
 
 const DEFAULT_PORT: u16 = 29_600;
 
@@ -95,6 +95,33 @@ pub(crate) struct Launcher {
     pub port: u16,
     /// Tells this job from others that might come to the same port.
     pub job: String,
+    /// The launcher restarts all ranks or none, so a new rank 0 is always that of another job.
+    pub restarts_together: bool,
+}
+
+/// A process's place in the job that a launcher has started it in.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct JobRank {
+    /// The launcher's id for the job. Jobs that follow each other may have the same.
+    pub job: String,
+    /// This process's rank.
+    pub rank: usize,
+    /// How many ranks the job has.
+    pub world_size: usize,
+}
+
+impl JobRank {
+    /// Reads it from the environment. `None` unless a launcher has set a rank and an id.
+    pub fn of_this_process() -> Option<Self> {
+        let launcher = Launcher::detect(&settings::text).ok()??;
+
+        (!launcher.job.is_empty()).then_some(Self {
+            job: launcher.job,
+            rank: launcher.rank,
+            world_size: launcher.world_size,
+        })
+    }
 }
 
 /// Reads an environment variable. Tests pass their own.
@@ -138,6 +165,7 @@ impl Launcher {
             one_host,
             first_host: rank_zero_host(get),
             job: job.join("."),
+            restarts_together: get("TORCHELASTIC_RESTART_COUNT").is_some(),
         }))
     }
 }
@@ -243,6 +271,7 @@ mod tests {
             first_host: Some("gpu08".into()),
             port: 29_600 + 423,
             job: "4242.3".into(),
+            restarts_together: false,
         };
         assert_eq!(detect(SRUN), Ok(Some(expected)));
     }

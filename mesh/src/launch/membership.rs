@@ -2,7 +2,8 @@
 //!
 //! Rank 0 keeps the list of members, and a new rank 0 starts with none. So every other rank watches
 //! rank 0, and arrives again when that is lost. It doesn't after a clean shutdown, which ends the
-//! job: the next proc at the rendezvous then belongs to another.
+//! job: the next proc at the rendezvous then belongs to another. So does any new rank 0 under
+//! torchrun, which never restarts one rank alone.
 
 use std::{sync::Arc, time::Duration};
 
@@ -63,7 +64,7 @@ impl Membership {
             standing = match cause {
                 Cause::LocalStop => return,
                 Cause::ShutDown => Err(JoinError::Left("rank 0 has shut down".to_owned())),
-                _ => self.arrive_again(&proc, &cause).await,
+                _ => self.arrive_again(&proc, members[0].id, &cause).await,
             };
             self.standing
                 .send_modify(|known| known.clone_from(&standing));
@@ -71,13 +72,17 @@ impl Membership {
     }
 
     /// Keeps trying for the start timeout, since a new rank 0 may fail too.
-    async fn arrive_again(&self, proc: &Proc, cause: &Cause) -> Standing {
+    async fn arrive_again(&self, proc: &Proc, lost: ProcId, cause: &Cause) -> Standing {
         tracing::info!(%cause, "rank 0 is gone; waiting for it to come back");
         let deadline = Deadline::after(self.start_timeout);
 
-        let error = loop {
+        let reason = loop {
             let arrived = async {
                 let rank_zero = find_rank_zero(proc, &self.rendezvous, deadline).await?;
+                if self.launcher.restarts_together && !rank_zero.is_same_proc(lost) {
+                    let reason = "rank 0 has died, and torchrun has started another job";
+                    return Err(JoinError::Left(reason.to_owned()).into());
+                }
                 arrive(proc, &self.launcher, rank_zero, deadline, true).await
             };
 
@@ -88,14 +93,15 @@ impl Membership {
                 {
                     sleep(RETRY_PAUSE).await;
                 }
-                Err(error) => break error,
+                Err(Error::Join(JoinError::Left(reason))) => break reason,
+                Err(error) => break error.to_string(),
             }
         };
 
         if !proc.node.stopping.is_cancelled() {
-            tracing::warn!(%error, "this rank could not join its job again");
+            tracing::warn!(reason, "this rank could not join its job again");
         }
-        Err(JoinError::Left(error.to_string()))
+        Err(JoinError::Left(reason))
     }
 
     /// Asks rank 0, and if that is lost, the next. It needs the timers of the I/O thread.

@@ -13,6 +13,7 @@ mod own_address;
 mod registry;
 mod rendezvous;
 
+pub use self::environment::JobRank;
 pub(crate) use self::{
     ancestry::launcher_pid,
     environment::Launcher,

@@ -192,9 +192,13 @@ struct Rank {
 
 impl Rank {
     fn start(rendezvous: SocketAddr, rank: usize, liveness: &str) -> Self {
+        Self::start_with(rendezvous, rank, ("ACTIX_MESH_LIVENESS", liveness))
+    }
+
+    fn start_with(rendezvous: SocketAddr, rank: usize, variable: (&str, &str)) -> Self {
         let mut process = rerun("rank")
             .env("ACTIX_MESH_RENDEZVOUS", rendezvous.to_string())
-            .env("ACTIX_MESH_LIVENESS", liveness)
+            .envs([variable])
             .env("RANK", rank.to_string())
             .env("WORLD_SIZE", "3")
             .stdin(Stdio::piped())
@@ -296,6 +300,30 @@ async fn ranks_stay_out_of_the_next_job_after_a_clean_end() {
 
     let alone = builder().start().await.unwrap().world().await;
     assert!(matches!(alone, Err(Error::Join(JoinError::NotJoined))));
+}
+
+#[actix::test]
+async fn torchruns_ranks_stay_out_of_the_next_job_after_a_crash() {
+    if role().is_some() {
+        return be_a_lasting_rank().await;
+    }
+    let rendezvous = private_address();
+    let start = |rank| Rank::start_with(rendezvous, rank, ("TORCHELASTIC_RESTART_COUNT", "0"));
+
+    let mut crashed = [0, 1, 2].map(start);
+    join_all(crashed.iter_mut().map(Rank::outcome)).await;
+    crashed[0].process.kill().await.unwrap();
+
+    // The survivors find the new rank 0 before its own ranks do.
+    let leader = start(0);
+    for survivor in &mut crashed[1..] {
+        let outcome = survivor.world(0).await;
+        assert!(outcome.contains("started another job"), "{outcome}");
+    }
+
+    let mut next = [leader, start(1), start(2)];
+    let ids = join_all(next.iter_mut().map(Rank::outcome)).await;
+    assert_eq!(next[0].world("now").await, ids.join(" "));
 }
 
 #[actix::test]
