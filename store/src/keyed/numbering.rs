@@ -3,8 +3,9 @@
 //! The controller pairs puts by counting them (`pairing.rs`). That count is lost when the store
 //! restarts, and is cut off for a rank that is declared dead. So each rank counts too. When a put
 //! lands, the controller tells all its ranks one number for it, and they count on from there.
+//! Until then, each counts from its own first put.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Instant};
 
 use actix_mesh::{Proc, ProcId, plugin::ProcExt};
 use parking_lot::Mutex;
@@ -32,10 +33,23 @@ struct Landed {
     controller: ProcId,
 }
 
-#[derive(Default)]
 struct Count {
     puts: u64,
+    first_put: Instant,
+    /// The controller that was told of the first put, if any was.
+    first_controller: Option<ProcId>,
     landed: Option<Landed>,
+}
+
+impl Default for Count {
+    fn default() -> Self {
+        Self {
+            puts: 0,
+            first_put: Instant::now(),
+            first_controller: None,
+            landed: None,
+        }
+    }
 }
 
 /// A proc's counts, whichever of its clients has put.
@@ -73,13 +87,25 @@ impl Counted {
         Self { count, index }
     }
 
-    /// `None` until a put of the series has landed.
+    /// What to tell `controller` of this put. `None` if a later put has landed already.
     pub fn number(&self, controller: ProcId) -> Option<PutNumber> {
-        let landed = self.count.lock().landed?;
+        let mut count = self.count.lock();
 
+        if let Some(landed) = count.landed {
+            return Some(PutNumber {
+                number: landed.number + self.index.checked_sub(landed.index)?,
+                is_resumed: landed.controller != controller,
+                since_first: None,
+            });
+        }
+
+        if self.index == 1 {
+            count.first_controller = Some(controller);
+        }
         Some(PutNumber {
-            number: landed.number + self.index.checked_sub(landed.index)?,
-            is_resumed: landed.controller != controller,
+            number: self.index,
+            is_resumed: count.first_controller != Some(controller),
+            since_first: Some(count.first_put.elapsed()),
         })
     }
 

@@ -21,6 +21,49 @@ use std::{
 
 use super::{protocol::PutNumber, round::Round};
 
+/// A rank's own word on which put its part is of.
+#[derive(Clone, Copy)]
+struct Claim {
+    number: u64,
+    is_resumed: bool,
+    /// `None` if it counts from a put that has landed, as all ranks then do alike.
+    own_count: Option<OwnCount>,
+}
+
+/// Where a count began that no landed put has set.
+#[derive(Clone, Copy)]
+struct OwnCount {
+    proc_started: Instant,
+    first_put: Instant,
+}
+
+impl Claim {
+    fn new(put: PutNumber, proc_started: Instant, now: Instant) -> Self {
+        let own_count = put.since_first.map(|ago| OwnCount {
+            proc_started,
+            first_put: now.checked_sub(ago).unwrap_or(proc_started),
+        });
+        Self {
+            number: put.number,
+            is_resumed: put.is_resumed,
+            own_count,
+        }
+    }
+
+    /// Whether the two are of different puts, which the controller's own count would pair.
+    fn contradicts(&self, other: &Self) -> bool {
+        let count_alike = match (self.own_count, other.own_count) {
+            (None, None) => true,
+            // A process that started after the other's first put is a successor.
+            (Some(ours), Some(theirs)) => {
+                ours.proc_started <= theirs.first_put && theirs.proc_started <= ours.first_put
+            }
+            _ => false,
+        };
+        count_alike && (self.is_resumed || other.is_resumed) && self.number != other.number
+    }
+}
+
 /// A round that some rank has yet to enter.
 pub(super) struct OpenRound {
     pub round: Rc<Round>,
@@ -35,7 +78,7 @@ pub(super) struct OpenRound {
     /// this very one, in which case no other rank will come.
     may_be_repeat: bool,
     /// That of a rank which has entered it, if any had one.
-    number: Option<PutNumber>,
+    claim: Option<Claim>,
 }
 
 /// The process that has a rank now.
@@ -92,7 +135,8 @@ impl<P: PartialEq + Copy> Pairing<P> {
             may_be_repeat = self.take_over(rank, proc, started);
         }
 
-        if let Some(own) = number
+        let claim = number.map(|number| Claim::new(number, started, now));
+        if let Some(own) = claim
             && let Some(failed) = self.skip_to(rank, own)
         {
             return failed;
@@ -107,21 +151,20 @@ impl<P: PartialEq + Copy> Pairing<P> {
                 entered: 0,
                 is_by_established: self.members[&rank].first_round < self.first_open,
                 may_be_repeat,
-                number: None,
+                claim: None,
             });
         }
 
-        self.number_next_round(rank, number);
+        self.number_next_round(rank, claim);
         self.advance(rank)
     }
 
     /// Where a rank has lost the store, fails the rounds before the one of its number. If the
     /// others are past that one, this gives a round that has failed.
-    fn skip_to(&mut self, rank: usize, own: PutNumber) -> Option<Rc<Round>> {
+    fn skip_to(&mut self, rank: usize, own: Claim) -> Option<Rc<Round>> {
         while let Some(open) = self.next_round_of(rank)
-            && let Some(theirs) = open.number
-            && (own.is_resumed || theirs.is_resumed)
-            && theirs.number != own.number
+            && let Some(theirs) = open.claim
+            && own.contradicts(&theirs)
         {
             let reason = "has gone on to a later put, after one was lost with the store";
             if theirs.number > own.number {
@@ -134,20 +177,26 @@ impl<P: PartialEq + Copy> Pairing<P> {
         None
     }
 
-    /// Gives the rank's next round the rank's number, or else the one after the last round's.
-    fn number_next_round(&mut self, rank: usize, own: Option<PutNumber>) {
+    /// Gives the rank's next round a number that counts from a landed put, if any rank has one, or
+    /// else the one after the last round's.
+    fn number_next_round(&mut self, rank: usize, own: Option<Claim>) {
         let index = self.next_index_of(rank);
         let is_last = index + 1 == self.open.len();
         let open = &mut self.open[index];
 
-        match (own, &mut open.number) {
-            (Some(own), Some(theirs)) => theirs.is_resumed |= own.is_resumed,
-            (Some(own), None) => {
-                open.number = Some(own);
-                open.round.number.set(own.number);
+        if let Some(own) = own {
+            let kept = open.claim.get_or_insert(own);
+            if kept.own_count.is_some() && own.own_count.is_none() {
+                *kept = own;
+            } else if kept.number == own.number {
+                kept.is_resumed |= own.is_resumed;
             }
-            (None, None) if open.entered == 0 => open.round.number.set(self.next_number),
-            (None, _) => {}
+        }
+
+        match open.claim {
+            Some(claim) if claim.own_count.is_none() => open.round.number.set(claim.number),
+            _ if open.entered == 0 => open.round.number.set(self.next_number),
+            _ => {}
         }
 
         if is_last {
@@ -384,6 +433,34 @@ mod tests {
                 assert!(Rc::ptr_eq(&job.put(0), &first));
             }
             assert!(job.both_meet());
+        }
+    }
+
+    #[test]
+    fn before_any_put_has_landed_only_a_successor_may_count_otherwise() {
+        for is_successor in [false, true] {
+            let mut job = Job::new();
+            let first_put = job.tick();
+            if is_successor {
+                job.replace(1);
+            }
+
+            // The store is new, and rank 0's first put was lost with the last.
+            let mut pairing = Pairing::new("key", 2);
+            let now = job.tick();
+            let mut put = |rank: usize, number, since_first| {
+                let number = PutNumber {
+                    number,
+                    is_resumed: number > 1,
+                    since_first: Some(since_first),
+                };
+                pairing.enter(rank, job.procs[rank], Some(number), job.procs[rank], now)
+            };
+
+            let second = put(0, 2, now - first_put);
+            let first = put(1, 1, Duration::ZERO);
+            assert_eq!(Rc::ptr_eq(&first, &second), is_successor);
+            assert_eq!(first.has_ended(), !is_successor);
         }
     }
 

@@ -92,8 +92,10 @@ impl PutSignature {
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(super) struct PutNumber {
     pub number: u64,
-    /// The rank has lost the store since its last put that landed.
+    /// The rank has lost the store since the put that it counts from.
     pub is_resumed: bool,
+    /// Until a put has landed, it counts from its own first put, which was this long ago.
+    pub since_first: Option<Duration>,
 }
 
 /// Whose part of which put a message is.
