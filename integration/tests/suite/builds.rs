@@ -9,6 +9,7 @@ use actix_mesh::{
 };
 use actix_mesh_integration::{
     data::{Kind, checksum},
+    net::free_address,
     other_build::OtherBuild,
     owner::Checksums,
     process::{PATIENCE, Process},
@@ -249,11 +250,9 @@ struct Site {
 }
 
 impl Site {
-    /// Its loopback address is no other test's, and the kernel never hands its port out.
     fn new(secret: &str) -> Self {
-        let host = format!("127.{}.{}.1", fastrand::u8(1..), fastrand::u8(..));
         Self {
-            address: format!("{host}:{}", fastrand::u16(20_000..29_000)),
+            address: free_address().to_string(),
             secret: secret.to_owned(),
         }
     }

@@ -111,14 +111,11 @@ impl Follower {
     /// Until then, as soon as a version doesn't fit the tensors that were asked for, or the store
     /// refuses this proc.
     pub async fn latest(&self) -> Result<Model> {
-        self.worker.check_not_forked()?;
-
-        let mut state = self.state.clone();
-        let is_settled = |state: &State| state.model.is_some() || state.error.is_some();
-        match state.wait_for(is_settled).await {
-            Ok(state) => state.outcome(),
-            Err(_) => Err(Error::NotRunning(Cause::LocalStop)),
-        }
+        self.wait_for(|state| match (&state.model, &state.error) {
+            (Some(model), _) => Some(Ok(model.clone())),
+            (None, error) => error.clone().map(Err),
+        })
+        .await
     }
 
     /// Waits, with no limit, until the latest version is another than `model`.
@@ -127,14 +124,14 @@ impl Follower {
     ///
     /// Only if the proc has stopped.
     pub async fn after(&self, model: &Model) -> Result<Model> {
-        self.worker.check_not_forked()?;
-
-        let mut state = self.state.clone();
-        let is_later = |state: &State| state.model.as_ref().is_some_and(|new| !new.is_same(model));
-        match state.wait_for(is_later).await {
-            Ok(state) => state.outcome(),
-            Err(_) => Err(Error::NotRunning(Cause::LocalStop)),
-        }
+        self.wait_for(|state| {
+            state
+                .model
+                .clone()
+                .filter(|new| !new.is_same(model))
+                .map(Ok)
+        })
+        .await
     }
 
     /// Why the last version could not be taken, if it could not. That is logged too. A party that
@@ -143,14 +140,19 @@ impl Follower {
         self.worker.check_not_forked().ok()?;
         self.state.borrow().error.clone()
     }
-}
 
-impl State {
-    fn outcome(&self) -> Result<Model> {
-        match (&self.model, &self.error) {
-            (Some(model), _) => Ok(model.clone()),
-            (None, Some(error)) => Err(error.clone()),
-            (None, None) => Err(Error::invalid("no version has arrived yet")),
+    /// Waits until the state has an `outcome`.
+    async fn wait_for(&self, outcome: impl Fn(&State) -> Option<Result<Model>>) -> Result<Model> {
+        self.worker.check_not_forked()?;
+        let mut state = self.state.clone();
+
+        loop {
+            if let Some(outcome) = outcome(&state.borrow_and_update()) {
+                return outcome;
+            }
+            if state.changed().await.is_err() {
+                return Err(Error::NotRunning(Cause::LocalStop));
+            }
         }
     }
 }
