@@ -14,6 +14,7 @@ from .. import _native
 from .._native import Future
 from . import _ranks, _values
 from ._client import client
+from ._job import TorchJob
 from ._weights import State, Weights
 
 _T = TypeVar("_T")
@@ -66,12 +67,16 @@ class Update:
 class Publisher:
     """Offers one rank's weights, a version at a time, until it is closed."""
 
-    def __init__(self, native: _native.Publisher, weights: Weights, is_direct: bool, is_alone: bool) -> None:
+    def __init__(
+        self, native: _native.Publisher, weights: Weights, is_direct: bool, is_alone: bool, job: TorchJob | None
+    ) -> None:
         self._native = native
         self._weights = weights
         self._is_direct = is_direct
         self._is_alone = is_alone
         """It started as the only rank."""
+        self._job = job
+        """`None` if the caller has named the job."""
 
     def update(self) -> Update:
         """Commits the weights as the next version when its body ends. In direct mode, every change goes inside one."""
@@ -98,6 +103,8 @@ class Publisher:
             _finish(self._native.capture(_values.views(state.tensors)))
             detector.check("commit")
 
+            if self._job and (name := self._job.new_name()):
+                self._native.set_job(name)
             return self._native.commit(state.attachment())
         except BaseException:
             self._native.abandon()
@@ -135,24 +142,30 @@ def publisher(
     first_version: int = 0,
     rank: int | None = None,
     world_size: int | None = None,
+    job: str | None = None,
 ) -> Future[Publisher]:
     """Publishes a module or a state dict, as it is now, as the first version of `name`.
 
     Subscribers read snapshots: those that pulls are reading, and the last two or the last `snapshots`, within
     `memory_limit`. `cast` is a dtype for the copies of float32 tensors, and `deltas` sends only the elements that
     changed. With `direct` they read the weights themselves. Each rank of a sharded model has its own publisher;
-    DTensors and FSDP know their ranks.
+    DTensors and FSDP know their ranks. No version is made of ranks of two jobs, which `job` tells apart if neither
+    torch's process group nor a launcher does.
     """
     for setting, value in ("snapshots", snapshots), ("first_version", first_version):
         if value is not None and (type(value) is not int or value < 0):
             raise ValueError(f"{setting} is a whole number, not {value!r}")
+    if job is not None and not isinstance(job, str):
+        raise ValueError(f"job is text, not {job!r}")
 
     source = Weights(weights)
     state = source.current_state()
     info = _ranks.given(rank, world_size) or source.rank_info(state)
+    torch_job = TorchJob(info, is_given=rank is not None) if job is None else None
     settings = {
         "rank": info.rank,
         "ranks": info.world_size,
+        "job": torch_job.new_name() if torch_job else job,
         "direct": direct,
         "snapshots": snapshots,
         "memory_limit": memory_limit,
@@ -169,7 +182,7 @@ def publisher(
         prepared = _finish(starting)
         try:
             detector.check("commit")
-            return Publisher(_finish(prepared.join()), source, direct, info.world_size == 1)
+            return Publisher(_finish(prepared.join()), source, direct, info.world_size == 1, torch_job)
         finally:
             prepared.give_up()
 

@@ -32,6 +32,7 @@ use crate::{
 struct Settings {
     rank: usize,
     ranks: usize,
+    job: Option<String>,
     direct: bool,
     snapshots: Option<usize>,
     memory_limit: Option<Size>,
@@ -75,6 +76,9 @@ impl Prepared {
                 .deltas(settings.deltas)
                 .first_version(settings.first_version)
                 .attach(settings.attachment);
+            if let Some(job) = settings.job {
+                builder = builder.job(job);
+            }
             if settings.direct {
                 builder = builder.direct();
             }
@@ -160,6 +164,12 @@ impl Publisher {
         let mut update = self.take_update().ok_or_else(closed)?;
         update.attach(attachment);
         block_on(update.commit()).or_raise(py)
+    }
+
+    fn set_job(&self, job: &str) {
+        if let Some(open) = &*self.0.lock() {
+            open.publisher.set_job(job);
+        }
     }
 
     fn abandon(&self) {

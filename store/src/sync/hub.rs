@@ -62,6 +62,20 @@ struct State {
     superseded: VecDeque<String>,
 }
 
+impl State {
+    fn supersede(&mut self, servers: &[ActorId]) {
+        let names = servers.iter().map(|id| id.name().to_owned());
+        self.superseded.extend(names);
+
+        let excess = self.superseded.len().saturating_sub(MAX_SUPERSEDED);
+        self.superseded.drain(..excess);
+    }
+
+    fn is_superseded(&self, server: &ActorId) -> bool {
+        self.superseded.iter().any(|old| old == server.name())
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct Hub {
     id: HubId,
@@ -154,14 +168,7 @@ impl Hub {
         state: PublisherState,
     ) -> Result<()> {
         let is_listed = self.with_topic(name, |topic, _| topic.has_publisher(state.rank, server));
-        if !is_listed
-            && self
-                .state
-                .borrow()
-                .superseded
-                .iter()
-                .any(|old| old == server.name())
-        {
+        if !is_listed && self.state.borrow().is_superseded(server) {
             return Err(Error::invalid(
                 "another trainer has taken this one's place; end this one, or \
                  start a new publisher once the other has gone",
@@ -171,6 +178,10 @@ impl Hub {
         if let Some(holder) = self.with_topic(name, |topic, _| topic.in_the_way(state.rank, server))
         {
             self.evict_dead(name, &holder, state.version).await;
+
+            let leftovers = self.with_topic(name, |topic, _| topic.leftovers(&state, server));
+            self.with_topic(name, |topic, _| topic.evict(&leftovers));
+            self.state.borrow_mut().supersede(&leftovers);
         }
 
         // Another publisher may have come during that wait.
@@ -218,9 +229,7 @@ impl Hub {
         self.with_topic(name, |topic, _| topic.evict(&dead));
 
         if is_holder_silent || was_silent || counts_anew {
-            let superseded = &mut self.state.borrow_mut().superseded;
-            superseded.extend(dead.iter().map(|id| id.name().to_owned()));
-            superseded.drain(..superseded.len().saturating_sub(MAX_SUPERSEDED));
+            self.state.borrow_mut().supersede(&dead);
         }
     }
 

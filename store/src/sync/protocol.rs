@@ -62,6 +62,10 @@ pub(super) struct RelayedPull {
 pub(super) struct PublisherState {
     pub rank: Rank,
     pub version: u64,
+    /// A fingerprint of the job that it is a rank of, if that is known.
+    pub job: Option<u64>,
+    /// By its own clock. It only settles which of two jobs gets a feed that neither has whole.
+    pub started: SystemTime,
     /// Whether it found the feed by an address. It is then a program of its own, which is expected
     /// to come and go.
     pub is_attached: bool,

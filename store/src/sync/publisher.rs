@@ -6,7 +6,7 @@ use std::{
     time::SystemTime,
 };
 
-use actix_mesh::Proc;
+use actix_mesh::{Proc, plugin::JobRank};
 use actix_mesh_dtype::Dtype;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedMutexGuard, watch};
@@ -22,6 +22,7 @@ use super::{
 use crate::{
     cast::is_castable,
     error::{Error, Result},
+    id::fingerprint,
     owned_actor::OwnedActor,
     rank::Rank,
     tensor::{DistinctTensors, StateDict},
@@ -34,6 +35,7 @@ use crate::{
 pub struct PublisherBuilder {
     feed: Feed,
     rank: Rank,
+    job: Option<String>,
     is_direct: bool,
     budget: Budget,
     cast: Option<Dtype>,
@@ -51,6 +53,15 @@ impl PublisherBuilder {
                 index: rank,
                 count: ranks,
             },
+            ..self
+        }
+    }
+
+    /// Names the job that this rank is of. No version is made of the ranks of two jobs. The default
+    /// is the launcher's id, if the launcher gave this process the same rank among as many.
+    pub fn job(self, job: impl Into<String>) -> Self {
+        Self {
+            job: Some(job.into()),
             ..self
         }
     }
@@ -163,6 +174,8 @@ impl PublisherBuilder {
         let state = PublisherState {
             rank,
             version: self.first_version,
+            job: self.job.or_else(|| launchers_job(rank)).map(fingerprint),
+            started: SystemTime::now(),
             is_attached: hub.is_attached(),
         };
 
@@ -187,6 +200,12 @@ impl PublisherBuilder {
 
         Ok(PreparedPublisher { publisher, hub })
     }
+}
+
+/// Where the ranks differ from the launcher's, a trainer may well span several of its jobs.
+fn launchers_job(rank: Rank) -> Option<String> {
+    let launched = JobRank::of_this_process()?;
+    (launched.rank == rank.index && launched.world_size == rank.count).then_some(launched.job)
 }
 
 /// A publisher that has its first version, and has not joined its feed.
@@ -275,6 +294,7 @@ impl Publisher {
         PublisherBuilder {
             feed: feed.clone(),
             rank: Rank::ONLY,
+            job: None,
             is_direct: false,
             budget: Budget::default(),
             cast: None,
@@ -325,6 +345,13 @@ impl Publisher {
             ));
         }
         self.update()?.commit().await
+    }
+
+    /// Moves this rank to another [job](PublisherBuilder::job), as when the ranks that are left form
+    /// a new group with a replacement.
+    pub fn set_job(&self, job: &str) {
+        let job = Some(fingerprint(job));
+        self.0.state.send_modify(|state| state.job = job);
     }
 
     /// Lets go of the tensors that it started with. Each later update names its own, with

@@ -1,7 +1,7 @@
 //! What a hub knows of one feed. It has no I/O, and its clock is the hub's count of ticks.
 //!
 //! - The publishers, one for each rank. One that has ended keeps its rank until another asks for
-//!   it, so that pulls can say which is gone.
+//!   it, so that pulls can say which is gone. They are a trainer only if they are of one job.
 //! - The subscribers, each with its last relayed pull.
 //!
 //! Members go by their actors' names, which are random, and outlast their procs' incarnations.
@@ -95,6 +95,24 @@ impl Topic {
         self.rival(rank, server).map(|rival| rival.server.clone())
     }
 
+    /// The ranks of the job that is in a newcomer's way, if that must yield: it is an earlier job
+    /// than the newcomer's, and lacks some rank. Ranks often outlast a colleague's crash by minutes.
+    pub fn leftovers(&self, newcomer: &PublisherState, server: &ActorId) -> Vec<ActorId> {
+        let Some(Publishing { state: rival, .. }) = self.rival(newcomer.rank, server) else {
+            return Vec::new();
+        };
+
+        let is_other_job = rival.job.zip(newcomer.job).is_some_and(|(a, b)| a != b);
+        let is_whole = self.has_every_rank() && self.has_one_job();
+        if !is_other_job || is_whole || rival.started > newcomer.started {
+            return Vec::new();
+        }
+
+        let publishers = self.publishers.values();
+        let colleagues = publishers.filter(|one| one.state.job == rival.job);
+        colleagues.map(|one| one.server.clone()).collect()
+    }
+
     pub fn version_of(&self, server: &ActorId) -> Option<u64> {
         let publishing = self.publishers.values().find(|one| one.server == *server);
         publishing.map(|one| one.state.version)
@@ -154,6 +172,13 @@ impl Topic {
         self.ranks > 0 && self.publishers.len() == self.ranks
     }
 
+    /// A rank that names no job goes with any.
+    fn has_one_job(&self) -> bool {
+        let mut jobs = self.publishers.values().filter_map(|one| one.state.job);
+        let first = jobs.next();
+        jobs.all(|job| Some(job) == first)
+    }
+
     /// The error says what a pull has yet to wait for.
     pub fn list_publishers(&self) -> Result<Listing, String> {
         if self.ranks == 0 {
@@ -162,6 +187,12 @@ impl Topic {
         if !self.has_every_rank() {
             let missing = describe_missing(self.ranks, |rank| self.publishers.contains_key(&rank));
             return Err(format!("{missing} to publish"));
+        }
+        if !self.has_one_job() {
+            let cure = "end the other job, or give all ranks the same `job`";
+            return Err(format!(
+                "all ranks to be of one job, and not of two ({cure})"
+            ));
         }
 
         Ok(Listing {
@@ -173,8 +204,8 @@ impl Topic {
     /// The trainer, if all its ranks are there and none is silent.
     pub fn trainer(&self, now: Tick) -> Option<TrainerId> {
         let is_there = |one: &Publishing| one.ended.is_none() && now - one.heard < SILENT_TICKS;
-        let is_whole = self.has_every_rank() && self.publishers.values().all(is_there);
-        is_whole.then(|| TrainerId::of(self.servers()))
+        let is_whole = self.has_every_rank() && self.has_one_job();
+        (is_whole && self.publishers.values().all(is_there)).then(|| TrainerId::of(self.servers()))
     }
 }
 

@@ -123,7 +123,9 @@ async fn the_store_may_come_last_and_restart_and_its_keys_then_fail_by_name() {
 
 #[actix::test]
 async fn a_put_of_shards_that_died_with_the_store_pairs_with_no_later_one() {
-    for is_laggard_first in [false, true] {
+    for (is_laggard_first, is_first_put) in
+        [(false, false), (true, false), (false, true), (true, true)]
+    {
         let address = free_address();
         let server = serve(address).await;
         let ranks = [
@@ -135,12 +137,16 @@ async fn a_put_of_shards_that_died_with_the_store_pairs_with_no_later_one() {
             let shard = Tensor::new(vec![step], Dtype::U8, &[1])?.shard_of(&[2], &[rank])?;
             ranks[rank].store.with_rank(rank, 2)?.put("k", shard).await
         };
-        tokio::try_join!(put(0, 1), put(1, 1)).unwrap();
+        if !is_first_put {
+            tokio::try_join!(put(0, 1), put(1, 1)).unwrap();
+        }
+        let used = async || ranks[0].store.volumes().await.unwrap()[0].used;
+        let used_before = used().await;
 
         let mut lost = Box::pin(put(0, 2));
         eventually("the put is waiting", async || {
             assert!((&mut lost).now_or_never().is_none());
-            ranks[0].store.volumes().await.unwrap()[0].used > 2
+            used().await > used_before
         })
         .await;
         let (lost, ()) = tokio::join!(lost, server.stop());
@@ -166,6 +172,83 @@ async fn a_put_of_shards_that_died_with_the_store_pairs_with_no_later_one() {
             .unwrap();
         assert_eq!(stored.to_vec().unwrap(), [3, 3]);
     }
+}
+
+/// One of a job's two ranks. Its one byte is `value`, and it counts from 7.
+async fn start_rank(
+    client: &Client,
+    job: &str,
+    rank: usize,
+    value: u8,
+) -> Result<Publisher, Error> {
+    let shard = Tensor::new(vec![value], Dtype::U8, &[1])?.shard_of(&[2], &[rank])?;
+    let tensors = StateDict::from([("w".into(), shard)]);
+
+    let builder = Publisher::builder(&client.feed).first_version(7);
+    let builder = builder.rank(rank, 2).job(job);
+    builder.start(&client.proc, &tensors).await
+}
+
+/// A subscriber to those ranks, and its tensor.
+async fn subscribe_to_ranks(client: &Client) -> (Subscriber, Tensor) {
+    let whole = Tensor::new(vec![0u8; 2], Dtype::U8, &[2]).unwrap();
+    let tensors = StateDict::from([("w".into(), whole.clone())]);
+
+    let builder = Subscriber::builder(&client.feed).relay(false);
+    (builder.start(&client.proc, &tensors).await.unwrap(), whole)
+}
+
+#[actix::test]
+async fn a_job_takes_the_feed_from_the_leftovers_of_an_earlier_one() {
+    for (first_rank, restarts_store) in [(0, false), (1, false), (0, true), (1, true)] {
+        let address = free_address();
+        let mut server = serve(address).await;
+        let client = Client::start(address, 0).await;
+        let (subscriber, weights) = subscribe_to_ranks(&client).await;
+
+        let crashed = start_rank(&client, "old", 0, 1).await.unwrap();
+        let leftover = start_rank(&client, "old", 1, 1).await.unwrap();
+        let intruder = start_rank(&client, "new", first_rank, 2).await;
+        assert_says(intruder, "is publishing from");
+
+        drop(crashed);
+        if restarts_store {
+            server.stop().await;
+            server = serve(address).await;
+            eventually("the leftover has found the store", async || {
+                let feeds = client.store.status().await.unwrap().feeds;
+                feeds.iter().any(|feed| feed.publishers.len() == 1)
+            })
+            .await;
+        }
+
+        let _first = start_rank(&client, "new", first_rank, 2).await.unwrap();
+        let expected = ["of one job", "rank 0"][first_rank];
+        assert_says(subscriber.pull().timeout(BRIEF).await, expected);
+
+        let _second = start_rank(&client, "new", 1 - first_rank, 2).await.unwrap();
+        subscriber.pull().await.unwrap();
+        assert_eq!(weights.to_vec().unwrap(), [2, 2]);
+
+        eventually("the leftover was told", async || leftover.update().is_err()).await;
+        assert_says(leftover.publish().await, "another trainer has taken");
+        server.stop().await;
+    }
+}
+
+#[actix::test]
+async fn a_rank_that_is_left_may_join_the_job_of_a_replacement() {
+    let address = free_address();
+    let _server = serve(address).await;
+    let client = Client::start(address, 0).await;
+    let (subscriber, weights) = subscribe_to_ranks(&client).await;
+
+    let survivor = start_rank(&client, "old", 1, 1).await.unwrap();
+    let _replacement = start_rank(&client, "new", 0, 2).await.unwrap();
+    survivor.set_job("new");
+
+    subscriber.pull().await.unwrap();
+    assert_eq!(weights.to_vec().unwrap(), [2, 1]);
 }
 
 /// An unoptimised build has several copies of a future in each frame that it passes through.
