@@ -155,7 +155,7 @@ fn rank_among(own: ProcId, procs: &[ProcId]) -> Result<usize, Error> {
         )));
     };
 
-    let mut sorted = procs.to_vec();
+    let mut sorted = Vec::from_iter(procs.iter().map(|id| id.first()));
     sorted.sort_unstable();
     if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
         return Err(Error::join(format!(
@@ -167,11 +167,12 @@ fn rank_among(own: ProcId, procs: &[ProcId]) -> Result<usize, Error> {
     Ok(rank)
 }
 
-/// A hash of the list. Incarnations are random, so any mix that minds their order will do.
+/// A hash of the list. Incarnations are random, so any mix that minds their order will do. It takes
+/// the first of each proc, since ranks that have come back know each other by later ones.
 fn digest(procs: &[ProcId]) -> u64 {
     const FNV_PRIME: u64 = 0x100_0000_01b3;
 
     procs.iter().fold(0, |digest: u64, id| {
-        digest.wrapping_mul(FNV_PRIME) ^ id.incarnation()
+        digest.wrapping_mul(FNV_PRIME) ^ id.first().incarnation()
     })
 }

@@ -34,6 +34,26 @@ async fn no_rank_leaves_a_barrier_before_the_late_one_enters() {
 }
 
 #[actix::test]
+async fn ranks_may_list_each_other_as_different_incarnations() {
+    let world = World::new(2).await;
+    let [zero, one] = [&world.procs[0], &world.procs[1]];
+    let later = format!("{}.1", zero.id()).parse().unwrap();
+    let lists = [[zero.id(), one.id()], [later, one.id()]];
+
+    let (on_zero, on_one) = tokio::try_join!(
+        Group::join(zero, &lists[0], "again").into_future(),
+        Group::join(one, &lists[1], "again").into_future()
+    )
+    .unwrap();
+
+    let room = random(100_000, 99);
+    let sending = on_zero.send(1, 0, random(100_000, 1));
+    on_one.recv(Source::Any, 0, &room).await.unwrap();
+    sending.await.unwrap();
+    assert_holds(&room, 100_000, 1);
+}
+
+#[actix::test]
 async fn groups_of_the_same_procs_do_not_mix() {
     let world = World::new(4).await;
     let reversed = Vec::from_iter(world.procs.iter().rev().cloned());
