@@ -45,9 +45,7 @@ impl Proc {
             to: None,
             purpose: Purpose::Identify,
         };
-        let (peer, terms) = self.dial(dial, |peer| (peer.id, peer.terms)).await?;
-
-        self.node.catch_up(peer, terms);
+        let peer = self.dial(dial, |peer| peer.id).await?;
         self.reconnect(peer).await
     }
 
@@ -143,10 +141,17 @@ impl Proc {
             let credentials = &node.settings.credentials;
             let handshake = credentials.dial(&dial.address, callee, dial.purpose);
 
-            match timeout(HANDSHAKE_TIMEOUT, handshake).await {
-                Ok(dialled) => dialled.map(keep),
-                Err(elapsed) => Err(DialError::Io(elapsed.into())),
+            let dialled = timeout(HANDSHAKE_TIMEOUT, handshake).await;
+            let dialled = dialled.map_err(|elapsed| DialError::Io(elapsed.into()))?;
+
+            // On any other thread, the next epoch's mail could be read before the last one's links
+            // had ended.
+            match (&dialled, dial.to) {
+                (Ok(peer), None) => node.catch_up(peer.id, peer.terms),
+                (Err(DialError::Expelled(terms)), Some(peer)) => node.catch_up(peer, *terms),
+                _ => {}
             }
+            dialled.map(keep)
         });
 
         let address = dial.shown_as;
@@ -156,12 +161,7 @@ impl Proc {
                 return Err(Error::io(format!("connect to {address}"))(error));
             }
             Err(DialError::Rejected(reason)) => reason,
-            Err(DialError::Expelled(terms)) => {
-                if let Some(peer) = dial.to {
-                    self.node.catch_up(peer, terms);
-                }
-                Rejection::Expelled
-            }
+            Err(DialError::Expelled(_)) => Rejection::Expelled,
         };
         Err(Error::Rejected { address, reason })
     }

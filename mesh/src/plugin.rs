@@ -118,6 +118,10 @@ pub trait ProcExt: sealed::Sealed {
         reach: Reach,
     ) -> impl Future<Output = Result<Connection, Error>> + Send;
 
+    /// Has the next verdict on a peer cover this id of it too. Addresses and [`Proc::ended`] see to
+    /// that, so it is needed only where one id is served by the state of an earlier one.
+    fn note_incarnation(&self, peer: ProcId);
+
     /// The id of the job's own process that this proc and its siblings on the host all descend
     /// from.
     ///
@@ -191,6 +195,10 @@ impl ProcExt for Proc {
 
         self.dial(dial, |peer| Connection::from_stream(peer.stream))
             .await
+    }
+
+    fn note_incarnation(&self, peer: ProcId) {
+        self.node.note_incarnation(peer);
     }
 
     fn launcher_pid(&self) -> u32 {

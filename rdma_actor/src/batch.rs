@@ -72,6 +72,7 @@ struct ExposureId {
 pub struct Batch {
     /// In the order of their first ops.
     groups: Vec<Group>,
+    /// By each owner's first id, since handles of one exposure may name different incarnations.
     group_of: FxHashMap<ProcId, usize>,
     /// One for each op, in the order that they were added. Reports share it.
     positions: Arc<Vec<Position>>,
@@ -127,10 +128,15 @@ impl Batch {
 
     /// The number of an owner's group, which is added if there is none.
     fn group_for(&mut self, owner: ProcId) -> usize {
-        *self.group_of.entry(owner).or_insert_with(|| {
+        let index = *self.group_of.entry(owner.first()).or_insert_with(|| {
             self.groups.push(Group::new(owner));
             self.groups.len() - 1
-        })
+        });
+
+        // The group goes by its earliest incarnation, so that no dead handle works.
+        let group = &mut self.groups[index];
+        group.owner = group.owner.min(owner);
+        index
     }
 
     /// Makes the read at `index` demand a version in later runs, or with `None` take any.
@@ -340,5 +346,42 @@ impl Future for BatchInFlight {
             Some(error) => Err(BatchFailed { error, report }),
             None => Ok(report),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use actix_mesh::Proc;
+
+    use super::*;
+    use crate::Rdma;
+
+    #[actix::test]
+    async fn handles_of_two_incarnations_share_a_version_and_a_verdict() {
+        let builder = Proc::builder().secret("shared").plugin(Rdma::default());
+        let owner = builder.clone().start().await.unwrap();
+        let reader = builder.start().await.unwrap();
+        let rdma = Rdma::of(&reader).unwrap();
+
+        let memory = Region::from(vec![7]);
+        let exposure = Rdma::of(&owner).unwrap().expose(memory).await.unwrap();
+        let first = exposure.handle();
+        let later = Handle {
+            owner: format!("{}.1", owner.id()).parse().unwrap(),
+            ..first.clone()
+        };
+
+        let mut batch = Batch::new();
+        for handle in [&later, &first] {
+            batch.read(handle, Region::from(vec![0])).unwrap();
+        }
+        assert_eq!(batch.first_reads.len(), 1);
+        assert_eq!(batch.groups[0].owner, first.owner);
+
+        rdma.run(&batch).await.unwrap();
+        rdma.read(&later, Region::from(vec![0])).await.unwrap();
+        owner.stop().await;
+        let cause = reader.ended(first.owner).await;
+        assert_eq!(reader.cause_of_death(later.owner), Some(cause));
     }
 }

@@ -27,6 +27,11 @@ pub(crate) struct Target {
 
 impl Target {
     pub fn new(node: Arc<Node>, id: ActorId) -> Arc<Self> {
+        // Every verdict covers a first id.
+        if id.proc() != id.proc().first() {
+            node.note_incarnation(id.proc());
+        }
+
         Arc::new(Self {
             node,
             form: Form::towards(id.proc()),

@@ -74,6 +74,8 @@ impl Links {
 pub(super) struct Peers {
     linked: HashMap<ProcId, Links>,
     verdicts: Recent<ProcId, Verdict>,
+    /// The highest generations that peers were known by while they had no link.
+    unlinked: Recent<ProcId, u32>,
     /// The proc is saying its goodbyes.
     pub is_closed: bool,
 }
@@ -166,10 +168,14 @@ impl Peers {
         self.verdict(peer).map_or(0, |verdict| verdict.own_floor)
     }
 
-    /// Notes an id under which the peer has been let in, so that the next verdict covers it.
+    /// Notes an id that has been taken for alive, so that the next verdict covers it.
     pub fn note_generation(&mut self, peer: ProcId) {
-        if let Some(links) = self.linked.get_mut(&peer.first()) {
+        let key = peer.first();
+
+        if let Some(links) = self.linked.get_mut(&key) {
             links.generation = links.generation.max(peer.generation);
+        } else if self.unlinked.get(&key) < Some(&peer.generation) {
+            self.unlinked.insert(key, peer.generation);
         }
     }
 
@@ -219,12 +225,32 @@ impl Peers {
 
     fn end_epoch(&mut self, peer: ProcId, mut verdict: Verdict) -> Links {
         let links = self.linked.remove(&peer.first());
-        if let Some(links) = &links {
+        let linked_as = links.as_ref().map(|links| links.generation);
+        let unlinked_as = self.unlinked.get(&peer.first()).copied();
+
+        if let Some(highest) = linked_as.max(unlinked_as) {
             let floor = &mut verdict.terms.floor;
-            *floor = links.generation.saturating_add(1).max(*floor);
+            *floor = highest.saturating_add(1).max(*floor);
         }
 
         self.verdicts.insert(peer.first(), verdict);
         links.unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_verdict_covers_a_peer_that_had_only_a_stream() {
+        let peer = ProcId::new(([127, 0, 0, 1], 1).into(), 7);
+        let mut peers = Peers::default();
+        peers.note_generation(peer);
+
+        let theirs = Terms { epoch: 1, floor: 1 };
+        peers.catch_up(peer.at_least(1), theirs, Cause::Stopped);
+        assert_eq!(peers.cause_of_death(peer), Some(&Cause::Stopped));
+        assert_eq!(peers.cause_of_death(peer.at_least(1)), None);
     }
 }

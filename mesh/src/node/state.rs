@@ -254,6 +254,13 @@ impl Node {
         self.peers.lock().cause_of_death(peer).cloned()
     }
 
+    /// Has the next verdict on `peer` cover this id of it. A fork may take no lock, and needs none.
+    pub fn note_incarnation(&self, peer: ProcId) {
+        if self.check_not_forked().is_ok() && !peer.is_same_proc(self.id()) {
+            self.peers.lock().note_generation(peer);
+        }
+    }
+
     /// Declares this incarnation of `peer` dead, for good. The first cause stands.
     pub fn mark_dead(&self, peer: ProcId, cause: Cause) {
         let links = self.peers.lock().mark_dead(peer, self.id(), cause.clone());
@@ -391,7 +398,7 @@ impl Acceptor for Node {
 
         let ours = self.terms_with(peer);
         if theirs.is_some_and(|theirs| theirs.epoch == ours.epoch) {
-            self.peers.lock().note_generation(peer);
+            self.note_incarnation(peer);
             self.rise_for(peer);
         }
         Ok(ours)

@@ -142,3 +142,18 @@ async fn a_peer_that_has_ended_gives_nobody_a_new_id() {
     assert!(client.reconnect(server.id()).await.is_err());
     assert_eq!(client.id(), client.id().first());
 }
+
+#[actix::test]
+async fn a_verdict_covers_an_address_that_was_never_sent_to() {
+    let client = builder().start().await.unwrap();
+    let server = builder().start().await.unwrap();
+    let _held = probe_on(&server, "probe", &client).await;
+
+    // The server has this id once some third proc has declared it dead.
+    let later: ProcId = format!("{}.1", server.id()).parse().unwrap();
+    let _unused = client.addr::<Probe>(ActorId::new(later, "probe"));
+
+    server.stop().await;
+    let cause = client.ended(server.id()).await;
+    assert_eq!(client.cause_of_death(later), Some(cause));
+}

@@ -70,6 +70,8 @@ struct StagedWrite {
 }
 
 struct Loan {
+    /// The incarnation that has asked for it.
+    borrower: ProcId,
     /// The exposure of the stage.
     exposure: Arc<Entry>,
     /// One for each borrowed piece, set for the writes that were accepted.
@@ -117,6 +119,7 @@ impl Lender {
         let whole = exposure.handle(context.proc.id());
 
         let loan = Loan {
+            borrower: peer,
             exposure,
             writes,
             _stage: stage,
@@ -239,12 +242,24 @@ impl Lender {
         ended
     }
 
-    /// Waits for a peer's end, and then ends its loans.
+    /// Waits for a peer's end, and then ends its loans. If another incarnation of it has borrowed
+    /// by then, that one is waited for next.
     async fn end_loans_with(self: Arc<Self>, peer: ProcId) {
-        self.base.context.proc.ended(peer).await;
+        let mut awaited = Some(peer);
 
-        if let Some((_, slots)) = self.loans.remove(&peer.first()) {
-            for loan in slots.into_iter().flatten() {
+        while let Some(borrower) = awaited.take() {
+            self.base.context.proc.ended(borrower).await;
+
+            let mut ended = Vec::new();
+            self.loans.remove_if_mut(&peer.first(), |_, slots| {
+                for slot in slots.iter_mut() {
+                    ended.extend(slot.take_if(|loan| loan.borrower == borrower));
+                }
+                awaited = slots.iter().flatten().next().map(|loan| loan.borrower);
+                awaited.is_none()
+            });
+
+            for loan in ended {
                 self.base.retire(&loan.exposure);
             }
         }

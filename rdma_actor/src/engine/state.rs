@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use actix_mesh::{BoxError, Proc, ProcId};
+use actix_mesh::{BoxError, Proc, ProcId, plugin::ProcExt};
 use actix_mesh_runtime::Deadline;
 use dashmap::DashMap;
 use rustc_hash::FxBuildHasher;
@@ -124,10 +124,14 @@ impl Engine {
     #[inline]
     pub(super) fn known_peer(&self, id: ProcId) -> Option<Arc<Peer>> {
         let peer = self.peers.get(&id.first())?.clone();
+        if id == peer.id {
+            return Some(peer);
+        }
 
-        // Of two incarnations, the earlier may be dead.
+        // Of two incarnations, the earlier may be dead. If not, they must die together.
         let proc = &self.context().proc;
-        let is_dead = id != peer.id && proc.cause_of_death(id.min(peer.id)).is_some();
+        proc.note_incarnation(id);
+        let is_dead = proc.cause_of_death(id.min(peer.id)).is_some();
         (!is_dead).then_some(peer)
     }
 
