@@ -398,7 +398,7 @@ impl Acceptor for Node {
 
         let ours = self.terms_with(peer);
         if theirs.is_some_and(|theirs| theirs.epoch == ours.epoch) {
-            self.note_incarnation(peer);
+            self.note_incarnation(peer.at_least(ours.floor));
             self.rise_for(peer);
         }
         Ok(ours)
