@@ -5,7 +5,7 @@
 //! lands, the controller tells all its ranks one number for it, and they count on from there.
 //! Until then, each counts from its own first put.
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::{cmp::Ordering, collections::HashMap, sync::Arc, time::Instant};
 
 use actix_mesh::{Proc, ProcId, plugin::ProcExt};
 use parking_lot::Mutex;
@@ -87,26 +87,21 @@ impl Counted {
         Self { count, index }
     }
 
-    /// What to tell `controller` of this put. `None` if a later put has landed already.
-    pub fn number(&self, controller: ProcId) -> Option<PutNumber> {
+    /// What to tell `controller` of this put.
+    pub fn number(&self, controller: ProcId) -> PutNumber {
         let mut count = self.count.lock();
-
-        if let Some(landed) = count.landed {
-            return Some(PutNumber {
-                number: landed.number + self.index.checked_sub(landed.index)?,
-                is_resumed: landed.controller != controller,
-                since_first: None,
-            });
-        }
-
         if self.index == 1 {
             count.first_controller = Some(controller);
         }
-        Some(PutNumber {
-            number: self.index,
-            is_resumed: count.first_controller != Some(controller),
-            since_first: Some(count.first_put.elapsed()),
-        })
+
+        let landed = count.landed.filter(|landed| landed.index <= self.index);
+        let counted_at = landed.map_or(count.first_controller, |landed| Some(landed.controller));
+        PutNumber {
+            number: landed.map(|landed| landed.number + self.index - landed.index),
+            index: self.index,
+            since_first: count.first_put.elapsed(),
+            is_resumed: counted_at != Some(controller),
+        }
     }
 
     pub fn note_landed(&self, number: u64, controller: ProcId) {
@@ -115,5 +110,51 @@ impl Counted {
             number,
             controller,
         });
+    }
+}
+
+/// A rank's own word on which put its part is of, in the controller's time.
+#[derive(Clone, Copy)]
+pub(super) struct Claim {
+    pub put: PutNumber,
+    proc_started: Instant,
+    first_put: Instant,
+}
+
+impl Claim {
+    pub fn new(put: PutNumber, proc_started: Instant, now: Instant) -> Self {
+        Self {
+            put,
+            proc_started,
+            first_put: now.checked_sub(put.since_first).unwrap_or(proc_started),
+        }
+    }
+
+    /// Which of the two is of the later put, where the controller's own count can't tell.
+    /// Otherwise they count as equal.
+    pub fn compare(&self, other: &Self) -> Ordering {
+        let counts = match (self.put.number, other.put.number) {
+            (Some(ours), Some(theirs)) => ours.cmp(&theirs),
+            // A process that started after the other's first put is a successor.
+            _ if self.proc_started > other.first_put || other.proc_started > self.first_put => {
+                return Ordering::Equal;
+            }
+            // A count that was forgotten begins anew, though its rank has lost nothing.
+            (None, Some(_)) if !self.put.is_resumed => return Ordering::Equal,
+            (Some(_), None) if !other.put.is_resumed => return Ordering::Equal,
+            _ => self.put.index.cmp(&other.put.index),
+        };
+
+        if self.put.is_resumed || other.put.is_resumed {
+            counts
+        } else {
+            Ordering::Equal
+        }
+    }
+
+    /// Whether the two say the same, so that a round need keep only one.
+    pub fn repeats(&self, other: &Self) -> bool {
+        let says = |put: PutNumber| (put.number, put.index, put.is_resumed);
+        says(self.put) == says(other.put)
     }
 }

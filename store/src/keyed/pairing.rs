@@ -19,50 +19,7 @@ use std::{
     time::Instant,
 };
 
-use super::{protocol::PutNumber, round::Round};
-
-/// A rank's own word on which put its part is of.
-#[derive(Clone, Copy)]
-struct Claim {
-    number: u64,
-    is_resumed: bool,
-    /// `None` if it counts from a put that has landed, as all ranks then do alike.
-    own_count: Option<OwnCount>,
-}
-
-/// Where a count began that no landed put has set.
-#[derive(Clone, Copy)]
-struct OwnCount {
-    proc_started: Instant,
-    first_put: Instant,
-}
-
-impl Claim {
-    fn new(put: PutNumber, proc_started: Instant, now: Instant) -> Self {
-        let own_count = put.since_first.map(|ago| OwnCount {
-            proc_started,
-            first_put: now.checked_sub(ago).unwrap_or(proc_started),
-        });
-        Self {
-            number: put.number,
-            is_resumed: put.is_resumed,
-            own_count,
-        }
-    }
-
-    /// Whether the two are of different puts, which the controller's own count would pair.
-    fn contradicts(&self, other: &Self) -> bool {
-        let count_alike = match (self.own_count, other.own_count) {
-            (None, None) => true,
-            // A process that started after the other's first put is a successor.
-            (Some(ours), Some(theirs)) => {
-                ours.proc_started <= theirs.first_put && theirs.proc_started <= ours.first_put
-            }
-            _ => false,
-        };
-        count_alike && (self.is_resumed || other.is_resumed) && self.number != other.number
-    }
-}
+use super::{numbering::Claim, protocol::PutNumber, round::Round};
 
 /// A round that some rank has yet to enter.
 pub(super) struct OpenRound {
@@ -77,8 +34,8 @@ pub(super) struct OpenRound {
     /// It was begun by a successor that had just made a waiting put fail. That put may have been
     /// this very one, in which case no other rank will come.
     may_be_repeat: bool,
-    /// That of a rank which has entered it, if any had one.
-    claim: Option<Claim>,
+    /// The different claims of the ranks that have entered it.
+    claims: Vec<Claim>,
 }
 
 /// The process that has a rank now.
@@ -151,7 +108,7 @@ impl<P: PartialEq + Copy> Pairing<P> {
                 entered: 0,
                 is_by_established: self.members[&rank].first_round < self.first_open,
                 may_be_repeat,
-                claim: None,
+                claims: Vec::new(),
             });
         }
 
@@ -163,11 +120,13 @@ impl<P: PartialEq + Copy> Pairing<P> {
     /// others are past that one, this gives a round that has failed.
     fn skip_to(&mut self, rank: usize, own: Claim) -> Option<Rc<Round>> {
         while let Some(open) = self.next_round_of(rank)
-            && let Some(theirs) = open.claim
-            && own.contradicts(&theirs)
+            && let Some(theirs) = open
+                .claims
+                .iter()
+                .find(|theirs| theirs.compare(&own).is_ne())
         {
             let reason = "has gone on to a later put, after one was lost with the store";
-            if theirs.number > own.number {
+            if theirs.compare(&own).is_gt() {
                 let failed = Round::new(&self.key, self.ranks);
                 failed.abandon(open.first_rank, reason);
                 return Some(failed);
@@ -184,19 +143,16 @@ impl<P: PartialEq + Copy> Pairing<P> {
         let is_last = index + 1 == self.open.len();
         let open = &mut self.open[index];
 
-        if let Some(own) = own {
-            let kept = open.claim.get_or_insert(own);
-            if kept.own_count.is_some() && own.own_count.is_none() {
-                *kept = own;
-            } else if kept.number == own.number {
-                kept.is_resumed |= own.is_resumed;
-            }
+        if let Some(own) = own
+            && !open.claims.iter().any(|claim| claim.repeats(&own))
+        {
+            open.claims.push(own);
         }
 
-        match open.claim {
-            Some(claim) if claim.own_count.is_none() => open.round.number.set(claim.number),
-            _ if open.entered == 0 => open.round.number.set(self.next_number),
-            _ => {}
+        if let Some(number) = open.claims.iter().find_map(|claim| claim.put.number) {
+            open.round.number.set(number);
+        } else if open.entered == 0 {
+            open.round.number.set(self.next_number);
         }
 
         if is_last {
@@ -437,30 +393,32 @@ mod tests {
     }
 
     #[test]
-    fn before_any_put_has_landed_only_a_successor_may_count_otherwise() {
-        for is_successor in [false, true] {
+    fn a_rank_that_knows_of_no_landed_put_goes_by_its_own_count_unless_it_is_a_successor() {
+        for (is_successor, landed) in [(false, None), (false, Some(2)), (true, None)] {
             let mut job = Job::new();
             let first_put = job.tick();
             if is_successor {
                 job.replace(1);
             }
 
-            // The store is new, and rank 0's first put was lost with the last.
+            // The store is new, and rank 0 has lost one put more with the last.
             let mut pairing = Pairing::new("key", 2);
             let now = job.tick();
-            let mut put = |rank: usize, number, since_first| {
+            let mut put = |rank: usize, number, index| {
+                let proc = job.procs[rank];
                 let number = PutNumber {
                     number,
-                    is_resumed: number > 1,
-                    since_first: Some(since_first),
+                    index,
+                    since_first: now - first_put.max(proc),
+                    is_resumed: true,
                 };
-                pairing.enter(rank, job.procs[rank], Some(number), job.procs[rank], now)
+                pairing.enter(rank, proc, Some(number), proc, now)
             };
 
-            let second = put(0, 2, now - first_put);
-            let first = put(1, 1, Duration::ZERO);
-            assert_eq!(Rc::ptr_eq(&first, &second), is_successor);
-            assert_eq!(first.has_ended(), !is_successor);
+            let third = put(0, landed, 3);
+            let second = put(1, None, 2);
+            assert_eq!(Rc::ptr_eq(&second, &third), is_successor);
+            assert_eq!(second.has_ended(), !is_successor);
         }
     }
 

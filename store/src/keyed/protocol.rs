@@ -91,11 +91,13 @@ impl PutSignature {
 /// Which of the ranks' puts of the same keys one is, by its own rank's count.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(super) struct PutNumber {
-    pub number: u64,
-    /// The rank has lost the store since the put that it counts from.
+    /// Counted from a put that has landed, as all ranks count alike. `None` until one has.
+    pub number: Option<u64>,
+    /// Counted from the rank's own first put, which was `since_first` ago.
+    pub index: u64,
+    pub since_first: Duration,
+    /// The rank has lost the store since its last put that landed, or else since its first.
     pub is_resumed: bool,
-    /// Until a put has landed, it counts from its own first put, which was this long ago.
-    pub since_first: Option<Duration>,
 }
 
 /// Whose part of which put a message is.

@@ -104,7 +104,7 @@ impl Queued {
             rank: client.rank.index,
             proc: proc.id(),
             uptime: proc.uptime(),
-            number: counted.and_then(|counted| counted.number(controller.id().proc())),
+            number: counted.map(|counted| counted.number(controller.id().proc())),
         }
     }
 }
