@@ -6,7 +6,10 @@
 //!
 //! Members go by their actors' names, which are random, and outlast their procs' incarnations.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    time::SystemTime,
+};
 
 use actix_mesh::ActorId;
 
@@ -95,22 +98,33 @@ impl Topic {
         self.rival(rank, server).map(|rival| rival.server.clone())
     }
 
-    /// The ranks of the job that is in a newcomer's way, if that must yield: it is an earlier job
-    /// than the newcomer's, and lacks some rank. Ranks often outlast a colleague's crash by minutes.
+    /// The ranks in a newcomer's way, if they must yield: their job is earlier than the newcomer's,
+    /// and lacks some rank. Ranks often outlast a colleague's crash by minutes.
     pub fn leftovers(&self, newcomer: &PublisherState, server: &ActorId) -> Vec<ActorId> {
-        let Some(Publishing { state: rival, .. }) = self.rival(newcomer.rank, server) else {
+        let Some(rival) = self.rival(newcomer.rank, server) else {
+            return Vec::new();
+        };
+        let (Some(theirs), Some(ours)) = (rival.state.job, newcomer.job) else {
             return Vec::new();
         };
 
-        let is_other_job = rival.job.zip(newcomer.job).is_some_and(|(a, b)| a != b);
         let is_whole = self.has_every_rank() && self.has_one_job();
-        if !is_other_job || is_whole || rival.started > newcomer.started {
+        let we_started = self.start_of(ours).unwrap_or(newcomer.started);
+        if theirs == ours || is_whole || self.start_of(theirs) > Some(we_started) {
             return Vec::new();
         }
 
-        let publishers = self.publishers.values();
-        let colleagues = publishers.filter(|one| one.state.job == rival.job);
-        colleagues.map(|one| one.server.clone()).collect()
+        // The rival's colleagues may be about to join the newcomer's job.
+        if newcomer.rank.count == self.ranks {
+            return vec![rival.server.clone()];
+        }
+        self.servers().cloned().collect()
+    }
+
+    fn start_of(&self, job: u64) -> Option<SystemTime> {
+        let states = self.publishers.values().map(|one| &one.state);
+        let of_job = states.filter(|state| state.job == Some(job));
+        of_job.map(|state| state.started).min()
     }
 
     pub fn version_of(&self, server: &ActorId) -> Option<u64> {
