@@ -32,6 +32,8 @@ use crate::{
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// Changes that come faster than this share a heartbeat.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
+/// A member that knew a store has found its successor by then.
+const HEAD_START: Duration = Duration::from_millis(1500);
 
 /// What the last heartbeat has brought. It is `None` while the hub is away.
 pub(super) type News = watch::Receiver<Option<Standing>>;
@@ -126,9 +128,23 @@ impl<S: Reported> Heartbeats<S> {
         Ok(())
     }
 
+    /// A publisher that has started while the store was away must not take the feed from a trainer
+    /// that had it before, by being the quicker to find the new store.
+    async fn let_incumbents_go_first(&mut self) {
+        if self.last_hub.is_some() || !matches!(self.membership().role, Role::Publisher(_)) {
+            return;
+        }
+
+        while let Err(Miss::Away(_)) = attend(&self.hub, None, HEARTBEAT).await {
+            sleep(RETRY_PAUSE).await;
+        }
+        sleep(HEAD_START).await;
+    }
+
     async fn keep_sending(mut self) {
         let mut trouble = None;
         let mut has_news = false;
+        self.let_incumbents_go_first().await;
 
         loop {
             // News is asked for again at once, since pulls act only on what they have heard twice.
