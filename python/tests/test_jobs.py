@@ -1,7 +1,7 @@
 """Two torch jobs on one feed. Nothing but their process groups tells them apart."""
 
 import pytest
-from helpers import PATIENCE, Worker, on, until
+from helpers import PATIENCE, Worker, on, run_python, until
 
 from actix_mesh import store
 from actix_mesh.actor import proc_mesh
@@ -62,6 +62,7 @@ def test_a_restarted_job_never_publishes_with_a_rank_that_outlasted_the_crash(wo
     start_publisher(new[0], feed, 2.0, is_dtensor)
     with pytest.raises(DeadlineError, match="of one job"):
         subscriber.pull(timeout=0.2).get()
+    assert "the ranks are of 2 jobs" in run_python("-m", "actix_mesh", "status", store.address()).stdout
 
     start_publisher(new[1], feed, 2.0, is_dtensor)
     assert subscriber.pull().get(PATIENCE) == 0 and weight.tolist() == [2.0, 2.0]

@@ -1,5 +1,7 @@
 //! A store's status, for people and for programs.
 
+use std::collections::HashSet;
+
 use actix_tensor_store::{FeedStatus, PullStatus, Status};
 use comfy_table::{Table, presets::NOTHING};
 use serde_json::{Value, json};
@@ -92,8 +94,30 @@ fn describe_feed(feed: &FeedStatus) -> String {
 
     let subscribers = table(&header, subscribers, "no subscribers");
     format!(
-        "\nfeed {:?}: version {version}, {trainer}\n{subscribers}",
-        feed.name
+        "\nfeed {:?}: version {version}, {trainer}\n{}{subscribers}",
+        feed.name,
+        describe_jobs(feed)
+    )
+}
+
+/// Nothing, unless the ranks are of several jobs.
+fn describe_jobs(feed: &FeedStatus) -> String {
+    let jobs: HashSet<_> = feed.publishers.iter().flat_map(|one| &one.job).collect();
+    if jobs.len() < 2 {
+        return String::new();
+    }
+
+    let ranks = feed.publishers.iter().map(|one| {
+        vec![
+            address_of(&one.proc),
+            one.rank.to_string(),
+            one.job.as_deref().unwrap_or("-").escape_debug().to_string(),
+        ]
+    });
+    let ranks = table(&["PUBLISHER", "RANK", "JOB"], ranks, "");
+    format!(
+        "pulls wait, because the ranks are of {} jobs:\n{ranks}",
+        jobs.len()
     )
 }
 

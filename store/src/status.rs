@@ -73,6 +73,8 @@ pub struct PublisherStatus {
     pub rank: usize,
     /// The last version that it has committed.
     pub version: u64,
+    /// Its [job](crate::PublisherBuilder::job), if that is known.
+    pub job: Option<String>,
 }
 
 /// One subscriber.

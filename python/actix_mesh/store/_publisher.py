@@ -150,7 +150,7 @@ def publisher(
     `memory_limit`. `cast` is a dtype for the copies of float32 tensors, and `deltas` sends only the elements that
     changed. With `direct` they read the weights themselves. Each rank of a sharded model has its own publisher;
     DTensors and FSDP know their ranks. No version is made of ranks of two jobs, which `job` tells apart if neither
-    torch's process group nor a launcher does.
+    torch's process group nor a launcher does. It must be a new name for each launch, even one that resumes a run.
     """
     for setting, value in ("snapshots", snapshots), ("first_version", first_version):
         if value is not None and (type(value) is not int or value < 0):

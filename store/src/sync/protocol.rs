@@ -62,8 +62,8 @@ pub(super) struct RelayedPull {
 pub(super) struct PublisherState {
     pub rank: Rank,
     pub version: u64,
-    /// A fingerprint of the job that it is a rank of, if that is known.
-    pub job: Option<u64>,
+    /// The job that it is a rank of, if that is known.
+    pub job: Option<String>,
     /// By its own clock. It only settles which of two jobs gets a feed that neither has whole.
     pub started: SystemTime,
     /// Whether it found the feed by an address. It is then a program of its own, which is expected

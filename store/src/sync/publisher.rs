@@ -22,7 +22,6 @@ use super::{
 use crate::{
     cast::is_castable,
     error::{Error, Result},
-    id::fingerprint,
     owned_actor::OwnedActor,
     rank::Rank,
     tensor::{DistinctTensors, StateDict},
@@ -57,8 +56,9 @@ impl PublisherBuilder {
         }
     }
 
-    /// Names the job that this rank is of. No version is made of the ranks of two jobs. The default
-    /// is the launcher's id, if the launcher gave this process the same rank among as many.
+    /// Names the job that this rank is of. No version is made of the ranks of two jobs, so each
+    /// launch needs a new name, even if it resumes a run. The default is the launcher's id, if the
+    /// launcher gave this process the same rank among as many.
     pub fn job(self, job: impl Into<String>) -> Self {
         Self {
             job: Some(job.into()),
@@ -174,7 +174,7 @@ impl PublisherBuilder {
         let state = PublisherState {
             rank,
             version: self.first_version,
-            job: self.job.or_else(|| launchers_job(rank)).map(fingerprint),
+            job: self.job.or_else(|| launchers_job(rank)),
             started: SystemTime::now(),
             is_attached: hub.is_attached(),
         };
@@ -350,7 +350,7 @@ impl Publisher {
     /// Moves this rank to another [job](PublisherBuilder::job), as when the ranks that are left form
     /// a new group with a replacement.
     pub fn set_job(&self, job: &str) {
-        let job = Some(fingerprint(job));
+        let job = Some(job.to_owned());
         self.0.state.send_modify(|state| state.job = job);
     }
 

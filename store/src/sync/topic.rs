@@ -8,6 +8,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
+    fmt,
     time::SystemTime,
 };
 
@@ -38,6 +39,13 @@ struct Publishing {
     state: PublisherState,
     heard: Tick,
     ended: Option<Tick>,
+}
+
+impl fmt::Display for Publishing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let address = self.server.proc().address();
+        write!(f, "rank {} at {address}", self.state.rank.index)
+    }
 }
 
 struct Subscription {
@@ -104,13 +112,12 @@ impl Topic {
         let Some(rival) = self.rival(newcomer.rank, server) else {
             return Vec::new();
         };
-        let (Some(theirs), Some(ours)) = (rival.state.job, newcomer.job) else {
+        let (Some(theirs), Some(ours)) = (&rival.state.job, &newcomer.job) else {
             return Vec::new();
         };
 
-        let is_whole = self.has_every_rank() && self.has_one_job();
         let we_started = self.start_of(ours).unwrap_or(newcomer.started);
-        if theirs == ours || is_whole || self.start_of(theirs) > Some(we_started) {
+        if theirs == ours || self.is_whole() || self.start_of(theirs) > Some(we_started) {
             return Vec::new();
         }
 
@@ -121,9 +128,9 @@ impl Topic {
         self.servers().cloned().collect()
     }
 
-    fn start_of(&self, job: u64) -> Option<SystemTime> {
+    fn start_of(&self, job: &str) -> Option<SystemTime> {
         let states = self.publishers.values().map(|one| &one.state);
-        let of_job = states.filter(|state| state.job == Some(job));
+        let of_job = states.filter(|state| state.job.as_deref() == Some(job));
         of_job.map(|state| state.started).min()
     }
 
@@ -149,9 +156,15 @@ impl Topic {
     ) -> Result<()> {
         if let Some(rival) = self.rival(state.rank, &server) {
             let Rank { index, count } = state.rank;
+            let cure = match (&rival.state.job, &state.job) {
+                (Some(theirs), Some(ours)) if theirs != ours => {
+                    format!("end the job {theirs:?}, or give this other job a feed of its own")
+                }
+                _ => "close that one, or give each publisher its own rank".to_owned(),
+            };
             return Err(Error::Invalid(format!(
                 "can't publish as rank {index} of {count}: rank {} of {} is publishing from {}; \
-                 close that one, or give each publisher its own rank",
+                 {cure}",
                 rival.state.rank.index,
                 self.ranks,
                 rival.server.proc()
@@ -186,11 +199,20 @@ impl Topic {
         self.ranks > 0 && self.publishers.len() == self.ranks
     }
 
-    /// A rank that names no job goes with any.
-    fn has_one_job(&self) -> bool {
-        let mut jobs = self.publishers.values().filter_map(|one| one.state.job);
-        let first = jobs.next();
-        jobs.all(|job| Some(job) == first)
+    /// Two ranks that are of different jobs. A rank that names no job goes with any.
+    fn strangers(&self) -> Option<[&Publishing; 2]> {
+        let mut named = self
+            .publishers
+            .values()
+            .filter(|one| one.state.job.is_some());
+        let first = named.next()?;
+        let other = named.find(|other| other.state.job != first.state.job)?;
+        Some([first, other])
+    }
+
+    /// Whether the ranks make one trainer, though some may have ended.
+    fn is_whole(&self) -> bool {
+        self.has_every_rank() && self.strangers().is_none()
     }
 
     /// The error says what a pull has yet to wait for.
@@ -202,10 +224,10 @@ impl Topic {
             let missing = describe_missing(self.ranks, |rank| self.publishers.contains_key(&rank));
             return Err(format!("{missing} to publish"));
         }
-        if !self.has_one_job() {
-            let cure = "end the other job, or give all ranks the same `job`";
+        if let Some([one, other]) = self.strangers() {
             return Err(format!(
-                "all ranks to be of one job, and not of two ({cure})"
+                "all ranks to be of one job ({one} and {other} are not; \
+                 end the one that is left over)"
             ));
         }
 
@@ -218,8 +240,8 @@ impl Topic {
     /// The trainer, if all its ranks are there and none is silent.
     pub fn trainer(&self, now: Tick) -> Option<TrainerId> {
         let is_there = |one: &Publishing| one.ended.is_none() && now - one.heard < SILENT_TICKS;
-        let is_whole = self.has_every_rank() && self.has_one_job();
-        (is_whole && self.publishers.values().all(is_there)).then(|| TrainerId::of(self.servers()))
+        (self.is_whole() && self.publishers.values().all(is_there))
+            .then(|| TrainerId::of(self.servers()))
     }
 }
 
@@ -364,13 +386,14 @@ impl Topic {
 
     pub fn status(&self, name: &str) -> FeedStatus {
         let versions = self.publishers.values().map(|one| one.state.version);
-        let version = versions.min().filter(|_| self.has_every_rank());
+        let version = versions.min().filter(|_| self.is_whole());
 
         let running = self.publishers.values().filter(|one| one.ended.is_none());
         let publishers = running.map(|one| PublisherStatus {
             proc: one.server.proc().first().to_string(),
             rank: one.state.rank.index,
             version: one.state.version,
+            job: one.state.job.clone(),
         });
 
         let trainer = TrainerId::of(self.servers());

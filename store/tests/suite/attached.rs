@@ -209,7 +209,7 @@ async fn a_job_takes_the_feed_from_the_leftovers_of_an_earlier_one() {
         let crashed = start_rank(&client, "old", 0, 1).await.unwrap();
         let leftover = start_rank(&client, "old", 1, 1).await.unwrap();
         let intruder = start_rank(&client, "new", first_rank, 2).await;
-        assert_says(intruder, "is publishing from");
+        assert_says(intruder, "end the job \"old\"");
 
         drop(crashed);
         if restarts_store {
@@ -233,6 +233,28 @@ async fn a_job_takes_the_feed_from_the_leftovers_of_an_earlier_one() {
         eventually("the leftover was told", async || leftover.update().is_err()).await;
         assert_says(leftover.publish().await, "another trainer has taken");
         server.stop().await;
+    }
+}
+
+#[actix::test]
+async fn a_trainer_keeps_its_feed_from_one_that_started_while_the_store_was_away() {
+    let address = free_address();
+    let mut server = serve(address).await;
+    let trainer = Client::start(address, 0).await;
+    let mistake = Client::start(address, 1).await;
+    let publisher = trainer.publisher().await;
+
+    for version in 1..=3 {
+        server.stop().await;
+        let newcomer = mistake.publisher().await;
+        server = serve(address).await;
+
+        eventually("one of them was refused", async || {
+            newcomer.update().is_err() || publisher.update().is_err()
+        })
+        .await;
+        assert_says(newcomer.publish().await, "is publishing from");
+        assert_eq!(publisher.publish().await.unwrap(), version);
     }
 }
 
