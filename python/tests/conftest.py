@@ -2,6 +2,7 @@ import asyncio
 import inspect
 import itertools
 import os
+from contextlib import ExitStack
 
 import pytest
 from helpers import PATIENCE, Worker
@@ -28,6 +29,12 @@ def procs():
     """Two procs that tests share."""
     with proc_mesh(gpus=2).get(PATIENCE) as mesh:
         yield mesh
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
 
 
 @pytest.fixture

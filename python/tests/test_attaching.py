@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -15,12 +14,6 @@ from programs import Program, free_address, status
 from actix_mesh import store
 from actix_mesh.actor import proc_mesh
 from actix_mesh.errors import DeadlineError, MeshError
-
-
-@pytest.fixture
-def stack():
-    with ExitStack() as stack:
-        yield stack
 
 
 def serve(stack, address, env=None):

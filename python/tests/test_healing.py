@@ -5,7 +5,6 @@ import os
 import secrets
 import shutil
 import time
-from contextlib import ExitStack
 
 import programs
 import pytest
@@ -69,12 +68,6 @@ class Cluster:
             until(lambda: self.running[party].process.pid not in self.members())
             for _ in range(3):
                 self.members()
-
-
-@pytest.fixture
-def stack():
-    with ExitStack() as stack:
-        yield stack
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(PARTIES)), ids=", ".join)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import signal
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 from helpers import PATIENCE, TORCHRUN, is_gone, run_python, until, write_script
+from programs import free_address
 
 PRELUDE = """
     import os, sys, threading, time
@@ -216,7 +216,7 @@ def test_a_restarted_rank_takes_its_place(tmp_path):
         print(*workers.run.call(lambda _: os.getpid()).get().values(), flush=True)
     """
     path = script(tmp_path, source)
-    rendezvous = f"127.{random.randrange(1, 255)}.{random.randrange(255)}.1:{random.randrange(20_000, 29_000)}"
+    rendezvous = free_address()
 
     with ExitStack() as stack:
 

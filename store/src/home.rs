@@ -6,7 +6,7 @@
 
 use std::{fmt, time::Duration};
 
-use actix_mesh::{Proc, ProcId, Rejection, plugin::ProcExt};
+use actix_mesh::{Proc, ProcId, plugin::ProcExt};
 use actix_mesh_runtime::{Deadline, SharedThread};
 use futures_util::FutureExt;
 use parking_lot::Mutex;
@@ -140,11 +140,7 @@ impl Locator {
         match error {
             NotRunning(cause) => Miss::Refused(Error::NotRunning(cause)),
             Io { error, .. } => Miss::Away(error.to_string()),
-            // One run has ended, or lost a race, between two handshakes.
-            Rejected {
-                reason: reason @ (Rejection::Replaced | Rejection::Expelled),
-                ..
-            } => Miss::Away(reason.to_string()),
+            Rejected { reason, .. } if reason.is_transient() => Miss::Away(reason.to_string()),
             Rejected { reason, .. } => Miss::Refused(self.unreachable(reason)),
             other => Miss::Refused(self.unreachable(other)),
         }

@@ -1,6 +1,8 @@
 //! Ids that need no agreement between procs.
 
-use std::hash::{BuildHasher, Hash, Hasher, RandomState};
+use std::hash::{BuildHasher, Hash, RandomState};
+
+use fnv::FnvBuildHasher;
 
 /// A number that no other process will come up with.
 pub(crate) fn fresh_id() -> u64 {
@@ -16,22 +18,5 @@ pub(crate) fn fresh_name(role: &str) -> String {
 /// A hash that is the same in every process and every build, which the standard hasher's need not
 /// be.
 pub(crate) fn fingerprint(value: impl Hash) -> u64 {
-    let mut hasher = Fnv(0xcbf2_9ce4_8422_2325);
-    value.hash(&mut hasher);
-    hasher.finish()
-}
-
-/// FNV-1a.
-struct Fnv(u64);
-
-impl Hasher for Fnv {
-    fn write(&mut self, bytes: &[u8]) {
-        for byte in bytes {
-            self.0 = (self.0 ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
-        }
-    }
-
-    fn finish(&self) -> u64 {
-        self.0
-    }
+    FnvBuildHasher::default().hash_one(value)
 }

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{matching, recipient::RemoteRecipient};
 use crate::{
-    ActorId, Cause, Error, Fault, Proc, Rejection, RemoteMessage, Request,
+    ActorId, Cause, Error, Fault, Proc, RemoteMessage, Request,
     actor::Target,
     limits::SERVER_WAIT,
     mail::{DESCRIBE, Description},
@@ -86,9 +86,7 @@ pub(super) fn is_absence(fault: &Fault) -> bool {
 pub(super) fn may_pass(error: &Error) -> bool {
     match error {
         Error::Io { .. } => true,
-        Error::Rejected { reason, .. } => {
-            matches!(reason, Rejection::Replaced | Rejection::Expelled)
-        }
+        Error::Rejected { reason, .. } => reason.is_transient(),
         Error::Send(error) => is_absence(error.fault()),
         _ => false,
     }

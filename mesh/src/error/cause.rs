@@ -93,3 +93,11 @@ pub enum Rejection {
     #[error("it doesn't serve {0:?}; give both procs the same plugins and settings")]
     NoService(String),
 }
+
+impl Rejection {
+    /// Whether a later try at the same address may get in. A proc may be replaced, or come back from
+    /// a verdict, just between two handshakes.
+    pub fn is_transient(&self) -> bool {
+        matches!(self, Self::Replaced | Self::Expelled)
+    }
+}

@@ -12,8 +12,8 @@ use super::{
     rendezvous::{RETRY_PAUSE, Rendezvous, is_provisional},
 };
 use crate::{
-    ActorId, Cause, Error, JoinError, Proc, ProcId, ProcMesh, Rejection, Shape, ShapeError,
-    ValueMesh, net::Endpoint,
+    ActorId, Cause, Error, JoinError, Proc, ProcId, ProcMesh, Shape, ShapeError, ValueMesh,
+    net::Endpoint,
 };
 
 /// Gives the mesh of all ranks, once all have arrived. `endpoint` is the rendezvous as it was
@@ -118,11 +118,7 @@ pub(super) async fn find_rank_zero(
     while let Some(tried) = deadline.run(proc.connect(address)).await {
         match tried {
             Err(Error::Io { error, .. }) => reason = error.to_string(),
-            // It was replaced or came back just between two handshakes.
-            Err(Error::Rejected {
-                reason: Rejection::Replaced | Rejection::Expelled,
-                ..
-            }) => {}
+            Err(Error::Rejected { reason, .. }) if reason.is_transient() => {}
             Ok(id) if is_provisional(id) => {}
             settled => return settled,
         }

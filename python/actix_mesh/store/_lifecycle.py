@@ -7,6 +7,7 @@ from .._meshes import ProcMesh
 from .._native import Future
 from ..errors import StoreError
 from ._client import client
+from ._futures import run_now
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,9 +78,6 @@ def shutdown() -> Future[None]:
     A store that this process has only attached to goes on, and the process leaves it.
     """
     if _context.attached_address() is not None:
-        _context.detach()
-        promise = _native.Promise()
-        promise.succeed(None)
-        return Future(promise)
+        return run_now(_context.detach)
 
     return client().shutdown()

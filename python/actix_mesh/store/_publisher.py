@@ -7,13 +7,13 @@ interrupted publishes nothing.
 
 import contextlib
 import sys
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .. import _native
 from .._native import Future
 from . import _ranks, _values
 from ._client import client
+from ._futures import run_now
 from ._job import TorchJob
 from ._weights import State, Weights
 
@@ -29,17 +29,6 @@ def _finish(future: Future[_T]) -> _T:
             with contextlib.suppress(BaseException):
                 future.get()
         _native.release_dropped()
-
-
-def _run_now(work: Callable[[], _T]) -> Future[_T]:
-    """Does the work now, and gives a future of how it went."""
-    promise = _native.Promise()
-    future: Future[_T] = Future(promise)
-    try:
-        promise.succeed(work())
-    except Exception as error:
-        promise.fail(error, str(error))
-    return future
 
 
 class Update:
@@ -87,7 +76,7 @@ class Publisher:
         if self._is_direct:
             raise ValueError("in direct mode, wrap each change in update(); publish() is for snapshots")
         self._native.begin()
-        return _run_now(self._commit)
+        return run_now(self._commit)
 
     def _commit(self) -> int:
         try:
@@ -186,4 +175,4 @@ def publisher(
         finally:
             prepared.give_up()
 
-    return _run_now(started)
+    return run_now(started)

@@ -22,6 +22,7 @@ from .._native import Future
 from ..errors import ForkError, MeshError, MixedError, StoreError, _SourceLostError
 from . import _owners, _values
 from ._client import client
+from ._futures import run_now
 from ._gate import Gate, Hold
 from ._pulls import DEFAULT_TIMEOUT, Paused, Pull, PullFuture, Queue
 from ._version_check import Version, VersionCheck, spread
@@ -306,9 +307,7 @@ class Subscriber:
 
 
 def _ready() -> Future[int]:
-    promise = _native.Promise()
-    promise.succeed(0)
-    return Future(promise)
+    return run_now(lambda: 0)
 
 
 def _forget_casts(version: int) -> int:

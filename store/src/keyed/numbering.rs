@@ -67,10 +67,7 @@ pub(super) struct Counted {
 
 impl Counted {
     pub fn next(proc: &Proc, series: Series) -> Self {
-        let counts = match proc.extension::<Mutex<Counts>>() {
-            Some(counts) => counts,
-            None => proc.insert_extension(Arc::default()),
-        };
+        let counts = proc.insert_extension(Arc::<Mutex<Counts>>::default());
         let mut counts = counts.lock();
 
         if counts.recent.len() >= MAX_COUNTS / 2 {

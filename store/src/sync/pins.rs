@@ -33,6 +33,10 @@ use crate::{
 /// The servers of one set of publishers, by rank.
 pub(super) type Servers = Arc<[RemoteAddr<VersionServer>]>;
 
+pub(super) fn trainer_of(servers: &Servers) -> TrainerId {
+    TrainerId::of(servers.iter().map(RemoteAddr::id))
+}
+
 /// One version, pinned at every rank until this is dropped or the pull's deadline passes.
 pub(super) struct Pinned {
     pins: Pins,
@@ -69,7 +73,7 @@ impl Pinned {
 
     pub fn epoch(&self) -> Epoch {
         Epoch {
-            trainer: TrainerId::of(self.servers().iter().map(RemoteAddr::id)),
+            trainer: trainer_of(self.servers()),
             version: self.version(),
             committed: self.versions[0].committed.unwrap_or(SystemTime::UNIX_EPOCH),
         }

@@ -26,7 +26,7 @@ use tokio::time::sleep;
 use super::{
     attendance::News,
     feed::HubClient,
-    pins::{Pinned, Servers},
+    pins::{Pinned, Servers, trainer_of},
     protocol::{Epoch, ListHolders, ListPublishers, RelayedPull, Standing, TrainerId},
     relay::{AwaitChunk, DescribeHeld, Description, Relay},
     request::VersionSelector,
@@ -55,10 +55,6 @@ pub(super) struct Search {
     /// That of the destination, if other subscribers may serve it.
     pub layout: Option<u64>,
     pub deadline: Deadline,
-}
-
-fn trainer_of(servers: &Servers) -> TrainerId {
-    TrainerId::of(servers.iter().map(RemoteAddr::id))
 }
 
 /// Turns one subscriber's version selectors into sources.
