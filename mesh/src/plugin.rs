@@ -122,6 +122,10 @@ pub trait ProcExt: sealed::Sealed {
     /// that, so it is needed only where one id is served by the state of an earlier one.
     fn note_incarnation(&self, peer: ProcId);
 
+    /// The network's own round trip to a peer, without any time in queues. It sends nothing, and is
+    /// `None` unless messages have a connection to that peer now.
+    fn round_trip(&self, peer: ProcId) -> Option<std::time::Duration>;
+
     /// The id of the job's own process that this proc and its siblings on the host all descend
     /// from.
     ///
@@ -199,6 +203,11 @@ impl ProcExt for Proc {
 
     fn note_incarnation(&self, peer: ProcId) {
         self.node.note_incarnation(peer);
+    }
+
+    fn round_trip(&self, peer: ProcId) -> Option<std::time::Duration> {
+        self.node.check_not_forked().ok()?;
+        self.node.any_link_with(peer)?.round_trip()
     }
 
     fn launcher_pid(&self) -> u32 {

@@ -7,7 +7,7 @@ use std::{
     io::{self, IoSlice},
     mem,
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use parking_lot::{Mutex, MutexGuard};
@@ -26,7 +26,7 @@ use crate::{
     Cause, ProcId, SendError,
     codec::Payload,
     error::Failure,
-    net::{Stream, Terms},
+    net::{Stream, Terms, round_trip},
 };
 
 /// The most that a sender writes by itself, before it leaves the rest to the I/O thread.
@@ -74,6 +74,12 @@ impl Link {
             progress: Notify::new(),
             ended: CancellationToken::new(),
         })
+    }
+
+    /// That of its connection, if it has one now.
+    pub fn round_trip(&self) -> Option<Duration> {
+        let stream = self.inner.lock().output.stream.clone()?;
+        round_trip(stream.socket())
     }
 
     /// Queues a message behind this proc's earlier ones to `actor`.

@@ -123,6 +123,11 @@ pub(crate) fn is_own(address: IpAddr) -> bool {
     UdpSocket::bind((address, 0)).is_ok()
 }
 
+/// Whether a connection between these addresses never leaves this host.
+pub(super) fn stays_on_host(ours: IpAddr, theirs: IpAddr) -> bool {
+    theirs.to_canonical().is_loopback() || theirs == ours
+}
+
 /// The address to announce for a listener. A wildcard becomes this host's address on the way to
 /// `towards`, or else on its default route, or else loopback.
 pub(crate) fn announced(bound: SocketAddr, towards: Option<IpAddr>) -> SocketAddr {

@@ -14,6 +14,7 @@ use tokio::{
 };
 
 use super::{
+    congestion::{HostDefault, stop_pacing},
     handshake::{Credentials, PeerStream, Purpose, Terms},
     stream::{Socket, Stream, socket_for},
 };
@@ -45,23 +46,32 @@ pub(crate) trait Acceptor: Send + Sync + 'static {
 }
 
 /// A listening TCP or Unix socket.
-pub(crate) struct Listener(AsyncFd<Socket>);
+pub(crate) struct Listener {
+    socket: AsyncFd<Socket>,
+    /// Set if the socket has another congestion control than this.
+    host_default: Option<HostDefault>,
+}
 
 impl Listener {
     /// Must be called within a tokio runtime.
     pub fn bind(address: &SockAddr) -> io::Result<Self> {
         let socket = socket_for(address)?;
+        let mut host_default = None;
         if !address.is_unix() {
             socket.set_reuse_address(true)?;
+            host_default = stop_pacing(&socket);
         }
 
         socket.bind(address)?;
         socket.listen(i32::MAX)?;
-        socket.register().map(Self)
+        Ok(Self {
+            socket: socket.register()?,
+            host_default,
+        })
     }
 
     pub fn address(&self) -> io::Result<SocketAddr> {
-        let address = self.0.get_ref().local_addr()?;
+        let address = self.socket.get_ref().local_addr()?;
         address
             .as_socket()
             .ok_or_else(|| io::Error::other("not an IP socket"))
@@ -72,7 +82,7 @@ impl Listener {
         let mut handshakes = VecDeque::<AbortHandle>::new();
 
         loop {
-            let accepted = self.0.async_io(Interest::READABLE, accept).await;
+            let accepted = self.socket.async_io(Interest::READABLE, accept).await;
             if let Err(error) = &accepted {
                 tracing::warn!(
                     %error,
@@ -89,6 +99,10 @@ impl Listener {
             }
 
             if let Ok((stream, from)) = accepted {
+                if let (Some(default), Some(peer)) = (&self.host_default, from.as_socket()) {
+                    default.restore_if_remote(stream.socket(), peer.ip());
+                }
+
                 let handshake = tokio::spawn(shake_hands(acceptor.clone(), stream, from));
                 handshakes.push_back(handshake.abort_handle());
             }

@@ -6,6 +6,7 @@
 //! both hold the [`Secret`]. No caller gets a stream before that has succeeded.
 
 mod address;
+mod congestion;
 mod connection;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
@@ -26,6 +27,7 @@ pub use self::{
 };
 pub(crate) use self::{
     address::{Endpoint, announced, is_own, local_address, route_to},
+    congestion::round_trip,
     handshake::{Callee, Credentials, DialError, PeerStream, Purpose, Terms},
     listener::{Acceptor, Listener},
     secret::{Secret, random},

@@ -15,6 +15,7 @@ use socket2::{SockAddr, TcpKeepalive, Type};
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf, unix::AsyncFd};
 
 use super::{
+    congestion,
     side::Side,
     tls::{ChannelBinding, Tls},
 };
@@ -85,8 +86,9 @@ impl Stream {
 
     pub(super) async fn connect(address: &SockAddr) -> io::Result<Self> {
         let socket = socket_for(address)?;
-        if !address.is_unix() {
+        if let Some(peer) = address.as_socket() {
             set_tcp_options(&socket)?;
+            congestion::before_dialling(&socket, peer.ip());
         }
 
         if let Err(error) = socket.connect(address)

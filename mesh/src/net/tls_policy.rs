@@ -3,10 +3,11 @@
 //! Each end says in its preamble how it stands. An end that sees the connection leave its host
 //! insists on TLS, whatever the other says, so nobody on the way can talk it out of that.
 
-use std::{io, net::IpAddr};
+use std::io;
 
 use serde::{Deserialize, Serialize};
 
+use super::address::stays_on_host;
 use crate::{Rejection, settings::parse_switch};
 
 /// Which of its TCP connections a proc encrypts: the setting `ACTIX_MESH_TLS`.
@@ -55,10 +56,6 @@ impl TlsPolicy {
             Self::BetweenHosts | Self::Always => Stance::Insists,
         })
     }
-}
-
-fn stays_on_host(ours: IpAddr, theirs: IpAddr) -> bool {
-    theirs.to_canonical().is_loopback() || theirs == ours
 }
 
 impl Stance {
