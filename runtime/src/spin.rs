@@ -102,10 +102,15 @@ pub struct Conversation {
 impl Conversation {
     /// Notes that so many bytes have come.
     pub fn heard(&mut self, bytes: usize) {
+        self.took_turn(bytes < BULK);
+    }
+
+    /// Notes the end of a message or an exchange, whose size the caller has judged.
+    pub fn took_turn(&mut self, is_small: bool) {
         let now = Instant::now();
         let came_soon = self.expected_by.is_some_and(|due| now < due + GAP);
 
-        self.is_lively = came_soon && bytes < BULK;
+        self.is_lively = came_soon && is_small;
         self.expected_by = Some(now + GAP);
     }
 

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    protocol::{RECEIPT, Request, SERVICE, Status, decode_status},
+    protocol::{RECEIPT, Request, SERVICE, SMALL_JOB, Status, decode_status},
     wire::{DIRECT_RECEIVE, Wire},
 };
 use crate::transport::{
@@ -23,8 +23,6 @@ use crate::transport::{
     pool::Pool,
 };
 
-/// Jobs up to this size have connections of their own, so that they never wait behind bulk.
-const SMALL_JOB: usize = 64 << 10;
 const SMALL_CONNECTIONS: usize = 4;
 /// The most connections for bulk to one owner. TLS doubles it.
 const MAX_STREAMS: usize = 8;
@@ -81,11 +79,13 @@ impl Client {
         // The first connection shows whether the owner serves this transport, and if under TLS.
         let first = Connection::dial(context, owner).await?;
 
-        let mut streams = context.settings.threads.min(MAX_STREAMS);
-        if !first.wire.is_plain() {
-            // Encryption takes every core, so each needs a second stream for when its first waits.
-            streams *= 2;
-        }
+        // Each thread has a second stream for when its first waits, as it does between exchanges.
+        let most = if first.wire.is_plain() {
+            MAX_STREAMS
+        } else {
+            2 * MAX_STREAMS
+        };
+        let streams = (2 * context.settings.threads).min(most);
 
         let small = Pool::new(SMALL_CONNECTIONS);
         let (permit, _) = small.take().await;

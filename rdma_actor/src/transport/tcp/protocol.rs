@@ -15,6 +15,10 @@ use crate::table::Refusal;
 /// The service that a connection is opened to. Its number is the protocol's version.
 pub(super) const SERVICE: &str = "rdma-tcp-1";
 
+/// Jobs up to this size have connections of their own, so that they never wait behind bulk. While
+/// they follow each other closely, the owner polls for the next.
+pub(super) const SMALL_JOB: usize = 64 << 10;
+
 /// Says that the peer has taken all of an exchange's bytes out of its socket.
 pub(super) const RECEIPT: [u8; 1] = [1];
 

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     loans::Loans,
-    protocol::{RECEIPT, Request, Status, encode_status, malformed},
+    protocol::{RECEIPT, Request, SMALL_JOB, Status, encode_status, malformed},
     wire::{Revocable, Wire},
 };
 use crate::{
@@ -191,20 +191,24 @@ pub(super) async fn serve(
     let mut active = Vec::new();
     let mut conversation = Conversation::default();
 
-    loop {
-        wire.flush().await?;
+    wire.flush().await?;
 
+    loop {
         // A peer that always has its next exchange ready must not keep the thread.
         tokio::task::yield_now().await;
-        wire.wait_for_input(&mut conversation).await?;
+        wire.wait_for_input(&conversation).await?;
 
         receive_requests(&mut wire, &mut requests).await?;
+        let lens = requests.iter().map(|request| request.len);
+        let is_small = lens.fold(0, usize::saturating_add) <= SMALL_JOB;
         for request in requests.drain(..) {
             active.push(ActiveRequest::new(request, table));
         }
 
         answer(&mut wire, &mut active, loans).await?;
         active.clear();
+        wire.flush().await?;
+        conversation.took_turn(is_small);
     }
 }
 

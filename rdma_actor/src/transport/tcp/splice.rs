@@ -21,6 +21,14 @@ const CAPACITY: usize = 256 << 10;
 /// With this many pipes in the process, further reads are copied.
 static PIPES: Semaphore = Semaphore::const_new(32);
 
+/// Whether more bytes come after those that are being sent.
+#[derive(Clone, Copy)]
+pub(super) enum Sequel {
+    /// They do at once, so the socket may keep a short packet back to fill it.
+    Follows,
+    Unknown,
+}
+
 /// A pipe of page references on their way to a socket.
 pub(super) struct PagePipe {
     reader: PipeReader,
@@ -57,12 +65,15 @@ impl PagePipe {
     }
 
     /// Sends as much as the socket takes now.
-    pub fn send_to(&mut self, socket: BorrowedFd<'_>) -> io::Result<()> {
+    pub fn send_to(&mut self, socket: BorrowedFd<'_>, sequel: Sequel) -> io::Result<()> {
         // This runs the initialiser, once on each thread.
         thread_local!(static SIGPIPE_BLOCKED: () = block_sigpipe());
         SIGPIPE_BLOCKED.with(|()| ());
 
-        let flags = SpliceFlags::NONBLOCK;
+        let flags = match sequel {
+            Sequel::Follows => SpliceFlags::NONBLOCK | SpliceFlags::MORE,
+            Sequel::Unknown => SpliceFlags::NONBLOCK,
+        };
         let sent = splice(&self.reader, None, socket, None, self.queued, flags)?;
         self.queued -= sent;
         Ok(())
@@ -109,7 +120,7 @@ mod tests {
 
         let (socket, _) = UnixStream::pair().unwrap();
         socket.shutdown(std::net::Shutdown::Write).unwrap();
-        let error = pipe.send_to(socket.as_fd()).unwrap_err();
+        let error = pipe.send_to(socket.as_fd(), Sequel::Unknown).unwrap_err();
 
         assert_eq!(error.kind(), io::ErrorKind::BrokenPipe);
         assert!(is_sigpipe_blocked());

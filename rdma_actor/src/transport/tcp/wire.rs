@@ -23,7 +23,7 @@ use tokio::io::Interest;
 
 use super::{
     loans::Loan,
-    splice::PagePipe,
+    splice::{PagePipe, Sequel},
     stream::{Stream, would_block},
 };
 use crate::memory::Span;
@@ -31,7 +31,7 @@ use crate::memory::Span;
 /// From this size, a system call of its own costs less than a copy through the buffer.
 pub(super) const DIRECT_RECEIVE: usize = 16 << 10;
 /// The same for a send, whose call also makes a packet of its own.
-const DIRECT_SEND: usize = 64 << 10;
+const DIRECT_SEND: usize = 128 << 10;
 /// The size of the input buffer, and the most that a send gathers in the output buffer.
 const BUFFER: usize = 256 << 10;
 /// A piece of this size is part of a transfer that won't stay in the cache.
@@ -150,7 +150,7 @@ impl Wire {
                 _ => break,
             }
             if done < len {
-                self.drain_pipe().await?;
+                self.drain_pipe(Sequel::Follows).await?;
             }
         }
 
@@ -174,11 +174,13 @@ impl Wire {
         }
 
         if !is_direct {
-            // If the memory is refused, these zeros are what is sent.
-            let start = self.output.len();
-            self.output.resize(start + rest, 0);
-            let room = Span::from(&mut self.output[start..]);
-            return Ok(memory.with_span(|span| room.copy_from(span.skip(done))));
+            let end = self.output.len() + rest;
+            let copied =
+                memory.with_span(|span| span.slice(done, rest).append_to(&mut self.output));
+
+            // If the memory was refused, these zeros are what is sent.
+            self.output.resize(end, 0);
+            return Ok(copied);
         }
 
         while done < len {
@@ -214,7 +216,7 @@ impl Wire {
 
     /// Empties the pipe, and then the output buffer, into the stream.
     async fn drain(&mut self) -> io::Result<()> {
-        self.drain_pipe().await?;
+        self.drain_pipe(Sequel::Unknown).await?;
 
         let mut rest = Span::from(&self.output[..]);
         while rest.len() > 0 {
@@ -229,11 +231,11 @@ impl Wire {
 
     /// Empties the pipe into the socket. If that takes no pages, their bytes go to the front of the
     /// output buffer instead, and the pipe is given up.
-    async fn drain_pipe(&mut self) -> io::Result<()> {
+    async fn drain_pipe(&mut self, sequel: Sequel) -> io::Result<()> {
         while let Some(pipe) = &mut self.pipe
             && !pipe.is_empty()
         {
-            let attempt = |stream: &mut Stream| pipe.send_to(stream.socket().as_fd());
+            let attempt = |stream: &mut Stream| pipe.send_to(stream.socket().as_fd(), sequel);
             let sent = self.stream.retry(Interest::WRITABLE, attempt).await;
 
             // If the connection is what failed, sending the copy says so.
@@ -251,13 +253,11 @@ impl Wire {
 impl Wire {
     /// Waits until something has come. In a close conversation it polls for that, and doesn't
     /// sleep.
-    pub async fn wait_for_input(&mut self, conversation: &mut Conversation) -> io::Result<()> {
+    pub async fn wait_for_input(&mut self, conversation: &Conversation) -> io::Result<()> {
         if self.unread.is_empty() {
             let mut filled = pin!(self.fill(SHORT_READ));
             poll_fn(|cx| conversation.poll(filled.as_mut().poll(cx), cx)).await?;
         }
-
-        conversation.heard(self.unread.len());
         Ok(())
     }
 
@@ -497,7 +497,7 @@ mod tests {
         fcntl_setfl(socket, OFlags::APPEND | OFlags::NONBLOCK).unwrap();
         let mut pipe = PagePipe::new().unwrap();
         pipe.push(noise(1)[..].into()).unwrap();
-        let error = pipe.send_to(socket.as_fd()).unwrap_err();
+        let error = pipe.send_to(socket.as_fd(), Sequel::Unknown).unwrap_err();
         assert_eq!(error.kind(), io::ErrorKind::InvalidInput);
 
         for len in [DIRECT_RECEIVE, LARGE] {
