@@ -11,7 +11,7 @@ use std::{
 use crate::{
     Batch, BatchRun, Buffer, Error, ErrorKind, Exposure, Failed, Handle, HostMemory, Memory,
     Region, Stats, Transfer, Transport,
-    engine::{Engine, Running},
+    engine::{Engine, Mapped, Running},
     memory::{Atomic, cuda::CudaError, region_of},
     table::Access,
     transfer::checked_op,
@@ -118,6 +118,14 @@ impl RdmaClient {
     /// succeeded, the bytes are in the owner's memory.
     pub fn write<'a, M: Memory>(&'a self, remote: &'a Handle, local: M) -> Transfer<'a, M> {
         Transfer::new(&self.engine, remote, local, true)
+    }
+
+    /// The exposure as a source of [rows](Region::copy_rows_from), if its memory is mapped here.
+    ///
+    /// That is so for this proc's own host memory, and for what a proc on this host has from
+    /// [`alloc`](Self::alloc), once an op has reached it. This sends nothing, and never waits.
+    pub fn mapped(&self, remote: &Handle) -> Option<Mapped> {
+        self.engine.mapped(remote)
     }
 
     /// Runs a batch.

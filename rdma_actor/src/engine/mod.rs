@@ -29,6 +29,7 @@ mod destinations;
 mod failover;
 mod group;
 mod lender;
+mod mapped;
 mod peer;
 mod revocation;
 mod running;
@@ -41,6 +42,7 @@ mod stats;
 
 pub use self::{
     group::Completion,
+    mapped::Mapped,
     stats::{Stats, TransportStats},
 };
 pub(crate) use self::{

@@ -69,17 +69,20 @@ impl Counters {
     #[inline]
     pub fn count(&self, op: &Op, result: &Result<Completion, Error>) {
         match result {
-            Ok(completion) => {
-                let tally = self.of(completion.transport());
-                tally.ops.fetch_add(1, Relaxed);
-                tally.bytes.fetch_add(op.local.len() as u64, Relaxed);
-            }
+            Ok(completion) => self.count_success(completion.transport(), op.local.len()),
             Err(error) => {
                 if let Some(transport) = error.transport() {
                     self.of(transport).errors.fetch_add(1, Relaxed);
                 }
             }
         }
+    }
+
+    #[inline]
+    pub fn count_success(&self, transport: Transport, bytes: usize) {
+        let tally = self.of(transport);
+        tally.ops.fetch_add(1, Relaxed);
+        tally.bytes.fetch_add(bytes as u64, Relaxed);
     }
 
     pub fn count_fallbacks(&self, from: Transport, ops: u64) {

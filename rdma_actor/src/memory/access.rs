@@ -1,11 +1,39 @@
 //! Copies into and out of regions, on the calling thread.
 
-use super::{changes::Change, listing::Ending, range::resolve, region::Region, span::Span};
+use std::{
+    ops::Range,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+};
+
+use super::{
+    changes::Change,
+    listing::Ending,
+    range::resolve,
+    region::Region,
+    rows::{self, Conversion, Lend, RowSource, Rows, Unchanged},
+    span::Span,
+};
 use crate::{Error, ErrorKind};
 
 /// A new exposure waits for writes of this length or more. A shorter one is over before a handle
 /// could reach a reader, and many threads may be making them, so it takes no lock.
 const LONG_WRITE: usize = 4096;
+
+impl RowSource for Region {}
+
+impl Lend for Region {
+    fn lend(
+        &self,
+        range: Range<usize>,
+        _: usize,
+        read: &mut dyn FnMut(Span<'_>),
+    ) -> Result<(), Error> {
+        self.ready_on_host()?;
+        let range = resolve(range, self.len())?;
+        read(self.span().slice(range.start, range.len()));
+        Ok(())
+    }
+}
 
 impl Region {
     /// Fills `into` from the bytes at `offset`. It may [race](Self#races) with writes.
@@ -43,6 +71,61 @@ impl Region {
             target.stream_from(source.span());
             Ok(())
         })
+    }
+
+    /// Copies rows from `source`, past the cache. Both ends must be host memory. Races and
+    /// exposures are as for [`write_at`](Self::write_at), and rows that overlap their own source
+    /// race with themselves.
+    pub fn copy_rows_from(&self, source: &impl RowSource, rows: Rows) -> Result<(), Error> {
+        if rows.count == 1 {
+            return self.change_rows::<1, 1>(source, rows, |to, from| to.stream_from(from));
+        }
+        self.convert_rows_from(source, rows, &Unchanged)
+    }
+
+    /// Like [`copy_rows_from`](Self::copy_rows_from), but it converts each element on the way.
+    pub fn convert_rows_from<const FROM: usize, const TO: usize>(
+        &self,
+        source: &impl RowSource,
+        rows: Rows,
+        conversion: &impl Conversion<FROM, TO>,
+    ) -> Result<(), Error> {
+        const { assert!(FROM > 0 && TO > 0) };
+        self.change_rows::<FROM, TO>(source, rows, |to, from| {
+            rows::convert(to, from, rows, conversion);
+        })
+    }
+
+    /// Checks `rows`, and gives `write` the bytes that they span here and in `source`.
+    fn change_rows<const FROM: usize, const TO: usize>(
+        &self,
+        source: &impl RowSource,
+        rows: Rows,
+        write: impl Fn(Span<'_>, Span<'_>),
+    ) -> Result<(), Error> {
+        self.ready_on_host()?;
+        let start = rows.from.offset;
+        let from = start..start.saturating_add(rows.extent(rows.from, FROM));
+        let bytes_read = rows.count.saturating_mul(rows.len).saturating_mul(FROM);
+
+        // The change must be ended even if the caller's conversion panics.
+        let mut outcome = Ok(());
+        let result = self.change(rows.to.offset, rows.extent(rows.to, TO), |to| {
+            source.lend(from, bytes_read, &mut |from| {
+                outcome = catch_unwind(AssertUnwindSafe(|| write(to, from)));
+            })
+        });
+        outcome.unwrap_or_else(|panic| resume_unwind(panic));
+        result
+    }
+
+    /// Fails unless the processor can reach it, and waits for the work on its stream.
+    fn ready_on_host(&self) -> Result<(), Error> {
+        if self.is_on_device() {
+            let reason = "rows are copied within host memory only; copy them there first";
+            return Err(ErrorKind::Invalid(reason.to_owned()).into());
+        }
+        self.synchronize()
     }
 
     /// A copy of its bytes.

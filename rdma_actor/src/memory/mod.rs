@@ -30,11 +30,17 @@ mod private;
 mod range;
 mod raw_copy;
 mod region;
+mod rows;
 mod sealed;
 mod span;
 
 pub use self::{
-    buffer::Buffer, device::Location, limit::HostMemory, region::Region, sealed::Memory,
+    buffer::Buffer,
+    device::Location,
+    limit::HostMemory,
+    region::Region,
+    rows::{Conversion, Pitched, RowSource, Rows},
+    sealed::Memory,
 };
 pub(crate) use self::{
     changes::Change,
@@ -46,6 +52,7 @@ pub(crate) use self::{
     pending::PendingWork,
     private::release_free_pages,
     range::resolve,
+    rows::Lend,
     sealed::region_of,
     span::{Atomic, Span},
 };

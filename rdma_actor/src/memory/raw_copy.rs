@@ -17,6 +17,8 @@
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use std::arch::asm;
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::__m256i;
 
 /// Copies `len` bytes between ranges that may overlap, and that others may be copying to or from.
 ///
@@ -87,7 +89,72 @@ unsafe fn copy_atomic_bytes(from: *const u8, to: *mut u8, len: usize) {
 
 /// The bytes that one round of [`stream`] copies.
 #[cfg(target_arch = "x86_64")]
-pub(super) const STREAM_BLOCK: usize = 128;
+pub(super) const STREAM_BLOCK: usize = 256;
+
+/// The address to prefetch while reading the cache line at `address`, in a long run.
+///
+/// The processor's own prefetch stops at each page's end, and one run of misses leaves memory idle
+/// much of the time. So while four pages are read in order, the next four are fetched side by side.
+#[cfg(target_arch = "x86_64")]
+#[inline]
+pub(super) fn prefetched_with(address: usize) -> usize {
+    const LINE: usize = 64;
+    const PAGE: usize = 4096;
+    const PAGES: usize = 4;
+
+    let line = address % (PAGES * PAGE) / LINE;
+    let next_pages = (address | (PAGES * PAGE - 1)).wrapping_add(1);
+    next_pages + line % PAGES * PAGE + line / PAGES * LINE
+}
+
+/// Reads 64 bytes.
+///
+/// # Safety
+///
+/// As for the source of [`copy`].
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+#[inline]
+pub(super) unsafe fn load_line(from: *const u8) -> [u8; 64] {
+    let low: __m256i;
+    let high: __m256i;
+    // SAFETY: the caller's promise.
+    unsafe {
+        asm!(
+            "vmovdqu {low}, [{from}]",
+            "vmovdqu {high}, [{from} + 32]",
+            from = in(reg) from,
+            low = out(ymm_reg) low,
+            high = out(ymm_reg) high,
+            options(nostack, readonly, preserves_flags),
+        );
+    }
+    bytemuck::cast([low, high])
+}
+
+/// Writes a cache line past the cache.
+///
+/// # Safety
+///
+/// As for the destination of [`copy`]. Also, `to` is aligned to 64, and this thread makes an
+/// `sfence` before it tells another of the write.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+#[inline]
+pub(super) unsafe fn stream_line(to: *mut u8, line: [u8; 64]) {
+    let [low, high]: [__m256i; 2] = bytemuck::cast(line);
+    // SAFETY: the caller's promise.
+    unsafe {
+        asm!(
+            "vmovntdq [{to}], {low}",
+            "vmovntdq [{to} + 32], {high}",
+            to = in(reg) to,
+            low = in(ymm_reg) low,
+            high = in(ymm_reg) high,
+            options(nostack, preserves_flags),
+        );
+    }
+}
 
 /// Like [`copy`], but with non-temporal stores, which bypass the cache.
 ///
@@ -97,18 +164,23 @@ pub(super) const STREAM_BLOCK: usize = 128;
 /// and `len` is a multiple of [`STREAM_BLOCK`] and is not zero.
 #[cfg(target_arch = "x86_64")]
 pub(super) unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: the caller's promise. All vector registers are declared as clobbered.
+    // SAFETY: the caller's promise. All registers that it uses are declared as clobbered.
     unsafe {
         asm!(
             "2:",
-            "vmovdqu ymm0, [rsi]",
-            "vmovdqu ymm1, [rsi + 32]",
-            "vmovdqu ymm2, [rsi + 64]",
-            "vmovdqu ymm3, [rsi + 96]",
-            "vmovntdq [rdi], ymm0",
-            "vmovntdq [rdi + 32], ymm1",
-            "vmovntdq [rdi + 64], ymm2",
-            "vmovntdq [rdi + 96], ymm3",
+            // What `prefetched_with` gives for this block's four lines. A prefetch never faults.
+            "mov eax, esi",
+            "and eax, 0x3f00",
+            "shr eax, 2",
+            "mov rcx, rsi",
+            "or rcx, 0x3fff",
+            ".irp page, 0, 0x1000, 0x2000, 0x3000",
+            r"prefetcht1 [rcx + rax + \page + 1]",
+            ".endr",
+            ".irp at, 0, 32, 64, 96, 128, 160, 192, 224",
+            r"vmovdqu ymm0, [rsi + \at]",
+            r"vmovntdq [rdi + \at], ymm0",
+            ".endr",
             "add rsi, {block}",
             "add rdi, {block}",
             "sub rdx, {block}",

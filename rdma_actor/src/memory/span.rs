@@ -105,6 +105,12 @@ impl Span<'_> {
         self.start.expose_provenance()
     }
 
+    /// For the copies of this folder, which keep to the invariants above.
+    #[cfg(target_arch = "x86_64")]
+    pub(super) fn as_ptr(&self) -> *mut u8 {
+        self.start
+    }
+
     /// A part of it, or `None` if that is out of bounds.
     #[inline]
     pub fn get(self, offset: usize, len: usize) -> Option<Self> {
@@ -168,6 +174,18 @@ impl Span<'_> {
         }
 
         self.copy_from(source);
+    }
+
+    /// Adds a copy of it to `bytes`.
+    pub fn append_to(self, bytes: &mut Vec<u8>) {
+        bytes.reserve(self.len);
+
+        // SAFETY: as in `copy_from`. The vector has room for `len` more bytes, which the copy
+        // fills.
+        unsafe {
+            raw_copy::copy(self.start, bytes.as_mut_ptr().add(bytes.len()), self.len);
+            bytes.set_len(bytes.len() + self.len);
+        }
     }
 
     /// Fills it with zeros, by plain stores. It is for a block that the heap has yet to hand out.

@@ -36,7 +36,7 @@ use tokio_util::sync::CancellationToken;
 use super::{fences::Fences, path::Path};
 use crate::{
     ErrorKind, Handle, Region,
-    memory::Atomic,
+    memory::{Atomic, Span},
     settings::Settings,
     table::{Entry, Refusal, Table},
 };
@@ -266,6 +266,16 @@ pub(crate) trait Channel: Send + Sync + 'static {
     ///
     /// After `None`, or any error but a refusal, the engine starts over with [`run`](Self::run).
     fn run_now(&self, _op: &Op) -> Option<Outcome> {
+        None
+    }
+
+    /// Shows `read` the handle's bytes where they are, if that is host memory which is mapped here.
+    /// A refusal may come afterwards, if they have changed meanwhile.
+    fn look_now(
+        &self,
+        _remote: &Handle,
+        _read: &mut dyn FnMut(Span<'_>),
+    ) -> Option<Result<(), Refusal>> {
         None
     }
 

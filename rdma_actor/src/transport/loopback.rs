@@ -28,7 +28,7 @@ use super::{
 };
 use crate::{
     Handle,
-    memory::Atomic,
+    memory::{Atomic, Span},
     settings::Settings,
     table::{Refusal, Table},
 };
@@ -97,6 +97,19 @@ impl Channel for LoopbackChannel {
     /// A copy never has to wait, so every small op is done within its call.
     fn run_now(&self, op: &Op) -> Option<Outcome> {
         Some(self.copy(op, &Piece::all_of(op), false))
+    }
+
+    fn look_now(
+        &self,
+        remote: &Handle,
+        read: &mut dyn FnMut(Span<'_>),
+    ) -> Option<Result<(), Refusal>> {
+        let mut look = || {
+            let entry = self.table.find(remote.slot, remote.key)?;
+            let pinned = entry.pin_host_or_device(false, remote.offset, remote.len)?;
+            Ok((!pinned.region.is_on_device()).then(|| read(pinned.span())))
+        };
+        look().transpose()
     }
 
     fn apply_now(&self, word: &Handle, op: Atomic) -> Option<Result<u64, Refusal>> {

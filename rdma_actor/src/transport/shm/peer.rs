@@ -93,6 +93,26 @@ impl Channel for Peer {
         Some(self.copy(op, &Piece::all_of(op), false))
     }
 
+    fn look_now(
+        &self,
+        remote: &Handle,
+        read: &mut dyn FnMut(Span<'_>),
+    ) -> Option<Result<(), Refusal>> {
+        let look = |target| match target {
+            Target::Mapped(span) => {
+                read(span);
+                Ok(Some(()))
+            }
+            Target::Address(_) | Target::UnmappedArena => Ok(None),
+        };
+
+        match self.access(remote, false, 0, remote.len, look) {
+            Ok(accessed) => accessed.output.map(Ok),
+            Err(TransportError::Refused(refusal)) => Some(Err(refusal)),
+            Err(_) => None,
+        }
+    }
+
     fn apply_now(&self, word: &Handle, op: Atomic) -> Option<Result<u64, Refusal>> {
         let apply = |target| match target {
             Target::Mapped(span) => Ok(Some(span.apply(op).ok_or(Refusal::Unaligned)?)),
