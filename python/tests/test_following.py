@@ -294,7 +294,7 @@ def test_bare_dlpack_objects_and_memoryviews_are_weights_and_no_weights_are_refu
     for start in store.publisher, store.subscriber:
         with pytest.raises(ValueError, match="no tensors"):
             start("empty", {"step": 3}).get(PATIENCE)
-    with pytest.raises(KeyError, match='publishes no "c".*leaves it out'):
+    with pytest.raises(KeyError, match='publishes no "c".*leave this one out'):
         sync(*pair(source, {"c": noise(9)}, "other"))
 
 

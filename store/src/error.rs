@@ -1,6 +1,6 @@
 //! What can go wrong.
 
-use std::{path::PathBuf, time::Duration};
+use std::{fmt, ops::Deref, path::PathBuf, time::Duration};
 
 use actix_mesh::{ActorId, Cause, SendError};
 use actix_mesh_runtime::Forked;
@@ -13,10 +13,8 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// Nothing is stored or published under this key.
-    #[error(
-        "there is no {0:?}; check the name, and that it was published, or put since the store started"
-    )]
-    MissingKey(String),
+    #[error("there is no {:?}; {}", .0.name, .0.cure())]
+    MissingKey(MissingName),
     /// What is under a key doesn't fit what was asked of it.
     #[error("{key:?}: {reason}")]
     #[non_exhaustive]
@@ -147,6 +145,62 @@ pub enum Error {
     Start(String),
 }
 
+/// The name in [`Error::MissingKey`]. It prints and compares as that text.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct MissingName {
+    name: String,
+    nearest: Vec<String>,
+}
+
+impl MissingName {
+    pub(crate) fn near(name: &str, nearest: Vec<String>) -> Self {
+        let name = name.to_owned();
+        Self { name, nearest }
+    }
+
+    /// In the error of a pull, the published names that are most like it, the nearest first.
+    pub fn nearest(&self) -> &[String] {
+        &self.nearest
+    }
+
+    fn cure(&self) -> String {
+        if self.nearest.is_empty() {
+            return "check the name, and that it was published, or put since the store started"
+                .to_owned();
+        }
+        format!(
+            "the nearest names that are published are {:?}; rename it on one side, or leave it out",
+            self.nearest
+        )
+    }
+}
+
+impl From<&str> for MissingName {
+    fn from(name: &str) -> Self {
+        Self::near(name, Vec::new())
+    }
+}
+
+impl Deref for MissingName {
+    type Target = String;
+
+    fn deref(&self) -> &String {
+        &self.name
+    }
+}
+
+impl<T: AsRef<str> + ?Sized> PartialEq<T> for MissingName {
+    fn eq(&self, other: &T) -> bool {
+        self.name == other.as_ref()
+    }
+}
+
+impl fmt::Display for MissingName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.name.fmt(f)
+    }
+}
+
 impl From<actix_mesh::Error> for Error {
     fn from(error: actix_mesh::Error) -> Self {
         match error {
@@ -190,8 +244,8 @@ impl Error {
     /// For two destinations that are one memory, though their values differ.
     pub(crate) fn tied_only_here(key: &str, other: &str) -> Self {
         let reason = format!(
-            "it shares memory with {other:?} here, but not at the source; untie them, or leave \
-             one out"
+            "it shares memory with {other:?} here, but not at the source; untie them here, or \
+             leave one out if they are sure to be equal"
         );
         Self::mismatch(key, reason)
     }
@@ -203,6 +257,20 @@ impl Error {
              the next change"
         );
         Self::mismatch(key, reason)
+    }
+
+    /// For the published names, at least one, that a strict subscriber has no tensors for.
+    pub(crate) fn untaken(names: &[String]) -> Self {
+        const SHOWN: usize = 5;
+
+        let reason = format!(
+            "it is published, and this strict subscriber has no tensor for it. That holds for {} \
+             in all, starting with {:?}; add them, leave them out at the publisher, or turn \
+             strict off",
+            names.len(),
+            &names[..names.len().min(SHOWN)]
+        );
+        Self::mismatch(&names[0], reason)
     }
 
     /// For replicas that differ.

@@ -49,6 +49,7 @@ mod transfer;
 mod deadline;
 mod home;
 mod owned_actor;
+mod spares;
 mod worker;
 
 // What all of them use.
@@ -61,9 +62,9 @@ pub use actix_mesh_dtype::Dtype;
 pub use half::{bf16, f16};
 
 pub use self::{
-    error::Error,
+    error::{Error, MissingName},
     files::Checkpoint,
-    keyed::{Get, Store, StoreId, Value, Volume},
+    keyed::{Get, Store, StoreId, Value, Volume, copy_for_put},
     status::{
         FeedStatus, MemberStatus, PublisherStatus, PullStatus, Status, SubscriberStatus,
         VolumeUsage,
@@ -71,8 +72,9 @@ pub use self::{
     sync::{
         Element, Feed, Fetched, Follower, Hold, Model, PreparedPublisher, Publisher,
         PublisherBuilder, Pull, Pulled, Reserved, Subscriber, SubscriberBuilder, Update,
+        match_names,
     },
-    tensor::{StateDict, Tensor, copy_of},
+    tensor::{StateDict, Tensor, copy_of, name_of, shard_key},
 };
 
 /// For `integration/fuzz` alone.

@@ -11,13 +11,14 @@ from ._keyed import delete, delete_batch, exists, get, get_batch, get_state_dict
 from ._lifecycle import VolumeUsage, add_volumes, address, connect, initialize, shutdown, volumes
 from ._publisher import Publisher, Update, publisher
 from ._subscriber import Pulled, Subscriber, subscriber
-from ._values import Shard
+from ._values import Shard, Shards
 
 __all__ = [
     "MixedError",
     "Publisher",
     "Pulled",
     "Shard",
+    "Shards",
     "StoreError",
     "StoreFullError",
     "Subscriber",

@@ -65,6 +65,9 @@ def save(state_dict: Mapping[Any, Any], path: str | os.PathLike[str]) -> Future[
     leaves, tree = _tree.flatten(state_dict)
     tensors = {name: value for name, value in leaves.items() if _values.is_memory(value)}
     others = {name: value for name, value in leaves.items() if name not in tensors}
+    for name, tensor in tensors.items():
+        if isinstance(tensor, _values.Shards):
+            raise ValueError(f"{name!r}: a file has only whole tensors; put the shards, and save what a get returns")
     arrays = [name for name, tensor in tensors.items() if _values.is_array(_values.inner(tensor))]
 
     metadata = {"format": "pt"}

@@ -50,7 +50,7 @@ def _encode(leaves: dict[str, Any], info: _ranks.RankInfo) -> dict[str, _native.
         for name, value in leaves.items()
         if name not in tensors
     }
-    return {**others, **_values.copies(tensors, "put")}
+    return {**others, **_values.copies(_values.by_key(tensors.items()), "put")}
 
 
 def _pickle(value: Any, is_compared: bool) -> tuple[bytes, int]:
@@ -139,17 +139,18 @@ def _range(part: slice) -> tuple[int, int | None]:
 def get_batch(keys: Iterable[str] | Mapping[str, Any], *, timeout: float | None = None) -> Future[dict[str, Any]]:
     """The values at one moment. Given a mapping, each key that has a tensor there lands in it."""
     destinations = {key: keys[key] if isinstance(keys, Mapping) else None for key in _several(keys)}
+    boxes = [(key, box) for key, destination in destinations.items() for box in _values.boxes(destination)]
 
     def arrived(values: list[Any]) -> dict[str, Any]:
         _native.release_dropped()
 
         results = {}
-        for (key, destination), value in zip(destinations.items(), values, strict=True):
-            results[key] = destination if value is None else _values.decode(value)
+        for (key, _), value in zip(boxes, values, strict=True):
+            results[key] = destinations[key] if value is None else _values.decode(value)
         return results
 
-    _values.count_change(tensor for tensor in destinations.values() if tensor is not None)
-    requests = [(key, None if tensor is None else _values.view(key, tensor)) for key, tensor in destinations.items()]
+    _values.count_change(box for _, box in boxes if box is not None)
+    requests = [(key, None if box is None else _values.view(key, box)) for key, box in boxes]
     return client(timeout).get(requests)._then(arrived)
 
 
@@ -186,8 +187,9 @@ def get_state_dict(key: str, user_state_dict: Any = None, *, timeout: float | No
 
         return _tree.assign(user_state_dict, tree, values)
 
-    views = _values.views(tensors)
-    _values.count_change(tensors.values())
+    boxes = _values.by_key(tensors.items())
+    views = _values.views(boxes)
+    _values.count_change(boxes.values())
     return client(timeout).get_members(_checked(key), views, others)._then(filled)
 
 

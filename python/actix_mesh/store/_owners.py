@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from .. import _native
 from .._tensors import is_tensor
 from . import _values
 
@@ -109,6 +110,6 @@ class Owners:
                 self._owned[name] = weakref.ref(storage)
             elif name in self._owned and self._owned[name]() is storage:
                 raise ValueError(
-                    f"{name!r} has been left behind: its module has moved to other memory since this dict was made; "
-                    "give the module itself, or update the dict from a new state_dict()"
+                    f"{_native.name_of(name)!r} has been left behind: its module has moved to other memory since this "
+                    "dict was made; give the module itself, or update the dict from a new state_dict()"
                 )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from . import _dtensor
-from ._values import Shard
+from ._values import Shard, Shards
 
 
 @dataclass(frozen=True)
@@ -49,4 +49,4 @@ def for_put(values: list[Any]) -> RankInfo:
 
 
 def is_part(value: Any) -> bool:
-    return isinstance(value, Shard) or (_dtensor.is_dtensor(value) and not _dtensor.is_replicated(value))
+    return isinstance(value, Shard | Shards) or (_dtensor.is_dtensor(value) and not _dtensor.is_replicated(value))

@@ -13,7 +13,7 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from . import _owners, _values
 from ._client import client
 from ._futures import run_now
 from ._gate import Gate, Hold
+from ._names import Rename, renamer
 from ._pulls import DEFAULT_TIMEOUT, Paused, Pull, PullFuture, Queue
 from ._version_check import Version, VersionCheck, spread
 from ._weights import State, Weights
@@ -45,6 +46,8 @@ class Pulled:
     retries: int
     seconds: float
     transports: list[str]
+    untaken: list[str]
+    """The published names that the subscriber has no tensor for."""
 
 
 def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -196,7 +199,7 @@ class Subscriber:
             try:
                 with self._gate.closed(self._weights.modules, check):
                     self._queue.begin_writing(pull)
-                    return self._write(pull, reserved, self._weights.current_state())
+                    return self._write(pull, reserved, self._weights.writable_state())
             except StoreError as error:
                 # A rank can't repeat a collective by itself.
                 is_source_lost = isinstance(error, _SourceLostError) or isinstance(error.__cause__, _SourceLostError)
@@ -317,14 +320,23 @@ def _forget_casts(version: int) -> int:
     return version
 
 
-def subscriber(name: str, weights: Any, *, cast: bool = False, relay: bool | None = None) -> Future[Subscriber]:
+def subscriber(
+    name: str,
+    weights: Any,
+    *,
+    cast: bool = False,
+    relay: bool | None = None,
+    rename: Rename | Mapping[str, str | None] | None = None,
+    strict: bool = False,
+) -> Future[Subscriber]:
     """Pulls of `name` will land in this module or state dict, which may be sharded in any way, or be only a part.
 
     `cast` lets float32, bfloat16 and float16 convert on arrival. `relay` says whether it reads from and serves
     subscribers that have the same tensors; by default it does if a publisher is on another host, or if the trainer is
-    a separate program and is away.
+    a separate program and is away. `rename` gives the published name for each of its own, or None to leave that out.
+    With `strict`, a pull fails if the version has a name that it doesn't take.
     """
-    source = Weights(weights)
+    source = Weights(weights, renamer(rename))
 
     def started(native: _native.Subscriber) -> Subscriber:
         _native.release_dropped()
@@ -332,4 +344,4 @@ def subscriber(name: str, weights: Any, *, cast: bool = False, relay: bool | Non
 
     store = client()
     views = _values.views(source.current_state().tensors)
-    return _native.Subscriber.start(store, name, views, cast, relay)._then(started)
+    return _native.Subscriber.start(store, name, views, cast, strict, relay)._then(started)

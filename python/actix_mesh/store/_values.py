@@ -24,6 +24,41 @@ class Shard:
     offset: Sequence[int]
 
 
+class Shards:
+    """Several parts of one tensor, such as a rank's rows of each half of a fused matrix."""
+
+    def __init__(self, shards: Iterable[Shard]) -> None:
+        self.shards = tuple(shards)
+
+        if not self.shards or not all(isinstance(shard, Shard) for shard in self.shards):
+            raise TypeError("Shards takes one or more of Shard(tensor, global_shape, offset)")
+        if len(shapes := {tuple(shard.global_shape) for shard in self.shards}) > 1:
+            raise ValueError(f"Shards are parts of one tensor, but these have the global shapes {sorted(shapes)}")
+
+    def __repr__(self) -> str:
+        return f"Shards({list(self.shards)!r})"
+
+
+def boxes(value: Any) -> Sequence[Any]:
+    """Each of several shards, or else the one value."""
+    return value.shards if isinstance(value, Shards) else [value]
+
+
+def by_key(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A flat dict with an entry for each box. Where a name has several, each has a key of its own."""
+    by_name: dict[str, list[Any]] = {}
+    for name, value in named:
+        by_name.setdefault(name, []).extend(boxes(value))
+
+    keyed = {}
+    for name, values in by_name.items():
+        if len(values) == 1:
+            keyed[name] = values[0]
+        else:
+            keyed |= {_native.shard_key(name, index): value for index, value in enumerate(values)}
+    return keyed
+
+
 def is_array(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
@@ -33,7 +68,7 @@ def is_memory(value: Any) -> bool:
     if is_array(value):
         is_masked = isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))
         return value.dtype.kind in "biufc" and not is_masked
-    return isinstance(value, Shard) or is_tensor(value)
+    return isinstance(value, Shard | Shards) or is_tensor(value)
 
 
 def is_sharded_tensor(value: Any) -> bool:
@@ -76,9 +111,9 @@ def view(name: str, value: Any) -> _native.View:
             place = (list(value.global_shape), list(value.offset))
         return _native.View(data, place, NUMPY if is_array(data) else 0)
     except TypeError as error:
-        raise TypeError(f"{name!r}: {error}") from None
+        raise TypeError(f"{_native.name_of(name)!r}: {error}") from None
     except (ValueError, OverflowError) as error:
-        raise ValueError(f"{name!r}: {error}") from None
+        raise ValueError(f"{_native.name_of(name)!r}: {error}") from None
 
 
 def views(tensors: dict[str, Any]) -> dict[str, _native.View]:
@@ -105,7 +140,8 @@ class ChangeDetector:
         for name, count in self._count().items():
             if count != self._counts[name]:
                 raise ValueError(
-                    f"{name!r} was changed by another thread during the {call}, which has had no effect; "
+                    f"{_native.name_of(name)!r} was changed by another thread during the {call}, "
+                    f"which has had no effect; "
                     f"make the {call} on the thread that changes it, or share a lock with that one"
                 )
 
@@ -123,7 +159,8 @@ def count_change(values: Iterable[Any]) -> None:
 def copies(tensors: dict[str, Any], call: str) -> dict[str, _native.View]:
     """The values as they are now, so that the caller is free to change them while the `call` goes on."""
     detector = ChangeDetector(tensors)
-    copied = _native.copy_views(views({name: _addressable(tensor) for name, tensor in tensors.items()}))
+    originals = views({name: _addressable(tensor) for name, tensor in tensors.items()})
+    copied = _native.copy_views(originals, call == "put")
     detector.check(call)
     return copied
 

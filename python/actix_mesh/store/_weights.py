@@ -3,11 +3,13 @@
 import pickle
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from .. import _native
 from .._tensors import is_tensor
-from . import _dtensor, _owners, _ranks, _tree, _values
+from . import _dtensor, _merges, _owners, _ranks, _tree, _values
+from ._names import Rename
 
 
 def _is_weight(value: Any) -> bool:
@@ -24,14 +26,13 @@ class State:
     """The dict, or what the module's `state_dict()` gave."""
     tree: _tree.Tree
     tensors: dict[str, Any]
+    """By their published names. Each of several shards has a key of its own."""
     extras: dict[str, Any]
-    """A module's state that is no tensor, such as that from `get_extra_state`."""
-
-    def attachment(self) -> bytes:
-        """The extras, as they travel with a version."""
-        from .._pickling import dumps
-
-        return dumps(self.extras) if self.extras else b""
+    """By its published name, a module's state that is no tensor, such as that from `get_extra_state`."""
+    extra_names: dict[str, str]
+    """By the name that each of those has in the tree, its published name."""
+    adapted: dict[str, _merges.AdaptedWeight] = field(default_factory=dict)
+    """A PEFT model's base weights, by the name of the extra that says what is merged into them, if anything is."""
 
     def synchronize(self) -> None:
         """Waits for the kernels that any thread has queued on the tensors' devices."""
@@ -40,31 +41,56 @@ class State:
             sys.modules["torch"].cuda.synchronize(device)
 
 
+def is_module(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def state_of(source: Any, rename: Rename, of_module: bool = False) -> State:
+    leaves, tree = _tree.flatten(source, _is_weight)
+
+    tensors = []
+    extra_names = {}
+    for name, value in leaves.items():
+        is_weight = _is_weight(value)
+        is_synced = is_weight or of_module or "_extra_state" in name
+        if not is_synced or (published := rename(name)) is None:
+            continue
+
+        if is_weight:
+            tensors.append((published, value))
+        else:
+            extra_names[name] = published
+
+    extras = {published: leaves[name] for name, published in extra_names.items()}
+    return State(source, tree, _values.by_key(tensors), extras, extra_names)
+
+
 class Weights:
     """A module, or a dict of tensors."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, rename: Rename) -> None:
         self._source = source
-        self._is_module = isinstance(source, getattr(sys.modules.get("torch.nn"), "Module", ()))
-        self._owners = None if self._is_module else _owners.Owners(self._state_of(source).tensors)
+        self._rename = rename
+        self._is_module = is_module(source)
+        self._owners = None if self._is_module else _owners.Owners(state_of(source, rename).tensors)
         """For a dict, the modules that its tensors belong to."""
-
-    def _state_of(self, source: Any) -> State:
-        leaves, tree = _tree.flatten(source, _is_weight)
-        tensors = {name: value for name, value in leaves.items() if _is_weight(value)}
-        extras = {
-            name: value
-            for name, value in leaves.items()
-            if name not in tensors and (self._is_module or "_extra_state" in name)
-        }
-        return State(source, tree, tensors, extras)
 
     def current_state(self) -> State:
         if self._owners is None:
-            return self._state_of(self._source.state_dict())
+            state = state_of(self._source.state_dict(), self._rename, of_module=True)
+            state.adapted = _merges.adapted_weights(self._source, state.source, self._rename)
+            state.extras |= {name: weight.merges() for name, weight in state.adapted.items() if weight.is_merged()}
+            return state
 
-        state = self._state_of(self._source)
+        state = state_of(self._source, self._rename)
         self._owners.check(state.tensors)
+        return state
+
+    def writable_state(self) -> State:
+        """The current state, if the weights would compute with what is written to it."""
+        state = self.current_state()
+        if self._is_module:
+            _merges.check_none_stay_merged(self._source, state.source, self._rename)
         return state
 
     def modules(self) -> list[Any]:
@@ -75,7 +101,7 @@ class Weights:
     def _fsdp1(self) -> Any:
         """The outermost module that the first FSDP wraps, if there is one."""
         wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
-        modules = self.modules() if self._is_module and _has_ranks() else []
+        modules = self.modules() if self._is_module and has_ranks() else []
         return next((module for module in modules if isinstance(module, wrapper)), None)
 
     def is_state_dict_collective(self) -> bool:
@@ -93,7 +119,7 @@ class Weights:
 
     def process_groups(self) -> list[Any]:
         """Those over which a module computes with other ranks' shards, in the same order on every rank."""
-        if not self._is_module or not _has_ranks():
+        if not self._is_module or not has_ranks():
             return []
         if (fsdp1 := self._fsdp1()) is not None:
             return [fsdp1.process_group] if fsdp1.world_size > 1 else []
@@ -109,12 +135,16 @@ class Weights:
     def load(self, state: State, attachments: list[bytes]) -> None:
         """Makes the weights compute with what has been written to `state`'s tensors."""
         # There is an attachment for each rank, and the lowest rank's value wins.
+        own_names = list(state.extras | state.adapted)
         published: dict[str, Any] = {}
         for attachment in reversed(attachments):
-            if attachment and state.extras:
+            if attachment and own_names:
                 published |= pickle.loads(attachment)
 
-        extras = {name: published[name] for name in state.extras if name in published}
+        matches = dict(zip(own_names, _native.match_names(own_names, list(published)), strict=True))
+        extras = {name: published[found] for name, own in state.extra_names.items() if (found := matches[own])}
+        for name, weight in state.adapted.items():
+            weight.set_merges(published[found] if (found := matches[name]) else [])
         if extras:
             _tree.assign(state.source, state.tree, extras)
 
@@ -134,7 +164,7 @@ class Weights:
         return any(storage._cdata not in own for storage in _owners.storages_under(state.tensors.values()))
 
 
-def _has_ranks() -> bool:
+def has_ranks() -> bool:
     """Whether `torch.distributed` is initialized."""
     distributed = sys.modules["torch"].distributed
     return bool(distributed.is_available() and distributed.is_initialized())

@@ -17,7 +17,7 @@ pub(super) const STORE: &str = Store::SERVED;
 impl Raise for Error {
     fn raise(&self, py: Python<'_>) -> PyErr {
         match self {
-            Self::MissingKey(key) => PyKeyError::new_err(key.clone()),
+            Self::MissingKey(key) => PyKeyError::new_err(key.to_string()),
             Self::Mismatch { .. } | Self::Invalid(_) => PyValueError::new_err(self.to_string()),
             Self::NotRunning(Cause::Forked) => forked(py),
             Self::Rdma(error) => error.raise(py),

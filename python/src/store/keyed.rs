@@ -251,8 +251,9 @@ impl Store {
             let members = store.get_members(&key, &into, &branches).await;
             members.map_err(|error| match error {
                 Error::MissingKey(member) if member != key => Explained::Missing(format!(
-                    "there is no {member:?}; leave it out of the destination, \
-                     or see what there is with get_state_dict({key:?})"
+                    "there is no {:?}; leave it out of the destination, \
+                     or see what there is with get_state_dict({key:?})",
+                    *member
                 )),
                 other => Explained::Other(other),
             })

@@ -8,6 +8,7 @@ mod error;
 mod filling;
 mod keyed;
 mod limit;
+mod names;
 mod publisher;
 mod subscriber;
 mod tensor;
@@ -17,10 +18,12 @@ use pyo3::prelude::*;
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<tensor::View>()?;
     module.add_class::<keyed::Store>()?;
-    module.add_class::<publisher::Prepared>()?;
     module.add_class::<publisher::Publisher>()?;
     module.add_class::<subscriber::Subscriber>()?;
     module.add_class::<subscriber::Reserved>()?;
+    module.add_function(wrap_pyfunction!(names::shard_key, module)?)?;
+    module.add_function(wrap_pyfunction!(names::name_of, module)?)?;
+    module.add_function(wrap_pyfunction!(names::match_names, module)?)?;
     module.add_function(wrap_pyfunction!(tensor::copy_views, module)?)?;
     module.add_function(wrap_pyfunction!(checkpoint::save_checkpoint, module)?)?;
     module.add_function(wrap_pyfunction!(checkpoint::load_checkpoint, module)?)

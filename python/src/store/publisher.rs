@@ -1,14 +1,15 @@
 //! The trainer's side of weight sync.
 //!
-//! A publisher is made in two steps, `Prepared::start` and `join`, and an update in three: `begin`,
-//! `capture` and `commit`. Between the steps, Python can still give up with nothing published.
+//! An update has three steps: `begin`, then `capture` or else `add`s and `seal`, and `commit`. A
+//! new publisher makes one update before its `join`. Between any two steps, Python can still give
+//! up with nothing published.
 //!
 //! Dropping a publisher or an update can release tensors, which runs Python code. So each is first
 //! taken out of its lock.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
-use actix_tensor_store::{self as store, Error, Update};
+use actix_tensor_store::{self as store, Error, StateDict, Update};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
@@ -37,45 +38,50 @@ struct Settings {
     snapshots: Option<usize>,
     memory_limit: Option<Size>,
     cast: Option<String>,
+    fp8: bool,
     deltas: bool,
     first_version: u64,
-    attachment: Vec<u8>,
+}
+
+enum Stage {
+    /// No subscriber can see it yet.
+    Prepared(store::PreparedPublisher),
+    Joined(store::Publisher),
 }
 
 /// A publisher that has not been closed.
 struct Open {
-    publisher: store::Publisher,
-    /// The update that has begun, except while a capture has it.
+    stage: Stage,
+    /// The update that has begun, except while a step has it.
     update: Option<Update>,
 }
 
-/// A publisher that has its first version, and that no subscriber can see yet.
+/// Of the tensors that are being copied, the names of those that Python has chosen for FP8.
+type Quantized = Arc<Mutex<HashSet<String>>>;
+
+/// It holds no tensors between commits, unless it is direct.
 #[pyclass(frozen, module = "actix_mesh._native")]
-pub(super) struct Prepared(Mutex<Option<store::PreparedPublisher>>);
+pub(super) struct Publisher {
+    /// `None` once it is closed.
+    state: Arc<Mutex<Option<Open>>>,
+    quantized: Quantized,
+}
 
 #[pymethods]
-impl Prepared {
+impl Publisher {
     #[staticmethod]
-    fn start(
-        py: Python<'_>,
-        store: &Store,
-        name: String,
-        views: Views<'_>,
-        settings: Settings,
-    ) -> PyResult<Future> {
+    fn open(py: Python<'_>, store: &Store, name: String, settings: Settings) -> PyResult<Future> {
         let store = store.0.clone();
         let proc = proc(py)?;
-        let tensors = state_dict(views);
-        check_settled(&tensors)?;
         let limit = memory_limit(settings.memory_limit)?;
         let cast = settings.cast.as_deref().map(dtype_named).transpose()?;
+        let quantized = Quantized::default();
 
-        let start = async move {
+        let open = async move {
             let mut builder = store::Publisher::builder(&store.feed(&name).await?)
                 .rank(settings.rank, settings.ranks)
                 .deltas(settings.deltas)
-                .first_version(settings.first_version)
-                .attach(settings.attachment);
+                .first_version(settings.first_version);
             if let Some(job) = settings.job {
                 builder = builder.job(job);
             }
@@ -91,44 +97,39 @@ impl Prepared {
             if let Some(dtype) = cast {
                 builder = builder.cast(dtype);
             }
+            if settings.fp8 {
+                let quantized = quantized.clone();
+                builder = builder.fp8(move |name| quantized.lock().contains(name));
+            }
 
-            builder.prepare(proc, &tensors).await
+            let prepared = builder.open(proc).await?;
+            Ok::<_, Error>(Self::at(Stage::Prepared(prepared), quantized))
         };
-        Future::spawn(py, start, |_, prepared| {
-            Ok(Self(Mutex::new(Some(prepared))))
-        })
+        Future::spawn(py, open, |_, publisher| Ok(publisher))
     }
 
-    /// Lets subscribers see it, and gives the [`Publisher`].
+    /// Closes this one, and gives the publisher that subscribers see.
     fn join(&self, py: Python<'_>) -> PyResult<Future> {
-        let prepared = self.0.lock().take().ok_or_else(closed)?;
+        let open = self.state.lock().take();
+        let Some(Stage::Prepared(prepared)) = open.map(|open| open.stage) else {
+            return Err(closed());
+        };
 
+        let quantized = self.quantized.clone();
         Future::spawn(py, prepared.join(), |_, publisher| {
-            publisher.unbind();
-            let open = Open {
-                publisher,
-                update: None,
-            };
-            Ok(Publisher(Arc::new(Mutex::new(Some(open)))))
+            Ok(Self::at(Stage::Joined(publisher), quantized))
         })
     }
 
-    fn give_up(&self) {
-        let _dropped_unlocked = self.0.lock().take();
-    }
-}
-
-/// It holds no tensors between commits, unless it is direct. The state is `None` once it is closed.
-#[pyclass(frozen, module = "actix_mesh._native")]
-pub(super) struct Publisher(Arc<Mutex<Option<Open>>>);
-
-#[pymethods]
-impl Publisher {
     fn begin(&self, py: Python<'_>) -> PyResult<()> {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         let open = state.as_mut().ok_or_else(closed)?;
 
-        match open.publisher.update() {
+        let update = match &open.stage {
+            Stage::Prepared(prepared) => prepared.update(),
+            Stage::Joined(publisher) => publisher.update(),
+        };
+        match update {
             Ok(update) => {
                 open.update = Some(update);
                 Ok(())
@@ -141,25 +142,30 @@ impl Publisher {
         }
     }
 
-    /// Takes the tensors' values for the update. If it fails or is cancelled, the update is
-    /// abandoned.
-    fn capture(&self, py: Python<'_>, views: Views<'_>) -> PyResult<Future> {
-        let mut update = self.take_update().ok_or_else(closed)?;
-        let state = self.0.clone();
-        let tensors = state_dict(views);
-        check_settled(&tensors)?;
-
-        let capture = async move {
-            update.capture(&tensors).await?;
-            if let Some(open) = &mut *state.lock() {
-                open.update = Some(update);
-            }
-            Ok::<_, Error>(())
-        };
-        Future::spawn(py, capture, none)
+    /// Takes the values of all the update's tensors.
+    fn capture(&self, py: Python<'_>, views: Views<'_>, fp8: Vec<String>) -> PyResult<Future> {
+        let tensors = self.incoming(views, fp8)?;
+        self.step(py, |mut update| async move {
+            update.capture(&tensors).await.map(|()| update)
+        })
     }
 
-    /// Gives the new version. It keeps the GIL, since after a capture nothing is left to wait for.
+    /// Takes the values of some of them.
+    fn add(&self, py: Python<'_>, views: Views<'_>, fp8: Vec<String>) -> PyResult<Future> {
+        let tensors = self.incoming(views, fp8)?;
+        self.step(py, |mut update| async move {
+            update.add(&tensors).await.map(|()| update)
+        })
+    }
+
+    /// Follows the last `add`.
+    fn seal(&self, py: Python<'_>) -> PyResult<Future> {
+        self.step(py, |mut update| async move {
+            update.seal().await.map(|()| update)
+        })
+    }
+
+    /// Gives the new version. It keeps the GIL, since by now nothing is left to wait for.
     fn commit(&self, py: Python<'_>, attachment: Vec<u8>) -> PyResult<u64> {
         let mut update = self.take_update().ok_or_else(closed)?;
         update.attach(attachment);
@@ -167,9 +173,7 @@ impl Publisher {
     }
 
     fn set_job(&self, job: &str) {
-        if let Some(open) = &*self.0.lock() {
-            open.publisher.set_job(job);
-        }
+        self.with_joined(|publisher| publisher.set_job(job));
     }
 
     fn abandon(&self) {
@@ -177,17 +181,61 @@ impl Publisher {
     }
 
     fn version(&self) -> PyResult<u64> {
-        let version = self.0.lock().as_ref().map(|open| open.publisher.version());
-        version.ok_or_else(closed)
+        self.with_joined(store::Publisher::version)
+            .ok_or_else(closed)
     }
 
     fn close(&self) {
-        let _dropped_unlocked = self.0.lock().take();
+        let _dropped_unlocked = self.state.lock().take();
     }
 }
 
 impl Publisher {
+    fn at(stage: Stage, quantized: Quantized) -> Self {
+        let open = Open {
+            stage,
+            update: None,
+        };
+        Self {
+            state: Arc::new(Mutex::new(Some(open))),
+            quantized,
+        }
+    }
+
+    fn with_joined<T>(&self, act: impl FnOnce(&store::Publisher) -> T) -> Option<T> {
+        match &self.state.lock().as_ref()?.stage {
+            Stage::Joined(publisher) => Some(act(publisher)),
+            Stage::Prepared(_) => None,
+        }
+    }
+
     fn take_update(&self) -> Option<Update> {
-        self.0.lock().as_mut()?.update.take()
+        self.state.lock().as_mut()?.update.take()
+    }
+
+    fn incoming(&self, views: Views<'_>, fp8: Vec<String>) -> PyResult<StateDict> {
+        let tensors = state_dict(views);
+        check_settled(&tensors)?;
+
+        *self.quantized.lock() = HashSet::from_iter(fp8);
+        Ok(tensors)
+    }
+
+    /// Lends the update to `step`. If that fails or is cancelled, the update is abandoned.
+    fn step<F>(&self, py: Python<'_>, step: impl FnOnce(Update) -> F) -> PyResult<Future>
+    where
+        F: std::future::Future<Output = Result<Update, Error>> + Send + 'static,
+    {
+        let stepping = step(self.take_update().ok_or_else(closed)?);
+        let state = self.state.clone();
+
+        let give_back = async move {
+            let update = stepping.await?;
+            if let Some(open) = &mut *state.lock() {
+                open.update = Some(update);
+            }
+            Ok::<_, Error>(())
+        };
+        Future::spawn(py, give_back, none)
     }
 }

@@ -45,6 +45,7 @@ impl Subscriber {
         name: String,
         views: Views<'_>,
         cast: bool,
+        strict: bool,
         relay: Option<bool>,
     ) -> PyResult<Future> {
         let store = store.0.clone();
@@ -52,7 +53,9 @@ impl Subscriber {
         let tensors = state_dict(views);
 
         let start = async move {
-            let mut builder = store::Subscriber::builder(&store.feed(&name).await?).cast(cast);
+            let mut builder = store::Subscriber::builder(&store.feed(&name).await?)
+                .cast(cast)
+                .strict(strict);
             if let Some(on) = relay {
                 builder = builder.relay(on);
             }
@@ -299,9 +302,10 @@ impl Reserved {
 fn explain(error: Error) -> Explained {
     match error {
         Error::MissingKey(name) => Explained::Missing(format!(
-            "the trainer publishes no {name:?}; give both sides the same names, with no wrapper's \
-             prefix on one side only (pass a DDP's .module or a compiled model's ._orig_mod), or \
-             subscribe with a dict that leaves it out"
+            "the trainer publishes no {:?}, and its nearest names are {:?}; give rename= on either \
+             side to match them, or to leave this one out",
+            *name,
+            name.nearest()
         )),
         other => Explained::Other(other),
     }
@@ -324,5 +328,6 @@ fn report(py: Python<'_>, pulled: &Pulled) -> PyResult<Py<PyDict>> {
     report.set_item("retries", pulled.retries())?;
     report.set_item("seconds", pulled.duration().as_secs_f64())?;
     report.set_item("transports", transports)?;
+    report.set_item("untaken", pulled.untaken())?;
     Ok(report.unbind())
 }

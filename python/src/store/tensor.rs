@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use actix_tensor_store::{Dtype, StateDict, Tensor, Value, copy_of};
+use actix_tensor_store::{Dtype, StateDict, Tensor, Value, copy_for_put, copy_of};
 use pyo3::{
     IntoPyObjectExt,
     exceptions::{PyTypeError, PyValueError},
@@ -14,7 +14,7 @@ use super::filling::check_settled;
 use crate::{
     error::OrRaise,
     memory::{Local, lend},
-    process::rdma_client,
+    process::{proc, rdma_client},
 };
 
 /// Torch's names, which numpy shares for those that it has.
@@ -152,15 +152,25 @@ pub(super) fn state_dict(views: Views<'_>) -> StateDict {
         .collect()
 }
 
-/// Private copies of the views, made now.
+/// Copies of the views, made now.
 #[pyfunction]
-pub(super) fn copy_views(py: Python<'_>, views: Views<'_>) -> PyResult<BTreeMap<String, View>> {
+pub(super) fn copy_views(
+    py: Python<'_>,
+    views: Views<'_>,
+    is_for_put: bool,
+) -> PyResult<BTreeMap<String, View>> {
+    let proc = proc(py)?;
     let rdma = rdma_client(py)?;
     let tensors = state_dict(views);
     check_settled(&tensors)?;
 
-    let copies = py.detach(|| copy_of(rdma, &tensors)).or_raise(py)?;
+    let copies = if is_for_put {
+        py.detach(|| copy_for_put(proc, &tensors))
+    } else {
+        py.detach(|| copy_of(rdma, &tensors))
+    };
     Ok(copies
+        .or_raise(py)?
         .into_iter()
         .map(|(name, copy)| (name, View(copy)))
         .collect())

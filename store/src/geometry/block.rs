@@ -33,7 +33,7 @@ impl Block {
     }
 
     /// The coordinates that it spans in one dimension.
-    fn range(&self, dim: usize) -> Range<usize> {
+    pub fn range(&self, dim: usize) -> Range<usize> {
         self.offset[dim]..self.offset[dim] + self.shape[dim]
     }
 
@@ -135,6 +135,30 @@ impl Block {
             pieces.extend(self.with_range(dim, start..end).split(limit));
         }
         pieces
+    }
+
+    /// Cuts it into a grid. `cuts` has ascending coordinates for each dimension, of which those
+    /// that are not inside the block are ignored.
+    pub fn cut_at(&self, cuts: &[Vec<usize>]) -> Vec<Self> {
+        if self.is_empty() {
+            return Vec::new();
+        }
+
+        let mut cells = vec![self.clone()];
+        for (dim, cuts) in cuts.iter().enumerate() {
+            let Range { start, end } = self.range(dim);
+            let inside = cuts
+                .iter()
+                .copied()
+                .filter(|cut| start < *cut && *cut < end);
+            let borders: Vec<_> = [start].into_iter().chain(inside).chain([end]).collect();
+
+            for cell in std::mem::take(&mut cells) {
+                let slabs = borders.windows(2);
+                cells.extend(slabs.map(|ends| cell.with_range(dim, ends[0]..ends[1])));
+            }
+        }
+        cells
     }
 
     /// Where this block's element number `index` is in `inner`, with both counted in row-major

@@ -200,6 +200,15 @@ impl Layout {
         })
     }
 
+    /// Some of its elements, in row-major order. They must not be smaller than a byte.
+    pub fn packed_part(&self, block: Block) -> Self {
+        Self {
+            grid: Grid::packed(self.grid.width, block.clone()),
+            block,
+            ..self.clone()
+        }
+    }
+
     /// The same elements in row-major order, as `dtype`, which is this dtype or one that it can be
     /// cast to.
     pub fn repacked(&self, dtype: Dtype) -> Self {

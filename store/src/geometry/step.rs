@@ -18,7 +18,12 @@ pub(crate) enum Step {
     /// Each run goes straight to the destination.
     Direct(Walk),
     /// `fetch` fills a staging buffer from its start, and `unpack` takes the cells on from there.
-    Staged { fetch: Walk, unpack: Box<Unpack> },
+    /// `whole` is the two in one, for a source that can be read where it is.
+    Staged {
+        whole: Walk,
+        fetch: Walk,
+        unpack: Box<Unpack>,
+    },
 }
 
 impl Step {
@@ -59,7 +64,11 @@ impl Step {
             run: span,
         };
         let unpack = Box::new(Unpack::new(&Walk::new(0, walk.to, unpack_axes)));
-        emit(Self::Staged { fetch, unpack });
+        emit(Self::Staged {
+            whole: walk,
+            fetch,
+            unpack,
+        });
     }
 }
 
@@ -98,6 +107,8 @@ impl Reads {
 /// be on a device, is written in the longest runs that it has.
 #[derive(Debug, Clone)]
 pub(crate) struct Unpack {
+    /// The same in one move, for where that is better.
+    pub direct: Walk,
     /// From the source to a buffer that has the cells packed, in the destination's order.
     arrange: Walk,
     /// From that buffer to the destination.
@@ -119,6 +130,7 @@ impl Unpack {
         }
 
         Self {
+            direct: walk.clone(),
             arrange: Walk::new(walk.from, 0, arrange),
             write: Walk::new(0, walk.to, write),
         }

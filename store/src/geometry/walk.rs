@@ -2,6 +2,8 @@
 
 use std::cmp::Reverse;
 
+use actix_rdma::{Pitched, Rows};
+
 use super::{block::Block, layout::Grid};
 
 /// One loop of a copy.
@@ -119,6 +121,40 @@ impl Walk {
             Self::new(self.from, self.to, first),
             Self::new(self.from + half * from, self.to + half * to, second),
         ]
+    }
+
+    /// Cuts it into walks of at most `limit` cells, which is not zero.
+    pub fn split(&self, limit: usize) -> Vec<Self> {
+        if self.len() <= limit {
+            return vec![self.clone()];
+        }
+        self.halves()
+            .iter()
+            .flat_map(|half| half.split(limit))
+            .collect()
+    }
+
+    /// The same copy as a series of matrices, given the bytes of a cell in the source and in the
+    /// destination. The rows' length is in cells.
+    pub fn planes(&self, from_width: usize, to_width: usize) -> Vec<Rows> {
+        let mut outer = self.clone();
+        let rows = outer.axes.pop().unwrap_or(Axis {
+            size: 1,
+            from: 0,
+            to: 0,
+        });
+
+        let pitched = |start: usize, stride: usize, width: usize| Pitched {
+            offset: start * width,
+            pitch: stride * width,
+        };
+        let plane = |(from, to)| Rows {
+            count: rows.size,
+            len: self.run,
+            from: pitched(from, rows.from, from_width),
+            to: pitched(to, rows.to, to_width),
+        };
+        outer.runs().map(plane).collect()
     }
 
     /// Where each run starts, in the source and in the destination.

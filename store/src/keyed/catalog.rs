@@ -214,7 +214,7 @@ impl Catalog {
 
     fn entry(&self, key: &str) -> Result<&Entry> {
         let entry = self.entries.get(key);
-        entry.ok_or_else(|| Error::MissingKey(key.to_owned()))
+        entry.ok_or_else(|| Error::MissingKey(key.into()))
     }
 
     /// Removes `key`, and tells whether it was there.

@@ -194,13 +194,14 @@ async fn contribute(state: &RefCell<State>, put: &Put, round: &Round) -> Result<
 
     let mut part = Items::new();
     for (upload, blob) in put.uploads.iter().zip(blobs) {
-        let item = Item {
-            digest: upload.digest,
-            blobs: vec![Rc::new(blob)],
-        };
-        // Tied names share the blob.
+        // Tied names share the blob, and a name may have several shards.
+        let blob = Rc::new(blob);
         for name in &upload.names {
-            part.insert(name.clone(), item.clone());
+            let item = part.entry(name.clone()).or_insert_with(|| Item {
+                digest: upload.digest,
+                blobs: Vec::new(),
+            });
+            item.blobs.push(blob.clone());
         }
     }
     let Some(parts) = round.add_part(put.participant.rank, part) else {

@@ -21,7 +21,7 @@ use super::{
 use crate::{
     error::{Error, Result},
     geometry::Layout,
-    tensor::{DistinctTensors, StateDict, Tensor},
+    tensor::{DistinctTensors, StateDict, Tensor, name_of},
     transfer::{Move, Reader, assign_sources},
     worker::Worker,
 };
@@ -35,7 +35,7 @@ const SMALL_COPY: usize = 1 << 20;
 pub(super) async fn get(
     client: &Client,
     selection: Selection,
-    choose: impl FnOnce(&[Found]) -> Result<Vec<Get>>,
+    choose: impl FnOnce(Vec<Found>) -> Result<Vec<(Found, Get)>>,
 ) -> Result<Vec<(String, Value)>> {
     let deadline = client.deadline();
     let keys = selection.keys();
@@ -43,7 +43,7 @@ pub(super) async fn get(
 
     let scope = selection.scope();
     let (found, _lease) = look_up(client, &selection, deadline).await?;
-    let gets = choose(&found)?;
+    let (found, gets) = choose(found)?.into_iter().unzip();
 
     let read = Read {
         worker: client.worker.clone(),
@@ -77,23 +77,38 @@ async fn look_up<'a>(
     }
 }
 
-/// What to do with each member that was found: fill the tensor of its name, or else read it whole.
-pub(super) fn members_into(key: &str, found: &[Found], tensors: &StateDict) -> Result<Vec<Get>> {
+/// What to do with each member that was found: fill the tensors of its name, or else read it whole.
+pub(super) fn members_into(
+    key: &str,
+    found: Vec<Found>,
+    tensors: &StateDict,
+) -> Result<Vec<(Found, Get)>> {
     // A tensor with several names needs only one of them, since checkpoints leave out all but one
     // name of tied weights.
-    let stored: HashSet<_> = found.iter().map(|found| &found.name).collect();
-    for names in DistinctTensors::of(tensors).names {
-        if !names.iter().any(|name| stored.contains(name)) {
-            let label = Scope::Dict(key.to_owned()).label(&names[0]);
-            return Err(Error::MissingKey(label));
+    let stored: HashSet<_> = found.iter().map(|found| &*found.name).collect();
+    for keys in DistinctTensors::of(tensors).names {
+        if !keys.iter().any(|key| stored.contains(name_of(key))) {
+            let label = Scope::Dict(key.to_owned()).label(name_of(&keys[0]));
+            return Err(Error::MissingKey(label.as_str().into()));
         }
     }
 
-    let choose = |found: &Found| match tensors.get(&found.name) {
-        Some(tensor) => Get::Into(tensor.clone()),
-        None => Get::Whole,
-    };
-    Ok(found.iter().map(choose).collect())
+    let mut shards: HashMap<_, Vec<_>> = HashMap::new();
+    for (key, tensor) in tensors {
+        shards
+            .entry(name_of(key))
+            .or_default()
+            .push(Get::Into(tensor.clone()));
+    }
+
+    let mut gets = Vec::new();
+    for found in found {
+        match shards.remove(&*found.name) {
+            Some(shards) => gets.extend(shards.into_iter().map(|get| (found.clone(), get))),
+            None => gets.push((found, Get::Whole)),
+        }
+    }
+    Ok(gets)
 }
 
 pub(super) fn not_a_tensor(key: &str) -> Error {

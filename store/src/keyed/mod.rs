@@ -50,6 +50,7 @@ mod protocol;
 // The client's side.
 mod client;
 mod connection;
+mod copies;
 mod get;
 mod numbering;
 mod order;
@@ -70,6 +71,7 @@ mod round;
 mod volume;
 
 pub use self::{
+    copies::copy_for_put,
     store::{Store, StoreId},
     value::{Get, Value},
     volume::Volume,

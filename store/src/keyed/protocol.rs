@@ -175,7 +175,7 @@ pub(super) struct Lookup {
 }
 
 /// One value that a lookup has found.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Found {
     pub name: String,
     /// Set for the bytes of a value that is no tensor.
@@ -194,7 +194,7 @@ impl Found {
 pub(super) const ENCODED: u8 = 1;
 
 /// One blob, as a get needs to know it.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Shard {
     pub blob: u64,
     pub volume: ActorId,

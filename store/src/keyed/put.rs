@@ -25,7 +25,7 @@ use super::{
 use crate::{
     deadline::DeadlineExt,
     error::{Error, Result},
-    tensor::{DistinctTensors, StateDict, Tensor, expose_all},
+    tensor::{DistinctTensors, StateDict, Tensor, expose_all, name_of, names_of},
 };
 
 /// The controller ends a put at its deadline and says why. This is how long its answer may take.
@@ -37,7 +37,8 @@ pub(super) async fn put(
     scope: Scope,
     values: BTreeMap<String, Value>,
 ) -> Result<()> {
-    let pending = PendingPut::new(client, scope.clone(), values.keys().cloned());
+    let names = names_of(&Vec::from_iter(values.keys().cloned()));
+    let pending = PendingPut::new(client, scope.clone(), names.into_iter());
     let deadline = client.deadline();
 
     let mut exposed = Exposed::of(&client.worker.rdma, values).await?;
@@ -234,14 +235,17 @@ impl Exposed {
         let DistinctTensors { names, tensors } = DistinctTensors::of(&tensors);
         let sources = Sources {
             exposures: expose_all(rdma, &tensors).await?,
-            names: names.iter().map(|names| names[0].clone()).collect(),
+            names: names
+                .iter()
+                .map(|keys| name_of(&keys[0]).to_owned())
+                .collect(),
         };
 
         let mut uploads = Vec::new();
         for (index, names) in names.into_iter().enumerate() {
             uploads.push(Upload {
                 digest: digests.get(&names[0]).copied(),
-                names,
+                names: names_of(&names),
                 layout: tensors[index].layout.clone(),
                 handle: sources.exposures[index].handle(),
             });

@@ -35,7 +35,7 @@ use crate::{
     rank::Rank,
     status::{Status, VolumeUsage},
     sync::{Feed, GetStatus, Hub},
-    tensor::{StateDict, Tensor},
+    tensor::{StateDict, Tensor, names_of},
     worker::{Worker, join},
 };
 
@@ -345,19 +345,21 @@ impl Store {
         &self,
         requests: impl IntoIterator<Item = (impl Into<String>, Get)>,
     ) -> Result<Vec<Value>> {
-        let (keys, gets) = requests
+        let (keys, gets): (_, Vec<_>) = requests
             .into_iter()
             .map(|(key, get)| (key.into(), get))
             .unzip();
 
-        let values = get::get(&self.client, Selection::Keys(keys), |_| Ok(gets)).await?;
+        let choose = |found: Vec<Found>| Ok(found.into_iter().zip(gets).collect());
+        let values = get::get(&self.client, Selection::Keys(keys), choose).await?;
         Ok(values.into_iter().map(|(_, value)| value).collect())
     }
 
     /// All of a state dict, in new memory. Tensors that were tied come back tied.
     pub async fn get_state_dict(&self, key: &str) -> Result<BTreeMap<String, Value>> {
         let selection = Selection::Dict(key.to_owned());
-        let all_whole = |found: &[Found]| Ok(vec![Get::Whole; found.len()]);
+        let all_whole =
+            |found: Vec<Found>| Ok(found.into_iter().map(|one| (one, Get::Whole)).collect());
 
         let values = get::get(&self.client, selection, all_whole).await?;
         Ok(values.into_iter().collect())
@@ -383,15 +385,16 @@ impl Store {
         tensors: &StateDict,
         branches: &[String],
     ) -> Result<BTreeMap<String, Value>> {
+        let filled = names_of(&Vec::from_iter(tensors.keys().cloned()));
         let selection = Selection::Members {
             key: key.to_owned(),
-            names: tensors.keys().cloned().collect(),
+            names: filled.clone(),
             branches: branches.to_vec(),
         };
-        let choose = |found: &[Found]| get::members_into(key, found, tensors);
+        let choose = |found| get::members_into(key, found, tensors);
 
         let mut values = get::get(&self.client, selection, choose).await?;
-        values.retain(|(name, _)| !tensors.contains_key(name));
+        values.retain(|(name, _)| filled.binary_search(name).is_err());
         Ok(values.into_iter().collect())
     }
 

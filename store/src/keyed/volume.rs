@@ -18,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     error::{Error, Result},
     geometry::{Block, Layout},
+    spares::Spares,
     tensor::{Tensor, expose_all_unversioned},
     transfer::{Assignment, Reader},
     worker::Worker,
@@ -30,6 +31,12 @@ pub struct Volume {
     limit: usize,
     /// By id. A blob is `None` while it is being filled.
     blobs: HashMap<u64, Option<Exposure<Region>>>,
+    /// The bytes of the blobs that have been filled.
+    stored: usize,
+    /// The bytes that are being read in.
+    filling: usize,
+    /// The memory of freed blobs. It is never more than is stored, or than the limit leaves.
+    spares: Spares,
 }
 
 impl Volume {
@@ -38,6 +45,9 @@ impl Volume {
             worker: Worker::of(proc)?,
             limit: limit.unwrap_or_else(|| HostMemory::now().total / 2),
             blobs: HashMap::new(),
+            stored: 0,
+            filling: 0,
+            spares: Spares::default(),
         })
     }
 
@@ -49,10 +59,28 @@ impl Volume {
 
             // A blob that was freed meanwhile has no entry, and is dropped here.
             if let Some(blob) = self.blobs.get_mut(&id) {
+                self.stored += exposure.region().len();
                 *blob = Some(exposure);
             }
         }
         handles
+    }
+
+    /// Packed memory for each blob, which may have old contents.
+    fn allocate(&self, blobs: &[NewBlob]) -> Result<Vec<Tensor>> {
+        let mut copies = Vec::new();
+        for NewBlob { layout, .. } in blobs {
+            let memory = self
+                .spares
+                .take_or_alloc(&self.worker, layout.grid.byte_len())?;
+            copies.push(Tensor::over(&memory, 0, layout.repacked(layout.dtype))?);
+        }
+        Ok(copies)
+    }
+
+    fn trim_spares(&self) {
+        let room = self.limit.saturating_sub(self.stored + self.filling);
+        self.spares.shrink_to(room.min(self.stored));
     }
 
     /// Views a blob as a tensor, and gives that with the block that `part` is about.
@@ -119,23 +147,36 @@ impl Handler<Fill> for Volume {
     type Result = ResponseActFuture<Self, Result<Vec<Handle>>>;
 
     fn handle(&mut self, fill: Fill, _: &mut Context<Self>) -> Self::Result {
+        let copies = match self.allocate(&fill.blobs) {
+            Ok(copies) => copies,
+            Err(error) => return Box::pin(actix::fut::err(error)),
+        };
+        let bytes: usize = copies.iter().map(Tensor::byte_len).sum();
+        self.filling += bytes;
+        self.trim_spares();
+
         // The entries are made now, so that a `Free` which comes during the reads is not lost.
         let ids: Vec<_> = fill.blobs.iter().map(|blob| blob.id).collect();
         self.blobs.extend(ids.iter().map(|id| (*id, None)));
 
-        let reading = read_in(self.worker.clone(), fill).into_actor(self);
-        Box::pin(reading.map(|filled, volume, _| Ok(volume.keep(ids, filled?))))
+        let reading = read_in(self.worker.clone(), fill, copies.into()).into_actor(self);
+        Box::pin(reading.map(move |filled, volume, _| {
+            volume.filling -= bytes;
+            Ok(volume.keep(ids, filled?))
+        }))
     }
 }
 
-/// Reads each source into new memory, and exposes that.
-async fn read_in(worker: Arc<Worker>, fill: Fill) -> Result<Vec<Exposure<Region>>> {
+/// Reads each source into its copy, and exposes that.
+async fn read_in(
+    worker: Arc<Worker>,
+    fill: Fill,
+    copies: Arc<[Tensor]>,
+) -> Result<Vec<Exposure<Region>>> {
     let mut moves = Vec::new();
     let mut sources = Vec::new();
-    let mut copies = Vec::new();
     for (index, NewBlob { layout, source, .. }) in fill.blobs.into_iter().enumerate() {
-        let copy = Tensor::alloc_as(&worker.rdma, layout.repacked(layout.dtype))?;
-
+        let copy = &copies[index];
         if copy.byte_len() > 0 {
             let whole = Assignment {
                 source: index,
@@ -145,9 +186,7 @@ async fn read_in(worker: Arc<Worker>, fill: Fill) -> Result<Vec<Exposure<Region>
             whole.plan(&layout, &copy.layout, &mut moves);
         }
         sources.push(source);
-        copies.push(copy);
     }
-    let copies = copies.into();
 
     let deadline = Deadline::after(fill.limit);
     let mut reader = Reader::new(&worker, deadline, CancellationToken::new());
@@ -168,8 +207,12 @@ impl Handler<Free> for Volume {
 
     fn handle(&mut self, Free(ids): Free, _: &mut Context<Self>) {
         for id in ids {
-            self.blobs.remove(&id);
+            if let Some(Some(blob)) = self.blobs.remove(&id) {
+                self.stored -= blob.region().len();
+                self.spares.keep(&self.worker, blob.region().clone());
+            }
         }
+        self.trim_spares();
 
         if self.blobs.len() < self.blobs.capacity() / 4 {
             self.blobs.shrink_to_fit();

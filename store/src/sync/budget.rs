@@ -34,14 +34,15 @@ struct MemoryReading {
 }
 
 impl Budget {
-    /// How many snapshots of `len` bytes there may be, given how many there are now.
-    pub fn retention(&mut self, len: usize, usage: Usage) -> Result<Retention> {
+    /// How many snapshots of `len` bytes there may be, given how many there are now, and the
+    /// bytes that they take.
+    pub fn retention(&mut self, len: usize, usage: Usage, held_bytes: usize) -> Result<Retention> {
         let len = len.max(1);
 
         let capacity = match self.limit {
             Some(limit) => self.capacity_within(limit, len)?,
             None => {
-                let memory = self.read_memory(len.saturating_mul(usage.held));
+                let memory = self.read_memory(held_bytes);
                 let by_default = self.default_capacity(memory.total, memory.usable, len)?;
 
                 // Pulls were let in when more may have been free. The commit waits for them only
@@ -55,6 +56,21 @@ impl Budget {
             keep: self.keep.unwrap_or(DEFAULT_KEEP),
             capacity,
         })
+    }
+
+    /// Whether snapshots of `len` bytes would leave room for one more than are kept or pinned.
+    pub fn is_plentiful(&mut self, len: usize, usage: Usage, held_bytes: usize) -> bool {
+        let limit = self.limit.unwrap_or_else(|| {
+            let memory = self.read_memory(held_bytes);
+            memory.usable.min(memory.total) / 2
+        });
+
+        let wanted = self
+            .keep
+            .unwrap_or(DEFAULT_KEEP)
+            .max(usage.pinned)
+            .saturating_add(1);
+        len.saturating_mul(wanted) <= limit
     }
 
     fn capacity_within(&self, limit: usize, len: usize) -> Result<usize> {

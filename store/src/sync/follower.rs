@@ -276,7 +276,8 @@ fn all_published(manifests: &[Arc<Manifest>]) -> Result<Schema> {
     let mut seen = HashSet::new();
     let mut tensors = BTreeMap::new();
 
-    for part in manifests.iter().flat_map(|manifest| &manifest.parts) {
+    let parts = manifests.iter().flat_map(|manifest| &manifest.parts);
+    for part in parts.filter(|part| !part.is_rounded) {
         let unseen = part.names.iter().filter(|name| seen.insert(*name));
         let names: Vec<_> = unseen.cloned().collect();
 

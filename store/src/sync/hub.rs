@@ -22,7 +22,7 @@ use super::{
         Membership, Process, PublisherState, RelayedPull, RemoveTopic, Role, Standing, TopicName,
         Upstreams,
     },
-    server::{Confirm, VersionServer},
+    server::{Describe, VersionServer},
     topic::{SILENT_TICKS, Tick, Topic},
 };
 use crate::{
@@ -192,17 +192,19 @@ impl Hub {
         Ok(())
     }
 
-    /// Frees the ranks of all that are dead or silent at once, so that a pull waits for the whole of
-    /// a trainer that is restarting.
+    /// Frees the ranks of all that are dead or silent at once, so that a pull waits for the whole
+    /// of a trainer that is restarting.
     ///
     /// If the `holder` that is in the way has ended, it alone may be being replaced, and the other
-    /// ranks go on. But if it is only silent, or the newcomer's `version` starts the count anew, the
-    /// whole trainer is being replaced. Its ranks then stay out, or a version could be of both.
+    /// ranks go on. But if it is only silent, or the newcomer's `version` starts the count anew,
+    /// the whole trainer is being replaced. Its ranks then stay out, or a version could be of both.
     async fn evict_dead(&self, name: &TopicName, holder: &ActorId, version: u64) {
-        // Any version will do, since a publisher that is alive answers with yes or no.
+        // No publisher has this version, but one that is alive says so.
         let probe = |id: &ActorId| {
             let server = self.proc.addr::<VersionServer>(id.clone());
-            server.send(Confirm { version: 0 }).timeout(PROBE_TIMEOUT)
+            server
+                .send(Describe { version: u64::MAX })
+                .timeout(PROBE_TIMEOUT)
         };
         let servers: Vec<_> = self.with_topic(name, |topic, _| topic.servers().cloned().collect());
         let answers = join_all(servers.iter().map(probe)).await;

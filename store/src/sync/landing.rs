@@ -8,10 +8,12 @@
 
 use std::{sync::Arc, time::Duration};
 
+use actix_mesh::plugin::ProcExt;
 use actix_mesh_runtime::Deadline;
 use actix_rdma::Handle;
 
 use super::{
+    pace::Pace,
     patch::{DeltaBase, Patches},
     pins::Pinned,
     protocol::{JoinRelays, RelayedPull, Upstreams},
@@ -46,6 +48,7 @@ pub(super) struct Landing<'a> {
     /// This subscriber's own.
     pub relay: &'a RelayHandle,
     pub relay_patience: Duration,
+    pub pace: &'a Pace,
     pub request: &'a Request,
     pub target: &'a Target,
     pub source: &'a Source,
@@ -71,9 +74,13 @@ impl Landing<'_> {
         if route.terms.uses_relays
             && let Some(upstreams) = self.join_relays().await
         {
-            return self
-                .read_relayed(upstreams, Origin::Trainer(&sources))
-                .await;
+            let procs = pinned.servers().iter().map(|server| server.id().proc());
+            let round_trips = procs.filter_map(|proc| self.worker.proc.round_trip(proc));
+            let origin = Origin::Trainer {
+                handles: &sources,
+                round_trip: round_trips.max().unwrap_or_default(),
+            };
+            return self.read_relayed(upstreams, origin).await;
         }
 
         self.read_from_trainer(&sources).await
@@ -193,6 +200,7 @@ impl Landing<'_> {
             origin,
             deadline: self.request.deadline,
             patience: self.relay_patience,
+            pace: self.pace,
             cancel: self.request.cancel.child_token(),
         };
         let totals = read.run(upstreams).await?;

@@ -1,25 +1,25 @@
 //! What one rank publishes, and where its bytes are.
 //!
-//! A snapshot is one buffer. It has the rank's tensors, its *parts*, packed one after the other.
-//! If deltas are on, room for them follows: each piece of a part has a place there that is a fixed
-//! fraction of its own size, so that pieces can be written in parallel.
+//! A rank's *parts* are its tensors or, in a snapshot, tiles of them. They lie packed in the
+//! snapshot's segments. If deltas are on, those have the last segment to themselves: each piece of
+//! a part has a place there that is a fixed fraction of its own size, so that pieces can be written
+//! in parallel.
 
-use std::{ops::Range, sync::Arc, time::SystemTime};
+use std::{collections::HashMap, ops::Range, sync::Arc, time::SystemTime};
 
-use actix_rdma::Handle;
+use actix_mesh_dtype::Dtype;
+use actix_rdma::{Handle, Region};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    error::Result,
+    error::{Error, Result},
     geometry::{Block, Layout},
     id::fresh_id,
-    tensor::PIECE_BYTES,
+    tensor::{PIECE_BYTES, Tensor},
 };
 
 /// A piece whose delta is larger than this fraction of it is sent whole.
-const DELTA_DIVISOR: usize = 4;
-/// Each part starts at a multiple of this in a snapshot.
-const PART_ALIGNMENT: usize = 64;
+pub(super) const DELTA_DIVISOR: usize = 4;
 
 /// The names and layouts of a rank's tensors. It stays the same from version to version for as
 /// long as they do, so a subscriber fetches it only when its id changes.
@@ -29,29 +29,59 @@ pub(super) struct Manifest {
     pub parts: Vec<Part>,
     /// In direct mode, a handle to each part's own memory.
     direct_handles: Option<Vec<Handle>>,
-    /// The bytes of all parts in a snapshot. Its deltas lie after them.
-    pub packed_len: usize,
     pub has_deltas: bool,
 }
 
-/// One tensor, or this rank's shard of one.
-#[derive(Serialize, Deserialize)]
+/// One tensor, or a block of one.
+#[derive(PartialEq, Serialize, Deserialize)]
 pub(super) struct Part {
     /// More than one if tensors are tied.
     pub names: Vec<String>,
     pub layout: Layout,
-    /// Where it is in a snapshot.
+    /// The index of its segment in a snapshot, and where it is in that.
+    pub segment: usize,
     pub bytes: Range<usize>,
+    /// Whether it repeats other parts in a narrower type, for subscribers that keep that type.
+    pub is_rounded: bool,
 }
 
-/// A bounded block of one part. It is the unit in which snapshots are copied and compared.
+impl Part {
+    /// A tensor that is read where the trainer has it.
+    pub fn direct(names: Vec<String>, layout: Layout) -> Self {
+        Self {
+            names,
+            layout,
+            segment: 0,
+            bytes: 0..0,
+            is_rounded: false,
+        }
+    }
+
+    /// Its memory, given its snapshot's.
+    pub fn view(&self, segments: &[Region]) -> Result<Tensor> {
+        Tensor::over(
+            &segments[self.segment],
+            self.bytes.start,
+            self.layout.clone(),
+        )
+    }
+
+    /// Whether a subscriber may fill a tensor of `dtype` from it.
+    pub fn serves(&self, dtype: Dtype, may_cast: bool) -> bool {
+        !self.is_rounded || (may_cast && self.layout.dtype == dtype)
+    }
+}
+
+/// A bounded block of one part. It is the unit in which snapshots are compared.
 #[derive(Clone)]
 pub(super) struct Piece {
     /// The index of its part.
     pub part: usize,
     pub block: Block,
-    /// Where it is in a snapshot.
+    /// Where it is in its part's segment.
     pub bytes: Range<usize>,
+    /// The place for its delta in the last segment.
+    pub delta_bytes: Range<usize>,
 }
 
 /// What a pull needs to know of one version at one rank, beside the manifest.
@@ -62,8 +92,8 @@ pub(super) struct VersionInfo {
     pub committed: Option<SystemTime>,
     pub manifest_id: u64,
     pub attachment: Arc<[u8]>,
-    /// `None` in direct mode.
-    pub snapshot: Option<Handle>,
+    /// Of its snapshot. There are none in direct mode.
+    pub segments: Arc<[Handle]>,
     /// `None` unless the snapshot was compared with that of the version before.
     pub deltas: Option<DeltaLens>,
 }
@@ -80,34 +110,20 @@ impl VersionInfo {
 }
 
 impl Manifest {
-    /// For snapshots. The layouts must be packed.
-    pub fn for_snapshots(names: &[Vec<String>], layouts: Vec<Layout>, has_deltas: bool) -> Self {
-        let mut parts = Vec::new();
-        let mut packed_len = 0usize;
-        for (names, layout) in names.iter().zip(layouts) {
-            let start = packed_len.next_multiple_of(PART_ALIGNMENT);
-            packed_len = start + layout.grid.byte_len();
-            parts.push(Part {
-                names: names.clone(),
-                layout,
-                bytes: start..packed_len,
-            });
-        }
-
+    pub fn for_snapshots(parts: Vec<Part>, has_deltas: bool) -> Self {
         Self {
             id: fresh_id(),
             parts,
             direct_handles: None,
-            packed_len,
             has_deltas,
         }
     }
 
-    /// For direct mode, with a handle to each tensor.
-    pub fn direct(names: &[Vec<String>], layouts: Vec<Layout>, handles: Vec<Handle>) -> Self {
+    /// For direct mode, with a handle to each part.
+    pub fn direct(parts: Vec<Part>, handles: Vec<Handle>) -> Self {
         Self {
             direct_handles: Some(handles),
-            ..Self::for_snapshots(names, layouts, false)
+            ..Self::for_snapshots(parts, false)
         }
     }
 
@@ -115,59 +131,63 @@ impl Manifest {
         self.direct_handles.is_some()
     }
 
-    /// Whether its parts have exactly these names and layouts.
-    pub fn describes(&self, names: &[Vec<String>], layouts: &[Layout]) -> bool {
-        let own = self.parts.iter().map(|part| (&part.names, &part.layout));
-        own.eq(names.iter().zip(layouts))
-    }
-
-    /// The memory that one snapshot takes at most.
-    pub fn snapshot_len(&self) -> usize {
-        if self.has_deltas {
-            self.packed_len + self.packed_len / DELTA_DIVISOR
-        } else {
-            self.packed_len
-        }
-    }
-
     /// The pieces of all its parts, in order. Publishers and subscribers get the same list.
     pub fn pieces(&self) -> Vec<Piece> {
         let mut pieces = Vec::new();
+        let mut delta_start = 0;
 
         for (index, part) in self.parts.iter().enumerate() {
             let grid = &part.layout.grid;
             let mut start = part.bytes.start;
 
             for block in grid.block.split(PIECE_BYTES / grid.width) {
-                let end = start + block.len() * grid.width;
+                let len = block.len() * grid.width;
                 pieces.push(Piece {
                     part: index,
                     block,
-                    bytes: start..end,
+                    bytes: start..start + len,
+                    delta_bytes: delta_start..delta_start + len / DELTA_DIVISOR,
                 });
-                start = end;
+                start += len;
+                delta_start += len / DELTA_DIVISOR;
             }
         }
         pieces
-    }
-
-    /// The place in a snapshot for the delta of `piece`.
-    pub fn delta_range(&self, piece: &Piece) -> Range<usize> {
-        let start = self.packed_len + piece.bytes.start / DELTA_DIVISOR;
-        start..start + piece.bytes.len() / DELTA_DIVISOR
     }
 
     /// Adds a handle to each part's bytes in the version that `info` is about.
     pub fn add_handles(&self, info: &VersionInfo, handles: &mut Vec<Handle>) -> Result<()> {
         if let Some(direct) = &self.direct_handles {
             handles.extend_from_slice(direct);
+            return Ok(());
         }
 
-        if let Some(snapshot) = &info.snapshot {
-            for part in &self.parts {
-                handles.push(snapshot.slice(part.bytes.clone())?);
-            }
+        for part in &self.parts {
+            handles.push(info.segments[part.segment].slice(part.bytes.clone())?);
         }
         Ok(())
     }
+}
+
+/// Fails if one rank has two values for an element.
+pub(super) fn check_disjoint(parts: &[Part]) -> Result<()> {
+    let mut by_name: HashMap<&str, Vec<&Layout>> = HashMap::new();
+
+    for Part { names, layout, .. } in parts.iter().filter(|part| !part.is_rounded) {
+        let clashes = |other: &&Layout| {
+            (other.dtype, &other.global) != (layout.dtype, &layout.global)
+                || other.block.intersect(&layout.block).is_some()
+        };
+
+        for name in names {
+            let earlier = by_name.entry(name).or_default();
+            if earlier.iter().any(clashes) {
+                let reason = "it is given twice; give each tensor a name of its own, also after \
+                              any renaming, or give shards of one type that don't overlap";
+                return Err(Error::mismatch(name, reason));
+            }
+            earlier.push(layout);
+        }
+    }
+    Ok(())
 }

@@ -24,15 +24,16 @@
 //!
 //! It waits for no message: the publisher and its server share the rank's snapshot store.
 //!
-//! 1. `Publisher::update` opens the next version, and `Update::commit` goes on (`publisher.rs`).
+//! 1. `Publisher::update` opens the next version, and `Update::commit` goes on (`update.rs`).
 //! 2. The capture (`capture.rs`) asks how many snapshots memory allows (`budget.rs`), and has the
 //!    snapshot store give up old ones that no pull has pinned (`snapshot_store.rs`).
-//! 3. The tensors are copied into a snapshot (`snapshot.rs`), with deltas from the version before
-//!    if those are on (`delta.rs`). A *manifest* says what lies where in it (`manifest.rs`).
+//! 3. The tensors are copied into a snapshot (`snapshot.rs`), cast or quantised as the settings say
+//!    (`recipe.rs`), and in tiles that suit the subscribers (`demand.rs`). Deltas from the version
+//!    before follow, if those are on (`delta.rs`). A *manifest* says what lies where (`manifest.rs`).
 //! 4. The version enters the snapshot store, which pins it for the pulls that were waiting.
 //!
 //! In *direct mode* there are no snapshots. Pulls read the trainer's own tensors, and an update
-//! withdraws the last version as it opens.
+//! withdraws the last version as it opens (`direct.rs`).
 //!
 //! # A pull
 //!
@@ -49,11 +50,12 @@
 //! (`apply.rs`).
 //!
 //! 4. If names or layouts are new, it sends every rank `Describe` for its manifest, and plans a
-//!    *route*: which bytes of which rank each of its tensors takes (`route.rs`).
+//!    *route*: which bytes of which rank each of its tensors takes (`names.rs`, `route.rs`).
 //! 5. It marks its tensors as mixed, and reads by the cheapest way that is open (`landing.rs`):
 //!    deltas (`patch.rs`), other subscribers (`relayed.rs`), or the trainer alone. Each
 //!    way ends in `transfer/reader.rs`, whose one-sided reads land the bytes.
-//! 6. It sends every rank `Confirm`, to ask whether the version was there all along.
+//! 6. It sends every rank `Confirm`, to ask whether the version was there all along. A rank that
+//!    doesn't know yet what such a subscriber takes is told, with `NoteWants`.
 //! 7. It drops its pins, which sends every rank `Release`, and marks its tensors as that version.
 //!
 //! # Invariants
@@ -74,6 +76,7 @@ mod delta;
 mod feed;
 mod manifest;
 mod protocol;
+mod twins;
 
 // The hub.
 mod hub;
@@ -83,10 +86,14 @@ mod tree;
 // The trainer's side.
 mod budget;
 mod capture;
+mod demand;
+mod direct;
 mod publisher;
+mod recipe;
 mod server;
 mod snapshot;
 mod snapshot_store;
+mod update;
 
 // The generator's side, as its users see it.
 mod apply;
@@ -99,6 +106,8 @@ mod weights;
 
 // How it finds a version and reads it.
 mod landing;
+mod names;
+mod pace;
 mod patch;
 mod pins;
 mod plan;
@@ -118,9 +127,11 @@ pub use self::{
     feed::Feed,
     follower::Follower,
     model::{Element, Model},
-    publisher::{PreparedPublisher, Publisher, PublisherBuilder, Update},
+    names::match_names,
+    publisher::{PreparedPublisher, Publisher, PublisherBuilder},
     pull::{Pull, Reserved},
     pulled::Pulled,
     subscriber::{Hold, Subscriber, SubscriberBuilder},
+    update::Update,
 };
 pub(crate) use self::{attendance::Presence, hub::Hub, protocol::GetStatus};

@@ -160,7 +160,7 @@ impl Model {
         let Memory { dest, indices } = self.memory();
         match indices.get(name) {
             Some(index) => Ok(&dest.tensors.tensors[*index]),
-            None => Err(Error::MissingKey(name.to_owned())),
+            None => Err(Error::MissingKey(name.into())),
         }
     }
 

@@ -91,7 +91,7 @@ impl Patches {
             tokio::task::coop::consume_budget().await;
 
             let rank = route.sources[patch.assignment.source].rank;
-            let Some((snapshot, len)) = patch.useful_delta(route, &versions[rank]) else {
+            let Some((segment, len)) = patch.useful_delta(route, &versions[rank]) else {
                 route.plan_moves(&patch.assignment, &mut whole_pieces);
                 continue;
             };
@@ -101,14 +101,14 @@ impl Patches {
                 continue;
             }
 
-            let start = route.manifests[rank].delta_range(&patch.piece).start;
+            let start = patch.piece.delta_bytes.start;
             let patches = self.0.clone();
             let target = target.clone();
             deltas.push(StagedRead {
-                source: snapshot.clone(),
+                source: segment.clone(),
                 fetch: Walk::single(start, len),
                 width: 1,
-                finish: Box::new(move |delta| patches[index].apply(&target, delta)),
+                finish: Box::new(move |delta| patches[index].apply(&target, &delta.to_vec()?)),
             });
         }
 
@@ -119,19 +119,19 @@ impl Patches {
 }
 
 impl Patch {
-    /// The snapshot that has this piece's delta, and the delta's length. `None` unless there is a
+    /// The segment that has this piece's delta, and the delta's length. `None` unless there is a
     /// delta, and it is shorter than the cells that are needed of the piece.
     fn useful_delta<'a>(
         &self,
         route: &Route,
         info: &'a VersionInfo,
     ) -> Option<(&'a Handle, usize)> {
-        let snapshot = info.snapshot.as_ref()?;
+        let segment = info.segments.last()?;
         let delta_len = info.delta_len(self.piece_index)?;
 
         let width = route.part(self.assignment.source).layout.grid.width;
         let whole_len = self.assignment.block.len() * width;
-        (delta_len < whole_len).then_some((snapshot, delta_len))
+        (delta_len < whole_len).then_some((segment, delta_len))
     }
 
     /// Writes those of the piece's changes that fall inside this patch.

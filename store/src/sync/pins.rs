@@ -6,6 +6,10 @@
 //!
 //! A rank may have no room for another pin. A pull then queues at that rank only, with nothing
 //! pinned at the others, so no two pulls wait for each other.
+//!
+//! A rank that has only one snapshot gives it up as it begins a commit, and may then wait in a
+//! collective for a rank whose commit waits for this pull's pin. So the pull doesn't wait there
+//! with the old version pinned elsewhere: it asks all the ranks for the next.
 
 use std::{
     sync::Arc,
@@ -18,10 +22,12 @@ use futures_util::future::{join_all, try_join_all};
 use serde::de::DeserializeOwned;
 
 use super::{
+    demand::Wants,
     manifest::{Manifest, VersionInfo},
     protocol::{Epoch, TrainerId},
-    server::{Confirm, Describe, Pin, Release, VersionServer},
+    server::{Compare, Confirm, Confirmation, Describe, NoteWants, Pin, Release, VersionServer},
     snapshot_store::{Refusal, VersionReq},
+    twins::{PartPair, Twins},
 };
 use crate::{
     deadline::DeadlineExt,
@@ -100,14 +106,43 @@ impl Pinned {
         Ok(manifests.into_iter().collect())
     }
 
-    /// Asks every rank whether it still has the version, and gives the first that doesn't.
-    pub async fn confirm(&self) -> Result<Option<usize>> {
+    /// Fails unless the twins are equal in this version.
+    pub async fn compare(&self, twins: &Twins) -> Result<()> {
+        let version = self.version();
+        let ask = |of_rank: &[(usize, PartPair)]| {
+            let pairs = of_rank.iter().map(|(_, pair)| *pair).collect();
+            self.pins.ask(
+                of_rank[0].0,
+                Compare { version, pairs },
+                "tied weights to be compared",
+            )
+        };
+
+        let by_rank = twins.pairs.chunk_by(|one, next| one.0 == next.0);
+        for verdicts in try_join_all(Vec::from_iter(by_rank.map(ask))).await? {
+            if verdicts
+                .ok_or(Error::VersionGone(version))?
+                .contains(&false)
+            {
+                return Err(twins.differ());
+            }
+        }
+        Ok(())
+    }
+
+    /// Asks every rank whether it still has the version, which was read into this `layout`.
+    pub async fn confirm(&self, layout: u64) -> Result<Vec<Confirmation>> {
         let version = self.version();
         let awaited = "word that the version was intact";
-        let ask = |rank| self.pins.ask(rank, Confirm { version }, awaited);
+        let ask = |rank| self.pins.ask(rank, Confirm { version, layout }, awaited);
 
-        let answers = try_join_all(self.pins.ranks().map(ask)).await?;
-        Ok(answers.iter().position(|has_version| !has_version))
+        try_join_all(self.pins.ranks().map(ask)).await
+    }
+
+    /// Tells a rank what this `layout` takes from it. If that is lost, the rank asks again.
+    pub fn send_wants(&self, rank: usize, layout: u64, wants: Wants) {
+        let request = self.pins.servers[rank].send(NoteWants { layout, wants });
+        let _ = self.pins.worker.detach(request);
     }
 }
 
@@ -117,6 +152,8 @@ enum RoundError {
     Gone,
     /// This rank has no room for another pin.
     Busy { rank: usize },
+    /// Some rank has no version until it publishes this one.
+    NoneBefore(u64),
     /// The pull can't go on.
     Failed(Error),
 }
@@ -191,7 +228,7 @@ impl Pins {
 
     /// Has each rank pin a version that meets `wanted`, though perhaps not the same one. `None` if
     /// an exact version is gone at some rank.
-    async fn pin(&self, wanted: VersionReq) -> Result<Option<Vec<VersionInfo>>> {
+    async fn pin(&self, mut wanted: VersionReq) -> Result<Option<Vec<VersionInfo>>> {
         let mut round = self.pin_all(wanted).await;
 
         loop {
@@ -199,6 +236,10 @@ impl Pins {
                 Ok(pinned) => return Ok(Some(pinned)),
                 Err(RoundError::Failed(error)) => return Err(error),
                 Err(RoundError::Busy { rank }) => self.queue_at(rank, wanted).await,
+                Err(RoundError::NoneBefore(next)) => {
+                    wanted = VersionReq::AtLeast(next);
+                    self.pin_all(wanted).await
+                }
                 Err(RoundError::Gone) => match wanted {
                     VersionReq::Exactly(_) => return Ok(None),
                     VersionReq::AtLeast(_) => self.pin_all(wanted).await,
@@ -263,6 +304,7 @@ impl Pins {
             }
             Err(Refusal::Gone) => Err(RoundError::Gone),
             Err(Refusal::Busy) => Err(RoundError::Busy { rank }),
+            Err(Refusal::NoneBefore(next)) => Err(RoundError::NoneBefore(next)),
         }
     }
 

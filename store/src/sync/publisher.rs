@@ -9,15 +9,19 @@ use std::{
 use actix_mesh::{Proc, plugin::JobRank};
 use actix_mesh_dtype::Dtype;
 use parking_lot::Mutex;
-use tokio::sync::{OwnedMutexGuard, watch};
+use tokio::sync::watch;
 
 use super::{
     attendance::{Attendance, Reported},
     budget::Budget,
-    capture::{Captured, DirectMode, Mode, SnapshotMode},
+    capture::SnapshotMode,
+    demand::Demand,
+    direct::DirectMode,
     feed::{Feed, HubClient},
     protocol::{PublisherState, Role},
+    recipe::{Recipe, Selector},
     server::{SharedSnapshots, VersionServer},
+    update::{Mode, Shared, Update},
 };
 use crate::{
     cast::is_castable,
@@ -37,7 +41,7 @@ pub struct PublisherBuilder {
     job: Option<String>,
     is_direct: bool,
     budget: Budget,
-    cast: Option<Dtype>,
+    recipe: Recipe,
     deltas: bool,
     first_version: u64,
     attachment: Vec<u8>,
@@ -91,11 +95,18 @@ impl PublisherBuilder {
     }
 
     /// Snapshots hold `F32` tensors as `dtype`, `BF16` or `F16`, so half the bytes travel.
-    pub fn cast(self, dtype: Dtype) -> Self {
-        Self {
-            cast: Some(dtype),
-            ..self
-        }
+    pub fn cast(mut self, dtype: Dtype) -> Self {
+        self.recipe.cast = Some(dtype);
+        self
+    }
+
+    /// Snapshots hold the matrices whose names it `chooses` as `F8_E4M3`, with an `F32` scale for
+    /// each block of 128 x 128. The scales of `name` are published as `name_scale_inv`.
+    ///
+    /// A rank's shard of such a matrix must be whole blocks.
+    pub fn fp8(mut self, chooses: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
+        self.recipe.fp8 = Some(Selector(Arc::new(chooses)));
+        self
     }
 
     /// Subscribers that hold the version before read only the elements that changed.
@@ -126,10 +137,11 @@ impl PublisherBuilder {
         }
 
         if self.is_direct {
-            if keep.is_some() || limit.is_some() || self.cast.is_some() || self.deltas {
+            let converts = self.recipe.cast.is_some() || self.recipe.fp8.is_some();
+            if keep.is_some() || limit.is_some() || converts || self.deltas {
                 return Err(Error::invalid(
-                    "a number of snapshots, a memory limit, a cast or deltas is for snapshots, \
-                     and direct mode has none; leave one of the settings out",
+                    "a number of snapshots, a memory limit, a cast, FP8 or deltas is for \
+                     snapshots, and direct mode has none; leave one of the settings out",
                 ));
             }
             return Ok(Mode::Direct(DirectMode::default()));
@@ -142,19 +154,15 @@ impl PublisherBuilder {
         if keep == Some(1) && self.deltas {
             return Err(Error::invalid("deltas need at least two snapshots"));
         }
-        if let Some(dtype) = self.cast
+        if let Some(dtype) = self.recipe.cast
             && !is_castable(dtype)
         {
             let reason = format!("F32 can be cast to BF16 or F16, but not to {dtype}");
             return Err(Error::Invalid(reason));
         }
 
-        Ok(Mode::Snapshots(SnapshotMode {
-            budget: self.budget.clone(),
-            cast: self.cast,
-            has_deltas: self.deltas,
-            writer: None,
-        }))
+        let mode = SnapshotMode::new(self.budget.clone(), self.recipe.clone(), self.deltas);
+        Ok(Mode::Snapshots(mode))
     }
 
     /// Publishes `tensors`, as they are now, as the first version. They may be shards, and tied
@@ -165,7 +173,20 @@ impl PublisherBuilder {
 
     /// The first half of [`start`](Self::start): it makes the first version, which no subscriber
     /// can see yet.
-    pub async fn prepare(self, proc: &Proc, tensors: &StateDict) -> Result<PreparedPublisher> {
+    pub async fn prepare(mut self, proc: &Proc, tensors: &StateDict) -> Result<PreparedPublisher> {
+        let attachment = std::mem::take(&mut self.attachment);
+        let prepared = self.open(proc).await?;
+        *prepared.publisher.shared.bound.lock() = Some(Arc::new(DistinctTensors::of(tensors)));
+
+        let mut first = prepared.update()?;
+        first.attach(attachment);
+        first.commit().await?;
+        Ok(prepared)
+    }
+
+    /// Like [`prepare`](Self::prepare), but it leaves the first version to
+    /// [`PreparedPublisher::update`], which can take its tensors a few at a time.
+    pub async fn open(self, proc: &Proc) -> Result<PreparedPublisher> {
         let rank = self.rank.check()?;
         let mode = self.mode()?;
         let worker = Worker::of(proc)?;
@@ -179,25 +200,24 @@ impl PublisherBuilder {
             is_attached: hub.is_attached(),
         };
 
-        let snapshots = SharedSnapshots::new(rank.index, self.first_version);
+        // Deltas need the same layout in each version.
+        let demand = (!self.is_direct && !self.deltas).then(Demand::default);
+        let snapshots = SharedSnapshots::new(rank.index, self.first_version, demand);
         let server = VersionServer::new(worker.proc.clone(), snapshots.clone());
         let server = OwnedActor::start(worker, "$publisher", server).await?;
 
-        let publisher = Publisher(Arc::new(Inner {
+        let shared = Arc::new(Shared {
             snapshots,
             is_direct: self.is_direct,
             has_peers: rank.has_peers(),
-            bound: Mutex::new(Some(Arc::new(DistinctTensors::of(tensors)))),
+            bound: Mutex::new(None),
             mode: Arc::new(mode.into()),
             state: watch::Sender::new(state),
             attendance: OnceLock::new(),
             server,
-        }));
+        });
 
-        let mut first = publisher.update()?;
-        first.attach(self.attachment);
-        first.commit().await?;
-
+        let publisher = Publisher { shared };
         Ok(PreparedPublisher { publisher, hub })
     }
 }
@@ -208,7 +228,7 @@ fn launchers_job(rank: Rank) -> Option<String> {
     (launched.rank == rank.index && launched.world_size == rank.count).then_some(launched.job)
 }
 
-/// A publisher that has its first version, and has not joined its feed.
+/// A publisher that has not joined its feed.
 #[must_use = "subscribers see nothing until it has joined"]
 pub struct PreparedPublisher {
     publisher: Publisher,
@@ -216,10 +236,18 @@ pub struct PreparedPublisher {
 }
 
 impl PreparedPublisher {
+    /// Begins a version, as [`Publisher::update`] does. One must be committed before the join.
+    pub fn update(&self) -> Result<Update> {
+        self.publisher.update()
+    }
+
     /// Takes its rank's place on the feed. If that is of an [attached](crate::Store::attach) store
     /// which is away, this returns, and the publisher joins when the store comes.
     pub async fn join(self) -> Result<Publisher> {
-        let inner = &self.publisher.0;
+        let inner = &self.publisher.shared;
+        if inner.snapshots.lock()?.usage().held == 0 {
+            return Err(Error::invalid("commit a first version before the join"));
+        }
         let OwnedActor { addr, worker } = &inner.server;
 
         let state = inner.state.subscribe();
@@ -238,30 +266,6 @@ impl fmt::Debug for PreparedPublisher {
 impl Reported for PublisherState {
     fn into_role(self) -> Role {
         Role::Publisher(self)
-    }
-}
-
-/// What a publisher and its open update share.
-struct Inner {
-    snapshots: SharedSnapshots,
-    is_direct: bool,
-    /// Whether it is one of several ranks.
-    has_peers: bool,
-    /// The tensors that it started with, until it is unbound.
-    bound: Mutex<Option<Arc<DistinctTensors>>>,
-    /// The open update holds this lock, so there is only one at a time.
-    mode: Arc<tokio::sync::Mutex<Mode>>,
-    /// What the hub is told.
-    state: watch::Sender<PublisherState>,
-    /// Set once it has joined its feed.
-    attendance: OnceLock<Attendance>,
-    server: OwnedActor<VersionServer>,
-}
-
-impl Drop for Inner {
-    fn drop(&mut self) {
-        // From now on the tensors may change with no update, so no pull may be confirmed.
-        self.snapshots.close();
     }
 }
 
@@ -286,7 +290,9 @@ impl Drop for Inner {
 /// assert_eq!(publisher.publish().await?, 1);
 /// # Ok(()) }
 /// ```
-pub struct Publisher(Arc<Inner>);
+pub struct Publisher {
+    shared: Arc<Shared>,
+}
 
 impl Publisher {
     /// Starts describing a publisher for `feed`.
@@ -297,7 +303,7 @@ impl Publisher {
             job: None,
             is_direct: false,
             budget: Budget::default(),
-            cast: None,
+            recipe: Recipe::default(),
             deltas: false,
             first_version: 0,
             attachment: Vec::new(),
@@ -310,36 +316,13 @@ impl Publisher {
     /// With several ranks, an update that is dropped or fails uses up its number, so that the ranks
     /// stay in step. Once another publisher has taken this one's rank, every update fails.
     pub fn update(&self) -> Result<Update> {
-        if let Some(attendance) = self.0.attendance.get()
-            && let Some(refusal) = attendance.refusal.get()
-        {
-            return Err(refusal.clone());
-        }
-
-        let Ok(mode) = self.0.mode.clone().try_lock_owned() else {
-            let reason = "this publisher's last update is still open; commit it first";
-            return Err(Error::invalid(reason));
-        };
-
-        // In direct mode the last version's memory is about to change.
-        let mut snapshots = self.0.snapshots.lock()?;
-        if self.0.is_direct {
-            snapshots.withdraw();
-        }
-
-        Ok(Update {
-            publisher: self.0.clone(),
-            version: snapshots.next_version(),
-            captured: None,
-            attachment: Vec::new(),
-            mode,
-        })
+        Update::begin(&self.shared)
     }
 
     /// Publishes the tensors as they are now, and returns the version's number. Direct mode needs
     /// an update instead.
     pub async fn publish(&self) -> Result<u64> {
-        if self.0.is_direct {
+        if self.shared.is_direct {
             return Err(Error::invalid(
                 "in direct mode, wrap each change in update(); publish() is for snapshots",
             ));
@@ -347,120 +330,31 @@ impl Publisher {
         self.update()?.commit().await
     }
 
-    /// Moves this rank to another [job](PublisherBuilder::job), as when the ranks that are left form
-    /// a new group with a replacement.
+    /// Moves this rank to another [job](PublisherBuilder::job), as when the ranks that are left
+    /// form a new group with a replacement.
     pub fn set_job(&self, job: &str) {
         let job = Some(job.to_owned());
-        self.0.state.send_modify(|state| state.job = job);
+        self.shared.state.send_modify(|state| state.job = job);
     }
 
     /// Lets go of the tensors that it started with. Each later update names its own, with
     /// [`Update::capture`].
     pub fn unbind(&self) {
         // Their destructors may be anybody's code, so they run after the lock has been let go.
-        let bound = self.0.bound.lock().take();
+        let bound = self.shared.bound.lock().take();
         drop(bound);
     }
 
     /// The last version that was committed.
     pub fn version(&self) -> u64 {
-        let snapshots = self.0.snapshots.lock();
+        let snapshots = self.shared.snapshots.lock();
         snapshots.map_or(0, |snapshots| snapshots.last_published())
     }
 }
 
 impl fmt::Debug for Publisher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let rank = self.0.snapshots.rank;
+        let rank = self.shared.snapshots.rank;
         write!(f, "Publisher(rank {rank} at version {})", self.version())
-    }
-}
-
-/// A version in the making.
-#[must_use = "subscribers see nothing new until an update is committed"]
-pub struct Update {
-    publisher: Arc<Inner>,
-    version: u64,
-    captured: Option<Captured>,
-    attachment: Vec<u8>,
-    mode: OwnedMutexGuard<Mode>,
-}
-
-impl Drop for Update {
-    fn drop(&mut self) {
-        // If it was published, the next version is a later one, and the update has ended already.
-        if let Ok(mut snapshots) = self.publisher.snapshots.lock()
-            && snapshots.next_version() == self.version
-        {
-            snapshots.end_update(self.publisher.has_peers);
-        }
-    }
-}
-
-impl Update {
-    /// Makes `tensors`, as they are now, this version, in place of those that the publisher started
-    /// with. They may be in other memory, and have other names, types and shards. Subscribers see
-    /// nothing until the commit.
-    pub async fn capture(&mut self, tensors: &StateDict) -> Result<()> {
-        self.capture_distinct(&DistinctTensors::of(tensors)).await
-    }
-
-    async fn capture_distinct(&mut self, weights: &DistinctTensors) -> Result<()> {
-        // One of several ranks may well have none.
-        if weights.tensors.is_empty() && !self.publisher.has_peers {
-            return Err(Error::no_tensors("publish"));
-        }
-
-        // An earlier capture's snapshot is freed before the next is taken.
-        self.captured = None;
-
-        let worker = &self.publisher.server.worker;
-        let snapshots = &self.publisher.snapshots;
-        let captured = match &mut *self.mode {
-            Mode::Direct(mode) => mode.capture(worker, weights).await?,
-            Mode::Snapshots(mode) => mode.capture(worker, snapshots, weights).await?,
-        };
-        self.captured = Some(captured);
-        Ok(())
-    }
-
-    /// Adds a few bytes that are no tensor. They travel in a message, and come out of
-    /// [`Pulled::attachments`](crate::Pulled::attachments).
-    pub fn attach(&mut self, attachment: Vec<u8>) {
-        self.attachment = attachment;
-    }
-
-    /// Publishes the version, and returns its number. It waits for the work on device tensors'
-    /// streams.
-    ///
-    /// # Cancel safety
-    ///
-    /// If the future is dropped, nothing is published.
-    pub async fn commit(mut self) -> Result<u64> {
-        let bound = self.publisher.bound.lock().clone();
-        if let Some(weights) = bound
-            && self.captured.is_none()
-        {
-            self.capture_distinct(&weights).await?;
-        }
-
-        let Some(Captured { mut info, data }) = self.captured.take() else {
-            let reason = "this publisher has let go of its tensors; capture some before the commit";
-            return Err(Error::invalid(reason));
-        };
-        info.version = self.version;
-        info.committed = Some(SystemTime::now());
-        info.attachment = std::mem::take(&mut self.attachment).into();
-
-        self.publisher.snapshots.lock()?.publish(info, data);
-        let state = &self.publisher.state;
-        state.send_modify(|state| state.version = self.version);
-        Ok(self.version)
-    }
-}
-
-impl fmt::Debug for Update {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Update(rank {})", self.publisher.snapshots.rank)
     }
 }

@@ -1,6 +1,6 @@
 //! A pull's report.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use actix_rdma::Transport;
 use serde::{Deserialize, Serialize};
@@ -19,6 +19,7 @@ pub struct Pulled {
     pub(super) duration: Duration,
     transports: Vec<Transport>,
     pub(super) attachments: Vec<Vec<u8>>,
+    pub(super) untaken: Arc<[String]>,
 }
 
 impl Pulled {
@@ -37,6 +38,7 @@ impl Pulled {
             version: self.version,
             trainer: self.trainer,
             attachments: self.attachments.clone(),
+            untaken: self.untaken.clone(),
             ..Self::default()
         }
     }
@@ -92,6 +94,11 @@ impl Pulled {
     /// The transports that carried the bytes.
     pub fn transports(&self) -> &[Transport] {
         &self.transports
+    }
+
+    /// The published names that the subscriber has no tensor for, in order.
+    pub fn untaken(&self) -> &[String] {
+        &self.untaken
     }
 
     /// By rank, what was [attached](crate::Update::attach) to the version.

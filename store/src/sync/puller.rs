@@ -16,6 +16,7 @@ use std::{
 
 use actix_mesh_runtime::Deadline;
 use actix_rdma::ErrorKind;
+use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
@@ -23,7 +24,9 @@ use super::{
     attendance::{Attendance, Reported},
     feed::Feed,
     landing::{Landing, Read},
+    pace::Pace,
     patch::DeltaBase,
+    pins::Pinned,
     plan::Plan,
     protocol::{self, Epoch, Holding, SubscriberState},
     pulled::Pulled,
@@ -31,6 +34,7 @@ use super::{
     request::{Request, Role, VersionSelector},
     resolver::{Resolver, Search},
     route::{Target, Terms},
+    server::Confirmation,
     source::Source,
 };
 use crate::{
@@ -43,6 +47,7 @@ use crate::{
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Settings {
     pub may_cast: bool,
+    pub is_strict: bool,
     /// If this is not set, relays are used when any publisher is on another host.
     pub use_relays: Option<bool>,
     pub relay_patience: Duration,
@@ -73,6 +78,7 @@ pub(super) struct Puller {
     /// What the hub is told.
     pub report: watch::Sender<SubscriberState>,
     settings: Settings,
+    pace: Pace,
     contents: Mutex<Contents>,
     _attendance: Attendance,
 }
@@ -108,6 +114,7 @@ impl Puller {
             relay,
             report,
             settings,
+            pace: Pace::default(),
             contents: Mutex::new(Contents::Untouched),
             _attendance: attendance,
         })
@@ -267,6 +274,16 @@ impl Puller {
             tensors: request.dest.tensors.tensors.clone(),
         };
 
+        // Holders have had their version compared already.
+        if let Source::Trainer(pinned) = &source {
+            let comparisons = target.route.twins.iter().map(|twins| pinned.compare(twins));
+            let compared = request
+                .unless_cancelled(try_join_all(Vec::from_iter(comparisons)))
+                .await;
+            check_pins_last(request.deadline, version)?;
+            compared?;
+        }
+
         // Read. A read fails too when its version goes, and only the publishers can name that
         // cause. So an error is kept for later, unless there is no time left to ask them.
         let read = match self.read(plan, request, &target, &source).await {
@@ -276,14 +293,17 @@ impl Puller {
 
         // Confirm. The bytes are good only if every rank has had the version all along. Those from
         // holders have matched their checksums.
-        if let Source::Trainer(pinned) = &source
-            && let Some(rank) = request.unless_cancelled(pinned.confirm()).await?
-        {
-            check_pins_last(request.deadline, version)?;
-            if target.route.manifests[rank].is_direct() {
-                return Ok(Attempt::Overtaken);
+        if let Source::Trainer(pinned) = &source {
+            let answers = request.unless_cancelled(pinned.confirm(layout)).await?;
+
+            if let Some(rank) = answers.iter().position(|answer| !answer.has_version) {
+                check_pins_last(request.deadline, version)?;
+                if target.route.manifests[rank].is_direct() {
+                    return Ok(Attempt::Overtaken);
+                }
+                return Err(Error::VersionGone(version));
             }
-            return Err(Error::VersionGone(version));
+            self.send_wants(pinned, &answers, &target, layout).await?;
         }
         let Read {
             mut pulled,
@@ -292,6 +312,7 @@ impl Puller {
         pulled.version = version;
         pulled.trainer = epoch.trainer.0;
         pulled.attachments = source.attachments();
+        pulled.untaken = target.route.untaken.clone();
 
         // Complete. What is left is local, so the publishers can have their snapshots back.
         let holding = Holding {
@@ -314,6 +335,28 @@ impl Puller {
         Ok(Attempt::Done(epoch, pulled))
     }
 
+    /// Tells the ranks that have asked what this pull took, so that their next snapshots suit it.
+    async fn send_wants(
+        &self,
+        pinned: &Pinned,
+        answers: &[Confirmation],
+        target: &Target,
+        layout: u64,
+    ) -> Result<()> {
+        if !answers.iter().any(|answer| answer.lacks_wants) {
+            return Ok(());
+        }
+
+        let route = target.route.clone();
+        let by_rank = self.worker.compute(move || Ok(route.wants())).await?;
+        for (rank, wants) in by_rank.into_iter().enumerate() {
+            if answers[rank].lacks_wants {
+                pinned.send_wants(rank, layout, wants);
+            }
+        }
+        Ok(())
+    }
+
     fn terms(&self, request: &Request, source: &Source) -> Terms {
         let is_remote = source.is_remote(self.worker.proc.id());
 
@@ -324,6 +367,7 @@ impl Puller {
 
         Terms {
             may_cast: self.settings.may_cast,
+            is_strict: self.settings.is_strict,
             uses_relays: self
                 .settings
                 .use_relays
@@ -356,6 +400,7 @@ impl Puller {
             resolver: &self.resolver,
             relay: &self.relay,
             relay_patience: self.settings.relay_patience,
+            pace: &self.pace,
             request,
             target,
             source,

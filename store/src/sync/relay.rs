@@ -172,11 +172,11 @@ impl RelayHandle {
         Ok(())
     }
 
-    /// Offers one more chunk.
-    pub fn chunk_landed(&self, chunk: Landed) {
+    /// Offers more chunks.
+    pub fn chunks_landed(&self, chunks: &[Landed]) {
         self.shared.state.send_modify(|state| {
             if let Some(landing) = &mut state.landing {
-                landing.landed.push(chunk);
+                landing.landed.extend_from_slice(chunks);
             }
         });
     }

@@ -12,6 +12,8 @@
 //!   When none is left, the chunks come from the trainer. So while there is a trainer, no relay can
 //!   make a pull fail.
 //! - Stripes don't wait for each other.
+//!
+//! Chunks are read a *stretch* at a time, which is as many as the path calls for (`pace.rs`).
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -19,26 +21,27 @@ use std::{
     time::{Duration, Instant},
 };
 
-use actix_mesh::RemoteAddr;
-use actix_mesh_runtime::Deadline;
+use actix_mesh::{RemoteAddr, plugin::ProcExt};
+use actix_mesh_runtime::{Deadline, in_parallel};
 use actix_rdma::Handle;
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    pace::Pace,
     protocol::{RelayedPull, Upstreams},
-    relay::{AwaitChunk, Relay, RelayHandle},
+    relay::{AwaitChunk, Landed, Relay, RelayHandle},
     route::Target,
 };
 use crate::{
     error::{Error, Result},
-    transfer::{Reader, Traffic},
+    transfer::{Move, Reader, Traffic},
     worker::Worker,
 };
 
-/// How many chunks of a lone stripe are under way at once. More would keep a fast link fuller, but
-/// each delays the next subscriber.
+/// How many stretches of a lone stripe are under way at once. More would keep a fast link fuller,
+/// but each delays the next subscriber.
 const WINDOW: usize = 3;
 /// The same for one of several stripes, which fill each other's gaps.
 const STRIPE_WINDOW: usize = 1;
@@ -61,14 +64,23 @@ struct Upstream {
     handles: Option<Arc<[Handle]>>,
 }
 
-/// A stripe's upstreams that are still of use, best first. The chunks under way share them.
-type Candidates = Mutex<VecDeque<Upstream>>;
+/// What the stretches of one stripe share.
+struct Stripe {
+    /// Its upstreams that are still of use, best first.
+    candidates: Mutex<VecDeque<Upstream>>,
+    /// To the source of its last read.
+    round_trip: parking_lot::Mutex<Duration>,
+    /// How many of its reads are under way at once.
+    window: usize,
+}
 
-/// A chunk that an upstream has.
+/// A stretch that an upstream has.
 struct Offer {
     pull_id: u64,
-    checksum: u32,
+    /// By the stretch's chunks.
+    checksums: Vec<u32>,
     handles: Arc<[Handle]>,
+    round_trip: Duration,
 }
 
 impl Upstream {
@@ -81,23 +93,14 @@ impl Upstream {
         }
     }
 
-    fn offer(&self, chunk: usize) -> Option<Offer> {
-        Some(Offer {
-            pull_id: self.pull.pull_id,
-            checksum: *self.checksums.get(&chunk)?,
-            handles: self.handles.clone()?,
-        })
-    }
-
     fn log_dropped(&self, reason: &str) {
         tracing::info!(relay = %self.pull.relay, reason, "routing around a relay");
     }
 }
 
-/// A chunk that is in the destination.
-struct Chunk {
-    index: usize,
-    checksum: u32,
+/// A stretch that is in the destination.
+struct Stretch {
+    chunks: Vec<Landed>,
     traffic: Traffic,
     is_relayed: bool,
 }
@@ -115,7 +118,10 @@ pub(super) struct Totals {
 #[derive(Clone, Copy)]
 pub(super) enum Origin<'a> {
     /// The trainer, which has these handles, and confirms the version afterwards.
-    Trainer(&'a [Handle]),
+    Trainer {
+        handles: &'a [Handle],
+        round_trip: Duration,
+    },
     /// A holder's checksums, by chunk. An upstream's own could be those of a torn read.
     Holder { version: u64, checksums: &'a [u32] },
 }
@@ -130,6 +136,7 @@ pub(super) struct RelayedRead<'a> {
     pub deadline: Deadline,
     /// How long an upstream may be silent, or take over one chunk.
     pub patience: Duration,
+    pub pace: &'a Pace,
     /// Cancelled with the pull, and also when one chunk has failed.
     pub cancel: CancellationToken,
 }
@@ -151,12 +158,14 @@ impl RelayedRead<'_> {
             relayed_bytes: 0,
             checksums: vec![0; self.target.route.chunks.len()],
         };
-        for chunk in landed.into_iter().flatten() {
-            let Traffic { bytes, transports } = chunk.traffic;
+        for stretch in landed.into_iter().flatten() {
+            let Traffic { bytes, transports } = stretch.traffic;
             totals.traffic.add(bytes, transports);
-            totals.checksums[chunk.index] = chunk.checksum;
-            if chunk.is_relayed {
+            if stretch.is_relayed {
                 totals.relayed_bytes += bytes;
+            }
+            for (index, checksum) in stretch.chunks {
+                totals.checksums[index] = checksum;
             }
         }
         Ok(totals)
@@ -166,30 +175,45 @@ impl RelayedRead<'_> {
     /// since only that shows that nothing more will land.
     async fn read_stripe(
         &self,
-        stripe: usize,
+        first_chunk: usize,
         stripes: usize,
         pulls: Vec<RelayedPull>,
         first_error: &parking_lot::Mutex<Option<Error>>,
-    ) -> Vec<Chunk> {
-        let window = if stripes == 1 { WINDOW } else { STRIPE_WINDOW };
-        let candidates = Candidates::new(pulls.into_iter().map(Upstream::new).collect());
+    ) -> Vec<Stretch> {
+        let round_trip = match (pulls.first(), self.origin) {
+            (Some(upstream), _) => self.round_trip_to(upstream),
+            (None, Origin::Trainer { round_trip, .. }) => round_trip,
+            (None, Origin::Holder { .. }) => Duration::ZERO,
+        };
+        let stripe = Stripe {
+            candidates: Mutex::new(pulls.into_iter().map(Upstream::new).collect()),
+            round_trip: round_trip.into(),
+            window: if stripes == 1 { WINDOW } else { STRIPE_WINDOW },
+        };
 
-        let mut unstarted = (stripe..self.target.route.chunks.len()).step_by(stripes);
+        let chunks = &self.target.route.chunks;
+        let chunk_len = chunks.iter().map(|chunk| chunk.byte_len).max().unwrap_or(0);
+        let mut unstarted = (first_chunk..chunks.len()).step_by(stripes);
         let mut running = FuturesUnordered::new();
         let mut landed = Vec::new();
         loop {
-            while running.len() < window
+            while running.len() < stripe.window
                 && first_error.lock().is_none()
-                && let Some(index) = unstarted.next()
+                && unstarted.len() > 0
             {
-                running.push(self.read_chunk(index, &candidates));
+                // Later subscribers must see news well within their patience.
+                let len = self
+                    .pace
+                    .read_len(*stripe.round_trip.lock(), self.patience / 4);
+                let count = (len / chunk_len.max(1)).max(1);
+                running.push(self.read_stretch(unstarted.by_ref().take(count).collect(), &stripe));
             }
 
             match running.next().await {
                 None => return landed,
-                Some(Ok(chunk)) => {
-                    self.relay.chunk_landed((chunk.index, chunk.checksum));
-                    landed.push(chunk);
+                Some(Ok(stretch)) => {
+                    self.relay.chunks_landed(&stretch.chunks);
+                    landed.push(stretch);
                 }
                 Some(Err(error)) => {
                     first_error.lock().get_or_insert(error);
@@ -199,69 +223,97 @@ impl RelayedRead<'_> {
         }
     }
 
-    /// Reads one chunk from the first upstream that gives it whole, or else from the trainer.
-    async fn read_chunk(&self, index: usize, candidates: &Candidates) -> Result<Chunk> {
-        let chunk = &self.target.route.chunks[index];
-        let tensors = &self.target.tensors;
-
-        let limit = match self.origin {
-            Origin::Trainer(_) => self.patience,
-            Origin::Holder { .. } => self.patience.saturating_mul(LAST_RESORT_PATIENCE),
+    /// Reads some chunks from the first upstream that gives them whole, or else from the trainer.
+    async fn read_stretch(&self, indices: Vec<usize>, stripe: &Stripe) -> Result<Stretch> {
+        let chunks = Vec::from_iter(
+            indices
+                .iter()
+                .map(|index| &self.target.route.chunks[*index]),
+        );
+        let landed = |checksums: Vec<u32>, traffic, is_relayed| Stretch {
+            chunks: indices.iter().copied().zip(checksums).collect(),
+            traffic,
+            is_relayed,
         };
 
-        while let Some(offer) = self.next_offer(index, candidates).await {
-            let mut reader = self.reader(Deadline::after(limit.min(self.deadline.left())));
-            let read = reader.read(&chunk.from_relay, &offer.handles, tensors);
+        let mut limit = self.patience;
+        if matches!(self.origin, Origin::Holder { .. }) {
+            limit = limit.saturating_mul(LAST_RESORT_PATIENCE);
+        }
+        if indices.len() > 1 {
+            limit = limit.saturating_mul(IDLE_PATIENCE);
+        }
 
-            let is_vouched_for = match self.origin {
-                Origin::Trainer(_) => true,
-                Origin::Holder { checksums, .. } => checksums.get(index) == Some(&offer.checksum),
-            };
+        while let Some(offer) = self.next_offer(&indices, stripe).await {
+            *stripe.round_trip.lock() = offer.round_trip;
+            let moves = Vec::from_iter(chunks.iter().flat_map(|chunk| &chunk.from_relay));
+            let deadline = Deadline::after(limit.min(self.deadline.left()));
 
-            let reason = match read.await {
-                Ok(()) if is_vouched_for && self.checksum(index).await? == offer.checksum => {
-                    return Ok(Chunk {
-                        index,
-                        checksum: offer.checksum,
-                        traffic: reader.traffic,
-                        is_relayed: true,
-                    });
+            let reason = match self.read(moves, &offer.handles, deadline, stripe).await {
+                Ok(traffic) if self.is_intact(&indices, &offer).await? => {
+                    return Ok(landed(offer.checksums, traffic, true));
                 }
-                Ok(()) => "its tensors have changed".to_owned(),
+                Ok(_) => "its tensors have changed".to_owned(),
                 Err(error) => error.to_string(),
             };
 
-            // Another chunk may have dropped this upstream already.
-            let mut candidates = candidates.lock().await;
+            // Another stretch may have dropped this upstream already.
+            let mut candidates = stripe.candidates.lock().await;
             let is_it = |first: &mut Upstream| first.pull.pull_id == offer.pull_id;
             if let Some(failed) = candidates.pop_front_if(is_it) {
                 failed.log_dropped(&reason);
             }
         }
 
-        let handles = match self.origin {
-            Origin::Trainer(handles) => handles,
+        let (handles, round_trip) = match self.origin {
+            Origin::Trainer {
+                handles,
+                round_trip,
+            } => (handles, round_trip),
             Origin::Holder { version, .. } => return Err(Error::VersionGone(version)),
         };
+        *stripe.round_trip.lock() = round_trip;
 
         // If the pull was cancelled, this read fails at once.
-        let mut reader = self.reader(self.deadline);
-        reader.read(&chunk.from_trainer, handles, tensors).await?;
-        Ok(Chunk {
-            index,
-            checksum: self.checksum(index).await?,
-            traffic: reader.traffic,
-            is_relayed: false,
-        })
+        let moves = Vec::from_iter(chunks.iter().flat_map(|chunk| &chunk.from_trainer));
+        let traffic = self.read(moves, handles, self.deadline, stripe).await?;
+        Ok(landed(self.checksums(&indices).await?, traffic, false))
     }
 
-    /// Waits until the first upstream that is still of use has the chunk. `None` if there is no
+    async fn read(
+        &self,
+        moves: Vec<&Move>,
+        sources: &[Handle],
+        deadline: Deadline,
+        stripe: &Stripe,
+    ) -> Result<Traffic> {
+        let began = Instant::now();
+        let mut reader = Reader::new(self.worker, deadline, self.cancel.clone());
+        reader.read(moves, sources, &self.target.tensors).await?;
+
+        self.pace
+            .note(reader.traffic.bytes, began.elapsed(), stripe.window);
+        Ok(reader.traffic)
+    }
+
+    /// Whether the chunks that were read from an offer are those of the version.
+    async fn is_intact(&self, indices: &[usize], offer: &Offer) -> Result<bool> {
+        if let Origin::Holder { checksums, .. } = self.origin {
+            let vouched = indices.iter().map(|index| checksums.get(*index));
+            if !vouched.eq(offer.checksums.iter().map(Some)) {
+                return Ok(false);
+            }
+        }
+        Ok(self.checksums(indices).await? == offer.checksums)
+    }
+
+    /// Waits until the first upstream that is still of use has the chunks. `None` if there is no
     /// such upstream, or the read is cancelled.
-    async fn next_offer(&self, index: usize, candidates: &Candidates) -> Option<Offer> {
+    async fn next_offer(&self, indices: &[usize], stripe: &Stripe) -> Option<Offer> {
         let find = async {
-            let mut candidates = candidates.lock().await;
+            let mut candidates = stripe.candidates.lock().await;
             while let Some(upstream) = candidates.front_mut() {
-                match self.await_chunk(upstream, index).await {
+                match self.await_chunks(upstream, indices).await {
                     Ok(offer) => return Some(offer),
                     Err(reason) => upstream.log_dropped(&reason),
                 }
@@ -272,14 +324,30 @@ impl RelayedRead<'_> {
         self.cancel.run_until_cancelled(find).await.flatten()
     }
 
-    /// Asks one upstream until it has the chunk. The error is the reason to give up on it.
-    async fn await_chunk(&self, upstream: &mut Upstream, index: usize) -> Result<Offer, String> {
+    /// Asks one upstream until it has the chunks. The error is the reason to give up on it.
+    async fn await_chunks(
+        &self,
+        upstream: &mut Upstream,
+        indices: &[usize],
+    ) -> Result<Offer, String> {
         let longest_idle = self.patience.saturating_mul(IDLE_PATIENCE);
         let mut last_news = Instant::now();
 
         loop {
-            if let Some(offer) = upstream.offer(index) {
-                return Ok(offer);
+            // The last that it lacks is the likeliest to come last, which saves questions.
+            let lacked = indices
+                .iter()
+                .rfind(|index| !upstream.checksums.contains_key(index));
+            if let (None, Some(handles)) = (lacked, &upstream.handles) {
+                return Ok(Offer {
+                    pull_id: upstream.pull.pull_id,
+                    checksums: indices
+                        .iter()
+                        .map(|index| upstream.checksums[index])
+                        .collect(),
+                    handles: handles.clone(),
+                    round_trip: self.round_trip_to(&upstream.pull),
+                });
             }
             if last_news.elapsed() > longest_idle || self.deadline.has_passed() {
                 return Err("it has stalled".to_owned());
@@ -298,7 +366,7 @@ impl RelayedRead<'_> {
             let known = upstream.checksums.len();
             let question = AwaitChunk {
                 pull_id: upstream.pull.pull_id,
-                needed: index,
+                needed: *lacked.unwrap_or(&indices[0]),
                 limit: patience / 4,
                 known,
                 wants_handles: upstream.handles.is_none(),
@@ -319,8 +387,10 @@ impl RelayedRead<'_> {
         }
     }
 
-    fn reader(&self, deadline: Deadline) -> Reader {
-        Reader::new(self.worker, deadline, self.cancel.clone())
+    /// It is zero until a message has gone there.
+    fn round_trip_to(&self, upstream: &RelayedPull) -> Duration {
+        let proc = &self.worker.proc;
+        proc.round_trip(upstream.relay.proc()).unwrap_or_default()
     }
 
     /// The patience, cut short by the pull's deadline.
@@ -328,10 +398,16 @@ impl RelayedRead<'_> {
         self.patience.min(self.deadline.left())
     }
 
-    /// The checksum that a chunk has in the destination now.
-    async fn checksum(&self, index: usize) -> Result<u32> {
+    /// The checksums that these chunks have in the destination now.
+    async fn checksums(&self, indices: &[usize]) -> Result<Vec<u32>> {
         let target = self.target.clone();
-        let checksum = move || target.checksum(&target.route.chunks[index]);
-        self.worker.compute(checksum).await
+        let indices = indices.to_vec();
+
+        let checksums = move || {
+            let chunks = &target.route.chunks;
+            let bytes = indices.iter().map(|index| chunks[*index].byte_len).sum();
+            in_parallel(&indices, bytes, |index| target.checksum(&chunks[*index]))
+        };
+        self.worker.compute(checksums).await
     }
 }

@@ -11,12 +11,17 @@ use std::{
 use actix_mesh_runtime::in_parallel;
 use actix_rdma::Handle;
 
-use super::manifest::{Manifest, Part, VersionInfo};
+use super::{
+    demand::{Want, Wants},
+    manifest::{Manifest, Part, VersionInfo},
+    names::{Untied, resolve},
+    twins::Twins,
+};
 use crate::{
     error::{Error, Result},
     geometry::Block,
     id::fresh_id,
-    tensor::{DistinctTensors, Schema, Tensor},
+    tensor::{DistinctTensors, Schema, Tensor, name_of},
     transfer::{Assignment, Move, assign_sources},
 };
 
@@ -29,6 +34,8 @@ const MAX_CHUNK_BYTES: usize = 4 << 20;
 /// What a route depends on, beside names and layouts.
 pub(super) struct Terms {
     pub may_cast: bool,
+    /// Whether the subscriber must take every name that is published.
+    pub is_strict: bool,
     /// By rank, whether it is on another host.
     pub is_remote: Vec<bool>,
     /// Whether it reads from other subscribers while the trainer is there.
@@ -56,7 +63,7 @@ struct LocalCopy {
 pub(super) struct Chunk {
     /// Its cells, each block after the index of its tensor.
     blocks: Vec<(usize, Block)>,
-    byte_len: usize,
+    pub byte_len: usize,
     /// The moves that fill it from the route's sources.
     pub from_trainer: Vec<Move>,
     /// The moves that fill it from the tensors of a subscriber with the same layout.
@@ -69,6 +76,12 @@ pub(super) struct Route {
     /// All the ranks' parts, in order. Assignments and moves name their source by its index here.
     pub sources: Vec<Source>,
     dest: Schema,
+    /// For each of the destination's tensors, the sources that have its name.
+    candidates: Vec<Vec<usize>>,
+    /// The published names that the destination has no place for, in order.
+    pub untaken: Arc<[String]>,
+    /// What must be equal in a version, since it is one tensor here.
+    pub twins: Vec<Twins>,
 
     /// In the order of their destinations.
     pub assignments: Vec<Assignment>,
@@ -88,10 +101,27 @@ impl Route {
             sources.extend((0..manifest.parts.len()).map(|part| Source { rank, part }));
         }
 
+        let parts = manifests.iter().flat_map(|manifest| &manifest.parts);
+        let published = Vec::from_iter(parts.map(|part| &*part.names));
+        let resolved = resolve(&dest.names, &published)?;
+        if terms.is_strict && !resolved.untaken.is_empty() {
+            return Err(Error::untaken(&resolved.untaken));
+        }
+
+        let mut twins = Vec::new();
+        for Untied { names, parts } in resolved.untied {
+            let locate = |source: usize| (sources[source].rank, sources[source].part);
+            let parts = parts.map(|parts| parts.into_iter().map(locate).collect());
+            twins.push(Twins::plan(names, parts, &manifests)?);
+        }
+
         let mut route = Self {
             manifests,
             sources,
             dest,
+            candidates: resolved.candidates,
+            untaken: resolved.untaken.into(),
+            twins,
             assignments: Vec::new(),
             moves: Vec::new(),
             local_copies: Vec::new(),
@@ -150,23 +180,31 @@ impl Route {
 
     /// Finds a source for every cell of the destination.
     fn assign(&mut self) -> Result<()> {
-        let published = self.sources_by_name();
         let first_replica = fresh_id() as usize;
 
         let mut assignments = Vec::new();
         let mut local_copies = Vec::new();
         let mut first_readers = HashMap::new();
         for (index, layout) in self.dest.layouts.iter().enumerate() {
-            let (name, sources) = find_sources(&published, &self.dest.names[index])?;
+            let name = name_of(&self.dest.names[index][0]);
+            let sources = &self.candidates[index];
 
-            // Replicas on this host come first. Among equals, each tensor and each subscriber
-            // starts with another one, which spreads the load.
+            // Replicas on this host come first, and of those the ones that need no cast. Among
+            // equals, each tensor and each subscriber starts with another, which spreads the load.
             let mut offers: Vec<_> = sources
                 .iter()
+                .filter(|source| {
+                    self.part(**source)
+                        .serves(layout.dtype, self.terms.may_cast)
+                })
                 .map(|source| (*source, &self.part(*source).layout))
                 .collect();
-            offers.rotate_left(first_replica.wrapping_add(index) % sources.len());
-            offers.sort_by_key(|(source, _)| self.terms.is_remote[self.sources[*source].rank]);
+            let first = first_replica.wrapping_add(index) % offers.len().max(1);
+            offers.rotate_left(first);
+            offers.sort_by_key(|(source, offer)| {
+                let is_remote = self.terms.is_remote[self.sources[*source].rank];
+                (is_remote, offer.dtype != layout.dtype)
+            });
             let needed = assign_sources(name, index, layout, &offers, self.terms.may_cast)?;
 
             // Only the first of the tensors that take the same values reads them.
@@ -187,14 +225,30 @@ impl Route {
         Ok(())
     }
 
-    fn sources_by_name(&self) -> HashMap<&str, Vec<usize>> {
-        let mut by_name: HashMap<&str, Vec<usize>> = HashMap::new();
-        for source in 0..self.sources.len() {
-            for name in &self.part(source).names {
-                by_name.entry(name).or_default().push(source);
+    /// By rank, what it could give to this destination, whichever replica a pull chooses.
+    pub fn wants(&self) -> Vec<Wants> {
+        let mut by_rank = vec![Wants::new(); self.manifests.len()];
+
+        for (layout, sources) in self.dest.layouts.iter().zip(&self.candidates) {
+            let want = Want {
+                block: layout.block.clone(),
+                dtype: layout.dtype,
+            };
+
+            for source in sources {
+                let part = self.part(*source);
+                if part.layout.block.intersect(&want.block).is_none() {
+                    continue;
+                }
+
+                let of_rank = &mut by_rank[self.sources[*source].rank];
+                let wants = of_rank.entry(part.names[0].clone()).or_default();
+                if wants.last() != Some(&want) {
+                    wants.push(want.clone());
+                }
             }
         }
-        by_name
+        by_rank
     }
 
     /// Subscribers with the same layout and the same publishers get the same chunks, whichever
@@ -243,27 +297,6 @@ impl Route {
         chunk.byte_len += block.len() * layout.grid.width;
         chunk.blocks.push((dest, block));
     }
-}
-
-/// The first of one tensor's `names` that is published, with its sources. Any others that are
-/// published must be tied to it in the trainer too.
-fn find_sources<'a>(
-    published: &'a HashMap<&str, Vec<usize>>,
-    names: &'a [String],
-) -> Result<(&'a str, &'a [usize])> {
-    let mut found = names
-        .iter()
-        .filter_map(|name| published.get_key_value(name.as_str()));
-
-    let Some((name, sources)) = found.next() else {
-        return Err(Error::MissingKey(names[0].clone()));
-    };
-    for (other, other_sources) in found {
-        if other_sources != sources {
-            return Err(Error::tied_only_here(name, other));
-        }
-    }
-    Ok((name, sources))
 }
 
 /// A route, and the memory that one pull fills by it. Its methods block.

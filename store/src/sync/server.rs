@@ -1,8 +1,8 @@
 //! The actor that answers pulls for one rank of a trainer.
 //!
 //! It shares the rank's snapshot store with the publisher, and runs on another thread than the
-//! trainer does, so a busy trainer delays no pull. A pull sends it [`Pin`], perhaps [`Describe`],
-//! then [`Confirm`] and at last [`Release`].
+//! trainer does, so a busy trainer delays no pull. A pull sends it [`Pin`], perhaps [`Describe`]
+//! and [`Compare`], then [`Confirm`], perhaps [`NoteWants`], and at last [`Release`].
 //!
 //! Every pin has a lease. It ends at the pull's deadline, or when the pull's proc is gone, so a
 //! subscriber that dies or hangs holds no snapshot for ever.
@@ -10,25 +10,41 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use actix::{
-    Actor, ActorFutureExt, AsyncContext, Context, Handler, Message, ResponseActFuture, SpawnHandle,
-    WrapFuture,
+    Actor, ActorFutureExt, AsyncContext, Context, Handler, Message, ResponseActFuture,
+    ResponseFuture, SpawnHandle, WrapFuture,
 };
 use actix_mesh::{Cause, Proc, ProcId, remote};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
 use super::{
+    demand::{Demand, Wants},
     manifest::Manifest,
     snapshot::Snapshot,
     snapshot_store::{PinResult, Refusal, SnapshotStore, VersionReq},
+    twins::{Comparisons, PartPair},
 };
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    worker::join,
+};
 
 /// What a rank holds of one version.
 pub(super) struct VersionData {
     pub manifest: Arc<Manifest>,
-    /// In direct mode a version has no memory but the trainer's.
-    pub snapshot: Option<Snapshot>,
+    /// It is empty in direct mode, where a version has no memory but the trainer's.
+    pub snapshot: Snapshot,
+    comparisons: Arc<Comparisons>,
+}
+
+impl VersionData {
+    pub fn new(manifest: Arc<Manifest>, snapshot: Snapshot) -> Self {
+        Self {
+            manifest,
+            snapshot,
+            comparisons: Arc::default(),
+        }
+    }
 }
 
 /// One rank's snapshot store, as its publisher and its server share it.
@@ -40,14 +56,17 @@ pub(super) struct SharedSnapshots {
     pub rank: usize,
     /// `None` once the publisher is dropped.
     store: Arc<Mutex<Option<SnapshotStore<VersionData>>>>,
+    /// `None` if the publisher can't suit its subscribers.
+    pub demand: Option<Arc<Mutex<Demand>>>,
 }
 
 impl SharedSnapshots {
-    pub fn new(rank: usize, first_version: u64) -> Self {
+    pub fn new(rank: usize, first_version: u64, demand: Option<Demand>) -> Self {
         let store = SnapshotStore::new(first_version);
         Self {
             rank,
             store: Arc::new(Mutex::new(Some(store))),
+            demand: demand.map(|demand| Arc::new(Mutex::new(demand))),
         }
     }
 
@@ -170,18 +189,91 @@ impl Handler<Describe> for VersionServer {
     }
 }
 
-/// Asks whether the rank still has a version.
+/// Asks whether some parts of a version are equal, pair by pair. The answer is `None` if the rank
+/// no longer has that version.
 #[derive(Message, Serialize, Deserialize)]
-#[rtype(result = "Result<bool>")]
+#[rtype(result = "Result<Option<Vec<bool>>>")]
+pub(super) struct Compare {
+    pub version: u64,
+    pub pairs: Vec<PartPair>,
+}
+
+impl Handler<Compare> for VersionServer {
+    type Result = ResponseFuture<Result<Option<Vec<bool>>>>;
+
+    fn handle(
+        &mut self,
+        Compare { version, pairs }: Compare,
+        _: &mut Context<Self>,
+    ) -> Self::Result {
+        let snapshots = self.snapshots.clone();
+
+        Box::pin(join(tokio::task::spawn_blocking(move || {
+            let copy = |data: &VersionData| {
+                (
+                    data.manifest.clone(),
+                    data.snapshot.regions(),
+                    data.comparisons.clone(),
+                )
+            };
+            let Some((manifest, segments, comparisons)) = snapshots.lock()?.get(version).map(copy)
+            else {
+                return Ok(None);
+            };
+
+            let compare = |pair| comparisons.are_equal(pair, &manifest, &segments);
+            let verdicts = pairs.into_iter().map(compare).collect::<Result<_>>()?;
+
+            // If the pin has lapsed, the memory may have been reused meanwhile.
+            Ok(snapshots.lock()?.get(version).is_some().then_some(verdicts))
+        })))
+    }
+}
+
+/// Asks whether the rank still has a version, which a subscriber of this `layout` has read.
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(result = "Result<Confirmation>")]
 pub(super) struct Confirm {
     pub version: u64,
+    pub layout: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Confirmation {
+    pub has_version: bool,
+    /// Whether the rank asks for [`NoteWants`].
+    pub lacks_wants: bool,
 }
 
 impl Handler<Confirm> for VersionServer {
-    type Result = Result<bool>;
+    type Result = Result<Confirmation>;
 
-    fn handle(&mut self, Confirm { version }: Confirm, _: &mut Context<Self>) -> Self::Result {
-        Ok(self.snapshots.lock()?.get(version).is_some())
+    fn handle(&mut self, confirm: Confirm, _: &mut Context<Self>) -> Self::Result {
+        let has_version = self.snapshots.lock()?.get(confirm.version).is_some();
+        let demand = self.snapshots.demand.as_ref();
+
+        Ok(Confirmation {
+            has_version,
+            lacks_wants: demand.is_some_and(|demand| demand.lock().note_pull(confirm.layout)),
+        })
+    }
+}
+
+/// Tells the rank what subscribers of this `layout` take from it.
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(result = "()")]
+pub(super) struct NoteWants {
+    pub layout: u64,
+    pub wants: Wants,
+}
+
+impl Handler<NoteWants> for VersionServer {
+    type Result = ();
+
+    fn handle(&mut self, NoteWants { layout, wants }: NoteWants, _: &mut Context<Self>) {
+        if let Some(demand) = &self.snapshots.demand {
+            demand.lock().insert(layout, wants);
+        }
     }
 }
 
@@ -203,4 +295,4 @@ impl Handler<Release> for VersionServer {
     }
 }
 
-remote!(VersionServer: Pin, Describe, Confirm, Release);
+remote!(VersionServer: Pin, Describe, Compare, Confirm, NoteWants, Release);

@@ -1,97 +1,127 @@
-//! Copies a trainer's tensors into one exposed buffer, and finds what changed since the last copy.
+//! A version's memory, and the laying out of parts in it.
+//!
+//! A snapshot is a few exposed buffers, its *segments*. Tensors may come one at a time, with no
+//! word of how many will follow, so a segment is added whenever the last is full. The same tensors
+//! give the same segments, and those of an old version are reused. So their pages stay warm, and
+//! their registrations stay made.
 
-use std::{borrow::Cow, sync::Arc};
+use std::collections::VecDeque;
 
-use actix_mesh_runtime::in_parallel;
-use actix_rdma::{Exposure, Region};
+use actix_rdma::{Exposure, Handle, RdmaClient, Region};
 
-use super::{
-    delta,
-    manifest::{DeltaLens, Manifest, Piece},
-};
-use crate::{cast::cast, error::Result, tensor::Tensor};
+use super::manifest::Part;
+use crate::{error::Result, geometry::Layout, tensor::Tensor};
 
-/// The memory of one version. It is reused for later versions, so its pages stay warm and its
-/// registrations stay made.
-pub(super) type Snapshot = Exposure<Region>;
+/// Each part starts at a multiple of this.
+const PART_ALIGNMENT: usize = 64;
+/// A segment has room for up to this fraction of all that came before it, which keeps them few. It
+/// is a multiple of its first tensor, since more of that size are likely, and a NIC pins what is
+/// left over too.
+const GROWTH_DIVISOR: usize = 8;
+const MAX_GROWTH: usize = 256 << 20;
+/// An old segment may be longer than is needed by this fraction.
+const SLACK_DIVISOR: usize = 64;
 
-/// Writes snapshots that are laid out as one manifest says.
-pub(super) struct SnapshotWriter {
-    pub manifest: Arc<Manifest>,
-    pieces: Vec<Piece>,
+type Segment = Exposure<Region>;
+
+#[derive(Default)]
+pub(super) struct Snapshot {
+    segments: Vec<Segment>,
 }
 
-impl SnapshotWriter {
-    pub fn new(manifest: Manifest) -> Self {
-        Self {
-            pieces: manifest.pieces(),
-            manifest: Arc::new(manifest),
+impl Snapshot {
+    pub fn handles(&self) -> impl Iterator<Item = Handle> {
+        self.segments.iter().map(Exposure::handle)
+    }
+
+    pub fn regions(&self) -> Vec<Region> {
+        let regions = self.segments.iter().map(Exposure::region);
+        regions.cloned().collect()
+    }
+}
+
+/// The room that a part takes.
+pub(super) fn padded_len(layout: &Layout) -> usize {
+    layout.grid.byte_len().next_multiple_of(PART_ALIGNMENT)
+}
+
+/// A snapshot that is being laid out.
+#[derive(Default)]
+pub(super) struct SnapshotBuilder {
+    pub snapshot: Snapshot,
+    pub parts: Vec<Part>,
+    /// The bytes that are taken in all segments, and in the last.
+    pub len: usize,
+    last_segment_len: usize,
+    /// An old version's, in its order.
+    reusable: VecDeque<Segment>,
+}
+
+impl SnapshotBuilder {
+    /// Takes the memory of a version that has made way, unless it has some already.
+    pub fn reuse(&mut self, old: Snapshot) {
+        if self.snapshot.segments.is_empty() && self.reusable.is_empty() {
+            self.reusable = old.segments.into();
         }
     }
 
-    /// Fills `snapshot` from a tensor for each part, and blocks meanwhile.
-    ///
-    /// Given `base`, the snapshot of the version before, it adds deltas and returns their lengths.
-    pub fn write(
-        &self,
-        tensors: &[Tensor],
-        snapshot: &Region,
-        base: Option<&Region>,
-    ) -> Result<Option<DeltaLens>> {
-        let delta_lens = in_parallel(&self.pieces, self.manifest.packed_len, |piece| {
-            self.write_piece(&tensors[piece.part], piece, snapshot, base)
-        })?;
-        Ok(base.is_some().then(|| delta_lens.into()))
+    /// The memory that it holds.
+    pub fn held_bytes(&self) -> usize {
+        let reusable = self.reusable.iter().map(|segment| segment.region().len());
+        self.len + reusable.sum::<usize>()
     }
 
-    /// Gives the length of the piece's delta, if it has written one.
-    fn write_piece(
-        &self,
-        tensor: &Tensor,
-        piece: &Piece,
-        snapshot: &Region,
-        base: Option<&Region>,
-    ) -> Result<Option<u32>> {
-        let dtype = self.manifest.parts[piece.part].layout.dtype;
-        let dest = snapshot.slice(piece.bytes.clone())?;
-
-        // With nothing to convert or compare, the bytes need not pass through a buffer.
-        if base.is_none()
-            && tensor.dtype() == dtype
-            && let Some(source) = tensor.packed_region(&piece.block)
+    /// Sees to it that the last segment has room for `len` more bytes.
+    pub async fn reserve(&mut self, rdma: &RdmaClient, len: usize) -> Result<()> {
+        if let Some(last) = self.snapshot.segments.last()
+            && last.region().len() - self.last_segment_len >= len
         {
-            dest.stream_from(&source)?;
-            return Ok(None);
+            return Ok(());
         }
 
-        let gathered = tensor.gather(&piece.block)?;
-        let new = cast(Cow::Owned(gathered), tensor.dtype(), dtype);
-        dest.write_at(0, &new)?;
-
-        match base {
-            Some(base) => self.write_delta(piece, &new, snapshot, base),
-            None => Ok(None),
-        }
+        let growth = (self.len / GROWTH_DIVISOR).min(MAX_GROWTH);
+        let count = growth.checked_div(len).unwrap_or(0).max(1);
+        self.add_segment(rdma, len * count).await
     }
 
-    /// Writes how `new` differs from the piece in `base`. `None` if that doesn't fit in its place.
-    fn write_delta(
-        &self,
-        piece: &Piece,
-        new: &[u8],
-        snapshot: &Region,
-        base: &Region,
-    ) -> Result<Option<u32>> {
-        let old = base.slice(piece.bytes.clone())?.to_vec()?;
-        let width = self.manifest.parts[piece.part].layout.grid.width;
-        let place = self.manifest.delta_range(piece);
+    /// Adds a last segment of at least `len` bytes.
+    pub async fn add_segment(&mut self, rdma: &RdmaClient, len: usize) -> Result<()> {
+        let fits =
+            |old: &mut Segment| (len..=len + len / SLACK_DIVISOR).contains(&old.region().len());
 
-        let mut delta = Vec::new();
-        if !delta::encode(&old, new, width, place.len(), &mut delta) {
-            return Ok(None);
-        }
+        let segment = match self.reusable.pop_front_if(fits) {
+            Some(old) => old,
+            None => {
+                // Old memory is freed before any new is taken.
+                self.reusable.clear();
+                let exposed = rdma.expose_unversioned(rdma.alloc(len)?).await;
+                exposed.map_err(|failed| failed.error)?
+            }
+        };
 
-        snapshot.write_at(place.start, &delta)?;
-        Ok(Some(delta.len() as u32))
+        self.snapshot.segments.push(segment);
+        self.last_segment_len = 0;
+        Ok(())
+    }
+
+    /// Adds a packed part in room that was reserved, and gives its memory.
+    pub fn place(&mut self, names: &[String], layout: &Layout, is_rounded: bool) -> Result<Tensor> {
+        let segment = self.snapshot.segments.len() - 1;
+        let start = self.last_segment_len;
+        self.last_segment_len += padded_len(layout);
+        self.len += padded_len(layout);
+
+        self.parts.push(Part {
+            names: names.to_vec(),
+            layout: layout.clone(),
+            segment,
+            bytes: start..start + layout.grid.byte_len(),
+            is_rounded,
+        });
+        Tensor::over(
+            self.snapshot.segments[segment].region(),
+            start,
+            layout.clone(),
+        )
     }
 }

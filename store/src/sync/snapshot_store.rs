@@ -45,6 +45,8 @@ pub(super) enum Refusal {
     Gone,
     /// There is no room for another pin, and the pull would not queue.
     Busy,
+    /// Any that would do has made way for a commit, and the pull would not queue. This is the next.
+    NoneBefore(u64),
 }
 
 pub(super) type PinResult = Result<VersionInfo, Refusal>;
@@ -250,6 +252,9 @@ impl<M> SnapshotStore<M> {
             Some(entry) if self.has_room_to_pin(version) => Ok(entry.info.clone()),
             Some(_) if !waiter.may_queue => Err(Refusal::Busy),
             None if is_exact && version < self.next_version => Err(Refusal::Gone),
+            None if !waiter.may_queue && version < self.next_version => {
+                Err(Refusal::NoneBefore(self.next_version))
+            }
             // It queues for room, or its version is still to come.
             Some(_) | None => return,
         };
@@ -421,6 +426,24 @@ mod tests {
         assert!(waiting.try_recv().is_err());
         versions.end_update(false);
         assert_eq!(answer(waiting), Ok(0));
+    }
+
+    #[test]
+    fn a_pull_from_several_ranks_is_told_that_a_commit_has_taken_the_latest_version() {
+        let one = Retention {
+            keep: 1,
+            capacity: 1,
+        };
+        let mut versions = SnapshotStore::new(0);
+        publish(&mut versions, one);
+        assert_eq!(versions.make_room(one).unwrap(), [0]);
+
+        let refused = answer(versions.pin(1, AtLeast(0), false));
+        assert_eq!(refused, Err(Refusal::NoneBefore(1)));
+
+        let waiting = versions.pin(1, AtLeast(1), false);
+        publish(&mut versions, one);
+        assert_eq!(answer(waiting), Ok(1));
     }
 
     #[test]

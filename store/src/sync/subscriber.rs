@@ -38,6 +38,13 @@ impl SubscriberBuilder {
         self
     }
 
+    /// Makes a pull fail, before it writes anything, if the version has a name that this subscriber
+    /// doesn't take.
+    pub fn strict(mut self, on: bool) -> Self {
+        self.settings.is_strict = on;
+        self
+    }
+
     /// Whether it reads from, and serves, subscribers that have the same tensors and shards. By
     /// default it does if any publisher is on another host, or if the trainer is a separate program
     /// and is away.
@@ -115,6 +122,7 @@ impl Subscriber {
             feed: feed.clone(),
             settings: Settings {
                 may_cast: false,
+                is_strict: false,
                 use_relays: None,
                 relay_patience: Duration::from_secs(1),
             },

@@ -5,17 +5,19 @@
 
 use actix_mesh_dtype::Dtype;
 use actix_mesh_runtime::in_parallel;
-use actix_rdma::Region;
+use actix_rdma::{Region, RowSource};
 
 use super::view::Tensor;
 use crate::{
-    cast::cast,
+    cast::{cast, cast_rows},
     error::{Error, Result},
     geometry::{Block, Grid, Step, Unpack, Walk},
 };
 
 /// The most bytes of a tensor that one thread holds on the host at a time.
 pub(crate) const PIECE_BYTES: usize = 512 << 10;
+/// Runs of fewer cells than this are not copied as rows.
+const SHORTEST_ROW: usize = 32;
 
 impl Tensor {
     /// A copy of its elements, in row-major order.
@@ -80,7 +82,7 @@ impl Tensor {
         for step in steps {
             match step {
                 Step::Direct(walk) => self.read_runs(&walk, &mut packed)?,
-                Step::Staged { fetch, unpack } => {
+                Step::Staged { fetch, unpack, .. } => {
                     let mut staged = vec![0; fetch.len() * width];
                     self.read_runs(&fetch, &mut staged)?;
 
@@ -107,11 +109,36 @@ impl Tensor {
     /// Sets the cells of `block`, which is not empty.
     pub(crate) fn scatter(&self, block: &Block, packed: &[u8]) -> Result<()> {
         let walk = Walk::between(&self.packed_grid(block), &self.layout.grid, block);
-        self.unpack(&Unpack::new(&walk), packed, self.dtype())
+        self.unpack_bytes(&Unpack::new(&walk), packed, self.dtype())
     }
 
     /// Writes the wanted cells of `staged`, whose type is `from`, to their places in this tensor.
-    pub(crate) fn unpack(&self, unpack: &Unpack, staged: &[u8], from: Dtype) -> Result<()> {
+    pub(crate) fn unpack(&self, unpack: &Unpack, staged: &Region, from: Dtype) -> Result<()> {
+        if self.takes_rows(&unpack.direct) {
+            return self.copy_rows(&unpack.direct, staged, from);
+        }
+        self.unpack_bytes(unpack, &staged.to_vec()?, from)
+    }
+
+    /// Whether `walk` can go from host memory to this tensor in one pass, with no buffer between.
+    pub(crate) fn takes_rows(&self, walk: &Walk) -> bool {
+        walk.run >= SHORTEST_ROW && !self.region().is_on_device()
+    }
+
+    /// Carries out such a walk, from elements of the type `from`.
+    pub(crate) fn copy_rows(
+        &self,
+        walk: &Walk,
+        source: &impl RowSource,
+        from: Dtype,
+    ) -> Result<()> {
+        for rows in walk.planes(from.size(), self.width()) {
+            cast_rows((source, from), (self.region(), self.dtype()), rows)?;
+        }
+        Ok(())
+    }
+
+    fn unpack_bytes(&self, unpack: &Unpack, staged: &[u8], from: Dtype) -> Result<()> {
         let arranged = unpack.arrange(staged, from.size());
         let cells = cast(arranged, from, self.dtype());
 
@@ -142,12 +169,23 @@ impl Tensor {
         Ok(())
     }
 
-    /// Sets the cells of `block`, with a single copy if both tensors have them packed.
-    pub(super) fn copy_block_from(&self, source: &Self, block: &Block) -> Result<()> {
-        match (self.packed_region(block), source.packed_region(block)) {
-            (Some(to), Some(from)) => Ok(to.copy_from(&from)?),
-            _ => self.scatter(block, &source.gather(block)?),
+    /// Sets the cells of `block`, which is not empty, from a tensor whose type is the same or can
+    /// be cast to this one's.
+    pub(crate) fn copy_block_from(&self, source: &Self, block: &Block) -> Result<()> {
+        let walk = Walk::between(&source.layout.grid, &self.layout.grid, block);
+        if self.takes_rows(&walk) && !source.region().is_on_device() {
+            return self.copy_rows(&walk, source.region(), source.dtype());
         }
+
+        if self.dtype() == source.dtype()
+            && let Some(to) = self.packed_region(block)
+            && let Some(from) = source.packed_region(block)
+        {
+            return Ok(to.copy_from(&from)?);
+        }
+
+        let cells = cast(source.gather(block)?.into(), source.dtype(), self.dtype());
+        self.scatter(block, &cells)
     }
 
     /// The CRC-32 of the cells of `block`.

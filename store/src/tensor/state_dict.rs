@@ -152,11 +152,19 @@ fn padded_len(layout: &Layout) -> usize {
 /// Use it where the tensors must be free to change while a put or a save of their present values
 /// goes on.
 pub fn copy_of(rdma: &RdmaClient, state_dict: &StateDict) -> Result<StateDict> {
+    // One allocation gets huge pages, which most tensors are too small for.
+    copy_into(state_dict, |len| Ok(rdma.alloc_private(len)?.into()))
+}
+
+/// Like [`copy_of`], in the memory that `allocate` gives for so many bytes.
+pub(crate) fn copy_into(
+    state_dict: &StateDict,
+    allocate: impl FnOnce(usize) -> Result<Region>,
+) -> Result<StateDict> {
     let originals = DistinctTensors::of(state_dict);
     let schema = originals.schema().packed();
 
-    // One allocation gets huge pages, which most tensors are too small for.
-    let copies = schema.lay_out(&rdma.alloc_private(schema.padded_len())?.into())?;
+    let copies = schema.lay_out(&allocate(schema.padded_len())?)?;
     copies.copy_from(&originals.tensors)?;
 
     let mut copied = StateDict::new();

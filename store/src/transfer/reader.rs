@@ -1,20 +1,24 @@
 //! Carries out moves as one-sided reads, in batches of bounded size.
 //!
 //! A direct move's runs are read straight into the destination. A staged move is read into a
-//! buffer on the host, and another thread then unpacks it.
+//! buffer on the host, and another thread then unpacks it. Where the source is mapped in this
+//! process, a move that casts or has many short runs needs neither ops nor a buffer: its rows are
+//! copied from where they are.
 
 use std::{collections::HashMap, sync::Arc};
 
 use actix_mesh::ProcId;
+use actix_mesh_dtype::Dtype;
 use actix_mesh_runtime::{Deadline, in_parallel};
-use actix_rdma::{Batch, Handle, Region, Transport};
+use actix_rdma::{Batch, Handle, Mapped, Region, Transport};
 use tokio_util::sync::CancellationToken;
 
 use super::plan::Move;
 use crate::{
+    deadline::DeadlineExt,
     error::{Error, Result},
     geometry::{Step, Walk},
-    tensor::Tensor,
+    tensor::{PIECE_BYTES, Tensor},
     worker::Worker,
 };
 
@@ -24,6 +28,8 @@ const OPS_PER_BATCH: usize = 1 << 16;
 const OPS_PER_YIELD: usize = 1 << 11;
 /// The most that is staged at once.
 const STAGING_BYTES: usize = 16 << 20;
+/// Beside a run of this many bytes, an op costs little.
+const CHEAP_AS_OP: usize = 64 << 10;
 
 /// How much was read, and by what.
 #[derive(Debug, Clone, Default)]
@@ -46,7 +52,7 @@ impl Traffic {
 }
 
 /// Takes staged bytes to their destination.
-type Finish = Box<dyn Fn(&[u8]) -> Result<()> + Send + Sync>;
+type Finish = Box<dyn Fn(&Region) -> Result<()> + Send + Sync>;
 
 /// Bytes that are fetched to the host, and then handed to `finish`.
 pub(crate) struct StagedRead {
@@ -61,6 +67,35 @@ impl StagedRead {
     fn byte_len(&self) -> usize {
         self.fetch.len() * self.width
     }
+}
+
+/// Staged reads that share a buffer, and are fetched together.
+#[derive(Default)]
+struct Staging {
+    capacity: usize,
+    /// Allocated by the first read.
+    buffer: Option<Region>,
+    used: usize,
+    /// Each with its part of the buffer.
+    reads: Vec<(Finish, Region)>,
+}
+
+impl Staging {
+    /// For reads of so many bytes in all.
+    fn new(total: usize) -> Self {
+        Self {
+            capacity: total.min(STAGING_BYTES),
+            ..Self::default()
+        }
+    }
+}
+
+/// A bounded copy from a source that is mapped here.
+struct RowCopy {
+    source: Mapped,
+    source_dtype: Dtype,
+    dest: usize,
+    walk: Walk,
 }
 
 /// Reads remote memory into tensors.
@@ -95,77 +130,153 @@ impl Reader {
     }
 
     /// Carries out `moves`, whose indices are into `sources` and `dests`.
-    pub async fn read(
+    pub async fn read<'a>(
         &mut self,
-        moves: &[Move],
+        moves: impl IntoIterator<Item = &'a Move>,
         sources: &[Handle],
         dests: &Arc<[Tensor]>,
     ) -> Result<()> {
-        let mut staged = Vec::new();
+        let moves = Vec::from_iter(moves);
+        let staged_len = |planned: &&Move| match &planned.step {
+            Step::Direct(_) => 0,
+            Step::Staged { fetch, .. } => fetch.len() * planned.source_dtype.size(),
+        };
+        let mut staging = Staging::new(moves.iter().map(staged_len).sum());
+        let mut row_copies = Vec::new();
 
         for planned in moves {
             let source = &sources[planned.source];
             let dest = planned.dest;
             let dtype = planned.source_dtype;
 
+            // The first read of a source maps it, so this is asked anew for each move.
+            if let Some((source, walk)) = self.as_rows(planned, source, &dests[dest]) {
+                let walks = walk.split(PIECE_BYTES / dtype.size()).into_iter();
+                row_copies.extend(walks.map(|walk| RowCopy {
+                    source: source.clone(),
+                    source_dtype: dtype,
+                    dest,
+                    walk,
+                }));
+                tokio::task::coop::consume_budget().await;
+                continue;
+            }
+
             match &planned.step {
                 Step::Direct(walk) => {
                     let region = dests[dest].region();
                     self.queue(source, walk, dtype.size(), region).await?;
                 }
-                Step::Staged { fetch, unpack } => {
+                Step::Staged { fetch, unpack, .. } => {
                     let dests = dests.clone();
                     let unpack = unpack.clone();
-                    staged.push(StagedRead {
+                    let read = StagedRead {
                         source: source.clone(),
                         fetch: fetch.clone(),
                         width: dtype.size(),
-                        finish: Box::new(move |bytes| dests[dest].unpack(&unpack, bytes, dtype)),
-                    });
+                        finish: Box::new(move |part| dests[dest].unpack(&unpack, part, dtype)),
+                    };
+                    self.stage(&mut staging, read).await?;
                 }
             }
         }
 
-        self.flush().await?;
-        self.read_staged(staged).await
+        self.finish_staged(&mut staging).await?;
+        self.copy_rows(row_copies, dests.clone()).await
+    }
+
+    /// A move's source and its whole walk, if it is best made as a copy of rows.
+    fn as_rows<'a>(
+        &self,
+        planned: &'a Move,
+        source: &Handle,
+        dest: &Tensor,
+    ) -> Option<(Mapped, &'a Walk)> {
+        let walk = match &planned.step {
+            Step::Staged { whole, .. } => whole,
+            Step::Direct(walk)
+                if walk.run < walk.len() && walk.run * dest.width() < CHEAP_AS_OP =>
+            {
+                walk
+            }
+            Step::Direct(_) => return None,
+        };
+        if self.required_version.is_some() || !dest.takes_rows(walk) {
+            return None;
+        }
+        Some((self.worker.rdma.mapped(source)?, walk))
+    }
+
+    async fn copy_rows(&mut self, copies: Vec<RowCopy>, dests: Arc<[Tensor]>) -> Result<()> {
+        if copies.is_empty() {
+            return Ok(());
+        }
+
+        let mut bytes = 0;
+        for copy in &copies {
+            let len = copy.walk.len() * copy.source_dtype.size();
+            self.traffic.add(len, [copy.source.transport()]);
+            bytes += len;
+        }
+
+        let cancel = self.cancel.clone();
+        let deadline = self.deadline;
+        let copy_one = move |copy: &RowCopy| {
+            if cancel.is_cancelled() {
+                return Err(Error::cancelled());
+            }
+            if deadline.has_passed() {
+                return Err(deadline.missed("the tensors to be copied"));
+            }
+            dests[copy.dest].copy_rows(&copy.walk, &copy.source, copy.source_dtype)
+        };
+        self.worker
+            .compute(move || in_parallel(&copies, bytes, copy_one))
+            .await?;
+        Ok(())
     }
 
     /// Carries out `reads`, as many at a time as fit in one staging buffer.
     pub async fn read_staged(&mut self, reads: Vec<StagedRead>) -> Result<()> {
-        if reads.is_empty() {
-            return Ok(());
-        }
-
-        let total: usize = reads.iter().map(StagedRead::byte_len).sum();
-        let capacity = total.min(STAGING_BYTES);
-        let staging = Region::from(self.worker.rdma.alloc(capacity)?);
-
-        // The reads that are in the buffer, each with its part of it.
-        let mut group = Vec::new();
-        let mut used = 0;
+        let mut staging = Staging::new(reads.iter().map(StagedRead::byte_len).sum());
         for read in reads {
-            let len = read.byte_len();
-            if used + len > capacity {
-                self.finish_group(std::mem::take(&mut group), used).await?;
-                used = 0;
-            }
-
-            let part = staging.slice(used..used + len)?;
-            self.queue(&read.source, &read.fetch, read.width, &part)
-                .await?;
-            group.push((read.finish, part));
-            used += len;
+            self.stage(&mut staging, read).await?;
         }
-        self.finish_group(group, used).await
+        self.finish_staged(&mut staging).await
     }
 
-    /// Fetches a group of staged reads, which are `bytes` in all, and hands each its bytes.
-    async fn finish_group(&mut self, group: Vec<(Finish, Region)>, bytes: usize) -> Result<()> {
+    /// Queues a read into the buffer, after finishing the earlier ones if that is full.
+    async fn stage(&mut self, staging: &mut Staging, read: StagedRead) -> Result<()> {
+        let len = read.byte_len();
+        if staging.used + len > staging.capacity {
+            self.finish_staged(staging).await?;
+        }
+
+        let buffer = match &staging.buffer {
+            Some(buffer) => buffer,
+            None => staging
+                .buffer
+                .insert(self.worker.rdma.alloc(staging.capacity)?.into()),
+        };
+        let part = buffer.slice(staging.used..staging.used + len)?;
+        self.queue(&read.source, &read.fetch, read.width, &part)
+            .await?;
+
+        staging.reads.push((read.finish, part));
+        staging.used += len;
+        Ok(())
+    }
+
+    /// Runs all that is queued, and hands each staged read its bytes.
+    async fn finish_staged(&mut self, staging: &mut Staging) -> Result<()> {
         self.flush().await?;
 
-        let finish_all =
-            move || in_parallel(&group, bytes, |(finish, part)| finish(&part.to_vec()?));
-        self.worker.compute(finish_all).await?;
+        let reads = std::mem::take(&mut staging.reads);
+        let bytes = std::mem::take(&mut staging.used);
+        if !reads.is_empty() {
+            let finish_all = move || in_parallel(&reads, bytes, |(finish, part)| finish(part));
+            self.worker.compute(finish_all).await?;
+        }
         Ok(())
     }
 

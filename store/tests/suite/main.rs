@@ -3,6 +3,7 @@
 mod attached;
 mod checkpoints;
 mod deltas;
+mod engines;
 mod following;
 mod keyed;
 mod keyed_faults;

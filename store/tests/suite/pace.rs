@@ -117,6 +117,28 @@ async fn with_room_for_one_snapshot_a_commit_waits_for_the_pull_under_way() {
     );
 }
 
+/// As in a collective, rank 1 can't end its commit until rank 0 has begun its own.
+#[actix::test]
+async fn with_room_for_one_snapshot_a_pull_between_two_ranks_commits_holds_up_neither() {
+    let home = Home::start().await;
+    let rank = |rank| Publisher::builder(&home.feed).rank(rank, 2);
+    let start = |index| Trainer::start(&home, rank(index).memory_limit(LEN));
+    let (behind, ahead) = join(start(0), start(1)).await;
+    let (subscriber, tensors) = generator(&home).await;
+
+    let mut update = ahead.publisher.update().unwrap();
+    update.add(&model().at(&home.rdma, 1)).await.unwrap();
+    let mut pull = subscriber.pull().into_future();
+    assert!(tokio::time::timeout(BRIEF, &mut pull).await.is_err());
+
+    let step = tokio::time::timeout(PATIENCE / 2, behind.step());
+    step.await.expect("the pull has let go of version 0");
+    update.commit().await.unwrap();
+
+    assert_eq!(pull.await.unwrap().version(), 1);
+    assert_eq!(checksums(&tensors), home.sums_at(&model(), 1));
+}
+
 #[actix::test]
 async fn a_dead_generator_gives_its_snapshot_back() {
     let home = Home::start().await;
