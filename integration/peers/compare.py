@@ -57,16 +57,18 @@ def figures(group, command, environment):
 
 def measure(options):
     """Medians over the rounds: ours by key and variant, and the peers' by key."""
-    ours, theirs, sizes = defaultdict(list), defaultdict(list), {"PEER_SIZES": json.dumps(options.sizes)}
+    ours = defaultdict(list)
+    theirs = defaultdict(list)
+    shared = {"PEER_SIZES": json.dumps(options.sizes), "PEER_CONGESTION": options.congestion}
     for number in range(options.rounds):
         print(f"round {number + 1} of {options.rounds}", file=sys.stderr)
         for group in options.groups:
             our_command, configurations = groups(options.peers)[group]
-            for key, variant, value in figures(group, our_command, sizes):
+            for key, variant, value in figures(group, our_command, shared):
                 ours[key, variant].append(value)
             best = {}
             for command, environment in configurations:
-                for key, _, value in figures(group, command, environment | sizes):
+                for key, _, value in figures(group, command, environment | shared):
                     best[key] = min(value, best.get(key, value))
             for key, value in best.items():
                 theirs[key].append(value)
@@ -98,6 +100,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="multiples of 8")
     parser.add_argument("--groups", nargs="+", default=list(groups("")), choices=list(groups("")))
+    parser.add_argument("--congestion", default="", help="the host's congestion control, such as bbr or cubic")
     parser.add_argument("--plot", help="a file for the plot of throughput by size")
     options = parser.parse_args()
     ours, theirs = measure(options)
