@@ -45,6 +45,8 @@ class Case:
     """The trainer's. Generators always have bfloat16."""
     ranks: int
     """Each has an equal share of every matrix's columns."""
+    published_as: torch.dtype | None = None
+    """The publisher's own cast, which is not a default."""
 
     def columns(self, matrix, rank):
         return matrix.chunk(self.ranks, dim=1)[rank]
@@ -56,7 +58,12 @@ class Case:
         }
 
 
-CASES = {"bf16": Case(torch.bfloat16, 1), "cast": Case(torch.float32, 1), "columns": Case(torch.bfloat16, 4)}
+CASES = {
+    "bf16": Case(torch.bfloat16, 1),
+    "cast": Case(torch.float32, 1),
+    "publisher_cast": Case(torch.float32, 1, published_as=torch.bfloat16),
+    "columns": Case(torch.bfloat16, 4),
+}
 
 
 def digest(matrices):
@@ -114,7 +121,7 @@ def measure(name, rounds, file):
     groups = join_gloo(case, 0, file)
     for start in starts:
         start.get()
-    publisher = store.publisher(name, weights).get()
+    publisher = store.publisher(name, weights, cast=case.published_as).get()
 
     times = defaultdict(list)
     transports = set()
