@@ -288,9 +288,17 @@ def torchrun(ranks, *args, **options):
 
 def test_ddp_trains_to_the_same_parameters_as_on_gloo(tmp_path):
     example = Path(__file__).parents[2] / "examples/python/ddp.py"
+    # A thread of gloo's may still be freeing tensors as the interpreter shuts down, which aborts the process.
+    with_no_shutdown = f"""
+        import os, runpy, sys
+        runpy.run_path({str(example)!r}, run_name="__main__")
+        sys.stdout.flush()
+        os._exit(0)
+    """
+
     trained = {}
-    for backend in ("actix_mesh", "gloo"):
-        output = torchrun(3, example, "--backend", backend, "--steps", 20, "--save", tmp_path / backend).stdout
+    for backend, script in ("actix_mesh", example), ("gloo", write_script(tmp_path, with_no_shutdown)):
+        output = torchrun(3, script, "--backend", backend, "--steps", 20, "--save", tmp_path / backend).stdout
         losses = [float(line.split()[-1]) for line in output.splitlines() if line.startswith("step")]
         assert losses[-1] < losses[0] / 2
         trained[backend] = torch.load(tmp_path / backend)
