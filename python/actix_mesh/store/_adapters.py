@@ -20,11 +20,24 @@ _UNNAMED_WRAPPERS = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 """The children whose names `state_dict()` leaves out."""
 
 
-def unwrapped(module: Any) -> Any:
+def _unwrapped(module: Any) -> Any:
     for name in _UNNAMED_WRAPPERS:
         if name in module._modules:
-            return unwrapped(module._modules[name])
+            return _unwrapped(module._modules[name])
     return module
+
+
+def _find(module: Any, kinds: Any, looks_inside: bool, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The modules of these kinds, each after what its names in the state dict start with."""
+    module = _unwrapped(module)
+    if isinstance(module, kinds):
+        yield prefix, module
+        if not looks_inside:
+            return
+
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _find(child, kinds, looks_inside, f"{prefix}{name}.")
 
 
 def layers_of(model: Any) -> dict[str, Any]:
@@ -35,16 +48,17 @@ def layers_of(model: Any) -> dict[str, Any]:
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
 
-    def find(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-        module = unwrapped(module)
-        if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
-            yield prefix, module
-            return
-        for name, child in module._modules.items():
-            if child is not None:
-                yield from find(child, f"{prefix}{name}.")
+    return dict(_find(model, BaseTunerLayer | AuxiliaryTrainingWrapper, looks_inside=False))
 
-    return dict(find(model, ""))
+
+def tuner_layers(model: Any) -> dict[str, Any]:
+    """Likewise, those that can merge adapters into a base weight, however they are nested."""
+    if "peft" not in sys.modules:
+        return {}
+
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    return dict(_find(model, BaseTunerLayer, looks_inside=True))
 
 
 def split(entries: dict[str, Any], layers: dict[str, Any]) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
@@ -91,7 +105,7 @@ def merged(prefix: str, layer: Any, entries: dict[str, Any], wholes: dict[str, A
 
 def _twin(module: Any, prefix: str, tensors: dict[str, Any]) -> Any:
     """A copy that has these tensors, and no hooks. Under FSDP, a module can't be deep-copied, or even has none."""
-    module = unwrapped(module)
+    module = _unwrapped(module)
     twin = object.__new__(type(module))
     for name, value in vars(module).items():
         is_container = isinstance(value, dict | list | set)

@@ -5,8 +5,7 @@ merge travels beside the base weight, under a name made from that weight's publi
 word of a merge has none in it.
 """
 
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,27 +44,9 @@ def _moved(tensors: dict[str, Any], device: Any) -> dict[str, Any]:
     return {name: tensor.to(device) for name, tensor in tensors.items() if not _dtensor.is_dtensor(tensor)}
 
 
-def _tuner_layers(model: Any) -> dict[str, Any]:
-    """By what their names in the state dict start with."""
-    if "peft" not in sys.modules:
-        return {}
-
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
-    def find(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-        module = _adapters.unwrapped(module)
-        if isinstance(module, BaseTunerLayer):
-            yield prefix, module
-        for name, child in module._modules.items():
-            if child is not None:
-                yield from find(child, f"{prefix}{name}.")
-
-    return dict(find(model, ""))
-
-
 def adapted_weights(model: Any, entries: Mapping[str, Any], rename: Rename) -> dict[str, AdaptedWeight]:
     """Those among the model's state dict `entries`, by the name under which their merges travel."""
-    layers = _tuner_layers(model)
+    layers = _adapters.tuner_layers(model)
     if not layers:
         return {}
 
@@ -80,7 +61,7 @@ def adapted_weights(model: Any, entries: Mapping[str, Any], rename: Rename) -> d
 
 def check_none_stay_merged(model: Any, entries: Mapping[str, Any], rename: Rename) -> None:
     """Refuses new adapters for a layer that keeps its base weight, if the old ones are merged into that."""
-    merged = {prefix: layer for prefix, layer in _tuner_layers(model).items() if layer.merged_adapters}
+    merged = {prefix: layer for prefix, layer in _adapters.tuner_layers(model).items() if layer.merged_adapters}
     if not merged:
         return
 

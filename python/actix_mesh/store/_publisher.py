@@ -251,18 +251,11 @@ def publisher(
         opening = _native.Publisher.open(client(), name, settings)
 
     def started() -> Publisher:
-        prepared = _finish(opening)
-        try:
+        with contents.kept_in_step(), contextlib.closing(_finish(opening)) as prepared:
             publisher = Publisher(prepared, source, options, info.world_size == 1, torch_job)
             prepared.begin()
             prepared.commit(publisher._capture(contents))
             publisher._native = _finish(prepared.join())
             return publisher
-        finally:
-            prepared.close()
 
-    def started_in_step() -> Publisher:
-        with contents.kept_in_step():
-            return started()
-
-    return run_now(started_in_step)
+    return run_now(started)

@@ -141,7 +141,7 @@ class ChangeDetector:
             if count != self._counts[name]:
                 raise ValueError(
                     f"{_native.name_of(name)!r} was changed by another thread during the {call}, "
-                    f"which has had no effect; "
+                    "which has had no effect; "
                     f"make the {call} on the thread that changes it, or share a lock with that one"
                 )
 

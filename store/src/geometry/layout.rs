@@ -200,6 +200,12 @@ impl Layout {
         })
     }
 
+    /// The room that it takes among packed tensors. Each starts on a cache line, which also suits
+    /// every element type.
+    pub fn padded_len(&self) -> usize {
+        self.grid.byte_len().next_multiple_of(64)
+    }
+
     /// Some of its elements, in row-major order. They must not be smaller than a byte.
     pub fn packed_part(&self, block: Block) -> Self {
         Self {

@@ -37,7 +37,7 @@ pub(super) async fn put(
     scope: Scope,
     values: BTreeMap<String, Value>,
 ) -> Result<()> {
-    let names = names_of(&Vec::from_iter(values.keys().cloned()));
+    let names = names_of(values.keys());
     let pending = PendingPut::new(client, scope.clone(), names.into_iter());
     let deadline = client.deadline();
 

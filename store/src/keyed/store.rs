@@ -385,7 +385,7 @@ impl Store {
         tensors: &StateDict,
         branches: &[String],
     ) -> Result<BTreeMap<String, Value>> {
-        let filled = names_of(&Vec::from_iter(tensors.keys().cloned()));
+        let filled = names_of(tensors.keys());
         let selection = Selection::Members {
             key: key.to_owned(),
             names: filled.clone(),

@@ -13,10 +13,11 @@ use super::{
     manifest::{DELTA_DIVISOR, DeltaLens, Manifest, Piece, VersionInfo, check_disjoint},
     recipe::{Recipe, Stored, Transcription},
     server::{SharedSnapshots, VersionData},
-    snapshot::{SnapshotBuilder, padded_len},
+    snapshot::SnapshotBuilder,
 };
 use crate::{
     error::{Error, Result},
+    geometry::Layout,
     tensor::{DistinctTensors, Tensor, expose_all, fp8, name_of, names_of},
     worker::Worker,
 };
@@ -56,11 +57,16 @@ struct Incoming {
 impl Incoming {
     fn exact_len(&self) -> usize {
         let layouts = self.stored.tiles.exact.iter().chain(&self.stored.scales);
-        layouts.map(padded_len).sum()
+        layouts.map(Layout::padded_len).sum()
     }
 
     fn rounded_len(&self) -> usize {
-        self.stored.tiles.rounded.iter().map(padded_len).sum()
+        self.stored
+            .tiles
+            .rounded
+            .iter()
+            .map(Layout::padded_len)
+            .sum()
     }
 }
 
@@ -274,7 +280,7 @@ impl Draft {
         let last = incoming
             .last()
             .and_then(|one| one.stored.tiles.exact.last());
-        let padding = last.map_or(0, |tile| padded_len(tile) - tile.grid.byte_len());
+        let padding = last.map_or(0, |tile| tile.padded_len() - tile.grid.byte_len());
         self.builder.len + lens.sum::<usize>() - padding
     }
 

@@ -12,8 +12,6 @@ use actix_rdma::{Exposure, Handle, RdmaClient, Region};
 use super::manifest::Part;
 use crate::{error::Result, geometry::Layout, tensor::Tensor};
 
-/// Each part starts at a multiple of this.
-const PART_ALIGNMENT: usize = 64;
 /// A segment has room for up to this fraction of all that came before it, which keeps them few. It
 /// is a multiple of its first tensor, since more of that size are likely, and a NIC pins what is
 /// left over too.
@@ -38,11 +36,6 @@ impl Snapshot {
         let regions = self.segments.iter().map(Exposure::region);
         regions.cloned().collect()
     }
-}
-
-/// The room that a part takes.
-pub(super) fn padded_len(layout: &Layout) -> usize {
-    layout.grid.byte_len().next_multiple_of(PART_ALIGNMENT)
 }
 
 /// A snapshot that is being laid out.
@@ -108,8 +101,8 @@ impl SnapshotBuilder {
     pub fn place(&mut self, names: &[String], layout: &Layout, is_rounded: bool) -> Result<Tensor> {
         let segment = self.snapshot.segments.len() - 1;
         let start = self.last_segment_len;
-        self.last_segment_len += padded_len(layout);
-        self.len += padded_len(layout);
+        self.last_segment_len += layout.padded_len();
+        self.len += layout.padded_len();
 
         self.parts.push(Part {
             names: names.to_vec(),

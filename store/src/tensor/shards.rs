@@ -30,9 +30,9 @@ pub fn name_of(key: &str) -> &str {
     }
 }
 
-/// The same for the keys of one tied tensor. No name comes twice.
-pub(crate) fn names_of(keys: &[String]) -> Vec<String> {
-    let mut names: Vec<_> = keys.iter().map(|key| name_of(key).to_owned()).collect();
+/// The same for several keys. The names are sorted, and none comes twice.
+pub(crate) fn names_of<'a>(keys: impl IntoIterator<Item = &'a String>) -> Vec<String> {
+    let mut names = Vec::from_iter(keys.into_iter().map(|key| name_of(key).to_owned()));
     names.sort_unstable();
     names.dedup();
     names

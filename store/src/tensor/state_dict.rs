@@ -121,7 +121,7 @@ impl Schema {
 
     /// The bytes that [`lay_out`](Self::lay_out) needs.
     pub fn padded_len(&self) -> usize {
-        let lens = self.layouts.iter().map(padded_len);
+        let lens = self.layouts.iter().map(Layout::padded_len);
         lens.fold(0, usize::saturating_add)
     }
 
@@ -131,7 +131,7 @@ impl Schema {
         let mut start = 0;
         for layout in &self.layouts {
             tensors.push(Tensor::over(memory, start, layout.clone())?);
-            start += padded_len(layout);
+            start += layout.padded_len();
         }
 
         Ok(DistinctTensors {
@@ -139,11 +139,6 @@ impl Schema {
             tensors: tensors.into(),
         })
     }
-}
-
-/// Each tensor starts on a cache line, which also suits every element type.
-fn padded_len(layout: &Layout) -> usize {
-    layout.grid.byte_len().next_multiple_of(64)
 }
 
 /// Packed copies of the tensors, in one allocation of private host memory. Those that are tied
