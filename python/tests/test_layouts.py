@@ -101,6 +101,26 @@ def test_shards_that_make_no_sense_are_refused(tmp_path):
         store.save({"w": store.Shards([rows(0), rows(4)])}, tmp_path / "file").get(PATIENCE)
 
 
+def test_views_that_overlap_under_different_names_are_refused_but_a_tensors_own_views_are_not():
+    whole = torch.randn(4, 4)
+    trained = {"q": whole, "k": torch.randn(4, 4), "transposed": whole.t(), "row": whole[1]}
+    _publisher = store.publisher("policy", trained).get(PATIENCE)
+
+    fused = torch.zeros(8, 4)
+    for slipped in (
+        {"q": fused[:4], "k": fused[3:7]},
+        {"q": fused[:4], "row": fused[1], "k": fused[3:7]},
+        {"q": store.Shard(fused[:3], (4, 4), (0, 0)), "k": store.Shard(fused[:1], (4, 4), (0, 0))},
+    ):
+        with pytest.raises(ValueError, match="same memory"):
+            pulled("policy", slipped)
+    assert not fused.any()
+
+    weights = {"q": fused[:4], "k": fused[4:], "transposed": fused[:4].t(), "row": fused[1]}
+    pulled("policy", weights)
+    assert_same(weights, trained)
+
+
 def test_a_missing_name_shows_the_nearest_and_those_left_over_are_reported_or_refused():
     weights = {f"layers.{layer}.{name}": torch.randn(3) for layer in range(30) for name in ("up", "down")}
     _publisher = store.publisher("policy", weights).get(PATIENCE)

@@ -97,6 +97,7 @@ mod update;
 
 // The generator's side, as its users see it.
 mod apply;
+mod destination;
 mod follower;
 mod model;
 mod pull;

@@ -9,12 +9,13 @@ use tokio::sync::OwnedRwLockReadGuard;
 
 use super::{
     apply::Fetched,
+    destination::check_destination,
     feed::Feed,
     follower::Follower,
     pull::Pull,
     puller::{Contents, Puller, Settings},
     request::Role,
-    weights::{Weights, check_destination},
+    weights::Weights,
 };
 use crate::{
     error::{Error, Result},

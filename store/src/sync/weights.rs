@@ -19,6 +19,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedRwLockWriteGuard, RwLock};
 
 use super::{
+    destination::check_destination,
     plan::Plan,
     protocol::Epoch,
     pulled::Pulled,
@@ -29,44 +30,8 @@ use super::{
 use crate::{
     deadline::DeadlineExt,
     error::{Error, Result},
-    tensor::{DistinctTensors, Schema, StateDict, name_of},
+    tensor::{DistinctTensors, Schema, StateDict},
 };
-
-/// Checks that a pull can write to `tensors`.
-pub(super) fn check_destination(tensors: &StateDict) -> Result<DistinctTensors> {
-    if tensors.is_empty() {
-        return Err(Error::no_tensors("pull into"));
-    }
-    for (name, tensor) in tensors {
-        tensor.check_destination(name_of(name))?;
-    }
-
-    check_shards_apart(tensors)?;
-
-    Ok(DistinctTensors::of(tensors))
-}
-
-/// Fails if different shards of one tensor are plainly in the same memory. Those with gaps may well
-/// lie between each other.
-fn check_shards_apart(tensors: &StateDict) -> Result<()> {
-    let mut shards: Vec<_> = tensors
-        .iter()
-        .filter(|(key, tensor)| name_of(key) != *key && tensor.byte_len() > 0)
-        .map(|(key, tensor)| (name_of(key), tensor.region().as_ptr().addr(), tensor))
-        .collect();
-    shards.sort_unstable_by_key(|(name, start, _)| (*name, *start));
-
-    for [(name, start, one), (other_name, next_start, other)] in shards.array_windows() {
-        let has_gaps = one.region().len() > one.byte_len();
-        let end = start + if has_gaps { 1 } else { one.byte_len() };
-
-        if name == other_name && *next_start < end && !one.is_same_view(other) {
-            let reason = "two of its shards are in the same memory; check how they were sliced";
-            return Err(Error::mismatch(name, reason));
-        }
-    }
-    Ok(())
-}
 
 /// The names and layouts that the caller's tensors had when they were last seen.
 pub(super) struct Shape {
