@@ -71,8 +71,8 @@ pub use self::{
     },
     sync::{
         Element, Feed, Fetched, Follower, Hold, Model, PreparedPublisher, Publisher,
-        PublisherBuilder, Pull, Pulled, Reserved, Subscriber, SubscriberBuilder, Update,
-        match_names,
+        PublisherBuilder, Pull, Pulled, Reserved, Subscriber, SubscriberBuilder, TensorInfo,
+        Update, match_names, plain_names,
     },
     tensor::{StateDict, Tensor, copy_of, name_of, shard_key},
 };

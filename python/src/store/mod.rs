@@ -24,6 +24,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(names::shard_key, module)?)?;
     module.add_function(wrap_pyfunction!(names::name_of, module)?)?;
     module.add_function(wrap_pyfunction!(names::match_names, module)?)?;
+    module.add_function(wrap_pyfunction!(names::plain_names, module)?)?;
     module.add_function(wrap_pyfunction!(tensor::copy_views, module)?)?;
     module.add_function(wrap_pyfunction!(checkpoint::save_checkpoint, module)?)?;
     module.add_function(wrap_pyfunction!(checkpoint::load_checkpoint, module)?)

@@ -20,3 +20,9 @@ pub(super) fn match_names(own: Vec<String>, published: Vec<String>) -> Vec<Optio
     let matches = actix_tensor_store::match_names(&own, &published).into_iter();
     matches.map(|name| name.map(str::to_owned)).collect()
 }
+
+#[pyfunction]
+pub(super) fn plain_names(published: Vec<String>) -> Vec<Option<String>> {
+    let published: Vec<_> = published.iter().map(String::as_str).collect();
+    actix_tensor_store::plain_names(&published)
+}

@@ -17,7 +17,7 @@ use super::{
     error::{Explained, closed},
     filling::Filling,
     keyed::Store,
-    tensor::{Views, state_dict},
+    tensor::{Views, described, state_dict},
 };
 use crate::{
     convert::{none, seconds},
@@ -38,19 +38,20 @@ pub(super) struct Subscriber {
 
 #[pymethods]
 impl Subscriber {
+    /// With no `views`, it learns what there is to take from `Reserved::describe`.
     #[staticmethod]
     fn start(
         py: Python<'_>,
         store: &Store,
         name: String,
-        views: Views<'_>,
+        views: Option<Views<'_>>,
         cast: bool,
         strict: bool,
         relay: Option<bool>,
     ) -> PyResult<Future> {
         let store = store.0.clone();
         let proc = proc(py)?;
-        let tensors = state_dict(views);
+        let tensors = views.map(state_dict);
 
         let start = async move {
             let mut builder = store::Subscriber::builder(&store.feed(&name).await?)
@@ -59,6 +60,9 @@ impl Subscriber {
             if let Some(on) = relay {
                 builder = builder.relay(on);
             }
+            let Some(tensors) = tensors else {
+                return builder.start_unbound(proc).await;
+            };
             let subscriber = builder.start(proc, &tensors).await?;
 
             // Each pull brings its own tensors, which may be resized or replaced in between.
@@ -89,6 +93,17 @@ impl Subscriber {
     ) -> PyResult<Future> {
         let pull = self.pull(next, version, timeout)?;
         self.reservation(py, pull.reserve(), Version::Reserved)
+    }
+
+    /// Like `reserve`, and the version can then be fetched too.
+    fn reserve_for_fetch(
+        &self,
+        py: Python<'_>,
+        version: Option<u64>,
+        timeout: Option<f64>,
+    ) -> PyResult<Future> {
+        let fetch = select(self.open()?.fetch(), false, version, timeout)?;
+        self.reservation(py, fetch.reserve(), Version::Reserved)
     }
 
     /// Gives the fetch's report.
@@ -254,6 +269,34 @@ impl Reserved {
             Some(reservation) => Ok(reservation.version.numbers()),
             None => Err(closed()),
         }
+    }
+
+    /// Gives the reservation anew, with each tensor's names, dtype and shape.
+    fn describe(&self, py: Python<'_>) -> PyResult<Future> {
+        let reservation = self.0.lock().take().ok_or_else(closed)?;
+
+        let describe = async move {
+            let Version::Reserved(reserved) = &reservation.version else {
+                return Err(Error::Invalid("describe a version before its fetch".into()));
+            };
+            let tensors = reserved.describe().await?;
+            Ok((reservation, tensors))
+        };
+
+        Future::spawn(py, describe, |_, (reservation, tensors)| {
+            let described: PyResult<Vec<_>> = tensors.into_iter().map(described).collect();
+            Ok((Self(Mutex::new(Some(reservation))), described?))
+        })
+    }
+
+    /// Brings a version from `reserve_for_fetch` into the subscriber's copy.
+    fn fetch(&self, py: Python<'_>) -> PyResult<Future> {
+        let reservation = self.0.lock().take().ok_or_else(closed)?;
+        let Version::Reserved(reserved) = reservation.version else {
+            return Err(closed());
+        };
+
+        Future::spawn(py, reserved.read(), |py, pulled| report(py, &pulled))
     }
 
     /// Gives the pull's report, and what the ranks have attached.

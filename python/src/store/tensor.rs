@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use actix_tensor_store::{Dtype, StateDict, Tensor, Value, copy_for_put, copy_of};
+use actix_tensor_store::{Dtype, StateDict, Tensor, TensorInfo, Value, copy_for_put, copy_of};
 use pyo3::{
     IntoPyObjectExt,
     exceptions::{PyTypeError, PyValueError},
@@ -78,6 +78,24 @@ fn paired(dtype: Dtype, sizes: &[usize]) -> Option<Vec<usize>> {
         *last /= 2;
     }
     Some(sizes)
+}
+
+/// A published tensor's names, and its dtype and shape as torch has them.
+pub(super) fn described(tensor: TensorInfo) -> PyResult<(Vec<String>, &'static str, Vec<usize>)> {
+    let TensorInfo {
+        names,
+        dtype,
+        shape,
+        ..
+    } = tensor;
+
+    match (name_of(dtype), paired(dtype, &shape)) {
+        (Some(dtype), Some(shape)) => Ok((names, dtype, shape)),
+        _ => Err(PyValueError::new_err(format!(
+            "torch has no tensor of {dtype:?} with the shape {shape:?}, as {:?} is",
+            names[0]
+        ))),
+    }
 }
 
 /// The strides in elements, unless one is negative or would split an element.

@@ -1,11 +1,6 @@
 //! A subscriber that pulls by itself, each version into memory that no request uses.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    fmt,
-    sync::Arc,
-    time::Duration,
-};
+use std::{fmt, sync::Arc, time::Duration};
 
 use actix_mesh::Cause;
 use actix_mesh_runtime::Deadline;
@@ -13,6 +8,7 @@ use tokio::{sync::watch, time::sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    catalog::catalog,
     feed::Feed,
     manifest::Manifest,
     model::{Model, Pool},
@@ -271,23 +267,15 @@ impl Following {
     }
 }
 
-/// Every tensor that any rank has a part of, whole, in the order of their names.
+/// Every published tensor, whole.
 fn all_published(manifests: &[Arc<Manifest>]) -> Result<Schema> {
-    let mut seen = HashSet::new();
-    let mut tensors = BTreeMap::new();
+    let mut names = Vec::new();
+    let mut layouts = Vec::new();
 
-    let parts = manifests.iter().flat_map(|manifest| &manifest.parts);
-    for part in parts.filter(|part| !part.is_rounded) {
-        let unseen = part.names.iter().filter(|name| seen.insert(*name));
-        let names: Vec<_> = unseen.cloned().collect();
-
-        if let Some(name) = names.first() {
-            let whole = Layout::whole(part.layout.dtype, &part.layout.global);
-            let whole = whole.map_err(|reason| Error::mismatch(name, reason))?;
-            tensors.insert(names, whole);
-        }
+    for tensor in catalog(manifests) {
+        let whole = Layout::whole(tensor.dtype, &tensor.shape);
+        layouts.push(whole.map_err(|reason| Error::mismatch(&tensor.names[0], reason))?);
+        names.push(tensor.names);
     }
-
-    let (names, layouts) = tensors.into_iter().unzip();
     Ok(Schema { names, layouts })
 }

@@ -97,6 +97,7 @@ mod update;
 
 // The generator's side, as its users see it.
 mod apply;
+mod catalog;
 mod destination;
 mod follower;
 mod model;
@@ -125,10 +126,11 @@ pub(crate) mod fuzzing;
 
 pub use self::{
     apply::Fetched,
+    catalog::TensorInfo,
     feed::Feed,
     follower::Follower,
     model::{Element, Model},
-    names::match_names,
+    names::{match_names, plain_names},
     publisher::{PreparedPublisher, Publisher, PublisherBuilder},
     pull::{Pull, Reserved},
     pulled::Pulled,

@@ -175,6 +175,34 @@ fn match_unwrapped<'a>(own: &[&str], published: &[&'a str]) -> Vec<Option<&'a st
     unwrapped(own).into_iter().map(find).collect()
 }
 
+/// For each of the `published` names, that which a model with no wrapper and no adapters has for it.
+/// It is `None` for the parts of a layer that is also published merged.
+///
+/// ```
+/// # use actix_tensor_store::plain_names;
+/// let found = plain_names(&["module.q.weight", "module.q.base_layer.weight"]);
+/// assert_eq!(found, [Some("q.weight".to_owned()), None]);
+/// ```
+pub fn plain_names(published: &[&str]) -> Vec<Option<String>> {
+    let adapted = adapted_layers(published.iter().copied());
+    let forms = published.iter().filter_map(|name| form_of(name, &adapted));
+    let forms: HashSet<_> = forms.collect();
+
+    let plain = unwrapped(published);
+    let mut counts: HashMap<&str, usize> = HashMap::new();
+    for name in &plain {
+        *counts.entry(name).or_default() += 1;
+    }
+
+    let name_for = |(name, plain): (&&str, &String)| match form_of(name, &adapted) {
+        Some((layer, Form::Parts)) if forms.contains(&(layer, Form::Merged)) => None,
+        // Where two names would become one, both stay as they are.
+        _ if counts[plain.as_str()] > 1 => Some(name.to_string()),
+        _ => Some(plain.clone()),
+    };
+    published.iter().zip(&plain).map(name_for).collect()
+}
+
 fn unwrapped(names: &[&str]) -> Vec<String> {
     let without_inner = |name: &&str| without(name, &INNER_WRAPPERS);
     let mut names: Vec<_> = names.iter().map(without_inner).collect();
@@ -213,30 +241,51 @@ fn missing(name: &str, published: &[&str]) -> MissingName {
     MissingName::near(name, nearest.map(|(_, name)| name.to_string()).collect())
 }
 
-/// A layer with adapters may be published in two forms: in its parts, and merged. This takes out of
-/// `untaken` the names of one form, for each layer whose other form is among the `taken`.
+/// A layer with adapters may be published in both of these.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Form {
+    Parts,
+    Merged,
+}
+
+impl Form {
+    fn other(self) -> Self {
+        match self {
+            Self::Parts => Self::Merged,
+            Self::Merged => Self::Parts,
+        }
+    }
+}
+
+/// The layers that are in their parts among these names.
+fn adapted_layers<'a>(names: impl Iterator<Item = &'a str>) -> HashSet<&'a str> {
+    let layer_of = |name| enclosing(name).find(|(_, child)| BASE_LAYERS.contains(child));
+    names.filter_map(layer_of).map(|(layer, _)| layer).collect()
+}
+
+/// The layer among the `adapted` that a tensor is in, and the form of it that the tensor is of.
+fn form_of<'a>(name: &'a str, adapted: &HashSet<&str>) -> Option<(&'a str, Form)> {
+    let (layer, child) = enclosing(name).find(|(path, _)| adapted.contains(path))?;
+
+    // A merged layer has its tensors directly under its own name.
+    let is_merged = name.len() == layer.len() + 1 + child.len();
+    Some((layer, if is_merged { Form::Merged } else { Form::Parts }))
+}
+
+/// Takes out of `untaken` the names of one form, for each layer whose other form is among the
+/// `taken`.
 fn drop_other_forms(untaken: &mut Vec<&str>, taken: &[&str]) {
     if untaken.is_empty() {
         return;
     }
 
-    let mut adapted = HashSet::new();
-    for name in untaken.iter().chain(taken) {
-        if let Some((layer, _)) = enclosing(name).find(|(_, child)| BASE_LAYERS.contains(child)) {
-            adapted.insert(layer.to_owned());
-        }
-    }
+    let adapted = adapted_layers(untaken.iter().chain(taken).copied());
+    let taken_forms = taken.iter().filter_map(|name| form_of(name, &adapted));
+    let taken_forms: HashSet<_> = taken_forms.collect();
 
-    // A merged layer has its tensors directly under its own name.
-    let form_of = |name: &str| {
-        let (layer, child) = enclosing(name).find(|(path, _)| adapted.contains(*path))?;
-        let is_merged = name.len() == layer.len() + 1 + child.len();
-        Some((layer.to_owned(), is_merged))
-    };
-
-    let taken_forms: HashSet<_> = taken.iter().filter_map(|name| form_of(name)).collect();
     untaken.retain(|name| {
-        form_of(name).is_none_or(|(layer, is_merged)| !taken_forms.contains(&(layer, !is_merged)))
+        form_of(name, &adapted)
+            .is_none_or(|(layer, form)| !taken_forms.contains(&(layer, form.other())))
     });
 }
 
@@ -273,6 +322,16 @@ mod tests {
 
         assert_eq!(match_names(&["a.w"], &published), [None]);
         assert_eq!(match_names(&published, &published), published.map(Some));
+    }
+
+    #[test]
+    fn plain_names_lose_no_tensor_that_has_no_other_form() {
+        let twins = ["a._orig_mod.w", "_orig_mod.a.w"];
+        let unmerged = ["q.base_layer.weight", "q.lora_A.default.weight"];
+
+        for names in [twins, unmerged] {
+            assert_eq!(plain_names(&names), names.map(|name| Some(name.to_owned())));
+        }
     }
 
     #[test]

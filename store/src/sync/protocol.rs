@@ -159,6 +159,9 @@ pub(super) struct Listing {
     pub is_attached: bool,
 }
 
+/// The layout of a subscriber that has no tensors yet. Any holder can tell it what is published.
+pub(super) const UNKNOWN_LAYOUT: u64 = 1;
+
 /// Asks for subscribers that hold the latest version in this layout, or else the one that is named.
 /// There are none while a trainer is there.
 #[derive(Message, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use tokio::sync::OwnedMutexGuard;
 
 use super::{
+    catalog::{TensorInfo, catalog},
     plan::Plan,
     pulled::Pulled,
     request::{Destination, Request, Role, VersionSelector},
@@ -15,7 +16,7 @@ use super::{
 };
 use crate::{
     deadline::{DEFAULT_TIMEOUT, DeadlineExt},
-    error::Result,
+    error::{Error, Result},
     home::RETRY_PAUSE,
     tensor::{StateDict, Tensor},
 };
@@ -185,6 +186,20 @@ impl Reserved {
         self.source.epoch().trainer.0
     }
 
+    /// Every tensor that the version has, in the order of their names.
+    pub async fn describe(&self) -> Result<Vec<TensorInfo>> {
+        let worker = &self.weights.puller.worker;
+
+        let manifests = match worker
+            .within(self.deadline, self.source.manifests())
+            .await?
+        {
+            Some(manifests) => manifests?.ok_or(Error::VersionGone(self.version()))?,
+            None => return Err(self.deadline.missed("the list of tensors")),
+        };
+        worker.compute(move || Ok(catalog(&manifests))).await
+    }
+
     /// Reads it into the tensors that the subscriber started with, or for a fetch into its copy.
     pub async fn read(self) -> Result<Pulled> {
         if self.role == Role::Staging {
@@ -278,6 +293,13 @@ impl Reserved {
 /// The memory of the last fetch, or new memory if the caller's tensors have changed their shape.
 fn prepare_staging(weights: &Weights, staging: &mut Option<Destination>) -> Result<Destination> {
     let shape = weights.shape();
+    if shape.is_unknown() {
+        return Err(Error::invalid(
+            "this subscriber has had no tensors, so it doesn't know what to fetch; give some to \
+             read_into first",
+        ));
+    }
+
     if let Some(dest) = staging
         && shape.packed.describes(&dest.tensors)
     {

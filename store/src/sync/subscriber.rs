@@ -64,11 +64,26 @@ impl SubscriberBuilder {
     /// Pulls will land in `tensors`, which may be shards, and any subset of what is published.
     /// Nothing is read yet, and the publishers may start later.
     pub async fn start(self, proc: &Proc, tensors: &StateDict) -> Result<Subscriber> {
-        let worker = Worker::of(proc)?;
-        let tensors = check_destination(tensors)?;
+        self.join(proc, check_destination(tensors)?).await
+    }
 
+    /// Starts with no tensors, for a program that learns their names and shapes from the feed. It
+    /// [describes](crate::Reserved::describe) a version, and gives tensors to
+    /// [`read_into`](crate::Reserved::read_into).
+    ///
+    /// If the trainer is away, the first such read fails as [`SourceLost`](Error::SourceLost), and
+    /// writes nothing. The next pull then looks for subscribers that have the same tensors.
+    pub async fn start_unbound(self, proc: &Proc) -> Result<Subscriber> {
+        let no_tensors = DistinctTensors::of(&StateDict::new());
+        let subscriber = self.join(proc, no_tensors).await?;
+
+        subscriber.0.unbind();
+        Ok(subscriber)
+    }
+
+    async fn join(self, proc: &Proc, tensors: DistinctTensors) -> Result<Subscriber> {
         let layout = tensors.schema().fingerprint();
-        let puller = Puller::start(worker, &self.feed, layout, self.settings).await?;
+        let puller = Puller::start(Worker::of(proc)?, &self.feed, layout, self.settings).await?;
         Ok(Subscriber(Arc::new(Weights::new(puller, tensors))))
     }
 

@@ -17,7 +17,7 @@ use actix_mesh::ActorId;
 use super::{
     protocol::{
         Epoch, JoinRelays, Listing, PublisherState, RelayedPull, SubscriberState, TrainerId,
-        Upstreams,
+        UNKNOWN_LAYOUT, Upstreams,
     },
     tree,
 };
@@ -317,7 +317,7 @@ impl Topic {
         let mut holdings = Vec::new();
         for other in self.subscriptions.values() {
             if let Some(holding) = other.state.holding
-                && holding.layout == layout
+                && (holding.layout == layout || layout == UNKNOWN_LAYOUT)
                 && now - other.heard < SILENT_TICKS
             {
                 holdings.push((holding, &other.relay));

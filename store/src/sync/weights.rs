@@ -21,7 +21,7 @@ use tokio::sync::{OwnedRwLockWriteGuard, RwLock};
 use super::{
     destination::check_destination,
     plan::Plan,
-    protocol::Epoch,
+    protocol::{Epoch, UNKNOWN_LAYOUT},
     pulled::Pulled,
     puller::Puller,
     relay::Whole,
@@ -55,8 +55,14 @@ impl Shape {
         })
     }
 
+    /// Whether the subscriber has started unbound, and has not been given tensors yet.
+    pub fn is_unknown(&self) -> bool {
+        self.live.names.is_empty()
+    }
+
     pub fn layout(&self, role: Role) -> u64 {
         match role {
+            _ if self.is_unknown() => UNKNOWN_LAYOUT,
             Role::Live => self.live_layout,
             Role::Staging | Role::Model => self.packed_layout,
         }
@@ -118,7 +124,7 @@ impl Weights {
     pub fn bound(&self, cure: &str) -> Result<Destination> {
         self.bound_if_any().ok_or_else(|| {
             Error::Invalid(format!(
-                "this subscriber has let go of its tensors; give some to {cure}"
+                "this subscriber has let go of its tensors, or has had none; give some to {cure}"
             ))
         })
     }

@@ -332,6 +332,50 @@ async fn a_feed_of_its_own_moves_to_the_proc_that_restarts_at_its_address() {
 }
 
 #[actix::test]
+async fn a_subscriber_with_no_tensors_learns_them_from_the_trainer_or_from_a_peer() {
+    let address = free_address();
+    let _server = serve(address).await;
+    let trainer = Client::start(address, 3).await;
+    let _publisher = trainer.publisher().await;
+
+    let describe = async |client: &Client, subscriber: &Subscriber| {
+        let reserved = subscriber.pull().reserve().await.unwrap();
+        let described = reserved.describe().await.unwrap();
+
+        assert_eq!(described.len(), client.tensors.len());
+        for (info, (name, tensor)) in described.iter().zip(&client.tensors) {
+            assert_eq!(info.names, [name.as_str()]);
+            assert_eq!((info.dtype, &*info.shape), (tensor.dtype(), tensor.shape()));
+        }
+        reserved
+    };
+
+    let first = Client::start(address, UNTRAINED).await;
+    let builder = Subscriber::builder(&first.feed);
+    let holder = builder.start_unbound(&first.proc).await.unwrap();
+    assert_says(holder.pull().await, "give some to read_into");
+    assert_says(holder.fetch().await, "doesn't know what to fetch");
+
+    let reserved = describe(&first, &holder).await;
+    reserved.read_into(&first.tensors).await.unwrap();
+    first.assert_holds(3);
+    trainer.proc.stop().await;
+
+    let second = Client::start(address, UNTRAINED).await;
+    let builder = Subscriber::builder(&second.feed);
+    let newcomer = builder.start_unbound(&second.proc).await.unwrap();
+
+    let reserved = describe(&second, &newcomer).await;
+    let lost = reserved.read_into(&second.tensors).await.unwrap_err();
+    assert!(matches!(lost, Error::SourceLost(_)), "{lost}");
+
+    let reserved = describe(&second, &newcomer).await;
+    let pulled = reserved.read_into(&second.tensors).await.unwrap();
+    assert_eq!(pulled.relayed_bytes(), model().bytes());
+    second.assert_holds(3);
+}
+
+#[actix::test]
 async fn a_newcomer_starts_from_a_peer_that_has_not_changed_its_weights() {
     let address = free_address();
     let server = serve(address).await;
