@@ -99,6 +99,10 @@ class VersionGoneError(StoreError):
     """The publisher no longer keeps that version."""
 
 
+class UpdateError(StoreError):
+    """An inference engine has not taken a version. The message names the workers that failed, and why."""
+
+
 class _SourceLostError(StoreError):
     """The trainer went while a version was being read. A pull then starts again."""
 

@@ -5,7 +5,10 @@
 //! process, a move that casts or has many short runs needs neither ops nor a buffer: its rows are
 //! copied from where they are.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use actix_mesh::ProcId;
 use actix_mesh_dtype::Dtype;
@@ -110,6 +113,8 @@ pub(crate) struct Reader {
     batch: Batch,
     /// For each owner that a handle names, the incarnation to read from.
     owners: HashMap<ProcId, ProcId>,
+    /// The owners on this host whose memory a read has not mapped.
+    unmappable: HashSet<ProcId>,
     /// If this is set, a read fails unless its source's exposure is at this version.
     pub required_version: Option<u64>,
     pub traffic: Traffic,
@@ -124,6 +129,7 @@ impl Reader {
             cancel,
             batch: Batch::new(),
             owners: HashMap::new(),
+            unmappable: HashSet::new(),
             required_version: None,
             traffic: Traffic::default(),
         }
@@ -148,6 +154,12 @@ impl Reader {
             let source = &sources[planned.source];
             let dest = planned.dest;
             let dtype = planned.source_dtype;
+
+            if let Step::Staged { whole, fetch, .. } = &planned.step
+                && fetch.len() > whole.len()
+            {
+                self.try_mapping(source).await?;
+            }
 
             // The first read of a source maps it, so this is asked anew for each move.
             if let Some((source, walk)) = self.as_rows(planned, source, &dests[dest]) {
@@ -183,6 +195,27 @@ impl Reader {
 
         self.finish_staged(&mut staging).await?;
         self.copy_rows(row_copies, dests.clone()).await
+    }
+
+    /// Reads one byte of a source on this host, so that its rows need not be read with their gaps.
+    async fn try_mapping(&mut self, source: &Handle) -> Result<()> {
+        let rdma = self.worker.rdma.clone();
+        let owner = source.owner();
+
+        let is_near = owner.address().ip() == self.worker.proc.id().address().ip();
+        if !is_near || self.unmappable.contains(&owner) || rdma.mapped(source).is_some() {
+            return Ok(());
+        }
+
+        // A failure shows again in the move's own read.
+        let source = self.renew(source).await?;
+        let probe = self.deadline.run(rdma.transport_to(&source));
+        self.cancel.run_until_cancelled(probe).await;
+
+        if rdma.mapped(&source).is_none() {
+            self.unmappable.insert(owner);
+        }
+        Ok(())
     }
 
     /// A move's source and its whole walk, if it is best made as a copy of rows.

@@ -1,6 +1,7 @@
 //! The layouts that inference engines have, and the snapshots that are made to suit them.
 
-use actix_rdma::Transport;
+use actix_mesh_integration::weights::builder;
+use actix_rdma::{Rdma, Transport};
 use actix_tensor_store::{
     Dtype, Error, Feed, Publisher, Pulled, StateDict, Subscriber, Tensor, bf16, f16, shard_key,
 };
@@ -190,6 +191,26 @@ async fn the_source_casts_and_gathers_columns_and_a_newcomer_still_gets_float32(
 
     let uncast = home.subscriber(&dict([("w", &columns)])).await;
     assert_says(uncast.pull().await, "its dtype is F32");
+}
+
+#[actix::test]
+async fn on_one_host_even_a_first_pull_reads_no_gaps_between_columns() {
+    let home = Home::start().await;
+    let whole = Whole::new(Dtype::BF16, &[512, 256], 1);
+    let weight = Tensor::new(whole.bytes.clone(), Dtype::BF16, &whole.shape).unwrap();
+    let _publisher = home.publisher(&dict([("w", &weight)])).await;
+
+    let other = builder(Rdma::default()).start().await.unwrap();
+    let columns = home.random(Dtype::BF16, &[512, 64], 2);
+    let columns = columns.shard_of(&whole.shape, &[0, 64]).unwrap();
+    let tensors = dict([("w", &columns)]);
+    let subscriber = Subscriber::builder(&home.feed)
+        .start(&other, &tensors)
+        .await;
+
+    let pulled = subscriber.unwrap().pull().await.unwrap();
+    assert_eq!(pulled.bytes(), columns.byte_len());
+    assert!(bytes(&columns) == whole.slice(&vec![0..512, 64..128]));
 }
 
 #[actix::test]
