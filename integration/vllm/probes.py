@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 from servers import wait_until
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
 
 class Probes:
@@ -57,3 +58,20 @@ class Probes:
 
         if self.rank + self.parallel_config.data_parallel_index == int(rank):
             begin, Model.begin = Model.begin, fail
+
+
+def _all_gatherv(communicator, tensors, dim=0, sizes=None):
+    by_rank = [None] * communicator.world_size
+    torch.distributed.all_gather_object(by_rank, tensors, group=communicator.cpu_group)
+    return [torch.cat(parts, dim) for parts in zip(*by_rank, strict=True)]
+
+
+def _reduce_scatterv(communicator, tensor, dim, sizes):
+    total = tensor.clone()
+    torch.distributed.all_reduce(total, group=communicator.cpu_group)
+    return total.split(sizes, dim)[communicator.rank_in_group]
+
+
+# vLLM has these only for GPUs, and data-parallel ranks need them to share experts.
+CpuCommunicator.all_gatherv = _all_gatherv
+CpuCommunicator.reduce_scatterv = _reduce_scatterv

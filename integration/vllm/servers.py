@@ -26,7 +26,7 @@ SETTINGS = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_SERVER_DEV_MODE": "1",
-    "PYTHONPATH": str(Path(__file__).parent),
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
 }
 SMALL = ["--dtype=bfloat16", "--enforce-eager", "--max-model-len=256", "--gpu-memory-utilization=0.1"]
 KV_CACHE_BYTES = 1 << 27
@@ -73,8 +73,9 @@ class Program(contextlib.AbstractContextManager):
 
     def __exit__(self, failure, *_):
         self.kill()
-        if failure:
-            print(self.log()[-8000:])
+        # A fixture isn't told of its test's failure, and pytest shows this only after one.
+        if failure or "PYTEST_CURRENT_TEST" in os.environ:
+            print(self.log()[-20_000:])
         self._log.close()
 
 

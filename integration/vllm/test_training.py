@@ -1,5 +1,6 @@
 """A 2-rank FSDP2 trainer's steps, bit for bit in `vllm serve`."""
 
+import re
 import signal
 from pathlib import Path
 
@@ -36,3 +37,15 @@ def test_smollm_has_the_trainers_bits_after_each_step(stack, ranks):
 def test_a_model_with_experts_has_them_too(stack, tmp_path):
     models.qwen_moe(1).save_pretrained(tmp_path)
     train_and_check(stack, tmp_path, "--tensor-parallel-size=2", "--skip-tokenizer-init", source="OwnSource")
+
+
+@pytest.mark.slow
+def test_the_reward_rises_in_the_grpo_example(stack):
+    store = stack.enter_context(Store())
+    server = stack.enter_context(Server(SMOLLM)).ready()
+
+    example = Path(__file__).parents[2] / "examples/python/grpo.py"
+    log = stack.enter_context(torchrun(example, "--store", store.address, "--url", server.url)).finish()
+
+    first, last = re.search(r"mean reward: (\S+) at first, (\S+) at last", log).groups()
+    assert float(last) > float(first) + 0.2
