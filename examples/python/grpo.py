@@ -1,4 +1,4 @@
-"""GRPO: an FSDP2 trainer teaches SmolLM2 to add two digits, and `vllm serve` generates its rollouts.
+"""GRPO: an FSDP2 trainer teaches SmolLM2 to answer a sum with the bare number, and `vllm serve` generates.
 
     python -m actix_mesh serve 127.0.0.1:7000 &
     VLLM_SERVER_DEV_MODE=1 vllm serve HuggingFaceTB/SmolLM2-135M-Instruct --host 127.0.0.1 \\
@@ -46,10 +46,11 @@ class Rollout:
 
 
 def reward_for(text: str, total: int) -> float:
-    """Full marks for the bare sum, and half for a longer answer that ends on it."""
-    if text.strip() == str(total):
-        return 1.0
-    return 0.5 if re.findall(r"\d+", text)[-1:] == [str(total)] else 0.0
+    """Half is for the right sum, and half for a number with few words around it."""
+    numbers = re.findall(r"\d+", text)
+    if not numbers:
+        return 0.0
+    return (numbers[-1] == str(total)) / 2 + 1 / len(text.split()) / 2
 
 
 def generate(url: str) -> list[Rollout]:
@@ -116,7 +117,7 @@ def main(name: str, url: str, store: str, steps: int) -> None:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     for module in [*model.model.layers, model]:
         fully_shard(module, mesh=mesh)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-5)
 
     sender = WeightTransferTrainerFactory.trainer_init(
         TrainerInitInfo(address=store, name="policy", rank=rank, cast=torch.bfloat16),

@@ -47,7 +47,9 @@ def ours(stack, model, start, overlap=False):
     server = start(SMOLLM)
     info = TrainerInitInfo(name=f"overlap={overlap}", rank=0, overlap=overlap, in_flight="keep")
     client = HTTPVLLMWeightSyncClient(server.url)
-    return server, WeightTransferTrainerFactory.trainer_init(info, client=client, source=ModuleSource(model)).send_weights
+    return server, WeightTransferTrainerFactory.trainer_init(
+        info, client=client, source=ModuleSource(model)
+    ).send_weights
 
 
 def checkpoint(stack, model, start):

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 if importlib.util.find_spec("vllm") is None:
-    reason = "there is no vLLM, whose CPU build needs a processor with AVX2"
+    reason = "there is no vLLM, whose CPU build needs micromamba and a processor with AVX2"
 
     def pytest_pycollect_makemodule(module_path, parent):
         return Skipped.from_parent(parent, path=module_path)
@@ -18,10 +18,6 @@ else:
     from servers import SETTINGS, Store
 
     os.environ.update(SETTINGS)
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: it starts servers of its own, and runs only with --all")
 
 
 @pytest.fixture

@@ -49,3 +49,16 @@ def test_the_reward_rises_in_the_grpo_example(stack):
 
     first, last = re.search(r"mean reward: (\S+) at first, (\S+) at last", log).groups()
     assert float(last) > float(first) + 0.2
+
+
+@pytest.mark.slow
+def test_the_trainer_in_the_manual_runs(stack):
+    store = stack.enter_context(Store())
+    server = stack.enter_context(Server(SMOLLM)).ready()
+
+    page = (Path(__file__).parents[2] / "docs/vllm.md").read_text()
+    script = re.search(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[1]
+    script = script.replace("127.0.0.1:7000", store.address).replace("http://127.0.0.1:8000", server.url)
+
+    stack.enter_context(Program("-c", script)).finish()
+    assert server.version() == "2"

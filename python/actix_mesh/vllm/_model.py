@@ -30,17 +30,11 @@ class Model:
         # vLLM would do this only after the load, and a plan needs it.
         if is_cold and direct.direct_reload_enabled():
             direct.record_checkpoint_layout(module)
-
-    def can_plan(self) -> bool:
-        try:
-            reload.check_plannable(self._module)
-        except RuntimeError:
-            return False
-        return True
+        self.can_plan = _can_plan(module)
 
     def memory(self) -> list[int]:
         """A plan holds for as long as this stays the same."""
-        return [tensor.untyped_storage().data_ptr() for tensor in self._tensors()] if self.can_plan() else []
+        return [tensor.untyped_storage().data_ptr() for tensor in self._tensors()] if self.can_plan else []
 
     def _tensors(self) -> list[Any]:
         """Those that a checkpoint fills, as against those that vLLM derives."""
@@ -70,7 +64,7 @@ class Model:
     def plan(self, catalog: list[Published]) -> Landing:
         """Traces the model's own `load_weights`. If it can plan at all, call this after `begin`."""
         self._pop_missing_shards()
-        plan = self._trace(catalog) if self.can_plan() else None
+        plan = self._trace(catalog) if self.can_plan else None
         if plan is None:
             self._written = set()
             return Landing(catalog, lambda _: None)
@@ -159,6 +153,14 @@ class Model:
             kernel = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
             if kernel is not None and isinstance(kernel.fused_experts, CPUUnquantizedExperts):
                 kernel.fused_experts.process_weights_after_loading(layer)
+
+
+def _can_plan(module: Any) -> bool:
+    try:
+        reload.check_plannable(module)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _misfit(cause: object) -> ValueError:

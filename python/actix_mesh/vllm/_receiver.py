@@ -124,7 +124,7 @@ class Receiver:
         preparation.advance(0)
         if preparation.is_running() and time.monotonic() > self._deadline:
             preparation.fail(DeadlineError("the deadline passed while it read the version; give a longer timeout"))
-        return self.report(preparation.result and preparation.result.version, preparation.error)
+        return self.report(preparation.result.version if preparation.result else None, preparation.error)
 
     def abort(self, reason: str) -> None:
         """Fails the update that is under way, if there is one."""
@@ -140,7 +140,7 @@ class Receiver:
         self._preparation = None
 
     def report(self, version: Version | None, error: Exception | None = None) -> Report:
-        return Report(self._worker, version, error and (str(error) or repr(error)), self._is_mixed)
+        return Report(self._worker, version, (str(error) or repr(error)) if error else None, self._is_mixed)
 
     def _prepare(self, update: UpdateInfo) -> Steps[_Prepared]:
         reserved = yield from self._reserve(update.version, update.timeout)
@@ -151,7 +151,7 @@ class Receiver:
             self._landing = None
 
         # Nothing lands in such a model's parameters, so all of it can be read while the engine serves.
-        if not self._model.can_plan():
+        if not self._model.can_plan:
             version = yield from self._read(reserved, self._landing or self._plan(catalog))
             return _Prepared(version, catalog, None)
 
@@ -197,11 +197,11 @@ class Receiver:
 
     def write(self) -> None:
         """Gives the model the version that is prepared. Nothing may use the model meanwhile."""
-        prepared = self._preparation and self._preparation.result
+        prepared = self._preparation.result if self._preparation else None
         if prepared is None:
             raise UpdateError("a worker can't update by itself, since it can't hold requests back; ask its engine")
 
-        # The trainer may have gone while requests were awaited, and a read that finds that out leaves the weights mixed.
+        # The trainer may have gone while requests were awaited. A read that found that out would leave a mix.
         reserved = prepared.reserved
         if reserved and not prepared.is_fetched:
             reserved, _ = reserved.describe().get()
