@@ -156,6 +156,6 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--url", default="http://127.0.0.1:8000", help="vLLM's")
     parser.add_argument("--store", default="127.0.0.1:7000")
-    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--steps", type=int, default=20)
     arguments = parser.parse_args()
     main(arguments.model, arguments.url, arguments.store, arguments.steps)

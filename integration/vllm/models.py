@@ -15,9 +15,16 @@ SHARED = dict(
 )
 
 
-def llama(seed):
+def llama(seed, **changes):
     torch.manual_seed(seed)
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHARED, architectures=["LlamaForCausalLM"]))
+    config = transformers.LlamaConfig(**SHARED | changes, architectures=["LlamaForCausalLM"])
+    return transformers.LlamaForCausalLM(config)
+
+
+def gemma(seed, **changes):
+    """Its head is its embedding, and vLLM's model has no name for that."""
+    torch.manual_seed(seed)
+    return transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**SHARED | {"initializer_range": 0.03} | changes))
 
 
 def qwen_moe(seed):

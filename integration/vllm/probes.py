@@ -49,15 +49,33 @@ class Probes:
 
         synchronize, Model.synchronize = Model.synchronize, kill
 
-    def fail_next_write(self, rank):
-        from actix_mesh.vllm._model import Model
+    def fail_next(self, method, rank):
+        """That is one of the worker's own."""
 
-        def fail(model):
-            Model.begin = begin
+        def fail(*_):
+            delattr(self, method)
+            self._weight_update_active = False
             raise MemoryError("as the test has asked")
 
         if self.rank + self.parallel_config.data_parallel_index == int(rank):
-            begin, Model.begin = Model.begin, fail
+            setattr(self, method, fail)
+
+    def delay_next_preparation(self, rank, path):
+        """It goes on once that file is there."""
+        from actix_mesh import _native
+        from actix_mesh.vllm._receiver import Receiver
+
+        def delayed(receiver, update):
+            Receiver._prepare = prepare
+            promise = _native.Promise()
+            threading.Thread(target=lambda: promise.succeed(wait_until(Path(path).exists)), daemon=True).start()
+            Path(f"{path}.awaited").touch()
+
+            yield _native.Future(promise)
+            return (yield from prepare(receiver, update))
+
+        if self.parallel_config.data_parallel_index == int(rank):
+            prepare, Receiver._prepare = Receiver._prepare, delayed
 
 
 def _all_gatherv(communicator, tensors, dim=0, sizes=None):

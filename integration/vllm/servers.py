@@ -62,8 +62,8 @@ class Program(contextlib.AbstractContextManager):
     def log(self):
         return Path(self._log.name).read_text(errors="replace")
 
-    def finish(self):
-        assert self.process.wait(PATIENCE) == 0, self.log()
+    def finish(self, patience=PATIENCE):
+        assert self.process.wait(patience) == 0, self.log()
         return self.log()
 
     def kill(self):
@@ -114,6 +114,15 @@ class Client:
 
     def call_workers(self, method, *args):
         return self.post("collective_rpc", method=method, args=args)["results"]
+
+    def begin_long_request(self):
+        """Returns once it has its first token. Calling the result gives the last chunk's choice."""
+        body = dict(model="policy", prompt=[1], max_tokens=250, ignore_eos=True, stream=True)
+        body |= dict(return_token_ids=True, return_weight_versions=True)
+
+        lines = filter(None, requests.post(f"{self.url}/v1/completions", json=body, stream=True).iter_lines())
+        next(lines)
+        return lambda: json.loads(list(lines)[-2].removeprefix(b"data: "))["choices"][0]
 
     def version(self):
         return self.get("weight_info")["weight_version"]

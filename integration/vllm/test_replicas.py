@@ -1,30 +1,24 @@
 """Engines that die, join, and have several workers."""
 
+import json
 import logging
 import signal
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
 import models
 import pytest
 import torch
 from expected import assert_computes, assert_has, log_probabilities
+from senders import sender_for
 from servers import SMOLLM, Program, Server, from_feed, wait_until
 from transformers import AutoConfig, AutoModelForCausalLM
-from vllm.distributed.weight_transfer import HTTPVLLMWeightSyncClient, ModuleSource, WeightTransferTrainerFactory
+from vllm.distributed.weight_transfer import HTTPVLLMWeightSyncClient
 
 from actix_mesh import store
-from actix_mesh.vllm import TrainerInitInfo, UpdateError
+from actix_mesh.vllm import UpdateError
 
 pytestmark = pytest.mark.slow
-
-
-def sender_for(stack, name, model, servers, **options):
-    info = TrainerInitInfo(name=name, rank=0, **options)
-    clients = [HTTPVLLMWeightSyncClient(server.url) for server in servers]
-    sender = WeightTransferTrainerFactory.trainer_init(info, client=clients, source=ModuleSource(model))
-    stack.callback(sender.shutdown)
-    return sender
 
 
 def urls(sender):
@@ -95,7 +89,7 @@ def test_replicas_start_from_the_feed_and_from_each_other_and_workers_stay_toget
     # One worker takes the version, and the other doesn't.
     train(model)
     sender.send_weights()
-    first.call_workers("fail_next_write", "1")
+    first.call_workers("fail_next", "start_weight_update", "1")
     train(model)
     sender._publisher.publish().get()
     message = first.try_post("update_weights", update_info={}).json()["error"]["message"]
@@ -144,6 +138,48 @@ def test_a_model_that_vllm_cant_plan_goes_through_load_weights(stack, served, tm
     assert "load plan" not in server.log()
 
 
+def test_an_engine_with_lora_takes_no_partial_update_and_recovers_from_a_failed_one(stack, served, tmp_path):
+    model = models.llama(1)
+    model.save_pretrained(tmp_path)
+    server = stack.enter_context(Server(tmp_path, "--skip-tokenizer-init", "--enable-lora")).ready()
+    weights = model.state_dict()
+    sender = sender_for(stack, "lora", lambda: weights.items(), [server])
+
+    # Only vLLM can judge a feed that has this name.
+    unknown = {"model.rotary_emb.inv_freq": torch.ones(32)}
+    partial = {name: tensor for name, tensor in weights.items() if "1.self_attn.k_proj" not in name}
+    reshaped = weights | {"lm_head.weight": torch.ones(256, 1024)}
+
+    for misfit, said in (partial, "No weight has changed"), (partial | unknown, "qkv_proj.*mixed"), (reshaped, "mixed"):
+        weights = misfit
+        with pytest.raises(UpdateError, match=said):
+            sender.send_weights()
+
+        train(model)
+        weights = model.state_dict()
+        sender.send_weights()
+        assert_computes(server, log_probabilities(model))
+
+
+def test_a_tied_engine_takes_a_head_only_if_it_equals_the_embedding(stack, served, tmp_path):
+    models.gemma(1).save_pretrained(tmp_path)
+    server = stack.enter_context(Server(tmp_path, "--skip-tokenizer-init")).ready()
+
+    model = models.gemma(2)
+    sender = sender_for(stack, "tied", model, [server])
+    sender.send_weights()
+    assert_computes(server, log_probabilities(model))
+
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    sender.send_weights()
+
+    train(model)
+    with pytest.raises(UpdateError, match="lm_head.*No weight has changed") as failure:
+        sender.send_weights()
+    print(failure.value)
+    assert server.version() == "2"
+
+
 def test_data_parallel_cores_that_share_experts_update_together(stack, served, tmp_path):
     model = models.qwen_moe(1)
     model.save_pretrained(tmp_path)
@@ -169,10 +205,25 @@ def test_data_parallel_cores_that_share_experts_update_together(stack, served, t
     assert all(answer.result() for answer in answers)
     assert_all_have_it()
 
-    assert "deadline" in server.try_post("update_weights", update_info={"version": 999, "timeout": 0.2}).text
-    assert tokens(server)
+    with ThreadPoolExecutor(2) as pool:
+        # A failed update aborts nothing.
+        finish = server.begin_long_request()
+        update_info = {"version": 999, "timeout": 0.1, "in_flight": "abort"}
+        assert "deadline" in server.try_post("update_weights", update_info=update_info).text
+        assert finish()["finish_reason"] == "length"
 
-    server.call_workers("fail_next_write", "1")
+        # A resume comes while one core waits for the other.
+        server.post("pause?mode=keep")
+        server.call_workers("delay_next_preparation", "1", str(tmp_path / "go"))
+        updating = pool.submit(server.post, "update_weights", update_info={})
+        wait_until((tmp_path / "go.awaited").exists)
+        resuming = pool.submit(server.post, "resume")
+        assert not wait([updating, resuming], timeout=0.5).done
+
+        (tmp_path / "go").touch()
+        assert updating.result() and resuming.result() and tokens(server)
+
+    server.call_workers("fail_next", "start_weight_update", "1")
     assert "data-parallel rank 1" in server.try_post("update_weights", update_info={}).text
     for _ in range(4):
         assert server.try_post("v1/completions", model="policy", prompt=[1]).status_code == 503
@@ -183,8 +234,38 @@ def test_data_parallel_cores_that_share_experts_update_together(stack, served, t
     assert_all_have_it()
 
 
+def test_data_parallel_cores_that_are_apart_need_a_named_version(stack, served, tmp_path):
+    model = models.llama(1)
+    model.save_pretrained(tmp_path)
+    options = "--skip-tokenizer-init", "--data-parallel-size=2", "--data-parallel-address=127.0.0.1"
+    server = Server(tmp_path, *options, "--api-server-count=1", env={"VLLM_CPU_SIM_MULTI_NUMA": "0"})
+    sender = sender_for(stack, "apart", model, [stack.enter_context(server).ready()])
+
+    train(model)
+    sender.send_weights()
+    assert server.version() == "1"
+    assert_computes(server, log_probabilities(model))
+
+    assert "name one" in server.try_post("update_weights", update_info={}).text
+    server.call_workers("fail_next", "start_weight_update", "1")
+    assert "Others may have the version" in server.try_post("update_weights", update_info={"version": 0}).text
+
+
+def test_an_engine_whose_kv_connector_cant_forget_old_weights_refuses_updates(stack, served, tmp_path):
+    model = models.llama(1)
+    model.save_pretrained(tmp_path)
+    storage = {"shared_storage_path": str(tmp_path / "kv")}
+    connector = {"kv_connector": "ExampleConnector", "kv_role": "kv_both", "kv_connector_extra_config": storage}
+    server = Server(tmp_path, "--skip-tokenizer-init", "--kv-transfer-config", json.dumps(connector))
+    sender = sender_for(stack, "connected", model, [stack.enter_context(server).ready()])
+
+    with pytest.raises(UpdateError, match="ExampleConnector can't clear its cache"):
+        sender.send_weights()
+    assert server.version() == "default" and tokens(server)
+
+
 IN_PROCESS = """
-import sys, models, torch
+import contextlib, sys, models, torch
 from actix_mesh import store
 from actix_mesh.vllm import TrainerInitInfo
 from vllm import LLM, SamplingParams
@@ -194,7 +275,7 @@ store.initialize().get()
 llm = LLM(
     sys.argv[1], dtype="float32", enforce_eager=True, max_model_len=256, kv_cache_memory_bytes=1 << 27,
     gpu_memory_utilization=0.1, skip_tokenizer_init=True, weight_transfer_config={"backend": "actix_mesh"},
-    distributed_executor_backend=sys.argv[2],
+    distributed_executor_backend=sys.argv[2], worker_extension_cls="probes.Probes",
 )
 model = models.llama(2)
 info = TrainerInitInfo(address=store.address(), name="policy", rank=0)
@@ -207,6 +288,13 @@ for seed in 3, 4:
     [output] = llm.generate([{"prompt_token_ids": prompt}], SamplingParams(max_tokens=1, temperature=0))
     assert output.outputs[0].token_ids[0] == model(torch.tensor([prompt])).logits[0, -1].argmax()
     assert (output.num_cached_tokens, llm.get_weight_version()) == (0, str(sender.version))
+
+    # Mixed weights fail a request at once.
+    llm.collective_rpc("fail_next", args=("finish_weight_update", 0))
+    with contextlib.suppress(Exception):
+        llm.update_weights({"update_info": {}})
+    [output] = llm.generate([{"prompt_token_ids": prompt}])
+    assert (output.outputs[0].finish_reason, llm.get_weight_version()) == ("error", "mixed")
 print("it has followed")
 """
 

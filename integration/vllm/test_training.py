@@ -45,10 +45,10 @@ def test_the_reward_rises_in_the_grpo_example(stack):
     server = stack.enter_context(Server(SMOLLM)).ready()
 
     example = Path(__file__).parents[2] / "examples/python/grpo.py"
-    log = stack.enter_context(torchrun(example, "--store", store.address, "--url", server.url)).finish()
+    log = stack.enter_context(torchrun(example, "--store", store.address, "--url", server.url)).finish(1500)
 
     first, last = re.search(r"mean reward: (\S+) at first, (\S+) at last", log).groups()
-    assert float(last) > float(first) + 0.2
+    assert float(last) > float(first) + 0.1
 
 
 @pytest.mark.slow

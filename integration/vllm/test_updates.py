@@ -1,21 +1,21 @@
 """Updates of one server that has a tiny Llama, by vLLM's own routes, from a trainer in this process."""
 
 import itertools
-import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import models
 import pytest
-import requests
 import torch
 from expected import assert_computes, assert_has, log_probabilities
+from senders import sender_for
 from servers import PATIENCE, Program, Server, wait_until
 
 from actix_mesh import store
 
 # Longer than a block of the KV cache, so that the prefix cache keeps some of it.
 PROMPT = list(range(1, 151))
+UP = "model.layers.1.mlp.up_proj.weight"
 _numbers = itertools.count(1)
 
 
@@ -85,14 +85,6 @@ def complete(engine, tokens=4, prompt=PROMPT):
     return choice["token_ids"], versions, answer["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-def begin_long_request(engine):
-    """Returns once it has its first token. The result gives the last chunk's choice."""
-    body = request(250, prompt=[1]) | {"stream": True}
-    lines = filter(None, requests.post(f"{engine.url}/v1/completions", json=body, stream=True).iter_lines())
-    next(lines)
-    return lambda: json.loads(list(lines)[-2].removeprefix(b"data: "))["choices"][0]
-
-
 @pytest.mark.parametrize("overlap", [False, True])
 def test_no_request_gets_a_prefix_that_old_weights_computed(engine, feed, overlap):
     model = fresh_model()
@@ -134,7 +126,7 @@ def test_a_running_request_ends_first_unless_the_caller_says_otherwise(engine, f
     update(engine)
     publisher.publish().get()
 
-    finish = begin_long_request(engine)
+    finish = engine.begin_long_request()
     engine.post("update_weights", update_info={"version": 1, "in_flight": in_flight})
 
     choice = finish()
@@ -220,8 +212,14 @@ def test_bad_init_info_is_refused_and_the_feed_stays(engine, feed, init_info, sa
     [
         ({"critic.weight": torch.ones(4)}, "critic"),
         ({"model.norm.weight": None}, "model.norm.weight"),
-        ({"model.norm.weight": torch.ones(3)}, "3"),
-        ({"model.layers.1.self_attn.k_proj.weight": None}, "qkv_proj"),
+        ({"model.layers.1.self_attn.k_proj.weight": None}, "k_proj"),
+        ({UP: torch.ones(1024, 256)}, "(1024, 256)"),
+        ({UP: torch.ones(128, 256)}, "(128, 256)"),
+        ({"model.layers.1.mlp.up_proj.bias": torch.ones(512)}, "up_proj.bias"),
+        ({"model.layers.1.mlp.up_proj.base_layer.weight": torch.ones(1), UP: None}, "adapters"),
+        # vLLM ignores the second name, which transformers doesn't know. So these are left to vLLM's own checks.
+        ({"model.norm.weight": None, "model.rotary_emb.inv_freq": torch.ones(32)}, "model.norm.weight"),
+        ({UP: None, "model.rotary_emb.inv_freq": torch.ones(32)}, "gate_up_proj"),
     ],
 )
 def test_tensors_that_dont_fit_the_model_change_nothing(engine, feed, change, said):
@@ -237,6 +235,20 @@ def test_tensors_that_dont_fit_the_model_change_nothing(engine, feed, change, sa
     assert complete(engine)[1] == ["0"]
     assert_has(engine, model.state_dict())
     update(engine, version=publisher.publish().get())
+
+
+def test_each_sender_gives_the_engine_its_own_feeds_weights(stack, served, engine):
+    first, second = fresh_model(), fresh_model()
+    senders = [sender_for(stack, f"feed {next(_numbers)}", model, [engine]) for model in (first, second)]
+    assert senders[0].clients == []
+
+    for sender, model in (senders[1], second), (senders[0], first):
+        sender.send_weights()
+        assert len(sender.clients) == 1
+        assert_has(engine, model.state_dict())
+
+    engine.call_workers("reload_weights")
+    assert engine.version() == "default"
 
 
 def test_wrappers_are_seen_through_and_adapters_come_merged(engine, feed):
@@ -289,6 +301,17 @@ def test_an_update_refills_weights_that_a_sleep_has_discarded(engine, feed, over
     assert_has(engine, model.state_dict())
 
 
+@pytest.mark.parametrize(("method", "said"), [("start", "No weight has changed"), ("finish", "mixed")])
+def test_a_failure_in_vllms_own_steps_says_what_has_become_of_the_weights(engine, feed, method, said):
+    feed.publisher(fresh_model())
+    update(engine)
+
+    engine.call_workers("fail_next", f"{method}_weight_update", "0")
+    assert said in refusal(engine)
+    update(engine)
+    assert complete(engine)[1] == ["0"]
+
+
 TRAINER = """
 import sys, time, models
 from actix_mesh import store
@@ -305,6 +328,8 @@ def test_nothing_is_served_from_a_pull_that_the_trainers_death_broke_off(stack, 
     engine.call_workers("kill_before_next_read", str(trainer.process.pid))
     assert "mixed" in refusal(engine, version=7)
     assert engine.version() == "mixed"
+    assert engine.try_post("v1/completions", **request(1)).status_code == 503
+    engine.post("pause?mode=keep")
     assert engine.try_post("v1/completions", **request(1)).status_code == 503
     assert "mixed" in engine.try_post("resume").text
 

@@ -61,7 +61,7 @@ def _watch_engine_cores() -> None:
     def initialize_and_attach(core: Any, config: Any) -> Any:
         backend = config.weight_transfer_config and config.weight_transfer_config.backend
         if NAME in (backend, config.load_config.load_format):
-            from actix_mesh.vllm._core import attach
+            from actix_mesh.vllm._calls import attach
 
             attach(core)
         return initialize(core, config)

@@ -5,7 +5,7 @@ A trainer needs only the names below. An engine needs no import, since vLLM find
 | Process | Uses vLLM's API | Doesn't |
 |---|---|---|
 | each rank of the trainer | `_trainer.py` | `_replicas.py` drives the engines |
-| an engine's core | `_core.py` | `_updates.py` fits an update between requests, by the steps of `_agreement.py` |
+| an engine's core | `_calls.py`, `_core.py` | `_updates.py` fits an update between requests, with `_agreement.py` |
 | each of its workers | `_worker.py`, `_model.py` | `_receiver.py` pulls into the tensors of `_landing.py` |
 """
 

@@ -8,6 +8,9 @@ from ..errors import UpdateError
 from ._receiver import Receiver, Report
 from ._settings import UpdateInfo
 
+_MIXED = "The weights are mixed, so the engine serves nothing until an update succeeds."
+_UNCHANGED = "No weight has changed."
+
 
 class Ask(Protocol):
     """Calls a method on each worker's receiver, and gives all the answers."""
@@ -33,6 +36,11 @@ def settle(ask: Ask, update: UpdateInfo, reports: list[Report]) -> Generator[Non
             reports = ask(Receiver.catch_up, replace(update, version=newest))
 
 
+def without_state(error: UpdateError) -> str:
+    """Its causes alone."""
+    return str(error).removesuffix(_MIXED).removesuffix(_UNCHANGED).rstrip()
+
+
 def check_written(reports: list[Report]) -> int:
     """The version that all now have."""
     _check_none_failed(reports, is_mixed(reports))
@@ -49,13 +57,10 @@ def is_mixed(reports: list[Report]) -> bool:
     return any(report.is_mixed for report in reports) or len({report.version for report in reports}) > 1
 
 
-_MIXED = "The weights are mixed, so the engine serves nothing until an update succeeds."
-
-
 def _state(reports: list[Report], has_mixed: bool = False) -> str:
     if has_mixed or any(report.is_mixed for report in reports):
         return _MIXED
-    return "No weight has changed."
+    return _UNCHANGED
 
 
 def _check_none_failed(reports: list[Report], has_mixed: bool = False) -> None:

@@ -27,6 +27,8 @@ class Published:
     """As a checkpoint has it, without the words that the trainer's wrappers add."""
     dtype: Any
     shape: tuple[int, ...]
+    tied_names: tuple[str, ...] = ()
+    """Other published names that are this tensor in the engine."""
 
 
 def catalog_of(described: list[tuple[list[str], str, list[int]]]) -> list[Published]:
@@ -57,9 +59,11 @@ class Landing:
             if places is None:
                 whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
                 self.wholes.append((tensor.plain_name, whole))
-                self._tensors.append((tensor.name, whole))
+                parts = [whole]
             else:
-                self._tensors += [(tensor.name, self._shard(tensor, box, live)) for box, live in places]
+                parts = [self._shard(tensor, box, live) for box, live in places]
+
+            self._tensors += [(name, part) for name in (tensor.name, *tensor.tied_names) for part in parts]
 
     def _shard(self, tensor: Published, box: Box, live: Any) -> _values.Shard:
         offset = [start for start, _ in box]

@@ -8,8 +8,9 @@ from vllm.distributed.weight_transfer import ParamMeta
 from vllm.logger import init_logger
 from vllm.model_executor.layers.linear import StackedColumnParallelLinear
 from vllm.model_executor.model_loader import DefaultModelLoader, reload
-from vllm.model_executor.model_loader.reload import direct, lifecycle
+from vllm.model_executor.model_loader.reload import direct, layerwise, lifecycle
 
+from ._fit import Reference, misfit, with_head_tied
 from ._landing import Landing, Published
 
 logger = init_logger("vllm.actix_mesh")
@@ -24,6 +25,8 @@ class Model:
         self._device = device
         self._is_cold = is_cold
         """It is being loaded for the first time, and vLLM has yet to process its weights."""
+        self.is_intact = True
+        """The last `begin` has changed nothing, so `abandon` is enough to serve again."""
         self._written: set[str] = set()
         """The parameters that the last plan writes in place."""
 
@@ -31,6 +34,19 @@ class Model:
         if is_cold and direct.direct_reload_enabled():
             direct.record_checkpoint_layout(module)
         self.can_plan = _can_plan(module)
+
+        # Otherwise an engine may well leave out a head or a tower, or keep some parameters for good.
+        is_plain = config.runner_type == "generate" and not config.is_multimodal_model
+        self._needs_all = is_plain and not config.sleep_preserve_parameter_names
+        self._reference = Reference.of(config.hf_config, self._needs_all)
+
+    def fitted(self, catalog: list[Published]) -> list[Published]:
+        """The names that vLLM is to load. It raises if they are plainly another model's."""
+        self._reference.check(catalog)
+
+        configs = self._config.hf_config, self._config.hf_text_config
+        is_tied = any(getattr(config, "tie_word_embeddings", False) for config in configs)
+        return with_head_tied(catalog) if is_tied else catalog
 
     def memory(self) -> list[int]:
         """A plan holds for as long as this stays the same."""
@@ -40,20 +56,35 @@ class Model:
         """Those that a checkpoint fills, as against those that vLLM derives."""
         return [tensor for _, tensor in direct.loadable_tensors(self._module) if hasattr(tensor, "_ckpt")]
 
-    def begin(self) -> bool:
-        """Gives the parameters a checkpoint's layout. True if that has changed nothing, so that `abandon` will do."""
+    def begin(self) -> None:
+        """Gives the parameters a checkpoint's layout."""
         if not direct.reloads_directly(self._module):
+            self.is_intact = False
             if not self._is_cold:
+                self._drop_unfinished_layers()
                 reload.start_reload(self._module)
-            return False
+            self._pop_missing_shards()
+            return
 
         def layouts() -> list[tuple[Any, ...]]:
             return [(each.shape, each.stride(), each.dtype, each.storage_offset()) for each in tensors]
 
         tensors = self._tensors()
         before = layouts()
-        reload.start_reload(self._module)
-        return layouts() == before and not any(getattr(tensor, "fill_on_reload", False) for tensor in tensors)
+        try:
+            reload.start_reload(self._module)
+        finally:
+            is_zeroed = any(getattr(tensor, "fill_on_reload", False) for tensor in tensors)
+            has_begun = direct.direct_reload_active(self._module)
+            self.is_intact = not has_begun or (layouts() == before and not is_zeroed)
+
+    def _drop_unfinished_layers(self) -> None:
+        """vLLM keeps the tensors that a layer has failed on, and would load them again in every later update."""
+        for layer in self._module.modules():
+            info = layerwise.get_layerwise_info(layer)
+            if info.can_load() and info.kernel_tensors is not None:
+                layerwise._place_kernel_tensors(layer, info)
+                info.reset()
 
     def abandon(self) -> None:
         """Ends an update without processing the weights again, for which vLLM has no call."""
@@ -76,7 +107,7 @@ class Model:
         # Otherwise only `load_weights` can tell which parameters it fills.
         if not landing.wholes:
             if missing := self._pop_missing_shards():
-                raise _misfit(f"nothing fills {missing[:8]}")
+                raise misfit(f"nothing fills {missing[:8]}")
             self._check_complete(written)
         self._written = written
         return landing
@@ -86,9 +117,8 @@ class Model:
         try:
             return reload.plan_loads(self._module, metadata)
         except RuntimeError as error:
-            cause = error.__cause__
-            if isinstance(cause, ValueError | KeyError | AssertionError):
-                raise _misfit(cause) from error
+            if error.__cause__ is not None:
+                raise _refusal(error.__cause__) from error
 
             logger.warning("Each worker reads the whole model, since vLLM has no plan for it: %s", error)
             return None
@@ -106,8 +136,19 @@ class Model:
             elif self._is_cold or direct.reloads_directly(self._module):
                 # No checkpoint has shown what is needed. This is the stricter of vLLM's two checks.
                 DefaultModelLoader.track_weights_loading(None, self._module, set(loaded), quantized=True)
+            elif self._needs_all:
+                self._check_layers_complete(loaded)
         except (RuntimeError, ValueError) as error:
-            raise _misfit(error) from error
+            raise _refusal(error) from error
+
+    def _check_layers_complete(self, loaded: set[str]) -> None:
+        """Where vLLM reloads layer by layer, it checks nothing. A head may be tied, and so not be loaded."""
+        names = {name.replace(".base_layer.", ".") for name, _ in self._module.named_parameters()}
+        names -= {name.replace(".base_layer.", ".") for name in loaded}
+
+        missing = sorted(name for name in names if name.endswith(".weight") and "lm_head" not in name)
+        if missing := missing + self._pop_missing_shards():
+            raise ValueError(f"nothing fills {missing[:8]}")
 
     def _as_if_loaded(self, loaded: set[str], check: Callable[[], None]) -> None:
         self._module._loaded_params = loaded
@@ -163,10 +204,10 @@ def _can_plan(module: Any) -> bool:
     return True
 
 
-def _misfit(cause: object) -> ValueError:
+def _refusal(cause: BaseException) -> ValueError:
     # vLLM goes on to list the whole model.
-    reason, _, _ = str(cause).partition(" The available parameters")
-    return ValueError(
-        "the feed's tensors don't fit this engine's model. Publish all that its checkpoint has, under the same names, "
-        f"with rename= if need be. vLLM says: {reason[:1000]}"
+    reason, _, _ = (str(cause) or repr(cause)).partition(" The available parameters")
+    return misfit(
+        "publish what its checkpoint has, under the same names. The publisher's rename= changes a name, or leaves a "
+        f"tensor out. vLLM says: {reason[:1000]}"
     )

@@ -6,7 +6,8 @@ takes it further between two forward passes. `write` then blocks until the model
 
 import contextlib
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import _native
@@ -15,7 +16,7 @@ from ..store._pulls import DEFAULT_TIMEOUT
 from ..store._version_check import Version
 from ._landing import Landing, Published, catalog_of
 from ._model import Model
-from ._settings import InitInfo, UpdateInfo
+from ._settings import InitInfo, UpdateInfo, parse
 from ._steps import Steps, Task, result_of, run
 
 _FIRST_WAIT = 0.01
@@ -24,8 +25,8 @@ _GRACE = 1.0
 """Seconds after the deadline in which a step can still fail by itself, and say what it was waiting for."""
 _WRITING_TIME = DEFAULT_TIMEOUT
 """Seconds by which a pin outlasts the deadline, so that it doesn't lapse under a write that has begun."""
-_HOLDER_SEARCH = 5.0
-"""Seconds in which a replica that has the same shards is found, if there is one."""
+_ANSWER_TIME = 10.0
+"""Seconds for which a paused engine waits for the trainer, or for a replica that can stand in for it."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Receiver:
         self._model = model
         self._worker = worker
         self._is_mixed = False
+        self._has_written = False
 
         self._feed: InitInfo | None = None
         self._subscriber: _native.Subscriber | None = None
@@ -69,10 +71,11 @@ class Receiver:
 
     def attach(self, feed: InitInfo) -> None:
         """It waits for neither the store nor the trainer."""
-        if feed == self._feed:
+        feed = replace(feed, address=_native.Store.prepare_for(feed.store_address()))
+        if self._feed is not None and feed in (self._feed, replace(self._feed, relay=None)):
             return
 
-        store = _native.Store(_native.Store.prepare_for(feed.store_address()))
+        store = _native.Store(feed.store_address())
         subscriber = _native.Subscriber.start(store, feed.name, None, True, False, feed.relay).get()
         self.detach()
         self._feed = feed
@@ -107,8 +110,15 @@ class Receiver:
         self.drop_plan_if_moved()
 
         self._deadline = time.monotonic() + update.timeout + _GRACE
-        self._preparation = Task(self._prepare(update))
-        self._preparation.advance(_FIRST_WAIT)
+        preparation = Task(self._prepare(update))
+        try:
+            if update.feed is not None:
+                self.attach(parse(InitInfo, update.feed, "feed"))
+        except Exception as error:
+            preparation.fail(error)
+
+        self._preparation = preparation
+        preparation.advance(_FIRST_WAIT)
         return self.poll()
 
     def catch_up(self, update: UpdateInfo) -> Report:
@@ -124,7 +134,7 @@ class Receiver:
         preparation.advance(0)
         if preparation.is_running() and time.monotonic() > self._deadline:
             preparation.fail(DeadlineError("the deadline passed while it read the version; give a longer timeout"))
-        return self.report(preparation.result.version if preparation.result else None, preparation.error)
+        return self._report(preparation.result.version if preparation.result else None, preparation.error)
 
     def abort(self, reason: str) -> None:
         """Fails the update that is under way, if there is one."""
@@ -139,14 +149,24 @@ class Receiver:
         self.abort("it has ended")
         self._preparation = None
 
-    def report(self, version: Version | None, error: Exception | None = None) -> Report:
+    def report_write(self, update: Callable[[], None]) -> Report:
+        """`update` calls `write`, and may do more around it."""
+        self._has_written = False
+        try:
+            update()
+        except Exception as error:
+            self._is_mixed |= self._has_written
+            return self._report(None, error)
+        return self._report(self.version)
+
+    def _report(self, version: Version | None, error: Exception | None = None) -> Report:
         return Report(self._worker, version, (str(error) or repr(error)) if error else None, self._is_mixed)
 
     def _prepare(self, update: UpdateInfo) -> Steps[_Prepared]:
         reserved = yield from self._reserve(update.version, update.timeout)
         reserved, described = yield from result_of(reserved.describe())
 
-        catalog = catalog_of(described)
+        catalog = self._model.fitted(catalog_of(described))
         if self._landing is not None and self._landing.catalog != catalog:
             self._landing = None
 
@@ -169,7 +189,12 @@ class Receiver:
 
     def _reserve(self, version: int | None, timeout: float) -> Steps[_native.Reserved]:
         subscriber = self._attached()
-        yield from result_of(subscriber.available(False, version, timeout))
+        try:
+            yield from result_of(subscriber.available(False, version, timeout))
+        except DeadlineError as error:
+            assert self._feed is not None
+            cure = f"`python -m actix_mesh status {self._feed.address}` shows if {self._feed.name!r} is published"
+            raise DeadlineError(f"{error}; {cure}") from None
         return (yield from result_of(subscriber.reserve_for_fetch(version, timeout + _WRITING_TIME)))
 
     def _plan(self, catalog: list[Published]) -> Landing:
@@ -189,7 +214,7 @@ class Receiver:
                 raise
 
             # The trainer is away. Only now that the subscriber knows its shards can it find replicas that have them.
-            reserved = yield from self._reserve(version, _HOLDER_SEARCH)
+            reserved = yield from self._reserve(version, _ANSWER_TIME)
             pulled, _ = yield from result_of(reserved.read_into(landing.views))
 
         self._has_read = True
@@ -204,18 +229,17 @@ class Receiver:
         # The trainer may have gone while requests were awaited. A read that found that out would leave a mix.
         reserved = prepared.reserved
         if reserved and not prepared.is_fetched:
-            reserved, _ = reserved.describe().get()
+            reserved = _renewed(reserved)
 
         was_mixed = self._is_mixed
         self._is_mixed = True
-        is_intact = self._model.begin()
-
         try:
+            self._model.begin()
             landing = self._landing or self._plan(prepared.catalog)
             self._model.synchronize()
             version = run(self._read(reserved, landing)) if reserved else prepared.version
         except Exception as error:
-            if is_intact and not isinstance(error, MixedError):
+            if self._model.is_intact and not isinstance(error, MixedError):
                 self._model.abandon()
                 self._is_mixed = was_mixed
             raise
@@ -226,3 +250,15 @@ class Receiver:
         self._model.finish(landing)
         self.version = version
         self._is_mixed = False
+        self._has_written = True
+
+
+def _renewed(reserved: _native.Reserved) -> _native.Reserved:
+    """Raises unless every rank of the trainer still answers for the version."""
+    asking = reserved.describe()
+    try:
+        return asking.get(_ANSWER_TIME)[0]
+    except DeadlineError:
+        raise DeadlineError(f"the trainer has been silent for {_ANSWER_TIME:g}s; update again when it runs") from None
+    finally:
+        asking.cancel()

@@ -21,7 +21,9 @@ class Replicas:
     """An engine that fails an update is *dead* if it also fails the call that only names its feed."""
 
     def __init__(self, init_info: dict[str, Any], is_in_process: Callable[[Any], bool]) -> None:
-        self.live: list[Any] = []
+        self.current: list[Any] = []
+        """Those that have taken the last update."""
+        self._live: list[Any] = []
         self._dropped: list[tuple[Any, Future[None] | None]] = []
         """Each with the last try to reach it."""
         self._init_info = init_info
@@ -29,11 +31,15 @@ class Replicas:
 
     def add(self, clients: list[Any]) -> None:
         """Raises unless all of them answer. Those that do are added."""
+        for client in clients:
+            if not hasattr(client, "update_weights"):
+                raise TypeError(f"an engine is given by a client such as HTTPVLLMWeightSyncClient(url), not {client!r}")
+
         errors = []
         for client, error in self._call_all(clients, self._introduce, _ANSWER_TIME):
             if error is None:
                 self.remove(client)
-                self.live.append(client)
+                self._live.append(client)
             else:
                 errors.append(f"{_name_of(client)} has not taken the feed: {_explain(error)}")
 
@@ -41,7 +47,8 @@ class Replicas:
             raise UpdateError("; ".join(errors))
 
     def remove(self, client: Any) -> None:
-        self.live = [other for other in self.live if _name_of(other) != _name_of(client)]
+        self._live = [other for other in self._live if _name_of(other) != _name_of(client)]
+        self.current = [other for other in self.current if _name_of(other) != _name_of(client)]
         self._dropped = [entry for entry in self._dropped if _name_of(entry[0]) != _name_of(client)]
 
     def look_for_dropped(self) -> None:
@@ -55,33 +62,27 @@ class Replicas:
             if last_try is not None and last_try.done() and not last_try.exception():
                 _logger.info("%s is back", _name_of(client))
                 self.remove(client)
-                self.live.append(client)
+                self._live.append(client)
 
     def update(self, update_info: dict[str, Any]) -> None:
         """Drops the dead. If one that lives has failed, it raises once all the others have the version."""
         self._take_back_dropped()
-        deadline = time.monotonic() + update_info["timeout"]
 
-        failures = self._update_all(self.live, update_info)
-        failures = self._drop_dead(failures)
+        # An engine may have been restarted since the last update, or been given another feed.
+        update_info = update_info | {"feed": self._init_info}
 
-        # One that has been restarted since the last update had no feed until now.
-        if failures and (time_left := deadline - time.monotonic()) > 0:
-            failures = self._update_all([client for client, _ in failures], update_info | {"timeout": time_left})
-            failures = self._drop_dead(failures)
-
-        if failures:
-            causes = "; ".join(f"{_name_of(client)}: {_explain(error)}" for client, error in failures)
-            raise UpdateError(f"version {update_info['version']} has not reached {causes}")
-
-    def _update_all(self, clients: list[Any], update_info: dict[str, Any]) -> list[tuple[Any, BaseException]]:
         def update(client: Any) -> None:
             client.start_weight_update()
             client.update_weights(update_info)
             client.finish_weight_update()
 
-        outcomes = self._call_all(clients, update, update_info["timeout"] + _ANSWER_TIME)
-        return [(client, error) for client, error in outcomes if error is not None]
+        outcomes = self._call_all(self._live, update, update_info["timeout"] + _ANSWER_TIME)
+        self.current = [client for client, error in outcomes if error is None]
+
+        failures = self._drop_dead([(client, error) for client, error in outcomes if error is not None])
+        if failures:
+            causes = "; ".join(f"{_name_of(client)}: {_explain(error)}" for client, error in failures)
+            raise UpdateError(f"version {update_info['version']} has not reached {causes}")
 
     def _drop_dead(self, failures: list[tuple[Any, BaseException]]) -> list[tuple[Any, BaseException]]:
         """Gives the failures of those that are left."""
@@ -141,6 +142,10 @@ def _name_of(client: Any) -> str:
 
 def _explain(error: BaseException) -> str:
     """An HTTP error's own text has only the status."""
+    response: Any = getattr(error, "response", None)
+    if getattr(response, "status_code", None) == 404:
+        return f"{error}; start vLLM with VLLM_SERVER_DEV_MODE=1, and give its URL without /v1"
+
     with contextlib.suppress(AttributeError, ValueError, LookupError, TypeError):
-        return str(error.response.json()["error"]["message"])  # type: ignore[attr-defined]
+        return str(response.json()["error"]["message"])
     return str(error)

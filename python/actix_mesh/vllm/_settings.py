@@ -46,6 +46,8 @@ class UpdateInfo:
     overlap: bool = False
     in_flight: InFlight = "wait"
     timeout: float = DEFAULT_TIMEOUT
+    feed: Mapping[str, Any] | None = None
+    """An init info. Without it, the version is that of whichever feed the engine was last given."""
 
     def __post_init__(self) -> None:
         is_version = self.version is None or (type(self.version) is int and 0 <= self.version < 1 << 63)

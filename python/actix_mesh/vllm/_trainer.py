@@ -96,8 +96,8 @@ class TrainerEngine(base.TrainerWeightTransferEngine):  # type: ignore[misc]
 
     @property
     def clients(self) -> list[Any]:
-        """Those of the engines that have not been dropped. Only rank 0 has any."""
-        return list(self._replicas.live)
+        """Those of the engines that have taken the last `send_weights()`. Only rank 0 has any."""
+        return list(self._replicas.current)
 
     def add(self, client: Any) -> None:
         """Has one more engine take each version from the next on. It does nothing except on rank 0."""
@@ -134,6 +134,10 @@ def _world_size(info: TrainerInitInfo) -> int:
     own = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     given = (info.rank, own[1] if info.world_size is None else info.world_size)
 
+    if type(info.rank) is not int:
+        raise TypeError(f"rank is a whole number, not {info.rank!r}")
+    if given[1] == 1 and own[0] != 0 and info.rank != 0:
+        raise ValueError("with world_size=1, only rank 0 calls trainer_init and send_weights")
     if given not in (own, (0, 1)):
         raise ValueError(
             f"this is rank {own[0]} of {own[1]} in torch.distributed, and not {given[0]} of {given[1]}; initialize "

@@ -6,6 +6,9 @@
 4. The engine serves again, unless the write has left it with no single version.
 
 An update waits by yielding, and the core's loop takes it further between two steps. Updates run one at a time.
+
+Joint cores can talk only once all are paused, and none can leave a pause alone. So each takes every update as far as
+step 3, where they learn of each other's failures, and all take users' pauses only between updates.
 """
 
 import time
@@ -13,15 +16,13 @@ from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..errors import UpdateError
 from . import _agreement
+from ._core import Core
 from ._receiver import Receiver
 from ._settings import UpdateInfo
-
-if TYPE_CHECKING:
-    from ._core import Core
 
 _Steps = Generator[None, None, None]
 
@@ -37,9 +38,13 @@ class _Update:
     outcome: Future[Any] = field(default_factory=Future)
     began: float = field(default_factory=time.monotonic)
 
+    def check_deadline(self, awaited: str, cure: str) -> None:
+        if time.monotonic() > self.began + self.info.timeout:
+            raise UpdateError(f"{awaited} after {self.info.timeout:g}s; {cure}. No weight has changed.")
+
 
 class Updates:
-    def __init__(self, core: "Core") -> None:
+    def __init__(self, core: Core) -> None:
         self._core = core
         self._queue: deque[_Update] = deque()
 
@@ -55,7 +60,7 @@ class Updates:
     def _advance(self, steps: _Steps, began: float) -> None:
         for _ in steps:
             pause = min(max((time.monotonic() - began) / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-            if self._core.has_loop:
+            if self._core.can_call_later():
                 self._core.call_later(pause, lambda: self._advance(steps, began))
                 return
             time.sleep(pause)
@@ -67,25 +72,32 @@ class Updates:
                 yield from self._run(update)
                 update.outcome.set_result(update.answer)
             except Exception as error:
-                update.outcome.set_exception(error)
+                update.outcome.set_exception(self._explained(error))
             finally:
                 self._queue.popleft()
 
+        self._core.release_pauses()
+
+    def _explained(self, error: Exception) -> Exception:
+        if not self._core.is_one_of_several:
+            return error
+        return UpdateError(f"{error} That is one data-parallel rank. Others may have the version, so update again.")
+
     def _run(self, update: _Update) -> _Steps:
         core = self._core
+        if core.is_joint:
+            core.hold_pauses()
+
         try:
             try:
                 yield from self._prepare(update.info)
                 yield from self._drain(update)
-            except UpdateError as error:
+            except Exception as error:
                 if not core.is_joint:
                     raise
-                # The other cores learn of it once all are paused.
                 core.ask(Receiver.abort, str(error))
 
-            pausing = core.pause(update.info.in_flight)
-            while pausing is not None and not pausing.done():
-                yield
+            yield from self._pause(update)
             self._write(update.info)
         finally:
             core.go_on()
@@ -93,7 +105,7 @@ class Updates:
 
     def _prepare(self, info: UpdateInfo) -> _Steps:
         reports = self._core.ask(Receiver.prepare, info)
-        self._check_awake()
+        self._core.check_can_update()
 
         for _ in _agreement.settle(self._core.ask, info, reports):
             # A trainer that has died may have asked for a version that never comes.
@@ -101,31 +113,31 @@ class Updates:
                 raise UpdateError("a later update has taken this one's place")
             yield
 
-    def _check_awake(self) -> None:
-        if self._core.are_weights_asleep():
-            raise UpdateError("the weights are asleep; wake them up first, with the tag 'weights'")
-
     def _drain(self, update: _Update) -> _Steps:
-        self._core.hold_new_requests()
+        self._core.hold_pauses()
+        self._core.hold_requests()
 
         while update.info.in_flight == "wait" and self._core.has_running_requests():
             if not self._core.has_loop:
                 raise UpdateError('requests are under way; step the engine until they end, or give in_flight="keep"')
-            if time.monotonic() > update.began + update.info.timeout:
-                raise UpdateError(
-                    f"requests are still under way after {update.info.timeout:g}s, so no weight has changed; give a "
-                    'longer timeout, or in_flight="keep" or "abort"'
-                )
+            update.check_deadline("requests are still under way", 'give a longer timeout, or in_flight="keep"')
+            yield
+
+    def _pause(self, update: _Update) -> _Steps:
+        pausing = self._core.pause()
+        while pausing is not None and not pausing.done():
+            if not self._core.is_joint:
+                update.check_deadline("the engine has not come to rest", "see if a KV connector is holding blocks")
             yield
 
     def _write(self, info: UpdateInfo) -> None:
         """The engine is paused, and nothing else happens in its core until this returns."""
         core = self._core
-        self._abort_unless(self._check_awake)
-        self._abort_unless(core.clear_caches)
+        self._agree_after(core.check_can_update, info)
 
-        for _ in _agreement.settle(core.ask_jointly, info, core.ask_jointly(Receiver.poll)):
-            time.sleep(_SHORTEST_PAUSE)
+        if info.in_flight == "abort":
+            core.abort_requests()
+        self._agree_after(core.clear_caches, info)
 
         try:
             reports = core.write_jointly()
@@ -137,9 +149,13 @@ class Updates:
             core.set_version(None)
         core.set_version(_agreement.check_written(reports))
 
-    def _abort_unless(self, step: Callable[[], None]) -> None:
-        """Its failure becomes the workers' own, since joint cores hear only from those."""
+    def _agree_after(self, step: Callable[[], None], info: UpdateInfo) -> None:
+        """Raises on all joint cores, unless the step has succeeded on all and their workers are still prepared."""
+        core = self._core
         try:
             step()
         except Exception as error:
-            self._core.ask(Receiver.abort, str(error))
+            core.ask(Receiver.abort, str(error))
+
+        for _ in _agreement.settle(core.ask_jointly, info, core.ask_jointly(Receiver.poll)):
+            time.sleep(_SHORTEST_PAUSE)

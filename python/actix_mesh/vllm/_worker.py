@@ -10,6 +10,7 @@ from vllm.distributed import get_world_group
 from vllm.distributed.weight_transfer import WeightTransferEngine
 from vllm.model_executor.model_loader import BaseModelLoader
 
+from ..errors import UpdateError
 from . import _agreement
 from ._model import Model
 from ._receiver import Receiver, Report
@@ -59,15 +60,10 @@ def write(worker: Any) -> Report:
         worker.update_weights({})
         worker.finish_weight_update()
 
-    return _report_of(_receiver_of(worker.get_model()), update)
-
-
-def _report_of(receiver: Receiver, update: Callable[[], None]) -> Report:
-    try:
-        update()
-    except Exception as error:
-        return receiver.report(None, error)
-    return receiver.report(receiver.version)
+    report = _receiver_of(worker.get_model()).report_write(update)
+    if not report.is_mixed:
+        worker._incomplete_weight_updates.discard(False)
+    return report
 
 
 class TransferEngine(WeightTransferEngine):  # type: ignore[misc]
@@ -114,7 +110,7 @@ class FeedLoader(BaseModelLoader):  # type: ignore[misc]
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         speculative = vllm_config.speculative_config
-        if speculative is not None and model_config is speculative.draft_model_config:
+        if speculative is not None and model_config is not speculative.target_model_config:
             raise ValueError("the feed has no draft model; give that a draft_load_config in --speculative-config")
 
         model = super().load_model(vllm_config, model_config, prefix)
@@ -131,9 +127,12 @@ class FeedLoader(BaseModelLoader):  # type: ignore[misc]
             torch.distributed.all_gather_object(answers, method(receiver, *args), group=world.cpu_group)
             return answers
 
-        for _ in _agreement.settle(ask, self._update, ask(Receiver.prepare, self._update)):
-            time.sleep(_POLL_PAUSE)
-        _agreement.check_written(ask(_report_of, receiver.write))
+        try:
+            for _ in _agreement.settle(ask, self._update, ask(Receiver.prepare, self._update)):
+                time.sleep(_POLL_PAUSE)
+            _agreement.check_written(ask(Receiver.report_write, receiver.write))
+        except UpdateError as error:
+            raise UpdateError(f"the engine can't start from the feed: {_agreement.without_state(error)}") from None
         receiver.end()
 
     def reload_model(self, vllm_config: Any, model_config: Any, model: Any, **_: Any) -> None:
