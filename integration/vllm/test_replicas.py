@@ -10,6 +10,7 @@ import models
 import pytest
 import torch
 from expected import assert_computes, assert_has, log_probabilities
+from safetensors.torch import save_file
 from senders import sender_for
 from servers import SMOLLM, Program, Server, from_feed, wait_until
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -161,12 +162,18 @@ def test_an_engine_with_lora_takes_no_partial_update_and_recovers_from_a_failed_
         assert_computes(server, log_probabilities(model))
 
 
-def test_a_tied_engine_takes_a_head_only_if_it_equals_the_embedding(stack, served, tmp_path):
-    models.gemma(1).save_pretrained(tmp_path)
+@pytest.mark.parametrize("kind", ["gemma", "llama"])
+def test_a_tied_engine_takes_a_head_only_if_it_equals_the_embedding(stack, served, tmp_path, kind):
+    first, model = (getattr(models, kind)(seed, tie_word_embeddings=True) for seed in (1, 2))
+    first.save_pretrained(tmp_path)
+
+    # Some checkpoints have a tied head too, and vLLM then ties the model only after the load.
+    if kind == "llama":
+        copies = {name: tensor.clone() for name, tensor in first.state_dict().items()}
+        save_file(copies, tmp_path / "model.safetensors")
     server = stack.enter_context(Server(tmp_path, "--skip-tokenizer-init")).ready()
 
-    model = models.gemma(2)
-    sender = sender_for(stack, "tied", model, [server])
+    sender = sender_for(stack, f"tied {kind}", model, [server])
     sender.send_weights()
     assert_computes(server, log_probabilities(model))
 
@@ -174,9 +181,8 @@ def test_a_tied_engine_takes_a_head_only_if_it_equals_the_embedding(stack, serve
     sender.send_weights()
 
     train(model)
-    with pytest.raises(UpdateError, match="lm_head.*No weight has changed") as failure:
+    with pytest.raises(UpdateError, match="lm_head.*No weight has changed"):
         sender.send_weights()
-    print(failure.value)
     assert server.version() == "2"
 
 
@@ -229,7 +235,9 @@ def test_data_parallel_cores_that_share_experts_update_together(stack, served, t
         assert server.try_post("v1/completions", model="policy", prompt=[1]).status_code == 503
 
     train(model)
+    server.post("pause")
     sender.send_weights()
+    server.post("resume")
     assert tokens(server)
     assert_all_have_it()
 

@@ -78,7 +78,7 @@ class Core:
 
     def can_call_later(self) -> bool:
         """The restore of a process checkpoint reloads the weights, and doesn't wait for a future."""
-        return self.has_loop and self._core._checkpoint_state == CheckpointState.RUNNING
+        return self.has_loop and self._core._checkpoint_state != CheckpointState.RESTORING
 
     def call_later(self, seconds: float, function: Callable[[], None]) -> None:
         timer = threading.Timer(seconds, self._core.input_queue.put_nowait, [(_CALLBACK, function)])
@@ -88,6 +88,8 @@ class Core:
     def check_can_update(self) -> None:
         if "weights" in self._core.model_executor.sleeping_tags:
             raise UpdateError("the weights are asleep; wake them up first, with the tag 'weights'")
+        if not self._core._checkpoint_state.is_restored:
+            raise UpdateError("the engine is in a process checkpoint; restore it first")
         _check_can_clear(self._core.scheduler.get_kv_connector())
 
     def has_running_requests(self) -> bool:
@@ -99,6 +101,9 @@ class Core:
     def hold_pauses(self) -> None:
         """Users' pauses and resumes then take effect after the update."""
         self._holds_pauses = True
+
+    def has_held_update(self) -> bool:
+        return any(_is_update(kind, content) for kind, content in self._held_inputs)
 
     def hold_requests(self) -> None:
         """vLLM's own pause would also hold those that were preempted, which then end under other weights."""
@@ -199,13 +204,21 @@ class Core:
             return False
 
         # An update must not overtake a pause, or joint cores would take the two in different orders.
-        _, _, method, arguments = content
-        if method == "collective_rpc" and arguments[0] in _UPDATES:
+        if _is_update(kind, content):
             return any(held == EngineCoreRequestType.UTILITY for held, _ in self._held_inputs)
+
+        _, _, method, _ = content
         return method in _PAUSES
 
-    def on_pause(self, *args: Any, **kwargs: Any) -> Any:
-        pausing = self._pause(*args, **kwargs)
+    def on_pause(self, mode: str = "abort", *args: Any, **kwargs: Any) -> Any:
+        # It is paused already, and joint cores would run the mixed model to agree on that.
+        if self._is_mixed and mode in ("abort", "keep", "wait"):
+            if mode == "abort":
+                self.abort_requests()
+            self._is_paused_by_user = True
+            return None
+
+        pausing = self._pause(mode, *args, **kwargs)
         self._is_paused_by_user = True
         return pausing
 
@@ -214,6 +227,14 @@ class Core:
         if self._is_mixed:
             raise UpdateError(_MIXED)
         self._resume()
+
+
+def _is_update(kind: Any, content: Any) -> bool:
+    if kind != EngineCoreRequestType.UTILITY:
+        return False
+
+    _, _, method, arguments = content
+    return method == "collective_rpc" and arguments[0] in _UPDATES
 
 
 def _check_can_clear(connector: Any) -> None:

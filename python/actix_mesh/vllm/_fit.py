@@ -15,6 +15,7 @@ import transformers
 
 from ._landing import Published
 
+_HEAD = "lm_head.weight"
 _EMBEDDING = re.compile(r"(embed\w*|wte)\.weight$")
 
 
@@ -40,7 +41,10 @@ class Reference:
             return cls({}, set())
 
         shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-        return cls(shapes, {name for name, _ in model.named_parameters() if needs_all})
+
+        # Only vLLM knows whether it has tied the head.
+        required = {name for name, _ in model.named_parameters() if needs_all and not name.endswith(_HEAD)}
+        return cls(shapes, required)
 
     def check(self, catalog: list[Published]) -> None:
         names = {tensor.plain_name for tensor in catalog}
@@ -67,7 +71,7 @@ class Reference:
 def with_head_tied(catalog: list[Published]) -> list[Published]:
     """For a model whose head is its embedding. vLLM would ignore the head, so a pull must find the two equal."""
     for head in catalog:
-        if not head.plain_name.endswith("lm_head.weight"):
+        if not head.plain_name.endswith(_HEAD):
             continue
 
         others = [tensor for tensor in catalog if tensor is not head]

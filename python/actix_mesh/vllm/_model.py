@@ -9,6 +9,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.linear import StackedColumnParallelLinear
 from vllm.model_executor.model_loader import DefaultModelLoader, reload
 from vllm.model_executor.model_loader.reload import direct, layerwise, lifecycle
+from vllm.model_executor.models.utils import _get_tied_embedding_params
 
 from ._fit import Reference, misfit, with_head_tied
 from ._landing import Landing, Published
@@ -44,8 +45,10 @@ class Model:
         """The names that vLLM is to load. It raises if they are plainly another model's."""
         self._reference.check(catalog)
 
-        configs = self._config.hf_config, self._config.hf_text_config
-        is_tied = any(getattr(config, "tie_word_embeddings", False) for config in configs)
+        # vLLM also ties a checkpoint's equal head and embedding, and then leaves the setting off.
+        in_text_config = getattr(self._config.hf_text_config, "tie_word_embeddings", False)
+        is_tied = getattr(self._config.hf_config, "tie_word_embeddings", in_text_config)
+        is_tied = is_tied or _get_tied_embedding_params(self._module)
         return with_head_tied(catalog) if is_tied else catalog
 
     def memory(self) -> list[int]:

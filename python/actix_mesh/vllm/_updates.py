@@ -109,7 +109,7 @@ class Updates:
 
         for _ in _agreement.settle(self._core.ask, info, reports):
             # A trainer that has died may have asked for a version that never comes.
-            if len(self._queue) > 1:
+            if len(self._queue) > 1 or self._core.has_held_update():
                 raise UpdateError("a later update has taken this one's place")
             yield
 
