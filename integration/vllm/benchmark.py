@@ -23,7 +23,7 @@ import torch
 from expected import assert_has
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
-from servers import KV_CACHE_BYTES, SETTINGS, SMOLLM, Server, Store
+from servers import KV_CACHE_BYTES, SMOLLM, Server, Store
 from transformers import AutoModelForCausalLM
 from vllm.distributed.weight_transfer import HTTPVLLMWeightSyncClient, ModuleSource, WeightTransferTrainerFactory
 
@@ -177,7 +177,6 @@ def pause_of(server, update):
 
 
 def main(ranks, rounds, names):
-    os.environ.update(SETTINGS)
     model = AutoModelForCausalLM.from_pretrained(snapshot_download(SMOLLM, allow_patterns="*.json"), dtype="bfloat16")
 
     # Its tensors are in the checkpoint's pages until they are copied.

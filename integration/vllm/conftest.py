@@ -1,5 +1,4 @@
 import importlib.util
-import os
 from contextlib import ExitStack
 
 import pytest
@@ -15,9 +14,7 @@ if importlib.util.find_spec("vllm") is None:
             pytest.skip(reason, allow_module_level=True)
 
 else:
-    from servers import SETTINGS, Store
-
-    os.environ.update(SETTINGS)
+    from servers import Store
 
 
 @pytest.fixture

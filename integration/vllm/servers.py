@@ -28,6 +28,8 @@ SETTINGS = {
     "VLLM_SERVER_DEV_MODE": "1",
     "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
 }
+os.environ.update(SETTINGS)  # So import this module before vLLM, which reads some as it is imported.
+
 SMALL = ["--dtype=bfloat16", "--enforce-eager", "--max-model-len=256", "--gpu-memory-utilization=0.1"]
 KV_CACHE_BYTES = 1 << 27
 
@@ -53,7 +55,7 @@ class Program(contextlib.AbstractContextManager):
         self._log = tempfile.NamedTemporaryFile("a+", suffix=".log", errors="replace")
         self.process = subprocess.Popen(
             [sys.executable, *map(str, arguments)],
-            env=os.environ | SETTINGS | (env or {}),
+            env=os.environ | (env or {}),
             stdout=self._log,
             stderr=subprocess.STDOUT,
             start_new_session=True,

@@ -123,16 +123,22 @@ def test_each_request_sees_one_version_while_updates_come_and_requests_are_preem
 @pytest.mark.parametrize("in_flight", ["wait", "keep", "abort"])
 def test_a_running_request_ends_first_unless_the_caller_says_otherwise(engine, feed, in_flight):
     publisher = feed.publisher(fresh_model())
-    update(engine)
     publisher.publish().get()
+    undisturbed = (["0"], "length")
+    expected = {"wait": undisturbed, "keep": (["0", "1"], "length"), "abort": (["0"], "abort")}[in_flight]
 
-    finish = engine.begin_long_request()
-    engine.post("update_weights", update_info={"version": 1, "in_flight": in_flight})
+    def is_as_expected():
+        update(engine, version=0)
+        finish = engine.begin_long_request()
+        update(engine, version=1, in_flight=in_flight)
 
-    choice = finish()
-    versions = [span["version"] for span in choice["weight_versions"]]
-    expected = {"wait": (["0"], "length"), "keep": (["0", "1"], "length"), "abort": (["0"], "abort")}
-    assert (versions, choice["finish_reason"]) == expected[in_flight]
+        # The request may have ended before the update came.
+        choice = finish()
+        outcome = [span["version"] for span in choice["weight_versions"]], choice["finish_reason"]
+        assert outcome in (expected, undisturbed)
+        return outcome == expected
+
+    wait_until(is_as_expected)
 
 
 def test_the_engine_serves_while_it_waits_for_a_version(engine, feed, pool):
