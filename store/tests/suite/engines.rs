@@ -1,6 +1,6 @@
 //! The layouts that inference engines have, and the snapshots that are made to suit them.
 
-use actix_mesh_integration::weights::builder;
+use actix_mesh::Proc;
 use actix_rdma::{Rdma, Transport};
 use actix_tensor_store::{
     Dtype, Error, Feed, Publisher, Pulled, StateDict, Subscriber, Tensor, bf16, f16, shard_key,
@@ -195,18 +195,21 @@ async fn the_source_casts_and_gathers_columns_and_a_newcomer_still_gets_float32(
 
 #[actix::test]
 async fn on_one_host_even_a_first_pull_reads_no_gaps_between_columns() {
-    let home = Home::start().await;
+    let builder = Proc::builder().secret("shared").plugin(Rdma::default());
+    let trainer = builder.clone().start().await.unwrap();
+    let generator = builder.start().await.unwrap();
+    let feed = Feed::start(&trainer, "feed").await.unwrap();
+
     let whole = Whole::new(Dtype::BF16, &[512, 256], 1);
     let weight = Tensor::new(whole.bytes.clone(), Dtype::BF16, &whole.shape).unwrap();
-    let _publisher = home.publisher(&dict([("w", &weight)])).await;
+    let weights = dict([("w", &weight)]);
+    let publisher = Publisher::builder(&feed).start(&trainer, &weights).await;
+    let _publisher = publisher.unwrap();
 
-    let other = builder(Rdma::default()).start().await.unwrap();
-    let columns = home.random(Dtype::BF16, &[512, 64], 2);
+    let columns = Tensor::new(vec![0; 512 * 64 * 2], Dtype::BF16, &[512, 64]).unwrap();
     let columns = columns.shard_of(&whole.shape, &[0, 64]).unwrap();
     let tensors = dict([("w", &columns)]);
-    let subscriber = Subscriber::builder(&home.feed)
-        .start(&other, &tensors)
-        .await;
+    let subscriber = Subscriber::builder(&feed).start(&generator, &tensors).await;
 
     let pulled = subscriber.unwrap().pull().await.unwrap();
     assert_eq!(pulled.bytes(), columns.byte_len());
