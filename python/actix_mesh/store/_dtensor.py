@@ -70,7 +70,7 @@ def start(size: int, local_size: int, cuts: list[Cut]) -> int | None:
     # As FSDP does it: each cut takes a chunk of what the one before left.
     nested: Sequence[int] = range(size)
     for ranks, coordinate, _ in order:
-        nested = _chunk(nested, ranks, coordinate)
+        nested = chunk(nested, ranks, coordinate)
     if len(nested) == local_size:
         return nested[0]
 
@@ -79,7 +79,7 @@ def start(size: int, local_size: int, cuts: list[Cut]) -> int | None:
     for ranks, coordinate, factor in cuts:
         taken: list[int] = []
         for piece in range(factor):
-            taken += _chunk(_chunk(strided, factor, piece), ranks, coordinate)
+            taken += chunk(chunk(strided, factor, piece), ranks, coordinate)
         strided = taken
     if len(strided) == local_size and strided[-1] - strided[0] == local_size - 1:
         return strided[0]
@@ -99,7 +99,7 @@ def _order_of_cutting(cuts: list[Cut]) -> list[Cut] | None:
     return order
 
 
-def _chunk(indices: Sequence[int], count: int, which: int) -> Sequence[int]:
+def chunk(indices: Sequence[int], count: int, which: int) -> Sequence[int]:
     """As `torch.chunk` cuts."""
     step = -(-len(indices) // count)
     return indices[which * step : (which + 1) * step]

@@ -82,7 +82,7 @@ class Paused(Exception):
     """Nobody wants the pull to go on for now."""
 
 
-def _ends_within(step: Future[Any], seconds: float) -> bool:
+def ends_within(step: Future[Any], seconds: float) -> bool:
     with contextlib.suppress(Exception):
         step.get(seconds)
     return step.done()
@@ -157,7 +157,7 @@ class Queue:
                 step.cancel()
 
         try:
-            while not _ends_within(step, _EXPIRY_CHECK):
+            while not ends_within(step, _EXPIRY_CHECK):
                 self.expire()
             return step.get()
         except Exception:

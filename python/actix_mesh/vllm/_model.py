@@ -1,6 +1,5 @@
 """A worker's model, through vLLM's API for reloading weights."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -135,7 +134,7 @@ class Model:
         """Raises if a parameter would keep the values that it has."""
         try:
             if getattr(self._module, "_required_params", None):
-                self._as_if_loaded(loaded, lambda: direct._check_update_complete(self._module, self._config))
+                self._check_required(loaded)
             elif self._is_cold or direct.reloads_directly(self._module):
                 # No checkpoint has shown what is needed. This is the stricter of vLLM's two checks.
                 DefaultModelLoader.track_weights_loading(None, self._module, set(loaded), quantized=True)
@@ -153,10 +152,11 @@ class Model:
         if missing := missing + self._pop_missing_shards():
             raise ValueError(f"nothing fills {missing[:8]}")
 
-    def _as_if_loaded(self, loaded: set[str], check: Callable[[], None]) -> None:
+    def _check_required(self, loaded: set[str]) -> None:
+        """vLLM's own check at an update's end, which reads and removes its record of what was loaded."""
         self._module._loaded_params = loaded
         try:
-            check()
+            direct._check_update_complete(self._module, self._config)
         finally:
             self._module._loaded_params = set()
 

@@ -6,6 +6,7 @@ from collections.abc import Generator
 from typing import Any, Generic, TypeVar
 
 from .._native import Future
+from ..store._pulls import ends_within
 
 _T = TypeVar("_T")
 
@@ -52,12 +53,7 @@ class Task(Generic[_T]):
             self.fail(error)
 
     def _has_step_ended(self, until: float) -> bool:
-        if self._awaited is None:
-            return True
-
-        with contextlib.suppress(Exception):
-            self._awaited.get(max(0, until - time.monotonic()))
-        return self._awaited.done()
+        return self._awaited is None or ends_within(self._awaited, max(0, until - time.monotonic()))
 
     def fail(self, error: Exception) -> None:
         """Drops the result, or returns once the steps have stopped writing. The first error stays."""

@@ -13,6 +13,7 @@ from actix_mesh_vllm import NAME
 
 from .. import store
 from ..errors import UpdateError
+from ..store._dtensor import chunk
 from ..store._pulls import DEFAULT_TIMEOUT
 from ._replicas import Replicas
 from ._settings import InFlight, InitInfo, UpdateInfo
@@ -173,19 +174,18 @@ def _shard_of(local: Any, meta: Any, rank: int) -> Any:
     if meta.placements is None:
         return local
 
-    kept = [range(size) for size in meta.shape]
+    kept: list[Sequence[int]] = [range(size) for size in meta.shape]
     coordinates = _coordinates(meta.owners.index(rank), meta.mesh_shape)
     for placement, ranks, coordinate in zip(meta.placements, meta.mesh_shape, coordinates, strict=True):
         if isinstance(placement, weight_transfer.Shard):
-            step = -(-len(kept[placement.dim]) // ranks)
-            kept[placement.dim] = kept[placement.dim][coordinate * step : (coordinate + 1) * step]
+            kept[placement.dim] = chunk(kept[placement.dim], ranks, coordinate)
 
     expected = tuple(map(len, kept))
     if 0 in expected and not local.numel():
         return store.Shard(local.new_empty(expected), meta.shape, [0] * len(kept))
     if tuple(local.shape) != expected:
         raise ValueError(f"{meta.name!r} has the shape {tuple(local.shape)} here, and by its placements {expected}")
-    return store.Shard(local, meta.shape, [indices.start for indices in kept])
+    return store.Shard(local, meta.shape, [indices[0] for indices in kept])
 
 
 def _coordinates(index: int, mesh_shape: Sequence[int]) -> list[int]:
