@@ -70,4 +70,5 @@ def assert_computes(server, wanted):
     found = torch.tensor([each[str(token)]["logprob"] for token, each in zip(PROMPT[1:], by_token, strict=True)])
 
     error = (found - wanted).abs().median()
+    print(f"the log probabilities differ by {error:.3f}", flush=True)
     assert error < 0.1, error

@@ -3,6 +3,7 @@
 fsdp_trainer.py MODEL STORE URL
 """
 
+import copy
 import sys
 from unittest import mock
 
@@ -44,6 +45,7 @@ def main(path, address, url, source="ModuleSource"):
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
 
     model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+    reference = copy.deepcopy(model)
     for layer in model.model.layers:
         fully_shard(layer, mesh=mesh)
     fully_shard(model, mesh=mesh)
@@ -55,6 +57,7 @@ def main(path, address, url, source="ModuleSource"):
         source={"ModuleSource": ModuleSource, "OwnSource": OwnSource}[source](model),
     )
 
+    torch.manual_seed(rank)
     for step in range(1, STEPS + 1):
         tokens = torch.randint(model.config.vocab_size, (1, 16))
         model(tokens, labels=tokens).loss.backward()
@@ -65,9 +68,10 @@ def main(path, address, url, source="ModuleSource"):
             sender.send_weights()
 
         trained = {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
-        wanted = log_probabilities(model)
         if rank == 0:
-            assert_computes(Client(url), wanted)
+            # The cast alone moves SmolLM2's log probabilities as far as the engine's arithmetic may.
+            reference.load_state_dict({name: tensor.bfloat16() for name, tensor in trained.items()})
+            assert_computes(Client(url), log_probabilities(reference))
             check(Client(url), address, trained, step)
 
     sender.shutdown()
