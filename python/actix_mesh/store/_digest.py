@@ -44,4 +44,4 @@ def digest(value: Any, pickled: bytes) -> int:
     except (pickle.PicklingError, RecursionError, TypeError, ValueError):
         # It refers to itself, or only cloudpickle knows it.
         data = pickled
-    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "big")

@@ -145,7 +145,7 @@ class Gate:
             if not running and not self._holds:
                 return
 
-            obstacle = running[-1].f_code.co_qualname if running else "its hold()"
+            obstacle = _stacks.name_of(running[-1].f_code) if running else "its hold()"
             check(f"another thread to leave {obstacle}")
             _changed.wait(_POLL)
             stacks = self._other_stacks()

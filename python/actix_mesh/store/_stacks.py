@@ -119,3 +119,8 @@ def _unlock_in_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_unlock_in_fork)
+
+
+def name_of(code: types.CodeType) -> str:
+    """With its class from Python 3.11 on."""
+    return getattr(code, "co_qualname", code.co_name)

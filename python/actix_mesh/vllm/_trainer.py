@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch.distributed as dist
 from vllm.distributed import weight_transfer
@@ -17,6 +17,9 @@ from ..store._dtensor import chunk
 from ..store._pulls import DEFAULT_TIMEOUT
 from ._replicas import Replicas
 from ._settings import InFlight, InitInfo, UpdateInfo
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 _T = TypeVar("_T")
 
@@ -70,7 +73,7 @@ class TrainerEngine(base.TrainerWeightTransferEngine):  # type: ignore[misc]
         self._publisher = self._on_all_ranks(start)
 
     @classmethod
-    def trainer_init(cls, init_info: TrainerInitInfo, *, client: Any, source: Any = None) -> Self:
+    def trainer_init(cls, init_info: TrainerInitInfo, *, client: Any, source: Any = None) -> "Self":
         """Publishes the first version, and changes no engine. `client` may be a list, with one for each engine."""
         engine = cls(init_info, client, source)
         clients = list(client) if isinstance(client, list | tuple) else [client]

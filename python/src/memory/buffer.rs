@@ -4,16 +4,19 @@
 use std::{ffi::CStr, slice};
 
 use actix_rdma::cuda::Stream;
-use pyo3::{exceptions::PyTypeError, ffi, prelude::*};
+use pyo3::{exceptions::PyTypeError, prelude::*};
 use smallvec::{SmallVec, smallvec};
 
-use super::layout::{Description, Kind, Layout, dtype_name};
+use super::{
+    buffer_abi as abi,
+    layout::{Description, Kind, Layout, dtype_name},
+};
 
 /// An exported buffer, which keeps its object from being freed or resized.
 ///
 /// It is a Python object so that its release, which needs the GIL, waits for a thread that has it.
 #[pyclass(frozen, module = "actix_mesh._native")]
-pub(super) struct Lease(Box<ffi::Py_buffer>);
+pub(super) struct Lease(Box<abi::View>);
 
 // SAFETY: the view is only read after the export, and released under the GIL.
 unsafe impl Send for Lease {}
@@ -22,10 +25,10 @@ unsafe impl Sync for Lease {}
 
 impl Lease {
     fn new(object: &Bound<'_, PyAny>, flags: i32) -> PyResult<Self> {
-        let mut view = Box::new(ffi::Py_buffer::new());
+        let mut view = Box::new(abi::View::EMPTY);
         // SAFETY: the object is live, the GIL is held, and the view stays at one address, as
         // exporters may need.
-        match unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *view, flags) } {
+        match unsafe { abi::PyObject_GetBuffer(object.as_ptr(), &mut *view, flags) } {
             0 => Ok(Self(view)),
             _ => Err(PyErr::fetch(object.py())),
         }
@@ -36,22 +39,22 @@ impl Drop for Lease {
     fn drop(&mut self) {
         // SAFETY: it was exported once. A lease is dropped by this module's callers or by Python,
         // both with the GIL.
-        unsafe { ffi::PyBuffer_Release(&mut *self.0) };
+        unsafe { abi::PyBuffer_Release(&mut *self.0) };
     }
 }
 
 /// Gives the memory and what keeps it in place, or `None` if the object lacks the protocol.
 pub(super) fn lease(object: &Bound<'_, PyAny>) -> PyResult<Option<(Description, Lease)>> {
     // SAFETY: the object is live, and the GIL is held.
-    if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 0 {
+    if unsafe { abi::PyObject_CheckBuffer(object.as_ptr()) } == 0 {
         return Ok(None);
     }
 
-    let lease = match Lease::new(object, ffi::PyBUF_RECORDS_RO) {
+    let lease = match Lease::new(object, abi::RECORDS_RO) {
         Ok(lease) => lease,
         // Numpy has dtypes, such as datetime64, that it exports only if no format is asked for.
         Err(error) => match numpy_has_objects(object) {
-            Ok(false) => Lease::new(object, ffi::PyBUF_STRIDES)?,
+            Ok(false) => Lease::new(object, abi::STRIDES)?,
             Ok(true) => return Err(holds_objects()),
             Err(_not_numpy) => return Err(error),
         },

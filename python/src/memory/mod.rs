@@ -13,6 +13,7 @@
 
 mod allocation;
 mod buffer;
+mod buffer_abi;
 mod dlpack;
 mod layout;
 mod local;

@@ -10,10 +10,9 @@ use actix_rdma::{AtomicOp, Error, ErrorKind, Handle, InFlight, RdmaClient, Regio
 use futures_util::FutureExt;
 use pyo3::{
     IntoPyObjectExt,
-    buffer::PyBuffer,
     exceptions::{PyOverflowError, PyTypeError, PyValueError},
     prelude::*,
-    types::{PyBytes, PySlice, PyType},
+    types::{PyBytes, PyMemoryView, PySlice, PyType},
 };
 
 use super::exposures::{Exposed, Update};
@@ -385,8 +384,9 @@ impl RdmaBuffer {
 
     /// The buffer that `to_bytes`, or Rust's `Handle::to_bytes`, gave these bytes for.
     #[staticmethod]
-    fn from_bytes(py: Python<'_>, data: PyBuffer<u8>) -> PyResult<Self> {
-        let handle = Handle::from_bytes(&data.to_vec(py)?)
+    fn from_bytes(py: Python<'_>, data: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let data = PyMemoryView::from(data)?.call_method0("tobytes")?;
+        let handle = Handle::from_bytes(data.extract()?)
             .map_err(|error| PyValueError::new_err(error.to_string()))?;
 
         let exposed = Exposed::find_sent(&handle);
