@@ -22,7 +22,7 @@ from contextvars import copy_context
 from types import CoroutineType, FunctionType
 
 from . import _context, _exit, _files, _gpu, _inheritance, _native
-from ._meshes import endpoints_of
+from ._endpoints import endpoints_of
 from ._shape import Point, format_dimensions
 
 Description = tuple[str, str, str, str, bytes]

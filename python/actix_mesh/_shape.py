@@ -8,9 +8,12 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+T = TypeVar("T", covariant=True)
 Sizes = dict[str, int]
 
 
@@ -59,6 +62,11 @@ class Point(Mapping[str, int]):
 
     def __repr__(self) -> str:
         return f"Point({format_dimensions(self)})"
+
+
+def format_place(point: Point) -> str:
+    """As errors name a member: `hosts=0, gpus=1 (rank 1)`."""
+    return f"{format_dimensions(point)} (rank {point.rank})"
 
 
 class Mesh:

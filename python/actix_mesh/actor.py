@@ -10,28 +10,29 @@ counters = await procs.spawn("counter", Counter)
 assert (await counters.rank.call()).values() == [0, 1]
 """
 
-import math
-import os
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, TypeVar
 
-from . import _context, _gpu, _inheritance, _native
-from ._meshes import ENDPOINT_MARK, ActorMesh, ProcMesh, Stream
+from . import _context, _gpu, _native
+from ._endpoints import Actor, endpoint
+from ._meshes import ActorMesh, ProcMesh, Stream, start_procs
 from ._native import Endpoint, Future
 from ._shape import Point, ValueMesh, checked_sizes
+from ._spawning import Plan
+from ._supervision import Death, Watch
 from .errors import ActorError
 
 __all__ = [
     "Actor",
     "ActorError",
     "ActorMesh",
+    "Death",
     "Endpoint",
     "Future",
     "Point",
     "ProcMesh",
     "Stream",
     "ValueMesh",
+    "Watch",
     "current_actor_name",
     "current_gpu",
     "current_rank",
@@ -45,20 +46,6 @@ __all__ = [
     "this_proc",
 ]
 
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-class Actor:
-    """The base class of actors. Each instance lives on a thread of its own, and is reached through its endpoints."""
-
-
-def endpoint(method: Method) -> Method:
-    """Lets other procs call this method, which may be `def` or `async def`."""
-    if not callable(method):
-        raise TypeError(f"@endpoint goes on a method, and takes no arguments; it got {method!r}")
-    setattr(method, ENDPOINT_MARK, True)
-    return method
-
 
 def proc_mesh(
     *, env: Mapping[str, str] | Callable[[Point], Mapping[str, str]] | None = None, **dimensions: int
@@ -68,30 +55,7 @@ def proc_mesh(
     They have this process's environment, changed by `env`, which may be a function of each proc's point. They never
     outlive this process, or the actor that starts them. A proc's `gpus` coordinate is its current device in torch.
     """
-    # Whoever passes one of these means an option, and they are kept for that.
-    if reserved := dimensions.keys() & {"cwd", "name", "options", "timeout"}:
-        raise TypeError(f"{min(reserved)!r} is not an option of proc_mesh, and can't name a dimension; leave it out")
-    sizes = checked_sizes(dimensions)
-
-    # A fork has its parent's scope, but none of its actors.
-    scope = _context.current.get()
-    actor = scope.name if scope.process == os.getpid() else None
-
-    procs = math.prod(sizes.values())
-    changes = [_changes_at(Point(sizes, rank), env) for rank in range(procs if callable(env) else 1)]
-    environments = _inheritance.environments(procs, changes)
-    return _native.spawn_procs(list(sizes.items()), environments, actor)._then(partial(ProcMesh, sizes))
-
-
-def _changes_at(point: Point, env: object) -> Mapping[str, str]:
-    changes = env(point) if callable(env) else {} if env is None else env
-    if not isinstance(changes, Mapping):
-        raise TypeError(f"env must be a dict of variables, or a function that gives one; at {point} it is {changes!r}")
-
-    for name, value in changes.items():
-        if not isinstance(value, str | os.PathLike):
-            raise TypeError(f"env gives {name} the value {value!r} at {point}; pass it through str()")
-    return changes
+    return start_procs(Plan(dimensions, env, None))
 
 
 def this_proc() -> ProcMesh:

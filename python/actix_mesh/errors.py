@@ -20,6 +20,11 @@ class SpawnError(MeshError):
 class DeliveryError(MeshError):
     """A message got no reply, most often because its actor or its proc is gone."""
 
+    actor: str | None = None
+    """The actor's name, if the message was a call of an endpoint."""
+    rank: int | None = None
+    """That actor's rank in the mesh that it was spawned on."""
+
     def __init__(self, message: str, undelivered: bool = False) -> None:
         super().__init__(message)
         self.undelivered = undelivered

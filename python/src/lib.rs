@@ -8,7 +8,7 @@
 //! | Modules | Job |
 //! |---|---|
 //! | `actor`, `groups`, `rdma`, `store` | what the package's public modules call |
-//! | `memory`, `procs` | Python objects as memory, and as meshes of procs |
+//! | `memory`, `procs`, `deaths` | Python objects as memory, meshes of procs, and their ends |
 //! | `process` | the process's own proc |
 //! | `hosting` | the receiving side of Python actors |
 //! | `future` | Rust futures as Python futures |
@@ -18,6 +18,7 @@ mod actor;
 mod background;
 mod callback;
 mod convert;
+mod deaths;
 mod error;
 mod event;
 mod future;
@@ -55,6 +56,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(store_command, module)?)?;
 
     actor::register(module)?;
+    deaths::register(module)?;
     groups::register(module)?;
     hosting::register(module)?;
     memory::register(module)?;

@@ -2,64 +2,32 @@
 
 use std::sync::Arc;
 
-use actix_mesh::{ActorMesh, Fault, RemoteAddr, SendError};
+use actix_mesh::{Fault, SendError};
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt, future::join_all, stream::FuturesUnordered};
 use pyo3::{
     exceptions::PyValueError,
     prelude::*,
-    types::{PyBytes, PyDict, PyTuple},
+    types::{PyBytes, PyDict, PyGenericAlias, PyTuple, PyType},
 };
 use tokio::sync::oneshot;
 
-use super::error::CallError;
+use super::{
+    error::CallError,
+    members::{Actors, Members},
+    places::Answers,
+};
 use crate::{
     background::background,
     callback,
     convert::none,
     error::{OrRaise, exception},
     future::Future,
-    hosting::{Call, PythonActor, is_actor_thread},
+    hosting::{Call, is_actor_thread},
     pickle,
-    procs::Procs,
 };
 
-type Addr = RemoteAddr<PythonActor>;
 type Reply = Result<<Call as actix::Message>::Result, SendError>;
-
-/// The actors of one name on some procs.
-#[pyclass(frozen, module = "actix_mesh._native")]
-pub(super) struct Actors {
-    mesh: ActorMesh<PythonActor>,
-    procs: Py<Procs>,
-}
-
-impl Actors {
-    /// It fails in a fork.
-    fn mesh(&self, py: Python<'_>) -> PyResult<&ActorMesh<PythonActor>> {
-        self.procs.get().mesh(py)?;
-        Ok(&self.mesh)
-    }
-
-    /// The addresses in rank order.
-    fn addrs(&self, py: Python<'_>) -> PyResult<&[Addr]> {
-        Ok(self.mesh(py)?.values())
-    }
-}
-
-#[pymethods]
-impl Actors {
-    #[new]
-    fn new(py: Python<'_>, procs: Py<Procs>, name: &str) -> PyResult<Self> {
-        let mesh = procs.get().mesh(py)?.actors(name);
-        Ok(Self { mesh, procs })
-    }
-
-    fn stop(&self, py: Python<'_>) -> PyResult<Future> {
-        let stops = self.addrs(py)?.iter().map(Addr::stop);
-        Ok(Future::after(join_all(stops)))
-    }
-}
 
 /// One endpoint of every actor of a mesh.
 #[pyclass(frozen, module = "actix_mesh.actor")]
@@ -85,43 +53,66 @@ impl Endpoint {
         })
     }
 
-    fn addrs(&self, py: Python<'_>) -> PyResult<&[Addr]> {
-        self.actors.get().addrs(py)
+    fn members(&self, py: Python<'_>) -> PyResult<Arc<Members>> {
+        self.actors.get().members(py)
     }
 
-    /// For `map_err`: it adds this endpoint's name to an error.
-    fn failed(&self) -> impl Fn(SendError) -> CallError + use<> {
+    /// For `map_err`: it adds this endpoint's name and the actor's rank to an error.
+    fn failed(
+        &self,
+        members: &Arc<Members>,
+        index: Option<usize>,
+    ) -> impl Fn(SendError) -> CallError + use<> {
         let name = self.name.clone();
-        move |error| CallError::Send {
-            error,
-            endpoint: name.clone(),
-        }
+        let members = members.clone();
+        move |error| members.failed(&name, index, error)
     }
 
     /// The result of a call that was sent. Dropping the future withdraws the call, unless the
     /// endpoint has started.
     fn result_of<F: std::future::Future<Output = Reply>>(
         &self,
+        members: &Arc<Members>,
+        index: Option<usize>,
         request: F,
     ) -> impl std::future::Future<Output = Result<Bytes, CallError>> + use<F> {
-        let failed = self.failed();
+        let failed = self.failed(members, index);
         request.map(move |reply| match reply {
             Ok(result) => result.map_err(CallError::Raised),
             Err(error) => Err(failed(error)),
         })
     }
 
-    fn call_with<F: std::future::Future<Output = Reply> + Send + 'static>(
+    /// Sends `call` to every actor, for each one's index and result. The second value tells a
+    /// timeout which have not answered.
+    fn call_all(
         &self,
-        send: impl FnOnce(Call) -> F,
-        args: &Bound<'_, PyTuple>,
-        kwargs: Option<&Bound<'_, PyDict>>,
-    ) -> PyResult<Future> {
-        let loads = pickle::loader(args.py())?;
-        let call = self.message(args, kwargs, true)?;
-        Ok(Future::watch(self.result_of(send(call)), pickled).then(loads))
+        members: &Arc<Members>,
+        call: &Call,
+    ) -> (
+        FuturesUnordered<impl std::future::Future<Output = Answer> + use<>>,
+        impl Fn() -> String + Clone + use<>,
+    ) {
+        let answers = Answers::new(members.addrs().len());
+
+        let requests = FuturesUnordered::new();
+        for (index, addr) in members.addrs().iter().enumerate() {
+            let answers = answers.clone();
+            let request = self.result_of(members, Some(index), addr.send(call.clone()));
+            requests.push(request.map(move |result| {
+                answers.note(index);
+                (index, result)
+            }));
+        }
+
+        let name = self.name.clone();
+        let places = members.places.clone();
+        (requests, move || places.awaited(&name, answers.missing()))
     }
 }
+
+/// An actor's index, and its result.
+type Answer = (usize, Result<Bytes, CallError>);
 
 /// A result as Python's `bytes`. It is unpickled in a step of its own, which survives Ctrl-C.
 fn pickled(py: Python<'_>, result: Bytes) -> PyResult<Py<PyBytes>> {
@@ -159,28 +150,44 @@ impl Endpoint {
     #[pyo3(signature = (*args, **kwargs))]
     fn call_one(
         &self,
+        py: Python<'_>,
         args: &Bound<'_, PyTuple>,
         kwargs: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Future> {
-        match self.addrs(args.py())? {
-            [addr] => self.call_with(|call| addr.send(call), args, kwargs),
-            many => Err(PyValueError::new_err(format!(
+        let members = self.members(py)?;
+        let [addr] = members.addrs() else {
+            return Err(PyValueError::new_err(format!(
                 "call_one needs a mesh of one actor, but this has {}; \
                  slice it, or use call or choose",
-                many.len()
-            ))),
-        }
+                members.addrs().len()
+            )));
+        };
+
+        let loads = pickle::loader(py)?;
+        let request = addr.send(self.message(args, kwargs, true)?);
+        let result = self.result_of(&members, Some(0), request);
+
+        let name = self.name.clone();
+        let awaited = move || members.places.awaited(&name, 0..1);
+        Ok(Future::watch(result, pickled).then(loads).awaiting(awaited))
     }
 
     /// Calls one live actor, picked at random. A call that finds its actor gone goes to another.
     #[pyo3(signature = (*args, **kwargs))]
     fn choose(
         &self,
+        py: Python<'_>,
         args: &Bound<'_, PyTuple>,
         kwargs: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Future> {
-        let actors = self.actors.get().mesh(args.py())?;
-        self.call_with(|call| actors.call_any(call), args, kwargs)
+        let members = self.members(py)?;
+        let loads = pickle::loader(py)?;
+        let request = members.mesh.call_any(self.message(args, kwargs, true)?);
+        let result = self.result_of(&members, None, request);
+
+        let name = self.name.clone();
+        let awaited = move || format!("{name}() of one of the actors {:?}", members.places.name());
+        Ok(Future::watch(result, pickled).then(loads).awaiting(awaited))
     }
 
     /// Calls every actor, for a value mesh. It fails as soon as one does, while the other calls go
@@ -192,21 +199,16 @@ impl Endpoint {
         args: &Bound<'_, PyTuple>,
         kwargs: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Future> {
-        let addrs = self.addrs(py)?;
+        let members = self.members(py)?;
         let call = self.message(args, kwargs, true)?;
         // A lone call leaves no others behind when it fails, so it needs no background thread.
-        let background = if addrs.len() > 1 {
+        let background = if members.addrs().len() > 1 {
             Some(background(py)?)
         } else {
             None
         };
 
-        let mut requests = FuturesUnordered::new();
-        for (rank, addr) in addrs.iter().enumerate() {
-            let request = self.result_of(addr.send(call.clone()));
-            requests.push(request.map(move |result| (rank, result)));
-        }
-
+        let (mut requests, awaited) = self.call_all(&members, &call);
         let gathered = async move {
             let mut results = vec![Bytes::new(); requests.len()];
             while let Some((rank, result)) = requests.next().await {
@@ -224,7 +226,8 @@ impl Endpoint {
             Ok(results)
         };
 
-        Ok(Future::watch(gathered, all_pickled).then(self.lay_out.bind(py)))
+        let results = Future::watch(gathered, all_pickled).awaiting(awaited);
+        Ok(results.then(self.lay_out.bind(py)))
     }
 
     /// Calls every actor, for their results in the order in which they come. Cancelling one cancels
@@ -236,22 +239,19 @@ impl Endpoint {
         args: &Bound<'_, PyTuple>,
         kwargs: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Py<PyAny>> {
-        let addrs = self.addrs(py)?;
+        let members = self.members(py)?;
         let loads = pickle::loader(py)?;
         let call = self.message(args, kwargs, true)?;
         let background = background(py)?;
 
-        let mut requests = FuturesUnordered::new();
-        for addr in addrs {
-            requests.push(self.result_of(addr.send(call.clone())));
-        }
+        let (mut requests, awaited) = self.call_all(&members, &call);
 
         // One task gives the first result to the first future, the second to the second, and so on.
         let (senders, receivers): (Vec<_>, Vec<_>) =
-            addrs.iter().map(|_| oneshot::channel()).unzip();
+            members.addrs().iter().map(|_| oneshot::channel()).unzip();
         let gathering = background.spawn(async move {
             for sender in senders {
-                if let Some(result) = requests.next().await {
+                if let Some((_, result)) = requests.next().await {
                     let _unwanted = sender.send(result);
                 }
             }
@@ -261,7 +261,9 @@ impl Endpoint {
         for receiver in receivers {
             let gathering = gathering.abort_handle();
             let result = receiver.map(|sent| sent.ok().transpose());
-            let future = Future::watch(result, streamed).then(loads);
+            let future = Future::watch(result, streamed)
+                .then(loads)
+                .awaiting(awaited.clone());
             futures.push(future.on_cancel(move || gathering.abort()));
         }
 
@@ -280,13 +282,13 @@ impl Endpoint {
         args: &Bound<'_, PyTuple>,
         kwargs: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<()> {
-        let addrs = self.addrs(py)?;
+        let members = self.members(py)?;
         let call = self.message(args, kwargs, false)?;
 
         // Every actor is sent to, whatever happens to the others. The first error is kept.
         let mut sent = Ok(());
         let mut waiting_for_room = Vec::new();
-        for addr in addrs {
+        for addr in members.addrs() {
             match addr.try_send(call.clone()) {
                 Err(error) if *error.fault() == Fault::Full && !is_actor_thread() => {
                     waiting_for_room.push(addr.post(call.clone()));
@@ -295,7 +297,7 @@ impl Endpoint {
             }
         }
 
-        let failed = self.failed();
+        let failed = self.failed(&members, None);
         if waiting_for_room.is_empty() {
             return sent.map_err(failed).or_raise(py);
         }
@@ -307,8 +309,22 @@ impl Endpoint {
         Ok(())
     }
 
-    fn __repr__(&self) -> String {
-        let count = self.actors.get().mesh.values().len();
-        format!("<endpoint {} of {count} actors>", self.name)
+    fn __repr__(&self, py: Python<'_>) -> String {
+        match self.members(py) {
+            Ok(members) => format!(
+                "<endpoint {} of {} actors>",
+                self.name,
+                members.addrs().len()
+            ),
+            Err(_forked) => format!("<endpoint {}>", self.name),
+        }
+    }
+
+    #[classmethod]
+    fn __class_getitem__<'py>(
+        class: &Bound<'py, PyType>,
+        item: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        Ok(PyGenericAlias::new(class.py(), class, item)?.into_any())
     }
 }

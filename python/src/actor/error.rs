@@ -1,10 +1,11 @@
 //! Why a call or a spawn has no result.
 
-use std::{fmt, sync::Arc};
+use std::fmt;
 
-use actix_mesh::SendError;
+use actix_mesh::{ActorId, SendError};
 use pyo3::{prelude::*, types::PyBytes};
 
+use super::places::Place;
 use crate::{
     error::{Raise, exception, exception_with, send_failure},
     hosting::Raised,
@@ -16,7 +17,10 @@ pub(super) enum CallError {
     /// The message, or its reply, didn't arrive.
     Send {
         error: SendError,
-        endpoint: Arc<str>,
+        /// For a constructor, this is not the actor that the message went to.
+        actor: ActorId,
+        endpoint: String,
+        place: Option<Place>,
     },
     /// The proc could not make room for the actor.
     Refused(String),
@@ -26,15 +30,23 @@ impl fmt::Display for CallError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Raised(raised) => write!(f, "{} raised\n{}", raised.place, raised.traceback),
-            Self::Send { error, endpoint } => {
+            Self::Send {
+                error,
+                actor,
+                endpoint,
+                place,
+            } => {
                 let outcome = if error.is_undelivered() {
                     "not delivered"
                 } else {
                     "outcome unknown"
                 };
-                let actor = error.actor();
-                let fault = error.fault();
-                write!(f, "{endpoint}() of actor {actor}: {outcome}: {fault}")
+
+                write!(f, "{endpoint}() of actor {:?}", actor.name())?;
+                if let Some(place) = place {
+                    write!(f, " at {place}")?;
+                }
+                write!(f, " on {}: {outcome}: {}", actor.proc(), error.fault())
             }
             Self::Refused(reason) => f.write_str(reason),
         }
@@ -54,7 +66,19 @@ impl Raise for CallError {
                 );
                 exception_with(py, "ActorError", arguments)
             }
-            Self::Send { error, .. } => send_failure(py, error, self.to_string()),
+            Self::Send {
+                error,
+                actor,
+                place,
+                ..
+            } => {
+                let failure = send_failure(py, error, self.to_string());
+                let rank = place.as_ref().map(|place| place.0.rank());
+
+                let named = failure.value(py).setattr("actor", actor.name());
+                let ranked = failure.value(py).setattr("rank", rank);
+                named.and(ranked).err().unwrap_or(failure)
+            }
             Self::Refused(reason) => exception(py, "SpawnError", reason),
         }
     }

@@ -1,25 +1,25 @@
 //! Starts one Python actor on each proc of a mesh. If any fails, the others are stopped again.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use actix_mesh::{ActorId, Proc, ProcId, RemoteAddr};
+use actix_mesh::RemoteAddr;
 use futures_util::{
-    StreamExt,
+    FutureExt, StreamExt,
     future::{join, join_all},
     stream::FuturesUnordered,
 };
 use pyo3::prelude::*;
 use tokio::{sync::oneshot, time::timeout};
 
-use super::error::CallError;
+use super::{
+    error::CallError,
+    members::Actors,
+    places::Answers,
+    recipes::{Recipe, Recipes},
+};
 use crate::{
-    background::background,
-    convert::none,
-    future::Future as PyFuture,
-    hosting::{HOST, Host, PythonActor, StartActor, Unbuilt},
-    pickle,
-    process::proc,
-    procs::Procs,
+    background::background, convert::none, future::Future as PyFuture, hosting::PythonActor,
+    pickle, process::proc,
 };
 
 /// How long a failed spawn waits for the other constructors before it logs the failure.
@@ -30,31 +30,46 @@ const LAST_WAIT: Duration = Duration::from_secs(60);
 
 type Started = Result<RemoteAddr<PythonActor>, CallError>;
 
+/// `keep_in` is empty, or has each rank's list of recipes.
 #[pyfunction]
 pub(super) fn spawn_actors(
     py: Python<'_>,
-    procs: &Procs,
-    name: &str,
+    actors: &Actors,
     recipe: &Bound<'_, PyAny>,
+    keep_in: Vec<PyRef<'_, Recipes>>,
 ) -> PyResult<PyFuture> {
-    let procs = procs.mesh(py)?;
+    let members = actors.members(py)?;
     let proc = proc(py)?;
-    let recipe = pickle::dumps(recipe)?;
+    let pickled = pickle::dumps(recipe)?;
     let background = background(py)?;
+    let answers = Answers::new(members.addrs().len());
 
     let starts = FuturesUnordered::new();
-    for (rank, &target) in procs.values().iter().enumerate() {
-        let request = StartActor {
-            name: name.to_owned(),
+    let mut recipes = Vec::new();
+    for (rank, actor) in members.addrs().iter().enumerate() {
+        let recipe = Arc::new(Recipe {
+            places: members.places.clone(),
             rank,
-            recipe: recipe.clone(),
-        };
-        starts.push(start_one(proc, target, request));
+            pickled: pickled.clone(),
+        });
+
+        let answers = answers.clone();
+        let start = recipe.start(proc, actor.id().proc());
+        starts.push(start.inspect(move |_| answers.note(rank)));
+
+        if let Some(list) = keep_in.get(rank) {
+            recipes.push((Recipes::clone(list), recipe, actor.clone()));
+        }
     }
+    let keep_recipes = move || {
+        for (list, recipe, actor) in recipes {
+            list.keep(recipe, &actor);
+        }
+    };
 
     // This is a task of its own, so that it still cleans up after the future is cancelled.
     let (report, reported) = oneshot::channel();
-    background.spawn(all_or_none(starts, report));
+    background.spawn(all_or_none(starts, keep_recipes, report));
 
     let spawned = async {
         match reported.await {
@@ -62,37 +77,14 @@ pub(super) fn spawn_actors(
             Err(lost) => Err(CallError::Refused(lost.to_string())),
         }
     };
-    Ok(PyFuture::watch(spawned, none))
-}
-
-/// Sends the request now. The future gives the actor, once it is built.
-fn start_one(
-    proc: &Proc,
-    target: ProcId,
-    request: StartActor,
-) -> impl Future<Output = Started> + use<> {
-    let actor = proc.addr(ActorId::new(target, &request.name));
-    let host = proc.addr::<Host>(ActorId::new(target, HOST));
-    let reply = host.send(request);
-
-    async move {
-        match reply.await {
-            Ok(Ok(())) => Ok(actor),
-            Ok(Err(Unbuilt::Raised(raised))) => Err(CallError::Raised(raised)),
-            Ok(Err(Unbuilt::Refused(reason))) => {
-                Err(CallError::Refused(format!("on {target}: {reason}")))
-            }
-            Err(error) => Err(CallError::Send {
-                error,
-                endpoint: "__init__".into(),
-            }),
-        }
-    }
+    let awaited = move || members.places.awaited("__init__", answers.missing());
+    Ok(PyFuture::watch(spawned, none).awaiting(awaited))
 }
 
 /// Waits for all the actors or for the first failure, and reports which it was.
 async fn all_or_none(
     mut starts: FuturesUnordered<impl Future<Output = Started> + Send + 'static>,
+    on_all_built: impl FnOnce(),
     report: oneshot::Sender<Result<(), CallError>>,
 ) {
     let mut built = Vec::new();
@@ -122,6 +114,8 @@ async fn all_or_none(
             );
             let _goes_on = timeout(LAST_WAIT, stopped).await;
         }
+    } else {
+        on_all_built();
     }
 
     let _cancelled = report.send(outcome);

@@ -1,10 +1,10 @@
 //! Sets torchrun's environment variables in the Python procs of a mesh.
 
-use actix_mesh::{ActorId, Error, ProcMesh, Shape, ValueMesh};
+use actix_mesh::{ActorId, Error, ProcMesh, SendError, Shape, ValueMesh};
 use futures_util::future::try_join_all;
 use pyo3::prelude::*;
 
-use super::error::CallError;
+use super::{error::CallError, places::Place};
 use crate::{
     error::OrRaise,
     future::Future,
@@ -27,16 +27,17 @@ pub(super) fn set_torchrun_env(
 
     let set_all = async move {
         let env = procs.torchrun_env().await.map_err(|error| match error {
-            Error::Send(error) => undelivered(error),
+            Error::Send(error) => undelivered(&procs, error),
             other => CallError::Refused(other.to_string()),
         })?;
 
+        let procs = &procs;
         let targets = procs.values().iter().zip(env.into_values());
         let sets = targets.map(|(&target, variables)| async move {
             let host = proc.addr::<Host>(ActorId::new(target, HOST));
             let reply = host.send(SetTorchrunEnv { variables }).await;
             reply
-                .map_err(undelivered)?
+                .map_err(|error| undelivered(procs, error))?
                 .map_err(|reason| CallError::Refused(format!("on {target}: {reason}")))
         });
         try_join_all(sets).await
@@ -44,7 +45,15 @@ pub(super) fn set_torchrun_env(
     Future::spawn(py, set_all, crate::convert::none)
 }
 
-fn undelivered(error: actix_mesh::SendError) -> CallError {
-    let endpoint = "set_torchrun_env".into();
-    CallError::Send { error, endpoint }
+fn undelivered(procs: &ProcMesh, error: SendError) -> CallError {
+    let actor = error.actor().clone();
+    let rank = procs.values().iter().position(|id| *id == actor.proc());
+    let point = rank.and_then(|rank| procs.shape().point(rank).ok());
+
+    CallError::Send {
+        error,
+        actor,
+        endpoint: "set_torchrun_env".to_owned(),
+        place: point.map(Place),
+    }
 }

@@ -125,6 +125,14 @@ impl Future {
         self
     }
 
+    /// Has a timeout say whom the operation is waiting for.
+    pub fn awaiting(mut self, whom: impl Fn() -> String + Send + Sync + 'static) -> Self {
+        if let State::Started(operation) = &mut self.0 {
+            operation.awaited = Some(Box::new(whom));
+        }
+        self
+    }
+
     /// Makes the result `function(result)`. If Ctrl-C lands in `function`, the next wait calls it
     /// again.
     pub fn then(self, function: &Bound<'_, PyAny>) -> Self {
@@ -222,9 +230,14 @@ impl Future {
             return Err(PyValueError::new_err("the promise has its future already"));
         };
 
-        // The Python code can't be stopped from here, so cancelling only waits for its end.
         let outcome = receiver.map(|sent| sent.ok().transpose());
-        Ok(Self::watch(outcome, |_, value| Ok(value)).on_cancel(|| ()))
+        let future = Self::watch(outcome, |_, value| Ok(value));
+        if promise.is_detached {
+            return Ok(future);
+        }
+
+        // The Python code can't be stopped from here, so cancelling only waits for its end.
+        Ok(future.on_cancel(|| ()))
     }
 
     /// Blocks for the result. A timeout raises `TimeoutError` and, like Ctrl-C, leaves the
@@ -237,8 +250,19 @@ impl Future {
         }
 
         let limit = limit.unwrap_or_default();
-        let reason = format!("no result within {limit:?}; the operation goes on");
+        let whom = self
+            ._awaited()
+            .map_or(String::new(), |whom| format!(" from {whom}"));
+        let reason = format!("no result within {limit:?}{whom}; the operation goes on");
         Err(exception(py, "DeadlineError", reason))
+    }
+
+    /// Whom the operation is waiting for, if it knows.
+    fn _awaited(&self) -> Option<String> {
+        match &self.0 {
+            State::Ready(_) => None,
+            State::Started(operation) => operation.awaited.as_ref().map(|whom| whom()),
+        }
     }
 
     /// Whether the operation has ended.

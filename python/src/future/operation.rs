@@ -59,6 +59,8 @@ pub(super) struct Operation {
     running: ForkGuarded<Mutex<Option<Running>>>,
     pub outcome: OnceLock<Settled>,
     pub signal: Arc<Signal>,
+    /// Says whom the operation is waiting for now.
+    pub awaited: Option<Box<dyn Fn() -> String + Send + Sync>>,
 }
 
 impl Operation {
@@ -72,6 +74,7 @@ impl Operation {
             running: ForkGuarded::new(Mutex::new(Some(running))),
             outcome: OnceLock::new(),
             signal: Arc::default(),
+            awaited: None,
         }
     }
 

@@ -29,10 +29,12 @@ impl Raise for Raised {
 
 type Outcome = Result<Py<PyAny>, Raised>;
 
-/// Ends the one `Future` that is made of it. A cancellation of that future shows only then.
-/// Dropping the promise ends the future with `None`.
+/// Ends the one `Future` that is made of it. A cancellation of that future shows only then,
+/// unless the promise is detached. Dropping the promise ends the future with `None`.
 #[pyclass(frozen, module = "actix_mesh._native")]
 pub(crate) struct Promise {
+    /// The work touches none of the caller's memory, so the caller need not wait for it.
+    pub(super) is_detached: bool,
     sender: Mutex<Option<oneshot::Sender<Outcome>>>,
     receiver: Mutex<Option<oneshot::Receiver<Outcome>>>,
 }
@@ -40,9 +42,11 @@ pub(crate) struct Promise {
 #[pymethods]
 impl Promise {
     #[new]
-    fn new() -> Self {
+    #[pyo3(signature = (*, detached=false))]
+    fn new(detached: bool) -> Self {
         let (sender, receiver) = oneshot::channel();
         Self {
+            is_detached: detached,
             sender: Mutex::new(Some(sender)),
             receiver: Mutex::new(Some(receiver)),
         }

@@ -1,0 +1,138 @@
+//! What a proc's actors were built from, so that the proc's replacement can have them too.
+
+use std::sync::{Arc, Weak};
+
+use actix_mesh::{ActorId, Cause, Proc, ProcId, RemoteAddr};
+use bytes::Bytes;
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+
+use super::{
+    error::CallError,
+    places::{Place, Places},
+};
+use crate::{
+    convert::parse_id,
+    future::Future as PyFuture,
+    hosting::{HOST, Host, PythonActor, StartActor, Unbuilt},
+    process::proc,
+};
+
+/// How to build one actor.
+pub(super) struct Recipe {
+    pub places: Arc<Places>,
+    pub rank: usize,
+    /// All ranks share these bytes.
+    pub pickled: Bytes,
+}
+
+impl Recipe {
+    /// Sends the request now. The future gives the actor, once it is built.
+    pub fn start(
+        &self,
+        proc: &Proc,
+        target: ProcId,
+    ) -> impl Future<Output = Result<RemoteAddr<PythonActor>, CallError>> + use<> {
+        let name = self.places.name();
+        let place = self.places.get(self.rank);
+        let actor = proc.addr(ActorId::new(target, name));
+
+        let host = proc.addr::<Host>(ActorId::new(target, HOST));
+        let reply = host.send(StartActor {
+            name: name.to_owned(),
+            rank: self.rank,
+            recipe: self.pickled.clone(),
+        });
+
+        async move {
+            match reply.await {
+                Ok(Ok(())) => Ok(actor),
+                Ok(Err(Unbuilt::Raised(raised))) => Err(CallError::Raised(raised)),
+                Ok(Err(Unbuilt::Refused(reason))) => Err(refusal(&actor, place, &reason)),
+                Err(error) => Err(CallError::Send {
+                    error,
+                    actor: actor.id().clone(),
+                    endpoint: "__init__".to_owned(),
+                    place,
+                }),
+            }
+        }
+    }
+}
+
+fn refusal(actor: &RemoteAddr<PythonActor>, place: Option<Place>, reason: &str) -> CallError {
+    let place = place.map_or(String::new(), |place| format!(" at {place}"));
+    let name = actor.id().name();
+    let proc = actor.id().proc();
+    CallError::Refused(format!("actor {name:?}{place} on {proc}: {reason}"))
+}
+
+type List = Mutex<Vec<Arc<Recipe>>>;
+
+/// The recipes of the actors that this process has spawned on one rank, oldest first. An actor that
+/// anyone stops leaves the list, and one that ends with its proc stays.
+#[pyclass(frozen, module = "actix_mesh._native")]
+#[derive(Clone, Default)]
+pub(super) struct Recipes(Arc<List>);
+
+impl Recipes {
+    /// It must be called within a tokio runtime.
+    pub fn keep(&self, recipe: Arc<Recipe>, actor: &RemoteAddr<PythonActor>) {
+        // The news that an earlier actor of this name has stopped may still be on its way.
+        self.forget(recipe.places.name());
+
+        self.0.lock().push(recipe.clone());
+        self.forget_when_stopped(&recipe, actor);
+    }
+
+    fn forget_when_stopped(&self, recipe: &Arc<Recipe>, actor: &RemoteAddr<PythonActor>) {
+        let list = Arc::downgrade(&self.0);
+        let recipe = Arc::downgrade(recipe);
+        let ended = actor.ended();
+
+        tokio::spawn(async move {
+            if ended.await == Cause::Stopped
+                && let Some(list) = list.upgrade()
+            {
+                list.lock()
+                    .retain(|kept| !Weak::ptr_eq(&Arc::downgrade(kept), &recipe));
+            }
+        });
+    }
+}
+
+#[pymethods]
+impl Recipes {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    fn names(&self) -> Vec<String> {
+        let recipes = self.0.lock();
+        Vec::from_iter(recipes.iter().map(|kept| kept.places.name().to_owned()))
+    }
+
+    fn forget(&self, name: &str) {
+        self.0.lock().retain(|kept| kept.places.name() != name);
+    }
+
+    /// Builds the actors on `target`, one after another, and gives their names.
+    fn build_on(&self, py: Python<'_>, target: &str) -> PyResult<PyFuture> {
+        let proc = proc(py)?;
+        let target = parse_id(target)?;
+        let recipes = self.0.lock().clone();
+        let this = self.clone();
+
+        let built = async move {
+            let mut names = Vec::new();
+            for recipe in recipes {
+                let actor = recipe.start(proc, target).await?;
+                this.forget_when_stopped(&recipe, &actor);
+                names.push(recipe.places.name().to_owned());
+            }
+            Ok::<_, CallError>(names)
+        };
+        PyFuture::spawn(py, built, |_, names| Ok(names))
+    }
+}
