@@ -1,4 +1,4 @@
-//! Python 3.12's `threading.setprofile_all_threads`, for 3.11.
+//! Python 3.12's `threading.setprofile_all_threads`, for 3.10 and 3.11.
 //!
 //! The functions that it needs are outside the stable ABI, and later versions may lack them. So
 //! they are looked up when they are called.
@@ -23,7 +23,7 @@ type SetProfiler = unsafe extern "C" fn(Thread, Profiler, *mut ffi::PyObject) ->
 /// Makes `function` the profile function of every other running thread. It gets only `None`.
 #[pyfunction]
 pub(super) fn profile_other_threads(function: &Bound<'_, PyAny>) -> PyResult<()> {
-    // SAFETY: the types are those of CPython 3.11's headers. A thread's state is unlinked and freed
+    // SAFETY: the types are those of CPython 3.10 and 3.11. A thread's state is unlinked and freed
     // only with the GIL, which is held throughout.
     unsafe {
         let first: FirstThread = find(c"PyInterpreterState_ThreadHead")?;
