@@ -197,9 +197,8 @@ async def test_async_endpoints_have_a_whole_event_loop(procs, spawn):
         greeting = await reader.read()
         writer.close()
         server.close()
-        with pytest.raises(TimeoutError):
-            async with asyncio.timeout(0.01):
-                await asyncio.Event().wait()
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(asyncio.Event().wait(), 0.01)
         return leaked, greeting, await asyncio.to_thread(lambda: current_rank().rank)
 
     workers = spawn(procs, AsyncWorker)
