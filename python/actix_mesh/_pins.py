@@ -23,7 +23,6 @@ class _PinnedStorage:
 
     def __init__(self) -> None:
         self.pins = 0
-        self.was_resizable = False
         self._owner: Any = None
         """The storage that owns the memory meanwhile."""
         self._pointer_only: Any = None
@@ -35,7 +34,6 @@ class _PinnedStorage:
         if self._storage is not None:
             return
         self._storage = lambda: storage
-        self.was_resizable = storage.resizable()
 
         # share_memory_() frees the memory even of a storage that can't be resized.
         if not storage.resizable() and storage.is_shared():
@@ -74,13 +72,6 @@ class _PinnedStorage:
 
 _pinned: dict[tuple[int, int], _PinnedStorage] = {}
 """By storage and address."""
-
-
-def is_resizable_unpinned(storage: Any) -> bool:
-    """What `storage.resizable()` would say if the storage had no pins."""
-    with _lock:
-        pinned = _pinned.get((storage._cdata, storage.data_ptr()))
-        return bool(storage.resizable()) if pinned is None else pinned.was_resizable
 
 
 class Pin:

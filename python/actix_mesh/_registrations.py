@@ -1,50 +1,40 @@
-"""Keeps NIC registrations from one op on a tensor or an array to the next.
+"""Keeps the NIC registrations of a GPU's tensor from one op to the next.
 
-A registration names physical pages, and memory that is freed and allocated again may have other pages at the same
-address. So a registration is never looked up by its address. It is kept with the object that *owns* the memory, and
-ends when that object dies or changes its memory. Nothing here holds the object or the memory, and these registrations
-give peers no rights.
+A registration may keep freed memory from going back to the GPU, and the driver tells nobody of a free. So registrations
+are kept with the tensor's storage, and end when that dies or is resized. Nothing here holds the storage or its memory.
 
-Only two kinds of owner tell when their memory goes, so any other is registered for each op:
-
-- A numpy array that owns its data. numpy resizes no array that has a weak reference.
-- A torch storage that has allocated its memory, which only its being resizable shows. One that has grown or moved
-  shows that. One that was emptied and filled again, or has moved twice, may not. So the calls that can shrink a
-  storage or make it copy-on-write are watched.
+This decides only how long they are kept. Before each use, the engine asks the driver whether the allocation is still
+the one that was registered.
 """
 
 import functools
 import operator
-import os
-import re
 import sys
-import weakref
 from typing import Any
 
 from ._native import Registrations
-from ._pins import is_resizable_unpinned
 from ._tensors import is_tensor
 
 _RANGES = 4096
-"""The most ranges that are kept for one owner."""
+"""The most ranges that are kept for one storage."""
 
 _OVERLAP = 2
-"""An owner's ranges add up to at most so many times its size. Each counts in full as locked memory."""
+"""A storage's ranges add up to at most so many times its size. Each counts in full as locked memory."""
 
 _Extent = tuple[int, int]
-"""An owner's address and size."""
+"""A storage's address and size."""
 
 
 class _Ranges:
-    """What is kept for one owner, while it has this extent."""
+    """What is kept for one storage, while it has this extent."""
 
     def __init__(self, extent: _Extent) -> None:
         self.extent = extent
-        self._kept: dict[tuple[int, int, bool], Registrations] = {}
-        """By start, size and whether they are writable, with the one that was used longest ago first."""
+        self._kept: dict[tuple[int, int], Registrations] = {}
+        """By start and size, with the one that was used longest ago first."""
 
-    def use(self, start: int, size: int, writable: bool) -> Registrations:
-        key = (start, size, writable)
+    def use(self, start: int, size: int) -> Registrations:
+        key = (start, size)
         kept = self._kept.pop(key, None)
         if kept is None:
             self._make_room(size)
@@ -65,74 +55,28 @@ class _Ranges:
             excess -= oldest[1]
 
 
-_of_arrays: dict[int, tuple[weakref.ref[Any], _Ranges]] = {}
-"""By `id`, since arrays have no hash."""
-
 _ATTRIBUTE = "_actix_mesh_registrations"
 """A storage has its ranges under this name."""
 
 
-def kept_for(memory: Any, start: int, size: int, writable: bool) -> Registrations | None:
-    """The registrations of a range of a tensor, an array or a memoryview. The caller must hold that memory in place."""
-    ranges = _ranges_of(memory)
-    return None if ranges is None else ranges.use(start, size, writable)
-
-
-@functools.cache
-def _forks_copy_registered_pages() -> bool:
-    """Before Linux 5.12, a fork either lacks such pages, or shares them and leaves the NIC on the child's."""
-    return [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]] >= [5, 12]
-
-
-def _ranges_of(memory: Any) -> _Ranges | None:
-    if not (_forks_copy_registered_pages() or (is_tensor(memory) and memory.is_cuda)):
-        return None
-
-    array = getattr(sys.modules.get("numpy"), "ndarray", ())
-    while isinstance(memory, (memoryview, array)):
-        if isinstance(memory, memoryview):
-            memory = memory.obj
-        elif memory.flags.owndata:
-            return _ranges_of_array(memory)
-        else:
-            memory = memory.base
-
+def kept_for(memory: Any, start: int, size: int) -> Registrations | None:
+    """The registrations of a range of a tensor. Any other object has none."""
     # What is read of a lazily conjugated or negated tensor is a copy.
-    if is_tensor(memory) and not (memory.is_conj() or memory.is_neg()):
-        return _ranges_of_storage(memory.untyped_storage())
-    return None
-
-
-def _ranges_of_array(array: Any) -> _Ranges:
-    key = id(array)
-    # `__setstate__` gives an array other memory in spite of weak references.
-    extent = (array.__array_interface__["data"][0], array.nbytes)
-
-    if key not in _of_arrays or _of_arrays[key][1].extent != extent:
-        # The callback runs before the data is freed, and before another object can have this id.
-        _of_arrays[key] = (weakref.ref(array, functools.partial(_of_arrays.pop, key)), _Ranges(extent))
-    return _of_arrays[key][1]
-
-
-def _ranges_of_storage(storage: Any) -> _Ranges | None:
+    if not is_tensor(memory) or memory.is_conj() or memory.is_neg():
+        return None
     _watch_storages()
 
-    # Asking for the address ends copy-on-write, so no later write moves the memory.
+    storage = memory.untyped_storage()
     extent = (storage.data_ptr(), storage.nbytes())
     ranges: _Ranges | None = vars(storage).get(_ATTRIBUTE)
-    if ranges is not None and ranges.extent == extent:
-        return ranges
-
-    vars(storage).pop(_ATTRIBUTE, None)
-    if not is_resizable_unpinned(storage):
-        return None
-    ranges = vars(storage)[_ATTRIBUTE] = _Ranges(extent)
-    return ranges
+    if ranges is None or ranges.extent != extent:
+        ranges = vars(storage)[_ATTRIBUTE] = _Ranges(extent)
+    return ranges.use(start, size)
 
 
 @functools.cache
 def _watch_storages() -> Any:
-    """Has a storage forget its registrations before it is resized or lazily cloned. Keep what this gives."""
+    """Has a storage forget its registrations before it is resized. Keep what this gives."""
     torch = sys.modules["torch"]
     resize = torch.UntypedStorage.resize_
 
@@ -143,8 +87,8 @@ def _watch_storages() -> Any:
 
     torch.UntypedStorage.resize_ = resize_
 
-    # torch.compile turns that call into the first of these.
-    return _watch_operator("inductor", "resize_storage_bytes_"), _watch_operator("aten", "_lazy_clone")
+    # torch.compile turns that call into this operator.
+    return _watch_operator("inductor", "resize_storage_bytes_")
 
 
 def _watch_operator(namespace: str, name: str) -> Any:

@@ -51,7 +51,7 @@ pub use self::{
     manager::{Expose, RdmaManagerActor, Read, Release, Write},
     memory::{
         Buffer, Conversion, Float, HostMemory, Location, Memory, PendingWork, Pitched, Planes,
-        Region, Registrations, RowSource, Rows, Strided,
+        Region, Registrations, RowSource, Rows, Strided, can_watch_pages,
     },
     settings::Rdma,
     transfer::{InFlight, MemoryInFlight, Transfer},

@@ -90,27 +90,22 @@ impl Local {
         let span = match allocation::find(start, extent.len) {
             Some(region) => region,
             None => {
-                // The memory is held first, so that it can't be replaced once this is known of it.
                 let keep_alive = keep_alive()?;
-                let kept = registrations::kept_for(object, start, extent.len, writable)?;
 
                 // SAFETY: the object has said that these bytes are its elements', and lends them
                 // until the keep-alive is dropped. `Py` may be dropped on any thread. Python memory
-                // is never behind a Rust reference. Kept registrations are of this range, with
-                // these rights, of the allocation that the object still has.
+                // is never behind a Rust reference.
                 #[allow(unsafe_code)]
                 let span = unsafe {
                     let start = start as *mut u8;
-                    let span = if description.on_gpu {
+                    if description.on_gpu {
                         Region::from_cuda(start, extent.len, writable, keep_alive).or_raise(py)?
                     } else {
                         Region::from_raw(start, extent.len, writable, keep_alive)
-                    };
-                    match kept {
-                        Some(kept) => span.with_registrations(&kept),
-                        None => span,
                     }
                 };
+
+                let span = registrations::keep(span, object)?;
                 span.set_stream(description.stream);
                 span
             }

@@ -1,12 +1,13 @@
 //! Lets the regions that are made of one object, call after call, share their NIC registrations.
 //!
-//! `actix_mesh._registrations` keeps them with the object that owns the memory, and knows when they
-//! no longer hold. None of this happens in a process that has no NIC to use.
+//! For host memory the engine does that alone. A GPU's driver doesn't tell when memory is freed, so
+//! `actix_mesh._registrations` keeps those with the tensor's storage. That happens only in a
+//! process that has a NIC to use.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use actix_mesh_runtime::PerProcess;
-use actix_rdma::{Rdma, Transport};
+use actix_rdma::{Rdma, Region, Transport};
 use pyo3::{prelude::*, sync::PyOnceLock};
 
 use crate::{callback::call, process};
@@ -14,7 +15,7 @@ use crate::{callback::call, process};
 /// A group may run on another proc than the process's own.
 static A_GROUP_HAS_VERBS: AtomicBool = AtomicBool::new(false);
 
-/// The registrations of one range of memory. It doesn't keep that memory alive.
+/// The registrations of one range of a GPU's memory. It doesn't keep that memory alive.
 #[pyclass(frozen, weakref, module = "actix_mesh._native")]
 pub(super) struct Registrations(actix_rdma::Registrations);
 
@@ -44,21 +45,21 @@ fn has_verbs() -> bool {
     own || A_GROUP_HAS_VERBS.load(Relaxed)
 }
 
-/// What is kept for these bytes of `object`. It stays valid for as long as the memory is held.
-pub(super) fn kept_for(
-    object: &Bound<'_, PyAny>,
-    start: usize,
-    len: usize,
-    writable: bool,
-) -> PyResult<Option<actix_rdma::Registrations>> {
+/// Has a new region of `object` share the registrations of earlier and later ones.
+pub(super) fn keep(region: Region, object: &Bound<'_, PyAny>) -> PyResult<Region> {
     static KEPT_FOR: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
 
-    if len == 0 || !has_verbs() {
-        return Ok(None);
+    if !region.is_on_device() {
+        return Ok(region.keeping_registrations());
+    }
+    if !has_verbs() {
+        return Ok(region);
     }
 
     let kept_for = KEPT_FOR.import(object.py(), "actix_mesh._registrations", "kept_for")?;
-    let kept = call(kept_for, (object, start, len, writable))?;
-    let kept: Option<Bound<'_, Registrations>> = kept.extract()?;
-    Ok(kept.map(|kept| kept.get().0.clone()))
+    let kept = call(kept_for, (object, region.as_ptr().addr(), region.len()))?;
+    Ok(match kept.extract::<Option<Bound<'_, Registrations>>>()? {
+        Some(kept) => region.with_registrations(&kept.get().0),
+        None => region,
+    })
 }

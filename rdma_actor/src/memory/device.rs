@@ -64,6 +64,10 @@ pub(crate) trait DeviceMemory: Any + Send + Sync {
     /// there are none.
     fn pages_id(&self, address: usize, len: usize) -> Result<u64>;
 
+    /// A number that no other allocation of this process has had. `None` unless the allocation has
+    /// the same pages until it is freed.
+    fn allocation_id(&self) -> Option<u64>;
+
     /// Page-locks host memory for copies by its device, until the guard is dropped.
     ///
     /// # Safety

@@ -22,6 +22,7 @@ mod device_copy;
 mod extents;
 mod foreign;
 mod heap;
+mod kept;
 mod limit;
 mod listing;
 mod mapping;
@@ -39,6 +40,7 @@ mod strided;
 pub use self::{
     buffer::Buffer,
     device::Location,
+    kept::can_watch_pages,
     limit::HostMemory,
     pending::PendingWork,
     region::Region,
@@ -52,6 +54,7 @@ pub(crate) use self::{
     device::{DeviceMemory, End, Export, Import, Importer, Origin, Shared, SpanCopy},
     device_copy::{DeviceCopy, Runs, copy_each, pin_for_device},
     heap::{Heap, LARGE_BLOCK, MAX_ARENAS},
+    kept::{invalidations, revalidate},
     listing::{Ending, Versioned},
     mapping::{Mapping, punch, sealed_file},
     private::release_free_pages,

@@ -16,10 +16,11 @@ use std::{
 use super::{
     device::{DeviceMemory, Location},
     heap::Heap,
+    kept::Kept,
     listing::Listing,
     private,
     range::resolve,
-    registrations::{Attachments, attached_to},
+    registrations::{Attachments, Outlasting, attached_to},
     span::Span,
 };
 use crate::{Error, ErrorKind};
@@ -39,7 +40,7 @@ struct Backing {
     /// before the memory.
     attachments: Attachments,
     /// Takes their place for what may outlive the memory.
-    kept_attachments: Option<Arc<Attachments>>,
+    outlasting: Option<Outlasting>,
     start: *mut u8,
     len: usize,
     writable: bool,
@@ -110,7 +111,7 @@ impl Region {
 
         let backing = Backing {
             attachments: Attachments::default(),
-            kept_attachments: None,
+            outlasting: None,
             start,
             len,
             writable,
@@ -161,10 +162,19 @@ impl Region {
     }
 
     /// To be called on a region that was just made.
-    pub(super) fn with_kept_attachments(mut self, kept: Arc<Attachments>) -> Self {
+    pub(super) fn with_outlasting(mut self, outlasting: Outlasting) -> Self {
         let backing = Arc::get_mut(&mut self.backing).expect("it has no clone yet");
-        backing.kept_attachments = Some(kept);
+        backing.outlasting = Some(outlasting);
         self
+    }
+
+    /// Set for host memory that [keeps its registrations](Self::keeping_registrations).
+    #[inline]
+    pub(super) fn kept(&self) -> Option<&Kept> {
+        match &self.backing.outlasting {
+            Some(Outlasting::Host(kept)) => Some(kept),
+            _ => None,
+        }
     }
 
     /// The driver's view of it, if it is on a device or is pinned host memory.
@@ -327,10 +337,22 @@ impl Region {
     }
 
     /// The allocation's one value of type `T`. It must not hold a region. It is dropped just before
-    /// the memory, or with the region's [`Registrations`](crate::Registrations).
+    /// the memory, unless the region's registrations are kept. Another takes its place when the
+    /// memory is found to have other pages.
     pub(crate) fn attachment<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
-        let kept = self.backing.kept_attachments.as_deref();
-        attached_to(kept.unwrap_or(&self.backing.attachments))
+        match &self.backing.outlasting {
+            None => self.own_attachment(),
+            Some(Outlasting::Device(attachments)) => attached_to(attachments),
+            Some(Outlasting::Host(kept)) => kept.attachment(),
+        }
+    }
+
+    /// The same, for whoever will register the memory next and store the result there. It blocks.
+    pub(crate) fn watched_attachment<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
+        match self.kept() {
+            Some(kept) => kept.watched_attachment(),
+            None => self.attachment(),
+        }
     }
 
     /// The same for a value that must be dropped before the memory.

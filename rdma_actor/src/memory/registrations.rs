@@ -1,11 +1,14 @@
 //! Registrations that outlast the regions for which they were made.
-#![allow(unsafe_code)]
+//!
+//! A binding to another language may have to borrow memory anew for each op, and would then
+//! register it each time. An earlier registration may serve only if the memory still has the same
+//! pages. For host memory the kernel tells that (`kept/`), and for a device's its driver does.
 
 use std::{any::Any, fmt, sync::Arc};
 
 use parking_lot::Mutex;
 
-use super::region::Region;
+use super::{kept::Kept, region::Region};
 
 /// What has been tied to some memory, with at most one value of each type.
 pub(super) type Attachments = Mutex<Vec<Arc<dyn Any + Send + Sync>>>;
@@ -24,16 +27,34 @@ pub(super) fn attached_to<T: Default + Send + Sync + 'static>(attachments: &Atta
     fresh
 }
 
-/// A place for the NIC registrations that ops make of one range of foreign memory.
+/// Attachments that may outlive an allocation's regions.
+pub(super) enum Outlasting {
+    Host(Kept),
+    Device(Arc<Attachments>),
+}
+
+/// A place for the NIC registrations that ops make of one range of a GPU's memory.
 ///
-/// Those normally end with the memory's last region. A binding to another language may have to
-/// borrow the memory anew for each op, and would then register it each time. It can keep one of
+/// Those normally end with the memory's last region. To have them serve later regions, keep one of
 /// these beside the memory's owner, and give it to [`Region::with_registrations`].
 ///
 /// It doesn't keep the memory alive, and gives peers no rights. Until its last clone is dropped,
-/// the NICs keep the physical pages from being reused.
+/// the NICs may keep the physical pages from being reused.
 #[derive(Clone, Default)]
-pub struct Registrations(Arc<Attachments>);
+pub struct Registrations(Arc<Mutex<Option<OfRange>>>);
+
+struct OfRange {
+    range: DeviceRange,
+    attachments: Arc<Attachments>,
+}
+
+#[derive(PartialEq)]
+struct DeviceRange {
+    allocation_id: u64,
+    start: usize,
+    len: usize,
+    writable: bool,
+}
 
 impl fmt::Debug for Registrations {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -42,22 +63,58 @@ impl fmt::Debug for Registrations {
 }
 
 impl Region {
-    /// Has ops on this region use the registrations in `kept`, and leave theirs there. It changes
-    /// nothing for a GPU's virtual memory, whose owner may unmap the pages of a live allocation
-    /// and expects them to be freed.
+    /// Has ops on this region of host memory leave their NIC registrations to later regions of the
+    /// same address, length and writability that were made in this way.
     ///
-    /// # Safety
-    ///
-    /// Every region that `kept` is given to has the same address, length and writability, and the
-    /// memory was not freed or mapped anew in between. Otherwise ops reach the earlier pages.
+    /// They end as soon as any of the pages is unmapped, moved or dropped, even while the region
+    /// lives, and after about a minute with no region. That takes private, anonymous memory, and
+    /// [`can_watch_pages`](crate::can_watch_pages). Otherwise this changes nothing.
     ///
     /// # Panics
     ///
     /// If the region has a clone or a slice.
-    pub unsafe fn with_registrations(self, kept: &Registrations) -> Self {
-        if self.pages_id() != Ok(0) {
+    #[must_use]
+    pub fn keeping_registrations(self) -> Self {
+        if self.is_on_device() || self.is_empty() {
             return self;
         }
-        self.with_kept_attachments(kept.0.clone())
+
+        let kept = Kept::new(&self.whole());
+        self.with_outlasting(Outlasting::Host(kept))
+    }
+
+    /// Has ops on this region of a GPU's memory use the registrations in `kept`, and leave theirs
+    /// there. Any that are of another range, or of an earlier allocation in the same place, end.
+    ///
+    /// It changes nothing for host memory. Nor does it for virtual memory, whose owner may unmap
+    /// the pages of a live allocation and expects them to be freed.
+    ///
+    /// # Panics
+    ///
+    /// If the region has a clone or a slice.
+    #[must_use]
+    pub fn with_registrations(self, kept: &Registrations) -> Self {
+        let Some(range) = self.device_range() else {
+            kept.0.lock().take();
+            return self;
+        };
+
+        let mut kept = kept.0.lock();
+        kept.take_if(|kept| kept.range != range);
+        let kept = kept.get_or_insert_with(|| OfRange {
+            range,
+            attachments: Arc::default(),
+        });
+        self.with_outlasting(Outlasting::Device(kept.attachments.clone()))
+    }
+
+    fn device_range(&self) -> Option<DeviceRange> {
+        let whole = self.whole();
+        Some(DeviceRange {
+            allocation_id: self.device()?.allocation_id()?,
+            start: whole.as_ptr().addr(),
+            len: whole.len(),
+            writable: whole.is_writable(),
+        })
     }
 }

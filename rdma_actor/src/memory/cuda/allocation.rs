@@ -43,6 +43,7 @@ struct Attributes {
     is_managed: u32,
     device_index: u32,
     supports_ipc: u32,
+    buffer_id: u64,
 }
 
 impl Attributes {
@@ -58,8 +59,9 @@ impl Attributes {
             CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
             CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
             CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+            CUpointer_attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID,
         ];
-        let mut outputs: [*mut c_void; 7] = [
+        let mut outputs: [*mut c_void; 8] = [
             (&raw mut found.context).cast(),
             (&raw mut found.start).cast(),
             (&raw mut found.size).cast(),
@@ -67,6 +69,7 @@ impl Attributes {
             (&raw mut found.is_managed).cast(),
             (&raw mut found.device_index).cast(),
             (&raw mut found.supports_ipc).cast(),
+            (&raw mut found.buffer_id).cast(),
         ];
 
         // SAFETY: each output is as wide as its attribute.
@@ -136,6 +139,8 @@ pub(crate) struct Allocation {
     /// The addresses of all of it.
     pub(super) extent: Range<usize>,
     pub(super) supports_ipc: bool,
+    /// The driver never gives it to another allocation, even at the same address.
+    pub(super) buffer_id: u64,
     stream: AtomicUsize,
 }
 
@@ -169,6 +174,7 @@ impl Allocation {
             context,
             extent: found.start..found.start + found.size,
             supports_ipc: found.supports_ipc != 0,
+            buffer_id: found.buffer_id,
             stream: AtomicUsize::new(Stream::DEFAULT.0),
         }))
     }

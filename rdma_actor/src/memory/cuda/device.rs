@@ -77,6 +77,11 @@ impl DeviceMemory for Allocation {
         Ok(BuildHasherDefault::<DefaultHasher>::new().hash_one(mappings))
     }
 
+    fn allocation_id(&self) -> Option<u64> {
+        let stays_in_place = self.kind == Kind::Device && !self.may_be_unmapped();
+        (stays_in_place && self.buffer_id != 0).then_some(self.buffer_id)
+    }
+
     unsafe fn pin_host(&self, host: Span<'_>) -> Result<Box<dyn Send + Sync>> {
         // SAFETY: the caller's promise.
         let registration =

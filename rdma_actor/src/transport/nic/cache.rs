@@ -4,7 +4,8 @@
 //! registration is kept. It is stored *with the allocation*, as an attachment, and not under its
 //! address. So it goes when the memory is freed, and can't be mistaken for that of a later
 //! allocation in the same place. The engine also drops it when a GPU's driver has mapped other
-//! pages there.
+//! pages there. Where a user has registrations outlast a region, `memory/registrations.rs` sees to
+//! it that an attachment is only ever that of one set of pages.
 //!
 //! The cache itself has only a queue of weak references, oldest first. It evicts from the front
 //! when it nears its capacity, or when anything runs out of locked memory.
@@ -115,7 +116,16 @@ impl<N: Nic> RegistrationCache<N> {
     /// Visits the keys of the allocation that `region` is a view of. They are locked meanwhile.
     #[inline]
     pub fn with_keys<T>(&self, region: &Region, visit: impl FnOnce(&mut LocalKeys<N>) -> T) -> T {
-        let attachment = region.attachment::<Attachment<N>>();
+        self.with_keys_in(&region.attachment(), region, visit)
+    }
+
+    #[inline]
+    fn with_keys_in<T>(
+        &self,
+        attachment: &Attachment<N>,
+        region: &Region,
+        visit: impl FnOnce(&mut LocalKeys<N>) -> T,
+    ) -> T {
         let mut entries = attachment.0.lock();
 
         let index = match entries.iter().position(|entry| entry.cache_id == self.id) {
@@ -144,24 +154,28 @@ impl<N: Nic> RegistrationCache<N> {
         began: Instant,
         stop: &CancellationToken,
     ) -> Option<LocalRegistration<N>> {
-        let attachment = Arc::downgrade(&region.attachment::<Attachment<N>>());
-        let locking = self.registering.lock((attachment.as_ptr().addr(), rail));
+        // If the memory gets other pages meanwhile, the result must not go to their attachment.
+        let attachment = region.watched_attachment::<Attachment<N>>();
+        let locking = self
+            .registering
+            .lock((Arc::as_ptr(&attachment).addr(), rail));
         let _guard = runtime::Handle::current().block_on(stop.run_until_cancelled(locking))?;
 
         // Whoever had the lock before may have got the rail's answer.
-        if let Some(registration) = self.with_keys(region, |keys| keys.get(rail).cloned()) {
-            return Some(registration);
-        }
-        if self.with_keys(region, |keys| contains(keys.refusing_rails(began), rail)) {
-            return None;
+        let (known, refusing) = self.with_keys_in(&attachment, region, |keys| {
+            (keys.get(rail).cloned(), keys.refusing_rails(began))
+        });
+        if known.is_some() || contains(refusing, rail) {
+            return known;
         }
 
         self.tidy();
         let answer = self.register_whole(region, rail, is_counted);
         let registration = answer.as_ref().ok().cloned();
-        self.with_keys(region, |keys| keys.record(rail, answer, began));
+        self.with_keys_in(&attachment, region, |keys| keys.record(rail, answer, began));
 
         if registration.is_some() {
+            let attachment = Arc::downgrade(&attachment);
             self.queue.lock().push_back(Queued { attachment, rail });
         }
         registration
@@ -343,6 +357,33 @@ mod tests {
         range.unmap();
         range.map();
         assert_eq!(registrations_after_an_op(), (2, 1));
+    }
+
+    #[test]
+    #[allow(unsafe_code)]
+    fn a_kept_registration_serves_no_later_allocation_at_its_address() {
+        cuda_stand_in::StandIn::load();
+        let rig = Rig::new([TestNic::on(1)]);
+        let kept = crate::Registrations::default();
+        let mut last_address = std::ptr::null_mut();
+
+        // Another test's thread may take the address in between.
+        for allocations in 1..1000 {
+            let owner = Region::from(crate::cuda::DeviceBuffer::zeroed(0, 1 << 20).unwrap());
+            for _ in 0..2 {
+                // SAFETY: the region keeps the owner.
+                let region = unsafe { Region::from_cuda(owner.as_ptr(), 100, true, owner.clone()) };
+                rig.register(&region.unwrap().with_registrations(&kept), 0)
+                    .unwrap();
+            }
+            assert_eq!(rig.nic(0).attempts(), allocations);
+            assert_eq!(rig.nic(0).registered(), 1);
+
+            if std::mem::replace(&mut last_address, owner.as_ptr()) == owner.as_ptr() {
+                return;
+            }
+        }
+        panic!("no address came twice");
     }
 
     #[test]

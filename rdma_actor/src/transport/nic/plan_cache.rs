@@ -22,7 +22,7 @@ struct CachedPlan<N: Nic> {
 
 /// The plans of the last batches to one owner.
 pub struct PlanCache<N: Nic> {
-    /// The revision of the routes and grants that all were made from.
+    /// The revision of the routes, grants and local pages that all were made from.
     revision: u64,
     /// Oldest first.
     plans: Vec<CachedPlan<N>>,

@@ -16,7 +16,10 @@ use super::{
     queue_pair_set::QueuePairSet,
     requester::{IdleConnections, Requester},
 };
-use crate::transport::{Channel, Fences, Op, Ops, Outcome, Path, Pool, TransportError};
+use crate::{
+    memory::revalidate,
+    transport::{Channel, Fences, Op, Ops, Outcome, Path, Pool, TransportError},
+};
 
 /// A run of up to this many bytes is small.
 const SMALL_RUN: usize = 64 << 10;
@@ -68,6 +71,7 @@ impl Channel for VerbsChannel {
             };
             let mut set = idle.unwrap_or_default();
 
+            revalidate(ops.iter().map(|op| &op.local));
             let began = Instant::now();
             probe::start(&self.peer, self.peer.begin_run(began));
             let outcomes = set.run(&self.peer, &ops, flows, &stop, began).await;

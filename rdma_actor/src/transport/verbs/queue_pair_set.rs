@@ -9,9 +9,12 @@ use super::{
     execute::{Executor, Plan},
     peer::Peer,
 };
-use crate::transport::{
-    Ops, Outcome,
-    nic::{Job, PlanCache, Segment, VersionReads},
+use crate::{
+    memory::invalidations,
+    transport::{
+        Ops, Outcome,
+        nic::{Job, PlanCache, Segment, VersionReads},
+    },
 };
 
 /// The connections and the working memory of one run at a time. It has at most one queue pair for
@@ -86,7 +89,8 @@ fn plan_data(
 
     let is_whole_batch = ops.len() > 1 && outcomes.iter().all(Result::is_ok);
     if is_whole_batch {
-        let revision = peer.state.lock().revision();
+        // Both only ever grow, so the sum changes with either.
+        let revision = peer.state.lock().revision() + invalidations();
         if recent_plans.restore(ops, revision, plan) {
             return;
         }
