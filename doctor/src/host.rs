@@ -48,6 +48,29 @@ fn effective_capabilities() -> Option<u64> {
     u64::from_str_radix(mask.trim(), 16).ok()
 }
 
+/// Whether registrations of memory that `alloc` didn't make can be kept from one op to the next.
+#[derive(Debug, Serialize)]
+pub struct KeptRegistrations {
+    pub possible: bool,
+    /// Why not.
+    pub problem: Option<String>,
+    pub advice: Option<&'static str>,
+}
+
+impl KeptRegistrations {
+    pub fn find() -> Self {
+        const ADVICE: &str = "on verbs, Python will register host memory for each op; use memory \
+            from alloc or an RDMAAction, or allow userfaultfd in the container's seccomp profile";
+
+        let problem = actix_rdma::can_watch_pages().err();
+        Self {
+            possible: problem.is_none(),
+            advice: problem.is_some().then_some(ADVICE),
+            problem,
+        }
+    }
+}
+
 /// Whether `shm` can copy memory that `alloc` didn't make, straight from another process.
 #[derive(Debug, Serialize)]
 pub struct CrossProcess {

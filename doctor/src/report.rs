@@ -7,7 +7,7 @@ use actix_rdma::{DevicePort, PortInUse};
 use serde::Serialize;
 
 use crate::{
-    host::{CrossProcess, Cuda, LockedMemory},
+    host::{CrossProcess, Cuda, KeptRegistrations, LockedMemory},
     peer::Peer,
     trial::{self, Status, Trial},
 };
@@ -20,6 +20,7 @@ pub struct Report {
     pub(crate) ports: Vec<DevicePort>,
     pub(crate) ports_in_use: Vec<PortInUse>,
     pub(crate) locked_memory: LockedMemory,
+    pub(crate) kept_registrations: KeptRegistrations,
     pub(crate) cross_process: CrossProcess,
     pub(crate) cuda: Cuda,
     pub(crate) transfers: Vec<Trial>,
@@ -58,6 +59,7 @@ pub fn examine() -> Report {
         ports,
         ports_in_use: trial::ports_in_use(),
         locked_memory: LockedMemory::find(),
+        kept_registrations: KeptRegistrations::find(),
         cross_process: CrossProcess::find(),
         cuda,
         transfers,

@@ -5,7 +5,7 @@ use std::fmt::{self, Formatter};
 use actix_rdma::{DevicePort, PathReport, PortInUse};
 
 use crate::{
-    host::{CrossProcess, Cuda, LockedMemory},
+    host::{CrossProcess, Cuda, KeptRegistrations, LockedMemory},
     peer::{Peer, PeerTrial},
     report::Report,
     trial::{Status, Trial},
@@ -24,6 +24,7 @@ impl fmt::Display for Report {
         write_ports_in_use(f, "Ports in use", &self.ports_in_use)?;
 
         write_locked_memory(f, &self.locked_memory)?;
+        write_kept_registrations(f, &self.kept_registrations)?;
         write_cross_process(f, &self.cross_process)?;
         write_cuda(f, &self.cuda)?;
 
@@ -97,6 +98,14 @@ fn write_locked_memory(f: &mut Formatter<'_>, locked: &LockedMemory) -> fmt::Res
     }
 
     write_note(f, locked.advice)
+}
+
+fn write_kept_registrations(f: &mut Formatter<'_>, kept: &KeptRegistrations) -> fmt::Result {
+    let possible = if kept.possible { "yes" } else { "no" };
+    writeln!(f, "Registrations kept between ops: {possible}")?;
+
+    write_note(f, kept.problem.as_deref())?;
+    write_note(f, kept.advice)
 }
 
 fn write_cross_process(f: &mut Formatter<'_>, access: &CrossProcess) -> fmt::Result {

@@ -89,6 +89,19 @@ fn a_bad_setting_that_the_trials_override_fails_too() {
 }
 
 #[test]
+fn a_kernel_that_cannot_watch_pages_is_named_and_is_no_fault() {
+    let usual = Run::of(&mut Command::new(DOCTOR));
+    let can_watch = actix_rdma::can_watch_pages().is_ok();
+    assert_eq!(usual.report["kept_registrations"]["possible"], can_watch);
+
+    let old = Run::of(Command::new("setarch").args(["--uname-2.6", DOCTOR]));
+    let kept = &old.report["kept_registrations"];
+    assert_eq!(kept["possible"], false);
+    assert!(problem(kept).contains("Linux 5.15"), "{kept}");
+    assert_eq!(old.code, usual.code);
+}
+
+#[test]
 fn an_unknown_flag_is_a_usage_error() {
     let output = Command::new(DOCTOR).arg("--jsno").output().unwrap();
     assert_eq!(output.status.code(), Some(2));
