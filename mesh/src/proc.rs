@@ -72,7 +72,7 @@ pub struct ProcStats {
     pub links: usize,
     /// Open mailboxes, the mesh's and plugins' own among them.
     pub actors: usize,
-    /// Running processes that it spawned.
+    /// Running processes that it spawned on its own host, for itself or for another proc.
     pub children: usize,
     /// One-way messages that have failed since it started.
     pub undelivered: u64,
@@ -199,10 +199,11 @@ impl Proc {
 
     /// Its counters.
     pub fn stats(&self) -> ProcStats {
+        let children = self.node.children.iter();
         ProcStats {
             links: self.node.links().len(),
             actors: self.node.mailboxes.all().len(),
-            children: self.node.children.len(),
+            children: children.filter(|child| child.runs_here()).count(),
             undelivered: self.node.mailboxes.reports.total(),
         }
     }

@@ -2,12 +2,12 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, future::BoxFuture};
 use serde::{Deserialize, Serialize};
 
 use super::command::Command;
 use crate::{
-    BoxError, Proc,
+    BoxError, Plugin, Proc, ProcId,
     grid::ActorTypes,
     net::{Secret, TlsPolicy},
 };
@@ -20,6 +20,16 @@ type StartPlugin = Arc<dyn Fn(Proc) -> BoxFuture<'static, Result<(), BoxError>> 
 pub(crate) struct Program {
     pub plugins: Vec<StartPlugin>,
     pub actor_types: ActorTypes,
+}
+
+impl Program {
+    pub fn add_plugin(&mut self, plugin: impl Plugin) {
+        let plugin = Arc::new(plugin);
+        self.plugins.push(Arc::new(move |proc| {
+            let plugin = plugin.clone();
+            async move { plugin.start(proc).await }.boxed()
+        }));
+    }
 }
 
 /// What they share with it by being told. [`ProcBuilder`](crate::ProcBuilder) explains each field.
@@ -37,6 +47,8 @@ pub(crate) struct Config {
     pub stop_timeout: Duration,
     /// The GPU that is the proc's.
     pub device: Option<u32>,
+    /// The proc that had this one's parent spawn it, if that is another.
+    pub remote_owner: Option<ProcId>,
     pub launcher_pid: u32,
     pub stop_on_signals: bool,
     pub command: Command,

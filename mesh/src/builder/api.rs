@@ -1,8 +1,6 @@
 //! [`ProcBuilder`], and the ways in which it starts a proc.
 
-use std::{ffi::OsString, fmt, sync::Arc, time::Duration};
-
-use futures_util::FutureExt;
+use std::{ffi::OsString, fmt, time::Duration};
 
 use super::{options::Options, server::Server};
 use crate::{
@@ -49,11 +47,7 @@ impl Proc {
 impl ProcBuilder {
     /// Gives this proc, and every proc that it spawns, a plugin. Plugins start in the order added.
     pub fn plugin(mut self, plugin: impl Plugin) -> Self {
-        let plugin = Arc::new(plugin);
-        self.program.plugins.push(Arc::new(move |proc| {
-            let plugin = plugin.clone();
-            async move { plugin.start(proc).await }.boxed()
-        }));
+        self.program.add_plugin(plugin);
         self
     }
 
@@ -252,7 +246,7 @@ impl ProcBuilder {
         let rendezvous = Rendezvous::locate(&launcher, &endpoint, start_timeout).await?;
 
         let config = this.options.resolve_for_rank(&launcher, rendezvous).await?;
-        let proc = this.start_with(config).await?;
+        let proc = this.plugin(spawn::Hosting).start_with(config).await?;
 
         match launch::join(&proc, launcher, rendezvous, &endpoint).await {
             Ok(world) => Ok((proc, world)),
@@ -297,7 +291,8 @@ impl ProcBuilder {
         })
     }
 
-    async fn start_with(self, config: Config) -> Result<Proc, Error> {
+    async fn start_with(mut self, config: Config) -> Result<Proc, Error> {
+        self.program.add_plugin(spawn::Printing);
         let proc = boot(config, self.program).await?;
 
         if self.options.stop_on_signals {

@@ -94,6 +94,7 @@ impl Options {
                 DEFAULT_STOP_TIMEOUT,
             )?,
             device: launcher.and_then(|launcher| launcher.local_rank),
+            remote_owner: None,
             launcher_pid: launcher_pid.unwrap_or_else(std::process::id),
             stop_on_signals: self.stop_on_signals,
             command: self.command.clone().unwrap_or_else(Command::current),

@@ -137,6 +137,20 @@ pub enum Error {
         /// Why not.
         reason: String,
     },
+    /// The host of a new proc has died, or was silent for the liveness limit.
+    #[error(
+        "proc {rank} didn't start: its host {host} is gone ({cause}); \
+         spawn on the hosts that are left"
+    )]
+    #[non_exhaustive]
+    HostGone {
+        /// The new proc's rank in the mesh being spawned.
+        rank: usize,
+        /// The proc that was to start it.
+        host: ProcId,
+        /// How that ended.
+        cause: Cause,
+    },
     /// An actor could not be built.
     #[error("actor {actor} didn't start: {reason}")]
     #[non_exhaustive]

@@ -81,6 +81,29 @@ pub(super) fn rank_variables() -> impl Iterator<Item = &'static str> {
     LAUNCHERS.into_iter().map(|variables| variables.rank)
 }
 
+/// Whether a launcher sets this variable to tell a process that it is a rank. torch, MPI and the
+/// libraries above them go by some that we don't read.
+pub(crate) fn is_rank_variable(name: &str) -> bool {
+    const PREFIXES: [&str; 4] = ["TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_", "PMIX_"];
+    const OTHERS: [&str; 7] = [
+        "GROUP_RANK",
+        "GROUP_WORLD_SIZE",
+        "ROLE_NAME",
+        "ROLE_RANK",
+        "ROLE_WORLD_SIZE",
+        "SLURM_NPROCS",
+        "SLURM_NTASKS",
+    ];
+
+    let is_among =
+        |of: &Variables| [of.rank, of.world_size, of.local_rank, of.local_size].contains(&name);
+    let is_setting = name.starts_with("PMIX_MCA_");
+
+    LAUNCHERS.iter().any(is_among)
+        || OTHERS.contains(&name)
+        || (PREFIXES.iter().any(|prefix| name.starts_with(prefix)) && !is_setting)
+}
+
 /// What the launcher says of this process and its job.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Launcher {

@@ -16,7 +16,7 @@ mod rendezvous;
 pub use self::environment::JobRank;
 pub(crate) use self::{
     ancestry::launcher_pid,
-    environment::Launcher,
+    environment::{Launcher, is_rank_variable},
     join::{join, lead_or_follow},
     membership::Membership,
     own_address::learn as learn_own_address,

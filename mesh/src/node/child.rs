@@ -11,9 +11,15 @@ pub(crate) struct Child {
     pub stop: CancellationToken,
     /// It gets the cause when the process exits, and closes once all has been cleaned up.
     pub exit: watch::Receiver<Option<Cause>>,
+    /// This proc is its parent, and didn't have another host start it.
+    pub is_local: bool,
 }
 
 impl Child {
+    pub fn runs_here(&self) -> bool {
+        self.is_local && self.exit.borrow().is_none()
+    }
+
     /// Waits until its process has exited.
     pub async fn exited(mut self) -> Cause {
         match self.exit.wait_for(Option::is_some).await.as_deref() {

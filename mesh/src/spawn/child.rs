@@ -16,15 +16,15 @@ use std::{
 
 use actix_mesh_runtime::{block_on, spawn_thread};
 use futures_util::future::OptionFuture;
-use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::process::{Signal, getpid, kill_process, set_parent_process_death_signal};
 
-use super::{lifeline::ChildEnd, signals, warden};
+use super::{host::Hosting, lifeline::ChildEnd, output::Printing, signals, warden};
 use crate::{
-    BoxError,
+    BoxError, Cause, Proc, ProcId,
     boot::{Config, Program, boot},
 };
 
-/// Holds the owner's process id, so that the child's own children don't take themselves for procs.
+/// Holds the parent's process id, so that the child's own children don't take themselves for procs.
 pub(super) const OWNER_VARIABLE: &str = "ACTIX_MESH_OWNER_PID";
 
 const SUCCESS: i32 = 0;
@@ -74,7 +74,10 @@ fn serve_on_new_thread(program: Program) -> Result<(), BoxError> {
     served.recv().map_err(|_| "its thread panicked")?
 }
 
-fn serve(program: Program) -> Result<(), BoxError> {
+fn serve(mut program: Program) -> Result<(), BoxError> {
+    program.add_plugin(Printing);
+    program.add_plugin(Hosting);
+
     let (lifeline, config) = ChildEnd::take()?;
     warden::start(lifeline.as_fd()).map_err(|error| format!("can't start its warden: {error}"))?;
 
@@ -90,6 +93,7 @@ async fn run(lifeline: &ChildEnd, config: Config, program: Program) -> Result<()
         None
     };
 
+    let remote_owner = config.remote_owner;
     let proc = match boot(config, program).await {
         Ok(proc) => proc,
         Err(error) => {
@@ -99,10 +103,25 @@ async fn run(lifeline: &ChildEnd, config: Config, program: Program) -> Result<()
     };
     lifeline.tell_started(&Ok(proc.id()))?;
 
+    if let Some(owner) = remote_owner {
+        die_with(owner, &proc);
+    }
+
     tokio::select! {
         () = stop_requested => proc.stop().await,
         () = proc.stopped() => {}
         Some(()) = OptionFuture::from(deferring_signals) => {}
     }
     Ok(())
+}
+
+/// Does for an owner on another host what the kernel does for a parent. The host sees to that too,
+/// but it may be the one that hangs.
+fn die_with(owner: ProcId, proc: &Proc) {
+    let ended = proc.ended(owner);
+    proc.node.spawn(async {
+        if ended.await != Cause::LocalStop {
+            let _ = kill_process(getpid(), Signal::KILL);
+        }
+    });
 }

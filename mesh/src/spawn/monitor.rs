@@ -1,11 +1,10 @@
-//! Looks after one child, from its start to its end, as a task on the owner's I/O thread.
+//! Looks after one child, from its start to its end, as a task on its parent's I/O thread.
 //!
-//! A child that has started is in its owner's table until all of it is gone: its process, what that
+//! A child that has started is in its parent's table until all of it is gone: its process, what that
 //! started, and its output. A child that won't stop is killed, so this task always ends.
 
 use std::{
-    ffi::OsString,
-    io,
+    env, io,
     os::unix::process::ExitStatusExt,
     process::{ExitStatus, Stdio},
     sync::Arc,
@@ -23,12 +22,14 @@ use tokio_util::sync::CancellationToken;
 use super::{
     child::OWNER_VARIABLE,
     lifeline::{OwnerEnd, Started},
-    output::{Sink, forward},
+    order::Order,
+    output::{Printer, Sink, forward},
     signals,
 };
 use crate::{
-    BoxError, Cause, Point, ProcId,
+    BoxError, Cause, Error, ProcId,
     boot::{Command, Config, Rerun},
+    launch::is_rank_variable,
     node::{Child, Node},
 };
 
@@ -47,13 +48,15 @@ const NO_TEST: &str = "a child reruns the test whose thread started the proc, \
                        or call .enter() on its builder there";
 
 pub(super) struct Monitor {
-    /// The owner.
-    pub node: Arc<Node>,
-    /// The child's settings, and its place in the new mesh.
-    pub config: Config,
-    pub point: Point,
+    /// The parent.
+    node: Arc<Node>,
+    /// The child's settings.
+    config: Config,
+    order: Order,
     /// Cancelling it makes the child stop.
-    pub stop: CancellationToken,
+    stop: CancellationToken,
+    /// Cancelling it kills the child.
+    pub kill: CancellationToken,
     /// Cancelled once the actor that the child belongs to has ended.
     pub actor_ended: CancellationToken,
 }
@@ -66,13 +69,33 @@ struct Process {
 }
 
 impl Monitor {
-    /// Starts the child, tells `report` how that went, and stays until the child is gone.
-    pub async fn run(
-        self,
-        environment: Vec<(OsString, OsString)>,
-        report: oneshot::Sender<Started>,
-    ) {
-        let (id, mut process) = match self.start(environment).await {
+    /// Fails if the proc is stopping.
+    pub fn new(
+        node: &Arc<Node>,
+        order: Order,
+        remote_owner: Option<ProcId>,
+        stop: CancellationToken,
+    ) -> Result<Self, Error> {
+        node.check_running()?;
+        let parents = node.plugins.extension::<Config>();
+        let parents = parents.ok_or(Error::NotRunning(Cause::LocalStop))?;
+
+        Ok(Self {
+            node: node.clone(),
+            config: order.config(&parents, remote_owner),
+            order,
+            stop,
+            kill: CancellationToken::new(),
+            actor_ended: CancellationToken::new(),
+        })
+    }
+
+    /// Starts the child, tells `report` how that went, and stays until the child is gone. `exited`
+    /// is the other end of [`Child::exit`].
+    ///
+    /// The kernel ties a child to the thread that spawned it, so this must run on one that lasts.
+    pub async fn run(self, report: oneshot::Sender<Started>, exited: watch::Sender<Option<Cause>>) {
+        let (id, mut process) = match self.start().await {
             Ok(started) => started,
             Err(reason) => {
                 let _ = report.send(Err(reason));
@@ -80,33 +103,33 @@ impl Monitor {
             }
         };
 
-        let (exited, exit) = watch::channel(None);
-        let stop = self.stop.clone();
-        self.node.children.insert(id, Child { stop, exit });
+        let child = Child {
+            stop: self.stop.clone(),
+            exit: exited.subscribe(),
+            is_local: true,
+        };
+        self.node.children.insert(id, child);
         let _ = report.send(Ok(id));
 
-        let cause = self.await_end(id, &mut process).await;
+        let end = self.await_end(id, &mut process);
+        let cause = match self.kill.run_until_cancelled(end).await {
+            Some(cause) => cause,
+            None => process.end(Duration::ZERO).await,
+        };
         let _ = exited.send(Some(cause.clone()));
-
-        if let Some(link) = self.node.any_link_with(id) {
-            let _ = timeout(LAST_FRAMES_WAIT, link.ended()).await;
-        }
-        self.node.mark_dead(id, cause);
+        declare_dead(&self.node, id, cause).await;
 
         process.clean_up().await;
         self.node.children.remove(&id);
     }
 
     /// Gives the running child, or else why it didn't start. By then nothing is left of it.
-    async fn start(
-        &self,
-        environment: Vec<(OsString, OsString)>,
-    ) -> Result<(ProcId, Process), String> {
+    async fn start(&self) -> Result<(ProcId, Process), String> {
         let mut process = {
             // Let heartbeats through between one spawn and the next.
             let _one_at_a_time = self.node.spawning.lock().await;
             tokio::task::yield_now().await;
-            self.spawn(environment).map_err(|error| error.to_string())?
+            self.spawn().map_err(|error| error.to_string())?
         };
 
         match self.await_start(&mut process.lifeline).await {
@@ -120,7 +143,7 @@ impl Monitor {
         }
     }
 
-    fn spawn(&self, environment: Vec<(OsString, OsString)>) -> Result<Process, BoxError> {
+    fn spawn(&self) -> Result<Process, BoxError> {
         let Command {
             program,
             args,
@@ -130,10 +153,17 @@ impl Monitor {
             return Err(NO_TEST.into());
         }
 
+        let mut command = process::Command::new(program);
+        for (name, _) in env::vars_os() {
+            if self.order.is_on_host && name.to_str().is_some_and(is_rank_variable) {
+                command.env_remove(name);
+            }
+        }
+
         let (lifeline, input) = OwnerEnd::new(&self.config)?;
-        let mut child = process::Command::new(program)
+        let mut child = command
             .args(args)
-            .envs(environment)
+            .envs(self.order.environment.iter().cloned())
             .env(OWNER_VARIABLE, std::process::id().to_string())
             .stdin(input)
             .stdout(Stdio::piped())
@@ -147,12 +177,14 @@ impl Monitor {
 
         let stdout = child.stdout.take();
         let stderr = child.stderr.take();
-        let tag = self.point.to_string();
+        let tag = self.order.point.to_string();
+        let owner = self.config.remote_owner;
+        let printer = owner.map(|owner| Printer::on(owner, &self.node));
         let in_test = args.iter().any(|arg| arg == "--nocapture");
         let output = tokio::spawn(async move {
             let (_, last_error) = tokio::join!(
-                forward(stdout, &tag, Sink::Stdout, in_test),
-                forward(stderr, &tag, Sink::Stderr, in_test)
+                forward(stdout, &tag, Sink::Stdout, printer.as_ref(), in_test),
+                forward(stderr, &tag, Sink::Stderr, printer.as_ref(), in_test)
             );
             last_error
         });
@@ -172,6 +204,7 @@ impl Monitor {
             biased;
             () = self.node.stopping.cancelled() => Cause::LocalStop.to_string(),
             () = self.stop.cancelled() => "it was no longer wanted".to_owned(),
+            () = self.kill.cancelled() => "its owner is gone".to_owned(),
             answer = lifeline.started() => return answer.ok(),
             () = sleep(limit) => format!(
                 "it didn't reach ProcBuilder::start within {limit:?}; call that first in main"
@@ -242,6 +275,14 @@ impl Process {
             _ => String::new(),
         }
     }
+}
+
+/// Gives the verdict on a child whose process has ended.
+pub(super) async fn declare_dead(node: &Node, child: ProcId, cause: Cause) {
+    if let Some(link) = node.any_link_with(child) {
+        let _ = timeout(LAST_FRAMES_WAIT, link.ended()).await;
+    }
+    node.mark_dead(child, cause);
 }
 
 fn cause_of(status: io::Result<ExitStatus>) -> Cause {

@@ -1,20 +1,31 @@
-//! Passes a child's output on, each line tagged with its rank.
+//! Passes a child's output on to its owner's, each line tagged with its rank.
+//!
+//! A pipe is read on only once its last lines have been written, on whichever host. So a slow
+//! terminal holds up the child, and no memory grows.
 
-use std::io::{self, Write};
+use std::{
+    io::{self, Write},
+    sync::Arc,
+};
 
+use actix::{Actor, Context, Handler, Message, ResponseFuture};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
+
+use crate::{ActorId, BoxError, Plugin, Proc, ProcId, RemoteAddr, node::Node};
 
 /// A longer line is passed on in pieces.
 const MAX_LINE: u64 = 64 << 10;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(super) enum Sink {
     Stdout,
     Stderr,
 }
 
 impl Sink {
-    async fn write(self, bytes: Vec<u8>) {
+    async fn write(self, bytes: Bytes) {
         let write = move || match self {
             Self::Stdout => io::stdout().write_all(&bytes),
             Self::Stderr => io::stderr().write_all(&bytes),
@@ -25,14 +36,64 @@ impl Sink {
     }
 }
 
+/// Lets a proc write the output of its children on other hosts.
+pub(crate) struct Printing;
+
+impl Plugin for Printing {
+    async fn start(&self, proc: Proc) -> Result<(), BoxError> {
+        proc.export(Printer::NAME, Printer.start())?;
+        Ok(())
+    }
+}
+
+pub(super) struct Printer;
+
+impl Printer {
+    const NAME: &str = "$printer";
+
+    pub fn on(owner: ProcId, from: &Arc<Node>) -> RemoteAddr<Self> {
+        RemoteAddr::new(from.clone(), ActorId::new(owner, Self::NAME))
+    }
+}
+
+impl Actor for Printer {
+    type Context = Context<Self>;
+}
+
+/// Whole lines, with their tags. It is answered once they are written.
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(result = "()")]
+pub(super) struct Print(Sink, Bytes);
+
+impl Handler<Print> for Printer {
+    type Result = ResponseFuture<()>;
+
+    fn handle(&mut self, Print(sink, lines): Print, _: &mut Context<Self>) -> Self::Result {
+        Box::pin(sink.write(lines))
+    }
+}
+
+crate::remote!(Printer: Print);
+
+/// What a remote owner can no longer take goes to this process's own output.
+async fn write(lines: Bytes, sink: Sink, remote_owner: Option<&RemoteAddr<Printer>>) {
+    if let Some(printer) = remote_owner
+        && printer.send(Print(sink, lines.clone())).await.is_ok()
+    {
+        return;
+    }
+    sink.write(lines).await;
+}
+
 /// Returns the last line that wasn't blank, which often says why a child died.
 pub(super) async fn forward(
     pipe: Option<impl AsyncRead + Unpin>,
     tag: &str,
     sink: Sink,
+    remote_owner: Option<&RemoteAddr<Printer>>,
     in_test: bool,
 ) -> String {
-    let Some(mut pipe) = pipe.map(BufReader::new) else {
+    let Some(mut pipe) = pipe.map(|pipe| BufReader::with_capacity(MAX_LINE as usize, pipe)) else {
         return String::new();
     };
     let mut tagged = Vec::new();
@@ -60,7 +121,7 @@ pub(super) async fn forward(
         // Lines that came together are written together.
         let has_more_lines = pipe.buffer().contains(&b'\n');
         if !tagged.is_empty() && !has_more_lines {
-            sink.write(std::mem::take(&mut tagged)).await;
+            write(std::mem::take(&mut tagged).into(), sink, remote_owner).await;
         }
 
         if has_ended {

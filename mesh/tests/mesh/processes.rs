@@ -101,7 +101,7 @@ async fn what_a_proc_started_ends_with_it_and_nothing_else_does() {
 
     signal(of_killed[0], Signal::KILL);
     eventually(|| proc.stats().children == 1).await;
-    assert!(of_killed.into_iter().all(has_ended));
+    eventually(|| of_killed.iter().copied().all(has_ended)).await;
     assert!(!of_stopped.iter().copied().any(has_ended));
 
     proc.stop().await;
