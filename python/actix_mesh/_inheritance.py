@@ -19,16 +19,28 @@ POOL_VARIABLES = ("OMP_NUM_THREADS", "RAYON_NUM_THREADS")
 """torch, MKL, OpenBLAS and numexpr follow the first; tokenizers and safetensors the second."""
 
 
-def environments(procs: int, changes: list[Mapping[str, str]]) -> list[dict[str, str]]:
-    """The variables to set for so many new procs: one set for each of `changes`, which are the user's, and win."""
+def spawners_variables() -> dict[str, str]:
+    """What new procs get from the process that asks for them, on whichever host they run."""
     variables = {
-        "ACTIX_MESH_SYS_PATH": os.pathsep.join(search_path()),
         SCRIPT_VARIABLE: _script.import_name(),
         _context.HOME_VARIABLE: _context.home or _native.own_proc_id(),
     }
 
     if address := _context.attached_address():
         variables[_context.STORE_VARIABLE] = address
+    return variables
+
+
+def environments(procs: int, changes: list[dict[str, str]], spawners: dict[str, str]) -> list[dict[str, str]]:
+    """The variables to set for so many new children of this process, which is their spawner or stands for their host.
+
+    There is one set for each of `changes`, which are the user's, and win.
+    """
+    variables = {
+        **spawners,
+        "ACTIX_MESH_SYS_PATH": os.pathsep.join(search_path()),
+        SCRIPT_VARIABLE: _script.on_this_host(spawners[SCRIPT_VARIABLE]),
+    }
 
     our_share = os.environ.get(CORES_VARIABLE, "")
     cores = int(our_share) if our_share.isdecimal() else _native.usable_cores()

@@ -79,6 +79,15 @@ def import_name() -> str:
     return os.path.abspath(path) if path else ""
 
 
+def on_this_host(spawners: str) -> str:
+    """The `import_name` of a script that may run elsewhere. A launcher's ranks can have it in different folders."""
+    if not os.path.isabs(spawners) or os.path.exists(spawners):
+        return spawners
+
+    own = import_name()
+    return own if os.path.basename(own) == os.path.basename(spawners) else ""
+
+
 def _has_guard(path: str) -> bool:
     """Whether the script has `if __name__ == "__main__"` at its top level."""
     import ast

@@ -92,7 +92,7 @@ impl Raise for Error {
             Self::Plugin(error) if error.is::<actix_mesh::SettingError>() => {
                 PyValueError::new_err(self.to_string())
             }
-            Self::Spawn { .. } | Self::Actor { .. } | Self::Join(_) => {
+            Self::Spawn { .. } | Self::HostGone { .. } | Self::Actor { .. } | Self::Join(_) => {
                 exception(py, "SpawnError", self)
             }
             _ => exception(py, "MeshError", self),

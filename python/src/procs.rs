@@ -1,13 +1,7 @@
-//! Spawns and stops other procs.
-
-use std::{
-    collections::HashMap,
-    ffi::OsString,
-    sync::atomic::{AtomicUsize, Ordering::SeqCst},
-};
+//! Other procs, as this process reaches them.
 
 use actix_mesh::{Error, JoinError, ProcMesh, Shape, ValueMesh};
-use actix_mesh_runtime::{ForkGuarded, PerProcess};
+use actix_mesh_runtime::ForkGuarded;
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use pyo3::prelude::*;
 
@@ -55,64 +49,6 @@ impl Procs {
     }
 }
 
-/// How many procs are being spawned now.
-static STARTING: PerProcess<AtomicUsize> = PerProcess::new();
-
-/// Counts some procs as starting, until it is dropped.
-struct Starting {
-    total: &'static AtomicUsize,
-    count: usize,
-}
-
-impl Starting {
-    fn new(count: usize) -> Self {
-        let total = STARTING.get_or_init(AtomicUsize::default);
-        total.fetch_add(count, SeqCst);
-        Self { total, count }
-    }
-}
-
-impl Drop for Starting {
-    fn drop(&mut self) {
-        self.total.fetch_sub(self.count, SeqCst);
-    }
-}
-
-/// The procs that this one has running or starting. Those of a spawn that is half done may count
-/// twice.
-#[pyfunction]
-fn spawned_procs(py: Python<'_>) -> PyResult<usize> {
-    let starting = STARTING.get().map_or(0, |starting| starting.load(SeqCst));
-    Ok(starting + proc(py)?.stats().children)
-}
-
-/// Gives the new procs' ids. `env` has each rank's variables, or one set for all. They end with
-/// `actor`, if one is named.
-#[pyfunction]
-fn spawn_procs(
-    py: Python<'_>,
-    dimensions: Vec<(String, usize)>,
-    env: Vec<HashMap<OsString, OsString>>,
-    actor: Option<&str>,
-) -> PyResult<Future> {
-    // The spawn itself reports a bad shape.
-    let count = Shape::new(dimensions.clone()).map_or(0, |shape| shape.points().count());
-    let starting = Starting::new(count);
-
-    let mut spawn = proc(py)?
-        .spawn(dimensions)
-        .env_with(move |point| env[point.rank() % env.len()].clone());
-    if let Some(actor) = actor {
-        spawn = spawn.owned_by(actor);
-    }
-
-    let spawned = async move {
-        let _starting = starting;
-        spawn.await
-    };
-    Future::spawn(py, spawned, |_, mesh| Ok(printed_ids(&mesh)))
-}
-
 /// Gives the ids of a launcher's ranks as they are now, and the mesh's dimensions.
 #[pyfunction]
 fn world(py: Python<'_>) -> PyResult<Future> {
@@ -128,12 +64,6 @@ fn world(py: Python<'_>) -> PyResult<Future> {
     })
 }
 
-/// The cores that this process may use, by its affinity and its container's quota.
-#[pyfunction]
-fn usable_cores() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
-}
-
 /// Ends as soon as one of the procs has.
 #[pyfunction]
 fn any_ended(py: Python<'_>, ids: Vec<String>) -> PyResult<Future> {
@@ -146,9 +76,6 @@ fn any_ended(py: Python<'_>, ids: Vec<String>) -> PyResult<Future> {
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Procs>()?;
-    module.add_function(wrap_pyfunction!(spawned_procs, module)?)?;
-    module.add_function(wrap_pyfunction!(usable_cores, module)?)?;
     module.add_function(wrap_pyfunction!(world, module)?)?;
-    module.add_function(wrap_pyfunction!(any_ended, module)?)?;
-    module.add_function(wrap_pyfunction!(spawn_procs, module)?)
+    module.add_function(wrap_pyfunction!(any_ended, module)?)
 }

@@ -6,6 +6,7 @@ use actix_mesh::{Error, Proc, ProcMesh};
 use pyo3::prelude::*;
 
 use super::{
+    environments::Environments,
     origin::Settings,
     own::{Adopt, JOINING, OWN, builder, has_no_proc, stop_at_exit, take_spare},
 };
@@ -47,8 +48,12 @@ pub(super) fn join(py: Python<'_>) -> PyResult<Future> {
             "this process has a proc already; call join() once, before any other use of actix_mesh";
         return Err(exception(py, "SpawnError", reason));
     }
-    let builder = builder(py)?.plugin(Adopt);
-    let settings = Settings::now();
+    // Another rank may have this one spawn procs before its own join has returned.
+    let origin = Settings::now().into_origin();
+    let builder = builder(py)?
+        .plugin(origin)
+        .plugin(Environments)
+        .plugin(Adopt);
     stop_at_exit(py)?;
 
     // A spare can't join: a rank's address, secret and GPU come from the launcher, and are settled
@@ -58,7 +63,6 @@ pub(super) fn join(py: Python<'_>) -> PyResult<Future> {
     let attempt = Attempt::begin();
     let joined = async move {
         let (proc, world) = builder.join().await?;
-        settings.into_origin().record(&proc);
         attempt.succeed(proc);
         Ok::<_, Error>(world)
     };

@@ -9,9 +9,11 @@
 //! actors, and `join`, or a change of the settings, still has its effect. The spare is then left to
 //! its groups.
 
+mod environments;
 mod join;
 mod origin;
 mod own;
+mod spawn;
 mod threads;
 
 use pyo3::prelude::*;
@@ -23,6 +25,10 @@ pub(crate) use self::{
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(join::join, module)?)?;
+    module.add_function(wrap_pyfunction!(spawn::spawn_procs, module)?)?;
+    module.add_function(wrap_pyfunction!(spawn::spawn_on_hosts, module)?)?;
+    module.add_function(wrap_pyfunction!(spawn::spawned_procs, module)?)?;
+    module.add_function(wrap_pyfunction!(spawn::usable_cores, module)?)?;
     module.add_function(wrap_pyfunction!(own::serve_as_child, module)?)?;
     module.add_function(wrap_pyfunction!(own::stop_own_proc, module)?)?;
     module.add_function(wrap_pyfunction!(threads::profile_other_threads, module)?)?;

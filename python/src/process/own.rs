@@ -9,7 +9,10 @@ use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use super::origin::{Origin, Settings};
+use super::{
+    environments::Environments,
+    origin::{Origin, Settings},
+};
 use crate::{
     convert::counters,
     error::{OrRaise, exception},
@@ -159,7 +162,7 @@ pub(super) fn serve_as_child(py: Python<'_>, secret_id: Option<String>) -> PyRes
         builder = builder.plugin(Origin::now(secret_id));
     }
 
-    let builder = builder.plugin(Adopt);
+    let builder = builder.plugin(Environments).plugin(Adopt);
     Ok(py.detach(|| builder.serve_if_child()))
 }
 

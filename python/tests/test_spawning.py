@@ -1,0 +1,141 @@
+"""Procs on other hosts, and replacements. The hosts are a launcher's ranks on loopback; test_hosts.py parts them."""
+
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import PATIENCE, Worker, is_gone, on, pid_of, until, write_script
+
+from actix_mesh import _native
+from actix_mesh._spawning import Plan
+from actix_mesh.actor import ProcMesh
+
+
+def test_a_replacement_is_like_its_rank_here_and_on_a_host(procs, spawn):
+    plan = Plan({"gpus": 2}, lambda point: {"NAME": f"rank {point.rank}"}, None)
+    assert (plan.sizes, plan.host_of(1)) == ({"hosts": 1, "gpus": 2}, None)
+
+    other = procs.slice(gpus=0)
+    for host, parent in (None, os.getpid()), (other._procs.ids()[0], pid_of(spawn(other))):
+        with ProcMesh({"hosts": 1}, [plan.start_rank(1, host).get(PATIENCE)]) as replacement:
+            worker = replacement.spawn("worker", Worker).get(PATIENCE)
+            assert on(worker, lambda _: (os.environ["NAME"], _native.own_gpu(), os.getppid())) == ("rank 1", 1, parent)
+        assert (plan.host_of(0), plan.host_of(1)) == (None, host)
+
+    with pytest.raises(IndexError, match="no rank 2 in a mesh of hosts=1, gpus=2"):
+        plan.start_rank(2)
+
+
+def test_dimensions_that_clash_with_the_hosts_are_refused(procs):
+    hosts = procs.sizes, procs._procs.ids()
+    assert Plan({"workers": 3}, None, hosts).sizes == {"hosts": 1, "gpus": 2, "workers": 3}
+
+    with pytest.raises(ValueError, match=r"slice\(gpus=0\)"):
+        Plan({"gpus": 2}, None, hosts)
+    with pytest.raises(ValueError, match="to choose the hosts, slice"):
+        Plan({"hosts": 2}, None, hosts)
+
+
+JOB = """
+    import os, signal, sys
+    from pathlib import Path
+
+    from actix_mesh import _native, store
+    from actix_mesh._spawning import Plan
+    from actix_mesh.actor import *
+    from actix_mesh.errors import DeliveryError, SpawnError
+    from helpers import Worker, is_gone, on, pid_of, until
+
+    def plan_on(hosts, env=None, **dimensions):
+        return Plan(dimensions, env, (hosts.sizes, hosts._procs.ids()))
+
+    def start(plan):
+        return ProcMesh(plan.sizes, plan.start().get())
+
+    def failure(future, kind):
+        try:
+            future.get()
+        except kind as error:
+            return str(error)
+        raise AssertionError("it succeeded")
+
+    def describe(_):
+        variables = map(os.environ.get, ["HOST_NAME", "NAME", "OMP_NUM_THREADS", "RANK", "LOCAL_RANK"])
+        return *variables, _native.own_gpu(), store.get("greeting").get()
+
+    def start_own(self, host):
+        self.procs = start(plan_on(host))
+        return pid_of(self.procs.spawn("worker", Worker).get())
+
+    _native.usable_cores = lambda: int(os.environ["CORES"])
+    hosts = join().get()
+    if os.environ["RANK"] != "0":
+        serve().get()
+        sys.exit()
+
+    store.initialize().get()
+    store.put("greeting", "hello").get()
+    ids = hosts._procs.ids()
+
+    plan = plan_on(hosts.slice(hosts=slice(0, 2)), lambda point: {"NAME": str(point.rank)}, gpus=2)
+    procs = start(plan)
+    workers = procs.spawn("worker", Worker).get()
+    assert procs.sizes == {"hosts": 2, "gpus": 2}
+    assert workers.run.call(describe).get().values() == [
+        ("host 0", "0", "2", None, None, 0, "hello"),
+        ("host 0", "1", "2", None, None, 1, "hello"),
+        ("host 1", "2", "6", None, None, 0, "hello"),
+        ("host 1", "3", "6", None, None, 1, "hello"),
+    ]
+    assert stats()["children"] == 2
+    last = workers.slice(hosts=1, gpus=1)
+    on(last, lambda _: print("said on host 1"))
+
+    # A rank dies, and its replacement has its share of the cores.
+    assert "exited with status 3" in failure(last.run.call_one(lambda _: os._exit(3)), DeliveryError)
+    last = ProcMesh({"hosts": 1}, [plan.start_rank(3).get()]).spawn("worker", Worker).get()
+    assert on(last, describe) == ("host 1", "3", "6", None, None, 1, "hello")
+
+    # A host dies, and its rank moves to another.
+    pid, host_pid = on(last, lambda _: (os.getpid(), os.getppid()))
+    os.kill(host_pid, signal.SIGKILL)
+    until(lambda: is_gone(pid))
+    assert f"its host {ids[1]} is gone" in failure(last.run.call_one(describe), DeliveryError)
+    assert f"proc 3 didn't start: its host {ids[1]} is gone" in failure(plan.start_rank(3), SpawnError)
+
+    last = ProcMesh({"hosts": 1}, [plan.start_rank(3, ids[2]).get()]).spawn("worker", Worker).get()
+    assert on(last, describe) == ("host 2", "3", "20", None, None, 1, "hello")
+    assert [plan.host_of(rank) for rank in range(4)] == [ids[0], ids[0], ids[1], ids[2]]
+
+    # Procs end with the actor that asked for them.
+    pid = on(workers.slice(hosts=0, gpus=0), start_own, hosts.slice(hosts=2))
+    workers.slice(hosts=0, gpus=0).stop().get()
+    until(lambda: is_gone(pid))
+
+    print("left", pid_of(last), flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_controller_spawns_on_a_launchers_hosts_and_outlasts_one(tmp_path, stack):
+    script = write_script(tmp_path, JOB)
+    job = {"WORLD_SIZE": "3", "LOCAL_RANK": "0", "OMP_NUM_THREADS": "", "ACTIX_MESH_CORES": ""}
+    job["ACTIX_MESH_RENDEZVOUS"] = f"127.{random.randint(1, 255)}.{random.randint(0, 255)}.1"
+    job["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+
+    ranks = []
+    for rank, cores in enumerate([4, 12, 20]):
+        env = os.environ | job | {"RANK": str(rank), "HOST_NAME": f"host {rank}", "CORES": str(cores)}
+        ranks.append(subprocess.Popen([sys.executable, script], env=env, stdout=subprocess.PIPE, text=True))
+        stack.enter_context(ranks[-1])
+        stack.callback(ranks[-1].kill)
+
+    said, left = ranks[0].communicate(timeout=PATIENCE)[0].splitlines()
+    assert said == "[hosts=1, gpus=1] said on host 1"
+
+    # The controller has been killed. That ends its procs, and not their host.
+    until(lambda: is_gone(int(left.removeprefix("left "))))
+    assert ranks[2].poll() is None
