@@ -3,6 +3,7 @@
 mod delivery;
 mod embedding;
 mod flow;
+mod hosts;
 mod intruders;
 mod launch;
 mod links;
