@@ -16,10 +16,10 @@ pub enum Cause {
     /// The proc shut down in good order.
     #[error("its proc shut down")]
     ShutDown,
-    /// The process exited with this status. Only the proc that spawned it can know.
+    /// The process exited with this status. Only the proc that spawned it, and its host, can know.
     #[error("its process exited with status {0}")]
     Exited(i32),
-    /// This signal killed the process. Only the proc that spawned it can know.
+    /// This signal killed the process. Only the proc that spawned it, and its host, can know.
     #[error("its process was killed by signal {0}")]
     Killed(i32),
     /// The proc is not at its address, or was silent for the liveness limit.

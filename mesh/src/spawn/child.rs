@@ -12,11 +12,13 @@ use std::{
         atomic::{AtomicBool, Ordering::SeqCst},
         mpsc,
     },
+    time::Duration,
 };
 
 use actix_mesh_runtime::{block_on, spawn_thread};
 use futures_util::future::OptionFuture;
 use rustix::process::{Signal, getpid, kill_process, set_parent_process_death_signal};
+use tokio::{task::spawn_blocking, time::timeout};
 
 use super::{host::Hosting, lifeline::ChildEnd, output::Printing, signals, warden};
 use crate::{
@@ -118,10 +120,20 @@ async fn run(lifeline: &ChildEnd, config: Config, program: Program) -> Result<()
 /// Does for an owner on another host what the kernel does for a parent. The host sees to that too,
 /// but it may be the one that hangs.
 fn die_with(owner: ProcId, proc: &Proc) {
-    let ended = proc.ended(owner);
-    proc.node.spawn(async {
-        if ended.await != Cause::LocalStop {
-            let _ = kill_process(getpid(), Signal::KILL);
-        }
+    /// That host may no longer read this process's output.
+    const LAST_WORDS_WAIT: Duration = Duration::from_millis(100);
+
+    // A clean stop is left to run its course.
+    let stopping = proc.node.stopping.clone();
+    let ended = stopping.run_until_cancelled_owned(proc.ended(owner));
+
+    proc.node.spawn(async move {
+        let Some(cause) = ended.await.filter(|cause| *cause != Cause::LocalStop) else {
+            return;
+        };
+
+        let explain = move || eprintln!("actix-mesh: this proc's owner {owner} is gone: {cause}");
+        let _ = timeout(LAST_WORDS_WAIT, spawn_blocking(explain)).await;
+        let _ = kill_process(getpid(), Signal::KILL);
     });
 }

@@ -115,7 +115,7 @@ impl Handler<Start> for Spawner {
     type Result = ResponseFuture<Started>;
 
     fn handle(&mut self, Start(ticket, order): Start, ctx: &mut Context<Self>) -> Self::Result {
-        const STOPPING: &str = "that is shutting down";
+        const STOPPING: &str = "its proc is shutting down";
 
         let (exited, exit) = watch::channel(None);
         let child = Child {

@@ -1,4 +1,5 @@
-//! The socket between a child and its owner, which is the child's standard input.
+//! The socket between a child and its owner, which is the child's standard input. For an owner on
+//! another host, the child's parent holds it.
 //!
 //! 1. The owner sends a greeting and the settings.
 //! 2. The child's warden answers with its process id.

@@ -11,7 +11,10 @@ use std::{
 use actix::{Actor, Context, Handler, Message, ResponseFuture};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader},
+    sync::Mutex,
+};
 
 use crate::{ActorId, BoxError, Plugin, Proc, ProcId, RemoteAddr, node::Node};
 
@@ -41,12 +44,17 @@ pub(crate) struct Printing;
 
 impl Plugin for Printing {
     async fn start(&self, proc: Proc) -> Result<(), BoxError> {
-        proc.export(Printer::NAME, Printer.start())?;
+        proc.export(Printer::NAME, Printer::default().start())?;
         Ok(())
     }
 }
 
-pub(super) struct Printer;
+/// Its writes take turns, so that the output of any number of children holds two threads at most.
+#[derive(Default)]
+pub(super) struct Printer {
+    stdout: Arc<Mutex<()>>,
+    stderr: Arc<Mutex<()>>,
+}
 
 impl Printer {
     const NAME: &str = "$printer";
@@ -69,7 +77,15 @@ impl Handler<Print> for Printer {
     type Result = ResponseFuture<()>;
 
     fn handle(&mut self, Print(sink, lines): Print, _: &mut Context<Self>) -> Self::Result {
-        Box::pin(sink.write(lines))
+        let lock = match sink {
+            Sink::Stdout => self.stdout.clone(),
+            Sink::Stderr => self.stderr.clone(),
+        };
+
+        Box::pin(async move {
+            let _held = lock.lock().await;
+            sink.write(lines).await;
+        })
     }
 }
 

@@ -81,6 +81,12 @@ fn children_of(process: u32) -> usize {
     lists.map(|list| list.split_whitespace().count()).sum()
 }
 
+fn bytes_written_by(process: u32) -> usize {
+    let counts = fs::read_to_string(format!("/proc/{process}/io")).unwrap();
+    let count = counts.lines().find_map(|line| line.strip_prefix("wchar: "));
+    count.unwrap().parse().unwrap()
+}
+
 #[actix::test]
 async fn procs_on_hosts_are_as_the_controllers_own() {
     if role().is_some() {
@@ -160,7 +166,7 @@ async fn a_job_goes_on_without_a_dead_host() {
     let failed = proc.spawn([("gpus", 2)]).on(&hosts).await.unwrap_err();
     assert!(matches!(failed, Error::HostGone { host, rank: 2.., .. } if host == launched.ids[1]));
 
-    // What is left is the first proc and its warden.
+    // A proc whose actor has ended stops, so what is left is the first proc and its warden.
     let spawn = proc.spawn([("gpus", 1)]).on(&hosts).owned_by("owner");
     let orphan = spawn.at_rank(0).await.unwrap();
     assert_eq!(proc.ended(orphan).await, Cause::ShutDown);
@@ -233,6 +239,9 @@ async fn a_controller_gets_the_output_and_takes_its_procs_along() {
     for number in 0..LINES {
         let said = line_after(&mut output, "[hosts=0, gpus=1] ").await;
         assert!(said == format!("{number} {line}"));
+
+        // Nothing on the way lets the proc get far ahead of its reader.
+        assert!(bytes_written_by(pids[1]) < number * line.len() + (1 << 20));
     }
 
     // Only its host can end a proc that is suspended.
