@@ -18,6 +18,9 @@ CORES_VARIABLE = "ACTIX_MESH_CORES"
 POOL_VARIABLES = ("OMP_NUM_THREADS", "RAYON_NUM_THREADS")
 """torch, MKL, OpenBLAS and numexpr follow the first; tokenizers and safetensors the second."""
 
+Imports = tuple[str, list[str]]
+"""An interpreter's `sys.prefix`, and its search path."""
+
 
 def spawners_variables() -> dict[str, str]:
     """What new procs get from the process that asks for them, on whichever host they run."""
@@ -62,9 +65,10 @@ def _secret_id(changes: Mapping[str, str]) -> str:
     return _native.own_secret_id() or ""
 
 
-def settings() -> "tuple[list[str], list[str], Settings | None, str | None]":
+def settings() -> "tuple[Imports, list[str], Settings | None, str | None]":
     """What goes with each actor."""
-    return search_path(), [str(argument) for argument in sys.argv], _logging_settings(), _context.attached_address()
+    arguments = [str(argument) for argument in sys.argv]
+    return (sys.prefix, search_path()), arguments, _logging_settings(), _context.attached_address()
 
 
 def follow_store(spawners: str | None) -> None:
@@ -84,12 +88,23 @@ def search_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
 
 
-def follow_search_path(spawners: list[str]) -> None:
+def follow_search_path(imports: Imports) -> None:
     """A spawned proc takes its spawner's order. A process that runs a script of its own only gains entries."""
+    prefix, spawners = imports
+
+    # A host may have packages of its own, and yet see the spawner's on a shared file system.
+    if _context.is_spawned and prefix != sys.prefix:
+        spawners = [entry for entry in spawners if not _is_interpreters(entry)]
+
     if _context.is_spawned:
         sys.path[:] = spawners + [entry for entry in sys.path if entry not in spawners]
     else:
         sys.path.extend([entry for entry in spawners if entry not in sys.path])
+
+
+def _is_interpreters(entry: str) -> bool:
+    """Whether it is a standard library or a folder of installed packages, which are all under `lib/python3*`."""
+    return "/lib/python3" in entry or "/lib64/python3" in entry
 
 
 def _logging_settings() -> "Settings | None":

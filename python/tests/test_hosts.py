@@ -111,7 +111,7 @@ ALL_TO_ALL = """
     world = join().get()
     if os.environ["RANK"] == "0":
         workers = world.spawn("worker", Worker).get()
-        print(*workers.visit.call(workers).get().values())
+        sys.stdout.write(" ".join(workers.visit.call(workers).get().values()) + "\\n")
     else:
         serve(world.slice(hosts=0)).get()
 """
@@ -125,6 +125,25 @@ def test_a_tap_between_hosts_learns_nothing_unless_tls_is_off(hosts, tmp_path, s
     settings = {"ACTIX_MESH_SECRET": os.urandom(16).hex(), "ACTIX_MESH_TLS": setting}
     run = partial(launch, [hosts[0], hosts[0], hosts[1]], script, message.hex(), weights.hex(), **settings)
     assert tapped(hosts[1], run, message=message, weights=weights) == ("ok ok ok", overheard)
+
+
+def test_procs_on_other_hosts_reach_each_other_and_show_a_tap_nothing(hosts, tmp_path):
+    source = ALL_TO_ALL.replace(
+        """workers = world.spawn("worker", Worker).get()""",
+        """from actix_mesh._spawning import Plan
+        plan = Plan({"gpus": 2}, {"NOTE": sys.argv[3]}, (world.sizes, world._procs.ids()))
+        workers = ProcMesh(plan.sizes, plan.start().get()).spawn("worker", Worker).get()""",
+    ).replace('return "ok"', 'print(os.environ["NOTE"])\n            return "ok"')
+    message, weights, note = os.urandom(32), os.urandom(32), os.urandom(16).hex()
+    secret = os.urandom(16).hex()
+    script = write_script(tmp_path, source)
+
+    run = partial(launch, hosts, script, message.hex(), weights.hex(), note, ACTIX_MESH_SECRET=secret)
+    wanted = {"message": message, "weights": weights, "note": note.encode(), "secret": secret.encode()}
+    output, overheard = tapped(hosts[1], run, **wanted)
+
+    said = [f"[hosts={host}, gpus={gpu}] {note}" for host in range(2) for gpu in range(2)]
+    assert (sorted(output.splitlines()), overheard) == ([*said, "ok ok ok ok"], [])
 
 
 @pytest.mark.parametrize("layout", [(0, 1), (0, 0)])

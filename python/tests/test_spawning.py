@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from helpers import PATIENCE, Worker, is_gone, on, pid_of, until, write_script
 from actix_mesh import _native
 from actix_mesh._spawning import Plan
 from actix_mesh.actor import ProcMesh
+from actix_mesh.errors import SpawnError
 
 
 def test_a_replacement_is_like_its_rank_here_and_on_a_host(procs, spawn):
@@ -37,6 +39,15 @@ def test_dimensions_that_clash_with_the_hosts_are_refused(procs):
         Plan({"gpus": 2}, None, hosts)
     with pytest.raises(ValueError, match="to choose the hosts, slice"):
         Plan({"hosts": 2}, None, hosts)
+
+
+def test_a_process_that_is_no_rank_spawns_for_nobody(stack):
+    source = "import sys; from actix_mesh import _native; print(_native.own_proc_id(), flush=True); sys.stdin.read()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    other = stack.enter_context(subprocess.Popen([sys.executable, "-c", source], **pipes))
+
+    with pytest.raises(SpawnError, match="is no host"):
+        Plan({"gpus": 1}, None, ({"hosts": 1}, [other.stdout.readline().strip()])).start().get(PATIENCE)
 
 
 JOB = """
@@ -110,6 +121,9 @@ JOB = """
     assert on(last, describe) == ("host 2", "3", "20", None, None, 1, "hello")
     assert [plan.host_of(rank) for rank in range(4)] == [ids[0], ids[0], ids[1], ids[2]]
 
+    # That host has an interpreter of its own, whose packages the controller's don't hide.
+    assert on(last, lambda _: __import__("flavour").NAME) == "host 2"
+
     # Procs end with the actor that asked for them.
     pid = on(workers.slice(hosts=0, gpus=0), start_own, hosts.slice(hosts=2))
     workers.slice(hosts=0, gpus=0).stop().get()
@@ -118,6 +132,14 @@ JOB = """
     print("left", pid_of(last), flush=True)
     os.kill(os.getpid(), signal.SIGKILL)
 """
+
+
+def interpreter_of(folder):
+    """That of a new virtual environment, whose module `flavour` has the folder's name."""
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/python*/site-packages")
+    (packages / "flavour.py").write_text(f"NAME = {folder.name!r}")
+    return folder / "bin/python"
 
 
 def test_a_controller_spawns_on_a_launchers_hosts_and_outlasts_one(tmp_path, stack):
@@ -129,7 +151,8 @@ def test_a_controller_spawns_on_a_launchers_hosts_and_outlasts_one(tmp_path, sta
     ranks = []
     for rank, cores in enumerate([4, 12, 20]):
         env = os.environ | job | {"RANK": str(rank), "HOST_NAME": f"host {rank}", "CORES": str(cores)}
-        ranks.append(subprocess.Popen([sys.executable, script], env=env, stdout=subprocess.PIPE, text=True))
+        command = [interpreter_of(tmp_path / f"host {rank}"), script]
+        ranks.append(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True))
         stack.enter_context(ranks[-1])
         stack.callback(ranks[-1].kill)
 
