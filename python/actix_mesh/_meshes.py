@@ -13,7 +13,7 @@ from ._endpoints import Actor, endpoints_of
 from ._native import Endpoint, Future
 from ._roster import Roster
 from ._shape import Sizes, ValueMesh, format_dimensions
-from ._spawning import Plan
+from ._spawning import Env, Plan
 from ._supervision import Supervised
 
 if TYPE_CHECKING:
@@ -54,6 +54,13 @@ class ProcMesh(Supervised):
 
     def _part(self, sizes: Sizes, ranks: list[int]) -> Self:
         return type(self)(sizes, self._roster, [self._ranks[rank] for rank in ranks])
+
+    def spawn_procs(self, *, env: Env = None, **dimensions: int) -> Future[ProcMesh]:
+        """Has each of these procs start a process on its host for each point of the dimensions, as `proc_mesh` does.
+
+        They are the caller's all the same: it gets their output and their exit statuses, and they never outlive it.
+        """
+        return start_procs(Plan(dimensions, env, (self._sizes, self._procs.ids())))
 
     def spawn(self, name: str, cls: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Builds `cls(*args, **kwargs)` on each proc, on a thread of its own. If one fails, none is left.

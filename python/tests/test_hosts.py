@@ -130,9 +130,7 @@ def test_a_tap_between_hosts_learns_nothing_unless_tls_is_off(hosts, tmp_path, s
 def test_procs_on_other_hosts_reach_each_other_and_show_a_tap_nothing(hosts, tmp_path):
     source = ALL_TO_ALL.replace(
         """workers = world.spawn("worker", Worker).get()""",
-        """from actix_mesh._spawning import Plan
-        plan = Plan({"gpus": 2}, {"NOTE": sys.argv[3]}, (world.sizes, world._procs.ids()))
-        workers = ProcMesh(plan.sizes, plan.start().get()).spawn("worker", Worker).get()""",
+        """workers = world.spawn_procs(gpus=2, env={"NOTE": sys.argv[3]}).get().spawn("worker", Worker).get()""",
     ).replace('return "ok"', 'print(os.environ["NOTE"])\n            return "ok"')
     message, weights, note = os.urandom(32), os.urandom(32), os.urandom(16).hex()
     secret = os.urandom(16).hex()

@@ -8,37 +8,45 @@ import venv
 from pathlib import Path
 
 import pytest
-from helpers import PATIENCE, Worker, is_gone, on, pid_of, until, write_script
+from helpers import PATIENCE, is_gone, until, write_script
 
 from actix_mesh import _native
-from actix_mesh._spawning import Plan
-from actix_mesh.actor import ProcMesh
+from actix_mesh.actor import ProcMesh, proc_mesh
 from actix_mesh.errors import SpawnError
 
 
-def test_a_replacement_is_like_its_rank_here_and_on_a_host(procs, spawn):
-    plan = Plan({"gpus": 2}, lambda point: {"NAME": f"rank {point.rank}"}, None)
-    assert (plan.sizes, plan.host_of(1)) == ({"hosts": 1, "gpus": 2}, None)
+def test_a_replacement_is_like_its_rank_and_a_host_that_stops_is_its_death():
+    def describe():
+        return os.environ["NAME"], _native.own_gpu(), os.getppid()
 
-    other = procs.slice(gpus=0)
-    for host, parent in (None, os.getpid()), (other._procs.ids()[0], pid_of(spawn(other))):
-        with ProcMesh({"hosts": 1}, [plan.start_rank(1, host).get(PATIENCE)]) as replacement:
-            worker = replacement.spawn("worker", Worker).get(PATIENCE)
-            assert on(worker, lambda _: (os.environ["NAME"], _native.own_gpu(), os.getppid())) == ("rank 1", 1, parent)
-        assert (plan.host_of(0), plan.host_of(1)) == (None, host)
+    with proc_mesh(hosts=2).get(PATIENCE) as hosts:
+        parents = hosts.run(os.getpid).get(PATIENCE).values()
+        procs = hosts.slice(hosts=0).spawn_procs(gpus=2, env=lambda point: {"NAME": f"rank {point.rank}"}).get(PATIENCE)
+        last = procs.slice(gpus=1)
 
-    with pytest.raises(IndexError, match="no rank 2 in a mesh of hosts=1, gpus=2"):
-        plan.start_rank(2)
+        # It stays on the host that it has been moved to.
+        for host in hosts.slice(hosts=1), None:
+            procs.replace(1, on=host).get(PATIENCE)
+            assert last.run(describe).get(PATIENCE).item() == ("rank 1", 1, parents[1])
+
+        hosts.slice(hosts=1).stop().get(PATIENCE)
+        death = procs.next_death().get(PATIENCE)
+        assert death.rank == 1 and death.cause.endswith(" has shut down") and "its host" in death.cause
+
+        # A stop is no death, whoever asks for it.
+        hosts.slice(hosts=0).run(lambda first: first.stop().get(), procs.slice(gpus=0)).get(PATIENCE)
+        until(lambda: _native.end_of(procs._procs.ids()[0]))
+        assert procs.deaths() == [death]
+
+        with pytest.raises(ValueError, match="a mesh of one host"):
+            procs.replace(1, on=hosts)
 
 
 def test_dimensions_that_clash_with_the_hosts_are_refused(procs):
-    hosts = procs.sizes, procs._procs.ids()
-    assert Plan({"workers": 3}, None, hosts).sizes == {"hosts": 1, "gpus": 2, "workers": 3}
-
     with pytest.raises(ValueError, match=r"slice\(gpus=0\)"):
-        Plan({"gpus": 2}, None, hosts)
+        procs.spawn_procs(gpus=2)
     with pytest.raises(ValueError, match="to choose the hosts, slice"):
-        Plan({"hosts": 2}, None, hosts)
+        procs.spawn_procs(hosts=2)
 
 
 def test_a_process_that_is_no_rank_spawns_for_nobody(stack):
@@ -47,7 +55,7 @@ def test_a_process_that_is_no_rank_spawns_for_nobody(stack):
     other = stack.enter_context(subprocess.Popen([sys.executable, "-c", source], **pipes))
 
     with pytest.raises(SpawnError, match="is no host"):
-        Plan({"gpus": 1}, None, ({"hosts": 1}, [other.stdout.readline().strip()])).start().get(PATIENCE)
+        ProcMesh({"hosts": 1}, [other.stdout.readline().strip()]).spawn_procs(gpus=1).get(PATIENCE)
 
 
 JOB = """
@@ -55,16 +63,9 @@ JOB = """
     from pathlib import Path
 
     from actix_mesh import _native, store
-    from actix_mesh._spawning import Plan
     from actix_mesh.actor import *
     from actix_mesh.errors import DeliveryError, SpawnError
     from helpers import Worker, is_gone, on, pid_of, until
-
-    def plan_on(hosts, env=None, **dimensions):
-        return Plan(dimensions, env, (hosts.sizes, hosts._procs.ids()))
-
-    def start(plan):
-        return ProcMesh(plan.sizes, plan.start().get())
 
     def failure(future, kind):
         try:
@@ -78,7 +79,7 @@ JOB = """
         return *variables, _native.own_gpu(), store.get("greeting").get()
 
     def start_own(self, host):
-        self.procs = start(plan_on(host))
+        self.procs = host.spawn_procs().get()
         return pid_of(self.procs.spawn("worker", Worker).get())
 
     _native.usable_cores = lambda: int(os.environ["CORES"])
@@ -91,8 +92,7 @@ JOB = """
     store.put("greeting", "hello").get()
     ids = hosts._procs.ids()
 
-    plan = plan_on(hosts.slice(hosts=slice(0, 2)), lambda point: {"NAME": str(point.rank)}, gpus=2)
-    procs = start(plan)
+    procs = hosts.slice(hosts=slice(0, 2)).spawn_procs(gpus=2, env=lambda point: {"NAME": str(point.rank)}).get()
     workers = procs.spawn("worker", Worker).get()
     assert procs.sizes == {"hosts": 2, "gpus": 2}
     assert workers.run.call(describe).get().values() == [
@@ -107,7 +107,7 @@ JOB = """
 
     # A rank dies, and its replacement has its share of the cores.
     assert "exited with status 3" in failure(last.run.call_one(lambda _: os._exit(3)), DeliveryError)
-    last = ProcMesh({"hosts": 1}, [plan.start_rank(3).get()]).spawn("worker", Worker).get()
+    procs.replace(3).get()
     assert on(last, describe) == ("host 1", "3", "6", None, None, 1, "hello")
 
     # A host dies, and its rank moves to another.
@@ -115,11 +115,10 @@ JOB = """
     os.kill(host_pid, signal.SIGKILL)
     until(lambda: is_gone(pid))
     assert f"its host {ids[1]} is gone" in failure(last.run.call_one(describe), DeliveryError)
-    assert f"proc 3 didn't start: its host {ids[1]} is gone" in failure(plan.start_rank(3), SpawnError)
+    assert f"proc 3 didn't start: its host {ids[1]} is gone" in failure(procs.replace(3), SpawnError)
 
-    last = ProcMesh({"hosts": 1}, [plan.start_rank(3, ids[2]).get()]).spawn("worker", Worker).get()
+    procs.replace(3, on=hosts.slice(hosts=2)).get()
     assert on(last, describe) == ("host 2", "3", "20", None, None, 1, "hello")
-    assert [plan.host_of(rank) for rank in range(4)] == [ids[0], ids[0], ids[1], ids[2]]
 
     # That host has an interpreter of its own, whose packages the controller's don't hide.
     assert on(last, lambda _: __import__("flavour").NAME) == "host 2"

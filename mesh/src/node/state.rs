@@ -369,6 +369,17 @@ impl Router for Node {
             child.stop.cancel();
         }
 
+        // A child on another host may have said goodbye only because that host is leaving.
+        if cause == Cause::ShutDown
+            && let Some(child) = self.child(peer)
+            && !child.is_local
+            && !child.stop.is_cancelled()
+            && let Ok(exit @ Cause::Unreachable(_)) =
+                timeout(EXIT_STATUS_WAIT, child.exited()).await
+        {
+            cause = exit;
+        }
+
         // After this proc's goodbye, peers turn it away; that says nothing about them.
         if self.peers.lock().is_closed {
             cause = Cause::LocalStop;

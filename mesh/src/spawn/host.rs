@@ -1,8 +1,8 @@
 //! A host's side of spawning: the actor by which other procs have this one start children.
 //!
 //! The host is such a child's parent, and runs its [monitor](super::monitor). The proc that asked
-//! is its owner, and [follows it](super::remote) with four messages, which name it by a ticket:
-//! [`Start`], [`AwaitExit`] and [`Release`] in that order, and [`Stop`] at any time.
+//! is its owner, and [follows it](super::remote) with messages that name it by a ticket:
+//! [`Start`], then [`AwaitExit`] and [`AwaitShutdown`], then [`Release`], and [`Stop`] at any time.
 //!
 //! The host keeps a ticket until the owner releases it, so no exit status is lost. If the owner is
 //! gone first, the host kills the child.
@@ -43,6 +43,11 @@ pub(super) struct Stop(pub Ticket);
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "Option<Cause>")]
 pub(super) struct AwaitExit(pub Ticket);
+
+/// It is answered with true if the host begins to shut down while the child runs.
+#[derive(Message, Serialize, Deserialize)]
+#[rtype(result = "bool")]
+pub(super) struct AwaitShutdown(pub Ticket);
 
 /// It is answered once what the child started has ended too, and its output has been passed on.
 #[derive(Message, Serialize, Deserialize)]
@@ -154,6 +159,26 @@ impl Handler<AwaitExit> for Spawner {
     }
 }
 
+impl Handler<AwaitShutdown> for Spawner {
+    type Result = ResponseFuture<bool>;
+
+    fn handle(
+        &mut self,
+        AwaitShutdown(ticket): AwaitShutdown,
+        _: &mut Context<Self>,
+    ) -> Self::Result {
+        let child = self.hosted.get(&ticket).map(|hosted| hosted.child.clone());
+        let stopping = self.node.stopping.clone();
+
+        Box::pin(async move {
+            if let Some(child) = child {
+                stopping.run_until_cancelled(child.exited()).await;
+            }
+            stopping.is_cancelled()
+        })
+    }
+}
+
 impl Handler<Release> for Spawner {
     type Result = ResponseFuture<()>;
 
@@ -169,4 +194,4 @@ impl Handler<Release> for Spawner {
     }
 }
 
-crate::remote!(Spawner: Start, Stop, AwaitExit, Release);
+crate::remote!(Spawner: Start, Stop, AwaitExit, AwaitShutdown, Release);

@@ -16,7 +16,7 @@ use tokio::sync::{oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    host::{AwaitExit, Release, Spawner, Start, Stop, Ticket},
+    host::{AwaitExit, AwaitShutdown, Release, Spawner, Start, Stop, Ticket},
     monitor::declare_dead,
     order::Order,
 };
@@ -79,7 +79,9 @@ impl RemoteMonitor {
         self.node.children.insert(id, child);
         let _ = report.send(Ok(id));
 
-        let cause = self.await_end(id).await;
+        // The eviction is made known at once, since the child's goodbye would pass for a stop.
+        let (end, eviction) = tokio::join!(self.await_end(id), self.await_eviction(&exited));
+        let cause = eviction.unwrap_or(end);
         let _ = exited.send(Some(cause.clone()));
         declare_dead(&self.node, id, cause).await;
 
@@ -131,6 +133,19 @@ impl RemoteMonitor {
         // If this fails, the host is gone, and the other call says so.
         let _ = self.spawner.send(Stop(self.ticket)).await;
         exit.await
+    }
+
+    /// A child that ends because its host shuts down is dead to its owner, who didn't ask for that.
+    async fn await_eviction(&self, exited: &watch::Sender<Option<Cause>>) -> Option<Cause> {
+        let is_host_leaving = self.spawner.send(AwaitShutdown(self.ticket)).await.ok()?;
+        let is_wanted = !self.stop.is_cancelled() && !self.node.stopping.is_cancelled();
+        if !(is_host_leaving && is_wanted) {
+            return None;
+        }
+
+        let cause = Cause::Unreachable(format!("its host {} has shut down", self.host()));
+        let _ = exited.send(Some(cause.clone()));
+        Some(cause)
     }
 
     async fn await_exit(&self) -> Cause {
