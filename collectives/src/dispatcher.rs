@@ -21,6 +21,7 @@ use tokio::sync::oneshot;
 
 use crate::{
     Error,
+    idle_memory::IdleMemory,
     wire::{Body, Flush, GroupKey, Handshake, MemberId, Origin, Packet},
 };
 
@@ -33,6 +34,9 @@ pub(crate) trait Endpoint: Send + Sync {
 
     /// True if it is forming the group `key`, and was waiting for this rank.
     fn accept_handshake(&self, key: &GroupKey, from: Origin) -> bool;
+
+    /// Frees what it keeps for later ops.
+    fn empty_pools(&self);
 }
 
 /// A member removes itself when it is dropped. So no reference into this map may be held while a
@@ -42,6 +46,7 @@ type Members = DashMap<MemberId, Weak<dyn Endpoint>, FxBuildHasher>;
 /// What all the groups of one proc share.
 pub(crate) struct Dispatcher {
     pub thread: SharedThread,
+    pub idle_memory: IdleMemory,
     members: Arc<Members>,
     next_id: AtomicU64,
     /// The groups that this proc is in the midst of joining.
@@ -89,6 +94,7 @@ impl Dispatcher {
 
         Ok(proc.insert_extension(Arc::new(Self {
             thread,
+            idle_memory: IdleMemory::default(),
             members,
             next_id: AtomicU64::new(1),
             joining: DashSet::default(),
@@ -123,6 +129,10 @@ impl Dispatcher {
 
     pub fn unregister(&self, id: MemberId) {
         self.members.remove(&id);
+    }
+
+    pub fn member(&self, id: MemberId) -> Option<Arc<dyn Endpoint>> {
+        self.members.get(&id)?.upgrade()
     }
 }
 

@@ -42,6 +42,7 @@ mod dispatcher;
 mod element;
 mod error;
 mod group;
+mod idle_memory;
 mod local;
 mod matching;
 mod member;

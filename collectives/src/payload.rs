@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use actix_mesh_runtime::yield_now;
-use actix_rdma::{Buffer, Completion, ErrorKind, Handle, Memory, Region, Transport};
+use actix_rdma::{Completion, ErrorKind, Handle, Memory, Region, Transport};
 use futures_util::future::join_all;
 
 use crate::{Error, context::OpContext, local, member::Member, reduce::Kernel, wire::Payload};
@@ -86,24 +86,15 @@ impl Reader<'_> {
             let end = handle.len().min(start + chunk_len);
             let chunk = handle.slice(start..end).map_err(&failed)?;
 
-            let scratch = self.take_scratch().map_err(&failed)?;
+            let scratch = self.member.take_scratch(NETWORK_CHUNK).map_err(&failed)?;
             let (scratch, completion) = self.read(&chunk, scratch).await?;
             local::combine(into, start, &scratch[..chunk.len()], kernel).map_err(&failed)?;
-            self.member.scratch.lock().push(scratch);
+            self.member.keep_scratch(scratch);
 
             if !matches!(completion.transport(), Transport::Shm | Transport::Loopback) {
                 chunk_len = NETWORK_CHUNK;
             }
             yield_now().await;
-        }
-    }
-
-    /// A buffer for one chunk. The one that was used last is the likeliest to be in cache.
-    fn take_scratch(&self) -> Result<Buffer, actix_rdma::Error> {
-        let last_used = self.member.scratch.lock().pop();
-        match last_used {
-            Some(buffer) => Ok(buffer),
-            None => self.member.rdma.alloc(NETWORK_CHUNK),
         }
     }
 

@@ -99,6 +99,12 @@ impl<T> Pool<T> {
         idle.drain(..evicted).collect()
     }
 
+    #[must_use = "these are not kept"]
+    pub fn take_all(&self) -> Vec<(Class, T)> {
+        let mut idle = self.idle.lock();
+        idle.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
     /// From now on it keeps nothing.
     #[must_use = "these are not kept"]
     pub fn close(&self) -> Vec<(Class, T)> {

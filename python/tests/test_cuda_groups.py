@@ -5,9 +5,10 @@ from datetime import timedelta
 from unittest import mock
 
 import pytest
-from helpers import PATIENCE
+from helpers import PATIENCE, until
 from pretend_gpu import GpuWorker, needs_gpu, needs_stand_in, torch
 
+from actix_mesh import rdma
 from actix_mesh.actor import current_rank, proc_mesh
 
 dist = torch.distributed
@@ -156,6 +157,22 @@ def test_subgroups_and_coalesced_calls_take_cuda_tensors(on_ranks):
         assert all(work.wait() for work in dist.batch_isend_irecv(ops))
         same(tensors[0], every[1 - rank])
         dist.destroy_process_group(group)
+
+
+def test_only_the_groups_that_were_used_last_keep_their_outboxes(on_ranks):
+    @on_ranks
+    def _(gpu, rank):
+        before = rdma.stats()["exposures"]
+        groups = [dist.new_group() for _ in range(24)]
+        for group in groups + groups[:2]:
+            every = of_all(LARGE)
+            dist.broadcast(data := every[rank].cuda(), 0, group)
+            same(data, every[0])
+        until(lambda: rdma.stats()["exposures"] <= before + 16)
+
+        for group in groups:
+            dist.destroy_process_group(group)
+        until(lambda: rdma.stats()["exposures"] <= before)
 
 
 def test_a_gpu_and_a_cpu_tensor_meet_in_one_collective(on_ranks):

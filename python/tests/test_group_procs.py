@@ -1,5 +1,6 @@
 """Which procs a process's groups run on. Each test has new processes, since a process's own proc lasts."""
 
+import gc
 import multiprocessing.connection
 import os
 import resource
@@ -7,6 +8,7 @@ import signal
 import socket
 import threading
 import traceback
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -16,7 +18,7 @@ import cloudpickle
 import pytest
 from helpers import PATIENCE, TORCHRUN, Worker, run_python, thread_states, until, write_script
 
-from actix_mesh import _native, store
+from actix_mesh import _native, rdma, store
 from actix_mesh.actor import proc_mesh, this_proc
 from actix_mesh.errors import RankGoneError
 
@@ -107,27 +109,48 @@ def on_new_ranks(size, env=None):
     return run
 
 
-def test_subgroups_cost_no_thread_and_no_descriptor(tmp_path):
-    @on_new_ranks(3)
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_subgroups_cost_no_thread_descriptor_or_buffer(transport):
+    # A store in a file is polled, which would take most of the time.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    _server = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+
+    @on_new_ranks(4, {"ACTIX_RDMA_TRANSPORTS": transport})
     def _(rank):
+        import actix_mesh.torch  # noqa: F401
+
+        def buffers():
+            return rdma.stats()["allocated"]
+
+        def all_reduce_at_once(groups):
+            works = [dist.all_reduce(torch.ones(LARGE), group=group, async_op=True) for group in groups]
+            for future, group in zip([work.get_future() for work in works], groups, strict=True):
+                assert future.wait()[0].eq(group.size()).all()
+
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-        init(tmp_path / "store", rank, 3)
+        buffers_before = buffers()
+        dist.init_process_group("actix_mesh", None, TIMEOUT, 4, rank, dist.TCPStore("127.0.0.1", port, timeout=TIMEOUT))
         check_all_reduce()
         threads_before = len(thread_names())
         descriptors_before = descriptors()
 
-        layouts = [[0, 1, 2], [0, 1], [1, 2], [0, 2]]
-        groups = []
-        for number in range(200):
-            ranks = layouts[number % len(layouts)]
-            groups.append(dist.new_group(ranks))
-            if rank in ranks:
-                check_all_reduce(groups[-1])
+        groups = [dist.new_group() for _ in range(200)]
+        groups += [dist.new_group(ranks) for ranks in ([0, 1], [1, 2, 3], [0, 3]) * 5]
+        groups = [group for group in groups if group != dist.GroupMember.NON_GROUP_MEMBER]
+        all_reduce_at_once(groups)
 
+        # A few threads that complete futures are kept, and so are some connections and scratch buffers.
         assert procs_here() == 1
-        # A thread that completes futures may still be busy when the next is wanted, and connections come from a pool.
-        assert len(thread_names()) <= threads_before + 2
-        assert descriptors() <= descriptors_before + 16
+        assert descriptors() <= descriptors_before + 100
+        until(lambda: len(thread_names()) <= threads_before + 8 and buffers() <= buffers_before + (16 << 20))
+
+        destroyed = [weakref.ref(group) for group in groups]
+        while groups:
+            dist.destroy_process_group(groups.pop())
+        gc.collect()
+        assert not any(group() for group in destroyed)
+        until(lambda: len(thread_names()) <= threads_before and buffers() == buffers_before)
 
 
 def test_a_group_counts_only_its_own_bytes(tmp_path):
@@ -255,8 +278,6 @@ def test_a_proc_that_only_groups_use_hosts_no_actors(tmp_path):
 def test_a_setting_that_changes_after_the_first_group_has_its_effect(tmp_path):
     @on_new_ranks(2)
     def _(rank):
-        from actix_mesh import rdma
-
         init(tmp_path / "store", rank, 2)
         os.environ["ACTIX_RDMA_TRANSPORTS"] = "tcp"
         buffer = rdma.RDMABuffer(bytearray(8))

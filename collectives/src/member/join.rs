@@ -63,7 +63,6 @@ impl Member {
         let member = Arc::new(Self {
             rank,
             rdma,
-            scratch: Mutex::default(),
             outboxes: Pool::new(kept_outbox_bytes(procs.len())),
             temporaries: Pool::new(KEPT),
             bounce_buffers: Pool::new(KEPT),

@@ -1,10 +1,10 @@
 //! What a member knows of memory: which of it is costly to expose, and how to reach a GPU's.
 //!
-//! The group's buffers are freed only on blocking threads. Freeing GPU memory waits for all of the
+//! The pools' buffers are freed only on blocking threads. Freeing GPU memory waits for all of the
 //! device's work, such as an NCCL kernel that waits for a rank that waits for this one's ops.
 
 use actix_mesh::ProcId;
-use actix_rdma::{Error, Region, Transport};
+use actix_rdma::{Buffer, Error, Region, Transport};
 
 use super::Member;
 use crate::pool::{Class, Place, Pool};
@@ -39,6 +39,28 @@ impl Member {
         buffers: impl IntoIterator<Item = (Class, T)>,
     ) {
         self.free(pool.put(buffers));
+
+        let displaced = self.dispatcher.idle_memory.note_keeper(self.id);
+        if let Some(other) = displaced.and_then(|id| self.dispatcher.member(id)) {
+            other.empty_pools();
+        }
+    }
+
+    /// A buffer for a reduction to read into. All callers ask for the same length.
+    pub fn take_scratch(&self, len: usize) -> Result<Buffer, Error> {
+        let idle = self.dispatcher.idle_memory.take_scratch();
+        idle.map_or_else(|| self.rdma.alloc(len), Ok)
+    }
+
+    pub fn keep_scratch(&self, buffer: Buffer) {
+        self.dispatcher.idle_memory.put_scratch(buffer);
+    }
+
+    /// Frees what is kept for later ops, which then fill the pools again.
+    pub(super) fn free_pooled(&self) {
+        self.free(self.outboxes.take_all());
+        self.free(self.temporaries.take_all());
+        self.free(self.bounce_buffers.take_all());
     }
 
     /// Frees what is kept for later ops, and what running ops give back.
@@ -46,6 +68,7 @@ impl Member {
         self.free(self.outboxes.close());
         self.free(self.temporaries.close());
         self.free(self.bounce_buffers.close());
+        self.dispatcher.idle_memory.forget(self.id);
     }
 
     /// Drops `buffers` on a blocking thread, and doesn't wait for that.

@@ -37,7 +37,7 @@ use std::{
 
 use actix_mesh::RemoteAddr;
 use actix_mesh_runtime::Forked;
-use actix_rdma::{Buffer, Exposure, RdmaClient, Region, Transport};
+use actix_rdma::{Exposure, RdmaClient, Region, Transport};
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::Notify};
@@ -55,8 +55,6 @@ use crate::{
 pub(crate) struct Member {
     pub rank: usize,
     pub rdma: RdmaClient,
-    /// Buffers that reductions read into, kept so that they stay mapped, registered and in cache.
-    pub scratch: Mutex<Vec<Buffer>>,
     /// Exposed buffers that sends copy their data to.
     pub outboxes: Pool<Exposure<Region>>,
     /// What collectives work in beside their callers' memory.

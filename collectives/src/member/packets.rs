@@ -24,6 +24,10 @@ impl Endpoint for Member {
         self.handle(&mut self.state.lock(), from.rank, body);
     }
 
+    fn empty_pools(&self) {
+        self.free_pooled();
+    }
+
     fn accept_handshake(&self, key: &GroupKey, from: Origin) -> bool {
         // Under the lock, a rank that is met is sure to hear of a leave.
         let _state = self.state.lock();

@@ -4,8 +4,8 @@ A future's callbacks run on the thread that completes it, and may block. So one 
 another's, and yet an idle group must cost no thread. A group therefore borrows a thread from a pool for as long as it
 has futures pending, and completes them there in order.
 
-Torch crashes if such a thread outlives the interpreter. So when a group ends, it joins its own threads and the pool's
-idle ones.
+Torch crashes if such a thread outlives the interpreter. So when a group ends, it joins its own threads, the pool's idle
+ones, and those that the pool had no room for.
 """
 
 import contextlib
@@ -38,6 +38,9 @@ class _Worker:
 _lock = threading.Lock()
 """It guards the pool, and every watcher's state."""
 _idle: list[_Worker] = []
+_MOST_IDLE = 8
+_dismissed: list[threading.Thread] = []
+"""Threads that have been told to end, and may not have yet."""
 
 
 def _borrow() -> _Worker | None:
@@ -46,6 +49,15 @@ def _borrow() -> _Worker | None:
         return _idle.pop() if _idle else _Worker()
     except RuntimeError:
         return None
+
+
+def _give_back(worker: _Worker) -> None:
+    if len(_idle) < _MOST_IDLE:
+        _idle.append(worker)
+        return
+
+    worker.jobs.put(None)
+    _dismissed[:] = [thread for thread in _dismissed if thread.is_alive()] + [worker.thread]
 
 
 def _complete(work: Work, ended: "torch.futures.Future[Any]") -> None:
@@ -95,7 +107,7 @@ class Watcher:
         with _lock:
             self._pending -= 1
             if self._worker is not None and not self._pending:
-                _idle.append(self._worker)
+                _give_back(self._worker)
                 self._worker = None
 
     def stop(self) -> None:
@@ -104,13 +116,14 @@ class Watcher:
             self._is_stopped = True
             workers = _idle.copy()
             _idle.clear()
+            dismissed = _dismissed.copy()
             if self._worker is not None:
                 workers.append(self._worker)
                 self._worker = None
 
         for worker in workers:
             worker.jobs.put(None)
-        for thread in self._lone_threads + [worker.thread for worker in workers]:
+        for thread in self._lone_threads + dismissed + [worker.thread for worker in workers]:
             if thread is not threading.current_thread():
                 thread.join()
 
@@ -119,6 +132,7 @@ def _reset_in_fork() -> None:
     global _lock
     _lock = threading.Lock()
     _idle.clear()
+    _dismissed.clear()
 
 
 os.register_at_fork(after_in_child=_reset_in_fork)
