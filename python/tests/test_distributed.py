@@ -9,7 +9,7 @@ from pathlib import Path
 
 import cloudpickle
 import pytest
-from helpers import PATIENCE, run_python, write_script
+from helpers import PATIENCE, run_python, until, write_script
 
 from actix_mesh.errors import GroupDeadlineError, GroupError, RankGoneError
 
@@ -217,7 +217,7 @@ def test_one_ranks_mistake_fails_all_and_the_group_goes_on(on_ranks):
             (lambda: dist.all_reduce(torch.ones(5)), GroupError, "of 5 F32"),
             (lambda: dist.all_reduce(torch.ones(4).int()), GroupError, "of 4 I32"),
             (lambda: dist.barrier(), GroupError, "barrier"),
-            (lambda: dist.all_reduce(torch.ones(4).to_sparse()), ValueError, "dense CPU and CUDA tensors"),
+            (lambda: dist.all_reduce(torch.ones(1, 4).to_sparse_csr()), ValueError, "dense CPU and CUDA tensors"),
             (lambda: dist.all_reduce(torch.ones(1).expand(4)), ValueError, "expanded"),
             (lambda: dist.all_reduce(torch.ones(4).to(torch.float8_e5m2)), ValueError, "not defined for"),
             (lambda: dist.all_gather_into_tensor(torch.ones(4), torch.ones(1)), ValueError, "split evenly"),
@@ -241,6 +241,100 @@ def test_dtypes_that_move_as_bytes_must_agree(on_ranks):
             dist.broadcast(values(rank, 4, dtype=torch.bool if rank == 1 else torch.uint8), 0)
         dist.broadcast(data := values(rank, 4, dtype=torch.bool), 0)
         same(data, values(0, 4, dtype=torch.bool))
+
+
+@pytest.mark.parametrize("floats", [(8,), (4, 2)])
+def test_ranks_must_agree_on_complex_against_float(on_ranks, floats):
+    @on_ranks
+    def _(rank):
+        def data(rows=1):
+            return torch.ones(rows, 4, dtype=torch.complex64) if rank == 1 else torch.ones(rows, *floats)
+
+        def parts():
+            return [data() for _ in range(SIZE)]
+
+        calls = [
+            lambda: dist.all_reduce(data()),
+            lambda: dist.all_reduce(tensor=data(), async_op=True).wait(),
+            lambda: dist.all_reduce_coalesced([data(), data()]),
+            lambda: dist.broadcast(data(), 0),
+            lambda: dist.reduce(data(), 0),
+            lambda: dist.all_gather(parts(), data()),
+            lambda: dist.all_gather_into_tensor(data(SIZE), data()),
+            lambda: dist.gather(data(), parts() if rank == 0 else None, 0),
+            lambda: dist.scatter(data(), parts() if rank == 0 else None, 0),
+            lambda: dist.reduce_scatter_tensor(data(), data(SIZE)),
+            lambda: dist.all_to_all(parts(), parts()),
+            lambda: dist.all_to_all_single(data(SIZE), data(SIZE)),
+        ]
+        for call, inference in itertools.product(calls, [False, True]):
+            with torch.inference_mode(inference), pytest.raises(GroupError, match="disagree.*complex"):
+                call()
+
+
+def test_sparse_sums_have_the_same_bits_everywhere_and_must_agree(on_ranks):
+    @on_ranks
+    def _(rank):
+        with pytest.raises(GroupError, match=r"disagree.*sparse all_reduce of torch.float32 \[5\]"):
+            dist.all_reduce(torch.ones(5 if rank == 1 else 4).to_sparse())
+        with pytest.raises(ValueError, match="can only be summed"):
+            dist.all_reduce(torch.ones(4).to_sparse(), ReduceOp.MAX)
+
+        # The call doesn't wait for the other ranks, and the sum is made though nobody waits for it.
+        every = torch.randn(SIZE, 1000, generator=torch.Generator().manual_seed(0)).relu()
+        if rank:
+            dist.recv(torch.empty(0), 0)
+        work = dist.all_reduce(data := every[rank].to_sparse(), async_op=True)
+        for other in (1, 2) if rank == 0 else ():
+            dist.send(torch.empty(0), other)
+        until(work.is_completed)
+
+        torch.testing.assert_close(data.to_dense(), every.sum(0))
+        dist.broadcast(first := data.to_dense(), 0)
+        same(data.to_dense(), first)
+
+
+def test_a_monitored_barrier_names_every_late_rank_to_all(on_ranks):
+    @on_ranks
+    def _(rank):
+        world = dist.group.WORLD
+        if rank:
+            dist.barrier()
+        with pytest.raises(GroupDeadlineError, match=r"ranks \[1, 2\] did not reach"):
+            world.monitored_barrier(timedelta(milliseconds=20))
+        if rank == 0:
+            dist.barrier()
+        world.monitored_barrier(TIMEOUT)
+
+
+def test_a_group_splits(on_ranks):
+    @on_ranks
+    def _(rank):
+        with pytest.raises(ValueError, match="different ranks"):
+            dist.group.WORLD.split_group([0, SIZE])
+
+        ends = dist.group.WORLD.split_group([2, 0], group_name="ends")
+        assert (ends is None) == (rank == 1)
+        if ends is not None:
+            assert (ends.rank(), ends.size(), ends.group_name) == (rank // 2, 2, "ends")
+            ends.allreduce([data := values(rank, 9)]).wait()
+            same(data, of_all(9)[::2].sum(0))
+            ends.shutdown()
+
+
+def test_lists_of_backends(on_ranks):
+    @on_ranks
+    def _(rank):
+        for backends in "cpu:actix_mesh", "cuda:actix_mesh,cpu:actix_mesh", "cpu:actix_mesh,cuda:nccl":
+            group = dist.new_group(backend=backends)
+            dist.all_reduce(data := values(rank, 9), group=group)
+            same(data, of_all(9).sum(0))
+            assert len(group._device_types) == backends.count("actix_mesh")
+
+        group = dist.new_group(backend="cuda:actix_mesh,cpu:gloo")
+        for call in dist.all_reduce, lambda data, group: dist.send(data, (rank + 1) % SIZE, group):
+            with pytest.raises(ValueError, match=r'takes no cpu tensors.*new_group\(backend="gloo"\)'):
+                call(torch.ones(1), group=group)
 
 
 def test_ddp_reports_a_rank_that_has_gone(on_ranks):

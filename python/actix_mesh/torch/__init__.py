@@ -7,8 +7,9 @@ torch.distributed.init_process_group("actix_mesh")
 
 import torch.distributed as dist
 
-from ._group import NAME, ProcessGroup
+from . import _devices
+from ._group import ProcessGroup
 
 __all__ = ["ProcessGroup"]
 
-dist.Backend.register_backend(NAME, ProcessGroup, devices=["cpu", "cuda"])
+dist.Backend.register_backend(_devices.NAME, ProcessGroup, devices=_devices.TYPES)

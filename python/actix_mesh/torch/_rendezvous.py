@@ -66,10 +66,14 @@ class _Choice(NamedTuple):
     """Every rank's, in rank order."""
 
 
-def join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> _native.Group:
+def join(store: dist.Store, rank: int, size: int, timeout: timedelta, count: int) -> list[_native.Group]:
+    """Gives so many native groups of the same ranks."""
     rendezvous = _Rendezvous(Exchange(store, rank, size, timeout))
     choice = rendezvous.on_running_procs() or rendezvous.on_standing_secret() or rendezvous.on_new_procs()
-    return choice.proc.join(choice.ids, rendezvous.name, timeout.total_seconds(), _parent_pid()).get()
+
+    names = [f"{rendezvous.name}/{number}" for number in range(count)]
+    joins = [choice.proc.join(choice.ids, name, timeout.total_seconds(), _parent_pid()) for name in names]
+    return [joining.get() for joining in joins]
 
 
 class _Rendezvous:

@@ -13,6 +13,9 @@ Parts = tuple[list[torch.Tensor], list[int] | None]
 
 NOTHING: Parts = ([], None)
 
+Tensors = Sequence[torch.Tensor]
+Lists = Sequence[Tensors] | Tensors
+
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _SIGNED = {torch.int8, torch.int16, torch.int32, torch.int64}
 _UNSIGNED = {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
@@ -31,8 +34,22 @@ def only(tensors: Any) -> Any:
     return tensors[0]
 
 
+def listed(lists: Lists) -> Parts:
+    """A tensor for each rank. Torch puts their list into another, and direct callers don't."""
+    is_bare = len(lists) > 0 and isinstance(lists[0], torch.Tensor)
+    return list(lists if is_bare else only(lists)), None
+
+
+def _awaited(tensor: torch.Tensor) -> torch.Tensor:
+    """What a functional collective gives only stands for its result."""
+    if type(tensor) is not torch.Tensor and hasattr(tensor, "trigger_wait"):
+        return tensor.trigger_wait()
+    return tensor
+
+
 def source(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor itself, or a contiguous copy."""
+    tensor = _awaited(tensor)
     if not (tensor.is_cpu or tensor.is_cuda) or tensor.layout is not torch.strided:
         kind = f"{tensor.layout} on {tensor.device}"
         raise ValueError(f"the actix_mesh backend takes dense CPU and CUDA tensors, not {kind}; use to() or to_dense()")
@@ -44,6 +61,7 @@ def source(tensor: torch.Tensor) -> torch.Tensor:
 
 def target(tensor: torch.Tensor, copy_back: CopyBack) -> torch.Tensor:
     """The same for an output, whose copy is noted in `copy_back`."""
+    tensor = _awaited(tensor)
     staging = source(tensor)
     if staging is tensor:
         return tensor
@@ -74,8 +92,8 @@ def row_parts(tensor: torch.Tensor, rows: Sequence[int] | None, ranks: int) -> P
 
 
 def reduction(options: Any, dtype: torch.dtype) -> str:
-    """The name of the native reduction that does to `dtype` what `options`, or a bare ReduceOp, asks for."""
-    op = getattr(options, "reduceOp", options)
+    """The name of the native reduction that does to `dtype` what `options` asks for."""
+    op = options.reduceOp
     name: str = "SUM" if op is None else getattr(op, "op", op).name
 
     if dtype in _NUMBERS or (dtype.is_complex and name in ("SUM", "AVG")):

@@ -11,11 +11,16 @@ import torch
 import torch.distributed as dist
 
 from .. import _native
+from ._dynamo import never_compiled
 
 CopyBack = list[tuple[torch.Tensor, torch.Tensor]]
 """Strided outputs, each with the contiguous staging tensor that the op fills in its place."""
 
+Watch = Callable[["Work", "torch.futures.Future[Any]"], None]
+"""Has a thread complete a future once a work has ended."""
 
+
+@never_compiled
 class Work(dist.Work):  # type: ignore[misc, unused-ignore]
     """It has one native op, or for a coalesced call, those of all its parts."""
 
@@ -24,7 +29,7 @@ class Work(dist.Work):  # type: ignore[misc, unused-ignore]
         ops: Sequence[_native.Work],
         outputs: list[torch.Tensor],
         copy_back: CopyBack,
-        watch: Callable[["Work", "torch.futures.Future[Any]"], None],
+        watch: Watch,
         parts: Sequence["Work"] = (),
     ) -> None:
         super().__init__()
@@ -32,16 +37,29 @@ class Work(dist.Work):  # type: ignore[misc, unused-ignore]
         self.outputs = outputs
         self.copy_back = copy_back
         self._watch = watch
-        """Has a thread complete a future once this work has ended."""
         self._parts = parts
 
         self._lock = threading.Lock()
         self._future: torch.futures.Future[Any] | None = None
         self._sender: int | None = None
 
+    @property
+    def needs_a_waiter(self) -> bool:
+        """Whether its last step is taken only within `wait`."""
+        return bool(self.copy_back)
+
+    def tell_compiled_code(self) -> None:
+        """Has `wait_tensor` on an output wait for this work.
+
+        Torch's record goes only at that call, which may never come. So it holds no tensor unless it has to.
+        """
+        record = Work(self.ops, [], [], self._watch, [self] if self.needs_a_waiter else [])
+        for output in self.outputs:
+            torch._C._distributed_c10d._register_work(output, record)
+
     def wait(self, timeout: timedelta | None = None) -> bool:
         """A timeout, unless it is zero, aborts the op when it passes."""
-        self._await_ops(self.ops, timeout.total_seconds() if timeout else None)
+        self._sender = await_ops(self.ops, timeout.total_seconds() if timeout else None)
         for part in self._parts:
             part.wait()
 
@@ -55,18 +73,6 @@ class Work(dist.Work):  # type: ignore[misc, unused-ignore]
                     torch.cuda.current_stream(device).synchronize()
                 self.copy_back = []
         return True
-
-    def _await_ops(self, ops: Sequence[_native.Work], seconds: float | None) -> None:
-        """All share one deadline, and all have ended before the first error is raised."""
-        began = time.monotonic()
-        for index, op in enumerate(ops):
-            try:
-                self._sender = op.wait(_left(seconds, began) if index else seconds)
-            except Exception:
-                for later in ops[index + 1 :]:
-                    with contextlib.suppress(Exception):
-                        later.wait(_left(seconds, began))
-                raise
 
     def is_completed(self) -> bool:
         if not all(op.done() for op in self.ops):
@@ -113,6 +119,21 @@ class Work(dist.Work):  # type: ignore[misc, unused-ignore]
 
         self._watch(self, ended)
         return future
+
+
+def await_ops(ops: Sequence[_native.Work], seconds: float | None) -> int | None:
+    """Gives the last op's sender. All share one deadline, and all have ended before the first error is raised."""
+    began = time.monotonic()
+    sender = None
+    for index, op in enumerate(ops):
+        try:
+            sender = op.wait(_left(seconds, began) if index else seconds)
+        except Exception:
+            for later in ops[index + 1 :]:
+                with contextlib.suppress(Exception):
+                    later.wait(_left(seconds, began))
+            raise
+    return sender
 
 
 def _gpus_of(tensors: Sequence[torch.Tensor]) -> list[torch.device]:

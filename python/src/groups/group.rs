@@ -1,18 +1,19 @@
 //! One rank's part in a group.
 
-use std::{sync::Arc, time::Duration};
+use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use actix_collectives::{Dtype, Source};
 use actix_mesh::Proc;
 use actix_rdma::{Location, Rdma, Region, Transport};
 use parking_lot::Mutex;
-use pyo3::{exceptions::PyValueError, prelude::*};
+use pyo3::{exceptions::PyValueError, prelude::*, pybacked::PyBackedStr};
 
 use super::{
     arrays::{Parts, reduction},
     work::{Op, Work},
 };
 use crate::{
+    convert::seconds,
     error::OrRaise,
     future::Future,
     memory::{Local, note_transports},
@@ -20,6 +21,21 @@ use crate::{
 
 /// How long closing waits for the peers to hear of the leave.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The rest of a collective's arguments. `op` and `root` count only for the kinds that have one.
+#[derive(FromPyObject)]
+struct Options {
+    #[pyo3(item(0))]
+    op: PyBackedStr,
+    #[pyo3(item(1))]
+    root: usize,
+    /// In seconds, if it is not the group's.
+    #[pyo3(item(2))]
+    timeout: Option<f64>,
+    /// What the ranks must agree on that the arrays don't show, such as that floats are complex.
+    #[pyo3(item(3))]
+    label: Option<PyBackedStr>,
+}
 
 #[pyclass(frozen, module = "actix_mesh._native")]
 pub(super) struct Group {
@@ -40,6 +56,13 @@ impl Group {
             transports,
         })
     }
+
+    fn with_timeout(&self, timeout: Option<f64>) -> PyResult<Cow<'_, actix_collectives::Group>> {
+        Ok(match seconds(timeout)? {
+            Some(limit) => Cow::Owned(self.group.with_timeout(limit)),
+            None => Cow::Borrowed(&self.group),
+        })
+    }
 }
 
 /// Starts an op, which runs on this thread until it first waits. On memory that a GPU uses, that
@@ -54,30 +77,32 @@ fn start_on<T: Send>(py: Python<'_>, memory: &[Region], start: impl FnOnce() -> 
 
 #[pymethods]
 impl Group {
-    /// If it raises, nothing has begun. `op` and `root` count only for the kinds that have one.
+    /// If it raises, nothing has begun.
     fn collective(
         &self,
         py: Python<'_>,
         kind: &str,
         inputs: Parts<'_>,
         outputs: Parts<'_>,
-        op: &str,
-        root: usize,
+        options: Options,
     ) -> PyResult<Work> {
         let first_tensor = inputs.tensors.first().or(outputs.tensors.first());
         let inputs = inputs.arrays()?;
         let outputs = outputs.arrays()?;
 
-        // Bool, float8 and others all move as bytes, so only torch's name tells them apart.
+        let mut group = self.with_timeout(options.timeout)?;
         let first_array = inputs.first().or(outputs.first());
-        let labelled = match (first_tensor, first_array) {
-            (Some(tensor), Some(array)) if array.dtype() == Dtype::U8 => {
-                Some(self.group.with_label(&tensor.getattr("dtype")?.to_string()))
-            }
-            _ => None,
-        };
-        let group = labelled.as_ref().unwrap_or(&self.group);
+        if let Some(label) = &options.label {
+            group = Cow::Owned(group.with_label(label));
+        } else if let (Some(tensor), Some(array)) = (first_tensor, first_array)
+            && array.dtype() == Dtype::U8
+        {
+            // Bool, float8 and others all move as bytes, so only torch's name tells them apart.
+            group = Cow::Owned(group.with_label(&tensor.getattr("dtype")?.to_string()));
+        }
 
+        let Options { op, root, .. } = &options;
+        let root = *root;
         let start = || {
             Ok(match (kind, &inputs[..], &outputs[..]) {
                 ("all_reduce", [], [data]) => group.all_reduce(data, reduction(op)?),
@@ -112,24 +137,34 @@ impl Group {
         self.group.refuse(reason).detach();
     }
 
-    fn send(&self, to: usize, tag: u64, tensor: &Bound<'_, PyAny>) -> PyResult<Work> {
+    fn send(
+        &self,
+        to: usize,
+        tag: u64,
+        tensor: &Bound<'_, PyAny>,
+        timeout: Option<f64>,
+    ) -> PyResult<Work> {
+        let group = self.with_timeout(timeout)?;
         let data = Local::of(tensor)?.gathered(tensor.py())?;
 
         let memory = vec![data];
-        let work = start_on(tensor.py(), &memory, || {
-            self.group.send(to, tag, &memory[0])
-        });
+        let work = start_on(tensor.py(), &memory, || group.send(to, tag, &memory[0]));
         Ok(Work::new(Op::Plain(work), memory))
     }
 
-    fn recv(&self, source: Option<usize>, tag: u64, tensor: &Bound<'_, PyAny>) -> PyResult<Work> {
+    fn recv(
+        &self,
+        source: Option<usize>,
+        tag: u64,
+        tensor: &Bound<'_, PyAny>,
+        timeout: Option<f64>,
+    ) -> PyResult<Work> {
+        let group = self.with_timeout(timeout)?;
         let into = Local::writable(tensor)?.span;
         let source = source.map_or(Source::Any, Source::Rank);
 
         let memory = vec![into];
-        let work = start_on(tensor.py(), &memory, || {
-            self.group.recv(source, tag, &memory[0])
-        });
+        let work = start_on(tensor.py(), &memory, || group.recv(source, tag, &memory[0]));
         Ok(Work::new(Op::Receive(work), memory))
     }
 
