@@ -68,7 +68,8 @@ impl Region {
     ///
     /// They end as soon as any of the pages is unmapped, moved or dropped, even while the region
     /// lives, and after about a minute with no region. That takes private, anonymous memory, and
-    /// [`can_watch_pages`](crate::can_watch_pages). Otherwise this changes nothing.
+    /// [`can_watch_pages`](crate::can_watch_pages). Otherwise this changes nothing. No op may start
+    /// on the region while another thread is in `madvise` on any of it.
     ///
     /// # Panics
     ///

@@ -22,9 +22,9 @@
 mod maps;
 mod monitor;
 mod table;
-#[cfg(test)]
-mod tests;
 mod userfaultfd;
+#[cfg(test)]
+mod with_userfaultfd;
 
 use std::{
     io, mem,

@@ -2,8 +2,8 @@
 //!
 //! A thread that unmaps watched memory is blocked until this one has read its event, and may hold
 //! any lock meanwhile, the allocator's too. So once this thread has started, it allocates nothing,
-//! frees nothing and takes no lock. It writes to a ring of atomics, and wakes another thread to do
-//! the rest.
+//! frees nothing, takes no lock and runs no signal handler. It writes to a ring of atomics, and
+//! wakes another thread to do the rest.
 
 use std::{
     io,
@@ -15,13 +15,13 @@ use std::{
 
 use actix_mesh_runtime::spawn_thread;
 
-use super::userfaultfd::{Event, Userfaultfd};
+use super::userfaultfd::{Event, Userfaultfd, block_signals};
 
 /// How many events the log holds. If more come before any is taken, all memory counts as changed.
 pub const LOG_LEN: usize = 4096;
 
 /// How long [`Monitor::catch_up`] waits for other threads to finish unmapping.
-const PATIENCE: Duration = Duration::from_secs(1);
+pub const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct Logged {
@@ -40,6 +40,8 @@ pub struct Monitor {
     written: AtomicUsize,
     taken: AtomicUsize,
     has_overflowed: AtomicBool,
+    /// Whether the last catching up failed.
+    is_behind: AtomicBool,
 }
 
 impl Monitor {
@@ -52,6 +54,7 @@ impl Monitor {
             written: AtomicUsize::new(0),
             taken: AtomicUsize::new(0),
             has_overflowed: AtomicBool::new(false),
+            is_behind: AtomicBool::new(false),
         })
     }
 
@@ -67,6 +70,7 @@ impl Monitor {
     }
 
     fn run(&self, listener: &Thread) {
+        block_signals();
         self.has_started.store(true, SeqCst);
 
         loop {
@@ -110,8 +114,22 @@ impl Monitor {
     /// That includes a `munmap` that has not returned yet. Its addresses are free before its event
     /// is sent, so the caller may have been given them already.
     pub fn catch_up(&self) -> bool {
+        // Events may never let up, and an `mremap` that fails late leaves one counted for good. So
+        // after one wait in vain, calls only look.
+        let was_behind = self.is_behind.load(SeqCst);
+        let is_caught_up = self.wait_for_events(!was_behind);
+        if was_behind == is_caught_up {
+            self.is_behind.store(!is_caught_up, SeqCst);
+        }
+        is_caught_up
+    }
+
+    fn wait_for_events(&self, may_pause: bool) -> bool {
         let mut deadline = None;
         let mut pause = || {
+            if !may_pause {
+                return false;
+            }
             thread::sleep(Duration::from_micros(20));
             let now = Instant::now();
             now < *deadline.get_or_insert(now + PATIENCE)

@@ -31,7 +31,9 @@ const OVERLAP: usize = 2;
 const OVERLAP_SLACK: usize = 1 << 20;
 
 /// `madvise` sends its event first, and nothing tells when it has then dropped the pages. So for
-/// this long, what is registered there serves one op only.
+/// this long, what is registered there serves one op only. That is a margin, and no proof. It
+/// matters only if an op starts on memory while `madvise` runs on it, which the manual forbids. An
+/// allocator doesn't do that, since it hands out no memory that it is still dropping.
 const DROPPING: Duration = Duration::from_secs(1);
 
 /// A watched mapping doesn't merge with a new neighbour, and so takes one of `vm.max_map_count`,

@@ -5,7 +5,7 @@
 //! thread that caused it until it has been read.
 #![allow(unsafe_code)]
 
-use std::{io, ops::Range, os::fd::OwnedFd, ptr::null_mut};
+use std::{io, mem::MaybeUninit, ops::Range, os::fd::OwnedFd, ptr::null_mut};
 
 use actix_mesh_runtime::CloseOnFork;
 use linux_raw_sys::{
@@ -152,6 +152,17 @@ impl Userfaultfd {
             range: range.start as usize..range.end as usize,
             stays_mapped: kind == UFFD_EVENT_REMOVE,
         }))
+    }
+}
+
+/// Keeps signal handlers off this thread. One that unmapped memory on the thread that reads the
+/// events would wait for itself.
+pub fn block_signals() {
+    let mut all = MaybeUninit::uninit();
+    // SAFETY: the set is filled before it is read, and only this thread's mask changes.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), null_mut());
     }
 }
 

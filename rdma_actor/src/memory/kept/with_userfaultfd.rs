@@ -1,8 +1,11 @@
 //! Changes real pages under a stand-in for a registration. The Python guest test has real ones.
+//!
+//! Docker forbids userfaultfd, so these run only with `--ignored with_userfaultfd`.
 #![allow(unsafe_code)]
 
 use std::{
     ffi::c_void,
+    fs,
     ptr::null_mut,
     sync::{Weak, mpsc},
     time::Duration,
@@ -11,7 +14,11 @@ use std::{
 use parking_lot::{RwLock, RwLockReadGuard};
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
-use super::{monitor::LOG_LEN, userfaultfd::Userfaultfd, *};
+use super::{
+    monitor::{LOG_LEN, PATIENCE},
+    userfaultfd::Userfaultfd,
+    *,
+};
 use crate::memory::sealed_file;
 
 const LEN: usize = 1 << 18;
@@ -84,6 +91,7 @@ fn region_at(start: *mut c_void, len: usize) -> Region {
 }
 
 #[test]
+#[ignore = "needs userfaultfd"]
 fn a_registration_is_kept_until_its_pages_change() {
     let _shared = share_table();
     let changes: [fn(&Pages); 4] = [
@@ -117,6 +125,7 @@ fn a_registration_is_kept_until_its_pages_change() {
 }
 
 #[test]
+#[ignore = "needs userfaultfd"]
 fn a_change_spares_the_rest_of_the_mapping_which_stays_whole() {
     let _shared = share_table();
     let pages = Pages::new(MapFlags::PRIVATE);
@@ -131,6 +140,7 @@ fn a_change_spares_the_rest_of_the_mapping_which_stays_whole() {
 }
 
 #[test]
+#[ignore = "needs userfaultfd"]
 fn unmapping_ends_a_registration_with_no_further_op() {
     let _shared = share_table();
     let pages = Pages::new(MapFlags::PRIVATE);
@@ -145,6 +155,7 @@ fn unmapping_ends_a_registration_with_no_further_op() {
 }
 
 #[test]
+#[ignore = "needs userfaultfd"]
 fn memory_that_could_change_unseen_keeps_nothing() {
     let _shared = share_table();
     assert!(!Pages::new(MapFlags::SHARED).is_kept());
@@ -180,6 +191,7 @@ fn memory_that_could_change_unseen_keeps_nothing() {
 }
 
 #[test]
+#[ignore = "needs userfaultfd"]
 fn addresses_that_another_thread_is_still_unmapping_bring_nothing_old() {
     let _alone = TABLE_IN_USE.write();
     let map_use_and_unmap = || {
@@ -207,6 +219,7 @@ fn addresses_that_another_thread_is_still_unmapping_bring_nothing_old() {
 }
 
 #[test]
+#[ignore = "needs userfaultfd"]
 fn unmapping_waits_for_no_lock_and_events_that_overflow_the_log_are_not_lost() {
     let _alone = TABLE_IN_USE.write();
     let noisy = Pages::new(MapFlags::PRIVATE);
@@ -228,6 +241,51 @@ fn unmapping_waits_for_no_lock_and_events_that_overflow_the_log_are_not_lost() {
 }
 
 #[test]
+#[ignore = "needs userfaultfd"]
+fn an_event_that_stays_pending_is_waited_for_only_once() {
+    let _alone = TABLE_IN_USE.write();
+    let monitor: &Monitor = Box::leak(Box::new(Monitor::new().unwrap()));
+    let pages = Pages::new(MapFlags::PRIVATE);
+    let start = pages.0.expose_provenance();
+    monitor.watch(&(start..start + LEN)).unwrap();
+
+    // SAFETY: the addresses are this test's, and nothing refers to them.
+    let dropping = thread::spawn(move || unsafe {
+        mm::madvise(start as *mut c_void, LEN, Advice::LinuxDontNeed).unwrap();
+    });
+    while monitor.catch_up() {}
+
+    let began = Instant::now();
+    let is_still_behind = (0..20).all(|_| !monitor.catch_up());
+    let waited = began.elapsed();
+
+    monitor.start(thread::current()).unwrap();
+    dropping.join().unwrap();
+    assert!(is_still_behind && waited < 20 * PATIENCE);
+    while !monitor.catch_up() {}
+}
+
+#[test]
+#[ignore = "needs userfaultfd"]
+fn no_signal_handler_runs_on_the_thread_that_reads_events() {
+    let _shared = share_table();
+    let tasks = fs::read_dir("/proc/self/task").unwrap();
+    let status = tasks
+        .filter_map(|task| fs::read_to_string(task.ok()?.path().join("status")).ok())
+        .find(|status| status.starts_with("Name:\trdma-pages\n"))
+        .unwrap();
+
+    let mask = status
+        .lines()
+        .find_map(|line| line.strip_prefix("SigBlk:\t"));
+    let mask = u64::from_str_radix(mask.unwrap(), 16).unwrap();
+    for signal in [libc::SIGTERM, libc::SIGPROF, libc::SIGRTMAX()] {
+        assert_eq!(mask >> (signal - 1) & 1, 1, "signal {signal}");
+    }
+}
+
+#[test]
+#[ignore = "needs userfaultfd"]
 fn a_fork_gets_none_of_its_parents_registrations_and_ends_none() {
     let _shared = share_table();
     let pages = Pages::new(MapFlags::PRIVATE);
