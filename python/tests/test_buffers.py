@@ -11,7 +11,7 @@ import weakref
 
 import numpy as np
 import pytest
-from helpers import PATIENCE, Worker, crc, noise, on
+from helpers import PATIENCE, Worker, crc, noise, on, run_python
 
 from actix_mesh import rdma
 from actix_mesh.actor import proc_mesh
@@ -382,3 +382,18 @@ def test_the_bytes_of_a_handle_are_those_of_rust_or_refused():
             RDMABuffer.from_bytes(data)
     with pytest.raises(TypeError):
         RDMABuffer.from_bytes("text")
+
+
+def test_allocated_memory_can_be_viewed_by_a_finalizer_at_exit():
+    source = """if True:
+        from actix_mesh import rdma
+
+        class Last:
+            exporter = rdma.alloc(8).obj
+
+            def __del__(self, view=memoryview, say=print):
+                say(len(view(self.exporter)))
+
+        last = Last()
+    """
+    assert run_python("-c", source).stdout == "8\n"

@@ -87,7 +87,7 @@ unsafe extern "C" fn get_buffer(
 ) -> c_int {
     const WRITABLE: c_int = 0;
 
-    Python::attach(|py| {
+    let fill = |py: Python<'_>| {
         // SAFETY: Python passes a live object.
         let tuple = unsafe { Borrowed::from_ptr(py, exporter) };
         let allocation = match tuple.extract::<(Bound<'_, Allocation>,)>() {
@@ -105,7 +105,10 @@ unsafe extern "C" fn get_buffer(
         let len = region.len() as isize;
         // SAFETY: Python gives a view to fill. The view holds the tuple, and so the region.
         unsafe { abi::PyBuffer_FillInfo(view, exporter, start, len, WRITABLE, flags) }
-    })
+    };
+
+    // SAFETY: Python calls a slot with the GIL. `attach` would panic in a finalizer at exit.
+    unsafe { Python::attach_unchecked(fill) }
 }
 
 /// Zeroed, writable memory that procs on this host can map, which is the fastest path.
