@@ -2,11 +2,14 @@
 
 import atexit
 import os
+import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from . import _native
+from ._threads import start
 
 
 class End(NamedTuple):
@@ -45,10 +48,11 @@ def end_of(proc: str) -> End | None:
 def watch(proc: str, watcher: Watcher) -> None:
     with state.lock:
         if state.ends is None:
-            state.ends = _native.Ends()
-            threading.Thread(target=_tell, args=(state.ends,), name="actix-mesh-deaths", daemon=True).start()
+            ends = _native.Ends()
+            start("actix-mesh-deaths", partial(_tell, ends))
             # This runs before the exit handler that stops the proc, and with it any children that hang.
             atexit.register(setattr, state, "is_exiting", True)
+            state.ends = ends
 
         if proc not in state.watchers:
             state.ends.watch(proc)
@@ -62,11 +66,16 @@ def unwatch(proc: str, watcher: Watcher) -> None:
 
 def _tell(ends: _native.Ends) -> None:
     while True:
-        _tell_one(*ends.next())
+        try:
+            _tell_one(*ends.next())
+        except RuntimeError:
+            # A watcher could start no thread. Later deaths must still be told.
+            sys.excepthook(*sys.exc_info())
 
 
 def _tell_one(proc: str, end: tuple[str, bool, int | None, int | None]) -> None:
     with state.lock:
-        for watcher in state.watchers.pop(proc):
+        # After a Ctrl-C in `watch`, an end may come twice, or for no key.
+        for watcher in state.watchers.pop(proc, ()):
             if not state.is_exiting:
                 watcher(proc, End(*end))

@@ -46,9 +46,10 @@ class Roster:
         self._process = os.getpid()
         self._followers: weakref.WeakKeyDictionary[_native.Actors, Sequence[int]] = weakref.WeakKeyDictionary()
 
-        self._listeners: list[Listener] = []
-        self._is_watching = False
+        self._listeners: dict[int, dict[Listener, None]] = {}
+        """Each rank's, oldest first."""
         self._rank_of: dict[str, int] = {}
+        """For the procs that have been watched or replaced."""
         self._dead: dict[int, End] = {}
         self._ending: set[str] = set()
         """The procs that this process has asked to end. However they do, it is no death."""
@@ -56,14 +57,12 @@ class Roster:
 
         self._restarts: Counter[int] = Counter()
         """How many each rank has left."""
-        self._replacing: Counter[int] = Counter()
+        self._replacing: defaultdict[int, set[Callable[[], None]]] = defaultdict(set)
         self._turns: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
         self._has_replaced = threading.Condition(_deaths.state.lock)
         self._newcomers: dict[int, str] = {}
         """Replacements that have started, and don't have their actors yet."""
         self._failures: dict[int, MeshError] = {}
-        self._earlier: dict[str, int] = {}
-        """The ranks of the procs that have been replaced."""
 
     @property
     def lock(self) -> threading.RLock:
@@ -97,7 +96,7 @@ class Roster:
                 self._restarts.pop(rank, None)
                 if self._plan:
                     self.recipes[rank] = _native.Recipes()
-            self._watch_as_needed()
+            self._watch_as_needed(ranks)
             return _native.Procs(ids).stop()
 
     def deaths(self, ranks: Iterable[int]) -> dict[int, tuple[str, End]]:
@@ -110,39 +109,39 @@ class Roster:
                     dead[rank] = (self.ids[rank], self._dead[rank])
             return dead
 
-    def listen(self, listener: Listener) -> None:
+    def listen(self, listener: Listener, ranks: Sequence[int]) -> None:
         """It hears of the ranks that are dead already, too."""
         with self.lock:
-            dead = self.deaths(range(len(self.ids)))
-            self._listeners.append(listener)
-            self._watch_as_needed()
+            dead = self.deaths(ranks)
+            for rank in ranks:
+                self._listeners.setdefault(rank, {})[listener] = None
+            self._watch_as_needed(ranks)
 
             for rank, (proc, end) in dead.items():
                 listener(rank, proc, end)
 
-    def stop_listening(self, listener: Listener) -> None:
+    def stop_listening(self, listener: Listener, ranks: Sequence[int]) -> None:
         if self._process != os.getpid():
             return
 
         with self.lock:
-            if listener in self._listeners:
-                self._listeners.remove(listener)
-            self._watch_as_needed()
+            for rank in ranks:
+                self._listeners.get(rank, {}).pop(listener, None)
+            self._watch_as_needed(ranks)
 
-    def _watch_as_needed(self) -> None:
+    def _watch_as_needed(self, ranks: Iterable[int]) -> None:
         """Watching keeps the roster alive, so it lasts only while somebody wants the news."""
-        is_needed = bool(self._listeners or self._restarts)
-        if is_needed == self._is_watching:
-            return
-
-        self._is_watching = is_needed
-        self._rank_of = {proc: rank for rank, proc in enumerate(self.ids)}
-        for proc in self.ids:
-            (_deaths.watch if is_needed else _deaths.unwatch)(proc, self._on_end)
+        for rank in ranks:
+            if self._listeners.get(rank) or self._restarts[rank]:
+                self._rank_of[self.ids[rank]] = rank
+                _deaths.watch(self.ids[rank], self._on_end)
+            else:
+                _deaths.unwatch(self.ids[rank], self._on_end)
 
     def _on_end(self, proc: str, end: End) -> None:
-        if proc in self._rank_of:
-            self._note(self._rank_of[proc], end)
+        rank = self._rank_of[proc]
+        if self.ids[rank] == proc:
+            self._note(rank, end)
 
     def _look_at(self, rank: int) -> None:
         if end := _deaths.end_of(self.ids[rank]):
@@ -154,7 +153,7 @@ class Roster:
             return
 
         self._dead[rank] = end
-        for listener in list(self._listeners):
+        for listener in list(self._listeners.get(rank, ())):
             listener(rank, proc, end)
         self._restart_if_allowed(rank)
 
@@ -167,11 +166,11 @@ class Roster:
                 self._restarts.pop(rank, None)
                 if limit and rank not in self._stopped:
                     self._restarts[rank] = limit
-            self._watch_as_needed()
+            self._watch_as_needed(ranks)
 
+            # A replacement that is under way may yet fail. If it doesn't, the restart finds its work done.
             for rank in dead:
-                if not self._replacing[rank]:
-                    self._restart_if_allowed(rank)
+                self._restart_if_allowed(rank)
 
     def _restart_if_allowed(self, rank: int) -> None:
         if self._restarts[rank]:
@@ -207,7 +206,7 @@ class Roster:
             return self._begin(rank, partial(self._replace, rank, old, host))
 
     def has_had(self, ranks: Iterable[int], proc: str) -> bool:
-        return any(proc == self.ids[rank] or self._earlier.get(proc) == rank for rank in ranks)
+        return any(proc == self.ids[rank] or self._rank_of.get(proc) == rank for rank in ranks)
 
     def _checked_plan(self) -> Plan:
         if self._plan is None:
@@ -219,7 +218,6 @@ class Roster:
 
     def _begin(self, rank: int, work: Callable[[], None]) -> _native.Future[None]:
         """Runs `work` after the rank's other replacements."""
-        self._replacing[rank] += 1
         turn = self._turns[rank]
 
         def in_turn() -> None:
@@ -228,10 +226,13 @@ class Roster:
                     work()
             finally:
                 with self._has_replaced:
-                    self._replacing[rank] -= 1
+                    self._replacing[rank].discard(work)
                     self._has_replaced.notify_all()
 
-        return in_background(_THREAD, in_turn)
+        # The caller has the lock, so the thread can't end first. If none starts, there is nothing to wait for.
+        future = in_background(_THREAD, in_turn)
+        self._replacing[rank].add(work)
+        return future
 
     def _replace(self, rank: int, old: str, host: str | None) -> None:
         with self.lock:
@@ -263,7 +264,8 @@ class Roster:
             _native.Procs([new]).stop().get()
             raise
         finally:
-            self._newcomers.pop(rank, None)
+            with self.lock:
+                self._newcomers.pop(rank, None)
 
         for name in stopped_meanwhile:
             _native.Actors(_native.Procs([new]), name, list(self.sizes.items()), [rank]).stop().get()
@@ -276,7 +278,7 @@ class Roster:
         old = self.ids[rank]
         self.ids[rank] = new
         self.changes += 1
-        self._earlier[old] = rank
+        self._rank_of[old] = rank
         self._ending.discard(old)
         self._dead.pop(rank, None)
         self._failures.pop(rank, None)
@@ -284,21 +286,19 @@ class Roster:
         for actors, ranks in list(self._followers.items()):
             if rank in ranks:
                 actors.move_to(self.procs(ranks))
-
-        if self._is_watching:
-            del self._rank_of[old]
-            self._rank_of[new] = rank
-            _deaths.watch(new, self._on_end)
+        self._watch_as_needed([rank])
 
     def wait_for_replacements(self, ranks: Sequence[int]) -> None:
         """Raises if any of the ranks then lacks a proc."""
 
-        def are_over() -> bool:
-            self.deaths(ranks)
-            return not any(self._replacing[rank] for rank in ranks)
+        def is_over(rank: int) -> bool:
+            self._look_at(rank)
+            return not self._replacing.get(rank)
 
         with self.lock:
-            self._has_replaced.wait_for(are_over)
+            while busy := [rank for rank in ranks if not is_over(rank)]:
+                for rank in busy:
+                    self._has_replaced.wait_for(partial(is_over, rank))
 
             for rank in ranks:
                 self._check_not_stopped(rank)

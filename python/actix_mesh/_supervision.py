@@ -40,8 +40,9 @@ class Death(NamedTuple):
 class Watch:
     """What `on_death` gives. Dropping it cancels nothing."""
 
-    def __init__(self, roster: Roster, callback: Callable[[Death], object]) -> None:
+    def __init__(self, roster: Roster, ranks: Sequence[int], callback: Callable[[Death], object]) -> None:
         self._roster = roster
+        self._ranks = ranks
         self._callback = callback
         self._serial = Serial("actix-mesh-on-death")
         self._listener: Listener | None = None
@@ -50,7 +51,7 @@ class Watch:
         """No further call of the callback starts."""
         listener, self._listener = self._listener, None
         if listener:
-            self._roster.stop_listening(listener)
+            self._roster.stop_listening(listener, self._ranks)
 
     def _tell(self, death: Death) -> None:
         self._serial.add(partial(self._call, death))
@@ -86,8 +87,8 @@ class Supervised(Mesh):
         future: Future[Death] = Future(promise)
 
         listener = self._listener(promise.succeed)
-        self._roster.listen(listener)
-        weakref.finalize(future, self._roster.stop_listening, listener).atexit = False
+        weakref.finalize(future, self._roster.stop_listening, listener, self._ranks).atexit = False
+        self._roster.listen(listener, self._ranks)
         return future
 
     def on_death(self, callback: Callable[[Death], object]) -> Watch:
@@ -97,9 +98,9 @@ class Supervised(Mesh):
         if not callable(callback) or iscoroutinefunction(callback):
             raise TypeError(f"on_death takes a plain function, not {callback!r}; in async code, await next_death()")
 
-        watch = Watch(self._roster, callback)
+        watch = Watch(self._roster, self._ranks, callback)
         watch._listener = self._listener(watch._tell)
-        self._roster.listen(watch._listener)
+        self._roster.listen(watch._listener, self._ranks)
         return watch
 
     def replace(self, rank: int | Death, *, on: ProcMesh | None = None) -> Future[None]:
@@ -137,7 +138,6 @@ class Supervised(Mesh):
         own_ranks = {rank: own for own, rank in enumerate(self._ranks)}
 
         def listener(rank: int, proc: str, end: End) -> None:
-            if rank in own_ranks:
-                tell(self._death(own_ranks[rank], proc, end))
+            tell(self._death(own_ranks[rank], proc, end))
 
         return listener

@@ -11,8 +11,9 @@ import weakref
 import pytest
 from helpers import PATIENCE, Worker, crc, is_gone, noise, on, pid_of, run_python, until, write_script
 
+from actix_mesh import _deaths
 from actix_mesh.actor import Actor, ActorMesh, current_rank, endpoint, proc_mesh, this_proc
-from actix_mesh.errors import ActorError, DeadlineError, DeliveryError, SpawnError
+from actix_mesh.errors import ActorError, DeadlineError, DeliveryError, MeshError, SpawnError
 
 
 class Keeper(Actor):
@@ -262,3 +263,71 @@ def test_timeouts_name_the_ranks_that_have_not_answered(three, tmp_path):
     (tmp_path / "go").touch()
     for future in futures:
         future.get(PATIENCE)
+
+
+def test_a_spawn_fails_if_a_rank_is_replaced_before_it_is_done(tmp_path):
+    class Late(Actor):
+        def __init__(self):
+            until(lambda: current_rank().rank == 0 or (tmp_path / "go").exists())
+
+    def only_rank_1_is_missing():
+        with pytest.raises(DeadlineError) as caught:
+            spawned.get(0)
+        return "rank 0" not in str(caught.value)
+
+    with proc_mesh(gpus=2).get(PATIENCE) as procs:
+        spawned = procs.spawn("late", Late)
+        until(only_rank_1_is_missing)
+        procs.replace(0).get(PATIENCE)
+        (tmp_path / "go").touch()
+
+        with pytest.raises(MeshError, match=r"\(rank 0\).* replaced"):
+            spawned.get(PATIENCE)
+        assert not any(recipes.names() for recipes in procs._roster.recipes)
+        procs.spawn("late", Late).get(PATIENCE)
+
+
+def test_deaths_are_told_despite_finalizers_and_ctrl_c(tmp_path):
+    source = """
+        import gc, os, queue, sys, threading
+        from actix_mesh import _deaths
+        from actix_mesh.actor import proc_mesh
+
+        procs = proc_mesh(gpus=2).get()
+        pids = procs.run(os.getpid).get().values()
+        told = queue.SimpleQueue()
+
+        def interrupt(frame, event, function):
+            if event == "c_return" and function.__name__ == "watch":
+                raise KeyboardInterrupt
+
+        sys.setprofile(interrupt)
+        try:
+            procs.next_death()
+        except KeyboardInterrupt:
+            print("interrupted")
+        procs.on_death(told.put)
+
+        # A collection may come at any point, such as in a new thread that has yet to say that it runs.
+        gc.disable()
+        cycle = [procs.next_death()]
+        cycle.append(cycle)
+        del cycle
+        say = threading.Event.set
+        threading.Event.set = lambda event: (gc.collect(), say(event))
+
+        for pid in pids:
+            os.kill(pid, 9)
+            print(told.get(timeout=30).rank)
+    """
+    assert run_python(write_script(tmp_path, source)).stdout.split() == ["interrupted", "0", "1"]
+
+
+def test_a_slice_looks_at_and_watches_only_its_own_procs(procs, monkeypatch):
+    copy = pickle.loads(pickle.dumps(procs))
+    asked = set()
+    monkeypatch.setattr(_deaths, "end_of", asked.add)
+    monkeypatch.setattr(_deaths, "watch", lambda proc, _: asked.add(proc))
+
+    copy.slice(gpus=1).next_death()
+    assert asked == {copy._roster.ids[1]}

@@ -67,22 +67,40 @@ fn refusal(actor: &RemoteAddr<PythonActor>, place: Option<Place>, reason: &str) 
     CallError::Refused(format!("actor {name:?}{place} on {proc}: {reason}"))
 }
 
-type List = Mutex<Vec<Arc<Recipe>>>;
+#[derive(Default)]
+struct List {
+    recipes: Vec<Arc<Recipe>>,
+    /// The last proc that they were built again on.
+    replacement: Option<ProcId>,
+}
 
 /// The recipes of the actors that this process has spawned on one rank, oldest first. An actor that
 /// anyone stops leaves the list, and one that ends with its proc stays.
 #[pyclass(frozen, module = "actix_mesh._native")]
 #[derive(Clone, Default)]
-pub(super) struct Recipes(Arc<List>);
+pub(super) struct Recipes(Arc<Mutex<List>>);
 
 impl Recipes {
-    /// It must be called within a tokio runtime.
-    pub fn keep(&self, recipe: Arc<Recipe>, actor: &RemoteAddr<PythonActor>) {
-        // The news that an earlier actor of this name has stopped may still be on its way.
-        self.forget(recipe.places.name());
+    /// It fails if the actor's proc has a replacement by now, which lacks the actor. It must be
+    /// called within a tokio runtime.
+    pub fn keep(
+        &self,
+        recipe: &Arc<Recipe>,
+        actor: &RemoteAddr<PythonActor>,
+    ) -> Result<(), CallError> {
+        let mut list = self.0.lock();
+        if list.replacement.is_some_and(|new| new != actor.id().proc()) {
+            let reason = "its proc was replaced before the spawn was done; spawn it again";
+            return Err(refusal(actor, recipe.places.get(recipe.rank), reason));
+        }
 
-        self.0.lock().push(recipe.clone());
-        self.forget_when_stopped(&recipe, actor);
+        // The news that an earlier actor of this name has stopped may still be on its way.
+        let name = recipe.places.name();
+        list.recipes.retain(|kept| kept.places.name() != name);
+
+        list.recipes.push(recipe.clone());
+        self.forget_when_stopped(recipe, actor);
+        Ok(())
     }
 
     fn forget_when_stopped(&self, recipe: &Arc<Recipe>, actor: &RemoteAddr<PythonActor>) {
@@ -95,6 +113,7 @@ impl Recipes {
                 && let Some(list) = list.upgrade()
             {
                 list.lock()
+                    .recipes
                     .retain(|kept| !Weak::ptr_eq(&Arc::downgrade(kept), &recipe));
             }
         });
@@ -109,19 +128,24 @@ impl Recipes {
     }
 
     fn names(&self) -> Vec<String> {
-        let recipes = self.0.lock();
+        let recipes = &self.0.lock().recipes;
         Vec::from_iter(recipes.iter().map(|kept| kept.places.name().to_owned()))
     }
 
-    fn forget(&self, name: &str) {
-        self.0.lock().retain(|kept| kept.places.name() != name);
+    pub fn forget(&self, name: &str) {
+        let recipes = &mut self.0.lock().recipes;
+        recipes.retain(|kept| kept.places.name() != name);
     }
 
     /// Builds the actors on `target`, one after another, and gives their names.
     fn build_on(&self, py: Python<'_>, target: &str) -> PyResult<PyFuture> {
         let proc = proc(py)?;
         let target = parse_id(target)?;
-        let recipes = self.0.lock().clone();
+        let recipes = {
+            let mut list = self.0.lock();
+            list.replacement = Some(target);
+            list.recipes.clone()
+        };
         let this = self.clone();
 
         let built = async move {

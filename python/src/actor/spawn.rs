@@ -62,9 +62,15 @@ pub(super) fn spawn_actors(
         }
     }
     let keep_recipes = move || {
-        for (list, recipe, actor) in recipes {
-            list.keep(recipe, &actor);
+        for (index, (list, recipe, actor)) in recipes.iter().enumerate() {
+            if let Err(replaced) = list.keep(recipe, actor) {
+                for (list, ..) in &recipes[..index] {
+                    list.forget(recipe.places.name());
+                }
+                return Err(replaced);
+            }
         }
+        Ok(())
     };
 
     // This is a task of its own, so that it still cleans up after the future is cancelled.
@@ -84,7 +90,7 @@ pub(super) fn spawn_actors(
 /// Waits for all the actors or for the first failure, and reports which it was.
 async fn all_or_none(
     mut starts: FuturesUnordered<impl Future<Output = Started> + Send + 'static>,
-    on_all_built: impl FnOnce(),
+    on_all_built: impl FnOnce() -> Result<(), CallError>,
     report: oneshot::Sender<Result<(), CallError>>,
 ) {
     let mut built = Vec::new();
@@ -95,9 +101,14 @@ async fn all_or_none(
             None => break Ok(()),
         }
     };
+    let is_cancelled = report.is_closed();
+    let outcome = match outcome {
+        Ok(()) if !is_cancelled => on_all_built(),
+        outcome => outcome,
+    };
 
     // A spawn that was cancelled leaves no actors either.
-    if outcome.is_err() || report.is_closed() {
+    if outcome.is_err() || is_cancelled {
         let stop_built = join_all(built.iter().map(RemoteAddr::stop));
         let stop_late = starts.for_each_concurrent(None, |started| async {
             if let Ok(actor) = started {
@@ -114,8 +125,6 @@ async fn all_or_none(
             );
             let _goes_on = timeout(LAST_WAIT, stopped).await;
         }
-    } else {
-        on_all_built();
     }
 
     let _cancelled = report.send(outcome);
