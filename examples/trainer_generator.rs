@@ -6,8 +6,9 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    io::IsTerminal,
     num::NonZero,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::ExitCode,
     time::Instant,
 };
@@ -16,7 +17,7 @@ use actix::prelude::*;
 use actix_mesh::{BoxError, Place, Proc, ProcMesh, Spawnable, remote};
 use actix_rdma::{Rdma, RdmaClient};
 use actix_tensor_store::{
-    Checkpoint, Dtype, Error, Feed, Publisher, Pulled, StateDict, Subscriber, Tensor,
+    Checkpoint, Dtype, Error, Feed, Progress, Publisher, Pulled, StateDict, Subscriber, Tensor,
 };
 use clap::Parser;
 use serde::{Deserialize, Serialize};
@@ -175,13 +176,31 @@ struct Summary {
     verified: bool,
 }
 
+/// Shows how far it has come on a terminal.
+async fn load(rdma: &RdmaClient, path: &Path) -> Result<Checkpoint, BoxError> {
+    let progress = Progress::new();
+    let loading = tokio::task::spawn_blocking({
+        let (rdma, path, progress) = (rdma.clone(), path.to_owned(), progress.clone());
+        move || Checkpoint::load_with_progress(&rdma, path, &progress)
+    });
+
+    let show = |done, total| {
+        if std::io::stderr().is_terminal() {
+            let end = if done == total { '\n' } else { '\r' };
+            eprint!(
+                "loaded {} of {} MB{end}",
+                done / 1_000_000,
+                total / 1_000_000
+            );
+        }
+    };
+    Ok(progress.during(loading, show).await??)
+}
+
 async fn run(args: &Args, proc: &Proc, workers: &ProcMesh) -> Result<Summary, BoxError> {
     let rdma = Rdma::of(proc)?;
     let (weights, origin) = match &args.weights {
-        Some(path) => (
-            Checkpoint::load(&rdma, path)?.tensors,
-            format!("from {path:?}"),
-        ),
+        Some(path) => (load(&rdma, path).await?.tensors, format!("from {path:?}")),
         None => (
             generated_weights(&rdma)?,
             "of generated weights (--weights takes real ones)".to_owned(),

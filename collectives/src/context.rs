@@ -13,7 +13,7 @@ use actix_mesh_runtime::Deadline;
 use actix_rdma::PendingWork;
 use tokio_util::sync::CancellationToken;
 
-use crate::Error;
+use crate::{Error, observe::Moved};
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
@@ -51,6 +51,7 @@ impl AbortSignal {
 pub(crate) struct OpContext {
     pub signal: Arc<AbortSignal>,
     pub deadline: Deadline,
+    pub moved: Arc<Moved>,
     /// This proc's rank, for errors to name.
     rank: usize,
 }
@@ -60,6 +61,7 @@ impl OpContext {
         Self {
             signal,
             deadline: Deadline::after(timeout),
+            moved: Arc::default(),
             rank,
         }
     }
@@ -68,7 +70,12 @@ impl OpContext {
     /// timeout.
     pub fn committed(&self) -> Self {
         let timeout = self.deadline.limit().max(DEFAULT_TIMEOUT);
-        Self::new(self.rank, timeout, Arc::default())
+        Self {
+            signal: Arc::default(),
+            deadline: Deadline::after(timeout),
+            moved: self.moved.clone(),
+            rank: self.rank,
+        }
     }
 
     /// The error for having waited in vain for these ranks.

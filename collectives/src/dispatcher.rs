@@ -22,6 +22,7 @@ use tokio::sync::oneshot;
 use crate::{
     Error,
     idle_memory::IdleMemory,
+    observe::Meters,
     wire::{Body, Flush, GroupKey, Handshake, MemberId, Origin, Packet},
 };
 
@@ -47,6 +48,7 @@ type Members = DashMap<MemberId, Weak<dyn Endpoint>, FxBuildHasher>;
 pub(crate) struct Dispatcher {
     pub thread: SharedThread,
     pub idle_memory: IdleMemory,
+    pub meters: Meters,
     members: Arc<Members>,
     next_id: AtomicU64,
     /// The groups that this proc is in the midst of joining.
@@ -95,6 +97,7 @@ impl Dispatcher {
         Ok(proc.insert_extension(Arc::new(Self {
             thread,
             idle_memory: IdleMemory::default(),
+            meters: Meters::new(proc),
             members,
             next_id: AtomicU64::new(1),
             joining: DashSet::default(),

@@ -5,6 +5,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use actix_mesh::{Proc, ProcId};
 use actix_rdma::{Region, Transport};
 use futures_util::future::BoxFuture;
+use tracing::Instrument;
 
 use crate::{
     Algorithm, Array, Error, Received, Reduction, Source, Work,
@@ -184,7 +185,14 @@ impl Group {
     /// its stream has finished.
     pub fn send(&self, to: usize, tag: u64, data: impl Into<Region>) -> Work<()> {
         let data = data.into();
-        self.start(|member, ctx| async move { tagged::send(&member, to, tag, &data, &ctx).await })
+        self.start(|member, ctx| async move {
+            let observed = member.observe("send");
+            let sending = tagged::send(&member, to, tag, &data, &ctx);
+
+            let sent = sending.instrument(observed.span.clone()).await;
+            observed.end(&ctx.moved, sent.as_ref().err());
+            sent
+        })
     }
 
     /// Receives the oldest message with this tag from a rank, a set of ranks or [`Source::Any`],
@@ -201,9 +209,14 @@ impl Group {
         let from = from.into();
         let into = into.as_ref().clone();
 
-        self.start(
-            |member, ctx| async move { tagged::receive(&member, from, tag, &into, &ctx).await },
-        )
+        self.start(|member, ctx| async move {
+            let observed = member.observe("recv");
+            let receiving = tagged::receive(&member, from, tag, &into, &ctx);
+
+            let received = receiving.instrument(observed.span.clone()).await;
+            observed.end(&ctx.moved, received.as_ref().err());
+            received
+        })
     }
 
     /// Ends once every rank has called it.

@@ -46,6 +46,7 @@ mod idle_memory;
 mod local;
 mod matching;
 mod member;
+mod observe;
 mod outgoing;
 mod payload;
 mod pool;

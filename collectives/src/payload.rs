@@ -27,9 +27,11 @@ impl Reader<'_> {
     /// Fills the start of `into`.
     pub async fn copy(&self, payload: &Payload, into: &Region) -> Result<(), Error> {
         match payload {
-            Payload::Inline(bytes) => self
-                .write(bytes, into)
-                .map_err(Error::transfer(self.member.rank)),
+            Payload::Inline(bytes) => {
+                self.ctx.moved.add_received(bytes.len(), None);
+                self.write(bytes, into)
+                    .map_err(Error::transfer(self.member.rank))
+            }
             Payload::Exposed(handle) => self.read(handle, into.clone()).await.map(drop),
         }
     }
@@ -54,6 +56,7 @@ impl Reader<'_> {
     ) -> Result<(), Error> {
         match payload {
             Payload::Inline(bytes) => {
+                self.ctx.moved.add_received(bytes.len(), None);
                 local::combine(into, 0, bytes, kernel).map_err(Error::transfer(self.member.rank))
             }
             Payload::Exposed(handle) => {
@@ -113,8 +116,11 @@ impl Reader<'_> {
             }
         };
 
+        let transport = completion.transport();
+        self.ctx.moved.add_received(handle.len(), Some(transport));
+
         let mut bytes_read = self.member.bytes_read.lock();
-        *bytes_read.entry(completion.transport()).or_default() += handle.len() as u64;
+        *bytes_read.entry(transport).or_default() += handle.len() as u64;
         Ok((into, completion))
     }
 

@@ -60,6 +60,7 @@ pub(crate) async fn send(
     };
     let send_id = ack.send_id;
     let envelope = outgoing.envelope(send_id, 0);
+    ctx.moved.add_sent(data.len(), is_inline);
     member.post(to, Body::Tagged { tag, envelope });
 
     let acked = member.await_ack(ack, ctx).await;

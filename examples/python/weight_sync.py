@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from actix_mesh import store
+from actix_mesh import metrics, store
 from actix_mesh.actor import Actor, endpoint, proc_mesh
 
 LESSON = "The fastest way to move weights is to read them from the trainer's own memory."
@@ -51,7 +51,7 @@ class Generator(Model):
 
     @endpoint
     def sync(self) -> store.Pulled | None:
-        self.subscriber.pull_next().get()
+        self.subscriber.pull_next(progress=lambda done, total: print(f"{done / 1e6:.0f} of {total / 1e6:.0f} MB")).get()
         return self.subscriber.last_pull
 
 
@@ -76,5 +76,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name, or a folder")
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--metrics", metavar="HOST:PORT", help="serve Prometheus there, for all three processes")
     arguments = parser.parse_args()
+    if arguments.metrics:
+        metrics.serve(arguments.metrics)
     asyncio.run(main(arguments.model, arguments.steps))

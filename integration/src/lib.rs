@@ -32,4 +32,6 @@ mod manual {
     mod gpu {}
     #[doc = include_str!("../../docs/plugins.md")]
     mod plugins {}
+    #[doc = include_str!("../../docs/metrics.md")]
+    mod metrics {}
 }

@@ -122,6 +122,9 @@ pub trait ProcExt: sealed::Sealed {
     /// that, so it is needed only where one id is served by the state of an earlier one.
     fn note_incarnation(&self, peer: ProcId);
 
+    /// The procs that this one has a link with now, or has spawned. It sends nothing.
+    fn neighbours(&self) -> Vec<ProcId>;
+
     /// The network's own round trip to a peer, without any time in queues. It sends nothing, and is
     /// `None` unless messages have a connection to that peer now.
     fn round_trip(&self, peer: ProcId) -> Option<std::time::Duration>;
@@ -203,6 +206,20 @@ impl ProcExt for Proc {
 
     fn note_incarnation(&self, peer: ProcId) {
         self.node.note_incarnation(peer);
+    }
+
+    fn neighbours(&self) -> Vec<ProcId> {
+        if self.node.check_not_forked().is_err() {
+            return Vec::new();
+        }
+
+        let mut procs = Vec::from_iter(self.node.links().iter().map(|link| link.peer));
+        procs.extend(self.node.children.iter().map(|child| *child.key()));
+
+        // Of one proc's ids, the latest is kept.
+        procs.sort_unstable_by(|one, other| other.cmp(one));
+        procs.dedup_by_key(|proc| proc.first());
+        procs
     }
 
     fn round_trip(&self, peer: ProcId) -> Option<std::time::Duration> {

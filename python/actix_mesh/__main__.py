@@ -1,6 +1,6 @@
 """usage: python -m actix_mesh COMMAND
 
-  serve HOST:PORT            run a store and its feeds, for separate programs to attach to
+  serve HOST:PORT            run a store and its feeds, for separate programs to attach to; --metrics serves Prometheus
   status HOST:PORT [--json]  list a store's members and feeds, and each subscriber's version and last pull
   doctor [--json]            tell which transports work on this machine, and how to get the others
   doctor --listen HOST:PORT  serve a doctor on another host, which takes --connect HOST:PORT

@@ -7,7 +7,7 @@
 //!
 //! | Modules | Job |
 //! |---|---|
-//! | `actor`, `groups`, `rdma`, `store` | what the package's public modules call |
+//! | `actor`, `groups`, `metrics`, `rdma`, `store` | what the package's public modules call |
 //! | `memory`, `procs`, `deaths` | Python objects as memory, meshes of procs, and their ends |
 //! | `process` | the process's own proc |
 //! | `hosting` | the receiving side of Python actors |
@@ -26,6 +26,7 @@ mod groups;
 mod hosting;
 mod logging;
 mod memory;
+mod metrics;
 mod pickle;
 mod process;
 mod procs;
@@ -60,6 +61,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     groups::register(module)?;
     hosting::register(module)?;
     memory::register(module)?;
+    metrics::register(module)?;
     rdma::register(module)?;
     process::register(module)?;
     procs::register(module)?;

@@ -3,7 +3,7 @@
 import threading
 
 import pytest
-from helpers import PATIENCE, on
+from helpers import PATIENCE, crc, on, until
 from pretend_gpu import GpuWorker, needs_gpu, needs_stand_in, needs_two_gpus, torch
 
 from actix_mesh import store
@@ -154,3 +154,25 @@ def test_a_detour_that_the_transport_does_not_see_is_told_too(workers, request):
         return list(pulled.paths), list(self.subscriber.last_pull.paths)
 
     assert on(workers[0], sync_within_one_proc, request.node.name) == (["staged"], ["staged"])
+
+
+@pytest.mark.parametrize("source", ["cuda:0", "cpu"])
+def test_a_pull_to_a_gpu_reports_its_progress(workers, request, source):
+    def large(device):
+        return {name: torch.randint(256, (5 << 20,), dtype=torch.uint8).to(device) for name in "abc"}
+
+    def offer(self, name):
+        weights = large(source)
+        self.publisher = store.publisher(name, weights).get(PATIENCE)
+        return {name: crc(tensor.cpu().numpy()) for name, tensor in weights.items()}
+
+    def take(self, name):
+        weights, seen = large("cuda:0"), []
+        subscriber = store.subscriber(name, weights).get(PATIENCE)
+        subscriber.pull(progress=lambda *numbers: seen.append(numbers)).get(PATIENCE)
+
+        until(lambda: seen and seen[-1] == (15 << 20, 15 << 20))
+        return {name: crc(tensor.cpu().numpy()) for name, tensor in weights.items()}
+
+    trainer, generator = workers
+    assert on(trainer, offer, request.node.name) == on(generator, take, request.node.name)

@@ -15,7 +15,9 @@ def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", ["getting-started", "python", "supervision", "weight-sync", "layouts", "collectives"])
+@pytest.mark.parametrize(
+    "page", ["getting-started", "python", "supervision", "weight-sync", "layouts", "collectives", "metrics"]
+)
 def test_the_code_in_the_manual_runs(tmp_path, page):
     """A page's blocks form one script. One that needs a launcher starts with a comment that says so."""
     pytest.importorskip("torch")

@@ -28,6 +28,9 @@ enum Command {
         /// The most that keys may take, such as 64GiB [default: half of the memory].
         #[arg(long, value_name = "SIZE", value_parser = size)]
         memory_limit: Option<usize>,
+        /// Serve Prometheus here, with the metrics of the store and of all that attach to it.
+        #[arg(long, value_name = "HOST:PORT", value_parser = address)]
+        metrics: Option<String>,
     },
     /// List a store's members and feeds, with each subscriber's version, lag and last pull.
     Status {
@@ -98,7 +101,8 @@ impl Command {
             Self::Serve {
                 address,
                 memory_limit,
-            } => serve(&address, memory_limit).await,
+                metrics,
+            } => serve(&address, memory_limit, metrics).await,
             Self::Status {
                 address,
                 json,
@@ -126,14 +130,25 @@ fn print(text: &str) {
     let _ = std::io::stdout().write_all(text.as_bytes());
 }
 
-async fn serve(address: &str, memory_limit: Option<usize>) -> Result<(), BoxError> {
+async fn serve(
+    address: &str,
+    memory_limit: Option<usize>,
+    metrics: Option<String>,
+) -> Result<(), BoxError> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
 
     let builder = Proc::builder().plugin(Rdma::default());
     let proc = builder.serve_at(address).start().await?;
     let store = Store::serve(&proc, memory_limit).await?;
+    let metrics = metrics.map(actix_mesh_metrics::serve).transpose()?;
     print(&format!("serving at {}\n", store.address()));
+    if let Some(metrics) = &metrics {
+        print(&format!(
+            "metrics at http://{}/metrics\n",
+            metrics.address()
+        ));
+    }
 
     tokio::select! {
         _ = interrupt.recv() => {}

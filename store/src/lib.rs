@@ -48,7 +48,9 @@ mod transfer;
 // How they run their work.
 mod deadline;
 mod home;
+mod observe;
 mod owned_actor;
+mod progress;
 mod spares;
 mod worker;
 
@@ -66,6 +68,7 @@ pub use self::{
     error::{Error, MissingName},
     files::Checkpoint,
     keyed::{Get, Store, StoreId, Value, Volume, copy_for_put},
+    progress::Progress,
     status::{
         FeedStatus, MemberStatus, PublisherStatus, PullStatus, Status, SubscriberStatus,
         VolumeUsage,

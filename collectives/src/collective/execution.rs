@@ -134,6 +134,9 @@ impl Execution<'_> {
     }
 
     fn post(&self, to: usize, step: u32, envelope: Envelope) {
+        let is_inline = matches!(envelope.payload, Payload::Inline(_));
+        self.ctx.moved.add_sent(envelope.payload.len(), is_inline);
+
         let part = Body::Part {
             round: self.round,
             signature: self.signature.clone(),

@@ -24,6 +24,7 @@ use actix_mesh_runtime::panic_message;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
+use tracing::Instrument;
 
 pub use self::call::Algorithm;
 pub(crate) use self::call::Call;
@@ -32,6 +33,7 @@ use crate::{
     Error, Work,
     context::OpContext,
     member::{BegunRound, Member},
+    observe::op_of,
 };
 
 /// Starts the group's next collective. If `call` is an error, that fails it on every rank.
@@ -54,9 +56,12 @@ pub(crate) fn start(
     let member = member.clone();
 
     Work::start(runtime, rank, signal, async move {
+        let observed = member.observe(op_of(call.as_ref().ok().map(|call| call.signature.kind)));
+
         // `Work` would catch a panic too, but only for this rank, and the round would never end.
         let running = AssertUnwindSafe(run(&member, round, dequeued, call, &ctx));
-        let result = running.catch_unwind().await.unwrap_or_else(|panic| {
+        let running = running.catch_unwind().instrument(observed.span.clone());
+        let result = running.await.unwrap_or_else(|panic| {
             let message = panic_message(&*panic).to_owned();
             Err(Error::Panicked { rank, message })
         });
@@ -65,6 +70,7 @@ pub(crate) fn start(
             member.fail_round(round, error);
         }
         member.end_round(round);
+        observed.end(&ctx.moved, result.as_ref().err());
         result
     })
 }

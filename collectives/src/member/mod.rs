@@ -48,6 +48,7 @@ pub(crate) use self::{inbox::Arrival, messages::PendingAck, rounds::BegunRound, 
 use crate::{
     Error,
     dispatcher::{Dispatcher, Mailbox},
+    observe::Observed,
     pool::Pool,
     wire::{Body, GroupKey, MemberId, Origin, Packet, Signature},
 };
@@ -92,6 +93,11 @@ impl Member {
 
     pub fn name(&self) -> &str {
         &self.key.name
+    }
+
+    /// Begins the account of one of its ops.
+    pub fn observe(&self, op: &'static str) -> Observed<'_> {
+        Observed::begin(&self.dispatcher.meters, op, self.name(), self.rank)
     }
 
     /// Where this member's ops run.

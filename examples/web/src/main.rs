@@ -3,6 +3,7 @@
 //!
 //!     cargo run --release -p actix-mesh-web-example
 //!     curl http://127.0.0.1:8080/score/42
+//!     curl http://127.0.0.1:8080/metrics
 //!
 //! New weights are read into a fresh buffer and swapped in whole, so no request waits, fails or
 //! sees a mixture.
@@ -12,7 +13,7 @@ use std::{net::TcpListener, sync::Arc, time::Duration};
 use actix::prelude::*;
 use actix_mesh::{BoxError, Place, Proc, Spawnable, remote};
 use actix_rdma::{Buffer, Exposure, Handle, Rdma};
-use actix_web::{App, HttpServer, web};
+use actix_web::{App, HttpResponse, HttpServer, web};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -82,6 +83,13 @@ async fn score(current: web::Data<Current>, index: web::Path<usize>) -> String {
     )
 }
 
+/// For Prometheus. It covers the trainer's process too.
+async fn metrics() -> HttpResponse {
+    HttpResponse::Ok()
+        .content_type(actix_mesh_metrics::CONTENT_TYPE)
+        .body(actix_mesh_metrics::gather().await.to_text())
+}
+
 async fn serve(proc: Proc, listener: TcpListener) -> Result<(), BoxError> {
     let trainers = proc
         .spawn([("trainers", 1)])
@@ -114,6 +122,7 @@ async fn serve(proc: Proc, listener: TcpListener) -> Result<(), BoxError> {
         App::new()
             .app_data(web::Data::new(current.clone()))
             .route("/score/{index}", web::get().to(score))
+            .route("/metrics", web::get().to(metrics))
     };
     // actix-web handles Ctrl-C, and finishes its requests first.
     tokio::select! {
@@ -179,6 +188,17 @@ async fn no_request_is_dropped_while_weights_are_swapped() {
                 break;
             }
         }
+
+        let mut socket = tokio::net::TcpStream::connect(address).await.unwrap();
+        let request = b"GET /metrics HTTP/1.0\r\n\r\n";
+        socket.write_all(request).await.unwrap();
+        let mut answer = String::new();
+        socket.read_to_string(&mut answer).await.unwrap();
+        assert_eq!(
+            answer.matches("\nactix_mesh_proc_up{").count(),
+            2,
+            "{answer}"
+        );
     };
     tokio::select! {
         served = serve(proc, listener) => panic!("the service ended: {served:?}"),

@@ -4,7 +4,7 @@ from .. import _context, _native
 from ..errors import ForkError
 
 
-def client(timeout: float | None = None) -> _native.Store:
+def client(timeout: float | None = None, progress: _native.Progress | None = None) -> _native.Store:
     if _context.is_home_inherited:
         raise ForkError(
             "this process is a fork, and can't use its parent's store; get the values before the fork, "
@@ -24,4 +24,6 @@ def client(timeout: float | None = None) -> _native.Store:
         stores.setdefault(key, _native.Store(home))
 
     store: _native.Store = stores[key]
+    if progress is not None:
+        store = store.with_progress(progress)
     return store.with_timeout(timeout)

@@ -11,6 +11,7 @@ from .. import _native
 from .._native import Future
 from ..errors import StoreError
 from . import _literals, _tree, _values
+from ._progress import Progress, reported
 
 _EXTRAS = "actix_mesh"
 """The entry of the header's metadata that has what safetensors itself can't."""
@@ -60,8 +61,13 @@ def _read_extras(text: str, path: str) -> _Extras:
     return _Extras(_literals.decode(fields["tree"]), values, fields["arrays"])
 
 
-def save(state_dict: Mapping[Any, Any], path: str | os.PathLike[str]) -> Future[None]:
-    """Writes the values as they are now. Whatever fails, `path` holds what it held before, or all of the new file."""
+def save(
+    state_dict: Mapping[Any, Any], path: str | os.PathLike[str], *, progress: Progress | None = None
+) -> Future[None]:
+    """Writes the values as they are now. Whatever fails, `path` holds what it held before, or all of the new file.
+
+    `progress` is as for `Subscriber.pull`.
+    """
     leaves, tree = _tree.flatten(state_dict)
     tensors = {name: value for name, value in leaves.items() if _values.is_memory(value)}
     others = {name: value for name, value in leaves.items() if name not in tensors}
@@ -75,7 +81,10 @@ def save(state_dict: Mapping[Any, Any], path: str | os.PathLike[str]) -> Future[
     if others or arrays or not is_flat_with_text_keys:
         metadata[_EXTRAS] = _write_extras(_Extras(tree, others, arrays))
 
-    return _native.save_checkpoint(os.path.expanduser(path), _values.copies(tensors, "save"), metadata)
+    path = os.path.expanduser(path)
+    return reported(
+        progress, lambda numbers: _native.save_checkpoint(path, _values.copies(tensors, "save"), metadata, numbers)
+    )
 
 
 def _assemble(fetched: dict[str, Any], files: list[_Extras]) -> dict[Any, Any]:
@@ -94,8 +103,11 @@ def _assemble(fetched: dict[str, Any], files: list[_Extras]) -> dict[Any, Any]:
     return _tree.rebuild(tree, leaves)
 
 
-def load(path: str | os.PathLike[str]) -> Future[dict[Any, Any]]:
-    """Reads a safetensors file, a sharded index, or a folder with one of either. It needs no running store."""
+def load(path: str | os.PathLike[str], *, progress: Progress | None = None) -> Future[dict[Any, Any]]:
+    """Reads a safetensors file, a sharded index, or a folder with one of either. It needs no running store.
+
+    `progress` is as for `Subscriber.pull`, and counts the bytes of all the files.
+    """
     path = os.path.expanduser(path)
 
     def arrived(loaded: tuple[dict[str, Any], list[dict[str, str]]]) -> dict[Any, Any]:
@@ -106,4 +118,4 @@ def load(path: str | os.PathLike[str]) -> Future[dict[Any, Any]]:
         except _MALFORMED as error:
             raise StoreError(f"{path!r}: its {_EXTRAS} metadata doesn't fit its tensors") from error
 
-    return _native.load_checkpoint(path)._then(arrived)
+    return reported(progress, lambda numbers: _native.load_checkpoint(path, numbers))._then(arrived)

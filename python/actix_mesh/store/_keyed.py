@@ -11,6 +11,7 @@ from .. import _native
 from .._native import Future
 from . import _dtensor, _ranks, _tree, _values
 from ._client import client
+from ._progress import Progress, reported
 
 _TREE = "\0tree"
 """The members of a state dict whose names start so hold its nesting. There is one for each nesting that ranks put."""
@@ -154,14 +155,17 @@ def get_batch(keys: Iterable[str] | Mapping[str, Any], *, timeout: float | None 
     return client(timeout).get(requests)._then(arrived)
 
 
-def get_state_dict(key: str, user_state_dict: Any = None, *, timeout: float | None = None) -> Future[Any]:
+def get_state_dict(
+    key: str, user_state_dict: Any = None, *, timeout: float | None = None, progress: Progress | None = None
+) -> Future[Any]:
     """The state dict in new CPU memory, or `user_state_dict` once its tensors are filled and its other values set.
 
     That may be sharded in any way, and may have only some of the entries. An entry of it that has no tensors, such as
-    a fresh optimizer's state, is replaced by all that is stored there.
+    a fresh optimizer's state, is replaced by all that is stored there. `progress` is as for `Subscriber.pull`.
     """
     if user_state_dict is None:
-        return client(timeout).get_state_dict(_checked(key))._then(_whole_state_dict)
+        whole = reported(progress, lambda numbers: client(timeout, numbers).get_state_dict(_checked(key)))
+        return whole._then(_whole_state_dict)
 
     leaves, tree = _tree.flatten(user_state_dict)
     tensors = {name: value for name, value in leaves.items() if _values.is_memory(value)}
@@ -190,7 +194,8 @@ def get_state_dict(key: str, user_state_dict: Any = None, *, timeout: float | No
     boxes = _values.by_key(tensors.items())
     views = _values.views(boxes)
     _values.count_change(boxes.values())
-    return client(timeout).get_members(_checked(key), views, others)._then(filled)
+    members = reported(progress, lambda numbers: client(timeout, numbers).get_members(_checked(key), views, others))
+    return members._then(filled)
 
 
 def _could_be_sharded(value: Any) -> bool:

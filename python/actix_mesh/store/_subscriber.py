@@ -20,11 +20,12 @@ from typing import Any
 from .. import _exit, _native, _pins
 from .._native import Future
 from ..errors import ForkError, MeshError, MixedError, StoreError, _SourceLostError
-from . import _owners, _values
+from . import _owners, _progress, _values
 from ._client import client
 from ._futures import run_now
 from ._gate import Gate, Hold
 from ._names import Rename, renamer
+from ._progress import Progress
 from ._pulls import DEFAULT_TIMEOUT, Paused, Pull, PullFuture, Queue
 from ._version_check import Version, VersionCheck, spread
 from ._weights import State, Weights
@@ -85,21 +86,28 @@ class Subscriber:
         for clear in self._gate.clear, self._version_check.remove:
             weakref.finalize(self, clear).atexit = False
 
-    def pull(self, version: int | None = None, *, timeout: float | None = None) -> Future[int]:
-        """Takes the latest version, or waits for this one. Any error but `MixedError` leaves the weights unchanged."""
-        return self._start(False, version, timeout)
+    def pull(
+        self, version: int | None = None, *, timeout: float | None = None, progress: Progress | None = None
+    ) -> Future[int]:
+        """Takes the latest version, or waits for this one. Any error but `MixedError` leaves the weights unchanged.
 
-    def pull_next(self, *, timeout: float | None = None) -> Future[int]:
+        `progress` is a tqdm bar, or a function of the bytes done and the total. Another thread calls it.
+        """
+        return self._start(False, version, timeout, progress)
+
+    def pull_next(self, *, timeout: float | None = None, progress: Progress | None = None) -> Future[int]:
         """Waits for a later version than the last that it pulled, and takes the latest."""
-        return self._start(True, None, timeout)
+        return self._start(True, None, timeout, progress)
 
-    def fetch(self, version: int | None = None, *, timeout: float | None = None) -> Future[int]:
+    def fetch(
+        self, version: int | None = None, *, timeout: float | None = None, progress: Progress | None = None
+    ) -> Future[int]:
         """Like `pull`, but into a copy in host memory, while the weights go on serving. `apply` then takes it in."""
-        return self._fetch(False, version, timeout)
+        return self._fetch(False, version, timeout, progress)
 
-    def fetch_next(self, *, timeout: float | None = None) -> Future[int]:
+    def fetch_next(self, *, timeout: float | None = None, progress: Progress | None = None) -> Future[int]:
         """Waits for a later version than the last that it fetched or pulled, and fetches the latest."""
-        return self._fetch(True, None, timeout)
+        return self._fetch(True, None, timeout, progress)
 
     def apply(self, *, timeout: float | None = None) -> Future[int]:
         """Copies the version that was last fetched into the weights, between two uses of them.
@@ -108,7 +116,7 @@ class Subscriber:
         """
         self._check_can_start(False, None, timeout)
         fetches = list(self._fetches)
-        return self._start_writing(lambda pull: self._take_fetched(pull, fetches), _ready, timeout)
+        return self._start_writing(lambda pull: self._take_fetched(pull, fetches), _ready, timeout, None)
 
     def next_available(self, *, timeout: float | None = None) -> Future[int]:
         """Waits for such a version and gives its number, but writes nothing."""
@@ -145,7 +153,7 @@ class Subscriber:
             raise ForkError("this process is a fork, and can't use its parent's subscriber; pull in the parent")
         self._native.check_pull(next, version, timeout)
 
-    def _fetch(self, next: bool, version: int | None, timeout: float | None) -> Future[int]:
+    def _fetch(self, next: bool, version: int | None, timeout: float | None, progress: Progress | None) -> Future[int]:
         self._check_can_start(next, version, timeout)
         note_fetch = _weakly(self._note_fetch)
 
@@ -154,25 +162,31 @@ class Subscriber:
             note_fetch(pulled)
             return pulled.version
 
-        fetch = self._native.fetch(next, version, timeout)._then(arrived)
+        fetching = _progress.reported(progress, lambda numbers: self._native.fetch(next, version, timeout, numbers))
+        fetch = fetching._then(arrived)
         self._fetches[:] = [*(earlier for earlier in self._fetches if not earlier.done()), fetch]
         return fetch
 
     def _note_fetch(self, pulled: Pulled) -> None:
         self.last_pull = pulled
 
-    def _start(self, next: bool, version: int | None, timeout: float | None) -> Future[int]:
+    def _start(self, next: bool, version: int | None, timeout: float | None, progress: Progress | None) -> Future[int]:
         self._check_can_start(next, version, timeout)
+        _progress.check(progress)
 
         def reserve(pull: Pull) -> _native.Reserved:
             if self._weights.is_state_dict_collective():
                 return self._reserve_together(lambda wanted: self._reserve(pull, next, wanted), version)
             return self._reserve(pull, next, version)
 
-        return self._start_writing(reserve, lambda: self._native.available(next, version, _FOR_EVER), timeout)
+        return self._start_writing(reserve, lambda: self._native.available(next, version, _FOR_EVER), timeout, progress)
 
     def _start_writing(
-        self, reserve: Callable[[Pull], _native.Reserved], watch: Callable[[], Future[int]], timeout: float | None
+        self,
+        reserve: Callable[[Pull], _native.Reserved],
+        watch: Callable[[], Future[int]],
+        timeout: float | None,
+        progress: Progress | None,
     ) -> Future[int]:
         """Starts a pull or an apply. `watch` gives a future that ends when `reserve` would."""
         # The current GPU is the calling thread's, and the pull runs on another.
@@ -180,7 +194,11 @@ class Subscriber:
         device = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else None
         limit = DEFAULT_TIMEOUT if timeout is None else min(timeout, _FOR_EVER)
 
-        pull = Pull(lambda pull: self._run(pull, reserve, device), self._version_check.install, limit)
+        def run(pull: Pull) -> int:
+            with _progress.reporting(progress) as numbers:
+                return self._run(pull, reserve, device, numbers)
+
+        pull = Pull(run, self._version_check.install, limit)
         future = PullFuture(pull, self._queue, self._gate, watch)
 
         # The ranks of a sharded module must all write between the same two forward passes, so theirs start at a wait.
@@ -188,7 +206,13 @@ class Subscriber:
             self._queue.resume(pull)
         return future._then(_forget_casts)
 
-    def _run(self, pull: Pull, reserve: Callable[[Pull], _native.Reserved], device: int | None) -> int:
+    def _run(
+        self,
+        pull: Pull,
+        reserve: Callable[[Pull], _native.Reserved],
+        device: int | None,
+        numbers: _native.Progress | None,
+    ) -> int:
         def check(waiting_for: str) -> None:
             self._queue.expire()
             pull.check(waiting_for)
@@ -201,7 +225,7 @@ class Subscriber:
             try:
                 with self._gate.closed(self._weights.modules, check):
                     self._queue.begin_writing(pull)
-                    return self._write(pull, reserved, self._weights.writable_state())
+                    return self._write(pull, reserved, self._weights.writable_state(), numbers)
             except StoreError as error:
                 # A rank can't repeat a collective by itself.
                 is_source_lost = isinstance(error, _SourceLostError) or isinstance(error.__cause__, _SourceLostError)
@@ -257,7 +281,7 @@ class Subscriber:
                 raise ValueError(f"the ranks of this model ask for versions from {oldest} to {newest}; name one")
             wanted = newest
 
-    def _write(self, pull: Pull, reserved: _native.Reserved, state: State) -> int:
+    def _write(self, pull: Pull, reserved: _native.Reserved, state: State, numbers: _native.Progress | None) -> int:
         state.synchronize()
         was_mixed = self._gate.is_mixed
 
@@ -266,7 +290,7 @@ class Subscriber:
             _values.count_change(state.tensors.values())
 
             self._gate.is_mixed = True
-            reading = reserved.read_into(views)
+            reading = reserved.read_into(views, numbers)
             del views  # They pin the tensors, and an exception's traceback would keep them.
             report, attachments = self._queue.wait(pull, reading)
         except Paused:

@@ -13,6 +13,7 @@ use super::{
     error::{Explained, STORE},
     filling::Filling,
     limit::{Size, memory_limit},
+    progress::Progress,
     tensor::{Given, View, Views, all_fetched, fetched, state_dict},
 };
 use crate::{
@@ -95,6 +96,10 @@ impl Store {
             Some(limit) => self.0.with_timeout(limit),
             None => self.0.clone(),
         }))
+    }
+
+    fn with_progress(&self, progress: &Progress) -> Self {
+        Self(self.0.with_progress(&progress.0))
     }
 
     fn with_rank(

@@ -9,6 +9,7 @@ mod filling;
 mod keyed;
 mod limit;
 mod names;
+mod progress;
 mod publisher;
 mod subscriber;
 mod tensor;
@@ -18,6 +19,7 @@ use pyo3::prelude::*;
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<tensor::View>()?;
     module.add_class::<keyed::Store>()?;
+    module.add_class::<progress::Progress>()?;
     module.add_class::<publisher::Publisher>()?;
     module.add_class::<subscriber::Subscriber>()?;
     module.add_class::<subscriber::Reserved>()?;

@@ -17,6 +17,7 @@ use super::{
     error::{Explained, closed},
     filling::Filling,
     keyed::Store,
+    progress::Progress,
     tensor::{Views, described, state_dict},
 };
 use crate::{
@@ -113,8 +114,13 @@ impl Subscriber {
         next: bool,
         version: Option<u64>,
         timeout: Option<f64>,
+        progress: Option<&Progress>,
     ) -> PyResult<Future> {
-        let fetch = select(self.open()?.fetch(), next, version, timeout)?;
+        let mut fetch = select(self.open()?.fetch(), next, version, timeout)?;
+        if let Some(progress) = progress {
+            fetch = fetch.progress(&progress.0);
+        }
+
         let fetch = async move { fetch.await.map_err(explain) };
         Future::spawn(py, fetch, |py, pulled| report(py, &pulled))
     }
@@ -300,12 +306,25 @@ impl Reserved {
     }
 
     /// Gives the pull's report, and what the ranks have attached.
-    fn read_into(&self, py: Python<'_>, views: Views<'_>) -> PyResult<Future> {
+    #[pyo3(signature = (views, progress = None))]
+    fn read_into(
+        &self,
+        py: Python<'_>,
+        views: Views<'_>,
+        progress: Option<&Progress>,
+    ) -> PyResult<Future> {
         let Reservation {
             version,
             subscriber,
             kept,
         } = self.0.lock().take().ok_or_else(closed)?;
+
+        let version = match (version, progress) {
+            (Version::Reserved(pull), Some(progress)) => {
+                Version::Reserved(pull.progress(&progress.0))
+            }
+            (version, _) => version,
+        };
 
         // A kept tensor has the registrations that a new view of the same memory lacks.
         let mut tensors = state_dict(views);

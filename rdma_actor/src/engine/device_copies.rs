@@ -236,12 +236,15 @@ fn run_on_one_gpu(all: &[Planned]) -> Result<(), Error> {
     let copied = device.copy(&copies);
 
     for (one, remote, open) in &opened {
-        open.confirm()
-            .map_err(|refusal| remote.error(refusal.into()))?;
-        if copied.is_ok() {
-            let counters = &remote.engine.counters;
-            counters.count_success(remote.transport, one.shape.bytes());
+        let confirmed = open.confirm();
+
+        let counters = &remote.engine.counters;
+        if confirmed.is_ok() && copied.is_ok() {
+            counters.count_success(remote.transport, false, one.shape.bytes());
+        } else {
+            counters.count_failure(Some(remote.transport), false);
         }
+        confirmed.map_err(|refusal| remote.error(refusal.into()))?;
     }
     Ok(copied?)
 }

@@ -60,14 +60,14 @@ impl Lend for Mapped {
 
         // What has been mapped stays so, for as long as it is exposed.
         let looked = self.channel.look_now(&self.handle.slice(range)?, read);
+        let counters = &self.engine.counters;
         match looked.unwrap_or(Err(Refusal::Revoked)) {
             Ok(()) => {
-                self.engine
-                    .counters
-                    .count_success(self.transport, bytes_read);
+                counters.count_success(self.transport, false, bytes_read);
                 Ok(())
             }
             Err(refusal) => {
+                counters.count_failure(Some(self.transport), false);
                 let owner = self.handle.owner;
                 Err(Error::about(refusal.into(), owner, Some(self.transport)))
             }

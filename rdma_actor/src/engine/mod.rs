@@ -40,6 +40,7 @@ mod staging;
 mod start;
 mod state;
 mod stats;
+mod timing;
 
 pub use self::{
     device_copies::DeviceCopies,

@@ -1,6 +1,10 @@
 //! Starts reads and writes: within the call if that is possible, and otherwise as a running op.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    slice,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use actix_mesh_runtime::Start;
 use futures_util::future::join_all;
@@ -14,6 +18,7 @@ use super::{
     peer::Peer,
     running::{Canceller, Running},
     state::Engine,
+    timing::{Timing, now_if_watched},
 };
 use crate::{
     Error, ErrorKind, Path, Transport,
@@ -32,6 +37,8 @@ struct Prepared {
     peer: Arc<Peer>,
     /// Marked within the call, so that work which the caller queues later is not waited for.
     pending: Result<PendingWork, ErrorKind>,
+    /// Boxed, since as a rule there is none, and every op moves this.
+    timing: Option<Box<Timing>>,
 }
 
 impl Engine {
@@ -52,6 +59,7 @@ impl Engine {
             return None;
         }
 
+        let began = now_if_watched();
         let answer = match preferred.channel.run_now(op)? {
             Ok(version) => Ok(version),
             Err(TransportError::Refused(refusal)) => Err(refusal),
@@ -59,7 +67,19 @@ impl Engine {
         };
         let result = conclude(op, preferred.transport, Path::Host, answer);
         self.counters.count(op, &result);
+
+        if let Some(began) = began {
+            self.note_time(op, began, &result);
+        }
         Some(result)
+    }
+
+    /// Only its end shows that an op is done within the call, so its span is made afterwards.
+    #[cold]
+    #[inline(never)]
+    fn note_time(&self, op: &Op, began: Instant, result: &Result<Completion, Error>) {
+        let timing = Timing::new(began, op.remote.owner, op.write, op.local.len());
+        timing.end(&self.counters, slice::from_ref(result));
     }
 
     /// Starts the groups, side by side.
@@ -72,6 +92,7 @@ impl Engine {
         let limit = limit.unwrap_or(self.context().settings.default_timeout(bytes));
         let start = where_to_start(&groups, bytes);
 
+        let began = now_if_watched();
         let mut prepared = SmallVec::new();
         let mut writes_to = Vec::new();
         for group in groups {
@@ -79,7 +100,10 @@ impl Engine {
             if group.has_writes {
                 writes_to.push(peer.fences.clone());
             }
+
+            let time = |began| Timing::new(began, group.owner, group.has_writes, group.bytes);
             prepared.push(Prepared {
+                timing: began.map(time).map(Box::new),
                 pending: group.pending_work(),
                 group,
                 peer,
@@ -124,7 +148,12 @@ impl Engine {
             group: &prepared.group,
             stop: CancellationToken::new(),
         };
-        failover.run(prepared.pending, limit, cancel).await
+        let outcomes = failover.run(prepared.pending, limit, cancel).await;
+
+        if let Some(timing) = prepared.timing {
+            timing.end(&self.counters, &outcomes);
+        }
+        outcomes
     }
 
     /// The transport that a read like `op` takes to its owner. It is found by making the read.

@@ -7,6 +7,7 @@ use std::{
 };
 
 use actix_mesh::{BoxError, Proc, ProcId, plugin::ProcExt};
+use actix_mesh_metrics::Metrics;
 use actix_mesh_runtime::Deadline;
 use dashmap::DashMap;
 use rustc_hash::FxBuildHasher;
@@ -48,6 +49,7 @@ impl Engine {
             base: Arc::new(base),
         });
 
+        Metrics::of(&engine.context().proc).add_source(Arc::downgrade(&engine));
         engine.context().runtime.spawn(engine.clone().housekeep());
         Ok(engine)
     }

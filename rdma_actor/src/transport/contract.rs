@@ -62,6 +62,11 @@ pub(crate) struct Op {
     pub demand: Option<u64>,
 }
 
+/// What spans and metrics call an op that writes, or one that doesn't.
+pub(crate) fn direction(write: bool) -> &'static str {
+    if write { "write" } else { "read" }
+}
+
 impl Op {
     /// Whether either end is device memory.
     #[inline]

@@ -45,7 +45,7 @@ mod pool;
 pub(crate) use self::{
     contract::{
         Backend, Capabilities, Channel, Context, INLINE_LIMIT, Op, OpenExposure, Ops, Outcome,
-        StartError, Started, TransportError,
+        StartError, Started, TransportError, direction,
     },
     fences::{Fence, Fences},
     job::{Job, Piece},

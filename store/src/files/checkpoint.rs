@@ -5,7 +5,11 @@ use std::{collections::BTreeMap, path::Path};
 use actix_rdma::RdmaClient;
 
 use super::{diagnose::file_error, locate, read, write};
-use crate::{error::Result, tensor::StateDict};
+use crate::{
+    error::Result,
+    progress::{Progress, Tracker},
+    tensor::StateDict,
+};
 
 /// The tensors of a safetensors file, or of all the files of a sharded one. Loading and saving
 /// block the thread.
@@ -40,10 +44,28 @@ impl Checkpoint {
     /// Reads a safetensors file, a sharded index, or a folder with one of either, into host memory
     /// that is the caller's own, across a fork too.
     pub fn load(rdma: &RdmaClient, path: impl AsRef<Path>) -> Result<Self> {
-        let mut whole = Self::default();
+        Self::read(rdma, path.as_ref(), &Tracker::default())
+    }
 
-        for (file, listed) in locate::shards(path.as_ref())? {
-            let mut shard = read::load(rdma, &file)?;
+    /// Like [`load`](Self::load), and another thread can see how much of the files it has read.
+    pub fn load_with_progress(
+        rdma: &RdmaClient,
+        path: impl AsRef<Path>,
+        progress: &Progress,
+    ) -> Result<Self> {
+        Self::read(rdma, path.as_ref(), &Tracker::of(progress))
+    }
+
+    fn read(rdma: &RdmaClient, path: &Path, progress: &Tracker) -> Result<Self> {
+        let shards = Vec::from_iter(locate::shards(path)?);
+
+        // A file that can't be read fails in its turn, with the reason.
+        let files = shards.iter().filter_map(|(file, _)| file.metadata().ok());
+        progress.begin(|| files.map(|file| file.len() as usize).sum());
+
+        let mut whole = Self::default();
+        for (file, listed) in shards {
+            let mut shard = read::load(rdma, &file, progress)?;
 
             // Where several shards have a tensor, the index decides.
             for name in listed {
@@ -62,13 +84,27 @@ impl Checkpoint {
             whole.metadata.extend(shard.metadata.clone());
             whole.metadata_by_file.push(shard.metadata);
         }
+
+        progress.finish();
         Ok(whole)
     }
 
     /// Writes one safetensors file. Whatever fails, `path` holds what it held before, or all of
     /// the new file.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        write::save(&self.tensors, &self.metadata, path.as_ref())
+        write::save(
+            &self.tensors,
+            &self.metadata,
+            path.as_ref(),
+            &Tracker::default(),
+        )
+    }
+
+    /// Like [`save`](Self::save), and another thread can see how much of the tensors it has
+    /// written. After the last byte, it still waits for the disk.
+    pub fn save_with_progress(&self, path: impl AsRef<Path>, progress: &Progress) -> Result<()> {
+        let progress = Tracker::of(progress);
+        write::save(&self.tensors, &self.metadata, path.as_ref(), &progress)
     }
 }
 

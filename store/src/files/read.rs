@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
+    progress::Tracker,
     tensor::{StateDict, Tensor},
 };
 
@@ -25,14 +26,15 @@ pub(super) struct Contents {
     pub metadata: BTreeMap<String, String>,
 }
 
-pub(super) fn load(rdma: &RdmaClient, path: &Path) -> Result<Contents> {
+pub(super) fn load(rdma: &RdmaClient, path: &Path, progress: &Tracker) -> Result<Contents> {
     let file = OpenFile::open(path)?;
     let data_start = file.find_data_start()?;
     let header = file.read_header(data_start)?;
+    progress.advance(data_start as usize);
 
     let entries: Vec<_> = header.tensors().into_iter().collect();
     let tensors = in_parallel(&entries, header.data_len(), |(name, info)| {
-        let tensor = file.read_tensor(rdma, data_start, name, info)?;
+        let tensor = file.read_tensor(rdma, data_start, name, info, progress)?;
         Ok::<_, Error>((name.clone(), tensor))
     })?;
 
@@ -112,10 +114,17 @@ impl<'a> OpenFile<'a> {
         data_start: u64,
         name: &str,
         info: &TensorInfo,
+        progress: &Tracker,
     ) -> Result<Tensor> {
         let (start, end) = info.data_offsets;
         let mut buffer = rdma.alloc_private(end - start)?;
-        self.read_at(data_start + start as u64, &mut buffer)?;
+
+        let mut offset = data_start + start as u64;
+        for part in buffer.chunks_mut(progress.step()) {
+            self.read_at(offset, part)?;
+            offset += part.len() as u64;
+            progress.advance(part.len());
+        }
 
         let Some(dtype) = from_safetensors(info.dtype) else {
             let reason = format!(

@@ -21,6 +21,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
+    progress::Tracker,
     tensor::{StateDict, Tensor},
 };
 
@@ -28,11 +29,13 @@ pub(super) fn save(
     tensors: &StateDict,
     metadata: &BTreeMap<String, String>,
     path: &Path,
+    progress: &Tracker,
 ) -> Result<()> {
     // The widest come first, so that each is aligned for readers that map the file.
     let mut tensors: Vec<_> = tensors.iter().collect();
     tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().bitsize()));
     let header = encode_header(&tensors, metadata)?;
+    progress.begin(|| tensors.iter().map(|(_, tensor)| tensor.byte_len()).sum());
 
     let failed = |error: io::Error| file_error(path, format!("it can't be written: {error}"));
     let draft = create_draft(path).map_err(failed)?;
@@ -43,7 +46,9 @@ pub(super) fn save(
     out.write_all(&header).map_err(failed)?;
     for (_, tensor) in tensors {
         for piece in tensor.pieces() {
-            out.write_all(&tensor.gather(&piece)?).map_err(failed)?;
+            let bytes = tensor.gather(&piece)?;
+            out.write_all(&bytes).map_err(failed)?;
+            progress.advance(bytes.len());
         }
     }
     out.flush().map_err(failed)?;

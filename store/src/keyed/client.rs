@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use actix_mesh::{Accepts, Fault, RemoteAddr, RemoteMessage, SendError};
+use actix_mesh_metrics::{Meter, Metrics};
 use actix_mesh_runtime::Deadline;
 
 use super::{
@@ -15,6 +16,8 @@ use crate::{
     deadline::{DEFAULT_TIMEOUT, DeadlineExt},
     error::{Error, Result},
     id::fresh_id,
+    observe::{GET, PUT, Took},
+    progress::Tracker,
     rank::Rank,
     worker::Worker,
 };
@@ -26,23 +29,38 @@ pub(super) struct Client {
     pub connection: Arc<Connection>,
     /// All the clones share this, whatever their settings.
     pub order: Arc<CallOrder>,
+    pub meters: Arc<Meters>,
 
     pub rank: Rank,
     pub group: Option<u64>,
     pub step: Option<u64>,
     pub timeout: Duration,
+    pub progress: Tracker,
+}
+
+pub(super) struct Meters {
+    pub puts: Meter,
+    pub gets: Meter,
 }
 
 impl Client {
     pub fn new(worker: Arc<Worker>, connection: Connection) -> Self {
+        let metrics = Metrics::of(&worker.proc);
+        let meters = Meters {
+            puts: metrics.meter(PUT, &[]),
+            gets: metrics.meter(GET, &[]),
+        };
+
         Self {
             worker,
             connection: Arc::new(connection),
             order: Arc::default(),
+            meters: Arc::new(meters),
             rank: Rank::ONLY,
             group: None,
             step: None,
             timeout: DEFAULT_TIMEOUT,
+            progress: Tracker::default(),
         }
     }
 
@@ -189,6 +207,7 @@ impl Client {
             worker: &self.worker,
             controller: controller.clone(),
             lease,
+            took: None,
         }
     }
 }
@@ -198,11 +217,15 @@ pub(super) struct LeaseGuard<'a> {
     worker: &'a Worker,
     controller: RemoteAddr<Controller>,
     pub lease: Lease,
+    /// What the controller is told of a get.
+    pub took: Option<Took>,
 }
 
 impl Drop for LeaseGuard<'_> {
     fn drop(&mut self) {
-        self.worker
-            .tell(&self.controller, || EndLease(self.lease.id));
+        self.worker.tell(&self.controller, || EndLease {
+            id: self.lease.id,
+            took: self.took,
+        });
     }
 }

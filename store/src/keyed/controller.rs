@@ -4,7 +4,7 @@
 //! borrow of that state across an await, so each change to it, such as a commit, is atomic.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     collections::{HashMap, HashSet},
     rc::Rc,
     time::{Duration, Instant},
@@ -12,6 +12,7 @@ use std::{
 
 use actix::{Actor, Context, Handler, MessageResult, ResponseFuture};
 use actix_mesh::{Proc, ProcId, RemoteAddr, remote};
+use actix_mesh_metrics::{Meter, Metrics};
 use actix_mesh_runtime::Deadline;
 use futures_util::future::join_all;
 use tokio::sync::oneshot;
@@ -33,7 +34,9 @@ use super::{
 use crate::{
     deadline::DeadlineExt,
     error::{Error, Result},
+    observe::{SERVED_GET, Took, count_served},
     sync::Hub,
+    transfer::Traffic,
 };
 
 pub(super) struct Controller {
@@ -41,6 +44,7 @@ pub(super) struct Controller {
     state: Rc<RefCell<State>>,
     /// It has all the store's feeds, and runs on the controller's thread.
     hub: RemoteAddr<Hub>,
+    gets: Meter,
 }
 
 #[derive(Default)]
@@ -58,14 +62,14 @@ struct State {
 struct OpenLease {
     /// What a get is reading, which must not be freed meanwhile.
     _blobs: Vec<Rc<Blob>>,
-    /// Its drop wakes the future that [`Controller::open_lease`] gave.
-    _end: oneshot::Sender<()>,
+    /// Its use or its drop wakes the future that [`Controller::open_lease`] gave.
+    end: oneshot::Sender<Took>,
 }
 
 /// Why a lease has ended.
 enum LeaseEnd {
-    /// The client has ended it, or is gone.
-    ClientLeft,
+    /// The client has ended it, or is gone. A get that has succeeded says what it took.
+    ClientLeft(Option<Took>),
     DeadlinePassed,
 }
 
@@ -74,6 +78,7 @@ impl Controller {
         let hub = Hub::new(proc.clone()).start();
         Ok(Self {
             hub: proc.export(&hub_name(name), hub)?,
+            gets: Metrics::of(&proc).meter(SERVED_GET, &[]),
             proc,
             state: Rc::default(),
         })
@@ -87,17 +92,15 @@ impl Controller {
         blobs: Vec<Rc<Blob>>,
     ) -> impl Future<Output = LeaseEnd> + use<> {
         let (end, ended) = oneshot::channel();
-        let open = OpenLease {
-            _blobs: blobs,
-            _end: end,
-        };
+        let open = OpenLease { _blobs: blobs, end };
         self.state.borrow_mut().leases.insert(lease.id, open);
 
         let client_gone = self.proc.ended(lease.client);
         async move {
             tokio::select! {
-                _ = ended => LeaseEnd::ClientLeft,
-                _ = client_gone => LeaseEnd::ClientLeft,
+                biased;
+                took = ended => LeaseEnd::ClientLeft(took.ok()),
+                _ = client_gone => LeaseEnd::ClientLeft(None),
                 () = tokio::time::sleep(lease.limit) => LeaseEnd::DeadlinePassed,
             }
         }
@@ -154,7 +157,7 @@ impl Actor for Controller {
 }
 
 impl Handler<Put> for Controller {
-    type Result = ResponseFuture<Result<u64>>;
+    type Result = ResponseFuture<Result<(u64, Traffic)>>;
 
     fn handle(&mut self, put: Put, _: &mut Context<Self>) -> Self::Result {
         // These happen in the order in which the messages came, before any future runs.
@@ -163,8 +166,9 @@ impl Handler<Put> for Controller {
 
         let state = self.state.clone();
         Box::pin(async move {
+            let traffic = Cell::default();
             let take_part = async {
-                if let Err(error) = contribute(&state, &put, &round).await {
+                if let Err(error) = contribute(&state, &put, &round, &traffic).await {
                     round.end(Err(error));
                 }
                 round.outcome().await
@@ -182,15 +186,21 @@ impl Handler<Put> for Controller {
             let mut state = state.borrow_mut();
             state.leases.remove(&put.lease.id);
             state.pairings.put_ended(&put.participant.signature);
-            outcome.map(|()| round.number.get())
+            outcome.map(|()| (round.number.get(), traffic.take()))
         })
     }
 }
 
-/// Stores one rank's part. The last rank to do so commits for all.
-async fn contribute(state: &RefCell<State>, put: &Put, round: &Round) -> Result<()> {
+/// Stores one rank's part, and leaves its reads in `traffic`. The last rank to do so commits for all.
+async fn contribute(
+    state: &RefCell<State>,
+    put: &Put,
+    round: &Round,
+    traffic: &Cell<Traffic>,
+) -> Result<()> {
     let volumes = state.borrow().volumes.clone();
-    let blobs = placement::store(put, &volumes).await?;
+    let (blobs, reads) = placement::store(put, &volumes).await?;
+    traffic.set(reads);
 
     let mut part = Items::new();
     for (upload, blob) in put.uploads.iter().zip(blobs) {
@@ -226,7 +236,7 @@ fn leave(put: &Put, round: &Round, end: LeaseEnd) -> Error {
     let awaited = round.awaited_by(rank);
 
     let reason = match end {
-        LeaseEnd::ClientLeft => "has left this put".to_owned(),
+        LeaseEnd::ClientLeft(_) => "has left this put".to_owned(),
         LeaseEnd::DeadlinePassed => {
             format!("has left this put, at its deadline, while waiting for {awaited}")
         }
@@ -254,12 +264,17 @@ impl Handler<Lookup> for Controller {
 
     fn handle(&mut self, lookup: Lookup, _: &mut Context<Self>) -> Self::Result {
         let Lookup { lease, selection } = lookup;
-        let (found, blobs) = self.state.borrow().catalog.find(&selection)?;
+        let found = self.state.borrow().catalog.find(&selection);
+        let (found, blobs) = found.inspect_err(|_| self.gets.failed())?;
 
         let lease_ended = self.open_lease(lease, blobs);
         let state = self.state.clone();
+        let gets = self.gets.clone();
         actix::spawn(async move {
-            lease_ended.await;
+            match lease_ended.await {
+                LeaseEnd::ClientLeft(took) => count_served(&gets, took),
+                LeaseEnd::DeadlinePassed => gets.failed(),
+            }
             state.borrow_mut().leases.remove(&lease.id);
         });
         Ok(found)
@@ -269,8 +284,11 @@ impl Handler<Lookup> for Controller {
 impl Handler<EndLease> for Controller {
     type Result = ();
 
-    fn handle(&mut self, EndLease(id): EndLease, _: &mut Context<Self>) {
-        self.state.borrow_mut().leases.remove(&id);
+    fn handle(&mut self, EndLease { id, took }: EndLease, _: &mut Context<Self>) {
+        let lease = self.state.borrow_mut().leases.remove(&id);
+        if let (Some(lease), Some(took)) = (lease, took) {
+            let _ = lease.end.send(took);
+        }
     }
 }
 

@@ -10,10 +10,11 @@ use actix_mesh_runtime::Deadline;
 use actix_rdma::{Handle, RdmaClient};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
 
 use super::{
     client::{Client, LeaseGuard},
-    order::Access,
+    order::{Access, Permit},
     protocol::{ENCODED, Found, Lookup, Scope, Selection},
     value::{Get, Value},
     volume::{Limit, Volume},
@@ -21,8 +22,10 @@ use super::{
 use crate::{
     error::{Error, Result},
     geometry::Layout,
+    observe::{Observed, Op},
+    progress::Tracker,
     tensor::{DistinctTensors, StateDict, Tensor, name_of},
-    transfer::{Move, Reader, assign_sources},
+    transfer::{Move, Reader, Traffic, assign_sources},
     worker::Worker,
 };
 
@@ -37,12 +40,35 @@ pub(super) async fn get(
     selection: Selection,
     choose: impl FnOnce(Vec<Found>) -> Result<Vec<(Found, Get)>>,
 ) -> Result<Vec<(String, Value)>> {
+    let observed = Observed::begin(Op::Get, &client.meters.gets).on_key(selection.keys().first());
+
+    let getting = find_and_read(client, &selection, choose);
+    let got = getting.instrument(observed.span.clone()).await;
+    let took = observed.end(&got, |(got, ..)| &got.traffic);
+
+    // The lease ends before the client's next call on these keys begins.
+    let (got, mut lease, _permit) = got?;
+    lease.took = took;
+    drop(lease);
+    Ok(got.values)
+}
+
+struct Got {
+    values: Vec<(String, Value)>,
+    traffic: Traffic,
+}
+
+async fn find_and_read<'a>(
+    client: &'a Client,
+    selection: &Selection,
+    choose: impl FnOnce(Vec<Found>) -> Result<Vec<(Found, Get)>>,
+) -> Result<(Got, LeaseGuard<'a>, Permit)> {
     let deadline = client.deadline();
     let keys = selection.keys();
-    let _permit = client.take_turn(keys, Access::Read, deadline).await?;
+    let permit = client.take_turn(keys, Access::Read, deadline).await?;
 
     let scope = selection.scope();
-    let (found, _lease) = look_up(client, &selection, deadline).await?;
+    let (found, lease) = look_up(client, selection, deadline).await?;
     let (found, gets) = choose(found)?.into_iter().unzip();
 
     let read = Read {
@@ -50,8 +76,10 @@ pub(super) async fn get(
         scope,
         found,
         deadline,
+        progress: client.progress.clone(),
     };
-    client.worker.write(|cancel| read.run(gets, cancel)).await
+    let got = client.worker.write(|cancel| read.run(gets, cancel)).await?;
+    Ok((got, lease, permit))
 }
 
 /// Finds the values, under a lease that keeps them readable.
@@ -121,11 +149,12 @@ struct Read {
     scope: Scope,
     found: Vec<Found>,
     deadline: Deadline,
+    progress: Tracker,
 }
 
 impl Read {
     /// There is a get for each value that was found. Nothing lands unless every one fits.
-    async fn run(self, gets: Vec<Get>, cancel: CancellationToken) -> Result<Vec<(String, Value)>> {
+    async fn run(self, gets: Vec<Get>, cancel: CancellationToken) -> Result<Got> {
         let mut plan = Plan::default();
         let mut tensors = Vec::new();
         for (found, get) in self.found.iter().zip(gets) {
@@ -138,6 +167,11 @@ impl Read {
 
         let dests = plan.dests.into();
         let mut reader = Reader::new(&self.worker, self.deadline, cancel.clone());
+        reader.progress = self.progress.clone();
+        reader
+            .progress
+            .begin(|| plan.moves.iter().map(Move::byte_len).sum());
+
         if let Err(error) = reader.read(&plan.moves, &plan.sources, &dests).await {
             let lost = cancel.run_until_cancelled(self.find_lost_volume()).await;
             return Err(lost.flatten().unwrap_or(error));
@@ -147,11 +181,15 @@ impl Read {
         let values: Vec<_> = self.found.into_iter().zip(tensors).collect();
         let opaque = values.iter().filter(|(found, _)| found.is_opaque());
         let bytes_to_copy: usize = opaque.map(|(_, tensor)| tensor.byte_len()).sum();
-        if bytes_to_copy <= SMALL_COPY {
-            into_values(values)
+        let values = if bytes_to_copy <= SMALL_COPY {
+            into_values(values)?
         } else {
-            self.worker.compute(move || into_values(values)).await
-        }
+            self.worker.compute(move || into_values(values)).await?
+        };
+
+        self.progress.finish();
+        let traffic = reader.traffic;
+        Ok(Got { values, traffic })
     }
 
     /// Looks for a volume that has ended. A read can fail for that before the controller knows.

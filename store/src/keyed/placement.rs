@@ -11,11 +11,17 @@ use super::{
     protocol::{Put, Upload},
     volume::{Fill, NewBlob},
 };
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    transfer::Traffic,
+};
 
 /// Makes a blob of each upload, in their order. If a volume ends meanwhile, it starts again with
 /// the others.
-pub(super) async fn store(put: &Put, volumes: &[Rc<VolumeAccount>]) -> Result<Vec<Blob>> {
+pub(super) async fn store(
+    put: &Put,
+    volumes: &[Rc<VolumeAccount>],
+) -> Result<(Vec<Blob>, Traffic)> {
     loop {
         let alive: Vec<_> = volumes.iter().filter(|volume| volume.is_alive()).collect();
         if alive.is_empty() {
@@ -30,7 +36,15 @@ pub(super) async fn store(put: &Put, volumes: &[Rc<VolumeAccount>]) -> Result<Ve
         let fills = alive.iter().map(|volume| fill(put, volume, &reservations));
         let filled = try_join_all(fills).await;
         match filled {
-            Ok(filled) => return Ok(into_blobs(put, reservations, filled)),
+            Ok(by_volume) => {
+                let mut filled = Vec::new();
+                let mut traffic = Traffic::default();
+                for (of_volume, its_traffic) in by_volume {
+                    filled.extend(of_volume);
+                    traffic.merge(its_traffic);
+                }
+                return Ok((into_blobs(put, reservations, filled), traffic));
+            }
             Err(_) if alive.iter().any(|volume| !volume.is_alive()) => continue,
             Err(error) => return Err(error),
         }
@@ -77,7 +91,7 @@ async fn fill(
     put: &Put,
     volume: &Rc<VolumeAccount>,
     reservations: &[Reservation],
-) -> Result<Vec<Filled>> {
+) -> Result<(Vec<Filled>, Traffic)> {
     let mut indices = Vec::new();
     let mut blobs = Vec::new();
     for (index, reservation) in reservations.iter().enumerate() {
@@ -92,14 +106,17 @@ async fn fill(
         }
     }
     if blobs.is_empty() {
-        return Ok(Vec::new());
+        return Ok(Default::default());
     }
 
     let limit = put.lease.limit;
     let reason = match volume.addr.send(Fill { blobs, limit }).await {
-        Ok(Ok(handles)) => {
+        Ok(Ok((handles, traffic))) => {
             let filled = |(upload, handle)| Filled { upload, handle };
-            return Ok(indices.into_iter().zip(handles).map(filled).collect());
+            return Ok((
+                indices.into_iter().zip(handles).map(filled).collect(),
+                traffic,
+            ));
         }
         Ok(Err(error)) => error.to_string(),
         Err(error) => {
@@ -119,8 +136,7 @@ async fn fill(
 }
 
 /// Joins each upload's reservation with the handle that its volume gave.
-fn into_blobs(put: &Put, reservations: Vec<Reservation>, by_volume: Vec<Vec<Filled>>) -> Vec<Blob> {
-    let mut filled: Vec<_> = by_volume.into_iter().flatten().collect();
+fn into_blobs(put: &Put, reservations: Vec<Reservation>, mut filled: Vec<Filled>) -> Vec<Blob> {
     filled.sort_unstable_by_key(|filled| filled.upload);
 
     let mut blobs = Vec::with_capacity(filled.len());

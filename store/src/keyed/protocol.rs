@@ -7,7 +7,9 @@ use actix_mesh::{ActorId, ProcId};
 use actix_rdma::Handle;
 use serde::{Deserialize, Serialize};
 
-use crate::{error::Result, geometry::Layout, status::VolumeUsage};
+use crate::{
+    error::Result, geometry::Layout, observe::Took, status::VolumeUsage, transfer::Traffic,
+};
 
 /// The time for which the controller holds blobs for one put or get. It lasts until the client ends
 /// it, its limit has passed, or the client's proc is gone.
@@ -112,9 +114,9 @@ pub(super) struct Participant {
 }
 
 /// One rank's part of a put. The answer comes when the whole put has landed or failed, and has its
-/// number.
+/// number, and how the volumes read this part.
 #[derive(Message, Serialize, Deserialize)]
-#[rtype(result = "Result<u64>")]
+#[rtype(result = "Result<(u64, Traffic)>")]
 pub(super) struct Put {
     pub lease: Lease,
     pub participant: Participant,
@@ -205,7 +207,11 @@ pub(super) struct Shard {
 /// Ends the lease that has this id. If that is of a put which has not landed, the put fails.
 #[derive(Message, Serialize, Deserialize)]
 #[rtype(result = "()")]
-pub(super) struct EndLease(pub u64);
+pub(super) struct EndLease {
+    pub id: u64,
+    /// Set by a get that has succeeded.
+    pub took: Option<Took>,
+}
 
 /// Removes keys, and answers how many were there.
 #[derive(Message, Serialize, Deserialize)]

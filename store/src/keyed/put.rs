@@ -13,6 +13,7 @@ use actix_mesh::RemoteAddr;
 use actix_mesh_dtype::Dtype;
 use actix_mesh_runtime::Deadline;
 use actix_rdma::{Exposure, RdmaClient, Region};
+use tracing::Instrument;
 
 use super::{
     client::Client,
@@ -25,7 +26,9 @@ use super::{
 use crate::{
     deadline::DeadlineExt,
     error::{Error, Result},
+    observe::{Observed, Op},
     tensor::{DistinctTensors, StateDict, Tensor, expose_all, name_of, names_of},
+    transfer::Traffic,
 };
 
 /// The controller ends a put at its deadline and says why. This is how long its answer may take.
@@ -37,6 +40,24 @@ pub(super) async fn put(
     scope: Scope,
     values: BTreeMap<String, Value>,
 ) -> Result<()> {
+    let key = match &scope {
+        Scope::Dict(key) => Some(key),
+        Scope::Keys => values.keys().next(),
+    };
+    let observed = Observed::begin(Op::Put, &client.meters.puts).on_key(key);
+
+    let putting = expose_and_send(client, scope, values);
+    let traffic = putting.instrument(observed.span.clone()).await;
+    observed.end(&traffic, |traffic| traffic);
+    traffic.map(drop)
+}
+
+/// Gives the account of the volumes' reads.
+async fn expose_and_send(
+    client: &Client,
+    scope: Scope,
+    values: BTreeMap<String, Value>,
+) -> Result<Traffic> {
     let names = names_of(values.keys());
     let pending = PendingPut::new(client, scope.clone(), names.into_iter());
     let deadline = client.deadline();
@@ -73,11 +94,11 @@ pub(super) async fn put(
             Err(Error::changed_meanwhile(&scope.label(name), "put"))
         }
         Err(error) => Err(error),
-        Ok(number) => {
+        Ok((number, traffic)) => {
             if let Some(counted) = &queued.counted {
                 counted.note_landed(number, controller.id().proc());
             }
-            Ok(())
+            Ok(traffic)
         }
     }
 }

@@ -32,6 +32,7 @@ use crate::{
     error::{Error, Result},
     home::Home,
     id::fresh_name,
+    progress::{Progress, Tracker},
     rank::Rank,
     status::{Status, VolumeUsage},
     sync::{Feed, GetStatus, Hub},
@@ -196,6 +197,14 @@ impl Store {
     pub fn with_timeout(&self, limit: Duration) -> Self {
         let mut store = self.clone();
         store.client.timeout = limit;
+        store
+    }
+
+    /// A client whose gets report how many bytes they have read.
+    #[must_use]
+    pub fn with_progress(&self, progress: &Progress) -> Self {
+        let mut store = self.clone();
+        store.client.progress = Tracker::of(progress);
         store
     }
 

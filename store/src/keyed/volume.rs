@@ -10,17 +10,20 @@ use actix::{
     Actor, ActorFutureExt, Context, Handler, Message, ResponseActFuture, ResponseFuture, WrapFuture,
 };
 use actix_mesh::{BoxError, Place, Proc, Spawnable, remote};
+use actix_mesh_metrics::{Meter, Metrics};
 use actix_mesh_runtime::{Deadline, in_parallel};
 use actix_rdma::{Exposure, Handle, HostMemory, Region};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
 
 use crate::{
     error::{Error, Result},
     geometry::{Block, Layout},
+    observe::{Observed, Op, SERVED_PUT},
     spares::Spares,
     tensor::{Tensor, expose_all_unversioned},
-    transfer::{Assignment, Reader},
+    transfer::{Assignment, Reader, Traffic},
     worker::Worker,
 };
 
@@ -37,6 +40,7 @@ pub struct Volume {
     filling: usize,
     /// The memory of freed blobs. It is never more than is stored, or than the limit leaves.
     spares: Spares,
+    fills: Meter,
 }
 
 impl Volume {
@@ -48,6 +52,7 @@ impl Volume {
             stored: 0,
             filling: 0,
             spares: Spares::default(),
+            fills: Metrics::of(proc).meter(SERVED_PUT, &[]),
         })
     }
 
@@ -126,9 +131,9 @@ impl Handler<Limit> for Volume {
     }
 }
 
-/// Makes new blobs, and answers with their handles in the same order.
+/// Makes new blobs, and answers with their handles in the same order, and with its reads.
 #[derive(Message, Serialize, Deserialize)]
-#[rtype(result = "Result<Vec<Handle>>")]
+#[rtype(result = "Result<(Vec<Handle>, Traffic)>")]
 pub(super) struct Fill {
     pub blobs: Vec<NewBlob>,
     /// How long the reads may take.
@@ -144,12 +149,16 @@ pub(super) struct NewBlob {
 }
 
 impl Handler<Fill> for Volume {
-    type Result = ResponseActFuture<Self, Result<Vec<Handle>>>;
+    type Result = ResponseActFuture<Self, Result<(Vec<Handle>, Traffic)>>;
 
     fn handle(&mut self, fill: Fill, _: &mut Context<Self>) -> Self::Result {
+        let observed = Observed::begin(Op::Fill, &self.fills);
         let copies = match self.allocate(&fill.blobs) {
             Ok(copies) => copies,
-            Err(error) => return Box::pin(actix::fut::err(error)),
+            Err(error) => {
+                observed.fail(&error);
+                return Box::pin(actix::fut::err(error));
+            }
         };
         let bytes: usize = copies.iter().map(Tensor::byte_len).sum();
         self.filling += bytes;
@@ -159,10 +168,14 @@ impl Handler<Fill> for Volume {
         let ids: Vec<_> = fill.blobs.iter().map(|blob| blob.id).collect();
         self.blobs.extend(ids.iter().map(|id| (*id, None)));
 
-        let reading = read_in(self.worker.clone(), fill, copies.into()).into_actor(self);
+        let reading = read_in(self.worker.clone(), fill, copies.into());
+        let reading = reading.instrument(observed.span.clone()).into_actor(self);
         Box::pin(reading.map(move |filled, volume, _| {
             volume.filling -= bytes;
-            Ok(volume.keep(ids, filled?))
+            observed.end(&filled, |(_, traffic)| traffic);
+
+            let (exposures, traffic) = filled?;
+            Ok((volume.keep(ids, exposures), traffic))
         }))
     }
 }
@@ -172,7 +185,7 @@ async fn read_in(
     worker: Arc<Worker>,
     fill: Fill,
     copies: Arc<[Tensor]>,
-) -> Result<Vec<Exposure<Region>>> {
+) -> Result<(Vec<Exposure<Region>>, Traffic)> {
     let mut moves = Vec::new();
     let mut sources = Vec::new();
     for (index, NewBlob { layout, source, .. }) in fill.blobs.into_iter().enumerate() {
@@ -194,7 +207,8 @@ async fn read_in(
     reader.required_version = Some(0);
     reader.read(&moves, &sources, &copies).await?;
 
-    expose_all_unversioned(&worker.rdma, &copies).await
+    let exposures = expose_all_unversioned(&worker.rdma, &copies).await?;
+    Ok((exposures, reader.traffic))
 }
 
 /// Drops the blobs that have these ids.

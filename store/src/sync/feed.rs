@@ -85,6 +85,11 @@ impl Feed {
         }
     }
 
+    /// What its users call it.
+    pub(super) fn name(&self) -> &str {
+        self.topic.as_ref().unwrap_or(&self.hub)
+    }
+
     pub(super) fn client(&self, proc: &Proc) -> Result<HubClient> {
         // A store's port is as a rule a random one, which an unrelated store may get next.
         let follows_restarts = self.topic.is_none();

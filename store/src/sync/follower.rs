@@ -22,6 +22,7 @@ use crate::{
     error::{Error, Result},
     geometry::Layout,
     home::RETRY_PAUSE,
+    progress::Tracker,
     tensor::Schema,
     worker::{Task, Worker},
 };
@@ -233,6 +234,7 @@ impl Following {
                 previous,
                 is_detour: false,
                 deadline,
+                progress: Tracker::default(),
                 cancel: CancellationToken::new(),
             };
 

@@ -8,7 +8,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use actix_mesh::plugin::ProcExt;
+use actix_mesh::{ProcId, plugin::ProcExt};
 use actix_mesh_runtime::Deadline;
 use actix_rdma::Handle;
 
@@ -27,7 +27,7 @@ use super::{
 };
 use crate::{
     error::Result,
-    transfer::{Reader, Spilled},
+    transfer::{Move, Reader, Spilled, Traffic},
     worker::Worker,
 };
 
@@ -36,12 +36,17 @@ pub(super) struct Read {
     pub pulled: Pulled,
     /// Of the route's chunks, if the read has needed them anyway.
     pub checksums: Option<Vec<u32>>,
+    /// The bytes that came from the trainer, by its procs.
+    pub owners: Vec<(ProcId, usize)>,
 }
 
-impl From<Pulled> for Read {
-    fn from(pulled: Pulled) -> Self {
-        let checksums = None;
-        Self { pulled, checksums }
+impl From<Traffic> for Read {
+    fn from(mut traffic: Traffic) -> Self {
+        Self {
+            owners: std::mem::take(&mut traffic.owners),
+            pulled: Pulled::of(traffic),
+            checksums: None,
+        }
     }
 }
 
@@ -96,6 +101,7 @@ impl Landing<'_> {
         let cancel = self.request.cancel.clone();
         let mut reader = Reader::new(self.worker, self.request.deadline, cancel);
         reader.spilled = spilled;
+        reader.progress = self.request.progress.clone();
         reader
     }
 
@@ -103,8 +109,11 @@ impl Landing<'_> {
         let Target { route, tensors } = self.target;
 
         let mut reader = self.reader(spilled);
+        reader
+            .progress
+            .begin(|| route.moves.iter().map(Move::byte_len).sum());
         reader.read(&route.moves, sources, tensors).await?;
-        Ok(Pulled::of(reader.traffic).into())
+        Ok(reader.traffic.into())
     }
 
     /// Whether this version's deltas are worth using, and the destination now has what they apply
@@ -149,9 +158,9 @@ impl Landing<'_> {
             .read(&mut reader, self.target, &pinned.versions, sources)
             .await?;
 
-        let mut pulled = Pulled::of(reader.traffic);
-        pulled.is_delta = saved_bytes;
-        Ok(pulled.into())
+        let mut read = Read::from(reader.traffic);
+        read.pulled.is_delta = saved_bytes;
+        Ok(read)
     }
 
     /// Tells the hub of this pull, and gives the earlier pulls that it can read from. `None` if
@@ -210,14 +219,15 @@ impl Landing<'_> {
             deadline: self.request.deadline,
             patience: self.relay_patience,
             pace: self.pace,
+            progress: &self.request.progress,
             cancel: self.request.cancel.child_token(),
         };
         let totals = read.run(upstreams).await?;
 
-        let mut pulled = Pulled::of(totals.traffic);
-        pulled.relayed_bytes = totals.relayed_bytes;
-        let checksums = Some(totals.checksums);
-        Ok(Read { pulled, checksums })
+        let mut read = Read::from(totals.traffic);
+        read.pulled.relayed_bytes = totals.relayed_bytes;
+        read.checksums = Some(totals.checksums);
+        Ok(read)
     }
 }
 

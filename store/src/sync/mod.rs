@@ -46,7 +46,7 @@
 //!    answer has a handle to that rank's snapshot. If the trainer is away, it asks the hub for
 //!    subscribers that hold a version instead (`source.rs`).
 //!
-//! The second half, `Reserved::read`, waits until no `Hold` is left, and then runs in `puller.rs`.
+//! The second half, `Reserved::read`, waits until no `Hold` is left, and then runs in `attempt.rs`.
 //! A *fetch* waits for no hold, and fills a copy, from which an *apply* fills the tensors later
 //! (`apply.rs`).
 //!
@@ -76,6 +76,7 @@ mod attendance;
 mod delta;
 mod feed;
 mod manifest;
+mod meters;
 mod protocol;
 mod twins;
 
@@ -109,6 +110,7 @@ mod subscriber;
 mod weights;
 
 // How it finds a version and reads it.
+mod attempt;
 mod landing;
 mod names;
 mod pace;

@@ -17,7 +17,7 @@ use crate::{
     cast::cast,
     error::{Error, Result},
     geometry::Walk,
-    transfer::{Assignment, Reader, StagedRead},
+    transfer::{Assignment, Move, Reader, StagedRead},
 };
 
 /// What a pull left in the destination. The next version's deltas apply only if it is still there.
@@ -115,6 +115,10 @@ impl Patches {
             });
         }
 
+        reader.progress.begin(|| {
+            let whole = whole_pieces.iter().map(Move::byte_len);
+            whole.chain(deltas.iter().map(StagedRead::byte_len)).sum()
+        });
         reader.read(&whole_pieces, sources, &target.tensors).await?;
         reader.read_staged(deltas).await?;
         Ok(saves_bytes)

@@ -12,11 +12,12 @@
 //! with the old version pinned elsewhere: it asks all the ranks for the next.
 
 use std::{
+    collections::HashMap,
     sync::Arc,
-    time::{Instant, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
-use actix_mesh::{Accepts, Cause, Fault, RemoteAddr, RemoteMessage, SendError};
+use actix_mesh::{Accepts, Cause, Fault, ProcId, RemoteAddr, RemoteMessage, SendError};
 use actix_mesh_runtime::Deadline;
 use futures_util::future::{join_all, try_join_all};
 use serde::de::DeserializeOwned;
@@ -33,6 +34,7 @@ use crate::{
     deadline::DeadlineExt,
     error::{Error, Result},
     id::fresh_id,
+    observe::Took,
     worker::Worker,
 };
 
@@ -131,10 +133,31 @@ impl Pinned {
     }
 
     /// Asks every rank whether it still has the version, which was read into this `layout`.
-    pub async fn confirm(&self, layout: u64) -> Result<Vec<Confirmation>> {
-        let version = self.version();
-        let awaited = "word that the version was intact";
-        let ask = |rank| self.pins.ask(rank, Confirm { version, layout }, awaited);
+    ///
+    /// It also tells each how the read went. Unless that failed, `owners` has its bytes by proc.
+    pub async fn confirm(
+        &self,
+        layout: u64,
+        owners: Option<&[(ProcId, usize)]>,
+        time: Duration,
+    ) -> Result<Vec<Confirmation>> {
+        let mut by_proc = HashMap::<_, usize>::new();
+        for (owner, bytes) in owners.unwrap_or_default() {
+            *by_proc.entry(owner.first()).or_default() += bytes;
+        }
+
+        // Ranks that share a proc share its metrics too, so the first takes all their bytes.
+        let ask = |rank: usize| {
+            let proc = self.servers()[rank].id().proc();
+            let bytes = by_proc.remove(&proc.first()).unwrap_or(0);
+            let confirm = Confirm {
+                version: self.version(),
+                layout,
+                took: owners.map(|_| Took { bytes, time }),
+            };
+            self.pins
+                .ask(rank, confirm, "word that the version was intact")
+        };
 
         try_join_all(self.pins.ranks().map(ask)).await
     }

@@ -18,6 +18,7 @@ use super::{
     demand::Demand,
     direct::DirectMode,
     feed::{Feed, HubClient},
+    meters::PublisherMeters,
     protocol::{PublisherState, Role},
     recipe::{Recipe, Selector},
     server::{SharedSnapshots, VersionServer},
@@ -218,7 +219,9 @@ impl PublisherBuilder {
         // Deltas need the same layout in each version.
         let demand = (!self.is_direct && !self.deltas).then(Demand::default);
         let snapshots = SharedSnapshots::new(rank.index, self.first_version, demand);
-        let server = VersionServer::new(worker.proc.clone(), snapshots.clone());
+        let meters = PublisherMeters::new(proc, &self.feed);
+        let served_pulls = meters.served_pulls.clone();
+        let server = VersionServer::new(worker.proc.clone(), snapshots.clone(), served_pulls);
         let server = OwnedActor::start(worker, "$publisher", server).await?;
 
         let shared = Arc::new(Shared {
@@ -229,6 +232,7 @@ impl PublisherBuilder {
             mode: Arc::new(mode.into()),
             state: watch::Sender::new(state),
             attendance: OnceLock::new(),
+            meters,
             server,
         });
 

@@ -18,6 +18,7 @@ use crate::{
     deadline::{DEFAULT_TIMEOUT, DeadlineExt},
     error::{Error, Result},
     home::RETRY_PAUSE,
+    progress::{Progress, Tracker},
     tensor::{StateDict, Tensor},
 };
 
@@ -39,6 +40,7 @@ pub struct Pull {
     role: Role,
     selector: VersionSelector,
     limit: Duration,
+    progress: Tracker,
 }
 
 impl Pull {
@@ -48,6 +50,7 @@ impl Pull {
             role,
             selector: VersionSelector::Latest,
             limit: DEFAULT_TIMEOUT,
+            progress: Tracker::default(),
         }
     }
 
@@ -70,6 +73,12 @@ impl Pull {
     /// Sets the deadline, which covers waiting too. The default is 5 minutes.
     pub fn timeout(self, limit: Duration) -> Self {
         Self { limit, ..self }
+    }
+
+    /// Has it report how many bytes it has read, and how many it will read.
+    pub fn progress(self, progress: &Progress) -> Self {
+        let progress = Tracker::of(progress);
+        Self { progress, ..self }
     }
 
     /// Only waits until there is such a version, and gives its number. The tensors can be used
@@ -136,11 +145,13 @@ impl Pull {
                 role,
                 selector: self.selector,
                 deadline,
+                progress: self.progress,
                 plan,
             })
         };
 
-        match weights.puller.worker.run(reserve).await {
+        let reserved = weights.puller.worker.run(reserve).await;
+        match reserved.inspect_err(|error| weights.puller.note_early_failure(role, error)) {
             Err(error) if role == Role::Live => Err(weights.puller.wrap_if_mixed(error)),
             reserved => reserved,
         }
@@ -170,6 +181,7 @@ pub struct Reserved {
     role: Role,
     selector: VersionSelector,
     deadline: Deadline,
+    progress: Tracker,
     source: Source,
     plan: OwnedMutexGuard<Option<Plan>>,
 }
@@ -184,6 +196,12 @@ impl Reserved {
     /// What [`Pulled::trainer`] will be.
     pub fn trainer(&self) -> u64 {
         self.source.epoch().trainer.0
+    }
+
+    /// As [`Pull::progress`].
+    pub fn progress(self, progress: &Progress) -> Self {
+        let progress = Tracker::of(progress);
+        Self { progress, ..self }
     }
 
     /// Every tensor that the version has, in the order of their names.
@@ -220,10 +238,9 @@ impl Reserved {
     /// The second half of a pull.
     async fn write(mut self, mut dest: Destination) -> Result<Pulled> {
         let worker = self.weights.puller.worker.clone();
-        let exclusive = self
-            .weights
-            .lock_for_writing(&mut dest, self.deadline)
-            .await?;
+        let locked = self.weights.lock_for_writing(&mut dest, self.deadline);
+        let note = |error: &Error| self.weights.puller.note_early_failure(self.role, error);
+        let exclusive = locked.await.inspect_err(note)?;
 
         let pull = move |cancel| async move {
             let _exclusive = exclusive;
@@ -234,6 +251,7 @@ impl Reserved {
                 previous: None,
                 is_detour: false,
                 deadline: self.deadline,
+                progress: self.progress,
                 cancel,
             };
 
@@ -266,6 +284,7 @@ impl Reserved {
             {
                 let pulled = staged.pulled.repeated();
                 weights.set_staged(Some(staged));
+                self.progress.begin(|| 0);
                 return Ok(pulled);
             }
 
@@ -275,6 +294,7 @@ impl Reserved {
                 previous: live_tensors(weights),
                 is_detour: weights.shape().gpu.is_some(),
                 deadline: self.deadline,
+                progress: self.progress,
                 cancel,
             };
             weights.set_staged(None);

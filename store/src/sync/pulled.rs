@@ -34,6 +34,15 @@ impl Pulled {
         }
     }
 
+    pub(super) fn traffic(&self) -> Traffic {
+        Traffic {
+            bytes: self.bytes,
+            transports: self.transports.clone(),
+            paths: self.paths.clone(),
+            owners: Vec::new(),
+        }
+    }
+
     /// For a fetch whose copy in host memory is on its way to a GPU.
     pub(super) fn count_as_staged(&mut self) {
         if self.bytes > 0 {

@@ -36,6 +36,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
+    progress::Tracker,
     transfer::{Move, Reader, Spilled, Traffic},
     worker::Worker,
 };
@@ -138,6 +139,8 @@ pub(super) struct RelayedRead<'a> {
     /// How long an upstream may be silent, or take over one chunk.
     pub patience: Duration,
     pub pace: &'a Pace,
+    /// It counts chunks as they are found good, so one that is read twice counts once.
+    pub progress: &'a Tracker,
     /// Cancelled with the pull, and also when one chunk has failed.
     pub cancel: CancellationToken,
 }
@@ -148,6 +151,10 @@ impl RelayedRead<'_> {
         let stripes = upstreams.len();
         let first_error = parking_lot::Mutex::new(None);
 
+        let chunks = &self.target.route.chunks;
+        self.progress
+            .begin(|| chunks.iter().map(|chunk| chunk.byte_len).sum());
+
         let read = |(stripe, pulls)| self.read_stripe(stripe, stripes, pulls, &first_error);
         let landed = join_all(upstreams.into_iter().enumerate().map(read)).await;
         if let Some(error) = first_error.into_inner() {
@@ -157,14 +164,15 @@ impl RelayedRead<'_> {
         let mut totals = Totals {
             traffic: Traffic::default(),
             relayed_bytes: 0,
-            checksums: vec![0; self.target.route.chunks.len()],
+            checksums: vec![0; chunks.len()],
         };
-        for stretch in landed.into_iter().flatten() {
-            let bytes = stretch.traffic.bytes;
-            totals.traffic.merge(stretch.traffic);
+        for mut stretch in landed.into_iter().flatten() {
             if stretch.is_relayed {
-                totals.relayed_bytes += bytes;
+                totals.relayed_bytes += stretch.traffic.bytes;
+                // A relay may be in a publisher's proc, which must not take these for its own.
+                stretch.traffic.owners.clear();
             }
+            totals.traffic.merge(stretch.traffic);
             for (index, checksum) in stretch.chunks {
                 totals.checksums[index] = checksum;
             }
@@ -214,6 +222,11 @@ impl RelayedRead<'_> {
                 None => return landed,
                 Some(Ok(stretch)) => {
                     self.relay.chunks_landed(&stretch.chunks);
+                    let lens = stretch
+                        .chunks
+                        .iter()
+                        .map(|(index, _)| chunks[*index].byte_len);
+                    self.progress.advance(lens.sum());
                     landed.push(stretch);
                 }
                 Some(Err(error)) => {

@@ -7,6 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     error::{Error, Result},
+    progress::Tracker,
     tensor::{DistinctTensors, Tensor},
 };
 
@@ -51,6 +52,7 @@ pub(super) struct Request {
     /// Whether `dest` is a copy in host memory of tensors that are on a GPU.
     pub is_detour: bool,
     pub deadline: Deadline,
+    pub progress: Tracker,
     /// Cancelled if the caller drops the pull. The caller's thread then waits for the pull to end.
     pub cancel: CancellationToken,
 }

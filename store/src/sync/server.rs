@@ -14,6 +14,7 @@ use actix::{
     ResponseFuture, SpawnHandle, WrapFuture,
 };
 use actix_mesh::{Cause, Proc, ProcId, remote};
+use actix_mesh_metrics::Meter;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +27,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
+    observe::{Took, count_served},
     worker::join,
 };
 
@@ -91,14 +93,16 @@ pub(super) struct VersionServer {
     snapshots: SharedSnapshots,
     /// By the pull's id: the future that releases its pin when the lease ends.
     leases: HashMap<u64, SpawnHandle>,
+    pulls: Meter,
 }
 
 impl VersionServer {
-    pub fn new(proc: Proc, snapshots: SharedSnapshots) -> Self {
+    pub fn new(proc: Proc, snapshots: SharedSnapshots, pulls: Meter) -> Self {
         Self {
             proc,
             snapshots,
             leases: HashMap::new(),
+            pulls,
         }
     }
 
@@ -110,7 +114,13 @@ impl VersionServer {
         }
 
         let lapsed = tokio::time::timeout(pin.limit, self.proc.ended(pin.puller));
-        let release = lapsed.into_actor(self).map(move |_, server, _| {
+        let release = lapsed.into_actor(self).map(move |lapsed, server, _| {
+            // A pull that is only late will say so, or has merely waited in vain.
+            let has_lost_its_proc = lapsed.is_ok();
+            if has_lost_its_proc {
+                server.pulls.failed();
+            }
+
             server.leases.remove(&pull_id);
             server.release(pull_id);
         });
@@ -236,6 +246,8 @@ impl Handler<Compare> for VersionServer {
 pub(super) struct Confirm {
     pub version: u64,
     pub layout: u64,
+    /// What it has read from this rank. `None` if the read failed.
+    pub took: Option<Took>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -251,6 +263,7 @@ impl Handler<Confirm> for VersionServer {
     fn handle(&mut self, confirm: Confirm, _: &mut Context<Self>) -> Self::Result {
         let has_version = self.snapshots.lock()?.get(confirm.version).is_some();
         let demand = self.snapshots.demand.as_ref();
+        count_served(&self.pulls, confirm.took.filter(|_| has_version));
 
         Ok(Confirmation {
             has_version,

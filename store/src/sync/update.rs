@@ -9,11 +9,13 @@ use std::{
 use actix_mesh_runtime::Deadline;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedMutexGuard, watch};
+use tracing::{Instrument, Span};
 
 use super::{
     attendance::Attendance,
     capture::{Captured, Draft, SnapshotMode},
     direct::DirectMode,
+    meters::PublisherMeters,
     protocol::PublisherState,
     server::{SharedSnapshots, VersionServer},
     streams::settle,
@@ -21,8 +23,10 @@ use super::{
 use crate::{
     deadline::DEFAULT_TIMEOUT,
     error::{Error, Result},
+    observe::Observed,
     owned_actor::OwnedActor,
     tensor::{DistinctTensors, StateDict},
+    transfer::Traffic,
 };
 
 /// How a publisher captures, with what it keeps from one capture to the next.
@@ -45,6 +49,7 @@ pub(super) struct Shared {
     pub state: watch::Sender<PublisherState>,
     /// Set once it has joined its feed.
     pub attendance: OnceLock<Attendance>,
+    pub meters: PublisherMeters,
     pub server: OwnedActor<VersionServer>,
 }
 
@@ -73,6 +78,8 @@ pub struct Update {
     version: u64,
     contents: Contents,
     attachment: Vec<u8>,
+    /// It begins with the first copy, since the trainer may take a whole step before that.
+    observed: Option<Observed>,
     mode: OwnedMutexGuard<Mode>,
 }
 
@@ -111,6 +118,7 @@ impl Update {
             version: snapshots.next_version(),
             contents: Contents::Nothing,
             attachment: Vec::new(),
+            observed: None,
             mode,
         })
     }
@@ -119,8 +127,27 @@ impl Update {
     /// with. They may be in other memory, and have other names, types and shards. Subscribers see
     /// nothing until the commit.
     pub async fn capture(&mut self, tensors: &StateDict) -> Result<()> {
-        self.capture_distinct(&Arc::new(DistinctTensors::of(tensors)))
-            .await
+        let span = self.span();
+        let weights = Arc::new(DistinctTensors::of(tensors));
+
+        let captured = self.capture_distinct(&weights).instrument(span).await;
+        self.note(captured)
+    }
+
+    /// That of the commit, which begins now unless it has begun.
+    fn span(&mut self) -> Span {
+        let begin = || self.publisher.meters.begin_commit(self.version);
+        self.observed.get_or_insert_with(begin).span.clone()
+    }
+
+    /// Passes a step's result on. If that is an error, the commit counts as failed.
+    fn note(&mut self, result: Result<()>) -> Result<()> {
+        if let Err(error) = &result
+            && let Some(observed) = self.observed.take()
+        {
+            observed.fail(error);
+        }
+        result
     }
 
     async fn capture_distinct(&mut self, weights: &Arc<DistinctTensors>) -> Result<()> {
@@ -179,6 +206,12 @@ impl Update {
     ///
     /// If it fails or is dropped, so does the commit.
     pub async fn add(&mut self, tensors: &StateDict) -> Result<()> {
+        let span = self.span();
+        let added = self.add_to_draft(tensors).instrument(span).await;
+        self.note(added)
+    }
+
+    async fn add_to_draft(&mut self, tensors: &StateDict) -> Result<()> {
         let earlier = std::mem::replace(&mut self.contents, Contents::Broken);
         let Mode::Snapshots(mode) = &mut *self.mode else {
             return Err(Error::invalid(
@@ -209,6 +242,12 @@ impl Update {
     /// Does all that is slow of the commit, which then has nothing to wait for. Subscribers still
     /// see nothing.
     pub async fn seal(&mut self) -> Result<()> {
+        let span = self.span();
+        let sealed = self.make_whole().instrument(span).await;
+        self.note(sealed)
+    }
+
+    async fn make_whole(&mut self) -> Result<()> {
         if matches!(self.contents, Contents::Nothing) {
             let bound = self.publisher.bound.lock().clone();
             let reason = "this publisher has let go of its tensors; capture some before the commit";
@@ -257,9 +296,20 @@ impl Update {
         info.committed = Some(SystemTime::now());
         info.attachment = std::mem::take(&mut self.attachment).into();
 
+        let parts = data.manifest.parts.iter().filter(|part| !part.is_rounded);
+        let published = Traffic {
+            bytes: parts.map(|part| part.layout.grid.byte_len()).sum(),
+            ..Traffic::default()
+        };
+
         self.publisher.snapshots.lock()?.publish(info, data);
         let state = &self.publisher.state;
         state.send_modify(|state| state.version = self.version);
+
+        self.publisher.meters.version.set(Some(self.version));
+        if let Some(observed) = self.observed.take() {
+            observed.succeed(&published);
+        }
         Ok(self.version)
     }
 }

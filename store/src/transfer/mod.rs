@@ -9,6 +9,7 @@
 //!
 //! The first two need only layouts, so their result serves any memory that is laid out alike.
 
+mod batches;
 mod plan;
 mod reader;
 mod to_device;

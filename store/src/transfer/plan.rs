@@ -29,6 +29,11 @@ pub(crate) struct Move {
 }
 
 impl Move {
+    /// What it takes of its source.
+    pub fn byte_len(&self) -> usize {
+        self.whole.len() * self.source_dtype.size()
+    }
+
     pub(super) fn each_step(&self) -> impl Iterator<Item = (&Self, &Step)> {
         self.steps.iter().map(move |step| (self, step))
     }

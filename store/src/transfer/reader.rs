@@ -3,11 +3,11 @@
 //! A direct move's runs are read straight into the destination. A staged move is read into a
 //! buffer on the host, and another thread then unpacks it. Where the source is mapped in this
 //! process, a move that casts or has many short runs needs neither ops nor a buffer: its rows are
-//! copied from where they are. Destinations on a GPU are in `to_device.rs`.
+//! copied from where they are. Destinations on a GPU are in `to_device.rs`, and the batches in
+//! `batches.rs`.
 
 use std::{
     collections::{HashMap, HashSet},
-    iter::repeat_n,
     sync::Arc,
 };
 
@@ -17,19 +17,16 @@ use actix_mesh_runtime::{Deadline, in_parallel};
 use actix_rdma::{Batch, Handle, Mapped, Path, Region};
 use tokio_util::sync::CancellationToken;
 
-use super::{plan::Move, traffic::Traffic};
+use super::{batches::Queued, plan::Move, traffic::Traffic};
 use crate::{
     deadline::DeadlineExt,
     error::{Error, Result},
     geometry::{Step, Walk},
+    progress::Tracker,
     tensor::{PIECE_BYTES, Tensor},
     worker::Worker,
 };
 
-/// The most reads that are under way at once.
-const OPS_PER_BATCH: usize = 1 << 16;
-/// A large batch takes milliseconds to build, so the thread's other tasks run after this many ops.
-const OPS_PER_YIELD: usize = 1 << 11;
 /// The most that is staged at once.
 const STAGING_BYTES: usize = 16 << 20;
 /// Beside a run of this many bytes, an op costs little.
@@ -54,7 +51,7 @@ pub(crate) struct StagedRead {
 }
 
 impl StagedRead {
-    fn byte_len(&self) -> usize {
+    pub fn byte_len(&self) -> usize {
         self.fetch.len() * self.width
     }
 }
@@ -82,19 +79,11 @@ impl Staging {
 
 /// A bounded copy from a source that is mapped here.
 struct RowCopy {
+    owner: ProcId,
     source: Mapped,
     source_dtype: Dtype,
     dest: usize,
     walk: Walk,
-}
-
-/// Ops that follow each other in a batch, and are alike.
-struct Queued {
-    count: usize,
-    /// The bytes of each.
-    len: usize,
-    /// They go through host memory on their way to a GPU, in a way that the transport doesn't see.
-    is_detour: bool,
 }
 
 /// Reads remote memory into tensors.
@@ -103,11 +92,14 @@ struct Queued {
 /// cancel its token and go on awaiting it.
 pub(crate) struct Reader {
     pub(super) worker: Arc<Worker>,
-    deadline: Deadline,
-    cancel: CancellationToken,
+    pub(super) deadline: Deadline,
+    pub(super) cancel: CancellationToken,
     /// The reads that are queued, and have not started.
-    batch: Batch,
-    queued: Vec<Queued>,
+    pub(super) batch: Batch,
+    pub(super) queued: Vec<Queued>,
+    pub(super) queued_bytes: usize,
+    /// Bytes between rows that are read with them, and have yet to be left out of the progress.
+    pub(super) gap_bytes: usize,
     /// For each owner that a handle names, the incarnation to read from.
     owners: HashMap<ProcId, ProcId>,
     /// The owners on this host whose memory a read has not mapped.
@@ -116,6 +108,8 @@ pub(crate) struct Reader {
     pub required_version: Option<u64>,
     pub spilled: Spilled,
     pub traffic: Traffic,
+    /// The caller begins and finishes it.
+    pub progress: Tracker,
 }
 
 impl Reader {
@@ -127,11 +121,14 @@ impl Reader {
             cancel,
             batch: Batch::new(),
             queued: Vec::new(),
+            queued_bytes: 0,
+            gap_bytes: 0,
             owners: HashMap::new(),
             unmappable: HashSet::new(),
             required_version: None,
             spilled: Spilled::default(),
             traffic: Traffic::default(),
+            progress: Tracker::default(),
         }
     }
 
@@ -168,6 +165,7 @@ impl Reader {
 
         for (planned, step) in steps {
             let source = &sources[planned.source];
+            let owner = source.owner();
             let dest = planned.dest;
             let dtype = planned.source_dtype;
 
@@ -181,6 +179,7 @@ impl Reader {
             if let Some((source, walk)) = self.as_rows(step, source, &dests[dest]) {
                 let walks = walk.split(PIECE_BYTES / dtype.size()).into_iter();
                 row_copies.extend(walks.map(|walk| RowCopy {
+                    owner,
                     source: source.clone(),
                     source_dtype: dtype,
                     dest,
@@ -196,7 +195,13 @@ impl Reader {
                     self.queue(source, walk, dtype.size(), region, false)
                         .await?;
                 }
-                Step::Staged { fetch, unpack, .. } => {
+                Step::Staged {
+                    fetch,
+                    unpack,
+                    whole,
+                } => {
+                    self.gap_bytes += fetch.len().saturating_sub(whole.len()) * dtype.size();
+
                     let dests = dests.clone();
                     let unpack = unpack.clone();
                     let read = StagedRead {
@@ -273,14 +278,18 @@ impl Reader {
         for copy in &copies {
             let len = copy.walk.len() * copy.source_dtype.size();
             self.traffic.add(len, copy.source.transport(), Path::Host);
+            self.traffic.credit(copy.owner, len);
             bytes += len;
         }
 
         let cancel = self.cancel.clone();
         let deadline = self.deadline;
+        let progress = self.progress.clone();
         let copy_one = move |copy: &RowCopy| {
             check_may_go_on(&cancel, deadline)?;
-            dests[copy.dest].copy_rows(&copy.walk, &copy.source, copy.source_dtype)
+            dests[copy.dest].copy_rows(&copy.walk, &copy.source, copy.source_dtype)?;
+            progress.advance(copy.walk.len() * copy.source_dtype.size());
+            Ok(())
         };
         self.worker
             .compute(move || in_parallel(&copies, bytes, copy_one))
@@ -338,46 +347,6 @@ impl Reader {
         Ok(())
     }
 
-    /// Adds a read to the batch for each run of `walk`, whose cells are `width` bytes. With
-    /// `is_detour`, they count as staged.
-    pub(super) async fn queue(
-        &mut self,
-        source: &Handle,
-        walk: &Walk,
-        width: usize,
-        dest: &Region,
-        is_detour: bool,
-    ) -> Result<()> {
-        let source = self.renew(source).await?;
-        let len = walk.run * width;
-        let bytes_at = |cell: usize| cell * width..cell * width + len;
-
-        for (from, to) in walk.runs() {
-            let remote = source.slice(bytes_at(from))?;
-            let local = dest.slice(bytes_at(to))?;
-            let op = self.batch.read(&remote, local)?;
-            if self.required_version.is_some() {
-                self.batch.version(op, self.required_version)?;
-            }
-
-            match self.queued.last_mut() {
-                Some(last) if last.len == len && last.is_detour == is_detour => last.count += 1,
-                _ => self.queued.push(Queued {
-                    count: 1,
-                    len,
-                    is_detour,
-                }),
-            }
-
-            if self.batch.len() == OPS_PER_BATCH {
-                self.flush().await?;
-            } else if self.batch.len().is_multiple_of(OPS_PER_YIELD) {
-                tokio::task::yield_now().await;
-            }
-        }
-        Ok(())
-    }
-
     /// Handles outlive verdicts in snapshots and in the catalog. Renewing them is right, since
     /// every caller checks a version, a pin or a checksum, or reads a blob that never changes.
     pub(super) async fn renew(&mut self, source: &Handle) -> Result<Handle> {
@@ -392,41 +361,6 @@ impl Reader {
             }
         };
         Ok(source.renewed(owner).unwrap_or_else(|| source.clone()))
-    }
-
-    /// Runs the reads that are queued, and waits until they have ended.
-    pub(super) async fn flush(&mut self) -> Result<()> {
-        let batch = std::mem::take(&mut self.batch);
-        let queued = std::mem::take(&mut self.queued);
-        if batch.is_empty() {
-            return Ok(());
-        }
-        if self.cancel.is_cancelled() {
-            return Err(Error::cancelled());
-        }
-
-        let limit = self.deadline.left();
-        let mut running = self.worker.rdma.run(&batch).timeout(limit).start();
-        let ended = match self.cancel.run_until_cancelled(&mut running).await {
-            Some(ended) => ended,
-            None => {
-                // Only its end shows that nothing more will land.
-                running.cancel();
-                running.await
-            }
-        };
-
-        let report = ended.map_err(|failed| failed.error)?;
-        let ops = queued.iter().flat_map(|alike| repeat_n(alike, alike.count));
-        for (op, done) in ops.zip(report.outcomes().flatten()) {
-            let path = if op.is_detour {
-                Path::Staged
-            } else {
-                done.path()
-            };
-            self.traffic.add(op.len, done.transport(), path);
-        }
-        Ok(())
     }
 
     /// Fails if the reader has been cancelled, or its deadline has passed.

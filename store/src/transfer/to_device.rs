@@ -1,7 +1,8 @@
 //! Carries out the moves whose destination is on a GPU.
 //!
 //! - If the source is on a GPU of this host that can be mapped, the destination's GPU copies each
-//!   move by one call, with its gaps and its cast. All of them share one wait.
+//!   move by one call, with its gaps and its cast. All of them share one wait, or one for
+//!   each step of a progress.
 //! - Otherwise, long runs are read straight into the destination. The rest is read into a buffer on
 //!   that GPU, which then unpacks and casts it.
 
@@ -27,6 +28,13 @@ struct Packed {
     dtype: Dtype,
     unpack: Box<Unpack>,
     dest: usize,
+}
+
+/// Copies out of mapped sources that have not been made yet.
+#[derive(Default)]
+struct MappedCopies {
+    copies: DeviceCopies,
+    bytes: usize,
 }
 
 impl Reader {
@@ -82,7 +90,7 @@ impl Reader {
         };
         let (hopeful, mut rest): (Vec<_>, Vec<_>) = moves.into_iter().partition(is_hopeful);
 
-        let mut copies = DeviceCopies::new();
+        let mut copies = MappedCopies::default();
         let mut unmapped = Vec::new();
         for planned in hopeful {
             let source = &sources[planned.source];
@@ -103,16 +111,22 @@ impl Reader {
             }
         }
 
+        self.run_copies(copies).await?;
+        Ok(rest)
+    }
+
+    async fn run_copies(&self, MappedCopies { copies, bytes }: MappedCopies) -> Result<()> {
         if !copies.is_empty() {
             self.check_may_go_on()?;
             self.worker.compute(move || Ok(copies.run()?)).await?;
+            self.progress.advance(bytes);
         }
-        Ok(rest)
+        Ok(())
     }
 
     async fn add_mapped(
         &mut self,
-        copies: &mut DeviceCopies,
+        mapped: &mut MappedCopies,
         planned: &Move,
         source: &Handle,
         dest: &Tensor,
@@ -122,15 +136,23 @@ impl Reader {
 
         let mut way = None;
         for shape in dest.strided_from(&planned.whole, planned.source_dtype) {
-            way = copies.add_read(&self.worker.rdma, dest.region(), &source, shape)?;
+            way = mapped
+                .copies
+                .add_read(&self.worker.rdma, dest.region(), &source, shape)?;
             if way.is_none() {
                 return Ok(false);
             }
         }
 
         if let Some((transport, path)) = way {
-            let bytes = planned.whole.len() * planned.source_dtype.size();
+            let bytes = planned.byte_len();
             self.traffic.add(bytes, transport, path);
+            self.traffic.credit(source.owner(), bytes);
+            mapped.bytes += bytes;
+        }
+
+        if mapped.bytes >= self.progress.step() {
+            self.run_copies(std::mem::take(mapped)).await?;
         }
         Ok(true)
     }
@@ -153,7 +175,14 @@ impl Reader {
             let is_spilled = self.spilled.contains(&planned.source);
 
             let (fetch, unpack) = match step {
-                Step::Staged { fetch, unpack, .. } => (fetch, unpack.clone()),
+                Step::Staged {
+                    fetch,
+                    unpack,
+                    whole,
+                } => {
+                    self.gap_bytes += fetch.len().saturating_sub(whole.len()) * dtype.size();
+                    (fetch, unpack.clone())
+                }
                 Step::Direct(walk) => {
                     let region = dests[dest].region();
                     self.queue(source, walk, dtype.size(), region, is_spilled)

@@ -1,14 +1,19 @@
 //! The account of what a reader has read.
 
+use actix_mesh::ProcId;
 use actix_rdma::{Path, Transport};
+use serde::{Deserialize, Serialize};
 
 /// How much was read, and by what. Each transport and each path appears once.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Traffic {
     pub bytes: usize,
     pub transports: Vec<Transport>,
     /// With the bytes that took it.
     pub paths: Vec<(Path, usize)>,
+    /// The bytes by the proc that they were read from. A proc may appear more than once.
+    #[serde(skip)]
+    pub owners: Vec<(ProcId, usize)>,
 }
 
 impl Traffic {
@@ -17,7 +22,16 @@ impl Traffic {
         self.add_bytes(path, bytes);
     }
 
+    /// Notes whose the bytes are that are added beside this.
+    pub fn credit(&mut self, owner: ProcId, bytes: usize) {
+        match self.owners.last_mut() {
+            Some((last, total)) if *last == owner => *total += bytes,
+            _ => self.owners.push((owner, bytes)),
+        }
+    }
+
     pub fn merge(&mut self, other: Self) {
+        self.owners.extend(other.owners);
         for transport in other.transports {
             self.add_transport(transport);
         }

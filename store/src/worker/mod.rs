@@ -18,6 +18,7 @@ use tokio::{
     task::{JoinError, JoinHandle},
 };
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+use tracing::Instrument;
 
 use crate::{
     error::{Error, Result},
@@ -94,7 +95,7 @@ impl Worker {
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
-        let task = AbortOnDropHandle::new(self.detach(work)?);
+        let task = AbortOnDropHandle::new(self.detach(work.in_current_span())?);
         join(task).await
     }
 

@@ -13,6 +13,7 @@ use std::{convert::Infallible, sync::mpsc};
 
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
 
 use super::{Worker, join};
 use crate::error::{Error, Result};
@@ -26,7 +27,7 @@ impl Worker {
         self.check_caller_may_block()?;
 
         let cancel = CancellationToken::new();
-        let work = work(cancel.clone());
+        let work = work(cancel.clone()).in_current_span();
 
         let (running, ended) = mpsc::channel();
         let writing = self.writing.token();

@@ -16,6 +16,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::{
     loans::Loans,
     protocol::{RECEIPT, Request, Status, decode_status, encode_status},
+    served::Served,
     server::serve,
 };
 use crate::{
@@ -220,7 +221,8 @@ async fn converse(table: &Table, bytes: &[u8]) -> Vec<u8> {
 
     let loans = Loans::default();
     let owners_socket = Socket::new(OwnedFd::from(theirs).into());
-    let owner = serve(owners_socket.into(), 1, table, &loans);
+    let served = Served::default();
+    let owner = serve(owners_socket.into(), 1, table, &loans, &served);
 
     let ours = tokio::net::UnixStream::from_std(ours).unwrap();
     let (mut from_owner, mut to_owner) = ours.into_split();

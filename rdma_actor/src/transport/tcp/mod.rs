@@ -48,6 +48,7 @@ mod client;
 pub(crate) mod fuzzing;
 mod loans;
 mod protocol;
+mod served;
 mod server;
 mod splice;
 mod stream;

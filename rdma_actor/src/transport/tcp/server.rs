@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     loans::Loans,
     protocol::{RECEIPT, Request, SMALL_JOB, Status, encode_status, malformed},
+    served::{Exchange, Served},
     wire::{Revocable, Wire},
 };
 use crate::{
@@ -41,6 +42,7 @@ pub(super) struct Server {
     /// The open connections. One is in here before its peer learns its id.
     connections: DashMap<u64, ConnectionTask>,
     pub loans: Loans,
+    served: Served,
 }
 
 impl Server {
@@ -50,6 +52,7 @@ impl Server {
             next_id: AtomicU64::new(1),
             connections: DashMap::new(),
             loans: Loans::default(),
+            served: Served::of(&context.proc),
         }
     }
 
@@ -66,10 +69,11 @@ impl Server {
         let server = self.clone();
         self.context.runtime.spawn(async move {
             let _closed = task.closed.drop_guard();
+            let table = &server.context.table;
 
             tokio::select! {
                 biased;
-                Err(error) = serve(connection, id, &server.context.table, &server.loans) => {
+                Err(error) = serve(connection, id, table, &server.loans, &server.served) => {
                     tracing::trace!(%peer, %error, "a transfer connection ended");
                 }
                 () = task.close.cancelled() => {}
@@ -182,6 +186,7 @@ pub(super) async fn serve(
     id: u64,
     table: &Table,
     loans: &Loans,
+    served: &Served,
 ) -> io::Result<Infallible> {
     let mut wire = Wire::new(connection)?;
     wire.queue(&id.to_le_bytes());
@@ -201,11 +206,13 @@ pub(super) async fn serve(
         receive_requests(&mut wire, &mut requests).await?;
         let lens = requests.iter().map(|request| request.len);
         let is_small = lens.fold(0, usize::saturating_add) <= SMALL_JOB;
+        let mut exchange = served.begin();
         for request in requests.drain(..) {
+            exchange.add_request(request.write);
             active.push(ActiveRequest::new(request, table));
         }
 
-        answer(&mut wire, &mut active, loans).await?;
+        answer(&mut wire, &mut active, loans, exchange).await?;
         active.clear();
         wire.flush().await?;
         conversation.took_turn(is_small);
@@ -225,7 +232,12 @@ async fn receive_requests(wire: &mut Wire, requests: &mut Vec<Request>) -> io::R
 }
 
 /// Does the rest of an exchange whose requests have come. The end of the answer is left queued.
-async fn answer(wire: &mut Wire, active: &mut Vec<ActiveRequest>, loans: &Loans) -> io::Result<()> {
+async fn answer(
+    wire: &mut Wire,
+    active: &mut Vec<ActiveRequest>,
+    loans: &Loans,
+    mut exchange: Exchange<'_>,
+) -> io::Result<()> {
     // The peer doesn't read until it has sent all its writes, so no answer may leave before they
     // are in.
     for write in active.iter_mut().filter(|one| one.request.write) {
@@ -233,6 +245,7 @@ async fn answer(wire: &mut Wire, active: &mut Vec<ActiveRequest>, loans: &Loans)
         write.record(landed);
     }
     queue_statuses(wire, active);
+    exchange.settle(true, lens_served(active, true));
 
     // That was all for the writes, and for the reads that were refused.
     active.retain(|one| !one.request.write && one.state.is_ok());
@@ -253,7 +266,14 @@ async fn answer(wire: &mut Wire, active: &mut Vec<ActiveRequest>, loans: &Loans)
     }
 
     queue_statuses(wire, reads);
+    exchange.settle(false, lens_served(reads, false));
     Ok(())
+}
+
+/// The lengths of the writes, or of the reads, that have not been refused.
+fn lens_served(requests: &[ActiveRequest], write: bool) -> impl Iterator<Item = usize> {
+    let is_served = move |one: &&ActiveRequest| one.request.write == write && one.state.is_ok();
+    requests.iter().filter(is_served).map(|one| one.request.len)
 }
 
 fn queue_statuses(wire: &mut Wire, requests: &[ActiveRequest]) {
