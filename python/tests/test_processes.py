@@ -250,3 +250,20 @@ def test_the_doctor_tries_the_transports():
     report = json.loads(run_python("-m", "actix_mesh", "doctor", "--json").stdout)
     assert report["healthy"] and "tcp" in str(report["transfers"])
     assert "usage" in run_python("-m", "actix_mesh", status=2).stderr
+
+
+def test_a_progress_bar_in_a_proc_is_seen_before_its_line_ends(stack):
+    source = """if True:
+        import sys
+        from actix_mesh.actor import proc_mesh
+
+        procs = proc_mesh().get()
+        procs.run(lambda: sys.stdout.write("dos\\r\\n\\r10%\\r20%\\r30%")).get()
+        sys.stdin.read()
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    script = stack.enter_context(subprocess.Popen([sys.executable, "-c", source], **pipes))
+
+    expected = b"[hosts=0] dos\r\n[hosts=0] 10%\r[hosts=0] 20%\r"
+    assert script.stdout.read(len(expected)) == expected
+    assert script.communicate(timeout=PATIENCE)[0] == b"[hosts=0] 30%\n"

@@ -12,14 +12,14 @@ use actix::{Actor, Context, Handler, Message, ResponseFuture};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader},
+    io::{AsyncBufReadExt, AsyncRead, BufReader},
     sync::Mutex,
 };
 
 use crate::{ActorId, BoxError, Plugin, Proc, ProcId, RemoteAddr, node::Node};
 
 /// A longer line is passed on in pieces.
-const MAX_LINE: u64 = 64 << 10;
+const MAX_LINE: usize = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(super) enum Sink {
@@ -30,7 +30,9 @@ pub(super) enum Sink {
 impl Sink {
     async fn write(self, bytes: Bytes) {
         let write = move || match self {
-            Self::Stdout => io::stdout().write_all(&bytes),
+            Self::Stdout => io::stdout()
+                .write_all(&bytes)
+                .and_then(|()| io::stdout().flush()),
             Self::Stderr => io::stderr().write_all(&bytes),
         };
 
@@ -101,6 +103,38 @@ async fn write(lines: Bytes, sink: Sink, remote_owner: Option<&RemoteAddr<Printe
     sink.write(lines).await;
 }
 
+/// The length of the first line. A lone carriage return ends one too, so that progress bars move.
+fn end_of_line(bytes: &[u8]) -> Option<usize> {
+    let end = bytes
+        .iter()
+        .position(|byte| matches!(byte, b'\n' | b'\r'))?;
+    Some(
+        end + if bytes[end..].starts_with(b"\r\n") {
+            2
+        } else {
+            1
+        },
+    )
+}
+
+/// The next line with its ending, or a piece of a long one. It is empty once the pipe has ended.
+async fn read_line(pipe: &mut BufReader<impl AsyncRead + Unpin>) -> Vec<u8> {
+    let mut line = Vec::new();
+
+    while let Ok(buffer @ [_, ..]) = pipe.fill_buf().await {
+        let buffer = &buffer[..buffer.len().min(MAX_LINE - line.len())];
+        let end = end_of_line(buffer);
+        let taken = end.unwrap_or(buffer.len());
+
+        line.extend(&buffer[..taken]);
+        pipe.consume(taken);
+        if end.is_some() || line.len() == MAX_LINE {
+            break;
+        }
+    }
+    line
+}
+
 /// Returns the last line that wasn't blank, which often says why a child died.
 pub(super) async fn forward(
     pipe: Option<impl AsyncRead + Unpin>,
@@ -109,7 +143,7 @@ pub(super) async fn forward(
     remote_owner: Option<&RemoteAddr<Printer>>,
     in_test: bool,
 ) -> String {
-    let Some(mut pipe) = pipe.map(|pipe| BufReader::with_capacity(MAX_LINE as usize, pipe)) else {
+    let Some(mut pipe) = pipe.map(|pipe| BufReader::with_capacity(MAX_LINE, pipe)) else {
         return String::new();
     };
     let mut tagged = Vec::new();
@@ -118,24 +152,22 @@ pub(super) async fn forward(
     let mut in_banner = in_test && sink == Sink::Stdout;
 
     loop {
-        let mut line = Vec::new();
-        let read = (&mut pipe)
-            .take(MAX_LINE)
-            .read_until(b'\n', &mut line)
-            .await;
-        let has_ended = matches!(read, Ok(0) | Err(_));
+        let line = read_line(&mut pipe).await;
+        let has_ended = line.is_empty();
 
         in_banner &= matches!(line.trim_ascii(), b"" | b"running 1 test");
-        if !line.is_empty() && !in_banner {
-            let text = line.strip_suffix(b"\n").unwrap_or(&line);
-            tagged.extend([b"[", tag.as_bytes(), b"] ", text, b"\n"].concat());
+        if !matches!(line[..], [] | [b'\r']) && !in_banner {
+            tagged.extend([b"[", tag.as_bytes(), b"] ", &line].concat());
+            if end_of_line(&line).is_none() {
+                tagged.push(b'\n');
+            }
         }
         if !line.trim_ascii().is_empty() {
             last_line = line;
         }
 
         // Lines that came together are written together.
-        let has_more_lines = pipe.buffer().contains(&b'\n');
+        let has_more_lines = end_of_line(pipe.buffer()).is_some();
         if !tagged.is_empty() && !has_more_lines {
             write(std::mem::take(&mut tagged).into(), sink, remote_owner).await;
         }
