@@ -135,9 +135,10 @@ async fn procs_on_hosts_are_as_the_controllers_own() {
     assert_eq!(variable(&probes, "HOST_NAME").await, ["host 1", "host 0"]);
     assert_eq!(variable(&probes, "NAME").await[1], "hosts=1, gpus=1");
 
-    // A host's clean stop is its procs' too, and the controller's leaves nothing on the other.
+    // A host's stop is its procs' death, and the controller's leaves nothing on the other.
     hosts.slice("hosts", 1).unwrap().stop().await;
-    assert_eq!(proc.ended(procs.values()[2]).await, Cause::ShutDown);
+    let evicted = Cause::Unreachable(format!("its host {} has shut down", launched.ids[1]));
+    assert_eq!(proc.ended(procs.values()[2]).await, evicted);
     assert!(has_ended(pids[0]) && !has_ended(pids[1]));
     proc.stop().await;
     assert_eq!(children_of(launched.pid(0)), 0);
