@@ -195,7 +195,10 @@ def test_async_work_goes_on_by_itself(on_ranks):
         assert work.is_success()
         chained = future.then(lambda done: dist.all_reduce(done.value()[0], async_op=True).get_future().wait()[0])
         same([forgotten, polled, chained.wait() / SIZE], [of_all(LARGE).sum(0)] * 3)
-        polled.untyped_storage().resize_(0)
+
+        # An older torch can't take back a ban on resizing.
+        if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+            polled.untyped_storage().resize_(0)
 
 
 def test_subgroups_do_not_mix(on_ranks):
@@ -247,6 +250,8 @@ def test_dtypes_that_move_as_bytes_must_agree(on_ranks):
 def test_ranks_must_agree_on_complex_against_float(on_ranks, floats):
     @on_ranks
     def _(rank):
+        from torch.distributed import _functional_collectives as functional
+
         def data(rows=1):
             return torch.ones(rows, 4, dtype=torch.complex64) if rank == 1 else torch.ones(rows, *floats)
 
@@ -257,6 +262,7 @@ def test_ranks_must_agree_on_complex_against_float(on_ranks, floats):
             lambda: dist.all_reduce(data()),
             lambda: dist.all_reduce(tensor=data(), async_op=True).wait(),
             lambda: dist.all_reduce_coalesced([data(), data()]),
+            lambda: functional.all_reduce(data(), "sum", dist.group.WORLD) + 0,
             lambda: dist.broadcast(data(), 0),
             lambda: dist.reduce(data(), 0),
             lambda: dist.all_gather(parts(), data()),
@@ -270,6 +276,29 @@ def test_ranks_must_agree_on_complex_against_float(on_ranks, floats):
         for call, inference in itertools.product(calls, [False, True]):
             with torch.inference_mode(inference), pytest.raises(GroupError, match="disagree.*complex"):
                 call()
+
+
+def test_complex_numbers_agree_whether_a_call_is_functional_or_not(on_ranks):
+    """So it is when only some ranks run compiled code."""
+
+    @on_ranks
+    def _(rank):
+        from torch.distributed import _functional_collectives as functional
+
+        def data(seed=rank, rows=1):
+            return values(seed, rows, 4) * (1 + 2j)
+
+        if rank == 1:
+            total = functional.all_reduce(data(), "sum", dist.group.WORLD)
+            first = functional.broadcast(data(), 0, dist.group.WORLD)
+            gathered = functional.all_gather_tensor(data(), 0, dist.group.WORLD)
+        else:
+            dist.all_reduce(total := data())
+            dist.broadcast(first := data(), 0)
+            dist.all_gather_into_tensor(gathered := data(rows=SIZE), data())
+
+        every = torch.cat([data(other) for other in range(SIZE)])
+        same([total + 0, first + 0, gathered + 0], [every.sum(0, keepdim=True), data(0), every])
 
 
 def test_sparse_sums_have_the_same_bits_everywhere_and_must_agree(on_ranks):
