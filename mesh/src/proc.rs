@@ -12,7 +12,9 @@ use futures_util::{FutureExt, Stream};
 
 use crate::{
     ActorId, BoxError, Cause, Ended, Error, ProcId, RemoteActor, RemoteAddr, SendError,
-    Undelivered, actor, node::Node,
+    Undelivered,
+    actor::{self, Ownership},
+    node::Node,
 };
 
 struct StopOnDrop(Arc<Node>);
@@ -125,7 +127,19 @@ impl Proc {
         actor: Addr<A>,
     ) -> Result<RemoteAddr<A>, Error> {
         self.node.check_running()?;
-        actor::export(&self.node, name, actor)?;
+        actor::export(&self.node, name, actor, Ownership::Exported)?;
+        Ok(self.addr(ActorId::new(self.id(), name)))
+    }
+
+    /// [`Self::export`] for an actor that ends with this proc. The proc's stop also stops the
+    /// actor, and waits for it within the stop timeout, so it can still send while it is stopping.
+    pub fn adopt<A: RemoteActor>(
+        &self,
+        name: &str,
+        actor: Addr<A>,
+    ) -> Result<RemoteAddr<A>, Error> {
+        self.node.check_running()?;
+        actor::export(&self.node, name, actor, Ownership::Owned)?;
         Ok(self.addr(ActorId::new(self.id(), name)))
     }
 

@@ -29,6 +29,7 @@ pub use self::{
 pub(crate) use self::{
     binding::{Binding, current_node},
     body::open_reply,
+    pump::Ownership,
     recipient::{Destination, start_proxy},
     remote::{envelope, export},
     target::Target,

@@ -43,8 +43,8 @@ pub(super) type OnEnd = Box<dyn FnOnce(Cause) + Send>;
 
 /// How the actor came to the mesh, which decides what the proc's stop does to it.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Ownership {
-    /// The proc started it, and so stops it too.
+pub(crate) enum Ownership {
+    /// The proc started it or was given it, and so stops it too.
     Owned,
     /// The program started it. It is only let go.
     Exported,

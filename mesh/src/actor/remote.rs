@@ -122,12 +122,13 @@ pub(crate) fn export<A: RemoteActor>(
     node: &Arc<Node>,
     name: &str,
     actor: Addr<A>,
+    ownership: Ownership,
 ) -> Result<(), Error> {
     let inbox = open_mailbox::<A>(node, name)?;
 
     let to_end = inbox.clone();
     let on_end = Box::new(move |cause| to_end.end(cause));
-    attach(node, &inbox, actor, Ownership::Exported, on_end);
+    attach(node, &inbox, actor, ownership, on_end);
     Ok(())
 }
 

@@ -55,7 +55,7 @@ async fn start(
     node.plugins.insert_extension(Arc::new(config));
 
     let host = Host::new(proc.borrowed(), program.actor_types);
-    actor::export(&node, Host::NAME, host.start())?;
+    actor::export(&node, Host::NAME, host.start(), actor::Ownership::Exported)?;
 
     for start_plugin in &program.plugins {
         start_plugin(proc.borrowed()).await.map_err(Error::Plugin)?;

@@ -10,7 +10,7 @@
 //!   mesh's bounded mailbox until the actor is ready for it.
 //! - No Python code runs within a poll of the context.
 //! - Whoever stops the actor hears of its end only once Python has cleaned up and has closed the
-//!   mailbox.
+//!   mailbox. The proc's own stop waits for that too, so the clean-up can still send messages.
 
 use std::{
     cell::{Cell, RefCell},
@@ -165,7 +165,7 @@ pub(super) fn open(proc: &Proc, name: &str, timers: runtime::Handle) -> Result<(
         let _entered = tasks.enter();
         PythonActor(slot.clone()).start()
     };
-    proc.export(name, addr)?;
+    proc.adopt(name, addr)?;
 
     MAILBOX.set(Some(Rc::new(Mailbox {
         tasks: RefCell::new(tasks),
