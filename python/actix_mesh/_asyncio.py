@@ -3,7 +3,7 @@
 import asyncio
 import selectors
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
 from . import _native
@@ -45,7 +45,7 @@ class MailSelector(selectors.EpollSelector):
         self._on_stop = on_stop
         self._epoll = self.fileno()
         self.is_taking_mail = False
-        """True from the end of the actor's constructor until it is asked to stop."""
+        """False while the actor is being built, while a call that runs alone has it, and once it must stop."""
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         if not self.is_taking_mail:
@@ -59,3 +59,24 @@ class MailSelector(selectors.EpollSelector):
             self._on_stop()
 
         return super().select(0) if check_io else []
+
+
+def run_and_close(loop: asyncio.AbstractEventLoop, main: Coroutine[Any, Any, None]) -> None:
+    """`asyncio.run` on a given loop. Python 3.10 has no `asyncio.Runner`."""
+    asyncio.set_event_loop(loop)
+    try:
+        loop.run_until_complete(main)
+    finally:
+        try:
+            loop.run_until_complete(cancel_all(asyncio.all_tasks(loop)))
+            loop.run_until_complete(loop.shutdown_asyncgens())
+            loop.run_until_complete(loop.shutdown_default_executor())
+        finally:
+            loop.close()
+
+
+async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Waits for their ends. asyncio itself logs one that fails."""
+    cancelled = [task for task in list(tasks) if task.cancel()]
+    if cancelled:
+        await asyncio.wait(cancelled)

@@ -6,9 +6,13 @@ Each actor's thread sets `current` to the actor's `Scope`, and tasks inherit tha
 import itertools
 import os
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._shape import Point
+
+if TYPE_CHECKING:
+    from ._server import Server
+    from ._supervisor import Supervisor
 
 _numbers = itertools.count()
 
@@ -34,12 +38,20 @@ class Scope:
         """A fork keeps the scope, but not the actor."""
         self.stores: dict[tuple[str, str, bool], Any] = {}
         """Its clients, by their own proc and their home."""
+        self.server: Server | None = None
+        """What runs the actor's calls."""
 
 
 outside = Scope(None, Point({"hosts": 1}, 0))
 current: ContextVar[Scope] = ContextVar("actix_mesh_scope", default=outside)
 is_spawned = False
 """In a spawned proc, only actors have a rank."""
+
+
+def supervisor() -> "Supervisor | None":
+    """That of the running actor, if it has `__supervise__`."""
+    server = current.get().server
+    return server.supervisor if server else None
 
 
 def set_home(proc: str) -> None:

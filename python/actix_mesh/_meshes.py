@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequen
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
-from . import _inheritance, _native
+from . import _context, _inheritance, _native
 from ._endpoints import Actor, endpoints_of
 from ._native import Endpoint, Future
 from ._roster import Roster
@@ -33,8 +33,18 @@ def _lay_out(sizes: Sizes, results: list[Any]) -> ValueMesh[Any]:
     return ValueMesh(sizes, [value for (value,) in results])
 
 
+def _supervised(spawning: Future[Any]) -> Future[Any]:
+    supervisor = _context.supervisor()
+    return spawning._then(supervisor.watch) if supervisor else spawning
+
+
+def _note_stop(mesh: Supervised) -> None:
+    if supervisor := _context.supervisor():
+        supervisor.note_stop(mesh)
+
+
 def start_procs(plan: Plan) -> Future[ProcMesh]:
-    return plan.start()._then(lambda ids: ProcMesh(plan.sizes, Roster(plan.sizes, ids, plan)))
+    return _supervised(plan.start()._then(lambda ids: ProcMesh(plan.sizes, Roster(plan.sizes, ids, plan))))
 
 
 class ProcMesh(Supervised):
@@ -71,7 +81,7 @@ class ProcMesh(Supervised):
             raise TypeError(f"spawn takes a name and an actor class, not {name!r} and {cls!r}")
         if name.startswith("$"):
             raise ValueError(f"can't name an actor {name!r}: names that start with $ are the mesh's own")
-        return self._spawn(name, cls, args, kwargs, is_lasting=True)
+        return _supervised(self._spawn(name, cls, args, kwargs, is_lasting=True))
 
     def _spawn(self, name: str, cls: type, args: Any, kwargs: Any, is_lasting: bool = False) -> Future[Any]:
         """A lasting actor is built again on a proc that replaces its own."""
@@ -107,6 +117,7 @@ class ProcMesh(Supervised):
 
     def stop(self) -> Future[None]:
         """Ends the procs, once their actors have handled what was sent to them."""
+        _note_stop(self)
         return self._roster.stop(self._ranks)
 
     def __enter__(self) -> Self:
@@ -177,6 +188,7 @@ class ActorMesh(Supervised):
     def stop(self: ActorMesh | Actor) -> Future[None]:
         """Stops the actors after this proc's earlier messages to them, and drops the buffers that they exposed."""
         assert isinstance(self, ActorMesh)
+        _note_stop(self)
         self._roster.forget_actor(self._name, self._ranks)
         return self._actors.stop()
 

@@ -13,26 +13,36 @@ assert (await counters.rank.call()).values() == [0, 1]
 from collections.abc import Callable, Mapping
 
 from . import _context, _gpu, _native
+from ._actor_context import Context, context
+from ._calling import Accumulator, send
 from ._endpoints import Actor, endpoint
+from ._marks import one_at_a_time, with_port
 from ._meshes import ActorMesh, ProcMesh, Stream, start_procs
 from ._native import Endpoint, Future
+from ._ports import Port, PortReceiver, channel
 from ._shape import Point, ValueMesh, checked_sizes
 from ._spawning import Plan
 from ._supervision import Death, Watch
 from .errors import ActorError
 
 __all__ = [
+    "Accumulator",
     "Actor",
     "ActorError",
     "ActorMesh",
+    "Context",
     "Death",
     "Endpoint",
     "Future",
     "Point",
+    "Port",
+    "PortReceiver",
     "ProcMesh",
     "Stream",
     "ValueMesh",
     "Watch",
+    "channel",
+    "context",
     "current_actor_name",
     "current_gpu",
     "current_rank",
@@ -40,10 +50,13 @@ __all__ = [
     "current_world",
     "endpoint",
     "join",
+    "one_at_a_time",
     "proc_mesh",
+    "send",
     "serve",
     "stats",
     "this_proc",
+    "with_port",
 ]
 
 

@@ -31,6 +31,13 @@ class DeliveryError(MeshError):
         """True if the endpoint has not run and never will. Otherwise that is unknown."""
 
 
+class PortClosedError(DeliveryError):
+    """A channel's receiver has been closed or dropped, or a port that takes one answer has had it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, undelivered=True)
+
+
 class ActorError(MeshError):
     """An endpoint or a constructor raised. After an endpoint's exception, the actor lives on."""
 

@@ -1,0 +1,86 @@
+"""Carries what is sent to a port to the process that opened it.
+
+A process that has opened a port runs one actor, the post office. It hands each *letter* to the *sink* that has the
+port's number. Letters are calls of that actor, so those of one sender keep their order. A letter stays pickled until
+its reader wants it, so no user's code runs on the office's thread.
+"""
+
+import _pickle
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from . import _native
+from ._endpoints import endpoint
+from ._marks import with_port
+from ._raised import Description
+from ._singles import actor_on, proc_with_id
+
+Letter = bytes | Description
+"""A pickled value, or an exception."""
+Sink = Callable[[Letter, Callable[[bool], object]], None]
+"""It takes a letter, and says through the function, now or later, whether that was accepted. It must not block."""
+Address = tuple[str, int]
+"""A proc's id, and a port's number there."""
+
+_NAME = "$ports"
+_numbers = itertools.count()
+_sinks: dict[int, Sink] = {}
+_lock = threading.Lock()
+_starting: "_native.Future[Any] | None" = None
+
+
+class _Office:
+    @endpoint
+    @with_port
+    def deliver(self, receipt: Any, number: int, letter: Letter) -> None:
+        def tell(is_accepted: bool) -> None:
+            receipt.answer(_pickle.dumps(is_accepted))
+
+        sink = _sinks.get(number)
+        if sink is None:
+            tell(False)
+        else:
+            sink(letter, tell)
+
+
+def open_address(sink: Sink) -> Address:
+    global _starting
+    with _lock:
+        if _starting is None:
+            _starting = proc_with_id(_native.own_proc_id())._spawn(_NAME, _Office, (), {})
+    _starting.get()
+
+    number = next(_numbers)
+    _sinks[number] = sink
+    return _native.own_proc_id(), number
+
+
+def close_address(address: Address) -> None:
+    _sinks.pop(address[1], None)
+
+
+def post(address: Address, letter: Letter) -> _native.Future[bool]:
+    """The future tells whether the letter was accepted."""
+    proc, number = address
+    accepted: _native.Future[bool] = _office_of(proc).deliver.call_one(number, letter)
+    return accepted
+
+
+@functools.lru_cache(maxsize=1024)
+def _office_of(proc: str) -> Any:
+    return actor_on(proc, _NAME, ["deliver"])
+
+
+def _forget_in_fork() -> None:
+    global _lock, _starting
+    _lock = threading.Lock()
+    _starting = None
+    _sinks.clear()
+    _office_of.cache_clear()
+
+
+os.register_at_fork(after_in_child=_forget_in_fork)
