@@ -1,0 +1,104 @@
+"""The Monarch layer, against what real Monarch printed for the programs in integration/monarch."""
+
+import importlib
+import os
+import runpy
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from helpers import PATIENCE
+
+from actix_mesh.monarch import actor
+
+compare = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "integration/monarch/compare.py")))
+
+
+@pytest.mark.parametrize("name", compare.names())
+def test_a_program_prints_what_it_does_on_monarch(tmp_path, name):
+    output, log = compare.run(sys.executable, compare.port(name, tmp_path))
+    assert output == compare.recording(name).read_text(), log
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "advice"),
+    [
+        (".actor", "attach_to_workers", "join"),
+        (".actor", "enable_transport", "leave it out"),
+        (".spmd", "SPMDActor", "runpy"),
+        ("", "fetch_shard", "DTensor"),
+        ("", "job", "torchrun"),
+    ],
+)
+def test_importing_what_the_layer_lacks_says_what_to_use(module, name, advice):
+    with pytest.raises(ImportError, match=f"lacks Monarch's {name}: .*{advice}"):
+        exec(f"from actix_mesh.monarch{module} import {name}")
+    assert not hasattr(importlib.import_module(f"actix_mesh.monarch{module}"), "not_one_of_monarchs")
+
+
+@pytest.mark.parametrize("module", ["config", "job", "tensor_engine", "tools.config"])
+def test_so_does_importing_from_a_module_that_it_lacks(module):
+    with pytest.raises(ImportError, match=f"lacks Monarch's {module.partition('.')[0]}: "):
+        exec(f"from actix_mesh.monarch.{module} import anything")
+
+
+def test_calling_what_the_layer_lacks_says_what_to_use():
+    with pytest.raises(NotImplementedError, match="lacks Monarch's activate: .*DTensor"):
+        actor.this_proc().activate()
+    with pytest.raises(NotImplementedError, match="lacks Monarch's proc_bind"):
+        actor.this_host().spawn_procs({"gpus": 1}, proc_bind=[{"cpus": "0"}])
+
+
+def test_a_bootstrap_function_that_raises_fails_the_procs_actors(monkeypatch):
+    class Unpicklable(Exception):
+        def __init__(self, first, second):
+            super().__init__(first + second)
+
+    class Idle(actor.Actor):
+        @actor.endpoint
+        def ping(self):
+            pass
+
+    async def bootstrap():
+        raise Unpicklable("no ", "start")
+
+    port, failures = actor.Channel.open()
+    monkeypatch.setattr(actor, "unhandled_fault_hook", lambda failure: port.send(failure.report()))
+    procs = actor.this_host().spawn_procs(bootstrap=bootstrap)
+    try:
+        with pytest.raises(actor.ActorError, match="Unpicklable: no start"):
+            procs.initialized.get()
+        with pytest.raises(actor.SupervisionError, match="Unpicklable: no start"):
+            procs.spawn("idle", Idle).ping.call_one().get()
+        assert "bootstrap function raised" in failures.recv().get()
+    finally:
+        procs.stop().get()
+
+
+def test_an_actor_stops_when_its_owners_proc_dies(monkeypatch):
+    class Orphan(actor.Actor):
+        def __init__(self, port):
+            self.port = port
+
+        @actor.endpoint
+        def ping(self):
+            pass
+
+        def __cleanup__(self, exc):
+            self.port.send("the orphan stops")
+
+    class Owner(actor.Actor):
+        @actor.endpoint
+        def spawn_and_die(self, procs, port):
+            procs.spawn("orphan", Orphan, port).ping.call_one().get()
+            os._exit(1)
+
+    port, news = actor.Channel.open()
+    monkeypatch.setattr(actor, "unhandled_fault_hook", lambda _: port.send("the owner has failed"))
+    procs = actor.this_host().spawn_procs()
+    try:
+        procs.spawn("owner", Owner).spawn_and_die.broadcast(actor.this_proc(), port)
+        assert {news.recv().get(PATIENCE) for _ in range(2)} == {"the orphan stops", "the owner has failed"}
+    finally:
+        procs.stop().get()
