@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from . import _marks, _native
 from ._asyncio import MailSelector, cancel_all, run_and_close
 from ._raised import describe, print_untold
-from ._server import Chore, Server, fail, is_async
+from ._server import Chore, Server, is_async
 
 if TYPE_CHECKING:
     from ._replies import Reply
@@ -66,6 +66,7 @@ class AsyncServer(Server):
         if hasattr(self._actor, "__cleanup__"):
             await cancel_all([chores, *self._running])
             await self._do(("__cleanup__()", self._actor.__cleanup__))
+        self._tell_last_failures()
 
     def _start(self, delivery: _native.Delivery) -> None:
         endpoint = delivery.endpoint
@@ -97,7 +98,7 @@ class AsyncServer(Server):
                 result = end.value
             reply.succeed(result)
         except BaseException as error:
-            fail(reply, error)
+            self._fail(reply, error)
 
     async def _call(self, delivery: _native.Delivery, endpoint: str) -> None:
         reply: _native.Delivery | Reply = delivery
@@ -109,7 +110,7 @@ class AsyncServer(Server):
             result = getattr(self._actor, endpoint)(*args, **(kwargs or {}))
             reply.succeed(await result if type(result) is CoroutineType else result)
         except BaseException as error:
-            fail(reply, error)
+            self._fail(reply, error)
         finally:
             self._running.discard(asyncio.current_task(self._loop))
 

@@ -11,6 +11,7 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from . import _context, _marks, _native
@@ -39,13 +40,6 @@ def is_async(method: Callable[..., object]) -> bool:
     return iscoroutinefunction(method) or iscoroutinefunction(unwrap(method))
 
 
-def fail(delivery: "_native.Delivery | Reply", error: BaseException) -> None:
-    description = describe(f"{delivery.endpoint}()", error)
-    if not delivery.wants_reply:
-        print_untold(description)
-    delivery.fail(description)
-
-
 class Server:
     """What the servers of plain and of async actors share."""
 
@@ -58,6 +52,8 @@ class Server:
         self._actor: Any = None
         self._with_port = _marks.marked(cls, list(endpoints), _marks.WITH_PORT)
         self._chores: deque[Chore] = deque()
+        self._last_failures: list[Callable[[], None]] = []
+        """Those of calls that raised while the actor was ending. Their callers hear only after its clean-up."""
 
     def serve(self, build: Callable[[], object]) -> None:
         """Builds the actor, takes its calls until it must stop, and has it clean up."""
@@ -89,10 +85,25 @@ class Server:
     def release(self) -> None:
         """Lets go of all that can hold the actor, since its scope keeps the server."""
         self.is_ending = True
+        self._tell_last_failures()
         self._actor = None
         self._chores.clear()
         if self.supervisor:
             self.supervisor.close()
+
+    def _fail(self, reply: "_native.Delivery | Reply", error: BaseException) -> None:
+        description = describe(f"{reply.endpoint}()", error)
+        if not reply.wants_reply:
+            print_untold(description)
+
+        if self.is_ending:
+            self._last_failures.append(partial(reply.fail, description))
+        else:
+            reply.fail(description)
+
+    def _tell_last_failures(self) -> None:
+        while self._last_failures:
+            self._last_failures.pop()()
 
     def _route(
         self, delivery: _native.Delivery, args: tuple[Any, ...], kwargs: dict[str, Any] | None
@@ -147,7 +158,7 @@ class PlainServer(Server):
             else:
                 delivery.succeed(None if endpoint == _WAKE else getattr(self._actor, endpoint)(*args))
         except BaseException as error:
-            fail(reply, error)
+            self._fail(reply, error)
 
     def _do(self, chore: Chore) -> None:
         part, function = chore

@@ -1,5 +1,6 @@
 """The Monarch layer, against what real Monarch printed for the programs in integration/monarch."""
 
+import asyncio
 import importlib
 import os
 import runpy
@@ -102,3 +103,33 @@ def test_an_actor_stops_when_its_owners_proc_dies(monkeypatch):
         assert {news.recv().get(PATIENCE) for _ in range(2)} == {"the orphan stops", "the owner has failed"}
     finally:
         procs.stop().get()
+
+
+def test_an_owner_hears_of_a_failure_before_its_call_fails():
+    class Quitter(actor.Actor):
+        @actor.endpoint
+        async def quit(self):
+            raise SystemExit
+
+        async def __cleanup__(self, exc):
+            await asyncio.sleep(0.05)
+
+    class Owner(actor.Actor):
+        heard = 0
+
+        @actor.endpoint
+        def call_quitter(self):
+            return actor.this_proc().spawn("quitter", Quitter).quit.call_one().exception()
+
+        @actor.endpoint
+        def count(self):
+            return self.heard
+
+        def __supervise__(self, failure):
+            self.heard += 1
+            return True
+
+    owner = actor.this_proc().spawn("owner", Owner)
+    assert isinstance(owner.call_quitter.call_one().get(PATIENCE), actor.SupervisionError)
+    assert owner.count.call_one().get(PATIENCE) == 1
+    owner.stop().get(PATIENCE)

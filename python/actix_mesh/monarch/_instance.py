@@ -182,8 +182,7 @@ class Owned:
                 self.close()
 
         if reason is not None:
-            title = title_at(self._title, Point(rank, self._extent))
-            report = f"The actor {title} and all its descendants have failed:\n{reason}"
+            report = report_of(title_at(self._title, Point(rank, self._extent)), reason)
             self.failures[rank] = report
             self._supervise(MeshFailure(self._name, rank, report))
 
@@ -192,6 +191,10 @@ def halt(shells: ActorMesh) -> None:
     # Those that are gone need no halting.
     with contextlib.suppress(errors.DeliveryError):
         shells.halt.broadcast()
+
+
+def report_of(title: str, reason: str) -> str:
+    return f"The actor {title} and all its descendants have failed:\n{reason}"
 
 
 def title_at(title: str, rank: Point) -> str:

@@ -23,7 +23,7 @@ from .._singles import proc_with_id
 from ._classes import options_of
 from ._endpoint import Header
 from ._errors import ActorError, MeshFailure, SupervisionError, trace_of
-from ._instance import Context, Identity, Instance, current, title_at
+from ._instance import Context, Identity, Instance, current, report_of, title_at
 from ._ports import CallerPort, DroppingPort, Port
 from ._shape import Layout, Point
 
@@ -130,8 +130,9 @@ class _Shell(Actor):
         if not self._is_cut_short(error):
             self._end(f"{name}() raised\n{trace_of(error)}")
         if mode != "broadcast":
-            fate = "stopped" if self._failure is None else f"failed:\n{self._failure}"
-            raise SupervisionError(f"Endpoint call {call}() failed, the actor {self._instance} has {fate}") from None
+            title = repr(self._instance)
+            fate = f"The actor {title} has stopped" if self._failure is None else report_of(title, self._failure)
+            raise SupervisionError(f"Endpoint call {call}() failed, {fate}") from None
 
     def _supervise_soon(self, failure: MeshFailure) -> None:
         self._server.call_soon("__supervise__()", partial(self._supervise, failure))
