@@ -53,6 +53,7 @@
 //   builder                  settles the settings, and starts a proc
 //   spawn, launch            child processes; the ranks of a cluster's launcher
 //   boot                     brings one proc up
+//   status                   what a running mesh is doing
 //   client                   recipients, which outlive their actors' procs
 //   grid, plugin             meshes; what plugins need
 //   connect                  handshakes that a program asks for
@@ -86,6 +87,7 @@ mod proc;
 mod recent;
 mod settings;
 mod spawn;
+pub mod status;
 mod trace;
 
 pub use self::{

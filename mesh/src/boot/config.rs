@@ -10,6 +10,7 @@ use crate::{
     BoxError, Plugin, Proc, ProcId,
     grid::ActorTypes,
     net::{Secret, TlsPolicy},
+    node::Coordinates,
 };
 
 /// A plugin's `start`, with its type erased.
@@ -50,6 +51,8 @@ pub(crate) struct Config {
     /// The proc that had this one's parent spawn it, if that is another.
     pub remote_owner: Option<ProcId>,
     pub launcher_pid: u32,
+    /// Its place in its mesh, if it is spawned.
+    pub spawned_at: Option<Coordinates>,
     pub stop_on_signals: bool,
     pub command: Command,
 }

@@ -13,6 +13,7 @@ use crate::{
     grid::Host,
     net::{self, Credentials, Listener},
     node::{Node, NodeSettings, stop_when_asked},
+    status,
 };
 
 /// Any executor can await this.
@@ -62,7 +63,9 @@ async fn start(
     }
 
     // Only now are peers let in, so that none finds a plugin missing.
+    status::serve(&node);
     node.listen(listener);
+    status::publish(&node);
     Ok(proc)
 }
 
@@ -92,5 +95,6 @@ fn settings(config: &Config, announced: SocketAddr) -> Result<NodeSettings, Erro
         stop_timeout: config.stop_timeout,
         device: config.device,
         launcher_pid: config.launcher_pid,
+        spawned_at: config.spawned_at.clone(),
     })
 }

@@ -9,6 +9,7 @@ use crate::{
     launch::{self, Launcher, Rendezvous},
     net::Secret,
     settings, spawn,
+    status::LocalProc,
 };
 
 /// Describes a proc, and the procs that it spawns. Each setting here wins over its environment
@@ -60,7 +61,7 @@ impl ProcBuilder {
     }
 
     /// The secret that peers must hold (`ACTIX_MESH_SECRET`). By default it is random, and only
-    /// spawned procs get in.
+    /// spawned procs are given it. The process's own user can [look it up](LocalProc).
     pub fn secret(mut self, secret: &str) -> Self {
         self.options.secret = settings::tidy(secret).map(Secret::new);
         self
@@ -90,6 +91,14 @@ impl ProcBuilder {
     pub fn client_of(mut self, address: impl ToString) -> Self {
         self.options.server = Some(Server::Other(address.to_string()));
         self
+    }
+
+    /// Makes it a [client of](Self::client_of) a proc that was found on this host, with that one's
+    /// secret.
+    pub fn client_of_local(mut self, found: &LocalProc) -> Self {
+        self.options.secret = Some(found.secret());
+        self.options.tls = found.tls();
+        self.client_of(found.id().address())
     }
 
     /// The host, and perhaps port, to listen on (`ACTIX_MESH_BIND`). The default is any port on

@@ -96,6 +96,7 @@ impl Options {
             device: launcher.and_then(|launcher| launcher.local_rank),
             remote_owner: None,
             launcher_pid: launcher_pid.unwrap_or_else(std::process::id),
+            spawned_at: None,
             stop_on_signals: self.stop_on_signals,
             command: self.command.clone().unwrap_or_else(Command::current),
         })

@@ -77,6 +77,12 @@ pub(super) async fn arrive(
 pub(super) fn lay_out(proc: &Proc, members: &[Member]) -> Result<ProcMesh, ShapeError> {
     let ids = members.iter().map(|member| member.id).collect();
     let procs = ValueMesh::new(shape_of(members)?, ids)?;
+
+    let dimensions = procs.shape().dimensions();
+    proc.node
+        .roster
+        .lock()
+        .set_world(dimensions, procs.values());
     Ok(ProcMesh::new(proc, procs))
 }
 

@@ -173,6 +173,12 @@ impl Registry {
             }
             gone = Some(holder);
         }
+
+        self.proc
+            .node
+            .roster
+            .lock()
+            .set_rank(rank, arrival.member.id);
         Ok(())
     }
 

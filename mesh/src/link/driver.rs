@@ -276,6 +276,7 @@ impl<R: Router> Driver<R> {
             };
             conversation.heard(count);
             self.heard.store(true, Relaxed);
+            self.link.has_heard.store(true, Relaxed);
 
             let said_goodbye = self.take_frames(&mut deframer, count);
             self.link.note_progress();

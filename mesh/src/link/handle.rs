@@ -6,7 +6,10 @@
 use std::{
     io::{self, IoSlice},
     mem,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -52,6 +55,8 @@ pub(crate) struct Link {
     /// This proc's, in the epoch that ends when this link does.
     pub terms: Terms,
     pub opened: Instant,
+    /// Whether a frame has ever come. Each end begins a connection with one.
+    pub(super) has_heard: AtomicBool,
     pub(super) inner: Mutex<Inner>,
     /// Tells the I/O thread that it has become the writer.
     pub(super) wants_write: Notify,
@@ -68,12 +73,18 @@ impl Link {
             peer,
             terms,
             opened: Instant::now(),
+            has_heard: AtomicBool::new(false),
             inner: Mutex::default(),
             wants_write: Notify::new(),
             wants_acks: Notify::new(),
             progress: Notify::new(),
             ended: CancellationToken::new(),
         })
+    }
+
+    /// Whether the peer has ever served it.
+    pub fn has_heard(&self) -> bool {
+        self.has_heard.load(Relaxed)
     }
 
     /// That of its connection, if it has one now.

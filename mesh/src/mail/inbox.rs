@@ -62,6 +62,13 @@ pub(crate) enum Next {
     Done,
 }
 
+/// How much work an actor has.
+pub(crate) struct Load {
+    pub waiting: usize,
+    /// Its async handlers that have begun and not ended.
+    pub running: usize,
+}
+
 #[derive(Default)]
 struct State {
     queue: VecDeque<Mail>,
@@ -329,6 +336,19 @@ impl Inbox {
         let mut state = self.state.lock();
         state.is_draining = true;
         unlock_and_wake(state);
+    }
+
+    /// The wire name of its actor's type.
+    pub fn kind(&self) -> &str {
+        &self.interface.actor.name
+    }
+
+    pub fn load(&self) -> Load {
+        let state = self.state.lock();
+        Load {
+            waiting: state.queue.len(),
+            running: state.running,
+        }
     }
 
     /// Why it has ended, if it has.

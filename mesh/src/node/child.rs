@@ -3,16 +3,22 @@
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use super::roster::Coordinates;
 use crate::Cause;
 
 #[derive(Clone)]
 pub(crate) struct Child {
+    /// `None` if another host started it, or it has yet to start.
+    pub pid: Option<u32>,
+    pub coordinates: Coordinates,
     /// Cancelling it makes the child stop.
     pub stop: CancellationToken,
     /// It gets the cause when the process exits, and closes once all has been cleaned up.
     pub exit: watch::Receiver<Option<Cause>>,
     /// This proc is its parent, and didn't have another host start it.
     pub is_local: bool,
+    /// This proc has started it for a proc on another host.
+    pub has_remote_owner: bool,
 }
 
 impl Child {

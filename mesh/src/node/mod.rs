@@ -4,12 +4,15 @@
 //! address and a mesh are all handles to one.
 
 mod child;
+mod deaths;
 mod peers;
+mod roster;
 mod shutdown;
 mod state;
 mod tables;
 mod thread;
 
+pub use self::roster::Coordinates;
 pub(crate) use self::{
     child::Child,
     shutdown::stop_when_asked,

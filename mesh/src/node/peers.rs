@@ -67,6 +67,11 @@ impl Links {
         let accepted = self.accepted.as_ref().map(|accepted| &accepted.link);
         self.dialled.iter().chain(accepted)
     }
+
+    /// Whether this proc has sent to the peer, or watched it.
+    pub fn has_dialled(&self) -> bool {
+        self.dialled.is_some()
+    }
 }
 
 /// The tables are by each peer's [first](ProcId::first) id.

@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     child::Child,
     peers::{Links, Peers},
+    roster::{Coordinates, Roster},
     tables::PluginTables,
     thread::LazyThread,
 };
@@ -40,6 +41,8 @@ pub(crate) struct NodeSettings {
     /// The GPU that is this proc's.
     pub device: Option<u32>,
     pub launcher_pid: u32,
+    /// Its place in its mesh, if another proc spawned it.
+    pub spawned_at: Option<Coordinates>,
 }
 
 /// One proc.
@@ -62,6 +65,7 @@ pub(crate) struct Node {
     pub children: DashMap<ProcId, Child>,
     /// Held while a child is being spawned.
     pub spawning: tokio::sync::Mutex<()>,
+    pub roster: Mutex<Roster>,
 
     pub plugins: PluginTables,
     pub(super) plugin_thread: LazyThread,
@@ -89,6 +93,7 @@ impl Node {
             unix_listener: Once::new(),
             children: DashMap::new(),
             spawning: tokio::sync::Mutex::default(),
+            roster: Mutex::default(),
             plugins: PluginTables::default(),
             plugin_thread: LazyThread::new("mesh-plugins"),
             proxy_thread: LazyThread::new("mesh-proxies"),
@@ -265,6 +270,7 @@ impl Node {
     pub fn mark_dead(&self, peer: ProcId, cause: Cause) {
         let links = self.peers.lock().mark_dead(peer, self.id(), cause.clone());
         if let Some(links) = links {
+            self.log_end(peer, &links, &cause);
             self.end_links(peer, &links, &cause);
         }
     }
@@ -282,7 +288,7 @@ impl Node {
     }
 
     fn end_links(&self, peer: ProcId, links: &Links, cause: &Cause) {
-        tracing::debug!(%peer, %cause, "a peer is gone");
+        tracing::trace!(%peer, %cause, "a peer is gone");
         for link in links.iter() {
             link.end(cause, |error, count| self.report(error, count));
         }

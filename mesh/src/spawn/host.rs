@@ -124,9 +124,12 @@ impl Handler<Start> for Spawner {
 
         let (exited, exit) = watch::channel(None);
         let child = Child {
+            pid: None,
+            coordinates: order.point.coordinates().collect(),
             stop: CancellationToken::new(),
             exit,
             is_local: true,
+            has_remote_owner: true,
         };
         let Ok(monitor) = Monitor::new(&self.node, order, Some(ticket.owner), child.stop.clone())
         else {

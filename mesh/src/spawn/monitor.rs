@@ -104,9 +104,12 @@ impl Monitor {
         };
 
         let child = Child {
+            pid: process.child.id(),
+            coordinates: self.order.point.coordinates().collect(),
             stop: self.stop.clone(),
             exit: exited.subscribe(),
             is_local: true,
+            has_remote_owner: self.config.remote_owner.is_some(),
         };
         self.node.children.insert(id, child);
         let _ = report.send(Ok(id));

@@ -31,6 +31,7 @@ impl Order {
             server: self.server.clone().or_else(|| parents.server.clone()),
             device: self.gpu.or(parents.device),
             remote_owner,
+            spawned_at: Some(self.point.coordinates().collect()),
             ..parents.clone()
         }
     }

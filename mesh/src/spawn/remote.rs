@@ -58,6 +58,7 @@ impl RemoteMonitor {
 
     /// Starts the child, tells `report` how that went, and stays until the child is gone.
     pub async fn run(self, order: Order, report: oneshot::Sender<Result<ProcId, Error>>) {
+        let coordinates = order.point.coordinates().collect();
         let id = match self.start(order).await {
             Ok(id) => id,
             Err(error) => {
@@ -72,9 +73,12 @@ impl RemoteMonitor {
 
         let (exited, exit) = watch::channel(None);
         let child = Child {
+            pid: None,
+            coordinates,
             stop: self.stop.clone(),
             exit,
             is_local: false,
+            has_remote_owner: false,
         };
         self.node.children.insert(id, child);
         let _ = report.send(Ok(id));

@@ -13,4 +13,5 @@ mod probe;
 mod processes;
 mod recipients;
 mod revival;
+mod status;
 mod supervision;
