@@ -3,18 +3,20 @@
 use std::{ffi::OsString, io::Write, time::Duration};
 
 use actix_mesh::{
-    BoxError, Proc,
-    plugin::{parse_address, parse_duration, parse_size},
+    BoxError, Proc, SettingError,
+    plugin::{parse_address, parse_duration, parse_size, setting},
+    status::LocalProc,
 };
-use actix_mesh_runtime::{Deadline, block_on};
+use actix_mesh_runtime::block_on;
 use actix_rdma::Rdma;
-use actix_tensor_store::{Status, Store};
-use clap::Parser;
+use actix_tensor_store::Store;
+use clap::{Args, Parser};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::report;
+use crate::{Query, Target, mesh_json, mesh_text};
 
-/// Runs a store for trainers and generators that are separate programs, or shows its status.
+/// Runs a store for trainers and generators that are separate programs, or shows the status of
+/// any mesh.
 ///
 /// On one host they need no set-up. Across hosts, give all the same ACTIX_MESH_SECRET.
 #[derive(Parser)]
@@ -32,18 +34,28 @@ enum Command {
         #[arg(long, value_name = "HOST:PORT", value_parser = address)]
         metrics: Option<String>,
     },
-    /// List a store's members and feeds, with each subscriber's version, lag and last pull.
-    Status {
-        /// Where the store is.
-        #[arg(value_name = "HOST:PORT", env = "ACTIX_MESH_STORE", value_parser = address)]
-        address: String,
-        /// Print one JSON object.
-        #[arg(long)]
-        json: bool,
-        /// How long the store may take to answer.
-        #[arg(long, value_name = "TIME", default_value = "5s", value_parser = time)]
-        timeout: Duration,
-    },
+    /// List a mesh's procs and actors, show where those hang, and list a store's members and feeds.
+    Status(StatusOptions),
+}
+
+#[derive(Args)]
+struct StatusOptions {
+    /// Any proc's address, or the id of its process on this host [default: ACTIX_MESH_STORE, or
+    /// else --list].
+    #[arg(value_name = "HOST:PORT|PID")]
+    target: Option<Target>,
+    /// List your jobs on this host.
+    #[arg(long, conflicts_with_all = ["target", "stacks"])]
+    list: bool,
+    /// Show the stack of every Python thread and task, and not only of actors in a long call.
+    #[arg(long)]
+    stacks: bool,
+    /// Print one JSON object.
+    #[arg(long)]
+    json: bool,
+    /// How long each proc may take to answer.
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = time)]
+    timeout: Duration,
 }
 
 fn address(text: &str) -> Result<String, BoxError> {
@@ -103,24 +115,7 @@ impl Command {
                 memory_limit,
                 metrics,
             } => serve(&address, memory_limit, metrics).await,
-            Self::Status {
-                address,
-                json,
-                timeout,
-            } => {
-                let Some(status) = Deadline::after(timeout).run(status(&address)).await else {
-                    let reason = "it is suspended or out of reach; check the address";
-                    return Err(format!("{address} didn't answer in {timeout:?}: {reason}").into());
-                };
-
-                let status = status?;
-                if json {
-                    print(&format!("{}\n", report::json(&status)));
-                } else {
-                    print(&report::tables(&status));
-                }
-                Ok(())
-            }
+            Self::Status(options) => status(options).await,
         }
     }
 }
@@ -159,21 +154,48 @@ async fn serve(
     Ok(())
 }
 
-/// Asks once, and doesn't count as a member.
-async fn status(address: &str) -> Result<Status, BoxError> {
-    let builder =
-        Proc::builder().plugin(Rdma::default().transports([actix_rdma::Transport::Loopback]));
-    let proc = builder.client_of(address).start().await?;
-
-    let home = match proc.connect(address).await {
-        Err(error @ actix_mesh::Error::Io { .. }) => {
-            return Err(format!("{error}; is a store being served there?").into());
-        }
-        connected => connected?,
+async fn status(options: StatusOptions) -> Result<(), BoxError> {
+    let target = match options.target {
+        None if !options.list => store_in_environment()?,
+        given => given,
     };
-    let status = Store::at(&proc, home, Store::SERVED)?.status().await;
 
-    proc.stop().await;
-    status
-        .map_err(|error| format!("the proc at {address} has no store that answers: {error}").into())
+    let Some(target) = target else {
+        if options.stacks {
+            return Err("--stacks needs a HOST:PORT or a PID; `status --list` shows them".into());
+        }
+        list_jobs(options.json);
+        return Ok(());
+    };
+
+    let query = Query {
+        timeout: options.timeout,
+        all_stacks: options.stacks,
+    };
+    let report = query.run(&target).await?;
+
+    if options.json {
+        print(&format!("{}\n", report.json()));
+    } else {
+        print(&report.text());
+    }
+    Ok(())
+}
+
+fn store_in_environment() -> Result<Option<Target>, SettingError> {
+    let expected = "a host and a port, such as node1:4000";
+    let address = setting("ACTIX_MESH_STORE", expected, |text| address(text).ok())?;
+    Ok(address.map(Target::Address))
+}
+
+/// This connects to nothing.
+fn list_jobs(as_json: bool) {
+    let mut jobs = LocalProc::all();
+    jobs.retain(|proc| !proc.is_spawned());
+
+    if as_json {
+        print(&format!("{}\n", mesh_json::jobs(&jobs)));
+    } else {
+        print(&mesh_text::jobs(&jobs));
+    }
 }

@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 
 use actix_tensor_store::{FeedStatus, PullStatus, Status};
-use comfy_table::{Table, presets::NOTHING};
 use serde_json::{Value, json};
+
+use crate::text::{or_dash, table};
 
 const MEGABYTE: f64 = 1e6;
 
@@ -149,18 +150,4 @@ fn describe_pull(pull: &PullStatus) -> [String; 3] {
 /// The part of a proc's id that people know it by.
 fn address_of(proc: &str) -> String {
     proc.split('#').next().unwrap_or(proc).to_owned()
-}
-
-fn or_dash(number: Option<u64>) -> String {
-    number.map_or("-".to_owned(), |number| number.to_string())
-}
-
-fn table(header: &[&str], rows: impl Iterator<Item = Vec<String>>, if_empty: &str) -> String {
-    let mut table = Table::new();
-    table.load_preset(NOTHING).set_header(header).add_rows(rows);
-
-    if table.is_empty() {
-        return format!("{if_empty}\n");
-    }
-    format!("{}\n", table.trim_fmt())
 }
