@@ -49,6 +49,12 @@ def _with_binding(value: Any, reduced: Any) -> Any:
     return (*reduced[:5], set_state)
 
 
+def _with_file_name(code: types.CodeType, reduced: Any) -> Any:
+    """From 3.1.3 cloudpickle leaves it out, and a traceback or a stack would then show no file and no source."""
+    build, parts = reduced
+    return build, tuple(code.co_filename if part == "<dynamic-code>" else part for part in parts)
+
+
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return lru_cache(**parameters)(function)
 
@@ -72,6 +78,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # cloudpickle would send only its name. It arrives with an empty cache.
             recipe = (value.__wrapped__, value.cache_parameters())
             return _with_binding(value, (_cached, recipe, (), None, None, _keep_state))
+        elif type(value) is types.CodeType:
+            return _with_file_name(value, self.dispatch_table[types.CodeType](value))
         elif type(value) is cached_property:
             # Before Python 3.12 it holds a lock.
             return cached_property, (value.func,), {"attrname": value.attrname}
