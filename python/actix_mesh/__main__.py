@@ -1,7 +1,9 @@
 """usage: python -m actix_mesh COMMAND
 
   serve HOST:PORT            run a store and its feeds, for separate programs to attach to; --metrics serves Prometheus
-  status HOST:PORT [--json]  list a store's members and feeds, and each subscriber's version and last pull
+  status                     list your jobs on this host
+  status HOST:PORT [--json]  list a mesh's procs and actors, show where those hang, and list a store's members and feeds
+  status PID [--stacks]      the same for a process on this host; --stacks shows every Python thread
   doctor [--json]            tell which transports work on this machine, and how to get the others
   doctor --listen HOST:PORT  serve a doctor on another host, which takes --connect HOST:PORT
 
@@ -11,7 +13,7 @@ Each command takes --help.
 import signal
 import sys
 
-from . import _native
+from . import _native, _records
 
 
 def main(arguments: list[str]) -> int:
@@ -22,6 +24,7 @@ def main(arguments: list[str]) -> int:
         case ["doctor", *rest]:
             return _native.doctor(rest)
         case ["serve" | "status", *_]:
+            _records.forward()
             return _native.store_command(arguments)
         case ["-h" | "--help"]:
             print(__doc__, end="")

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 
-from . import _context, _exit, _files, _inheritance, _native, _script
+from . import _context, _exit, _files, _inheritance, _native, _records, _script
 
 PATIENCE = 2.0
 """Seconds that a stopped proc waits for threads and processes that aren't daemons. A program would wait for ever."""
@@ -17,6 +17,7 @@ def main() -> None:
     _script.stand_in(os.environ.pop(_inheritance.SCRIPT_VARIABLE, ""))
     secret_id = os.environ.pop(_inheritance.SECRET_ID_VARIABLE, "")
 
+    _records.forward()
     status = _native.serve_as_child(secret_id or None)
     if status is None:
         sys.exit("actix_mesh: only proc_mesh() can start a proc")

@@ -2,11 +2,12 @@
 
 import atexit
 import os
+import sys
 import threading
 import time
 import weakref
 
-from . import _native
+from . import _native, _records
 
 ACTOR_CLEAN_UP = 2.0
 """Seconds that actors' threads get to end after their proc has. One that is stuck in an endpoint is left behind."""
@@ -20,6 +21,30 @@ def stop_at_exit() -> None:
     """Rust calls this when it starts the proc. Exit handlers that are registered later can still use that."""
     atexit.unregister(stop)
     atexit.register(stop)
+    _records.forward()
+
+    if _skips_exit_handlers():
+        import multiprocessing.util
+
+        # After all of multiprocessing's own.
+        multiprocessing.util.Finalize(None, _end_forked_worker, exitpriority=-1000)
+
+
+def _skips_exit_handlers() -> bool:
+    """Whether this is a process that `multiprocessing` has forked, and will end with `os._exit`."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is None or multiprocessing.parent_process() is None:
+        return False
+
+    method = getattr(multiprocessing.current_process(), "_start_method", None)
+    return (method or multiprocessing.get_start_method(allow_none=True)) in ("fork", "forkserver")
+
+
+def _end_forked_worker() -> None:
+    """Its peers would take an end with no goodbye for a death. Threads that it has yet to join may need the proc."""
+    if all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate()):
+        stop()
+    _records.close()
 
 
 def stop() -> None:

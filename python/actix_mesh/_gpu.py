@@ -15,6 +15,7 @@ Invariants:
 - It sets a thread's device before the thread can, so the program's own `set_device` wins.
 """
 
+import logging
 import os
 import sys
 import threading
@@ -103,7 +104,7 @@ def _on_new_threads(cuda: Any) -> Callable[..., None]:
         except Exception as error:
             # It would come out of whatever call the thread was about to make.
             thread = threading.current_thread().name
-            print(f"actix_mesh: thread {thread!r} can't use cuda:{gpu}: {error}", file=sys.stderr)
+            logging.getLogger("actix_mesh.actor").warning("thread %r can't use cuda:%d: %s", thread, gpu, error)
 
     threading.setprofile(select)
     return select

@@ -3,12 +3,8 @@
 import os
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
-from . import _context, _native, _script
-
-if TYPE_CHECKING:
-    from ._logging import Settings
+from . import _context, _logging, _native, _script
 
 SCRIPT_VARIABLE = "ACTIX_MESH_SCRIPT"
 SECRET_ID_VARIABLE = "ACTIX_MESH_SECRET_ID"
@@ -65,10 +61,10 @@ def _secret_id(changes: Mapping[str, str]) -> str:
     return _native.own_secret_id() or ""
 
 
-def settings() -> "tuple[Imports, list[str], Settings | None, str | None]":
+def settings() -> tuple[Imports, list[str], _logging.Settings, str | None]:
     """What goes with each actor."""
     arguments = [str(argument) for argument in sys.argv]
-    return (sys.prefix, search_path()), arguments, _logging_settings(), _context.attached_address()
+    return (sys.prefix, search_path()), arguments, _logging.settings(), _context.attached_address()
 
 
 def follow_store(spawners: str | None) -> None:
@@ -107,17 +103,6 @@ def _is_interpreters(entry: str) -> bool:
     return "/lib/python3" in entry or "/lib64/python3" in entry
 
 
-def _logging_settings() -> "Settings | None":
-    """It is None if the script has no use for `logging`, which is slow to import."""
-    if "logging" not in sys.modules:
-        return None
-    from ._logging import settings
-
-    return settings()
-
-
-def follow_logging(spawners: "Settings | None") -> None:
-    if spawners and _context.is_spawned:
-        from ._logging import follow
-
-        follow(spawners)
+def follow_logging(spawners: _logging.Settings) -> None:
+    if _context.is_spawned:
+        _logging.follow(spawners)

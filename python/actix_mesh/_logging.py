@@ -11,7 +11,7 @@ import pickle
 import sys
 from typing import NamedTuple
 
-from ._pickling import dumps
+from . import _native
 
 
 class Console(NamedTuple):
@@ -51,6 +51,10 @@ def settings() -> Settings:
             # The first that writes to the terminal, or else the first of all.
             consoles[name] = _describe(max(handlers, key=_is_on_terminal))
 
+    # Each proc has that level from its own ACTIX_MESH_LOG.
+    if levels.get("actix_mesh") == _native.stderr_log_level():
+        levels.pop("actix_mesh", None)
+
     return Settings(levels, consoles, logging.root.manager.disable)
 
 
@@ -59,6 +63,8 @@ def _is_on_terminal(handler: logging.Handler) -> bool:
 
 
 def _describe(handler: logging.Handler) -> Console:
+    from ._pickling import dumps
+
     style = b""
     with contextlib.suppress(Exception):
         style = dumps((handler.formatter or logging.Formatter(), handler.filters))
@@ -81,15 +87,22 @@ def follow(spawners: Settings) -> None:
     _followed = spawners
 
 
+def follows_a_handler(logger: str) -> bool:
+    """Whether the spawner has a handler for that logger's records."""
+    return _nearest_console(logger) is not None
+
+
+def _nearest_console(logger: str) -> Console | None:
+    while logger and logger not in _followed.consoles:
+        logger = logger.rpartition(".")[0]
+    return _followed.consoles.get(logger)
+
+
 class _LastResort(logging.Handler):
     """Shows a record as the spawner's nearest handler would."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        name = record.name
-        while name and name not in _followed.consoles:
-            name = name.rpartition(".")[0]
-
-        console = _followed.consoles.get(name, Console(logging.WARNING))
+        console = _nearest_console(record.name) or Console(logging.WARNING)
         if record.levelno < console.level:
             return
 

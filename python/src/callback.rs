@@ -25,9 +25,9 @@ impl Drop for HoldThread {
 /// `function(*args)`. Use it for any function that is written in Python, or may call one that is.
 pub(crate) fn call<'py>(
     function: &Bound<'py, PyAny>,
-    args: impl IntoPyObject<'py, Output = Bound<'py, PyTuple>, Error = PyErr>,
+    args: impl IntoPyObject<'py, Output = Bound<'py, PyTuple>, Error: Into<PyErr>>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let args = args.into_pyobject(function.py())?;
+    let args = args.into_pyobject(function.py()).map_err(Into::into)?;
 
     // The compiler must not see which function it is, since that is declared never to unwind.
     let address = std::hint::black_box(ffi::PyObject_CallObject as *const ());

@@ -7,13 +7,15 @@
 //!
 //! | Modules | Job |
 //! |---|---|
-//! | `actor`, `groups`, `metrics`, `rdma`, `store` | what the package's public modules call |
+//! | `actor`, `groups`, `metrics`, `rdma`, `status`, `store` | what the package's public modules call |
 //! | `memory`, `procs`, `deaths` | Python objects as memory, meshes of procs, and their ends |
 //! | `process` | the process's own proc |
 //! | `hosting` | the receiving side of Python actors |
 //! | `future` | Rust futures as Python futures |
+//! | `logging`, `watching` | records for Python's `logging`; stacks and running calls for a status |
 //! | the rest | small helpers |
 
+mod activity;
 mod actor;
 mod background;
 mod callback;
@@ -31,7 +33,9 @@ mod pickle;
 mod process;
 mod procs;
 mod rdma;
+mod status;
 mod store;
+mod watching;
 
 use pyo3::prelude::*;
 
@@ -54,17 +58,19 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<future::Future>()?;
     module.add_class::<future::Promise>()?;
     module.add_function(wrap_pyfunction!(doctor, module)?)?;
+    module.add_function(wrap_pyfunction!(status::mesh_status, module)?)?;
     module.add_function(wrap_pyfunction!(store_command, module)?)?;
 
     actor::register(module)?;
     deaths::register(module)?;
     groups::register(module)?;
     hosting::register(module)?;
+    logging::register(module)?;
     memory::register(module)?;
     metrics::register(module)?;
     rdma::register(module)?;
     process::register(module)?;
     procs::register(module)?;
     store::register(module)?;
-    Ok(())
+    watching::prepare(module.py())
 }

@@ -16,18 +16,7 @@ def python_blocks(page):
 
 
 @pytest.mark.parametrize(
-    "page",
-    [
-        "getting-started",
-        "python",
-        "ports",
-        "monarch",
-        "supervision",
-        "weight-sync",
-        "layouts",
-        "collectives",
-        "metrics",
-    ],
+    "page", "getting-started python ports monarch supervision weight-sync layouts collectives metrics watching".split()
 )
 def test_the_code_in_the_manual_runs(tmp_path, page):
     """A page's blocks form one script. One that needs a launcher starts with a comment that says so."""

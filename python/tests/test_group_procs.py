@@ -343,7 +343,7 @@ def test_spawned_procs_run_their_groups_on_their_own_procs(tmp_path):
         assert workers.run.call(train).get(PATIENCE).values() == [1, 1]
 
 
-def test_procs_that_stop_with_live_groups_warn_of_nothing(tmp_path, capfd):
+def test_procs_that_stop_with_live_groups_warn_of_nothing(tmp_path, capfd, caplog):
     def train(_):
         from actix_mesh.actor import current_rank
 
@@ -354,7 +354,7 @@ def test_procs_that_stop_with_live_groups_warn_of_nothing(tmp_path, capfd):
     with proc_mesh(gpus=3).get(PATIENCE) as procs:
         procs.spawn("worker", Worker).get(PATIENCE).run.call(train).get(PATIENCE)
 
-    assert "WARN" not in "".join(capfd.readouterr())
+    assert "WARN" not in "".join(capfd.readouterr()) + caplog.text
 
 
 @pytest.mark.parametrize(("first", "procs"), [("join", 1), ("group", 2)])

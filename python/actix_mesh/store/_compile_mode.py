@@ -13,6 +13,7 @@ import types
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from .. import _frames
 from . import _stacks
 
 _POLL = 0.005
@@ -48,7 +49,7 @@ def no_recompiles() -> Iterator[None]:
 
 def _compiled_calls() -> set[types.FrameType]:
     calls: set[types.FrameType] = set()
-    for stack in _stacks.stacks().values():
+    for stack in _frames.stacks().values():
         calls.update(filter(_stacks.is_compiled_call, stack))
     return calls
 

@@ -26,6 +26,7 @@ from contextvars import ContextVar
 from enum import Enum, auto
 from typing import Any
 
+from .. import _frames
 from ..errors import MixedError
 from . import _stacks
 from ._barriers import Barrier
@@ -150,7 +151,7 @@ class Gate:
             _changed.wait(_POLL)
             stacks = self._other_stacks()
 
-    def _running_calls(self, stacks: dict[int, _stacks.Stack]) -> list[types.FrameType]:
+    def _running_calls(self, stacks: dict[int, _frames.Stack]) -> list[types.FrameType]:
         """The admitted calls that are still on a stack, unless their thread is waiting for the pull."""
         running = []
         for thread, stack in stacks.items():
@@ -159,15 +160,15 @@ class Gate:
         return running
 
     @staticmethod
-    def _other_stacks() -> dict[int, _stacks.Stack]:
-        return {thread: stack for thread, stack in _stacks.stacks().items() if thread not in _writers}
+    def _other_stacks() -> dict[int, _frames.Stack]:
+        return {thread: stack for thread, stack in _frames.stacks().items() if thread not in _writers}
 
     def _is_closed_here(self) -> bool:
         """It is never closed to a thread that closes gates, nor in a fork, where nobody would open it again."""
         return self._state is not _State.OPEN and threading.get_ident() not in _writers and self._pid == os.getpid()
 
     def _is_admitted(self, frame: types.FrameType) -> bool:
-        return self._state is _State.DRAINING and not self._admitted.isdisjoint(_stacks.stack_from(frame))
+        return self._state is _State.DRAINING and not self._admitted.isdisjoint(_frames.stack_from(frame))
 
     def _stops(self, barrier: Barrier, frame: types.FrameType) -> bool:
         """Whether the call at this barrier must wait."""
@@ -180,7 +181,7 @@ class Gate:
 
         if self._original_calls and id(barrier.module) not in self._roots:
             # One of the original calls may have handed part of its work to this thread, and be waiting for it.
-            self._admitted.add(_stacks.outermost(_stacks.stack_from(frame), self._is_call) or frame)
+            self._admitted.add(_stacks.outermost(_frames.stack_from(frame), self._is_call) or frame)
             return False
         return True
 

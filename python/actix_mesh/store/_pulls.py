@@ -20,7 +20,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import _native
+from .. import _native, _records
 from .._native import Future
 from ..errors import DeadlineError
 from ._gate import Gate
@@ -108,7 +108,8 @@ class Queue:
             self._wanted.append(pull)
 
             if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="actix-mesh-pull", daemon=True)
+                serve = _records.for_this_actor(self._serve)
+                self._thread = threading.Thread(target=serve, name="actix-mesh-pull", daemon=True)
                 self._thread.start()
 
     def pause(self, pull: Pull) -> bool:

@@ -4,24 +4,18 @@ It goes by code alone, and so also finds calls of other models, which only cost 
 frame's locals, and before Python 3.13 reading those of another thread can crash the interpreter.
 """
 
-import gc
 import inspect
 import os
 import sys
-import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-Stack = list[types.FrameType]
-"""The innermost frame comes first."""
+from .._frames import Stack
 
-_SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _DYNAMO = os.path.join("torch", "_dynamo", "eval_frame.py")
-_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -78,47 +72,6 @@ def calls_of(modules: Iterable[Any]) -> Callable[[types.FrameType], bool]:
 
 def outermost(stack: Stack, is_call: Callable[[types.FrameType], bool]) -> types.FrameType | None:
     return next(filter(is_call, reversed(stack)), None)
-
-
-def stack_from(frame: types.FrameType | None) -> Stack:
-    stack = []
-    while frame is not None:
-        stack.append(frame)
-        frame = frame.f_back
-    return stack
-
-
-def stacks() -> dict[int, Stack]:
-    """Every thread's stack, by the thread's id."""
-    # Python 3.11 may collect in the middle of making another thread's frame object, and let that thread end the frame.
-    with _lock, _no_collections():
-        for _ in range(3):
-            found = {thread: stack_from(frame) for thread, frame in sys._current_frames().items()}
-
-            # A generator that has yielded during the walk no longer leads to its caller.
-            is_cut_short = any(stack[-1].f_code.co_flags & _SUSPENDABLE for stack in found.values())
-            if not is_cut_short:
-                break
-        return found
-
-
-@contextmanager
-def _no_collections() -> Iterator[None]:
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_collecting:
-            gc.enable()
-
-
-def _unlock_in_fork() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_unlock_in_fork)
 
 
 def name_of(code: types.CodeType) -> str:

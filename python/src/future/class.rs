@@ -24,6 +24,7 @@ use crate::{
     callback::call,
     convert::{none, seconds},
     error::{Raise, exception},
+    logging::{flush_records, for_this_actor},
 };
 
 /// How often a blocked thread looks for Ctrl-C.
@@ -81,7 +82,7 @@ impl Future {
         future: impl RustFuture<Output = Result<T, E>> + Send + 'static,
         convert: impl FnOnce(Python<'_>, T) -> PyResult<V> + Send + 'static,
     ) -> PyResult<Self> {
-        let task = background(py)?.spawn(future);
+        let task = background(py)?.spawn(for_this_actor(future));
         let abort = task.abort_handle();
 
         // A task that panicked or was aborted has no error of type `E`, so that goes as a value.
@@ -214,7 +215,7 @@ impl Future {
 
 /// An await always ends in an exception: the operation's own, or `StopIteration` with its value.
 fn end_of_await(py: Python<'_>, settled: &Settled) -> PyErr {
-    match settled.outcome(py) {
+    match flush_records(py).and_then(|()| settled.outcome(py)) {
         Ok(value) => PyStopIteration::new_err((value,)),
         Err(error) => error,
     }
@@ -246,6 +247,7 @@ impl Future {
     pub fn get(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
         let limit = seconds(timeout)?;
         if let Some(settled) = self.wait(py, limit)? {
+            flush_records(py)?;
             return settled.outcome(py);
         }
 

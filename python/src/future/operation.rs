@@ -20,7 +20,7 @@ use super::{
     ending::{Ending, Interrupted, Outcome, Then},
     signal::Signal,
 };
-use crate::{background::background, error::OrRaise};
+use crate::{background::background, error::OrRaise, logging::for_this_actor};
 
 /// An outcome in a form that the garbage collector can see into. It must, because an exception
 /// holds the frames that it passed through, and they hold its future.
@@ -199,7 +199,7 @@ impl Drop for Operation {
             }
         };
         Python::try_attach(|py| match background(py) {
-            Ok(background) => drop(background.spawn(finish)),
+            Ok(background) => drop(background.spawn(for_this_actor(finish))),
             Err(error) => tracing::warn!("an operation that nobody waits for is given up: {error}"),
         });
     }

@@ -25,8 +25,9 @@ use crate::{
     convert::{parse_ids, seconds},
     error::OrRaise,
     future::{Future, block_on},
-    logging::start_logging,
+    logging::forward_records,
     process::{self, Origin},
+    watching::Watching,
 };
 
 /// How many handshakes one rank makes at a time when it probes its peers.
@@ -88,8 +89,8 @@ impl GroupProc {
         let proc = if may_be_own && process::has_no_proc() {
             process::start_spare(py, configure)?
         } else {
-            start_logging()?;
-            let builder = configure(Proc::builder().plugin(Rdma::default()));
+            forward_records(py)?;
+            let builder = configure(Proc::builder().plugin(Watching).plugin(Rdma::default()));
             Arc::new(py.detach(|| block_on(builder.start())).or_raise(py)?)
         };
         origin.record(&proc);

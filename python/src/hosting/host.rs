@@ -11,7 +11,12 @@ use super::{
     mailbox,
     messages::{Description, SetTorchrunEnv, StartActor, Unbuilt},
 };
-use crate::{callback::call, pickle};
+use crate::{
+    activity::{Activity, RunningCall},
+    callback::call,
+    logging::log_for_actor,
+    pickle,
+};
 
 /// The name under which a proc exports its [`Host`].
 pub(crate) const HOST: &str = "$python";
@@ -61,6 +66,7 @@ impl Handler<StartActor> for Host {
             rank: start.rank,
             recipe: start.recipe.into(),
             report: Mutex::new(Some(report)),
+            building: Mutex::default(),
         };
 
         // This is the I/O thread, which must not wait for the GIL.
@@ -126,11 +132,13 @@ pub(super) struct StartRequest {
     rank: usize,
     recipe: Mutex<Bytes>,
     report: Mutex<Option<oneshot::Sender<Result<(), Unbuilt>>>>,
+    building: Mutex<Option<RunningCall>>,
 }
 
 impl StartRequest {
     /// Answers the spawner. Only the first answer counts.
     fn report(&self, outcome: Result<(), Unbuilt>) {
+        self.building.lock().take();
         if let Some(report) = self.report.lock().take() {
             let _nobody_waits = report.send(outcome);
         }
@@ -147,7 +155,11 @@ impl StartRequest {
 
     /// Gives this thread the actor's mailbox. If that fails, the spawner is told why.
     fn open_mailbox(&self) -> bool {
-        match mailbox::open(&self.proc, &self.name, self.io.clone()) {
+        log_for_actor(&self.name, self.rank);
+        let activity = Activity::new(&self.name);
+        *self.building.lock() = Some(activity.begin("__init__".into()));
+
+        match mailbox::open(&self.proc, activity, self.io.clone()) {
             Ok(()) => true,
             Err(error) => {
                 self.report(Err(Unbuilt::Refused(error.to_string())));

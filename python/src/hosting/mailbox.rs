@@ -38,7 +38,11 @@ use super::{
     messages::{Call, Description, Raised},
     parker::Parker,
 };
-use crate::{convert::seconds, pickle};
+use crate::{
+    activity::{Activity, RunningCall},
+    convert::seconds,
+    pickle,
+};
 
 /// How long a stream of mail may keep the event loop from its sockets.
 const IO_CHECK_INTERVAL: Duration = Duration::from_micros(500);
@@ -46,8 +50,8 @@ const IO_CHECK_INTERVAL: Duration = Duration::from_micros(500);
 type Reply = Result<Bytes, Box<Raised>>;
 
 /// What the actix actor and its Python thread share.
-#[derive(Default)]
 struct Slot {
+    activity: Arc<Activity>,
     delivery: Cell<Option<Delivery>>,
     /// Wakes the context once the delivery has been taken.
     on_taken: Cell<Option<Waker>>,
@@ -58,6 +62,16 @@ struct Slot {
 }
 
 impl Slot {
+    fn new(activity: Arc<Activity>) -> Self {
+        Self {
+            activity,
+            delivery: Cell::default(),
+            on_taken: Cell::default(),
+            is_stopping: Cell::default(),
+            is_closed: Cell::default(),
+        }
+    }
+
     fn poll_taken(&self, cx: &mut task::Context<'_>) -> Poll<()> {
         let Some(delivery) = self.delivery.take() else {
             return Poll::Ready(());
@@ -99,7 +113,9 @@ impl MessageResponse<PythonActor, Call> for Handover {
         slot.delivery.set(Some(Delivery {
             call,
             reply: Mutex::new(reply),
+            running: Mutex::default(),
         }));
+        slot.activity.note_next_call();
 
         ctx.wait(wrap_future(poll_fn(move |cx| slot.poll_taken(cx))));
     }
@@ -147,7 +163,10 @@ impl Mailbox {
     fn take(&self) -> Option<Delivery> {
         self.poll_context();
 
-        let delivery = self.slot.delivery.take()?;
+        let mut delivery = self.slot.delivery.take()?;
+        let endpoint = delivery.call.endpoint.clone();
+        *delivery.running.get_mut() = Some(self.slot.activity.begin(endpoint));
+
         if let Some(context) = self.slot.on_taken.take() {
             context.wake();
         }
@@ -155,17 +174,22 @@ impl Mailbox {
     }
 }
 
-/// Exports an actor as `name`, and makes the calling thread its thread.
-pub(super) fn open(proc: &Proc, name: &str, timers: runtime::Handle) -> Result<(), BoxError> {
+/// Exports an actor, and makes the calling thread its thread.
+pub(super) fn open(
+    proc: &Proc,
+    activity: Arc<Activity>,
+    timers: runtime::Handle,
+) -> Result<(), BoxError> {
     let tasks = LocalSet::new();
-    let slot = Rc::<Slot>::default();
+    let slot = Rc::new(Slot::new(activity));
     let parker = Arc::new(Parker::new()?);
 
     let addr = {
         let _entered = tasks.enter();
         PythonActor(slot.clone()).start()
     };
-    proc.adopt(name, addr)?;
+    proc.adopt(&slot.activity.name, addr)?;
+    slot.activity.register();
 
     MAILBOX.set(Some(Rc::new(Mailbox {
         tasks: RefCell::new(tasks),
@@ -234,10 +258,12 @@ pub(super) fn close_mailbox() {
 pub(super) struct Delivery {
     call: Call,
     reply: Mutex<Option<OneshotSender<Reply>>>,
+    running: Mutex<Option<RunningCall>>,
 }
 
 impl Delivery {
     fn finish(&self, reply: Reply) {
+        self.running.lock().take();
         if let Some(sender) = self.reply.lock().take() {
             let _caller_is_gone = sender.send(reply);
         }

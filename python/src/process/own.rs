@@ -19,6 +19,7 @@ use crate::{
     future::{Future, block_on},
     hosting::Hosting,
     logging::start_logging,
+    watching::Watching,
 };
 
 /// What a child runs. It looks for modules where its owner does, and that includes this package.
@@ -50,6 +51,7 @@ pub(super) fn builder(py: Python<'_>) -> PyResult<ProcBuilder> {
         .user_secret()
         .command(interpreter, ["-u", "-c", BOOTSTRAP])
         .actor::<actix_tensor_store::Volume>()
+        .plugin(Watching)
         .plugin(Rdma::default())
         .plugin(Hosting { may_host: is_own }))
 }
