@@ -30,6 +30,8 @@ mod manual {
     mod collectives {}
     #[doc = include_str!("../../docs/gpu.md")]
     mod gpu {}
+    #[doc = include_str!("../../docs/watching.md")]
+    mod watching {}
     #[doc = include_str!("../../docs/plugins.md")]
     mod plugins {}
     #[doc = include_str!("../../docs/metrics.md")]
