@@ -236,3 +236,28 @@ def test_a_launchers_ranks_are_listed_from_any_of_them_whatever_their_state(tmp_
 
     # Neither the asking nor an orderly end is a death.
     assert [rank.communicate(timeout=PATIENCE)[1] for rank in ranks[:3]] == [""] * 3
+
+
+def test_procs_on_hosts_are_listed_under_those_and_only_their_owner_warns(tmp_path):
+    source = """
+    import os
+    from actix_mesh.actor import proc_mesh, serve
+    from actix_mesh.watching import status
+
+    def show():
+        procs = status(timeout=300).get()["procs"]
+        print([(proc["coordinates"]["hosts"], proc["coordinates"].get("gpus"), proc["state"]) for proc in procs[1:]])
+        return procs
+
+    workers = proc_mesh(hosts=2).get().spawn_procs(gpus=1).get()
+    os.kill(show()[2]["pid"], 9)
+    serve(workers.slice(hosts=0)).get()
+    show()
+    """
+    ended = run_python(write_script(tmp_path, source))
+
+    before, after = ended.stdout.splitlines()
+    assert before == "[(0, None, 'up'), (0, 0, 'up'), (1, None, 'up'), (1, 0, 'up')]"
+    assert after == "[(0, None, 'up'), (0, 0, 'dead'), (1, None, 'up'), (1, 0, 'up')]"
+    (warning,) = (line for line in ended.stderr.splitlines() if "a proc has died" in line)
+    assert "hosts=0, gpus=0" in warning and "signal 9" in warning and not warning.startswith("[")
