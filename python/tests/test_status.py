@@ -143,6 +143,9 @@ def test_every_kind_of_hang_has_its_stack(hung):
     assert functions(first, actor="async", tasks=3) == [["generate", "next_token", "wait"]]
 
     assert "keeps the GIL" in second["note"]
+    if sys.version_info < (3, 11):
+        assert second["stacks"] == [] and "only from Python 3.11" in second["note"]
+        return
     assert functions(second, actor="greedy") == [["keep_the_gil"]]
     (greedy,) = (stack["frames"][0] for stack in second["stacks"] if stack["actor"] == "greedy")
     assert "PyDLL" in HUNG_JOB.splitlines()[greedy["line"] - 1]
@@ -157,7 +160,7 @@ def test_the_command_finds_the_job_and_its_secret(hung):
     # The shell that started a job may still have its settings.
     shown = command(job["address"], "--timeout", "100s", env={"ACTIX_MESH_BIND": job["address"]})
     assert shown.stderr == "" and "hung job's own" not in shown.stdout
-    assert "wait_in_python() for" in shown.stdout and "in keep_the_gil" in shown.stdout
+    assert "wait_in_python() for" in shown.stdout and "in wait_in_c" in shown.stdout
     assert 'script.py", line' in shown.stdout and "await asyncio.Event().wait()" in shown.stdout
     assert "\x1b" not in shown.stdout and "pl\\u{1b}[2Jain\\n" in shown.stdout
     assert "in control" not in shown.stdout

@@ -1,7 +1,7 @@
 //! Reads the stacks of Python's threads without the GIL, and without risk to the process.
 //!
-//! CPython's `faulthandler` has a signal handler that prints them. It takes no lock and allocates
-//! nothing, but it follows pointers that a running thread may free, and so may crash. Here it runs
+//! CPython's `faulthandler` has a signal handler that prints them. It takes no lock and changes no
+//! object, but it follows pointers that a running thread may free, and so may crash. Here it runs
 //! in a *reader*: a short-lived process that shares this one's memory, as the child of `vfork`
 //! does, and has its own signal handlers and descriptors. A bad pointer ends only the reader. No
 //! memory is copied, no thread is interrupted, and the program sees neither a signal nor a child.
@@ -39,7 +39,8 @@ const FATAL: [c_int; 6] = [
     libc::SIGALRM,
 ];
 
-static HANDLER: OnceLock<Handler> = OnceLock::new();
+/// Or why there is none.
+static HANDLER: OnceLock<Result<Handler, &str>> = OnceLock::new();
 /// The handler prints nothing while another call of it runs.
 static READING: PerProcess<Mutex<()>> = PerProcess::new();
 
@@ -50,9 +51,21 @@ struct Handler {
     signal: c_int,
 }
 
-/// Learns the handler's address. `faulthandler` tells it only by installing it for a signal, which
-/// then gets its own action back.
 pub(super) fn prepare(py: Python<'_>) -> PyResult<()> {
+    // That of 3.10 changes reference counts, which would corrupt those of a thread that runs.
+    let handler = if py.version_info() < (3, 11) {
+        Err("reading them without it is safe only from Python 3.11")
+    } else {
+        find_handler(py)?.ok_or("the program handles the signal that this needs")
+    };
+
+    let _already_set = HANDLER.set(handler);
+    Ok(())
+}
+
+/// `faulthandler` tells the handler's address only by installing it for a signal, which then gets
+/// its own action back.
+fn find_handler(py: Python<'_>) -> PyResult<Option<Handler>> {
     let register = py.import("faulthandler")?.getattr("register")?;
     // Programs that use real-time signals count up from the first.
     let signal = libc::SIGRTMAX() - 7;
@@ -63,7 +76,7 @@ pub(super) fn prepare(py: Python<'_>) -> PyResult<()> {
         let mut installed: libc::sigaction = zeroed();
         libc::sigaction(signal, ptr::null(), &mut before);
         if before.sa_sigaction != libc::SIG_DFL {
-            return Ok(());
+            return Ok(None);
         }
 
         register.call1((signal, libc::STDERR_FILENO, true))?;
@@ -71,21 +84,18 @@ pub(super) fn prepare(py: Python<'_>) -> PyResult<()> {
         installed
     };
 
-    if installed.sa_sigaction != libc::SIG_DFL && installed.sa_flags & libc::SA_SIGINFO == 0 {
-        // SAFETY: without SA_SIGINFO, that is a handler's type.
-        let function = unsafe { transmute::<usize, extern "C" fn(c_int)>(installed.sa_sigaction) };
-        let _already_set = HANDLER.set(Handler { function, signal });
+    if installed.sa_sigaction == libc::SIG_DFL || installed.sa_flags & libc::SA_SIGINFO != 0 {
+        return Ok(None);
     }
-    Ok(())
+    // SAFETY: without SA_SIGINFO, that is a handler's type.
+    let function = unsafe { transmute::<usize, extern "C" fn(c_int)>(installed.sa_sigaction) };
+    Ok(Some(Handler { function, signal }))
 }
 
 /// Each thread's id and frames, with the most recent call last. It blocks while the reader runs.
 pub(super) fn dump() -> io::Result<Vec<(u64, Vec<Frame>)>> {
-    let Some(&handler) = HANDLER.get() else {
-        return Err(io::Error::other(
-            "the program handles the signal that this needs",
-        ));
-    };
+    let handler = HANDLER.get().expect("importing the module has set it");
+    let handler = handler.map_err(io::Error::other)?;
     let mut output = File::from(memfd_create("stacks", MemfdFlags::CLOEXEC)?);
 
     let reading = READING.get_or_init(Mutex::default).lock();
