@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from . import _marks, _native
 from ._asyncio import MailSelector, cancel_all, run_and_close
-from ._raised import describe, print_untold
+from ._raised import describe, log_untold
 from ._server import Chore, Server, is_async
 
 if TYPE_CHECKING:
@@ -131,7 +131,7 @@ class AsyncServer(Server):
         except BaseException as error:
             was_cut_short = self.is_ending and isinstance(error, asyncio.CancelledError)
             if not was_cut_short:
-                print_untold(describe(part, error))
+                log_untold(describe(part, error))
 
     def end(self) -> None:
         self._selector.is_taking_mail = False

@@ -9,7 +9,7 @@ from ._shape import ValueMesh
 _T_co = TypeVar("_T_co", covariant=True)
 _P = ParamSpec("_P")
 _U = TypeVar("_U")
-_Description = tuple[str, str, str, str, bytes]
+_Description = tuple[str, str, str, str, bytes, str | None, int | None]
 _End = tuple[str, bool, int | None, int | None]
 
 __version__: str

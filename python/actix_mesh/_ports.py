@@ -102,7 +102,8 @@ def _close(address: Address, queue: _Queue) -> None:
 
 
 def _cost(letter: Letter) -> int:
-    return _OVERHEAD + (len(letter) if isinstance(letter, bytes) else sum(map(len, letter)))
+    parts = [letter] if isinstance(letter, bytes) else letter
+    return _OVERHEAD + sum(len(part) for part in parts if isinstance(part, str | bytes))
 
 
 class _Queue:

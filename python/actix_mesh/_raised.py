@@ -1,21 +1,22 @@
 """What others are told of an exception in an actor."""
 
 import contextlib
-import sys
+import logging
 
 from . import _context
-from ._shape import format_dimensions
+from ._shape import format_place
 
-Description = tuple[str, str, str, str, bytes]
-"""Of an exception: where it was raised, its type's name, its message, its traceback, and its pickle."""
+Description = tuple[str, str, str, str, bytes, str | None, int | None]
+"""Of an exception: where it was raised, its type's name, its message, its traceback, its pickle, and the actor's
+name and rank."""
 
 _SERVING_MODULES = {f"{__package__}.{name}" for name in ("_serving", "_server", "_async_server")}
 """Their frames would tell the caller nothing."""
 
 
-def print_untold(description: Description) -> None:
-    place, _, _, trace, _ = description
-    print(f"actix_mesh: with no caller to tell, {place} raised\n{trace}", end="", file=sys.stderr)
+def log_untold(description: Description) -> None:
+    place, _, _, trace, *_ = description
+    logging.getLogger("actix_mesh.actor").error("with no caller to tell, %s raised\n%s", place, trace.rstrip())
 
 
 def describe(part: str, error: BaseException) -> Description:
@@ -37,8 +38,9 @@ def describe(part: str, error: BaseException) -> Description:
         pickled = dumps(error)
 
     scope = _context.current.get()
-    place = f"{part} of actor {scope.name!r} at {format_dimensions(scope.point)}" if scope.name else part
-    return _text(place), _text(type(error).__name__), _text(message), _text(trace), pickled
+    place = f"{part} of actor {scope.name!r} at {format_place(scope.point)}" if scope.name else part
+    rank = scope.point.rank if scope.name else None
+    return _text(place), _text(type(error).__name__), _text(message), _text(trace), pickled, scope.name, rank
 
 
 def _text(text: str) -> str:

@@ -12,7 +12,7 @@ from . import _native, _post
 from ._native import Future, Promise
 from ._ports import Port, check_accepted
 from ._post import Letter
-from ._raised import Description, print_untold
+from ._raised import Description, log_untold
 
 if TYPE_CHECKING:
     from ._server import Server
@@ -38,7 +38,7 @@ class Reply:
 
     def fail(self, error: Description) -> None:
         if isinstance(self.port, _CallerPort) and not self.port.is_awaited():
-            print_untold(error)
+            log_untold(error)
         self.port._send(error)
 
 

@@ -12,6 +12,7 @@ Invariants:
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 import weakref
@@ -178,8 +179,6 @@ class Roster:
 
     def _restart(self, rank: int, old: str) -> None:
         """Every attempt counts against the limit."""
-        import logging
-
         log = logging.getLogger("actix_mesh.supervision")
         place = format_place(Point(self.sizes, rank))
 

@@ -15,7 +15,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from . import _context, _marks, _native
-from ._raised import describe, print_untold
+from ._raised import describe, log_untold
 from ._singles import actor_on
 from ._supervision import Death
 from ._supervisor import Supervisor
@@ -94,7 +94,7 @@ class Server:
     def _fail(self, reply: "_native.Delivery | Reply", error: BaseException) -> None:
         description = describe(f"{reply.endpoint}()", error)
         if not reply.wants_reply:
-            print_untold(description)
+            log_untold(description)
 
         if self.is_ending:
             self._last_failures.append(partial(reply.fail, description))
@@ -165,7 +165,7 @@ class PlainServer(Server):
         try:
             function()
         except BaseException as error:
-            print_untold(describe(part, error))
+            log_untold(describe(part, error))
 
     def _wake(self) -> None:
         if threading.get_ident() == self._thread:

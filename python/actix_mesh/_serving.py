@@ -18,7 +18,7 @@ import threading
 
 from . import _context, _exit, _files, _gpu, _inheritance, _native
 from ._endpoints import endpoints_of
-from ._raised import describe, print_untold
+from ._raised import describe, log_untold
 from ._server import HOOKS, PlainServer, Server, is_async
 from ._shape import Point
 
@@ -57,7 +57,7 @@ def _run(request: _native.StartRequest) -> None:
             _native.close_mailbox()
 
     if failure and recipe and recipe.is_built:
-        print_untold(failure)
+        log_untold(failure)
     elif failure:
         # Only now, so that the spawner can use the name again at once.
         request.fail(failure)

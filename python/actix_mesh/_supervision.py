@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -63,8 +64,6 @@ class Watch:
         try:
             self._callback(death)
         except BaseException:
-            import logging
-
             logging.getLogger("actix_mesh.supervision").exception("on_death's callback raised for this: %s", death)
 
 

@@ -41,8 +41,20 @@ class PortClosedError(DeliveryError):
 class ActorError(MeshError):
     """An endpoint or a constructor raised. After an endpoint's exception, the actor lives on."""
 
-    def __init__(self, place: str, type_name: str, message: str, remote_traceback: str, pickled: bytes) -> None:
-        super().__init__(place, type_name, message, remote_traceback, pickled)
+    def __init__(
+        self,
+        place: str,
+        type_name: str,
+        message: str,
+        remote_traceback: str,
+        pickled: bytes,
+        actor: str | None,
+        rank: int | None,
+    ) -> None:
+        super().__init__(place, type_name, message, remote_traceback, pickled, actor, rank)
+        self.actor = actor
+        self.rank = rank
+        """The actor's rank in the mesh that it was spawned on."""
         self.type_name = type_name
         self.message = message
         self.remote_traceback = remote_traceback

@@ -307,7 +307,7 @@ async def test_one_failing_rank_fails_a_call_without_waiting_for_the_others(proc
         self.gate.set()
 
     workers = spawn(procs, AsyncWorker)
-    with pytest.raises(ActorError, match="gpus=1 raised ValueError"):
+    with pytest.raises(ActorError, match=r"gpus=1 \(rank 1\) raised ValueError"):
         await workers.run.call(collective)
     await workers.run.call(release)
 

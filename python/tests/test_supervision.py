@@ -230,8 +230,11 @@ def test_a_plain_function_runs_on_every_proc(procs):
     assert procs.run(scaled, factor=3).get(PATIENCE).values() == [3 * rank for rank in range(len(procs))]
     assert this_proc().run(os.getpid).get(PATIENCE).item() == os.getpid()
 
-    with pytest.raises(ActorError, match=f"'fail_on_last#.* at hosts=0, gpus={len(procs) - 1}.* AssertionError: why"):
+    with pytest.raises(
+        ActorError, match="'fail_on_last#.* at hosts=0, gpus=1 .rank 1. raised AssertionError: why"
+    ) as caught:
         procs.run(fail_on_last, function="why").get(PATIENCE)
+    assert caught.value.actor.startswith("fail_on_last") and caught.value.rank == 1
     with pytest.raises(TypeError, match="run takes a function"):
         procs.run("ls")
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import builtins
+import logging
 from collections.abc import Awaitable, Callable
 from functools import cached_property, partial
 from inspect import getattr_static, iscoroutinefunction
 from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeVar, overload
 
 if TYPE_CHECKING:
-    import logging
-
     from typing_extensions import Self
 
     from ._endpoint import Endpoint
@@ -31,8 +30,6 @@ class Actor:
 
     @cached_property
     def logger(self) -> logging.Logger:
-        import logging
-
         logger = logging.getLogger(type(self).__name__)
         logger.setLevel(logging.DEBUG)
         return logger

@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import contextvars
 import inspect
+import logging
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -232,8 +233,6 @@ def _received_procs(procs: _meshes.ProcMesh, layout: Layout, has_bootstrap: bool
 
 
 def _set_log_level(level: int) -> None:
-    import logging
-
     logging.getLogger().setLevel(level)
 
 

@@ -63,6 +63,8 @@ impl Raise for CallError {
                     &raised.message,
                     &raised.traceback,
                     PyBytes::new(py, &raised.pickled),
+                    &raised.actor,
+                    raised.rank,
                 );
                 exception_with(py, "ActorError", arguments)
             }

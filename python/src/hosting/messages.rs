@@ -51,19 +51,31 @@ pub(crate) struct Raised {
     pub traceback: String,
     /// Empty if it couldn't be pickled.
     pub pickled: Bytes,
+    pub actor: Option<String>,
+    pub rank: Option<usize>,
 }
 
-/// What `actix_mesh._serving.describe` makes of an exception: the fields of [`Raised`], in order.
-pub(super) type Description = (String, String, String, String, Vec<u8>);
+/// What `actix_mesh._raised.describe` makes of an exception: the fields of [`Raised`], in order.
+pub(super) type Description = (
+    String,
+    String,
+    String,
+    String,
+    Vec<u8>,
+    Option<String>,
+    Option<usize>,
+);
 
 impl From<Description> for Box<Raised> {
-    fn from((place, type_name, message, traceback, pickled): Description) -> Self {
+    fn from((place, type_name, message, traceback, pickled, actor, rank): Description) -> Self {
         Box::new(Raised {
             place,
             type_name,
             message,
             traceback,
             pickled: pickled.into(),
+            actor,
+            rank,
         })
     }
 }
