@@ -14,6 +14,7 @@ Stack = list[types.FrameType]
 
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _lock = threading.Lock()
+_has_paused_collections = False
 
 
 def stack_from(frame: types.FrameType | None) -> Stack:
@@ -40,19 +41,27 @@ def stacks() -> dict[int, Stack]:
 @contextmanager
 def no_collections() -> Iterator[None]:
     """Python 3.11 may collect in the middle of making another thread's frame object, and let that thread end it."""
+    global _has_paused_collections
     with _lock:
-        was_collecting = gc.isenabled()
+        _has_paused_collections = gc.isenabled()
         gc.disable()
         try:
             yield
         finally:
-            if was_collecting:
-                gc.enable()
+            _resume_collections()
+
+
+def _resume_collections() -> None:
+    global _has_paused_collections
+    if _has_paused_collections:
+        gc.enable()
+        _has_paused_collections = False
 
 
 def _unlock_in_fork() -> None:
     global _lock
     _lock = threading.Lock()
+    _resume_collections()
 
 
 os.register_at_fork(after_in_child=_unlock_in_fork)

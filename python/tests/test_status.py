@@ -204,6 +204,19 @@ def test_stacks_that_change_while_they_are_read_do_no_harm(stack):
     assert "keeps the GIL" in notes[-1] and ask(job.pid)[0]["state"] == "up"
 
 
+def test_a_fork_in_the_middle_of_a_look_at_the_stacks_collects_garbage():
+    source = """if True:
+        import gc, os
+        from actix_mesh import _frames
+
+        with _frames.no_collections():
+            if os.fork() == 0:
+                os._exit(int(gc.isenabled()))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert run_python("-c", source).stdout == "1\n"
+
+
 def test_a_launchers_ranks_are_listed_from_any_of_them_whatever_their_state(tmp_path, stack):
     source = """
     import sys
