@@ -42,9 +42,23 @@ def _skips_exit_handlers() -> bool:
 
 def _end_forked_worker() -> None:
     """Its peers would take an end with no goodbye for a death. Threads that it has yet to join may need the proc."""
-    if all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate()):
-        stop()
+    if _awaited_threads():
+        threading.Thread(target=_stop_after_other_threads, name="actix-mesh-exit", daemon=False).start()
+    else:
+        _stop_after_other_threads()
+
+
+def _stop_after_other_threads() -> None:
+    while threads := _awaited_threads():
+        threads[0].join()
+    stop()
     _records.close()
+
+
+def _awaited_threads() -> list[threading.Thread]:
+    """The other threads that the process's end waits for."""
+    others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
+    return [thread for thread in others if not thread.daemon and thread.is_alive()]
 
 
 def stop() -> None:
