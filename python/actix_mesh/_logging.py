@@ -75,7 +75,7 @@ def follow(spawners: Settings) -> None:
     """Takes over what has changed since the last spawn, so that what an actor has set for itself stays."""
     global _followed
 
-    for name, level in spawners.levels.items():
+    for name, level in (dict.fromkeys(_followed.levels, logging.NOTSET) | spawners.levels).items():
         if _followed.levels.get(name) != level:
             logging.getLogger(name).setLevel(level)
     if spawners.disabled_up_to != _followed.disabled_up_to:

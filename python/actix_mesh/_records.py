@@ -6,6 +6,7 @@ before its result. Whoever takes records holds `_taking`, which keeps their orde
 
 import atexit
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -19,7 +20,6 @@ PATIENCE = 1.0
 """Seconds that a thread waits for another that is in a handler, which may be waiting for this one."""
 
 package = logging.getLogger("actix_mesh")
-_loggers = [logging.getLogger(name) for name in _native.LOGGERS]
 
 _taking = threading.Lock()
 _taker: int | None = None
@@ -34,16 +34,20 @@ _forwarders: dict[int, threading.Thread] = {}
 
 def install() -> None:
     """What importing the package does to `logging`. It starts no thread, and adds no handler."""
-    make_record = logging.getLogRecordFactory()
+    make_record = logging.Logger.makeRecord
 
+    # A record factory would come before `extra`, which may then not have these names, and a program may replace it.
+    @functools.wraps(make_record)
     def with_actor(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
         scope = _context.current.get()
-        record.actorName = scope.name
-        record.actorRank = None if scope.name is None else scope.point.rank
+        if not hasattr(record, "actorName"):
+            record.actorName = scope.name
+        if not hasattr(record, "actorRank"):
+            record.actorRank = None if scope.name is None else scope.point.rank
         return record
 
-    logging.setLogRecordFactory(with_actor)
+    logging.Logger.makeRecord = with_actor  # type: ignore[method-assign]
     vars(package)["_cache"] = _LevelCache()
     _report_levels()
     atexit.register(close)
@@ -59,7 +63,13 @@ class _LevelCache(dict[int, bool]):
 
 def _report_levels() -> None:
     least = logging.root.manager.disable + 1
-    _native.set_log_levels([max(logger.getEffectiveLevel(), least) for logger in _loggers])
+    _native.set_log_levels([min(max(_level_of(name), least), sys.maxsize) for name in _native.LOGGERS])
+
+
+def _level_of(name: str) -> int:
+    """It makes no logger, since `dictConfig` and `fileConfig` by default disable those that exist."""
+    logger = logging.root.manager.loggerDict.get(name)
+    return (logger if isinstance(logger, logging.Logger) else package).getEffectiveLevel()
 
 
 def for_this_actor(target: Callable[[], None]) -> Callable[[], None]:
@@ -206,6 +216,7 @@ def _forget_other_threads() -> None:
     _taking = threading.Lock()
     _taker = None
     _is_stuck = False
+    _forwarders.clear()
 
 
 os.register_at_fork(after_in_child=_forget_other_threads)

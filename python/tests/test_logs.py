@@ -117,6 +117,67 @@ def test_records_name_their_actor_in_the_scripts_format(tmp_path):
     ]
 
 
+def test_a_programs_own_use_of_logging_still_works(tmp_path):
+    source = """
+    import logging.config, pickle
+
+    # This disables every logger that exists.
+    logging.config.dictConfig({"version": 1})
+    logging.disable(sys.maxsize)
+    logging.disable(logging.NOTSET)
+    lose_a_proc()
+
+    logging.basicConfig(format="%(actorName)s %(actorRank)s %(message)s", stream=sys.stdout)
+    user = logging.getLogger("user")
+    user.warning("extra", extra={"actorName": "mine"})
+
+    class Record(logging.getLogRecordFactory()):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.actorRank = 7
+
+    logging.setLogRecordFactory(Record)
+    user.warning("factory")
+
+    logging.setLogRecordFactory(logging.LogRecord)
+    user.addFilter(lambda record: b"actix_mesh" not in pickle.dumps(record))
+    user.warning("pickled")
+    """
+    ended = run_script(tmp_path, source)
+    assert ended.stdout.splitlines() == ["mine None extra", "None 7 factory", "None None pickled"]
+    assert ended.stderr.count("a proc has died") == 1
+
+
+def test_a_level_that_the_script_has_taken_back_leaves_its_procs_too(caplog):
+    def level_at_a_spawn(name):
+        return on(procs.spawn(name, Worker).get(PATIENCE), lambda _: logging.getLogger("chatty").level)
+
+    with proc_mesh(gpus=1).get(PATIENCE) as procs:
+        with caplog.at_level(logging.DEBUG, "chatty"):
+            assert level_at_a_spawn("first") == logging.DEBUG
+        assert level_at_a_spawn("second") == logging.NOTSET
+
+
+def test_an_ops_fields_and_those_of_its_spans_are_on_its_records(tmp_path):
+    source = """
+    import numpy as np
+    from actix_mesh import store
+
+    store.initialize().get()
+    publisher = store.publisher("policy", {"w": np.ones(1000, "u1")}).get()
+    subscriber = store.subscriber("policy", {"w": np.zeros(1000, "u1")}).get()
+
+    handler = logging.StreamHandler(sys.stdout)
+    handler.addFilter(lambda record: hasattr(record, "seconds"))
+    handler.setFormatter(logging.Formatter("%(name)s %(feed)s %(version)d %(bytes)d"))
+    logging.basicConfig(level="DEBUG", handlers=[handler])
+    subscriber.pull().get()
+    logging.disable()
+    """
+    lines = run_script(tmp_path, source).stdout.splitlines()
+    assert lines == ["actix_mesh.rdma policy 0 1000", "actix_mesh.store policy 0 1000"]
+
+
 def test_a_flood_behind_a_stuck_handler_is_bounded_and_keeps_its_warnings(tmp_path):
     source = """
     is_stuck, may_go_on = threading.Event(), threading.Event()
@@ -149,15 +210,17 @@ def test_a_flood_behind_a_stuck_handler_is_bounded_and_keeps_its_warnings(tmp_pa
     assert "log records found no room" in ended.stdout
 
 
-def test_forked_workers_log_for_themselves_and_their_end_is_no_death(tmp_path):
-    source = """
-    import multiprocessing
+@pytest.mark.parametrize("last_step", ["knock()", "pool.submit(knock)"])
+def test_forked_workers_log_for_themselves_and_their_end_is_no_death(tmp_path, last_step):
+    source = f"""
+    import concurrent.futures, multiprocessing
+    pool = concurrent.futures.ThreadPoolExecutor()
     logging.basicConfig(level="DEBUG", format="%(process)d %(message)s", stream=sys.stdout)
 
     def work(pipe):
         pipe.send(_native.own_proc_id())
         pipe.recv()
-        knock()
+        {last_step}
 
     knock()
     ours, theirs = multiprocessing.Pipe()
@@ -167,7 +230,7 @@ def test_forked_workers_log_for_themselves_and_their_end_is_no_death(tmp_path):
     its_proc = ours.recv()
     ended = _native.any_ended([its_proc])
     from actix_mesh.actor import ProcMesh
-    ProcMesh({"hosts": 1}, [its_proc]).spawn("worker", Worker).get()
+    ProcMesh(dict(hosts=1), [its_proc]).spawn("worker", Worker).get()
     ours.send(None)
     ended.get()
     worker.join()
