@@ -6,6 +6,7 @@ imports the compiler, which takes seconds, and slows every call. So this makes t
 """
 
 import inspect
+from types import CodeType
 from typing import TypeVar
 
 from torch._C._dynamo import eval_frame
@@ -15,9 +16,18 @@ _Class = TypeVar("_Class", bound=type)
 
 def never_compiled(cls: _Class) -> _Class:
     """The class's methods, and all that they call, are neither compiled nor inlined into a graph."""
-    skip = eval_frame._FrameAction.SKIP
     for member in vars(cls).values():
         if inspect.isfunction(member):
-            eval_frame.set_code_exec_strategy(member.__code__, eval_frame._FrameExecStrategy(skip, skip))
+            _skip(member.__code__)
             vars(member)["_torchdynamo_disable"] = True
     return cls
+
+
+def _skip(code: CodeType) -> None:
+    # Before torch 2.7, a mark can't cover what the code calls.
+    if not hasattr(eval_frame, "set_code_exec_strategy"):
+        eval_frame.skip_code(code)
+        return
+
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
