@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from . import _marks, _native
 from ._asyncio import MailSelector, cancel_all, run_and_close
 from ._raised import describe, log_untold
-from ._server import Chore, Server, is_async
+from ._server import REPLY_TO, Chore, Server, is_async
 
 if TYPE_CHECKING:
     from ._replies import Reply
@@ -88,8 +88,9 @@ class AsyncServer(Server):
         reply: _native.Delivery | Reply = delivery
         try:
             args, kwargs = delivery.arguments()
-            if kwargs or endpoint in self._with_port:
-                reply, args = self._route(delivery, args, kwargs)
+            if (kwargs and REPLY_TO in kwargs) or endpoint in self.with_port:
+                reply = self._reply_to(delivery, kwargs)
+                args, kwargs = reply.arguments_from(args, kwargs)
 
             coroutine = getattr(self._actor, endpoint)(*args, **(kwargs or {}))
             try:
@@ -104,8 +105,9 @@ class AsyncServer(Server):
         reply: _native.Delivery | Reply = delivery
         try:
             args, kwargs = delivery.arguments()
-            if kwargs or endpoint in self._with_port:
-                reply, args = self._route(delivery, args, kwargs)
+            if (kwargs and REPLY_TO in kwargs) or endpoint in self.with_port:
+                reply = self._reply_to(delivery, kwargs)
+                args, kwargs = reply.arguments_from(args, kwargs)
 
             result = getattr(self._actor, endpoint)(*args, **(kwargs or {}))
             reply.succeed(await result if type(result) is CoroutineType else result)

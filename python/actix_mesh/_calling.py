@@ -26,7 +26,9 @@ def send(
 
     keywords = dict(kwargs or {})
     if port is not None:
-        keywords[REPLY_TO] = port
+        from ._pickling import dumps  # cloudpickle is slow to import.
+
+        args, keywords = (), {REPLY_TO: (port, dumps((tuple(args), keywords)))}
 
     if selection == "all":
         endpoint.broadcast(*args, **keywords)

@@ -9,6 +9,7 @@ Invariants:
 from __future__ import annotations
 
 import _pickle
+import os
 import threading
 import time
 import weakref
@@ -20,7 +21,7 @@ from . import _post
 from ._native import Future, Promise
 from ._post import Address, Letter
 from ._raised import describe
-from .errors import ActorError, DeadlineError, PortClosedError
+from .errors import ActorError, DeadlineError, ForkError, PortClosedError
 
 T = TypeVar("T")
 
@@ -97,8 +98,10 @@ class PortReceiver(Generic[T]):
 
 
 def _close(address: Address, queue: _Queue) -> None:
-    _post.close_address(address)
-    queue.close()
+    # In a fork, the queue's lock may be held for ever.
+    if queue.process == os.getpid():
+        _post.close_address(address)
+        queue.close()
 
 
 def _cost(letter: Letter) -> int:
@@ -110,6 +113,7 @@ class _Queue:
     def __init__(self) -> None:
         # The garbage collector may close the queue on a thread that is using it.
         self.lock = threading.RLock()
+        self.process = os.getpid()
         self.is_closed = False
         self._accepted: deque[Letter] = deque()
         self._bytes = 0
@@ -176,6 +180,9 @@ class _Receipt(Future):  # type: ignore[type-arg]
 
     def _take(self) -> Future[None] | None:
         """None if the promise is settled, and otherwise what to wait for before the next try."""
+        if self._queue.process != os.getpid():
+            raise ForkError("this process is a fork, and a receiver doesn't survive fork; open a new channel here")
+
         with self._queue.lock:
             if self._pending is None:
                 return None

@@ -23,14 +23,22 @@ class Reply:
 
     wants_reply = True
 
-    def __init__(self, server: Server, delivery: _native.Delivery, given: Port[Any] | None, takes_port: bool) -> None:
+    def __init__(self, server: Server, delivery: _native.Delivery, sent: tuple[Port[Any], bytes] | None) -> None:
+        """`sent` is the port and the pickled arguments, if the call came from `send`."""
         self.endpoint = delivery.endpoint
-        self._takes_port = takes_port
-        self.port = given or _CallerPort(server, delivery)
+        self._takes_port = self.endpoint in server.with_port
+        self.port: Port[Any] = sent[0] if sent else _CallerPort(server, delivery)
+        self._pickled = sent[1] if sent else None
 
         # The call itself is over, unless its caller waits for an answer.
-        if given or not delivery.wants_reply:
+        if sent or not delivery.wants_reply:
             delivery.succeed(None)
+
+    def arguments_from(self, args: tuple[Any, ...], kwargs: Any) -> tuple[tuple[Any, ...], Any]:
+        """The endpoint's arguments, given the delivery's."""
+        if self._pickled is not None:
+            args, kwargs = _pickle.loads(self._pickled)
+        return (self.port, *args) if self._takes_port else args, kwargs
 
     def succeed(self, result: object) -> None:
         if not self._takes_port:
@@ -71,8 +79,7 @@ class _CallerPort(Port[Any]):
     def answer(self, letter: Letter) -> bool:
         with self._lock:
             delivery, self._delivery = self._delivery, None
-        if self._opened:
-            _post.close_address(self._opened)
+        self._close()
         if delivery is None:
             return False
 
@@ -81,6 +88,11 @@ class _CallerPort(Port[Any]):
         else:
             self._server.answer(partial(delivery.fail, letter))
         return True
+
+    def _close(self) -> None:
+        if self._opened:
+            _post.close_address(self._opened)
+            self._server.addresses.discard(self._opened)
 
     def _send(self, letter: Letter) -> Future[None]:
         promise = Promise()
@@ -95,8 +107,9 @@ class _CallerPort(Port[Any]):
         with self._lock:
             if self._opened is None:
                 self._opened = _post.open_address(self._take)
+                self._server.addresses.add(self._opened)
             if self._delivery is None:
-                _post.close_address(self._opened)
+                self._close()
         return Port, (self._opened,)
 
     def __repr__(self) -> str:

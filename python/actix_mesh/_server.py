@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from . import _context, _marks, _native
+from . import _context, _marks, _native, _post
 from ._raised import describe, log_untold
 from ._singles import actor_on
 from ._supervision import Death
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 HOOKS = ("__cleanup__", "__supervise__")
 REPLY_TO = "$port"
-"""The keyword argument in which `send` names its port."""
+"""The keyword argument that holds `send`'s port, and beside it the pickled arguments, which may fail to load."""
 _WAKE = "$wake"
 """The endpoint of a message that only ends a plain actor's wait for mail."""
 
@@ -48,9 +48,11 @@ class Server:
         self.supervisor = Supervisor(self._supervise) if hasattr(cls, "__supervise__") else None
         self.is_ending = False
         """It takes no more calls, and runs no more chores."""
+        self.with_port = _marks.marked(cls, list(endpoints), _marks.WITH_PORT)
+        self.addresses: set[_post.Address] = set()
+        """Those of the unanswered calls whose ports have been sent in messages."""
 
         self._actor: Any = None
-        self._with_port = _marks.marked(cls, list(endpoints), _marks.WITH_PORT)
         self._chores: deque[Chore] = deque()
         self._last_failures: list[Callable[[], None]] = []
         """Those of calls that raised while the actor was ending. Their callers hear only after its clean-up."""
@@ -88,6 +90,8 @@ class Server:
         self._tell_last_failures()
         self._actor = None
         self._chores.clear()
+        for address in self.addresses.copy():
+            _post.close_address(address)
         if self.supervisor:
             self.supervisor.close()
 
@@ -105,19 +109,10 @@ class Server:
         while self._last_failures:
             self._last_failures.pop()()
 
-    def _route(
-        self, delivery: _native.Delivery, args: tuple[Any, ...], kwargs: dict[str, Any] | None
-    ) -> "tuple[_native.Delivery | Reply, tuple[Any, ...]]":
-        """Where a call's result goes, and its positional arguments. It takes `send`'s port out of `kwargs`."""
-        given = kwargs.pop(REPLY_TO, None) if kwargs else None
-        takes_port = delivery.endpoint in self._with_port
-        if given is None and not takes_port:
-            return delivery, args
-
+    def _reply_to(self, delivery: _native.Delivery, kwargs: dict[str, Any] | None) -> "Reply":
         from ._replies import Reply
 
-        reply = Reply(self, delivery, given, takes_port)
-        return reply, (reply.port, *args) if takes_port else args
+        return Reply(self, delivery, kwargs.get(REPLY_TO) if kwargs else None)
 
 
 class PlainServer(Server):
@@ -152,11 +147,11 @@ class PlainServer(Server):
         try:
             endpoint = delivery.endpoint
             args, kwargs = delivery.arguments()
-            if kwargs or endpoint in self._with_port:
-                reply, args = self._route(delivery, args, kwargs)
-                reply.succeed(getattr(self._actor, endpoint)(*args, **(kwargs or {})))
-            else:
-                delivery.succeed(None if endpoint == _WAKE else getattr(self._actor, endpoint)(*args))
+            if (kwargs and REPLY_TO in kwargs) or endpoint in self.with_port:
+                reply = self._reply_to(delivery, kwargs)
+                args, kwargs = reply.arguments_from(args, kwargs)
+
+            reply.succeed(None if endpoint == _WAKE else getattr(self._actor, endpoint)(*args, **(kwargs or {})))
         except BaseException as error:
             self._fail(reply, error)
 

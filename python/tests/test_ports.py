@@ -7,7 +7,7 @@ import pickle
 import threading
 
 import pytest
-from helpers import PATIENCE, AsyncWorker, Worker, noise, on, pid_of
+from helpers import PATIENCE, AsyncWorker, Worker, noise, on, pid_of, run_python
 
 from actix_mesh import _ports
 from actix_mesh.actor import (
@@ -291,3 +291,50 @@ def test_an_actor_cleans_up_when_its_proc_stops(procs, spawn):
         own.spawn("plain", Owner, port, elsewhere).get(PATIENCE)
         own.spawn("async", AsyncOwner, port, elsewhere).get(PATIENCE)
     assert sorted(take(receiver, 2)) == ["async cleans up", "plain cleans up"]
+
+
+@pytest.mark.parametrize("cls", [Worker, AsyncWorker])
+def test_arguments_that_fail_to_load_are_an_answer_to_send(cls):
+    class Unloadable:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    port, receiver = channel()
+    worker = this_proc().spawn("unloading", cls).get()
+    send(worker.run, (Unloadable(),), port=port)
+    worker.stop().get()
+    with pytest.raises(ActorError, match="no number"):
+        receiver.recv().get(PATIENCE)
+
+
+def test_an_actors_end_closes_the_ports_of_its_unanswered_calls():
+    class Forwarder(Actor):
+        @endpoint
+        @with_port
+        def forward(self, port, to):
+            to.send(port)
+
+    port, receiver = channel()
+    forwarder = this_proc().spawn("forwarder", Forwarder).get()
+    forwarder.forward.broadcast(port)
+    forwarded = receiver.recv().get(PATIENCE)
+    forwarder.stop().get()
+    with pytest.raises(PortClosedError):
+        forwarded.send("too late").get(PATIENCE)
+
+
+def test_a_receiver_refuses_to_wait_in_a_fork():
+    program = """
+import os
+from actix_mesh.actor import channel
+
+port, receiver = channel()
+if os.fork() == 0:
+    try:
+        receiver.recv().get(1)
+    except Exception as error:
+        print(type(error).__name__, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert run_python("-c", program).stdout == "ForkError\n"
