@@ -5,13 +5,15 @@ import importlib
 import os
 import runpy
 import sys
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from helpers import PATIENCE
+from helpers import PATIENCE, run_python, until
 
 from actix_mesh.monarch import actor
+from actix_mesh.watching import status
 
 compare = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "integration/monarch/compare.py")))
 
@@ -29,7 +31,7 @@ def test_a_program_prints_what_it_does_on_monarch(tmp_path, name):
         (".actor", "enable_transport", "leave it out"),
         (".spmd", "SPMDActor", "runpy"),
         ("", "fetch_shard", "DTensor"),
-        ("", "job", "torchrun"),
+        (".job", "SlurmJob", "torchrun"),
     ],
 )
 def test_importing_what_the_layer_lacks_says_what_to_use(module, name, advice):
@@ -38,7 +40,7 @@ def test_importing_what_the_layer_lacks_says_what_to_use(module, name, advice):
     assert not hasattr(importlib.import_module(f"actix_mesh.monarch{module}"), "not_one_of_monarchs")
 
 
-@pytest.mark.parametrize("module", ["config", "job", "tensor_engine", "tools.config"])
+@pytest.mark.parametrize("module", ["config", "tensor_engine", "tools.config"])
 def test_so_does_importing_from_a_module_that_it_lacks(module):
     with pytest.raises(ImportError, match=f"lacks Monarch's {module.partition('.')[0]}: "):
         exec(f"from actix_mesh.monarch.{module} import anything")
@@ -133,3 +135,86 @@ def test_an_owner_hears_of_a_failure_before_its_call_fails():
     assert isinstance(owner.call_quitter.call_one().get(PATIENCE), actor.SupervisionError)
     assert owner.count.call_one().get(PATIENCE) == 1
     owner.stop().get(PATIENCE)
+
+
+def test_status_names_a_hung_endpoint():
+    class Stuck(actor.Actor):
+        @actor.endpoint
+        def train(self, port):
+            gate, receiver = actor.Channel.open()
+            port.send(gate)
+            receiver.recv().get()
+
+        @actor.endpoint(explicit_response_port=True)
+        def halt(self, port):
+            port.send("a name that the shell has too")
+
+    port, gates = actor.Channel.open()
+    stuck = actor.this_proc().spawn("stuck", Stuck)
+    stuck.train.broadcast(port)
+    gate = gates.recv().get(PATIENCE)
+    actors = [found for proc in status().get()["procs"] for found in proc["actors"]]
+    gate.send(None)
+
+    calls = [call["endpoint"] for found in actors if found["name"].startswith("stuck-") for call in found["calls"]]
+    assert calls == ["train"]
+    assert stuck.halt.call_one().get(PATIENCE) == "a name that the shell has too"
+    stuck.stop().get(PATIENCE)
+
+
+def test_stopping_a_mesh_that_has_ended_is_quiet():
+    program = """
+from actix_mesh.monarch.actor import Actor, endpoint, this_host
+
+class Plain(Actor):
+    @endpoint
+    def ping(self): ...
+
+class Async(Actor):
+    @endpoint
+    async def ping(self): ...
+
+procs = this_host().spawn_procs()
+for cls in (Plain, Async):
+    actors = procs.spawn("ended", cls)
+    actors.stop().get()
+    actors.stop().get()
+procs.spawn("left", Async).ping.call_one().get()
+"""
+    assert run_python("-c", program).stderr == ""
+
+
+def test_a_stop_does_not_wait_for_room_in_a_full_mailbox():
+    class Stuck(actor.Actor):
+        @actor.endpoint
+        def wait(self, port):
+            gate, receiver = actor.Channel.open()
+            port.send(gate)
+            receiver.recv().get()
+
+        @actor.endpoint
+        def take(self, _): ...
+
+        @actor.endpoint
+        def fill(self, other):
+            for _ in range(100):
+                other.take.broadcast(bytes(8 << 20))
+
+    port, gates = actor.Channel.open()
+    procs = actor.this_host().spawn_procs()
+    stuck = procs.spawn("full", Stuck)
+    stuck.wait.broadcast(port)
+    gate = gates.recv().get(PATIENCE)
+    filler = actor.this_proc().spawn("filler", Stuck)
+    with pytest.raises(actor.ActorError, match="SupervisionError"):
+        filler.fill.call_one(stuck).get(PATIENCE)
+    filler.stop().get(PATIENCE)
+
+    stops = []
+    threading.Thread(target=lambda: stops.append(stuck.stop()), daemon=True).start()
+    try:
+        until(lambda: stops)
+    finally:
+        gate.send(None)
+    stops[0].get(PATIENCE)
+    procs.stop().get()

@@ -3,6 +3,8 @@
 from typing_extensions import assert_type
 
 from actix_mesh.actor import Actor, ActorMesh, Death, Future, ProcMesh, ValueMesh, endpoint, proc_mesh
+from actix_mesh.monarch import actor as monarch
+from actix_mesh.monarch.job import ProcessJob
 
 
 class Counter(Actor):
@@ -81,3 +83,35 @@ async def main() -> None:
     await procs.spawn("counter", Counter, "one")  # wrong
     await procs.run(square, "two")  # wrong
     (await counters.add.call_one(1)).upper()  # wrong
+
+
+class Ported(monarch.Actor):
+    @monarch.endpoint
+    def add(self, amount: int) -> int:
+        return amount
+
+    @monarch.endpoint(instrument=False)
+    async def label(self) -> str:
+        return ""
+
+    @monarch.concurrent_endpoint
+    async def wait(self, seconds: float) -> bool:
+        return True
+
+    @monarch.endpoint(explicit_response_port=True)
+    def defer(self, port: monarch.Port[bytes], size: int) -> None:
+        port.send(bytes(size))
+
+
+async def ported() -> None:
+    actors = ProcessJob({"hosts": 2}).state().hosts.spawn_procs({"gpus": 2}).spawn("ported", Ported)
+
+    assert_type(actors.add.call(1).get(), monarch.ValueMesh[int])
+    assert_type(await actors.slice(hosts=0, gpus=0).label.call_one(), str)
+    assert_type(await actors.wait.choose(1.0), bool)
+    assert_type(actors.defer.call_one(1), monarch.Future[bytes])
+
+    actors.add.broadcast("one")  # wrong
+    await actors.label.call(1)  # wrong
+    await actors.wait.call("long")  # wrong
+    await actors.defer.call()  # wrong

@@ -24,6 +24,10 @@ class Source(Actor):
     def scaled(self, by, plus=0):
         return current_rank().rank * by + plus
 
+    @endpoint(explicit_response_port=True)
+    def pass_on(self, port, other):
+        send(other.scaled, (7,), {}, port)
+
     @endpoint
     def invert(self, number):
         return 1 // number
@@ -115,6 +119,7 @@ sources.release.broadcast("released")
 print("deferred:", deferred.get().values())
 attempt("refused", lambda: first.refuse.call_one().get())
 print("delegated:", first.delegate.call_one(sink).get())
+print("passed on with send:", first.pass_on.call_one(sources.slice(gpus=1)).get())
 print("concurrent:", sink.later.call_one().get())
 
 port = sink.open.call_one().get()

@@ -14,6 +14,6 @@ from . import _missing
 
 def __getattr__(name: str) -> ModuleType:
     # Importing them above would be a cycle, which fails when two actors' threads enter it from different modules.
-    if name in ("actor", "rdma", "spmd"):
+    if name in ("actor", "job", "rdma", "spmd"):
         return import_module(f"{__name__}.{name}")
     _missing.refuse(__name__, _missing.TOP_LEVEL)(name)

@@ -7,12 +7,13 @@ import logging
 from collections.abc import Awaitable, Callable
 from functools import cached_property, partial
 from inspect import getattr_static, iscoroutinefunction
-from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, NamedTuple, ParamSpec, Protocol, TypeVar, overload
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
     from ._endpoint import Endpoint
+    from ._ports import Port
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -48,14 +49,31 @@ class Actor:
         def flatten(self, name: str) -> Self: ...
 
 
+class WithResult(Protocol):
+    """The decorator of an endpoint that returns its answer."""
+
+    @overload
+    def __call__(self, method: Callable[Concatenate[Any, P], Awaitable[R]]) -> Endpoint[P, R]: ...
+    @overload
+    def __call__(self, method: Callable[Concatenate[Any, P], R]) -> Endpoint[P, R]: ...
+
+
+class WithPort(Protocol):
+    """The decorator of an endpoint that sends its answer to a port."""
+
+    def __call__(self, method: Callable[Concatenate[Any, Port[R], P], Any]) -> Endpoint[P, R]: ...
+
+
 @overload
 def endpoint(method: Callable[Concatenate[Any, P], Awaitable[R]]) -> Endpoint[P, R]: ...
 @overload
 def endpoint(method: Callable[Concatenate[Any, P], R]) -> Endpoint[P, R]: ...
 @overload
+def endpoint(*, propagate: Any = None, explicit_response_port: Literal[True], instrument: bool = True) -> WithPort: ...
+@overload
 def endpoint(
-    method: Any = None, *, propagate: Any = None, explicit_response_port: bool = False, instrument: bool = True
-) -> Any: ...
+    *, propagate: Any = None, explicit_response_port: Literal[False] = False, instrument: bool = True
+) -> WithResult: ...
 def endpoint(
     method: Any = None, *, propagate: Any = None, explicit_response_port: bool = False, instrument: bool = True
 ) -> Any:
@@ -64,6 +82,16 @@ def endpoint(
     return mark if method is None else mark(method)
 
 
+@overload
+def concurrent_endpoint(method: Callable[Concatenate[Any, P], Awaitable[R]]) -> Endpoint[P, R]: ...
+@overload
+def concurrent_endpoint(
+    *, propagate: Any = None, explicit_response_port: Literal[True], instrument: bool = True
+) -> WithPort: ...
+@overload
+def concurrent_endpoint(
+    *, propagate: Any = None, explicit_response_port: Literal[False] = False, instrument: bool = True
+) -> WithResult: ...
 def concurrent_endpoint(
     method: Any = None, *, propagate: Any = None, explicit_response_port: bool = False, instrument: bool = True
 ) -> Any:

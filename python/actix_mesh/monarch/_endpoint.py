@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, Literal, ParamSpec, TypeVar
 
-from .. import _calling, errors
-from .._meshes import ActorMesh
+from .. import _calling, _native, errors
 from . import _missing
 from ._errors import SupervisionError
 from ._future import Future
-from ._ports import Port
+from ._ports import CallerPort, DroppingPort, Port
 from ._shape import Layout, ValueMesh
 
 P = ParamSpec("P")
@@ -31,14 +30,14 @@ class Endpoint(Generic[P, R]):
 
     def __init__(
         self,
-        shells: ActorMesh,
+        inner: _native.Endpoint[..., Any],
         layout: Layout,
         name: str,
         method: Callable[..., Any],
         has_port: bool,
         explain: Callable[[str, errors.DeliveryError], str],
     ) -> None:
-        self._inner = shells.call_with_port if has_port else shells.call
+        self._inner = inner
         self._name = name
         self._layout = tuple(layout)
         self._results = Layout.dense(layout.sizes())
@@ -78,7 +77,11 @@ def send(
     selection: Literal["all", "choose"] = "all",
 ) -> None:
     """Calls every actor, or one at random. The results go to `port`."""
-    message = endpoint._message("broadcast" if port is None else "send", args, kwargs)
+    if isinstance(port, DroppingPort):
+        port = None
+
+    mode: Mode = "broadcast" if port is None else "call" if isinstance(port, CallerPort) else "send"
+    message = endpoint._message(mode, args, kwargs)
     try:
         _calling.send(endpoint._inner, message, None, port._inner if port else None, selection)
     except errors.DeliveryError as error:

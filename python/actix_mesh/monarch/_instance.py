@@ -13,9 +13,9 @@ import _pickle
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _native, _post, errors
 from .._meshes import ActorMesh
@@ -87,9 +87,8 @@ class Instance:
         """Stops the actor after the messages that it has been sent."""
         self._end(None)
 
-    def _halt_actors(self, procs: Collection[str] | None = None) -> None:
-        for owned in list(self._actors):
-            owned.halt(procs)
+    def _halt_actors(self, procs: Collection[str] | None = None) -> list[_native.Future[Any]]:
+        return [halting for owned in list(self._actors) for halting in owned.halt(procs)]
 
     def _stop_children(self, limit: float = STOP_WAIT) -> None:
         """Its actors first, since they may need its procs while they clean up."""
@@ -100,8 +99,9 @@ class Instance:
                 with contextlib.suppress(errors.DeadlineError):
                     stop.get(max(0, deadline - time.monotonic()))
 
-        self._halt_actors()
+        halts = self._halt_actors()
         wait([ActorMesh.stop(owned.shells) for owned in list(self._actors) if owned.shells])
+        settle(halts, 0)
 
         procs, self._procs = self._procs, set()
         wait([started.stop() for started in map(lambda mesh: mesh._started(), procs) if started])
@@ -150,14 +150,14 @@ class Owned:
                 self._owner._actors.add(self)
                 self._watch = shells.on_death(self._on_death)
 
-    def halt(self, procs: Collection[str] | None) -> None:
+    def halt(self, procs: Collection[str] | None) -> list[_native.Future[Any]]:
         """Cuts short the async endpoints of the actors on these procs, or on all. A stop would wait for them."""
         if self.shells is None:
-            return
+            return []
 
         ids = self.shells._proc_mesh._procs.ids()
-        if ranks := [rank for rank in list(self._live) if procs is None or ids[rank] in procs]:
-            halt(self.shells._part({"ranks": len(ranks)}, ranks))
+        ranks = [rank for rank in list(self._live) if procs is None or ids[rank] in procs]
+        return halt(self.shells._part({"ranks": len(ranks)}, ranks)) if ranks else []
 
     def close(self) -> None:
         _post.close_address(self._address)
@@ -187,10 +187,18 @@ class Owned:
             self._supervise(MeshFailure(self._name, rank, report))
 
 
-def halt(shells: ActorMesh) -> None:
-    # Those that are gone need no halting.
-    with contextlib.suppress(errors.DeliveryError):
-        shells.halt.broadcast()
+def halt(shells: ActorMesh) -> list[_native.Future[Any]]:
+    """Only async shells need it. Give the result to `settle`."""
+    return [shells.halt.call()] if "halt" in shells._endpoints else []
+
+
+def settle(halts: Iterable[_native.Future[Any]], limit: float) -> None:
+    """An actor that is gone needs no halting, but a broadcast to it or a dropped future would log a warning."""
+    deadline = time.monotonic() + limit
+    for halting in halts:
+        with contextlib.suppress(errors.MeshError):
+            halting.get(max(0, deadline - time.monotonic()))
+        halting.cancel()
 
 
 def report_of(title: str, reason: str) -> str:

@@ -10,6 +10,7 @@ import inspect
 import logging
 import os
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast
@@ -24,9 +25,9 @@ from ._endpoint import Endpoint
 from ._errors import ActorError, MeshFailure, trace_of
 from ._faults import Faults
 from ._future import Future, ready
-from ._instance import STOP_WAIT, Context, Identity, Instance, Owned, current, halt
+from ._instance import STOP_WAIT, Context, Identity, Instance, Owned, current, halt, settle
 from ._shape import Extent, Layout, Mesh, Point
-from ._shell import AsyncShell, Bootstrap, PlainShell, Recipe
+from ._shell import AsyncShell, Bootstrap, PlainShell, Recipe, goes_by_own_name
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
 A = TypeVar("A")
 
 _NO_DIMENSIONS = Layout(0, ())
+_EXIT_WAIT = 2.0
+"""Seconds that an ending program waits for its async actors to take their halts."""
 _TAKEN_LABELS = {"cwd", "env", "hosts", "name", "options", "timeout"}
 """Our own meshes give these a meaning."""
 
@@ -49,18 +52,24 @@ def _as_ready(value: A) -> _native.Future[A]:
 
 
 class HostMesh(Mesh):
-    """The host that the program runs on, as a mesh without dimensions."""
+    """The host that the program runs on, as a mesh without dimensions, or the hosts of a job."""
 
-    shutdown = _missing.method("HostMesh.shutdown", "use shutdown_context()")
-    stop = _missing.method("HostMesh.stop", "use shutdown_context()")
     sync_workspace = _missing.method("sync_workspace", "procs on this host see its files")
     with_python_executable = _missing.method("with_python_executable", _missing.COMMAND)
 
-    def __init__(self, layout: Layout = _NO_DIMENSIONS) -> None:
+    def __init__(self, layout: Layout = _NO_DIMENSIONS, hosts: _meshes.ProcMesh | None = None) -> None:
+        """A job has a proc for each of its `hosts`."""
         self._layout = layout
+        self._hosts = hosts
+        self._spawned: weakref.WeakSet[ProcMesh] = weakref.WeakSet()
+        """Its slices share this."""
+        self._is_owned = False
+        """It came straight from its job."""
 
     def _part(self, layout: Layout, positions: list[int]) -> Self:
-        return type(self)(layout)
+        part = type(self)(layout, self._hosts and self._hosts._part({"hosts": len(positions)}, positions))
+        part._spawned = self._spawned
+        return part
 
     @property
     def initialized(self) -> Future[bool]:
@@ -84,7 +93,8 @@ class HostMesh(Mesh):
 
         layout = Layout.dense({**self.sizes, **(per_host or {})})
         pickled = None if bootstrap is None else dumps(bootstrap)
-        procs = ProcMesh(actor.proc_mesh(env=None, **_own_sizes(layout)), layout, bootstrap is not None)
+        procs = ProcMesh(self._start(Layout.dense(per_host or {})), layout, bootstrap is not None)
+        self._spawned.add(procs)
         context().actor_instance._procs.add(procs)
 
         def initialize() -> bool:
@@ -96,8 +106,48 @@ class HostMesh(Mesh):
         procs._initialized = in_background("actix-mesh-bootstrap", initialize)
         return procs
 
+    def _start(self, per_host: Layout) -> _native.Future[_meshes.ProcMesh]:
+        sizes = {label: size for label, size in _own_sizes(per_host).items() if label != "hosts"}
+        return (self._hosts.spawn_procs if self._hosts else actor.proc_mesh)(env=None, **sizes)
+
+    def stop(self) -> Future[None]:
+        """Ends the procs that this process has spawned on a job's hosts."""
+        return self._stop(with_hosts=False)
+
+    def shutdown(self) -> Future[None]:
+        """Ends a job's hosts, and all procs on them."""
+        return self._stop(with_hosts=True)
+
+    def _stop(self, with_hosts: bool) -> Future[None]:
+        hosts = self._hosts
+        if hosts is None or not self._is_owned:
+            raise RuntimeError(
+                "only a whole mesh that a job gave can be stopped; stop its procs, or shutdown_context()"
+            )
+        stops = [procs.stop() for procs in list(self._spawned)]
+
+        def wait() -> None:
+            for stop in stops:
+                stop.get()
+            if with_hosts:
+                hosts.stop().get()
+
+        return Future(in_background("actix-mesh-stop", wait))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.shutdown()
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, HostMesh) and self._layout == other._layout
+        return isinstance(other, HostMesh) and (self._layout, self._ids()) == (other._layout, other._ids())
+
+    def _ids(self) -> list[str]:
+        return self._hosts._procs.ids() if self._hosts else []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HostMesh, (self._layout, self._hosts)
 
 
 def _bootstrap(started: _meshes.ProcMesh, layout: Layout, pickled: bytes) -> None:
@@ -177,6 +227,7 @@ class ProcMesh(Mesh):
         inspect.signature(cls.__init__).bind(None, *args, **kwargs)
 
         pickled = dumps(built_from)
+        with_port = [name for name, member in endpoints_of(cls).items() if _has_port(member)]
         procs = self._starting.get()
 
         # Monarch lets meshes on the same procs share a name.
@@ -187,7 +238,7 @@ class ProcMesh(Mesh):
 
         owned = Owned(owner, unique, title, self.extent, supervise)
         try:
-            recipe = Recipe(identity, owned.port, pickled)
+            recipe = Recipe(identity, owned.port, with_port, pickled)
             spawning = procs._spawn(unique, AsyncShell if has_event_loop(cls) else PlainShell, (recipe,), {})
             shells: _meshes.ActorMesh = Future(spawning).get()
         except BaseException:
@@ -205,7 +256,8 @@ class ProcMesh(Mesh):
         procs = self._started()
         if procs is None:
             return ready(None)
-        owner._halt_actors(set(procs._procs.ids()))
+        if halts := owner._halt_actors(set(procs._procs.ids())):
+            in_background("actix-mesh-stop", partial(settle, halts, STOP_WAIT))
         return Future(procs.stop())
 
     async def logging_option(
@@ -226,6 +278,11 @@ class ProcMesh(Mesh):
 
     def __repr__(self) -> str:
         return f"ProcMesh({self.extent})"
+
+
+def _has_port(method: object) -> bool:
+    options = options_of(method)
+    return options is not None and options.has_port
 
 
 def _received_procs(procs: _meshes.ProcMesh, layout: Layout, has_bootstrap: bool) -> ProcMesh:
@@ -264,18 +321,25 @@ class ActorMesh(Mesh, Generic[A]):
         return ready(self._shells._name)
 
     def stop(self, reason: str = "") -> Future[None]:
-        halt(self._shells)
+        halts = halt(self._shells)
         stopping = _meshes.ActorMesh.stop(self._shells)
 
         def wait() -> None:
             with contextlib.suppress(errors.DeadlineError):
                 stopping.get(STOP_WAIT)
+            settle(halts, 0)
 
         return Future(in_background("actix-mesh-stop", wait))
 
     def _endpoint(self, name: str, has_port: bool) -> Endpoint[..., Any]:
+        method = getattr(self._class, name)
+        if goes_by_own_name(name) and has_port == _has_port(method):
+            inner = _native.Endpoint(self._shells._actors, name, partial(_meshes._lay_out, self._shells._sizes))
+        else:
+            inner = self._shells.call_with_port if has_port else self._shells.call
+
         explain = partial(_explain, self._mesh_name, self._failures)
-        return Endpoint(self._shells, self._layout, name, getattr(self._class, name), has_port, explain)
+        return Endpoint(inner, self._layout, name, method, has_port, explain)
 
     def __getattr__(self, name: str) -> Any:
         # A class that is sent by value may get its methods only after a mesh of it has been unpickled.
@@ -346,7 +410,7 @@ class _Root:
 
     def _halt(self) -> None:
         if self.made:
-            self.made.actor_instance._halt_actors()
+            settle(self.made.actor_instance._halt_actors(), _EXIT_WAIT)
 
 
 _root = _Root()

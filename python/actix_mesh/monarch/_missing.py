@@ -29,13 +29,19 @@ ACTOR = {
 }
 
 TOP_LEVEL = {
-    **_each(HOSTS, "job tools"),
+    "tools": HOSTS,
     **_each(_SETTINGS, "clear_runtime_config config configure configured get_global_config get_runtime_config"),
     **_each("use that of actix_mesh.monarch.actor", "ActorFuture Extent"),
     **_each(TENSORS, "Future NDSlice OpaqueRef RemoteProcessGroup Selection Shape Simulator Stream Tensor builtins"),
     **_each(TENSORS, "call_on_shard_and_fetch coalescing fetch_shard function_resolvers get_active_mesh"),
     **_each(TENSORS, "get_active_stream grad_function grad_generator inspect no_mesh reduce reduce_ remote set_meta"),
     **_each(TENSORS, "show slice_mesh tensor_engine timer to_mesh world_mesh"),
+}
+
+JOB = {
+    **_each(HOSTS, "JobTrait SlurmJob exec_command hosts_from_config shell PortForwarder"),
+    **_each("a job ends with its program, so make a new one", "job_load job_loads load_current_job set_current_job"),
+    **_each(_TELEMETRY, "MeshAdminConfig TelemetryConfig"),
 }
 
 SPMD = {"SPMDActor": "call setup_torch_elastic_env, and then run the script in an endpoint with runpy"}

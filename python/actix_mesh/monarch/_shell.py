@@ -42,8 +42,15 @@ class Recipe(NamedTuple):
     identity: Identity
     """That of rank 0, but with the title of the whole mesh."""
     owner: _ports.Port[tuple[int, str | None]]
+    with_port: list[str]
+    """The endpoints that have an explicit response port."""
     pickled: bytes
     """The class and its arguments. Loading them imports modules, which must wait for the bootstrap function."""
+
+
+def goes_by_own_name(method: str) -> bool:
+    """Whether its calls reach the shell under its name, which `status` then shows, or under that of the shell's own."""
+    return not method.startswith("_") and method not in ("call", "call_with_port", "halt")
 
 
 class _Shell(Actor):
@@ -51,6 +58,7 @@ class _Shell(Actor):
         server = _context.current.get().server
         assert server is not None
         self._server = server
+        server.with_port.update(name for name in recipe.with_port if goes_by_own_name(name))
         self._owner = recipe.owner
         self._actor: Any = None
         self._failure: str | None = None
@@ -66,6 +74,11 @@ class _Shell(Actor):
         # An owner that dies with its proc can't stop what it owns.
         self._owners_death = proc_with_id(recipe.owner._address[0]).on_death(lambda _: server.end())
         server.call_soon("__init__()", partial(self._build, recipe.pickled))
+
+    def __getattr__(self, name: str) -> Any:
+        if not goes_by_own_name(name):
+            raise AttributeError(name)
+        return self.call_with_port if name in self._server.with_port else self.call
 
     def _build(self, pickled: bytes) -> None:
         if self._instance.proc_mesh._has_bootstrap:
@@ -174,10 +187,6 @@ class PlainShell(_Shell):
             self._enter(header, port)(*args, **kwargs)
         except BaseException as error:
             self._raised(header, error, has_port=True)
-
-    @endpoint
-    def halt(self) -> None:
-        """Nothing else is running."""
 
     def _supervise(self, failure: MeshFailure) -> None:
         with self._hook("__supervise__"):
