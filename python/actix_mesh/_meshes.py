@@ -90,8 +90,7 @@ class ProcMesh(Supervised):
         actors = ActorMesh(self, name, endpoints_of(cls), self._sizes, range(len(self)))
         recipe = (self._sizes, *_inheritance.settings(), dumps((cls, args, kwargs)))
 
-        recipes = self._roster.recipes
-        keep_in = [recipes[rank] for rank in self._ranks] if is_lasting and recipes else []
+        keep_in = self._roster.recipes_of(self._ranks) if is_lasting else []
         return _native.spawn_actors(actors._actors, recipe, keep_in)._then(lambda _: actors)
 
     @overload
@@ -108,12 +107,19 @@ class ProcMesh(Supervised):
             raise TypeError(f"run takes a function and its arguments, not {function!r}")
         return Run(self._spawn, function, args, kwargs)
 
+    def set_up(self, function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> Future[None]:
+        """Like `run`, for a function that prepares the procs. It runs again on a proc that replaces one of them."""
+        from ._run import SetUp, actor_name
+
+        call = partial(function, *args, **kwargs)
+        return self._spawn(actor_name(function), SetUp, (call,), {}, is_lasting=True)._then(lambda _: None)
+
     def set_torchrun_env(self) -> Future[None]:
         """Gives the procs torchrun's variables as the ranks of one job, so that `init_process_group` can start.
 
         `LOCAL_RANK` is each proc's GPU, in a slice too. Every call takes a new `MASTER_PORT`.
         """
-        return _native.set_torchrun_env(self._procs, list(self._sizes.items()))
+        return _native.set_torchrun_env(self._procs, list(self._sizes.items()), self._roster.recipes_of(self._ranks))
 
     def stop(self) -> Future[None]:
         """Ends the procs, once their actors have handled what was sent to them."""

@@ -80,10 +80,14 @@ class Roster:
         if self._plan:
             self._followers[actors] = ranks
 
+    def recipes_of(self, ranks: Iterable[int]) -> list[_native.Recipes]:
+        """It is empty if the ranks can't be replaced."""
+        return [self.recipes[rank] for rank in ranks] if self._plan else []
+
     def forget_actor(self, name: str, ranks: Iterable[int]) -> None:
         with self.lock:
-            for rank in ranks if self._plan else ():
-                self.recipes[rank].forget(name)
+            for recipes in self.recipes_of(ranks):
+                recipes.forget(name)
 
     def stop(self, ranks: Sequence[int]) -> _native.Future[None]:
         with self.lock:
@@ -178,7 +182,7 @@ class Roster:
             self._begin(rank, partial(self._restart, rank, self.ids[rank]))
 
     def _restart(self, rank: int, old: str) -> None:
-        """Every attempt counts against the limit."""
+        """Every attempt counts against the limit, unless it is the host that is gone."""
         log = logging.getLogger("actix_mesh.supervision")
         place = format_place(Point(self.sizes, rank))
 
@@ -189,6 +193,16 @@ class Roster:
             except MeshError as error:
                 if rank not in self._stopped and not _deaths.state.is_exiting:
                     log.warning("the proc at %s could not be restarted: %s", place, error)
+
+                if self._has_lost_its_host(rank):
+                    with self.lock:
+                        if rank in self._restarts:
+                            self._restarts[rank] += 1
+                    return
+
+    def _has_lost_its_host(self, rank: int) -> bool:
+        host = self._checked_plan().host_of(rank)
+        return host is not None and _deaths.end_of(host) is not None
 
     def _take_restart(self, rank: int, old: str) -> bool:
         with self.lock:
@@ -302,6 +316,16 @@ class Roster:
             for rank in ranks:
                 self._check_not_stopped(rank)
                 if end := _deaths.end_of(self.ids[rank]):
-                    place = format_place(Point(self.sizes, rank))
-                    reason = f"the proc at {place} is gone, and has no restart left: {end.cause}; call replace"
-                    raise SpawnError(reason) from self._failures.get(rank)
+                    gone = f"the proc at {format_place(Point(self.sizes, rank))} is gone: {end.cause}"
+                    raise SpawnError(f"{gone}; {self._cure(rank)}") from self._failures.get(rank)
+
+    def _cure(self, rank: int) -> str:
+        if self._plan is None:
+            return "this mesh is a copy or a launcher's, and follows no replacement, so get it again"
+        if self._has_lost_its_host(rank):
+            return "its host is gone too, so call replace with on=another_host"
+
+        restarts = "it has no restart left" if rank in self._restarts else "restart_on_death is not on"
+        if failure := self._failures.get(rank):
+            return f"{restarts}, and the last replacement failed, so mend this and call replace: {failure}"
+        return f"{restarts}, so call replace"

@@ -1,4 +1,4 @@
-"""`ProcMesh.run`: a function as the one call of an actor that lives for just that long."""
+"""Plain functions on procs, each as an actor of its own: `ProcMesh.run` and `ProcMesh.set_up`."""
 
 from __future__ import annotations
 
@@ -13,24 +13,41 @@ from ._threads import keep
 from .errors import DeadlineError
 
 
+def actor_name(function: Callable[..., Any]) -> str:
+    """Errors and `status` then show the function's name."""
+    title = str(getattr(function, "__name__", "function"))[:100].lstrip("$")
+    return f"{title}#{os.urandom(4).hex()}"
+
+
+def _result_of(call: Callable[[], Any]) -> Any:
+    from inspect import isawaitable
+
+    result = call()
+    if not isawaitable(result):
+        return result
+
+    import asyncio
+
+    async def finish() -> Any:
+        return await result
+
+    return asyncio.run(finish())
+
+
+class SetUp(Actor):
+    """It stays, so a replacement builds it again, in its turn among the other actors."""
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        _result_of(call)
+
+
 class _Runner(Actor):
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._call = partial(function, *args, **kwargs)
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self._call = call
 
     @endpoint
     def run(self) -> Any:
-        from inspect import isawaitable
-
-        result = self._call()
-        if not isawaitable(result):
-            return result
-
-        import asyncio
-
-        async def finish() -> Any:
-            return await result
-
-        return asyncio.run(finish())
+        return _result_of(self._call)
 
 
 class Run(Future):  # type: ignore[type-arg]
@@ -46,8 +63,7 @@ class Run(Future):  # type: ignore[type-arg]
         self, spawn: Callable[..., Future[Any]], function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any
     ) -> None:
         self._promise: Promise
-        title = str(getattr(function, "__name__", "function"))[:100].lstrip("$")
-        steps = self._steps = [spawn(f"{title}#{os.urandom(4).hex()}", _Runner, (function, args, kwargs), {})]
+        steps = self._steps = [spawn(actor_name(function), _Runner, (partial(function, *args, **kwargs),), {})]
 
         def call_and_stop() -> object:
             runners = steps[0].get()

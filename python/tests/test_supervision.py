@@ -113,6 +113,8 @@ def test_a_replacement_has_the_ranks_environment_and_actors_in_every_slice(three
         copy.describe.call().get(PATIENCE)
     with pytest.raises(SpawnError, match="only the process that spawned these procs"):
         copy.replace(2)
+    with pytest.raises(SpawnError, match="this mesh is a copy"):
+        copy.recovered().get(PATIENCE)
     with pytest.raises(ValueError, match="another mesh has told of this"):
         tail.replace(death)
     with pytest.raises(IndexError, match="no rank 3"):
@@ -123,6 +125,47 @@ def test_a_replacement_has_the_ranks_environment_and_actors_in_every_slice(three
     tail.replace(1).get(PATIENCE)
     assert is_gone(pid) and not next_death.done()
     assert earlier_slice.call_one().get(PATIENCE) == (2, crc(data), "s2")
+
+
+def test_a_replacement_is_set_up_before_its_actors_are_built():
+    class Reader(Actor):
+        def __init__(self):
+            self.seen = [os.environ.get(name) for name in ("RANK", "MASTER_PORT", "SEED", "ONCE")]
+
+        @endpoint
+        def read(self):
+            return self.seen
+
+    with proc_mesh(gpus=2).get(PATIENCE) as procs:
+        procs.set_torchrun_env().get(PATIENCE)
+        procs.set_up(lambda seed: os.environ.update(SEED=f"{seed + current_rank().rank}"), 40).get(PATIENCE)
+        procs.run(lambda: os.environ.update(ONCE="1")).get(PATIENCE)
+        readers = procs.spawn("reader", Reader).get(PATIENCE)
+
+        procs.replace(1).get(PATIENCE)
+        first, second = readers.read.call().get(PATIENCE).values()
+        assert (first, second) == (["0", first[1], "40", "1"], ["1", first[1], "41", None]) and first[1]
+
+        with pytest.raises(TypeError, match=r"use read.call\("):
+            readers.read()
+
+
+def test_the_loss_of_a_host_uses_up_no_restart():
+    with proc_mesh(hosts=2).get(PATIENCE) as hosts:
+        procs = hosts.slice(hosts=0).spawn_procs().get(PATIENCE)
+        procs.restart_on_death(1)
+
+        os.kill(procs.run(os.getppid).get(PATIENCE).item(), signal.SIGKILL)
+        death = procs.next_death().get(PATIENCE)
+        with pytest.raises(SpawnError, match="its host is gone too"):
+            procs.recovered().get(PATIENCE)
+        procs.replace(death, on=hosts.slice(hosts=1)).get(PATIENCE)
+
+        next_death = procs.next_death()
+        os.kill(procs.run(os.getpid).get(PATIENCE).item(), signal.SIGKILL)
+        next_death.get(PATIENCE)
+        procs.recovered().get(PATIENCE)
+        procs.stop().get(PATIENCE)
 
 
 def test_restarts_go_on_up_to_their_limit_and_failed_attempts_count(tmp_path):
@@ -141,7 +184,7 @@ def test_restarts_go_on_up_to_their_limit_and_failed_attempts_count(tmp_path):
         (tmp_path / "refuse").touch()
         kill(keepers, 1)
         assert told.get(timeout=PATIENCE).rank == 1
-        with pytest.raises(SpawnError, match=r"\(rank 1\) is gone, and has no restart left") as caught:
+        with pytest.raises(SpawnError, match=r"\(rank 1\) is gone.* no restart left.* told to refuse") as caught:
             keepers.recovered().get(PATIENCE)
         assert "told to refuse" in caught.value.__cause__.message
 

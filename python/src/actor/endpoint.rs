@@ -6,7 +6,7 @@ use actix_mesh::{Fault, SendError};
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt, future::join_all, stream::FuturesUnordered};
 use pyo3::{
-    exceptions::PyValueError,
+    exceptions::{PyTypeError, PyValueError},
     prelude::*,
     types::{PyBytes, PyDict, PyGenericAlias, PyTuple, PyType},
 };
@@ -307,6 +307,20 @@ impl Endpoint {
             .map(|results| results.into_iter().fold(sent, Result::and).map_err(failed));
         Future::watch(posted, none).get(py, None)?;
         Ok(())
+    }
+
+    /// To a type checker an endpoint is a method, so none catches this.
+    #[pyo3(signature = (*_args, **_kwargs))]
+    fn __call__(
+        &self,
+        _args: &Bound<'_, PyTuple>,
+        _kwargs: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<()> {
+        let name = &self.name;
+        Err(PyTypeError::new_err(format!(
+            "{name} is an endpoint of other actors; \
+             use {name}.call(...), or call_one, choose, stream or broadcast"
+        )))
     }
 
     fn __repr__(&self, py: Python<'_>) -> String {

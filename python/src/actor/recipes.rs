@@ -1,8 +1,11 @@
 //! What a proc's actors were built from, so that the proc's replacement can have them too.
 
-use std::sync::{Arc, Weak};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Weak},
+};
 
-use actix_mesh::{ActorId, Cause, Proc, ProcId, RemoteAddr};
+use actix_mesh::{ActorId, Cause, Proc, ProcId, RemoteAddr, SendError};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -14,7 +17,7 @@ use super::{
 use crate::{
     convert::parse_id,
     future::Future as PyFuture,
-    hosting::{HOST, Host, PythonActor, StartActor, Unbuilt},
+    hosting::{HOST, Host, PythonActor, SetTorchrunEnv, StartActor, Unbuilt},
     process::proc,
 };
 
@@ -60,6 +63,30 @@ impl Recipe {
     }
 }
 
+/// Puts torchrun's variables into a proc's `os.environ`.
+pub(super) async fn set_variables(
+    proc: &Proc,
+    target: ProcId,
+    place: Option<Place>,
+    variables: BTreeMap<String, String>,
+) -> Result<(), CallError> {
+    let host = proc.addr::<Host>(ActorId::new(target, HOST));
+
+    match host.send(SetTorchrunEnv { variables }).await {
+        Ok(set) => set.map_err(|reason| CallError::Refused(format!("on {target}: {reason}"))),
+        Err(error) => Err(undelivered_variables(error, place)),
+    }
+}
+
+pub(super) fn undelivered_variables(error: SendError, place: Option<Place>) -> CallError {
+    CallError::Send {
+        actor: error.actor().clone(),
+        error,
+        endpoint: "set_torchrun_env".to_owned(),
+        place,
+    }
+}
+
 fn refusal(actor: &RemoteAddr<PythonActor>, place: Option<Place>, reason: &str) -> CallError {
     let place = place.map_or(String::new(), |place| format!(" at {place}"));
     let name = actor.id().name();
@@ -70,6 +97,8 @@ fn refusal(actor: &RemoteAddr<PythonActor>, place: Option<Place>, reason: &str) 
 #[derive(Default)]
 struct List {
     recipes: Vec<Arc<Recipe>>,
+    /// What the rank was last given by `set_torchrun_env`.
+    torchrun_env: Option<BTreeMap<String, String>>,
     /// The last proc that they were built again on.
     replacement: Option<ProcId>,
 }
@@ -101,6 +130,10 @@ impl Recipes {
         list.recipes.push(recipe.clone());
         self.forget_when_stopped(recipe, actor);
         Ok(())
+    }
+
+    pub fn keep_torchrun_env(&self, variables: BTreeMap<String, String>) {
+        self.0.lock().torchrun_env = Some(variables);
     }
 
     fn forget_when_stopped(&self, recipe: &Arc<Recipe>, actor: &RemoteAddr<PythonActor>) {
@@ -137,18 +170,23 @@ impl Recipes {
         recipes.retain(|kept| kept.places.name() != name);
     }
 
-    /// Builds the actors on `target`, one after another, and gives their names.
+    /// Gives `target` torchrun's variables, then builds the actors one after another, and gives
+    /// their names.
     fn build_on(&self, py: Python<'_>, target: &str) -> PyResult<PyFuture> {
         let proc = proc(py)?;
         let target = parse_id(target)?;
-        let recipes = {
+        let (torchrun_env, recipes) = {
             let mut list = self.0.lock();
             list.replacement = Some(target);
-            list.recipes.clone()
+            (list.torchrun_env.clone(), list.recipes.clone())
         };
         let this = self.clone();
 
         let built = async move {
+            if let Some(variables) = torchrun_env {
+                set_variables(proc, target, None, variables).await?;
+            }
+
             let mut names = Vec::new();
             for recipe in recipes {
                 let actor = recipe.start(proc, target).await?;
