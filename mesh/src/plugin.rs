@@ -125,6 +125,9 @@ pub trait ProcExt: sealed::Sealed {
     /// The procs that this one has a link with now, or has spawned. It sends nothing.
     fn neighbours(&self) -> Vec<ProcId>;
 
+    /// This proc's place under its launcher, or in the mesh that it was spawned in.
+    fn coordinates(&self) -> crate::status::Coordinates;
+
     /// The network's own round trip to a peer, without any time in queues. It sends nothing, and is
     /// `None` unless messages have a connection to that peer now.
     fn round_trip(&self, peer: ProcId) -> Option<std::time::Duration>;
@@ -206,6 +209,15 @@ impl ProcExt for Proc {
 
     fn note_incarnation(&self, peer: ProcId) {
         self.node.note_incarnation(peer);
+    }
+
+    fn coordinates(&self) -> crate::status::Coordinates {
+        if self.node.check_not_forked().is_err() {
+            return Default::default();
+        }
+
+        let (_rank, coordinates) = self.node.place();
+        coordinates
     }
 
     fn neighbours(&self) -> Vec<ProcId> {

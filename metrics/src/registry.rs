@@ -201,7 +201,13 @@ impl Metrics {
         let system = rustix::system::uname();
         let host = system.nodename().to_string_lossy();
         let pid = std::process::id().to_string();
-        samples.gauge(INFO, &[("host", &host), ("pid", &pid)], 1);
+        let coordinates = self.proc.coordinates().to_string();
+        let place = [
+            ("host", &*host),
+            ("pid", &pid),
+            ("coordinates", &coordinates),
+        ];
+        samples.gauge(INFO, &place, 1);
 
         // Sources are anybody's code, so they are asked with no lock held.
         let sources = self.with_tables(|tables| {

@@ -96,7 +96,8 @@ def test_prometheus_scrapes_a_running_sync_at_one_address(running, stack, spawn,
         assert [on(generator, pull) for generator in generators] == [expected] * len(generators)
 
     def of(worker, series):
-        return f'actix_mesh_{series} and on(proc) actix_mesh_proc_info{{pid="{pid_of(worker)}"}}'
+        place = f'pid="{pid_of(worker)}", coordinates=~"hosts=0, gpus=[0-9]"'
+        return f"actix_mesh_{series} and on(proc) actix_mesh_proc_info{{{place}}}"
 
     feed = f"{{feed={json.dumps(FEED, ensure_ascii=False)}}}"
     sync(near, far)

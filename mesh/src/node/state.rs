@@ -245,6 +245,15 @@ impl Node {
         }
     }
 
+    /// This proc's rank under a launcher, and its coordinates there or where it was spawned.
+    pub fn place(&self) -> (Option<usize>, Coordinates) {
+        let roster = self.roster.lock();
+        match roster.rank_of(self.id()) {
+            Some(rank) => (Some(rank), roster.coordinates_of(rank)),
+            None => (None, self.settings.spawned_at.clone().unwrap_or_default()),
+        }
+    }
+
     pub fn terms_with(&self, peer: ProcId) -> Terms {
         self.peers.lock().terms_with(peer)
     }

@@ -71,13 +71,7 @@ fn describe_self(node: &Node) -> ProcStatus {
     let mut actors = Vec::from_iter(inboxes.iter().map(|inbox| describe_actor(inbox)));
     actors.sort_by(|first, second| first.name.cmp(&second.name));
 
-    let roster = node.roster.lock();
-    let rank = roster.rank_of(node.id());
-    let coordinates = match rank {
-        Some(rank) => roster.coordinates_of(rank),
-        None => node.settings.spawned_at.clone().unwrap_or_default(),
-    };
-
+    let (rank, coordinates) = node.place();
     ProcStatus {
         rank,
         coordinates,
