@@ -9,15 +9,16 @@ from helpers import TORCHRUN, run_python, write_script
 from programs import Program, free_address
 
 ROOT = Path(__file__).parents[2]
+PAGES = """
+    getting-started python python-buffers ports monarch supervision weight-sync layouts collectives metrics watching
+"""
 
 
 def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize(
-    "page", "getting-started python ports monarch supervision weight-sync layouts collectives metrics watching".split()
-)
+@pytest.mark.parametrize("page", PAGES.split())
 def test_the_code_in_the_manual_runs(tmp_path, page):
     """A page's blocks form one script. One that needs a launcher starts with a comment that says so."""
     pytest.importorskip("torch")
