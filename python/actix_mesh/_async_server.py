@@ -77,10 +77,14 @@ class AsyncServer(Server):
         task = self._loop.create_task(self._call(delivery, endpoint))
         self._running.add(task)
         if endpoint in self._alone:
-            self._selector.is_taking_mail = False
-            task.add_done_callback(self._take_mail_again)
+            self.leave_mail()
+            task.add_done_callback(self.take_mail_again)
 
-    def _take_mail_again(self, _: object) -> None:
+    def leave_mail(self) -> None:
+        """Later calls wait in the mailbox. A call's first step is in time to say so."""
+        self._selector.is_taking_mail = False
+
+    def take_mail_again(self, _: object = None) -> None:
         self._selector.is_taking_mail = not self.is_ending
 
     def _call_at_once(self, delivery: _native.Delivery, endpoint: str) -> None:

@@ -15,7 +15,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from . import _post
 from ._native import Future, Promise
@@ -25,16 +25,16 @@ from .errors import ActorError, DeadlineError, ForkError, PortClosedError
 
 T = TypeVar("T")
 
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Value = typing_extensions.TypeVar("Value", default=Any)
+else:
+    Value = TypeVar("Value")
+
 ROOM = 64 << 20
 _OVERHEAD = 128
 """What a queued letter costs besides its own bytes."""
-
-
-def channel() -> tuple[Port[Any], PortReceiver[Any]]:
-    """A port, which can be sent in messages, and the receiver of what is sent to it."""
-    queue = _Queue()
-    address = _post.open_address(queue.put)
-    return Port(address), PortReceiver(address, queue)
 
 
 def read(letter: Letter) -> Any:
@@ -64,8 +64,12 @@ class Port(Generic[T]):
     def _send(self, letter: Letter) -> Future[None]:
         return _post.post(self._address, letter)._then(check_accepted)
 
+    def _share(self) -> Address:
+        """Its address, for others to answer to."""
+        return self._address
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Port, (self._address,)
+        return Port, (self._share(),)
 
     def __repr__(self) -> str:
         proc, number = self._address
@@ -95,6 +99,17 @@ class PortReceiver(Generic[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a PortReceiver stays in the process that opened it; send its Port")
+
+
+class channel(tuple[Port[Value], PortReceiver[Value]]):
+    """A port, which can be sent in messages, and the receiver of what is sent to it. `channel[int]()` types both."""
+
+    __slots__ = ()
+
+    def __new__(cls) -> channel[Value]:
+        queue = _Queue()
+        address = _post.open_address(queue.put)
+        return super().__new__(cls, (Port(address), PortReceiver(address, queue)))
 
 
 def _close(address: Address, queue: _Queue) -> None:

@@ -10,6 +10,7 @@ import functools
 import itertools
 import os
 import threading
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,10 @@ Sink = Callable[[Letter, Callable[[bool], object]], None]
 """It takes a letter, and says through the function, now or later, whether that was accepted. It must not block."""
 Address = tuple[str, int]
 """A proc's id, and a port's number there."""
+Key = tuple[bytes, int | None]
+"""A `send`, and the rank of one of its actors. Of two letters with the same key, only the first is delivered."""
+
+_KEYS_KEPT = 1 << 14
 
 _NAME = "$ports"
 _numbers = itertools.count()
@@ -34,27 +39,44 @@ _starting: "_native.Future[Any] | None" = None
 
 
 class _Office:
+    def __init__(self) -> None:
+        self._keys: OrderedDict[Key, None] = OrderedDict()
+
+    def _is_repeat(self, key: Key) -> bool:
+        """An actor may die just after it has answered, and its caller then reports that too."""
+        if key in self._keys:
+            return True
+
+        self._keys[key] = None
+        if len(self._keys) > _KEYS_KEPT:
+            self._keys.popitem(last=False)
+        return False
+
     @endpoint
     @with_port
-    def deliver(self, receipt: Any, number: int, letter: Letter) -> None:
+    def deliver(self, receipt: Any, number: int, letter: Letter, key: Key | None) -> None:
         def tell(is_accepted: bool) -> None:
             receipt.answer(_pickle.dumps(is_accepted))
 
         sink = _sinks.get(number)
         if sink is None:
             tell(False)
+        elif key and self._is_repeat(key):
+            tell(True)
         else:
             sink(letter, tell)
 
 
-def open_address(sink: Sink) -> Address:
+def open_address(sink: Sink, number: int | None = None) -> Address:
+    """A port that others must find unaided has a `number` of its own choice, below 0."""
     global _starting
     with _lock:
         if _starting is None:
             _starting = proc_with_id(_native.own_proc_id())._spawn(_NAME, _Office, (), {})
     _starting.get()
 
-    number = next(_numbers)
+    if number is None:
+        number = next(_numbers)
     _sinks[number] = sink
     return _native.own_proc_id(), number
 
@@ -63,16 +85,33 @@ def close_address(address: Address) -> None:
     _sinks.pop(address[1], None)
 
 
-def post(address: Address, letter: Letter) -> _native.Future[bool]:
+def post(address: Address, letter: Letter, key: Key | None = None) -> _native.Future[bool]:
     """The future tells whether the letter was accepted."""
     proc, number = address
-    accepted: _native.Future[bool] = _office_of(proc).deliver.call_one(number, letter)
+    accepted: _native.Future[bool] = _office_of(proc).deliver.call_one(number, letter, key)
     return accepted
 
 
 @functools.lru_cache(maxsize=1024)
 def _office_of(proc: str) -> Any:
     return actor_on(proc, _NAME, ["deliver"])
+
+
+def raising(error: Exception) -> Letter:
+    """A letter whose reader raises `error` itself, and not an `ActorError`."""
+    return _pickle.dumps(_Raising(error))
+
+
+class _Raising:
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _raise, (self._error,)
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 def _forget_in_fork() -> None:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 HOOKS = ("__cleanup__", "__supervise__")
 REPLY_TO = "$port"
-"""The keyword argument that holds `send`'s port, and beside it the pickled arguments, which may fail to load."""
+"""The keyword argument that holds `send`'s port and id, and the pickled arguments, which may fail to load."""
 _WAKE = "$wake"
 """The endpoint of a message that only ends a plain actor's wait for mail."""
 

@@ -218,3 +218,60 @@ def test_a_stop_does_not_wait_for_room_in_a_full_mailbox():
         gate.send(None)
     stops[0].get(PATIENCE)
     procs.stop().get()
+
+
+class Looper(actor.Actor):
+    @actor.endpoint
+    async def loop(self, port):
+        self.port = port
+        port.send("looping")
+        await asyncio.Event().wait()
+
+    async def __cleanup__(self, exc):
+        self.port.send("cleans up")
+
+
+def test_calls_wait_their_turn_in_the_mailbox_and_a_stop_gets_past_them():
+    def listed():
+        actors = [found for proc in status().get()["procs"] for found in proc["actors"]]
+        return next(found for found in actors if found["name"].startswith("looper-"))
+
+    port, news = actor.Channel.open()
+    looper = actor.this_proc().spawn("looper", Looper)
+    calls = [looper.loop.call(port) for _ in range(3)]
+    assert news.recv().get(PATIENCE) == "looping"
+    until(lambda: listed()["waiting"] == 2)
+    assert len(listed()["calls"]) == 1
+
+    with pytest.raises(TimeoutError, match=r'loop\(\) of actor "looper" at .*rank 0'):
+        calls[1].get(0.01)
+
+    looper.stop().get(PATIENCE)
+    assert news.recv().get(PATIENCE) == "cleans up"
+    assert all(isinstance(call.exception(PATIENCE), actor.SupervisionError) for call in calls)
+
+    actor.send(looper.loop, (port,), {}, port)
+    with pytest.raises(actor.SupervisionError, match=r'looper.loop\(\) failed.*"looper"'):
+        news.recv().get(PATIENCE)
+
+
+def test_an_exit_with_calls_under_way_is_quiet():
+    program = """
+import asyncio
+from actix_mesh.monarch.actor import Actor, Channel, endpoint, send, this_host
+
+class Looper(Actor):
+    @endpoint
+    async def loop(self, port):
+        port.send(None)
+        await asyncio.Event().wait()
+
+port, started = Channel.open()
+looper = this_host().spawn_procs().spawn("looper", Looper)
+kept = looper.loop.call(port)
+looper.loop.call_one(port)
+looper.loop.stream(port)
+send(looper.loop, (port,), {}, port)
+started.recv().get()
+"""
+    assert run_python("-c", program).stderr == ""

@@ -9,7 +9,7 @@ import threading
 import pytest
 from helpers import PATIENCE, AsyncWorker, Worker, noise, on, pid_of, run_python
 
-from actix_mesh import _ports
+from actix_mesh import _ports, _post
 from actix_mesh.actor import (
     Accumulator,
     Actor,
@@ -126,6 +126,10 @@ class Answerer(Actor):
         return current_rank().rank // by + plus
 
     @endpoint
+    def zeros(self, size):
+        return bytes(size)
+
+    @endpoint
     @with_port
     def defer(self, port):
         self.port = port
@@ -187,6 +191,52 @@ def test_answers_through_ports(procs, spawn, cls):
     assert Accumulator(actors.scaled, (), lambda ranks, rank: (*ranks, rank)).accumulate(1, plus=5).get() == (5, 6)
     with pytest.raises(ActorError):
         Accumulator(actors.scaled, 0, max).accumulate(0).get(PATIENCE)
+
+
+@pytest.mark.parametrize("cls", [Answerer, AsyncAnswerer])
+def test_a_port_hears_of_each_answer_to_send_that_is_lost(cls):
+    port, receiver = channel[int]()
+
+    def assert_lost(rank, text):
+        with pytest.raises(DeliveryError, match=rf"(?s)of actor .lossy. at .*gpus={rank}.*{text}") as raised:
+            receiver.recv().get(PATIENCE)
+        assert (raised.value.actor, raised.value.rank) == ("lossy", rank)
+
+    with proc_mesh(gpus=2).get(PATIENCE) as own:
+        actors = own.spawn("lossy", cls).get(PATIENCE)
+        first, second = actors.slice(gpus=0), actors.slice(gpus=1)
+
+        # One call is deferred, and the next dies after a first value. The one before them chose to give no answer.
+        send(second.run, (lambda _, port: None,), port=port)
+        on(second, lambda _, port: port.send(None))
+        send(second.defer, port=port)
+        send(second.run, (lambda _, port: (port.send(5).get(), os._exit(1)),), port=port)
+        assert take(receiver, 1) == [5]
+        assert_lost(1, "outcome unknown")
+        assert_lost(1, "outcome unknown")
+
+        send(second.scaled, (1,), port=port, selection="choose")
+        assert_lost(1, "not delivered")
+
+        if cls is Answerer:
+            send(first.zeros, (257 << 20,), port=port)
+            assert_lost(0, "lost its answer")
+
+        send(first.scaled, (1, 7), port=port)
+        ActorMesh.stop(first).get(PATIENCE)
+        assert take(receiver, 1) == [7]
+        send(first.scaled, (1,), port=port)
+        assert_lost(0, "not delivered")
+
+    port.send(0).get(PATIENCE)
+    assert take(receiver, 1) == [0]
+
+
+def test_a_death_just_after_an_answer_is_no_second_answer():
+    port, receiver = channel()
+    for value, key in [(1, (b"send", 0)), (2, (b"send", 0)), (3, (b"send", 1))]:
+        _post.post(port._share(), pickle.dumps(value), key).get(PATIENCE)
+    assert take(receiver, 2) == [1, 3]
 
 
 class Counter(Actor):
@@ -338,3 +388,15 @@ if os.fork() == 0:
 os.wait()
 """
     assert run_python("-c", program).stdout == "ForkError\n"
+
+
+def test_a_watch_puts_a_senders_death_in_the_port_despite_a_restart():
+    port, receiver = channel()
+    with proc_mesh(gpus=1).get(PATIENCE) as own:
+        worker = own.spawn("mortal", Worker).get(PATIENCE)
+        worker.restart_on_death()
+        worker.on_death(lambda death: port.fail(RuntimeError(str(death))))
+        worker.run.broadcast(lambda _: os._exit(1))
+        with pytest.raises(ActorError, match="actor 'mortal' at .* has died"):
+            receiver.recv().get(PATIENCE)
+        worker.recovered().get(PATIENCE)

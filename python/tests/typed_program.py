@@ -2,7 +2,8 @@
 
 from typing_extensions import assert_type
 
-from actix_mesh.actor import Actor, ActorMesh, Death, Future, ProcMesh, ValueMesh, endpoint, proc_mesh
+from actix_mesh import monarch as package
+from actix_mesh.actor import Actor, ActorMesh, Death, Future, Port, ProcMesh, ValueMesh, channel, endpoint, proc_mesh
 from actix_mesh.monarch import actor as monarch
 from actix_mesh.monarch.job import ProcessJob
 
@@ -83,6 +84,19 @@ async def main() -> None:
     await procs.spawn("counter", Counter, "one")  # wrong
     await procs.run(square, "two")  # wrong
     (await counters.add.call_one(1)).upper()  # wrong
+
+
+async def channels() -> None:
+    port, receiver = channel[int]()
+    assert_type(port, Port[int])
+    assert_type(await receiver.recv(), int)
+    port.send("one")  # wrong
+
+    untyped, _ = channel()
+    untyped.send("anything")
+
+
+package.actor.unhandled_fault_hook = lambda fault: print(fault.report())
 
 
 class Ported(monarch.Actor):

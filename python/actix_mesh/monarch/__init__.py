@@ -8,8 +8,15 @@ shell, which gives calls and failures the meanings that they have in Monarch.
 
 from importlib import import_module
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from . import _missing
+
+if TYPE_CHECKING:
+    from . import actor as actor
+    from . import job as job
+    from . import rdma as rdma
+    from . import spmd as spmd
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, ParamSpec, TypeVar
 from .. import _calling, _native, errors
 from . import _missing
 from ._errors import SupervisionError
-from ._future import Future
+from ._future import Call, Future
 from ._ports import CallerPort, DroppingPort, Port
 from ._shape import Layout, ValueMesh
 
@@ -35,7 +35,7 @@ class Endpoint(Generic[P, R]):
         name: str,
         method: Callable[..., Any],
         has_port: bool,
-        explain: Callable[[str, errors.DeliveryError], str],
+        explain: Callable[[str, errors.MeshError], str],
     ) -> None:
         self._inner = inner
         self._name = name
@@ -52,17 +52,18 @@ class Endpoint(Generic[P, R]):
 
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[ValueMesh[R]]:
         results = self._inner.call(*self._message("call", args, kwargs))
-        return Future(results._then(lambda mesh: ValueMesh(self._results, mesh.values())), self._explain)
+        return Call(results._then(lambda mesh: ValueMesh(self._results, mesh.values())), self._explain)
 
     def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
-        return Future(self._inner.call_one(*self._message("call", args, kwargs)), self._explain)
+        return Call(self._inner.call_one(*self._message("call", args, kwargs)), self._explain)
 
     def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
-        return Future(self._inner.choose(*self._message("call", args, kwargs)), self._explain)
+        return Call(self._inner.choose(*self._message("call", args, kwargs)), self._explain)
 
     def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[Future[R]]:
         results = self._inner.stream(*self._message("call", args, kwargs))
-        return (Future(result, self._explain) for result in results)
+        calls: list[Future[R]] = [Call(result, self._explain) for result in results]
+        return (call for call in calls)
 
     def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Wants no result. An actor whose endpoint raises then fails."""
@@ -82,7 +83,11 @@ def send(
 
     mode: Mode = "broadcast" if port is None else "call" if isinstance(port, CallerPort) else "send"
     message = endpoint._message(mode, args, kwargs)
+
+    def explain(error: errors.DeliveryError) -> SupervisionError:
+        return SupervisionError(endpoint._explain(error))
+
     try:
-        _calling.send(endpoint._inner, message, None, port._inner if port else None, selection)
+        _calling.send_explained(endpoint._inner, message, None, port._inner if port else None, selection, explain)
     except errors.DeliveryError as error:
-        raise SupervisionError(endpoint._explain(error)) from None
+        raise explain(error) from None

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
@@ -13,9 +14,12 @@ from .._threads import Serial
 from ._errors import MeshFailure
 
 
-def unhandled_fault_hook(failure: MeshFailure) -> None:
-    """Ends the program. Assign another to `actor.unhandled_fault_hook`; one that returns has handled the failure."""
+def _end_program(failure: MeshFailure) -> None:
     sys.exit(1)
+
+
+unhandled_fault_hook: Callable[[MeshFailure], object] = _end_program
+"""Ends the program. Assign another to `actor.unhandled_fault_hook`; one that returns has handled the failure."""
 
 
 class Faults:

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 STOP_WAIT = 10.0
 """Seconds that an instance waits for what it stops. An actor that is stuck in plain code is then left behind."""
+DRAIN_PORT = -1
+"""The number of the port, on each proc with async shells, that takes what `drain` sends."""
 
 
 class Identity(NamedTuple):
@@ -189,7 +191,14 @@ class Owned:
 
 def halt(shells: ActorMesh) -> list[_native.Future[Any]]:
     """Only async shells need it. Give the result to `settle`."""
-    return [shells.halt.call()] if "halt" in shells._endpoints else []
+    if "halt" not in shells._endpoints:
+        return []
+    return [shells.halt.call(), *drain(shells._proc_mesh._procs.ids(), shells._name)]
+
+
+def drain(procs: Iterable[str], name: str | None) -> list[_native.Future[Any]]:
+    """Has the async shells of that name, or all, read their mail while an endpoint runs, to find a halt or a stop."""
+    return [_post.post((proc, DRAIN_PORT), _pickle.dumps(name)) for proc in procs]
 
 
 def settle(halts: Iterable[_native.Future[Any]], limit: float) -> None:

@@ -9,6 +9,7 @@ import contextvars
 import inspect
 import logging
 import os
+import re
 import threading
 import weakref
 from collections.abc import Callable, Mapping
@@ -25,7 +26,7 @@ from ._endpoint import Endpoint
 from ._errors import ActorError, MeshFailure, trace_of
 from ._faults import Faults
 from ._future import Future, ready
-from ._instance import STOP_WAIT, Context, Identity, Instance, Owned, current, halt, settle
+from ._instance import STOP_WAIT, Context, Identity, Instance, Owned, current, drain, halt, settle
 from ._shape import Extent, Layout, Mesh, Point
 from ._shell import AsyncShell, Bootstrap, PlainShell, Recipe, goes_by_own_name
 
@@ -256,8 +257,10 @@ class ProcMesh(Mesh):
         procs = self._started()
         if procs is None:
             return ready(None)
-        if halts := owner._halt_actors(set(procs._procs.ids())):
-            in_background("actix-mesh-stop", partial(settle, halts, STOP_WAIT))
+
+        ids = procs._procs.ids()
+        halts = [*drain(ids, None), *owner._halt_actors(set(ids))]
+        in_background("actix-mesh-stop", partial(settle, halts, STOP_WAIT))
         return Future(procs.stop())
 
     async def logging_option(
@@ -338,7 +341,7 @@ class ActorMesh(Mesh, Generic[A]):
         else:
             inner = self._shells.call_with_port if has_port else self._shells.call
 
-        explain = partial(_explain, self._mesh_name, self._failures)
+        explain = partial(_explain, self._mesh_name, self._shells._name, self._failures)
         return Endpoint(inner, self._layout, name, method, has_port, explain)
 
     def __getattr__(self, name: str) -> Any:
@@ -360,8 +363,13 @@ class ActorMesh(Mesh, Generic[A]):
         return f"ActorMesh({self._class.__name__} {self._mesh_name!r}, {self.extent})"
 
 
-def _explain(mesh: str, failures: dict[int, str], method: str, error: errors.DeliveryError) -> str:
-    reason = error if error.rank is None else failures.get(error.rank, error)
+def _explain(mesh: str, shells: str, failures: dict[int, str], method: str, error: errors.MeshError) -> str:
+    """Our own errors have the names of the shells, and perhaps of their endpoint."""
+    text = re.sub(r"\bcall(_with_port)?\(\) of ", f"{method}() of ", str(error), count=1).replace(shells, mesh)
+    if not isinstance(error, errors.DeliveryError):
+        return text
+
+    reason = text if error.rank is None else failures.get(error.rank, text)
     return f"Endpoint call {mesh}.{method}() failed, {reason}"
 
 

@@ -10,12 +10,13 @@ from __future__ import annotations
 import _pickle
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from inspect import iscoroutine
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .. import _context, _ports, errors
+from .. import _context, _ports, _post, errors
 from .._actor_context import context
 from .._endpoints import Actor, endpoint
 from .._marks import with_port
@@ -23,9 +24,12 @@ from .._singles import proc_with_id
 from ._classes import options_of
 from ._endpoint import Header
 from ._errors import ActorError, MeshFailure, SupervisionError, trace_of
-from ._instance import Context, Identity, Instance, current, report_of, title_at
+from ._instance import DRAIN_PORT, Context, Identity, Instance, current, report_of, title_at
 from ._ports import CallerPort, DroppingPort, Port
 from ._shape import Layout, Point
+
+if TYPE_CHECKING:
+    from .._async_server import AsyncServer
 
 REPORT_WAIT = 2.0
 """Seconds that an ending shell waits for its owner to hear of it."""
@@ -200,7 +204,12 @@ class PlainShell(_Shell):
 
 
 class AsyncShell(_Shell):
-    """Calls queue for a lock and not in the mailbox, so that a halt gets past an endpoint that never ends."""
+    """Calls wait their turn in the mailbox, until the shell is told to drain that.
+
+    From then on they queue for a lock, so that a halt gets past an endpoint that never ends, and yet keeps its place.
+    """
+
+    _server: AsyncServer
 
     def __init__(self, recipe: Recipe) -> None:
         import asyncio
@@ -208,6 +217,25 @@ class AsyncShell(_Shell):
         super().__init__(recipe)
         self._lock = asyncio.Lock()
         self._cancelled = asyncio.CancelledError
+        self._loop = asyncio.get_running_loop()
+        self._is_draining = False
+
+        _async_shells[context().name] = self
+        _post.open_address(_take_drain, DRAIN_PORT)
+
+    def _drain_soon(self) -> None:
+        def drain() -> None:
+            self._is_draining = True
+            if self._lock.locked():
+                self._server.take_mail_again()
+
+        # The loop is closed once the actor has ended.
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(drain)
+
+    def _end(self, failure: str | None) -> None:
+        super()._end(failure)
+        self._drain_soon()
 
     def _is_cut_short(self, error: BaseException) -> bool:
         return self._server.is_ending and isinstance(error, self._cancelled)
@@ -221,7 +249,12 @@ class AsyncShell(_Shell):
                 method = self._enter(header, port)
                 options = options_of(getattr(self._actor, header[0]))
                 if not (options and options.is_concurrent):
-                    return self._returned(header, await _finished(method(*args, **kwargs)))
+                    if not self._is_draining:
+                        self._server.leave_mail()
+                    try:
+                        return self._returned(header, await _finished(method(*args, **kwargs)))
+                    finally:
+                        self._server.take_mail_again()
 
             return self._returned(header, await method(*args, **kwargs))
         except BaseException as error:
@@ -250,6 +283,18 @@ class AsyncShell(_Shell):
         with self._hook("__cleanup__"):
             await _finished(self._start_cleanup())
         self._report_end()
+
+
+_async_shells: weakref.WeakValueDictionary[str, AsyncShell] = weakref.WeakValueDictionary()
+
+
+def _take_drain(letter: _post.Letter, tell: Callable[[bool], object]) -> None:
+    name = _ports.read(letter)
+    for reference in _async_shells.valuerefs():
+        shell = reference()
+        if shell is not None and (name is None or _async_shells.get(name) is shell):
+            shell._drain_soon()
+    tell(True)
 
 
 async def _finished(result: Any) -> Any:
