@@ -122,6 +122,10 @@ pub trait ProcExt: sealed::Sealed {
     /// that, so it is needed only where one id is served by the state of an earlier one.
     fn note_incarnation(&self, peer: ProcId);
 
+    /// How many times this proc has declared a peer dead. It takes no lock, so a hot path can ask
+    /// [`Proc::cause_of_death`] only when this has changed.
+    fn verdict_count(&self) -> u64;
+
     /// The procs that this one has a link with now, or has spawned. It sends nothing.
     fn neighbours(&self) -> Vec<ProcId>;
 
@@ -209,6 +213,11 @@ impl ProcExt for Proc {
 
     fn note_incarnation(&self, peer: ProcId) {
         self.node.note_incarnation(peer);
+    }
+
+    #[inline]
+    fn verdict_count(&self) -> u64 {
+        self.node.verdict_count()
     }
 
     fn coordinates(&self) -> crate::status::Coordinates {

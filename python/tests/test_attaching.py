@@ -125,9 +125,14 @@ def test_a_proc_that_was_declared_dead_comes_back_and_its_old_handles_stay_dead(
     env = {"ACTIX_MESH_LIVENESS": "1s", "ACTIX_MESH_STORE": address}
     serve(stack, address, env)
     owner = Program(stack, "-c", OWNER, env=env)
-    reader = Program(stack, "-c", READER, owner.process.pid, env=env)
 
-    until(lambda: owner.process.pid not in [member["pid"] for member in status(address)["members"]])
+    def is_member():
+        return owner.process.pid in [member["pid"] for member in status(address)["members"]]
+
+    # Once it is listed, only the store's verdict takes it off the list.
+    until(is_member)
+    reader = Program(stack, "-c", READER, owner.process.pid, env=env)
+    until(lambda: not is_member())
     owner.signal("SIGCONT")
     owner.signal("SIGUSR1")
     assert (owner.line(), reader.line()) == ("renewed\n", f"{sum(range(1000))}\n")

@@ -1,9 +1,12 @@
 //! The manager as an actor, owned buffers, and atomics.
 
+use std::time::Instant;
+
 use actix_mesh::Proc;
 use actix_mesh_integration::{
     data::{Kind, random},
     owner::Increment,
+    process::PATIENCE,
     rig::{Rig, Setup, builder, local_owner, spawn_owner},
 };
 use actix_rdma::{
@@ -198,4 +201,28 @@ async fn atomics_are_atomic_among_all_paths() {
     let read_only = rdma.expose(rdma.alloc(8).unwrap()).await.unwrap();
     let refused = rdma.fetch_add(&read_only.handle(), 1).await.unwrap_err();
     assert_eq!(refused.kind(), &ErrorKind::ReadOnly);
+}
+
+/// A dead owner's allocations stay mapped here, so only the verdict stands in an op's way.
+#[actix::test]
+async fn no_op_succeeds_once_its_owner_is_known_to_be_dead() {
+    let rig = Rig::start(Setup::new(Transport::Shm, Kind::Allocated)).await;
+    let word = rig.expose(8, 1, true).await;
+    let local = rig.local(8, 2);
+    rig.rdma.read(&word, local.clone()).await.unwrap();
+
+    // Spinning sees the verdict before any thread that must be woken for it.
+    rig.inspect().await.0.kill();
+    let killed = Instant::now();
+    while rig.proc.cause_of_death(word.owner()).is_none() {
+        assert!(killed.elapsed() < PATIENCE, "no verdict came");
+    }
+
+    for error in [
+        rig.rdma.read(&word, local.clone()).await.unwrap_err().error,
+        rig.rdma.write(&word, local).await.unwrap_err().error,
+        rig.rdma.fetch_add(&word, 1).await.unwrap_err(),
+    ] {
+        assert!(matches!(error.kind(), ErrorKind::OwnerGone(_)), "{error}");
+    }
 }

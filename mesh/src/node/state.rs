@@ -2,7 +2,10 @@
 
 use std::{
     panic::resume_unwind,
-    sync::{Arc, Once},
+    sync::{
+        Arc, Once,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -58,6 +61,8 @@ pub(crate) struct Node {
 
     pub mailboxes: Mailboxes,
     pub(super) peers: Mutex<Peers>,
+    /// It rises under the lock of `peers`, so whoever knows of a verdict sees it counted.
+    verdict_count: AtomicU64,
     /// The listeners' tasks.
     pub(super) listeners: Mutex<Vec<JoinHandle<()>>>,
     unix_listener: Once,
@@ -89,6 +94,7 @@ impl Node {
             started: Instant::now(),
             io: runtime::Handle::current(),
             peers: Mutex::default(),
+            verdict_count: AtomicU64::new(0),
             listeners: Mutex::default(),
             unix_listener: Once::new(),
             children: DashMap::new(),
@@ -268,6 +274,19 @@ impl Node {
         self.peers.lock().cause_of_death(peer).cloned()
     }
 
+    #[inline]
+    pub fn verdict_count(&self) -> u64 {
+        self.verdict_count.load(Relaxed)
+    }
+
+    /// Runs `judge`, which gives a peer's links if it has come to a verdict on that peer.
+    fn count_verdict(&self, judge: impl FnOnce(&mut Peers) -> Option<Links>) -> Option<Links> {
+        let mut peers = self.peers.lock();
+        let links = judge(&mut peers)?;
+        self.verdict_count.fetch_add(1, Relaxed);
+        Some(links)
+    }
+
     /// Has the next verdict on `peer` cover this id of it. A fork may take no lock, and needs none.
     pub fn note_incarnation(&self, peer: ProcId) {
         if self.check_not_forked().is_ok() && !peer.is_same_proc(self.id()) {
@@ -277,7 +296,7 @@ impl Node {
 
     /// Declares this incarnation of `peer` dead, for good. The first cause stands.
     pub fn mark_dead(&self, peer: ProcId, cause: Cause) {
-        let links = self.peers.lock().mark_dead(peer, self.id(), cause.clone());
+        let links = self.count_verdict(|peers| peers.mark_dead(peer, self.id(), cause.clone()));
         if let Some(links) = links {
             self.log_end(peer, &links, &cause);
             self.end_links(peer, &links, &cause);
@@ -287,7 +306,7 @@ impl Node {
     /// Follows a peer that has these terms. If its epoch is ahead, it has declared this proc dead.
     pub fn catch_up(&self, peer: ProcId, theirs: Terms) {
         let cause = Cause::Rejected(Rejection::Expelled);
-        let links = self.peers.lock().catch_up(peer, theirs, cause.clone());
+        let links = self.count_verdict(|peers| peers.catch_up(peer, theirs, cause.clone()));
 
         // Whoever hears of the links' end finds the new id.
         self.settings.credentials.rise_to(theirs.floor);

@@ -72,6 +72,7 @@ impl Engine {
         op: Atomic,
         has_asked_owner: &mut bool,
     ) -> Result<u64, ErrorKind> {
+        peer.check_not_gone()?;
         peer.clear_fences().await?;
 
         for (index, transport) in self.base.transports.iter().enumerate() {

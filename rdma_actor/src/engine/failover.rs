@@ -103,6 +103,8 @@ impl Failover<'_> {
         pending: Result<PendingWork, ErrorKind>,
         progress: &mut Progress,
     ) -> Result<(), Error> {
+        self.peer.check_not_gone()?;
+
         if self.group.uses_device {
             let finished = Box::pin(pending?.finished());
             self.unless_stopped(finished).await??;

@@ -3,12 +3,12 @@
 use std::{
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
 
-use actix_mesh::{ActorId, Cause, Fault, Proc, ProcId, RemoteAddr, SendError};
+use actix_mesh::{ActorId, Cause, Fault, Proc, ProcId, RemoteAddr, SendError, plugin::ProcExt};
 use tokio::sync::{OnceCell, SetOnce};
 use tokio_util::sync::CancellationToken;
 
@@ -74,6 +74,8 @@ pub(super) struct Peer {
     /// How many of those numbers have been given out so far.
     pub staging_slots_made: AtomicUsize,
     gone: SetOnce<ErrorKind>,
+    /// The proc's count of verdicts when none of them was on this owner.
+    verdicts_survived: AtomicU64,
     preferred: OnceLock<Preferred>,
 }
 
@@ -96,6 +98,7 @@ impl Peer {
             staging_slots: Pool::new(STAGING_SLOTS),
             staging_slots_made: AtomicUsize::new(0),
             gone: SetOnce::new(),
+            verdicts_survived: AtomicU64::new(0),
             preferred: OnceLock::new(),
         }
     }
@@ -107,6 +110,27 @@ impl Peer {
     /// Ends all work for this owner.
     pub fn declare_gone(&self, cause: Cause) {
         let _ = self.gone.set(gone(cause));
+    }
+
+    /// Whether the proc has declared this owner dead. [`Self::declare_gone`] follows on another
+    /// thread, by when a caller that has heard of the verdict may have started an op.
+    #[inline]
+    pub fn is_declared_dead(&self) -> bool {
+        let verdicts = self.proc.verdict_count();
+        if verdicts == self.verdicts_survived.load(Relaxed) {
+            return false;
+        }
+
+        let is_dead = self.proc.cause_of_death(self.id).is_some();
+        if !is_dead {
+            self.verdicts_survived.store(verdicts, Relaxed);
+        }
+        is_dead
+    }
+
+    /// Fails once the owner is gone, which a transport can't tell: it may live on under a new id.
+    pub fn check_not_gone(&self) -> Result<(), ErrorKind> {
+        self.gone.get().cloned().map_or(Ok(()), Err)
     }
 
     /// Ends with the reason why work for this owner must stop.

@@ -122,12 +122,12 @@ impl Engine {
         }
     }
 
-    /// What is known of an owner, if an op has gone there before.
+    /// What is known of an owner, if an op has gone there before and it is not known to be dead.
     #[inline]
     pub(super) fn known_peer(&self, id: ProcId) -> Option<Arc<Peer>> {
         let peer = self.peers.get(&id.first())?.clone();
         if id == peer.id {
-            return Some(peer);
+            return (!peer.is_declared_dead()).then_some(peer);
         }
 
         // Of two incarnations, the earlier may be dead. If not, they must die together.
