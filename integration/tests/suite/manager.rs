@@ -10,7 +10,8 @@ use actix_mesh_integration::{
     rig::{Rig, Setup, builder, local_owner, spawn_owner},
 };
 use actix_rdma::{
-    Buffer, ErrorKind, Expose, Rdma, RdmaManagerActor, Read, Region, Release, Transport, Write,
+    Buffer, ErrorKind, Expose, Pitched, Rdma, RdmaManagerActor, Read, Region, Release, Rows,
+    Transport, Write,
 };
 use futures_util::{FutureExt, future::join_all};
 
@@ -210,6 +211,18 @@ async fn no_op_succeeds_once_its_owner_is_known_to_be_dead() {
     let word = rig.expose(8, 1, true).await;
     let local = rig.local(8, 2);
     rig.rdma.read(&word, local.clone()).await.unwrap();
+    let mapped = rig.rdma.mapped(&word).unwrap();
+    let start = Pitched {
+        offset: 0,
+        pitch: 8,
+    };
+    let row = Rows {
+        count: 1,
+        len: 8,
+        from: start,
+        to: start,
+    };
+    local.copy_rows_from(&mapped, row).unwrap();
 
     // Spinning sees the verdict before any thread that must be woken for it.
     rig.inspect().await.0.kill();
@@ -219,6 +232,7 @@ async fn no_op_succeeds_once_its_owner_is_known_to_be_dead() {
     }
 
     for error in [
+        local.copy_rows_from(&mapped, row).unwrap_err(),
         rig.rdma.read(&word, local.clone()).await.unwrap_err().error,
         rig.rdma.write(&word, local).await.unwrap_err().error,
         rig.rdma.fetch_add(&word, 1).await.unwrap_err(),

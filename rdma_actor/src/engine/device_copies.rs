@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use super::state::Engine;
+use super::{peer::Peer, state::Engine};
 use crate::{
     Error, ErrorKind, Handle, Path, RdmaClient, Region, Transport,
     memory::{Change, DeviceMemory, End, Ending, PendingWork, SpanCopy, Strided, resolve},
@@ -51,6 +51,7 @@ enum Source {
 /// An exposure that is mapped for the destination's device.
 struct Remote {
     engine: Arc<Engine>,
+    owner: Arc<Peer>,
     channel: Arc<dyn Channel>,
     transport: Transport,
     /// Its local end only tells the device.
@@ -60,6 +61,8 @@ struct Remote {
 impl Remote {
     fn open(&self) -> Result<Box<dyn OpenExposure + '_>, Error> {
         self.engine.check_not_forked()?;
+        let verdict = self.owner.check_no_verdict();
+        verdict.map_err(|kind| self.error(kind))?;
 
         self.channel.open_to_device(&self.op).map_err(|error| {
             self.error(match error {
@@ -269,6 +272,7 @@ impl Engine {
         let path = preferred.channel.device_path(&op)?;
         let remote = Remote {
             engine: self.clone(),
+            owner: peer.clone(),
             channel: preferred.channel.clone(),
             transport: preferred.transport,
             op,

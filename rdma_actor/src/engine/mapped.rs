@@ -2,7 +2,7 @@
 
 use std::{fmt, ops::Range, sync::Arc};
 
-use super::state::Engine;
+use super::{peer::Peer, state::Engine};
 use crate::{
     Error, Handle, Transport,
     memory::{Lend, RowSource, Span},
@@ -19,6 +19,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Mapped {
     engine: Arc<Engine>,
+    owner: Arc<Peer>,
     channel: Arc<dyn Channel>,
     transport: Transport,
     handle: Handle,
@@ -33,6 +34,7 @@ impl Engine {
 
         Some(Mapped {
             engine: self.clone(),
+            owner: peer.clone(),
             channel: preferred.channel.clone(),
             transport: preferred.transport,
             handle: handle.clone(),
@@ -57,19 +59,23 @@ impl Lend for Mapped {
         read: &mut dyn FnMut(Span<'_>),
     ) -> Result<(), Error> {
         self.engine.check_not_forked()?;
+        let part = self.handle.slice(range)?;
 
-        // What has been mapped stays so, for as long as it is exposed.
-        let looked = self.channel.look_now(&self.handle.slice(range)?, read);
+        let looked = self.owner.check_no_verdict().and_then(|()| {
+            // What has been mapped stays so, for as long as it is exposed.
+            let looked = self.channel.look_now(&part, read);
+            Ok(looked.unwrap_or(Err(Refusal::Revoked))?)
+        });
         let counters = &self.engine.counters;
-        match looked.unwrap_or(Err(Refusal::Revoked)) {
+        match looked {
             Ok(()) => {
                 counters.count_success(self.transport, false, bytes_read);
                 Ok(())
             }
-            Err(refusal) => {
+            Err(kind) => {
                 counters.count_failure(Some(self.transport), false);
                 let owner = self.handle.owner;
-                Err(Error::about(refusal.into(), owner, Some(self.transport)))
+                Err(Error::about(kind, owner, Some(self.transport)))
             }
         }
     }

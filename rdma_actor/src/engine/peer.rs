@@ -112,20 +112,20 @@ impl Peer {
         let _ = self.gone.set(gone(cause));
     }
 
-    /// Whether the proc has declared this owner dead. [`Self::declare_gone`] follows on another
+    /// Fails if the proc has declared this owner dead. [`Self::declare_gone`] follows on another
     /// thread, by when a caller that has heard of the verdict may have started an op.
     #[inline]
-    pub fn is_declared_dead(&self) -> bool {
+    pub fn check_no_verdict(&self) -> Result<(), ErrorKind> {
         let verdicts = self.proc.verdict_count();
         if verdicts == self.verdicts_survived.load(Relaxed) {
-            return false;
+            return Ok(());
         }
 
-        let is_dead = self.proc.cause_of_death(self.id).is_some();
-        if !is_dead {
-            self.verdicts_survived.store(verdicts, Relaxed);
+        if let Some(cause) = self.proc.cause_of_death(self.id) {
+            return Err(gone(cause));
         }
-        is_dead
+        self.verdicts_survived.store(verdicts, Relaxed);
+        Ok(())
     }
 
     /// Fails once the owner is gone, which a transport can't tell: it may live on under a new id.

@@ -127,7 +127,7 @@ impl Engine {
     pub(super) fn known_peer(&self, id: ProcId) -> Option<Arc<Peer>> {
         let peer = self.peers.get(&id.first())?.clone();
         if id == peer.id {
-            return (!peer.is_declared_dead()).then_some(peer);
+            return peer.check_no_verdict().is_ok().then_some(peer);
         }
 
         // Of two incarnations, the earlier may be dead. If not, they must die together.
