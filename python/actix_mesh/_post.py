@@ -66,6 +66,10 @@ class _Office:
         else:
             sink(letter, tell)
 
+    @endpoint
+    def close_key(self, key: Key) -> None:
+        self._is_repeat(key)
+
 
 def open_address(sink: Sink, number: int | None = None) -> Address:
     """A port that others must find unaided has a `number` of its own choice, below 0."""
@@ -92,9 +96,15 @@ def post(address: Address, letter: Letter, key: Key | None = None) -> _native.Fu
     return accepted
 
 
+def close_key(address: Address, key: Key) -> _native.Future[None]:
+    """Has later letters with this key dropped. The future ends once this process's earlier letters have arrived."""
+    closed: _native.Future[None] = _office_of(address[0]).close_key.call_one(key)
+    return closed
+
+
 @functools.lru_cache(maxsize=1024)
 def _office_of(proc: str) -> Any:
-    return actor_on(proc, _NAME, ["deliver"])
+    return actor_on(proc, _NAME, ["deliver", "close_key"])
 
 
 def raising(error: Exception) -> Letter:

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from . import _context, _native, _post
+from . import _context, _errands, _native, _post
 from ._native import Future, Promise
 from ._ports import Port, check_accepted
 from ._post import Address, Key, Letter
 from ._raised import Description, log_untold
 from ._shape import format_place
-from .errors import DeliveryError, PortClosedError
+from .errors import DeliveryError, MeshError, PortClosedError
 
 if TYPE_CHECKING:
     from ._server import Server
@@ -56,7 +56,7 @@ class Reply:
 class _SenderPort(Port[Any]):
     """The port that `send` named. The sender tells it if the call is lost, so the call lasts while an answer is due.
 
-    That is until the endpoint has ended, and the port has been used, passed on or dropped.
+    That is until the endpoint has ended, the port has been used, passed on or dropped, and what it sent has arrived.
     """
 
     def __init__(self, server: Server, delivery: _native.Delivery, address: Address, send: bytes) -> None:
@@ -68,6 +68,7 @@ class _SenderPort(Port[Any]):
         self._key = send, self._scope.point.rank
         self._has_ended = False
         self._is_used = False
+        self._is_closing = False
 
     def conclude(self, letter: Letter | None) -> None:
         """The endpoint has ended, with this result or exception unless it answers by itself."""
@@ -108,13 +109,25 @@ class _SenderPort(Port[Any]):
             self._end_call()
 
     def _end_call(self) -> None:
+        if not self._is_closing:
+            self._is_closing = True
+            _errands.run(partial(self._reply_after, _post.close_key(self._address, self._key)))
+
+    async def _reply_after(self, arrival: Future[None]) -> None:
+        """The reply takes another link than the letters, and would otherwise overtake them."""
+        try:
+            await arrival
+        except MeshError:
+            # A dropped delivery fails its call, so the sender reports the loss.
+            self._delivery = None
+
         delivery, self._delivery = self._delivery, None
         if delivery is not None:
             self._server.answer(partial(delivery.succeed, None))
 
     def __del__(self) -> None:
         # An endpoint may choose to give no answer. This may run within the collector, so the actor's thread replies.
-        if self._delivery is not None and self._has_ended:
+        if self._delivery is not None and self._has_ended and not self._is_closing:
             self._server.call_soon(f"{self._endpoint}()", partial(self._delivery.succeed, None))
 
 

@@ -1,6 +1,7 @@
 """Channels, send, accumulators, and an actor's context, hooks and marks."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import pickle
@@ -230,6 +231,20 @@ def test_a_port_hears_of_each_answer_to_send_that_is_lost(cls):
 
     port.send(0).get(PATIENCE)
     assert take(receiver, 1) == [0]
+
+
+@pytest.mark.parametrize("cls", [Answerer, AsyncAnswerer])
+def test_an_answer_that_is_on_its_way_when_its_actor_dies_arrives_or_is_reported(cls):
+    size = 48 << 20
+    port, receiver = channel()
+    with proc_mesh(gpus=1).get(PATIENCE) as own:
+        actor = own.spawn("mortal", cls).get(PATIENCE)
+        send(actor.run, (lambda _, port: port.send(bytes(size)),), port=port)
+        send(actor.run, (lambda *_: os._exit(1),), port=port)
+
+        for _ in range(2):
+            with contextlib.suppress(DeliveryError):
+                assert receiver.recv().get(PATIENCE) == bytes(size)
 
 
 def test_a_death_just_after_an_answer_is_no_second_answer():

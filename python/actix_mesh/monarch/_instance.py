@@ -106,7 +106,10 @@ class Instance:
         settle(halts, 0)
 
         procs, self._procs = self._procs, set()
-        wait([started.stop() for started in map(lambda mesh: mesh._started(), procs) if started])
+        running = [started for mesh in procs if (started := mesh._started())]
+        drains = drain([proc for started in running for proc in started._procs.ids()], None)
+        wait([started.stop() for started in running])
+        settle(drains, 0)
 
     def __repr__(self) -> str:
         return self._identity.title
