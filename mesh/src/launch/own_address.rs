@@ -105,10 +105,15 @@ impl Acceptor for AddressObserver {
         &self.credentials
     }
 
-    fn admit(&self, _: ProcId, _: Option<Terms>, purpose: &Purpose) -> Result<Terms, Rejection> {
+    fn admit(
+        &self,
+        _: ProcId,
+        _: Option<Terms>,
+        purpose: &Purpose,
+    ) -> Option<Result<Terms, Rejection>> {
         match purpose {
-            Purpose::Identify => Ok(Terms::default()),
-            Purpose::Link | Purpose::Service(_) => Err(Rejection::Replaced),
+            Purpose::Identify => Some(Ok(Terms::default())),
+            Purpose::Link | Purpose::Service(_) => Some(Err(Rejection::Replaced)),
         }
     }
 

@@ -92,7 +92,8 @@ async fn signed_hello(body: &[u8], secret: &str) {
             .await
             .ok()
     };
-    let (accepted, answer) = tokio::join!(us.accept(ours, |_, _, _| Ok(Terms::default())), dial);
+    let accept = us.accept(ours, |_, _, _| Some(Ok(Terms::default())));
+    let (accepted, answer) = tokio::join!(accept, dial);
     let accepted = accepted
         .ok()
         .map(|(caller, purpose)| (caller.id, caller.liveness, purpose));

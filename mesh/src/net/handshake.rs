@@ -194,7 +194,7 @@ impl Credentials {
     pub async fn accept(
         &self,
         stream: Stream,
-        admit: impl FnOnce(ProcId, Option<Terms>, &Purpose) -> Result<Terms, Rejection>,
+        admit: impl FnOnce(ProcId, Option<Terms>, &Purpose) -> Option<Result<Terms, Rejection>>,
     ) -> Result<(PeerStream, Purpose), DialError> {
         let (mut stream, transcript) = self.open(stream, Side::Accepting).await?;
 
@@ -210,7 +210,8 @@ impl Credentials {
 
         let verdict = match hello.to {
             Some(callee) if callee.run != self.first_id.run => Err(Rejection::Replaced),
-            to => admit(hello.from, to.map(|callee| callee.terms), &hello.purpose),
+            to => admit(hello.from, to.map(|callee| callee.terms), &hello.purpose)
+                .ok_or(io::Error::from(io::ErrorKind::ConnectionAborted))?,
         };
         let answer: Answer = verdict.map(|terms| Welcome {
             id: self.id(),
@@ -363,7 +364,7 @@ mod tests {
 
             let admitted = actix_mesh_runtime::block_on(async {
                 let stream = Stream::new(ours).unwrap();
-                credentials().accept(stream, |_, _, _| Ok(Terms::default())).await.is_ok()
+                credentials().accept(stream, |_, _, _| Some(Ok(Terms::default()))).await.is_ok()
             })?;
             prop_assert!(!admitted);
         }

@@ -33,13 +33,14 @@ pub(crate) trait Acceptor: Send + Sync + 'static {
 
     /// Decides on a peer that has proved the secret. The peer is told of a rejection.
     ///
-    /// `terms` are the peer's, if it knows whom it has dialled. The result is this end's.
+    /// `terms` are the peer's, if it knows whom it has dialled. The result is this end's. `None`
+    /// hangs up with no answer.
     fn admit(
         &self,
         peer: ProcId,
         terms: Option<Terms>,
         purpose: &Purpose,
-    ) -> Result<Terms, Rejection>;
+    ) -> Option<Result<Terms, Rejection>>;
 
     /// Takes the connection of a peer that was admitted.
     fn take_over(self: Arc<Self>, peer: PeerStream, purpose: Purpose);

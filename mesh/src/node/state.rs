@@ -432,11 +432,16 @@ impl Acceptor for Node {
         peer: ProcId,
         theirs: Option<Terms>,
         purpose: &Purpose,
-    ) -> Result<Terms, Rejection> {
+    ) -> Option<Result<Terms, Rejection>> {
+        // A proc that leaves ends all its epochs, which a live peer would take for its expulsion.
+        if self.peers.lock().is_closed {
+            return None;
+        }
+
         if let Purpose::Service(name) = purpose
             && !self.plugins.has_service(name)
         {
-            return Err(Rejection::NoService(name.clone()));
+            return Some(Err(Rejection::NoService(name.clone())));
         }
 
         self.catch_up(peer, theirs.unwrap_or_default());
@@ -446,7 +451,7 @@ impl Acceptor for Node {
             self.note_incarnation(peer.at_least(ours.floor));
             self.rise_for(peer);
         }
-        Ok(ours)
+        Some(Ok(ours))
     }
 
     fn take_over(self: Arc<Self>, peer: PeerStream, purpose: Purpose) {

@@ -157,3 +157,20 @@ async fn a_verdict_covers_an_address_that_was_never_sent_to() {
     let cause = client.ended(server.id()).await;
     assert_eq!(client.cause_of_death(later), Some(cause));
 }
+
+#[actix::test]
+async fn a_proc_that_stops_while_it_is_dialled_expels_nobody() {
+    let watcher = builder().start().await.unwrap();
+    let id = watcher.id();
+
+    for _ in 0..300 {
+        let leaver = builder().start().await.unwrap();
+        let (cause, ..) = tokio::join!(watcher.ended(leaver.id()), leaver.ended(id), leaver.stop());
+
+        assert!(
+            matches!(cause, Cause::ShutDown | Cause::Unreachable(_)),
+            "{cause}"
+        );
+        assert_eq!(watcher.id(), id);
+    }
+}
