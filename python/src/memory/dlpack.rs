@@ -86,16 +86,14 @@ pub(super) fn export(object: &Bound<'_, PyAny>) -> PyResult<(Description, Py<PyA
 /// Calls `__dlpack__`, for version 1 if the object knows of versions.
 pub(super) fn request_capsule<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyCapsule>> {
     let py = object.py();
-    let method = object.getattr("__dlpack__")?;
 
-    // `call` takes no keywords and at least one argument, hence `partial` and `operator.call`.
-    let keywords = [("max_version", (1, 0))].into_py_dict(py)?;
-    let functools = py.import("functools")?;
-    let versioned = functools.call_method("partial", (&method,), Some(&keywords))?;
-    let invoke = py.import("operator")?.getattr("call")?;
+    // `call` takes no keywords and at least one argument, hence `methodcaller`.
+    let method_caller = py.import("operator")?.getattr("methodcaller")?;
+    let request = |keywords| call(&method_caller.call(("__dlpack__",), keywords)?, (object,));
+    let versioned = [("max_version", (1, 0))].into_py_dict(py)?;
 
-    let capsule = match call(&invoke, (versioned,)) {
-        Err(too_old) if too_old.is_instance_of::<PyTypeError>(py) => call(&invoke, (method,))?,
+    let capsule = match request(Some(&versioned)) {
+        Err(too_old) if too_old.is_instance_of::<PyTypeError>(py) => request(None)?,
         capsule => capsule?,
     };
     Ok(capsule.cast_into()?)

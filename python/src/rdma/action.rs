@@ -76,11 +76,12 @@ impl Raise for BatchFailed {
 
         let error = self.error.raise(py);
         let value = error.value(py);
+        // Python 3.10 has no `add_note`.
         let annotated = value
             .setattr("failed_ops", failed)
-            .and_then(|()| value.call_method1("add_note", (note,)));
+            .and_then(|()| value.setattr("__notes__", vec![note]));
         match annotated {
-            Ok(_) => error,
+            Ok(()) => error,
             Err(failure) => failure,
         }
     }
