@@ -26,6 +26,7 @@ SETTINGS = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_SERVER_DEV_MODE": "1",
+    "VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS": "50",  # On a busy machine, a worker needs more than 5 to exit.
     "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
 }
 os.environ.update(SETTINGS)  # So import this module before vLLM, which reads some as it is imported.
