@@ -92,7 +92,7 @@ fn newest_registration() -> u64 {
 
 #[actix::test]
 #[ignore = "needs the Soft-RoCE guest"]
-async fn identical_all_reduces_register_nothing_after_the_first() {
+async fn identical_all_reduces_soon_register_nothing() {
     let world = World::new(2).await;
 
     // An average of integers is summed in memory of the group's own. The last takes several
@@ -107,12 +107,18 @@ async fn identical_all_reduces_register_nothing_after_the_first() {
         let first = world.all_reduce(&arrays, reduction);
         assert!(world.registrations_in(first).await > 0);
 
-        let later = async {
+        let later = async || {
             for _ in 0..repeats {
                 world.all_reduce(&arrays, reduction).await;
             }
         };
-        assert_eq!(world.registrations_in(later).await, 0, "{len} elements");
+
+        // A run whose steps overlap more than any before it adds a buffer to a pool.
+        let mut growths = 0;
+        while world.registrations_in(later()).await > 0 {
+            growths += 1;
+            assert!(growths < 4, "{len} elements");
+        }
     }
     assert!(world.ranks[0].bytes_read(Transport::Verbs) > 100 * 4 * 33_000);
 }
