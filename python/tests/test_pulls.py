@@ -223,7 +223,7 @@ def test_a_pull_whose_wait_was_given_up_writes_nothing_until_the_next_wait(give_
 
 async def test_a_cancelled_pull_never_writes():
     sides = Sides()
-    with pytest.raises(TimeoutError):
+    with pytest.raises(asyncio.TimeoutError):
         await asyncio.wait_for(sides.subscriber.pull_next(), 0.05)
     task = asyncio.create_task(sides.subscriber.pull_next())
     task.cancel()

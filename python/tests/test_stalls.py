@@ -41,7 +41,7 @@ async def test_after_a_timeout_or_a_cancellation_the_destination_is_quiet(stalli
     with suspended(pid):
         with pytest.raises(TimeoutError, match="deadline"):
             await start(buffer, local, timeout=0.05)
-        with pytest.raises(TimeoutError):
+        with pytest.raises(asyncio.TimeoutError):
             await asyncio.wait_for(cancelled := start(buffer, local), 0.05)
         assert cancelled.done()
         blocking = start(buffer, local)

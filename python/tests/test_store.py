@@ -162,7 +162,7 @@ async def test_an_update_that_raises_publishes_nothing(running, direct):
     assert (await subscriber.next_available(), await subscriber.pull()) == (1, 1)
     assert_same(generator.state_dict(), trainer.state_dict())
 
-    with pytest.raises(TimeoutError):
+    with pytest.raises(asyncio.TimeoutError):
         await asyncio.wait_for(subscriber.pull_next(), 0.1)
     publisher.close()
     with pytest.raises(store.StoreError, match="publisher of rank 0 is gone"):
