@@ -304,6 +304,9 @@ for seed in 3, 4:
     [output] = llm.generate([{"prompt_token_ids": prompt}])
     assert (output.outputs[0].finish_reason, llm.get_weight_version()) == ("error", "mixed")
 print("it has followed")
+
+# At exit vLLM allows 5 s, which a worker and then its core can take to end.
+llm.llm_engine.engine_core.shutdown(timeout=60)
 """
 
 
