@@ -17,7 +17,7 @@ fn handles(input: &[u8]) {
         serde_json::from_value::<Handle>(serde_json::to_value(&handle).unwrap()).unwrap(),
         handle
     );
-    assert_eq!(input[0], 1, "another format was taken");
+    assert_eq!(input[0], 2, "another format was taken");
 
     let Some([start, end]) = input[used..]
         .as_chunks()
